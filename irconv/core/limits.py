@@ -1,0 +1,169 @@
+"""Forms of operators that back ends turn down and that legalisation has a remedy for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from irconv.core import windows
+from irconv.core.graph import (
+    attribute,
+    dtype,
+    is_constant,
+    kind,
+    operand,
+    pad_pairs,
+    present,
+    rank,
+    required,
+    slice_axes,
+    slice_steps,
+    static_shape,
+)
+from irconv.core.operators import plain_kind
+from irconv.core.support import Limit, limit
+from irconv.core.windows import Spread, Window
+
+PRIMITIVE_DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
+)
+
+
+def attribute_outside(name: str, *allowed: object) -> Limit:
+    """The first of `allowed` must be the attribute's default."""
+    return Limit(
+        f"{name} other than {' or '.join(map(str, allowed))}",
+        lambda node: attribute(node, name, allowed[0]) not in allowed,
+    )
+
+
+def computed(description: str, *indices: int) -> Limit:
+    """One of these inputs is present and not constant."""
+    return Limit(
+        f"computed {description}",
+        lambda node: any(operand(node, i) and not is_constant(node.inputs[i]) for i in indices),
+    )
+
+
+def rank_outside(low: int, high: int) -> Limit:
+    return Limit(
+        f"a rank outside {low} to {high}", lambda node: not low <= rank(required(node)) <= high
+    )
+
+
+class DtypeLimit(Limit):
+    """The target has no kernel for these dtypes. The remedy is to compute in a wider one."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        lacking = sorted(names)
+        super().__init__(
+            f"{', '.join(lacking)} data", lambda node: dtype(_data(node)).name in lacking
+        )
+
+
+def _data(node: ir.Node) -> ir.Value:
+    return required(node, 1 if kind(node) == "Where" else 0)
+
+
+INTEGERS = DtypeLimit(name for name in PRIMITIVE_DTYPES if "int" in name)
+SMALL_INTEGERS = DtypeLimit(["int8", "int16", "uint8"])
+BOOLEANS = DtypeLimit(["bool"])
+HALVES = DtypeLimit(["float16"])
+
+
+@limit("computed axes or steps")
+def COMPUTED_AXES(node: ir.Node) -> bool:
+    """Of a Reduce*, Squeeze, Unsqueeze, CumSum, Slice or Pad."""
+    if kind(node) == "Slice":
+        return slice_axes(node) is None or slice_steps(node) is None
+    axes = operand(node, 3 if kind(node) == "Pad" else 1)
+    return axes is not None and not is_constant(axes) and static_shape(axes) != (0,)
+
+
+@limit("other than two inputs")
+def VARIADIC(node: ir.Node) -> bool:
+    return len(node.inputs) != 2
+
+
+@limit("inputs of different dtypes")
+def MIXED_DTYPES(node: ir.Node) -> bool:
+    return len({value.dtype for value in present(node)}) > 1
+
+
+@limit("negative pads")
+def NEGATIVE_PADS(node: ir.Node) -> bool:
+    return any(min(pair) < 0 for pair in pad_pairs(node) or ())
+
+
+@limit("computed pads")
+def COMPUTED_PADS(node: ir.Node) -> bool:
+    return pad_pairs(node) is None
+
+
+@limit("a kernel of free size")
+def FREE_KERNEL(node: ir.Node) -> bool:
+    return not windows.has_fixed_kernel(node)
+
+
+@limit("padding that is neither 'same' nor 'valid'")
+def EXPLICIT_PADS(node: ir.Node) -> bool:
+    if plain_kind(node) == "ConvTranspose":
+        spread = Spread.of(node)
+        return not spread.is_same and spread.crops != ((0, 0),) * spread.rank
+    window = Window.of(node)
+    if window.is_same:
+        return window.is_padded and bool(attribute(node, "count_include_pad"))
+    return window.reach != ((0, 0),) * window.rank
+
+
+@limit("padding that differs between the two ends of an axis")
+def UNEVEN_PADS(node: ir.Node) -> bool:
+    if plain_kind(node) == "ConvTranspose":
+        spread = Spread.of(node)
+        return spread.crops is None or not all(
+            before >= 0 and 0 <= before - after < stride
+            for (before, after), stride in zip(spread.crops, spread.strides, strict=True)
+        )
+    pads = Window.of(node).pads
+    return pads is None or any(before != after for before, after in pads)
+
+
+@limit("padding of more than half the kernel")
+def WIDE_PADS(node: ir.Node) -> bool:
+    window = Window.of(node)
+    return any(
+        max(pair) > k // 2 for pair, k in zip(window.pads or (), window.kernel, strict=False)
+    )
+
+
+@limit("dilation")
+def DILATION(node: ir.Node) -> bool:
+    return max(attribute(node, "dilations") or [1]) > 1
+
+
+@limit("both stride and dilation")
+def STRIDE_WITH_DILATION(node: ir.Node) -> bool:
+    window = Window.of(node)
+    return window.is_strided and window.is_dilated
+
+
+@limit("groups")
+def GROUPS(node: ir.Node) -> bool:
+    return attribute(node, "group", 1) > 1
+
+
+@limit("groups in three dimensions")
+def GROUPS_IN_3D(node: ir.Node) -> bool:
+    return GROUPS.applies(node) and rank(required(node)) == 5
+
+
+@limit("groups and unequal strides")
+def GROUPS_WITH_UNEQUAL_STRIDES(node: ir.Node) -> bool:
+    return GROUPS.applies(node) and len(set(Window.of(node).strides)) > 1
+
+
+@limit("a stride longer than the kernel")
+def STRIDE_PAST_KERNEL(node: ir.Node) -> bool:
+    spread = Spread.of(node)
+    return any(stride > span for stride, span in zip(spread.strides, spread.spans, strict=True))

@@ -1,0 +1,99 @@
+"""Where every node, tensor and weight came from. It rides in `meta`, through every pass."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core import axes
+from irconv.core.axes import Perm
+from irconv.core.graph import kind, walk
+
+
+@dataclass(frozen=True)
+class NodeOrigin:
+    """The source node that a node was made from."""
+
+    name: str  # its name, or that of its first output
+    operator: str
+    scope: tuple[str, ...]  # the modules around it, outermost first
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name!r}"
+
+
+@dataclass(frozen=True)
+class WeightOrigin:
+    """The source weight that a constant was made from, and the steps since.
+
+    A step is its name and what it takes to undo it. Only `compute` cannot be undone.
+    """
+
+    name: str
+    steps: tuple[tuple[str, Any], ...] = ()
+
+    def then(self, step: str, detail: Any) -> WeightOrigin:
+        return replace(self, steps=(*self.steps, (step, detail)))
+
+
+def record(model: ir.Model) -> None:
+    """Take the model as it stands for the source."""
+    for graph in model.graphs():
+        for value in graph.inputs:
+            value.meta["sources"] = {value.name: None}
+        for name, value in graph.initializers.items():
+            set_weight_origin(value, WeightOrigin(name))
+    for node in walk(model.graph):
+        name = node.name if node.name and not node.name.startswith("node_") else None
+        origin = NodeOrigin(name or node.outputs[0].name or "", kind(node), _scope(node))
+        set_node_origin(node, origin)
+        for value in node.outputs:
+            value.meta["sources"] = {value.name: None} if value.name else {}
+
+
+def _scope(node: ir.Node) -> tuple[str, ...]:
+    """PyTorch's exporter lists each module's full path; others put the path in the node's name."""
+    try:
+        paths = ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])
+        return tuple(filter(None, paths[-2].split(".")))
+    except (KeyError, IndexError, AttributeError, TypeError, ValueError, SyntaxError):
+        return tuple(filter(None, (node.name or "").split("/")[:-1]))
+
+
+def node_origin(node: ir.Node) -> NodeOrigin:
+    return node.meta.get("origin") or NodeOrigin(node.outputs[0].name or "", kind(node), ())
+
+
+def set_node_origin(node: ir.Node, origin: NodeOrigin) -> None:
+    node.meta["origin"] = origin
+
+
+def weight_origin(value: ir.Value) -> WeightOrigin | None:
+    """None for a constant that a pass made up."""
+    return value.meta.get("origin")
+
+
+def set_weight_origin(value: ir.Value, origin: WeightOrigin | None) -> None:
+    value.meta["origin"] = origin
+
+
+def sources(value: ir.Value) -> dict[str, Perm | None]:
+    """The source tensors that the value holds: `value == source.transpose(perm)` for each."""
+    return value.meta.get("sources") or {}
+
+
+def inherit(new: ir.Value, old: ir.Value, perm: Perm | None = None) -> None:
+    """Note that `new` is `old.transpose(perm)`."""
+    held = dict(sources(new))
+    for name, earlier in sources(old).items():
+        total = axes.permute(earlier, perm) if earlier and perm else earlier or perm
+        held.setdefault(name, None if total is None or axes.is_identity(total) else total)
+    new.meta["sources"] = held
+
+
+def disown(value: ir.Value) -> None:
+    """Note that the value no longer holds any source tensor."""
+    value.meta["sources"] = {}

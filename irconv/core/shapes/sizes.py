@@ -1,0 +1,139 @@
+"""Shape arithmetic, element by element.
+
+Short integer tensors that come from `Shape` are followed as arrays of objects. Inference uses
+sympy expressions for the elements, and the source printers use Python expressions.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import families
+from irconv.core.graph import attribute, constant, ints, kind, operand, static_shape
+
+LONGEST = 16
+_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+
+
+class _Unknown(Exception):
+    """The result cannot be told from the elements."""
+
+
+def is_size_like(value: ir.Value) -> bool:
+    shape = static_shape(value)
+    return (
+        value.dtype in _TYPES
+        and shape is not None
+        and len(shape) < 3
+        and (0 < np.prod(shape) <= LONGEST)
+    )
+
+
+def pack(items: Sequence[Any]) -> np.ndarray:
+    packed = np.empty(len(items), object)
+    packed[:] = items
+    return packed
+
+
+def of_constant(value: ir.Value) -> np.ndarray | None:
+    known = constant(value) if is_size_like(value) else None
+    return None if known is None else known.astype(object)
+
+
+def compute(
+    node: ir.Node,
+    elements: Callable[[ir.Value], np.ndarray | None],
+    size: Callable[[ir.Value, int], Any],
+) -> np.ndarray | None:
+    """The elements of the node's result, given those of its inputs and the size of any axis.
+
+    An element is an int, a bool or an object with arithmetic and `is_nonnegative`.
+    """
+    output, first, name = node.outputs[0], operand(node, 0), kind(node)
+    if first is None or not is_size_like(output):
+        return None
+    if name == "Shape" and first.shape is not None:
+        chosen = range(len(first.shape))[attribute(node, "start") : attribute(node, "end")]
+        return pack([size(first, axis) for axis in chosen])
+    if name not in _RULES:
+        return None
+    operands = [elements(value) for value in node.inputs[: _RULES[name][0]] if value is not None]
+    if any(item is None for item in operands):
+        return None
+    try:
+        result = _RULES[name][1](node, *operands)
+    except (_Unknown, IndexError):
+        return None
+    result = result if isinstance(result, np.ndarray) else pack([result])
+    return result.reshape(static_shape(output) or ())
+
+
+def _is_nonnegative(item: Any) -> bool:
+    return item >= 0 if isinstance(item, int) else bool(item.is_nonnegative)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if not (_is_nonnegative(a) and _is_nonnegative(b)) or b == 0:
+        raise _Unknown  # ONNX truncates where Python floors
+    return a // b
+
+
+def _modulo(a: Any, b: Any) -> Any:
+    _divide(a, b)
+    return a % b
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return bool(a == b)
+    if any(isinstance(x, int) and x < 0 and _is_nonnegative(y) for x, y in ((a, b), (b, a))):
+        return False
+    raise _Unknown
+
+
+def _each(function: Callable[..., Any], count: int = 2) -> tuple[int, Callable[..., Any]]:
+    return count, lambda node, *operands: np.frompyfunc(function, count, 1)(*operands)
+
+
+def _gather(node: ir.Node, data: np.ndarray) -> Any:
+    if (index := constant(node.inputs[1])) is None:
+        raise _Unknown
+    return data.take(index, attribute(node, "axis", 0))
+
+
+def _slice(node: ir.Node, data: np.ndarray) -> np.ndarray:
+    start, stop = ints(node.inputs[1]), ints(node.inputs[2])
+    step = [1] if operand(node, 4) is None else ints(node.inputs[4])
+    if data.ndim != 1 or not (start and stop and step) or start[0] < -len(data):
+        raise _Unknown
+    return data[start[0] : stop[0] : step[0]]
+
+
+def _cast(node: ir.Node, data: np.ndarray) -> np.ndarray:
+    if ir.DataType.BOOL in (value.dtype for value in (*node.inputs, *node.outputs) if value):
+        raise _Unknown
+    return data
+
+
+# Per operator: how many of its inputs are elements (None for all), and how they combine.
+_RULES: dict[str, tuple[int | None, Callable[..., Any]]] = {
+    **dict.fromkeys([*families.RESHAPES, "Identity"], (1, lambda node, data: data)),
+    "Add": _each(operator.add),
+    "Sub": _each(operator.sub),
+    "Mul": _each(operator.mul),
+    "Neg": _each(operator.neg, 1),
+    "Div": _each(_divide),
+    "Mod": _each(_modulo),
+    "Equal": _each(_equal),
+    "Where": _each(lambda condition, a, b: a if condition else b, 3),
+    "Cast": (1, _cast),
+    "Gather": (1, _gather),
+    "Slice": (1, _slice),
+    "Transpose": (1, lambda node, data: data.transpose(attribute(node, "perm"))),
+    "Concat": (None, lambda node, *parts: np.concatenate(parts, attribute(node, "axis"))),
+}

@@ -1,0 +1,80 @@
+"""The names of sizes that are not known until the model runs."""
+
+from __future__ import annotations
+
+import re
+
+import onnx_ir as ir
+import sympy
+
+from irconv.core.graph import Dim
+
+_UNKNOWN, _BROADCAST = "_size", "_wider"
+
+
+class Symbols:
+    """Mints one model's symbols. A symbol is never used for two sizes that may differ."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._members: dict[Dim, frozenset[Dim]] = {}
+        self._broadcasts: dict[frozenset[Dim], ir.SymbolicDim] = {}
+
+    @staticmethod
+    def of(model: ir.Model) -> Symbols:
+        return model.meta.setdefault("symbols", Symbols())
+
+    def unknown(self) -> ir.SymbolicDim:
+        return self._mint(_UNKNOWN)
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        """Either of two free sizes may be 1, so the result is neither unless they are equal."""
+        if a == b or b == 1:
+            return a
+        if a == 1 or isinstance(b, int):
+            return b
+        if isinstance(a, int) or _is_capped(b, a):
+            return a
+        if _is_capped(a, b):
+            return b
+        members = self._members.get(a, frozenset([a])) | self._members.get(b, frozenset([b]))
+        if members not in self._broadcasts:
+            self._broadcasts[members] = self._mint(_BROADCAST)
+            self._members[self._broadcasts[members]] = members
+        return self._broadcasts[members]
+
+    def _mint(self, prefix: str) -> ir.SymbolicDim:
+        self._count += 1
+        return ir.SymbolicDim(f"{prefix}{self._count}")
+
+
+def _is_capped(capped: Dim, size: Dim) -> bool:
+    """Whether `capped` is min(limit, size), as for the rows of a table of positions."""
+    match = re.fullmatch(r"Min\((\d+), (.+)\)", str(capped))
+    return match is not None and int(match[1]) > 1 and match[2] == str(size)
+
+
+def is_minted(dim: Dim) -> bool:
+    """Whether the size rests on a symbol that is not one of the inputs' own."""
+    return may_be_empty(dim) or _BROADCAST in str(dim)
+
+
+def may_be_empty(dim: Dim) -> bool:
+    """Whether nothing is known of the size, which may depend on the data and be 0."""
+    return not isinstance(dim, int) and (dim.value is None or _UNKNOWN in dim.value)
+
+
+def expression(dim: Dim) -> sympy.Expr:
+    return sympy.Integer(dim) if isinstance(dim, int) else dim._expr
+
+
+def to_dim(size: sympy.Expr | Dim) -> Dim:
+    """An int wherever the expression is one."""
+    if isinstance(size, ir.SymbolicDim):
+        return int(size.value) if size.value and size.value.lstrip("-").isdigit() else size
+    return int(size) if isinstance(size, int | sympy.Integer) else ir.SymbolicDim(size)
+
+
+def same_product(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
+    products = (sympy.Mul(*map(expression, side)) for side in (left, right))
+    return next(products) == next(products)

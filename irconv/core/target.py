@@ -1,0 +1,85 @@
+"""The interface of a back end."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import provenance
+from irconv.core.axes import Perm
+from irconv.core.ports import Port
+from irconv.core.provenance import WeightOrigin
+from irconv.core.support import Limit, Table
+
+Layout = Literal["first", "last"]
+Place = Any  # where a tensor is in the written files: plain JSON that only its target reads
+
+# Takes the inputs in order. Gives the outputs in order, and the inner tensors asked for by key.
+Runner = Callable[[Sequence[np.ndarray]], tuple[list[np.ndarray], dict[str, np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a source tensor ended up: `tensor at place == source.transpose(perm)`."""
+
+    place: Place
+    perm: Perm | None
+
+
+@dataclass
+class Emitted:
+    """What a target tells of the files that it wrote."""
+
+    inputs: list[Port]  # under the names that the files use
+    outputs: list[Port]
+    tensors: dict[str, Location] = field(default_factory=dict)  # by the source's name
+    weights: dict[str, WeightOrigin] = field(default_factory=dict)  # by the stored name
+    custom_layers: list[str] = field(default_factory=list)
+
+    def locate(self, value: ir.Value, place: Place) -> None:
+        for name, perm in provenance.sources(value).items():
+            self.tensors.setdefault(name, Location(place, perm))
+
+    def store(self, key: str, weight: ir.Value) -> None:
+        if origin := provenance.weight_origin(weight):
+            self.weights[key] = origin
+
+
+class Target(abc.ABC):
+    name: str
+    layout: Layout | None  # of feature maps; None leaves the ports as they are
+    table: Table  # what it prints natively
+    extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
+    build_modules: tuple[str, ...] = ()  # what `emit` imports
+    run_modules: tuple[str, ...] = ()  # what `load` imports
+
+    def objection(self, node: ir.Node) -> Limit | None:
+        """Why the target cannot take the node as it is, in either layout."""
+        return self.table.objection(node)
+
+    @abc.abstractmethod
+    def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
+        """Write a model that raises no objection into the empty `folder`.
+
+        `title` is the source's name, and may be any text.
+        """
+
+    @abc.abstractmethod
+    def load(
+        self,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        """Load the files as a user would, given the names of their ports."""
+
+    @abc.abstractmethod
+    def usage(self, folder: Path, emitted: Emitted) -> str:
+        """How to load the result, in a line or two of Python."""

@@ -1,0 +1,85 @@
+"""Constants, and constants derived from them lazily and with their provenance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import axes, provenance
+from irconv.core.graph import dtype, static_shape
+
+SMALL = 1024  # elements; a constant up to this size is computed at once
+
+
+def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
+    """A constant that belongs to no graph yet. `Builder` adopts it when a node reads it."""
+    return from_tensor(ir.tensor(np.asarray(contents, order="C")), name)
+
+
+def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    shape, element = ir.Shape(tensor.shape.dims), ir.TensorType(tensor.dtype)
+    return ir.Value(name=name, shape=shape, type=element, const_value=tensor)
+
+
+def shape_of(weight: ir.Value) -> tuple[int, ...]:
+    shape = static_shape(weight)
+    assert shape is not None
+    return shape
+
+
+def derive(
+    weight: ir.Value,
+    step: tuple[str, Any],
+    shape: Sequence[int],
+    compute: Callable[[np.ndarray], np.ndarray],
+    new_dtype: np.dtype | None = None,
+) -> ir.Value:
+    """`compute(weight)`, which has `shape` and, unless told otherwise, the weight's dtype."""
+    source, element = weight.const_value, dtype(weight) if new_dtype is None else new_dtype
+    assert source is not None
+
+    def contents() -> ir.TensorProtocol:
+        return ir.tensor(np.asarray(compute(source.numpy()), element))
+
+    lazy = ir.LazyTensor(contents, ir.DataType.from_numpy(element), ir.Shape(shape))
+    value = from_tensor(contents() if lazy.size <= SMALL else lazy, weight.name)
+    origin = provenance.weight_origin(weight)
+    provenance.set_weight_origin(value, origin and origin.then(*step))
+    return value
+
+
+def transpose(weight: ir.Value, perm: Sequence[int]) -> ir.Value:
+    if axes.is_identity(perm):
+        return weight
+    shape = axes.permute(shape_of(weight), perm)
+    return derive(weight, ("transpose", tuple(perm)), shape, lambda w: w.transpose(perm))
+
+
+def reshape(weight: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """`shape` may hold one -1."""
+    before = shape_of(weight)
+    after = np.broadcast_to(0, before).reshape(shape).shape
+    if after == before:
+        return weight
+    return derive(weight, ("reshape", (before, after)), after, lambda w: w.reshape(after))
+
+
+def take(weight: ir.Value, axis: int, ranges: Sequence[tuple[int, int]]) -> ir.Value:
+    """The (start, stop) ranges of one axis, joined: a split, or gates in another order."""
+    index = np.concatenate([np.arange(*bounds) for bounds in ranges])
+    shape = list(shape_of(weight))
+    shape[axis] = len(index)
+    return derive(weight, ("take", (axis, tuple(ranges))), shape, lambda w: w.take(index, axis))
+
+
+def combine(
+    weight: ir.Value, others: Sequence[ir.Value], compute: Callable[[np.ndarray], np.ndarray]
+) -> ir.Value:
+    """`compute(weight)` in at least float32. It keeps the shape, and draws on `others`."""
+    origins = (provenance.weight_origin(other) for other in others)
+    step = "compute", tuple(origin.name for origin in origins if origin)
+    wide = np.promote_types(dtype(weight), np.float32)
+    return derive(weight, step, shape_of(weight), lambda own: compute(own.astype(wide, copy=False)))

@@ -1,0 +1,176 @@
+"""Drop dead, idle and repeated nodes.
+
+y = Transpose(Transpose(Identity(x), p), inverse(p))    ->  y = x
+a = Relu(x); b = Relu(x)                                ->  b = a
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+
+import onnx_ir as ir
+
+from irconv.core import axes, families
+from irconv.core.builder import Builder, fixed_target
+from irconv.core.graph import (
+    array,
+    attribute,
+    attributes,
+    dims,
+    is_constant,
+    is_float,
+    is_used,
+    kind,
+    made_by,
+    operand,
+    pad_pairs,
+    present,
+    required,
+    scalar,
+    slice_steps,
+    static_shape,
+    subgraphs,
+    transpose_perm,
+    walk,
+)
+from irconv.core.rewriting import Results, Rules, attempt, prune, replace
+from irconv.core.shapes import sizes
+
+rules = Rules()
+
+
+def run(model: ir.Model) -> bool:
+    nodes = list(walk(model.graph))
+    prune(model, nodes)
+    for name, value in list(model.graph.initializers.items()):
+        if not is_used(value):
+            del model.graph.initializers[name]
+    for node in nodes:
+        if node.graph is not None and kind(node) == "Identity":
+            attempt(model, node, identity)  # whatever it carries, known rank or not
+    changed = rules.apply(model) | any(node.graph is None for node in nodes)
+    return _merge_repeats(model, model.graph, ChainMap()) | changed
+
+
+def identity(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, y = required(node), node.outputs[0]
+    needed = x.producer() is None or x.is_graph_output() or x.graph is not y.graph
+    return None if y.is_graph_output() and needed else x
+
+
+@rules.on("Dropout")
+def dropout(b: Builder, node: ir.Node) -> Results | None:
+    x, training = required(node), operand(node, 2)
+    if training is not None and scalar(training) is not False and scalar(operand(node, 1)) != 0:
+        return None
+    return [x, b.Expand(True, b.Shape(x))]
+
+
+@rules.on("CastLike")
+def cast_like(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Cast(node.inputs[0], to=node.outputs[0].dtype, **attributes(node))
+
+
+@rules.on("Cast")
+def idle_cast(b: Builder, node: ir.Node) -> ir.Value | None:
+    return node.inputs[0] if required(node).dtype == node.outputs[0].dtype else None
+
+
+@rules.on("Transpose")
+def transposes(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, perm = required(node), transpose_perm(node)
+    if earlier := made_by(x, "Transpose"):
+        return b.transpose(required(earlier), axes.permute(transpose_perm(earlier), perm))
+    return x if axes.is_identity(perm) else None
+
+
+@rules.on(*families.RESHAPES, "Expand", "Tile")
+def same_shape(b: Builder, node: ir.Node) -> ir.Value | None:
+    return node.inputs[0] if dims(required(node)) == dims(node.outputs[0]) else None
+
+
+@rules.on(*families.RESHAPES)
+def reshapes(b: Builder, node: ir.Node) -> ir.Value | None:
+    earlier, shape = made_by(node.inputs[0], *families.RESHAPES), dims(node.outputs[0])
+    if earlier is None or (x := required(earlier)).shape is None:
+        return None
+    merges = kind(node) == "Reshape" and fixed_target(dims(x), shape) is not None
+    return b.reshape(x, shape) if merges or dims(x) == shape else None
+
+
+@rules.on("Slice")
+def whole_slice(b: Builder, node: ir.Node) -> ir.Value | None:
+    return same_shape(b, node) if set(slice_steps(node) or [0]) == {1} else None  # type: ignore[return-value]
+
+
+@rules.on("Pad")
+def no_padding(b: Builder, node: ir.Node) -> ir.Value | None:
+    pairs = pad_pairs(node)
+    return node.inputs[0] if pairs is not None and not any(map(any, pairs)) else None
+
+
+@rules.on("Concat")
+def empty_parts(b: Builder, node: ir.Node) -> ir.Value | None:
+    parts = [x for x in present(node) if dims(x)[attribute(node, "axis")] != 0] or present(node)[:1]
+    if len(parts) == 1:
+        return parts[0]
+    return b.like(node, *parts) if len(parts) < len(node.inputs) else None
+
+
+@rules.on("Split")
+def one_part(b: Builder, node: ir.Node) -> ir.Value | None:
+    return node.inputs[0] if len(node.outputs) == 1 else None
+
+
+@rules.on("Sum")
+def pair_sum(b: Builder, node: ir.Node) -> ir.Value | None:
+    return b.Add(*node.inputs) if len(node.inputs) == 2 else None
+
+
+@rules.on("Add", "Sub", "Mul", "Div", "Pow")
+def neutral_operand(b: Builder, node: ir.Node) -> ir.Value | None:
+    neutral = 0 if kind(node) in ("Add", "Sub") else 1
+    for index in (1, 0) if kind(node) in ("Add", "Mul") else (1,):
+        x = required(node, 1 - index)
+        if scalar(node.inputs[index]) == neutral and dims(x) == dims(node.outputs[0]):
+            return x
+    return None
+
+
+def _merge_repeats(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.Node]) -> bool:
+    changed = False
+    for node in graph:
+        if bodies := subgraphs(node):
+            changed |= bool(
+                [body for body in bodies if _merge_repeats(model, body, seen.new_child())]
+            )
+        elif _is_repeatable(node):
+            key = kind(node), tuple(map(_operand_key, node.inputs)), _settings(node)
+            first = seen.setdefault(key, node)
+            if first.graph is None:
+                seen[key] = node
+            elif first is not node:
+                replace(Builder(model, node), node, first.outputs)
+                changed = True
+    return changed
+
+
+def _is_repeatable(node: ir.Node) -> bool:
+    return (
+        node.domain in ("", "irconv")
+        and kind(node) not in (*families.RANDOM, "Dropout", "Identity")
+        and all(value.name for value in node.outputs)
+    )
+
+
+def _operand_key(value: ir.Value | None) -> object:
+    """Equal numbers and sizes are one operand. Equal weights stay two, to be trained apart."""
+    if value is None or not is_constant(value):
+        return value
+    if static_shape(value) == () or (not is_float(value) and sizes.is_size_like(value)):
+        return value.dtype, static_shape(value), array(value).tobytes()
+    return value
+
+
+def _settings(node: ir.Node) -> object:
+    return len(node.outputs), repr(sorted(attributes(node).items()))

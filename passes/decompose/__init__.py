@@ -1,0 +1,11 @@
+"""Operators in terms of simpler ones, written once for all targets. One module per family."""
+
+import importlib
+import pkgutil
+
+from irconv.passes.decompose.registry import DECOMPOSITIONS, REMEDIES
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["DECOMPOSITIONS", "REMEDIES"]

@@ -1,0 +1,63 @@
+"""Computing in a wider dtype where the target has no kernel for a narrow one."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import families, limits, schemas
+from irconv.core.builder import Builder
+from irconv.core.graph import dtype, is_used, kind, present, required
+from irconv.core.operators import plain_kind
+from irconv.passes.decompose.registry import remedy
+
+# Integer results are exact in the wider dtype and wrap around alike when cast back.
+_WIDER = {
+    "bool": np.int32,
+    "int8": np.int32,
+    "uint8": np.int32,
+    "int16": np.int32,
+    "int32": np.float64,
+    "int64": np.float64,
+    "float16": np.float32,
+}
+# float64 holds 53 bits: enough for the integers that these operators are given in practice.
+_THROUGH_FLOATS = {"Clip", "Einsum", "MatMul", "MaxPool", "ReduceMean", "Relu"}
+
+
+def widen(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
+    data = 1 if kind(node) == "Where" else 0
+    narrow = dtype(required(node, data))
+    wide = _WIDER.get(narrow.name)
+    if kind(node) == "MaxPool":
+        wide = np.float32  # ONNX has no wider integer pool
+    if wide is None or (wide is np.float64 and kind(node) not in _THROUGH_FLOATS):
+        return None
+    formal = schemas.input_types(plain_kind(node), b.opset)
+    inputs = [
+        b.cast(x, wide)
+        if x and formal[min(i, len(formal) - 1)] == formal[min(data, len(formal) - 1)]
+        else x
+        for i, x in enumerate(node.inputs)
+    ]
+    results = b.multi_like(node, len(node.outputs), *inputs)
+    return [
+        b.cast(new, old) if is_used(old) else None
+        for new, old in zip(results, node.outputs, strict=True)
+    ]
+
+
+@remedy(limits.MIXED_DTYPES)
+def one_dtype(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Pow's exponent and a normalisation's parameters may differ in dtype from the data."""
+    if any(map(is_used, node.outputs[1:])):
+        return None
+    x, inputs = required(node), present(node)
+    common = np.result_type(*map(dtype, inputs))
+    if (
+        kind(node) in families.BROADCASTING
+        and dtype(x).kind == "f"
+        and dtype(inputs[1]).kind != "f"
+    ):
+        common = dtype(x)
+    return b.cast(b.like(node, *(b.cast(value, common) for value in inputs)), x)

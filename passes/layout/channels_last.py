@@ -1,0 +1,29 @@
+"""Run convolutions, pools and their kin channels last.
+
+y = Conv(x, w)      ->  y = Transpose(ChannelsLastConv(Transpose(x), w))
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.core import axes, families, operators
+from irconv.core.builder import Builder
+from irconv.core.graph import attributes, kind, rank, required
+from irconv.core.rewriting import Rules
+
+rules = Rules()
+
+
+def run(model: ir.Model) -> bool:
+    return rules.apply(model)
+
+
+@rules.on(*families.SPATIAL)
+def twin(b: Builder, node: ir.Node) -> ir.Value | None:
+    x = required(node)
+    if rank(x) < 3:
+        return None
+    last = b.Transpose(x, perm=axes.to_last(rank(x)))
+    y = b.op(operators.channels_last_twin(kind(node)), last, *node.inputs[1:], **attributes(node))
+    return b.Transpose(y, perm=axes.to_first(rank(x)))

@@ -1,0 +1,98 @@
+"""Which tensors have two layouts, spreading out from the operators that demand one."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from irconv.core import axes, families, operators, resizing
+from irconv.core.axes import Perm
+from irconv.core.graph import (
+    is_constant,
+    is_ranked,
+    is_used,
+    kind,
+    rank,
+    required,
+    transpose_perm,
+    walk,
+)
+from irconv.passes.layout import moves, reshapes
+from irconv.passes.layout.moves import Move
+
+
+@dataclass(frozen=True)
+class Frame:
+    last: bool  # whether the tensor is channels last as it stands
+    other: Perm  # what takes it to the other layout
+
+
+class Frames:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.of: dict[ir.Value, Frame] = {}
+        self.moves: dict[ir.Node, tuple[bool, Move]] = {}  # with whether the node is now last
+        self.conversions: set[ir.Node] = set()  # Transposes from one layout to the other
+        self.demand_last = False
+        self._queue: collections.deque[ir.Value] = collections.deque()
+        for node in filter(_demands_a_layout, walk(graph)):
+            self.demand_last = last = operators.is_channels_last(node)
+            other = (axes.to_first if last else axes.to_last)(rank(required(node)))
+            self._claim({required(node): Frame(last, other)})
+            self._claim({node.outputs[0]: Frame(last, other)})
+        while self._queue:
+            value = self._queue.popleft()
+            for node in filter(None, (value.producer(), *value.consumers())):
+                if kind(node) == "Transpose":
+                    self._cross(node, value)
+                elif node not in self.moves:
+                    self._follow(node, value)
+
+    def _claim(self, wanted: dict[ir.Value, Frame]) -> bool:
+        """Give the values these frames, unless one of them has another already."""
+        if any(self.of.get(value, frame) != frame for value, frame in wanted.items()):
+            return False
+        self._queue.extend(value for value in wanted if value not in self.of)
+        self.of.update(wanted)
+        return True
+
+    def _cross(self, node: ir.Node, value: ir.Value) -> None:
+        frame, forward = self.of[value], value is node.inputs[0]
+        other = node.outputs[0] if forward else required(node)
+        if is_ranked(node) and not is_constant(other):
+            step = transpose_perm(node) if forward else axes.inverse(transpose_perm(node))
+            if step == frame.other and self._claim(
+                {other: Frame(not frame.last, axes.inverse(step))}
+            ):
+                self.conversions.add(node)
+
+    def _follow(self, node: ir.Node, value: ir.Value) -> None:
+        frame = self.of[value]
+        if kind(node) in families.RESHAPES:
+            across = self.of.get(node.outputs[0] if value is node.inputs[0] else required(node))
+            move = reshapes.follow(node, value, frame.other, across and across.other)
+        else:
+            move = moves.follow(node, value, frame.other)
+        if move is not None:
+            wanted = {v: Frame(frame.last, perm) for v, perm in permuted(node, move).items()}
+            if self._claim(wanted):
+                self.moves[node] = frame.last, move
+
+
+def permuted(node: ir.Node, move: Move) -> dict[ir.Value, Perm]:
+    """The tensors whose axes the move changes."""
+    pairs = [(required(node, index), perm) for index, perm in move.inputs.items()]
+    pairs += [(value, move.output) for value in node.outputs if move.output and is_used(value)]
+    return {
+        value: perm for value, perm in pairs if not (axes.is_identity(perm) or is_constant(value))
+    }
+
+
+def _demands_a_layout(node: ir.Node) -> bool:
+    name = operators.plain_kind(node)
+    if name not in families.SPATIAL | families.CONVOLUTIONS | families.POOLS or not is_ranked(node):
+        return False
+    if name == "Resize" and resizing.Resizing.of(node) is None:
+        return False
+    return 3 <= rank(required(node)) <= 5 and not is_constant(node.inputs[0])

@@ -1,0 +1,74 @@
+"""Rewrite each node that the target turns down into nodes that it takes.
+
+In order of preference: the remedy for the target's particular objection, irconv's decomposition
+of the operator, ONNX's own function body. Whatever is left is refused, all at once.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+
+import onnx_ir as ir
+
+from irconv.core import limits, provenance, support
+from irconv.core.builder import Builder
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import kind, walk
+from irconv.core.rewriting import Results, attempt
+from irconv.core.support import Limit
+from irconv.core.target import Target
+from irconv.passes import clean_up, fold_constants, simplify_shapes
+from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, dtypes, function_bodies
+
+MOST_ROUNDS = 32  # each round undoes one level of decomposition
+
+
+def run(model: ir.Model, target: Target) -> None:
+    for _ in range(MOST_ROUNDS):
+        changed = False
+        for node in walk(model.graph):
+            if (objection := target.objection(node)) is not None:
+                changed |= attempt(model, node, functools.partial(_lower, objection=objection))
+        if not changed:
+            break
+        fold_constants.run(model)
+        simplify_shapes.run(model)
+        clean_up.run(model)
+    if problems := unsupported(model, target):
+        lines = [f"  {problem}: {_listed(names)}" for problem, names in problems.items()]
+        advice = "Cut the graph short of them with --output-tensor or --input."
+        raise UnsupportedError(
+            "\n".join([f"The {target.name} target cannot take:", *lines, advice])
+        )
+
+
+def _lower(b: Builder, node: ir.Node, objection: Limit) -> Results | None:
+    remedy = dtypes.widen if isinstance(objection, limits.DtypeLimit) else REMEDIES.get(objection)
+    if remedy is not None and (results := remedy(b, node)) is not None:
+        return results
+    if DECOMPOSITIONS.objection(node) is None:
+        return DECOMPOSITIONS.call(b, node)
+    return function_bodies.expand(b, node)
+
+
+def unsupported(model: ir.Model, target: Target) -> dict[str, list[str]]:
+    """The source's nodes by what is wrong with them. Mere consequences are left out."""
+    causes, consequences = collections.defaultdict(list), collections.defaultdict(list)
+    for node in walk(model.graph):
+        if (objection := target.objection(node)) is None:
+            continue
+        if objection is support.NO_ENTRY and kind(node) in DECOMPOSITIONS.entries:
+            objection = DECOMPOSITIONS.objection(node) or Limit("these operands")
+        origin = provenance.node_origin(node)
+        problem = kind(node)
+        if objection is not support.NO_ENTRY:
+            problem += f" with {objection.description}"
+        if origin.operator != kind(node):
+            problem = f"{origin.operator}, which needs {problem}"
+        (consequences if objection is support.UNKNOWN_RANK else causes)[problem].append(origin.name)
+    return dict(causes or consequences)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, dict.fromkeys(names)))

@@ -1,0 +1,159 @@
+"""Which passes exist, in what order they run, and running them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from irconv.core.errors import UsageError
+from irconv.core.graph import walk
+from irconv.core.shapes import infer_model
+from irconv.core.target import Target
+from irconv.passes import (
+    clean_up,
+    fold_batchnorm,
+    fold_constants,
+    fuse_pad,
+    legalise,
+    raise_activations,
+    raise_linear,
+    reshape_to_flatten,
+    simplify_shapes,
+)
+from irconv.passes.layout import channels_last, engine, move_ports
+
+
+@dataclass(frozen=True)
+class Goal:
+    target: Target
+    native_ports: bool = True
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    summary: str
+    run: Callable[[ir.Model, Goal], object]
+    required: bool = False  # without it the result would break a promise
+    applies: Callable[[Goal], bool] = lambda goal: True
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    nodes_before: int
+    nodes_after: int
+
+
+def _simple(name: str, summary: str, run: Callable[[ir.Model], object]) -> Pass:
+    return Pass(name, summary, lambda model, goal: run(model))
+
+
+PASSES = {
+    item.name: item
+    for item in (
+        _simple("fold-constants", "Compute what depends on no input", fold_constants.run),
+        _simple("simplify-shapes", "Replace shape arithmetic by constants", simplify_shapes.run),
+        _simple("clean-up", "Drop dead, idle and repeated nodes", clean_up.run),
+        Pass(
+            "move-ports",
+            "Give feature-map ports the target's layout",
+            lambda model, goal: move_ports.run(model, goal.target.layout == "last"),
+            required=True,
+            applies=lambda goal: goal.native_ports and goal.target.layout is not None,
+        ),
+        _simple("layout", "Choose layouts so that the least data is transposed", engine.run),
+        _simple("raise-linear", "Gemm, and MatMul with Add, become Linear", raise_linear.run),
+        _simple("raise-activations", "Recognise spelled-out activations", raise_activations.run),
+        _simple(
+            "reshape-to-flatten", "A Reshape that flattens becomes one", reshape_to_flatten.run
+        ),
+        _simple(
+            "fold-batchnorm",
+            "Fold BatchNorm and per-channel Mul and Add into the layer before",
+            fold_batchnorm.run,
+        ),
+        _simple("fuse-pad", "Fuse Pad into convolutions and pools", fuse_pad.run),
+        Pass(
+            "legalise",
+            "Rewrite what the target lacks into what it has",
+            lambda model, goal: legalise.run(model, goal.target),
+            required=True,
+        ),
+        Pass(
+            "channels-last",
+            "Run convolutions, pools and their kin channels last",
+            lambda model, goal: channels_last.run(model),
+            required=True,
+            applies=lambda goal: goal.target.layout == "last",
+        ),
+    )
+}
+
+DEFAULT_ORDER = (
+    "fold-constants",
+    "simplify-shapes",
+    "clean-up",
+    "move-ports",
+    "raise-linear",
+    "reshape-to-flatten",
+    "layout",
+    "raise-activations",
+    "fold-batchnorm",
+    "fuse-pad",
+    "legalise",
+    "channels-last",
+    "layout",
+    "clean-up",
+)
+
+
+def plan(
+    goal: Goal, chosen: Sequence[str] | None = None, skipped: Sequence[str] = ()
+) -> list[Pass]:
+    """The default pipeline, or the chosen passes and then the required ones, less the skipped."""
+    for name in (*(chosen or ()), *skipped):
+        if name not in PASSES:
+            nearest = difflib.get_close_matches(name, PASSES, n=1)
+            hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+            raise UsageError(f"There is no pass {name!r}. {hint}`irconv passes` lists them.")
+    for name in skipped:
+        if PASSES[name].required:
+            hint = " Use --io-layout keep to leave the ports alone." * (name == "move-ports")
+            raise UsageError(f"The pass {name!r} cannot be skipped: targets rely on it.{hint}")
+    names = list(DEFAULT_ORDER if chosen is None else chosen)
+    if chosen is not None:
+        names = _completed(names)
+    return [PASSES[name] for name in names if name not in skipped and PASSES[name].applies(goal)]
+
+
+def _completed(names: list[str]) -> list[str]:
+    """Add the required passes. `legalise` follows whatever could make a node that it must see."""
+    harmless = {"fold-constants", "simplify-shapes", "clean-up", "layout", "channels-last"}
+    start = [] if "move-ports" in names else ["move-ports"]
+    cut = max((i + 1 for i, name in enumerate(names) if name not in harmless), default=len(names))
+    early = [name for name in names[:cut] if name != "channels-last"]
+    late = names[cut:] if "channels-last" in names[cut:] else ["channels-last", *names[cut:]]
+    return [*start, *early, *([] if early[-1:] == ["legalise"] else ["legalise"]), *late]
+
+
+def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRecord]:
+    """Run the passes one by one. At each record the model is as that pass left it."""
+    count = node_count(model)
+    for index, item in enumerate(passes):
+        try:
+            item.run(model, goal)
+            infer_model(model)
+        except Exception as error:
+            earlier = ", ".join(done.name for done in passes[:index]) or "none"
+            error.add_note(f"In the pass {item.name}. Passes before it: {earlier}.")
+            raise
+        before, count = count, node_count(model)
+        yield PassRecord(item.name, before, count)
+
+
+def node_count(model: ir.Model) -> int:
+    return sum(1 for _ in walk(model.graph))

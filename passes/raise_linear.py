@@ -1,0 +1,69 @@
+"""Gemm, and MatMul with Add, become Linear where the weights are constant.
+
+y = Add(MatMul(x, w), b)    ->  y = Linear(x, transpose(w), b)
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.core import weights
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    attribute,
+    dims,
+    is_constant,
+    is_float,
+    made_only_for,
+    operand,
+    rank,
+    required,
+)
+from irconv.core.operators import LINEAR
+from irconv.core.rewriting import Rules
+
+rules = Rules()
+
+
+def run(model: ir.Model) -> bool:
+    return rules.apply(model)
+
+
+def _is_matrix(weight: ir.Value) -> bool:
+    return is_constant(weight) and is_float(weight) and rank(weight) == 2
+
+
+@rules.on("MatMul")
+def matmul(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, weight = required(node), required(node, 1)
+    if not _is_matrix(weight) or rank(x) < 2:
+        return None
+    return b.op(LINEAR, x, weights.transpose(weight, (1, 0)))
+
+
+@rules.on("Gemm")
+def gemm(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, weight, bias = required(node), required(node, 1), operand(node, 2)
+    if not _is_matrix(weight):
+        return None
+    if attribute(node, "transA"):
+        x = b.Transpose(x, perm=[1, 0])
+    if not attribute(node, "transB"):
+        weight = weights.transpose(weight, (1, 0))
+    alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    y = b.op(LINEAR, x, weight if alpha == 1 else b.Mul(weight, alpha))
+    if bias is None or beta == 0:
+        return y
+    return b.Add(y, bias if beta == 1 else b.Mul(bias, beta))
+
+
+@rules.on("Add")
+def bias(b: Builder, node: ir.Node) -> ir.Value | None:
+    for index in (0, 1):
+        linear, offset = made_only_for(node.inputs[index], LINEAR), required(node, 1 - index)
+        if linear is None or operand(linear, 2) is not None or not is_constant(offset):
+            continue
+        shape = dims(linear.outputs[0])
+        if dims(offset) == (*[1] * (rank(offset) - 1), shape[-1]) and rank(offset) <= len(shape):
+            return b.like(linear, *linear.inputs, weights.reshape(offset, [-1]))
+    return None
