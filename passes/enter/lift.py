@@ -1,55 +1,57 @@
-"""Lifts a tidy model to the opset that passes know, and starts its provenance."""
+"""Lifts a tidy model to the opset that passes know, and starts its provenance.
+
+onnx's own converter is not used: it changes the results of some operators, trusts declared
+shapes, and gives up on the whole model at one node that it does not know.
+"""
 
 from __future__ import annotations
 
-import onnx
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import provenance
 from irconv.core.builder import Builder, value_names
-from irconv.core.graph import OPSET, walk
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import OPSET, kind, walk
 from irconv.core.ports import Labels
+from irconv.core.rewriting import attempt
 from irconv.core.shapes import infer_model
-from irconv.passes.enter.tidy import forget_shapes, gather_constants
+from irconv.passes.enter.declared import DeclaredOutputs
+from irconv.passes.enter.old_forms import RESPELLINGS, obstacle
+from irconv.passes.enter.old_meanings import REWRITES
 
 
-def lift(model: ir.Model) -> ir.Model:
-    """The model is used up."""
-    labels = Labels.of(model)
+def lift(model: ir.Model, strict: bool = True) -> ir.Model:
+    """In place. If `strict`, shapes that do not fit raise a `ShapeError`."""
+    Labels.of(model)
+    declared = DeclaredOutputs.of(model)
     provenance.record(model)
-    if model.opset_imports.setdefault("", OPSET) < OPSET:
-        model = _convert(model)
-    model.meta["labels"] = labels
+    opset, nodes = model.opset_imports.get("", OPSET), list(walk(model.graph))
+    model.opset_imports[""] = max(opset, OPSET)
+    _refuse_obstacles(nodes, opset)
+
+    # Which rewrite a node needs depends on its form in the source, and how to do it on shapes.
+    pending = [(node, rule) for node in nodes for rule in REWRITES.due(node, opset)]
+    for node in nodes:
+        node.version = None
+        for respell in RESPELLINGS.due(node, opset):
+            respell(Builder(model, node), node)
     _give_outputs_nodes(model)
-    infer_model(model, strict=True)
+    infer_model(model, strict)
+    changed = [attempt(model, node, rule) for node, rule in pending if node.graph is not None]
+    if declared.fill_ranks(model) or any(changed):
+        infer_model(model)
     return model
 
 
-def _convert(model: ir.Model) -> ir.Model:
-    """onnx's converter works on a copy, so it gets the large weights as inputs, without data."""
-    graph, count = model.graph, len(model.graph.inputs)
-    old = ir.convenience.create_value_mapping(graph)
-    held = {n: t for n, t in graph.initializers.tensor_items() if t.size > weights.SMALL}
-    graph.inputs.extend(graph.initializers.pop(name) for name in held)
-    lifted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
-    for value in lifted.graph.inputs[count:]:
-        value.const_value = held[str(value.name)]
-        lifted.graph.register_initializer(value)
-    while len(lifted.graph.inputs) > count:
-        lifted.graph.inputs.pop()
-    gather_constants(lifted)
-    forget_shapes(lifted)
-
-    for name, value in ir.convenience.create_value_mapping(lifted.graph).items():
-        if name in old:
-            value.meta.update(old[name].meta)
-    for node in reversed(
-        list(walk(lifted.graph))
-    ):  # a node that the converter added serves the next
-        known = (old[v.name].producer() for v in node.outputs if v.name in old)
-        if source := next(known, None) or next(iter(node.successors()), None):
-            provenance.set_node_origin(node, provenance.node_origin(source))
-    return lifted
+def _refuse_obstacles(nodes: list[ir.Node], opset: int) -> None:
+    lines = [
+        f"  {kind(node)} with {problem}: {provenance.node_origin(node).name!r}"
+        for node in nodes
+        if (problem := obstacle(node, opset))
+    ]
+    if lines:
+        heading = f"These forms of opset {opset} have no equal in today's ONNX:"
+        raise UnsupportedError("\n".join([heading, *lines, "Export the model at a newer opset."]))
 
 
 def _give_outputs_nodes(model: ir.Model) -> None:

@@ -6,14 +6,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from irconv.core.names import Namespace, identifier
-
-# Exporters give these names to many free sizes that have nothing to do with each other.
-_ANONYMOUS = {"", "?", "-1", "none", "null", "unk", "unknown", "dynamic"}
+from irconv.passes.enter.declared import DeclaredOutputs, size_name
 
 
 def tidy(model: ir.Model) -> None:
     """Inline functions, sort, make every constant an initializer and forget declared shapes."""
     model.ir_version = max(model.ir_version, 4)  # before that, every initializer was an input
+    DeclaredOutputs.of(model)
     common.InlinePass()(model)
     model.graph.sort()
     common.RemoveInitializersFromInputsPass()(model)
@@ -50,8 +49,7 @@ def _name_free_sizes(graph: ir.Graph) -> None:
         for axis, dim in enumerate(shape):
             if isinstance(dim, int) and dim >= 0:
                 continue
-            text = "" if isinstance(dim, int) else dim.value or ""
-            if text.lower() in _ANONYMOUS:
+            if (text := size_name(dim)) is None:
                 shape[axis] = ir.SymbolicDim(names.claim("N" if axis == 0 else f"d{axis}"))
             else:
                 if text not in known:

@@ -1,0 +1,135 @@
+"""Checks how a model is wired: each tensor made once, no cycle, no nesting past the limit."""
+
+from __future__ import annotations
+
+import collections
+import graphlib
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+from irconv.core.errors import SourceError
+
+DEEPEST = 30  # subgraphs or calls within each other; protobuf reads no more than 32
+_TOO_DEEP = f"Its subgraphs or functions are nested deeper than the limit of {DEEPEST}."
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def describe(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [item.g for item in node.attribute if item.HasField("g")]
+
+
+def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
+    """The graph or function, and every graph within it."""
+    if depth > DEEPEST:
+        raise SourceError(_TOO_DEEP)
+    yield body
+    for node in body.node:
+        for inner in subgraphs(node):
+            yield from bodies(inner, depth + 1)
+
+
+def all_bodies(model: onnx.ModelProto) -> list[Body]:
+    tops: list[Body] = [model.graph, *model.functions]
+    return [body for top in tops for body in bodies(top)]
+
+
+def check(model: onnx.ModelProto) -> None:
+    all_bodies(model)
+    _check_calls(model.functions)
+    tops: list[Body] = [model.graph, *model.functions]
+    for top in tops:
+        for name, reader in _free_names(top).items():
+            raise SourceError(f"{reader} needs the tensor {name!r}, which nothing provides.")
+
+
+def _free_names(body: Body) -> dict[str, str]:
+    """The tensors that the body takes from outside, each with one of its readers."""
+    if isinstance(body, onnx.FunctionProto):
+        inputs, stored, results = list(body.input), [], list(body.output)
+    else:
+        inputs, results = [v.name for v in body.input], [v.name for v in body.output]
+        stored = [tensor.name for tensor in body.initializer]
+        stored += [tensor.values.name for tensor in body.sparse_initializer]
+    made = [name for node in body.node for name in node.output if name]
+    counts = collections.Counter([*inputs, *made, *(set(stored) - set(inputs))])
+    for name, count in (*counts.items(), *collections.Counter(stored).items()):
+        if count > 1:
+            raise SourceError(f"The tensor {name!r} is defined {count} times.")
+
+    free = {name: "An output" for name in results if name not in counts}
+    needs = {}
+    for node in body.node:
+        read = {name: describe(node) for name in node.input if name}
+        for inner in subgraphs(node):
+            read |= _free_names(inner)
+        free |= {name: reader for name, reader in read.items() if name not in counts}
+        needs.update({name: list(read) for name in node.output if name})
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        path = " -> ".join(map(repr, error.args[1][:8])) + " ..." * (len(error.args[1]) > 8)
+        raise SourceError(f"The graph has a cycle: {path}.") from error
+    return free
+
+
+def _check_calls(functions: Sequence[onnx.FunctionProto]) -> None:
+    calls = {
+        (f.domain, f.name, f.overload): {
+            (node.domain, node.op_type, node.overload) for body in bodies(f) for node in body.node
+        }
+        for f in functions
+    }
+    depths: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            depths[key] = max((depths[callee] + 1 for callee in calls.get(key, ())), default=0)
+    except graphlib.CycleError as error:
+        name = error.args[1][0][1]
+        raise SourceError(f"The function {name!r} calls itself, in a cycle.") from error
+    if max(depths.values(), default=0) > DEEPEST:
+        raise SourceError(_TOO_DEEP)
+
+
+def check_encoded_nesting(contents: bytes) -> None:
+    """protobuf's parser gives one error for a broken file and for a deep one."""
+    # By field number: a model's graph, then a graph's node, its attribute, and that one's graph.
+    level = _fields(memoryview(contents), 7)
+    for _ in range(DEEPEST + 1):
+        for number in (1, 5, 6):
+            level = [field for message in level for field in _fields(message, number)]
+    if level:
+        raise SourceError(_TOO_DEEP)
+
+
+def _fields(message: memoryview, wanted: int) -> list[memoryview]:
+    """The embedded messages of one field, as far as the encoding makes sense."""
+    found, position = [], 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        number, wire_type = divmod(tag, 8)
+        if wire_type in (1, 5):
+            position += 8 if wire_type == 1 else 4
+            continue
+        if number == 0 or wire_type not in (0, 2):
+            break
+        size, position = _varint(message, position)
+        if wire_type == 2:
+            if number == wanted:
+                found.append(message[position : position + size])
+            position += size
+    return found
+
+
+def _varint(message: memoryview, start: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    return 0, len(message)

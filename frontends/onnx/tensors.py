@@ -1,0 +1,120 @@
+"""A model's stored tensors: whole, dense, and read only from the model's own folder."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+from irconv.core.errors import SourceError
+from irconv.frontends.onnx.structure import all_bodies
+
+LARGEST_SPARSE = 2**28  # elements, once dense
+
+
+def check_and_densify(model: onnx.ModelProto) -> None:
+    for body in all_bodies(model):
+        if isinstance(body, onnx.GraphProto):
+            body.initializer.extend(map(_dense, body.sparse_initializer))
+            body.ClearField("sparse_initializer")
+            for tensor in body.initializer:
+                _check(tensor, tensor.name)
+        for node in body.node:
+            for item in node.attribute:
+                if node.op_type == "Constant" and item.HasField("sparse_tensor"):
+                    item.CopyFrom(onnx.helper.make_attribute("value", _dense(item.sparse_tensor)))
+                if item.HasField("t"):
+                    _check(item.t, next(iter(node.output), ""))
+
+
+def _check(tensor: onnx.TensorProto, name: str) -> None:
+    known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
+    if not known or min(tensor.dims, default=0) < 0:
+        raise SourceError(f"The weight {name!r} has no valid dtype and shape.")
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return
+    try:
+        numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise SourceError(
+            f"The weight {name!r} is corrupt: its data does not fit its shape {list(tensor.dims)}."
+        ) from error
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    name, shape = sparse.values.name, tuple(sparse.dims)
+    if math.prod(shape) > LARGEST_SPARSE:
+        raise SourceError(f"The sparse weight {name!r} is past the limit of 2**28 elements.")
+    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+        raise SourceError(f"The sparse weight {name!r} is in external data. Store it in the model.")
+    try:
+        values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(shape, values.dtype)
+        places = tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)
+        dense.flat[np.ravel_multi_index(places, shape)] = values.reshape(len(indices))
+    except (ValueError, TypeError, KeyError) as error:
+        raise SourceError(f"The sparse weight {name!r} is corrupt: {error}") from error
+    return numpy_helper.from_array(dense, name)
+
+
+def attach_external(model: ir.Model, folder: Path | None) -> list[Path]:
+    """Point each external tensor at its file, which stays unread. Give the files."""
+    files = []
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            files.append(_file(value.const_value, folder))
+            value.const_value = _bound(value.const_value, files[-1])
+    for node in _nodes(model):
+        for name, item in list(node.attributes.items()):
+            if isinstance(item.value, ir.ExternalTensor):
+                files.append(_file(item.value, folder))
+                node.attributes[name] = ir.AttrTensor(name, _bound(item.value, files[-1]))
+    return list(dict.fromkeys(files))
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from body.all_nodes()
+
+
+def _file(tensor: ir.ExternalTensor, folder: Path | None) -> Path:
+    location = os.fspath(tensor.location)
+    if folder is None:
+        raise SourceError(f"The model's weights are in {location!r}. Give the model's path.")
+    if Path(location).is_absolute() or ".." in Path(os.path.normpath(location)).parts:
+        raise SourceError(
+            f"The weight {tensor.name!r} is in {location!r}, outside the model's folder.\n"
+            "irconv reads external data only from that folder."
+        )
+    return folder / os.path.normpath(location)
+
+
+def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
+    if not path.is_file():
+        raise SourceError(f"Its weights are in {path}, which is missing. Copy that file too.")
+    if not os.access(path, os.R_OK):
+        raise SourceError(f"Its weights are in {path}, which you have no permission to read.")
+    start, size = tensor.offset or 0, path.stat().st_size
+    if start < 0 or tensor.length not in (None, tensor.nbytes):
+        raise SourceError(f"The weight {tensor.name!r} is corrupt: its length belies its shape.")
+    if start + tensor.nbytes > size:
+        raise SourceError(
+            f"{path} is too short: it has {size} bytes, and {tensor.name!r} ends at "
+            f"{start + tensor.nbytes}.\nIt is truncated, or a Git LFS pointer. Fetch it again."
+        )
+    real = path.resolve()  # a download cache links each file to a blob elsewhere
+    return ir.ExternalTensor(
+        real.name,
+        start,
+        tensor.nbytes,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=str(tensor.name),
+        base_dir=real.parent,
+    )

@@ -1,0 +1,88 @@
+"""Checks a model's opset, and each standard node against its operator's schema."""
+
+from __future__ import annotations
+
+import onnx
+
+from irconv.core import schemas
+from irconv.core.errors import SourceError
+from irconv.frontends.onnx.structure import all_bodies, bodies, describe
+
+OLDEST_OPSET = 7
+
+
+def check_header(model: onnx.ModelProto) -> None:
+    """Also settles on one spelling of the standard domain, and an IR version that onnx knows."""
+    if not model.HasField("graph") or not model.graph.output:
+        raise SourceError("It has no graph with outputs: it is incomplete, or not an ONNX model.")
+    if not model.opset_import:
+        raise SourceError("It states no opset: it is truncated, or older than irconv reads.")
+    model.ir_version = min(model.ir_version, onnx.IR_VERSION)
+    for item in (*model.opset_import, *(i for f in model.functions for i in f.opset_import)):
+        if item.domain == "ai.onnx":
+            item.domain = ""
+    opset, newest = _opset(model), onnx.defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        raise SourceError(
+            f"Its opset is {opset}, and irconv reads {OLDEST_OPSET} to {newest}.\n"
+            "Export it again, or lift it with onnx.version_converter."
+        )
+    if opset > newest:
+        raise SourceError(
+            f"Its opset is {opset}, and the installed onnx knows up to {newest}.\n"
+            "Upgrade onnx, or export at an older opset."
+        )
+    for value in model.graph.input:
+        if not value.name:
+            raise SourceError("One of its inputs has no name.")
+        if value.type.tensor_type.elem_type not in onnx.TensorProto.DataType.values():
+            raise SourceError(f"The input {value.name!r} has a dtype that onnx does not know.")
+
+
+def _opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
+    stated = (item.version for item in model.opset_import if not item.domain)
+    return max(stated, default=onnx.defs.onnx_opset_version())
+
+
+def check_nodes(model: onnx.ModelProto) -> None:
+    """An operator that onnx does not know is for the target to refuse, with all its like."""
+    for body in all_bodies(model):
+        for node in body.node:
+            if node.domain == "ai.onnx":
+                node.domain = ""
+            if not any(node.output):
+                raise SourceError(f"The node {describe(node)} has no output.")
+    tops: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for top in tops:
+        opset = _opset(top if isinstance(top, onnx.FunctionProto) else model)
+        for node in (node for body in bodies(top) for node in body.node):
+            if node.domain or not onnx.defs.has(node.op_type):
+                continue
+            if problem := _problem(node, opset):
+                raise SourceError(f"The node {describe(node)} is invalid: {problem}.")
+
+
+def _problem(node: onnx.NodeProto, opset: int) -> str | None:
+    """onnx's own check of a node would also want its subgraphs sorted and self-contained."""
+    if (schema := schemas.schema(node.op_type, opset)) is None:
+        return f"opset {opset} does not have this operator yet"
+    for side, names, formals, least, most in (
+        ("input", node.input, schema.inputs, schema.min_input, schema.max_input),
+        ("output", node.output, schema.outputs, schema.min_output, schema.max_output),
+    ):
+        if not least <= len(names) <= most:
+            bound = f"at least {least}" if len(names) < least else f"at most {most}"
+            return f"it has {len(names)} {side}s, and takes {bound}"
+        for name, formal in zip(names, formals, strict=False):
+            if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+                return f"its {side} {formal.name} is missing"
+    given, known = {item.name: item for item in node.attribute}, schema.attributes
+    for name, item in given.items():
+        if name not in known:
+            if not name.startswith("__"):  # ONNX leaves these to tools
+                return f"at opset {opset} it has no attribute {name!r}"
+            node.attribute.remove(item)
+        elif item.type != known[name].type.value:
+            return f"its attribute {name!r} must be of type {known[name].type.name}"
+    missing = [name for name, item in known.items() if item.required and name not in given]
+    return f"its attribute {missing[0]!r} is missing" if missing else None

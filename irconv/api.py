@@ -1,0 +1,99 @@
+"""The public functions. Each imports its machinery when called, so `import irconv` is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from irconv.options import Options
+from irconv.report import Report
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def build(
+    source: str | Path | onnx.ModelProto,
+    target: str,
+    output: str | Path | None = None,
+    *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
+    io_layout: Literal["native", "keep"] = "native",
+    passes: Sequence[str] | None = None,
+    skip_passes: Sequence[str] = (),
+    dump_passes: str | Path | None = None,
+    data: str | Path | None = None,
+    tolerance: float | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    verify: bool = True,
+    timeout: float | None = None,
+    force: bool = False,
+) -> Report:
+    """Compile a model into a folder, and check the files there against the source.
+
+    Args:
+        source: An ONNX file or model. It is never changed.
+        target: `"torch"`, `"keras"`, `"tf"` or `"onnx"`.
+        output: The folder, replaced whole or not at all. By default `<source stem>_<target>`.
+        inputs: The inputs in order, each as `NAME[:SHAPE[:DTYPE]]`, such as `"x:Nx3x200x200"`.
+        output_tensors: The outputs in order.
+        fix: Values for the inputs that become constants.
+        rename: New names for inputs and outputs, by their old ones.
+        io_layout: Whether feature maps take the target's layout or keep the source's.
+        passes: The passes to run in place of the default ones.
+        skip_passes: Passes to leave out.
+        dump_passes: A folder for the graph after each pass.
+        data: An `.npz` file of real inputs to verify with, by name, in the source's layout.
+        tolerance: The largest error, relative to the expected tensor's largest magnitude.
+        device: Where onnxruntime runs the source.
+        verify: Whether to check the numbers.
+        timeout: The seconds after which a verification run is given up.
+        force: Replace `output` even if it holds edited files or someone else's.
+
+    Raises:
+        IrconvError: One of its subclasses, with the cause and the next step.
+    """
+    options = Options(
+        target=target,
+        output=_path(output),
+        inputs=_names(inputs),
+        output_tensors=_names(output_tensors),
+        fix=dict(fix or {}),
+        rename=dict(rename or {}),
+        io_layout=io_layout,
+        passes=None if passes is None else _names(passes),
+        skip_passes=_names(skip_passes),
+        dump_passes=_path(dump_passes),
+        data=_path(data),
+        tolerance=tolerance,
+        device=device,
+        verify=verify,
+        timeout=timeout,
+        force=force,
+    )
+    from irconv import pipeline
+
+    return pipeline.run(source, options)
+
+
+def list_passes() -> list[dict[str, Any]]:
+    """Each pass's `name`, `summary` and whether it is `required`, in their default order."""
+    from irconv.passes.manager import DEFAULT_ORDER, PASSES
+
+    ordered = (PASSES[name] for name in dict.fromkeys([*DEFAULT_ORDER, *PASSES]))
+    return [
+        {"name": item.name, "summary": item.summary, "required": item.required} for item in ordered
+    ]
+
+
+def _path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _names(names: Sequence[str] | None) -> tuple[str, ...]:
+    """A lone string is one name, not a sequence of letters."""
+    return (names,) if isinstance(names, str) else tuple(names or ())

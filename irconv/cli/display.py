@@ -1,0 +1,58 @@
+"""Results as people read them. Text goes to Rich as `Text`, so none of it is read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from irconv.cli.terminal import printable
+from irconv.report import Report
+
+if TYPE_CHECKING:
+    from irconv.core.ports import Port
+
+MOST_PORTS = 8  # a side; ports that moved are all listed
+
+
+def summary(report: Report) -> None:
+    rows = [("built", f"{report.folder} ({report.target})")]
+    for side, ports in (("input", report.inputs), ("output", report.outputs)):
+        shown = [port for index, port in enumerate(ports) if index < MOST_PORTS or port.perm]
+        rows += [(side, _port(port)) for port in shown]
+        if len(shown) < len(ports):
+            rows.append((side, f"and {len(ports) - len(shown)} more, in report.json"))
+    if not any(port.perm for port in (*report.inputs, *report.outputs)):
+        rows.append(("layout", "every port keeps the source's axes"))
+    rows.append(("nodes", f"{report.passes[0].nodes_before} -> {report.passes[-1].nodes_after}"))
+    result = report.verification
+    if result.status == "passed":
+        measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
+        rows.append(("verified", f"{measured}, on {result.provider}"))
+    else:
+        rows.append(("verified", "no (--no-verify)"))
+    rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
+    table(rows)
+
+
+def _port(port: Port) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in port.shape or ())
+    text = f"{port.name}: {port.dtype} ({'...' if port.shape is None else sizes})"
+    if port.name != port.source_name:
+        text += f", was {port.source_name}"
+    if port.perm:
+        text += f", moved to channels {'last' if port.perm[-1] == 1 else 'first'} {port.perm}"
+    return text
+
+
+def table(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns, the first in bold. Lines are not wrapped, so that code can be pasted."""
+    from rich.console import Console
+    from rich.text import Text
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+    console = Console(soft_wrap=True)
+    for row in cells:
+        line = Text("".join(map(str.ljust, row, widths)).rstrip())
+        line.stylize("bold", 0, len(row[0]))
+        console.print(line)

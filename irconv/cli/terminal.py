@@ -1,0 +1,91 @@
+"""Who may write to the terminal while a command runs, and how a command ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from irconv.core.errors import IrconvError
+
+BUG = 70
+LONGEST_LINE = 2000  # characters; a model's names can be of any length
+
+
+def printable(text: str) -> str:
+    """Text from a model, with all that could steer a terminal spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextlib.contextmanager
+def failures(debug: bool) -> Iterator[None]:
+    """Turn an exception into a few lines and an exit code, once all clean-up has run."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    except KeyboardInterrupt:
+        _exit("Interrupted.", 128 + signal.SIGINT, debug)
+    except BrokenPipeError:
+        raise  # Typer ends quietly when the reader has gone
+    except IrconvError as error:
+        _exit(f"error: {error}", error.exit_code, debug)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[:5]
+        advice = "This is a bug in irconv. Please report it with the output of --debug."
+        lines = ["internal error:", *cause, *getattr(error, "__notes__", ()), advice]
+        _exit("\n".join(lines).replace("\n", " ", 1), BUG, debug)
+
+
+def _exit(message: str, code: int, debug: bool) -> NoReturn:
+    for line in ((traceback.format_exc() if debug else "") + message).split("\n"):
+        ending = " ..." * (len(line) > LONGEST_LINE)
+        print(printable(line[:LONGEST_LINE]) + ending, file=sys.stderr)
+    sys.exit(code)
+
+
+@contextlib.contextmanager
+def working(debug: bool) -> Iterator[Callable[[str], object]]:
+    """Silence the frameworks, and give a function that shows the current step on a terminal."""
+    with contextlib.ExitStack() as stack:
+        screen = stack.enter_context(os.fdopen(os.dup(2), "w"))
+        if not debug:
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        sink = screen if debug else stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
+        for descriptor in (1, 2):
+            stack.enter_context(_redirected(descriptor, sink.fileno()))
+        if debug or not screen.isatty():
+            yield lambda step: None
+            return
+
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+
+        spinner = Spinner("dots", "Starting")
+        live = Live(
+            spinner,
+            console=Console(file=screen),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        stack.enter_context(live)
+        yield lambda step: spinner.update(text=step)
+
+
+@contextlib.contextmanager
+def _redirected(descriptor: int, sink: int) -> Iterator[None]:
+    """By descriptor, since C++ code and child processes know nothing of `sys.stderr`."""
+    saved = os.dup(descriptor)
+    try:
+        os.dup2(sink, descriptor)
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)

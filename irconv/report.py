@@ -1,0 +1,108 @@
+"""What a build tells of itself: `report.json` and `provenance.json`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from irconv.core.ports import Port
+    from irconv.core.target import Emitted
+    from irconv.passes.manager import PassRecord
+    from irconv.verification import Verification
+
+REPORT, PROVENANCE = "report.json", "provenance.json"
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The fields of `report.json`, with the folder that holds it and how to load the model."""
+
+    irconv_version: str
+    target: str
+    inputs: list[Port]
+    outputs: list[Port]
+    custom_layers: list[str]
+    passes: list[PassRecord]
+    verification: Verification
+    files: dict[str, str]  # SHA-256 by path within the folder
+    folder: Path
+    usage: str
+
+    def to_json(self) -> dict[str, Any]:
+        """The contents of `report.json`."""
+        fields = {
+            "schema": SCHEMA,
+            "irconv_version": self.irconv_version,
+            "target": self.target,
+            "inputs": [asdict(port) for port in self.inputs],
+            "outputs": [asdict(port) for port in self.outputs],
+            "custom_layers": self.custom_layers,
+            "passes": [asdict(record) for record in self.passes],
+            "verification": self.verification.to_json(),
+            "files": self.files,
+        }
+        plain = json.loads(json.dumps(fields))
+        return plain | {"checksum": _checksum(plain)}
+
+
+def write_report(report: Report, folder: Path) -> None:
+    (folder / REPORT).write_text(json.dumps(report.to_json(), indent=2) + "\n")
+
+
+def write_provenance(emitted: Emitted, folder: Path) -> None:
+    fields = {
+        "schema": SCHEMA,
+        "tensors": {name: asdict(location) for name, location in emitted.tensors.items()},
+        "weights": {name: asdict(origin) for name, origin in emitted.weights.items()},
+    }
+    text = json.dumps(fields, sort_keys=True, default=lambda item: item.tolist())  # numpy's ints
+    (folder / PROVENANCE).write_text(text + "\n")
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    return {name: _sha256(folder / name) for name in _file_names(folder)}
+
+
+def user_files(folder: Path) -> list[str]:
+    """The files in a folder that no build wrote as they are now."""
+    written = _recorded_hashes(folder)
+
+    def is_ours(name: str) -> bool:
+        path = folder / name
+        if written is None or path.is_symlink() or not path.is_file():
+            return False
+        return name == REPORT or (name in written and written[name] == _sha256(path))
+
+    return [name for name in _file_names(folder) if not is_ours(name)]
+
+
+def _recorded_hashes(folder: Path) -> dict[str, str] | None:
+    """None unless the folder has a report that is as a build left it."""
+    try:
+        fields = json.loads((folder / REPORT).read_bytes())
+        return fields["files"] if fields.pop("checksum") == _checksum(fields) else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _file_names(folder: Path, prefix: str = "") -> Iterator[str]:
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir():
+            yield prefix + path.name
+        elif path.name != "__pycache__":
+            yield from _file_names(path, f"{prefix}{path.name}/")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
