@@ -1,0 +1,72 @@
+"""The written files, loaded in a child as a user would load them, seen in the source's layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from irconv.core import axes
+from irconv.core.axes import Perm
+from irconv.core.target import Emitted, Target
+from irconv.verification.reference import LOAD_SECONDS, Tensors
+from irconv.verification.values import Feed
+from irconv.verification.workers import Profile, Worker
+
+
+@dataclass(frozen=True)
+class Results:
+    outputs: list[Any]
+    inner: Tensors
+
+
+def profile(target: Target) -> Profile:
+    return Profile((type(target).__module__, *target.run_modules))
+
+
+class Built:
+    def __init__(
+        self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
+    ) -> None:
+        self._worker, self._target, self._folder = worker, target.name, folder.resolve()
+        self._emitted, self._seconds = emitted, seconds
+
+    def holds(self, name: str) -> bool:
+        """Whether the source's tensor is still there, after all the passes."""
+        return name in self._emitted.tensors
+
+    def load(self, inner: Iterable[str]) -> None:
+        """From now on, runs also give those of the inner tensors that are there."""
+        emitted = self._emitted
+        self._worker.ask(
+            "load_built",
+            self._target,
+            self._folder,
+            [port.name for port in emitted.inputs],
+            [port.name for port in emitted.outputs],
+            {name: emitted.tensors[name].place for name in inner if self.holds(name)},
+            seconds=max(LOAD_SECONDS, self._seconds),
+        )
+
+    def run(self, feed: Feed) -> Results:
+        emitted = self._emitted
+        arrays = [
+            np.ascontiguousarray(array.transpose(port.perm)) if port.perm else array
+            for array, port in zip(feed, emitted.inputs, strict=True)
+        ]
+        outputs, inner = self._worker.ask("run", arrays, seconds=self._seconds)
+        perms = dict(enumerate(port.perm for port in emitted.outputs))
+        return Results(
+            [_restored(array, perms.get(index)) for index, array in enumerate(outputs)],
+            {name: _restored(array, emitted.tensors[name].perm) for name, array in inner.items()},
+        )
+
+
+def _restored(array: Any, perm: Perm | None) -> Any:
+    """An array of the wrong rank is left for the comparison to refuse."""
+    if isinstance(array, np.generic):
+        return np.asarray(array)
+    return array.transpose(axes.inverse(perm)) if perm and np.ndim(array) == len(perm) else array

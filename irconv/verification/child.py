@@ -1,0 +1,95 @@
+"""The program of a child process: it holds one model and runs it on request.
+
+It is started by its path, so that it imports only what its model needs. Requests and answers are
+pickles on the standard streams.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+
+class Host:
+    """Each public method answers the request of its name."""
+
+    def __init__(self) -> None:
+        self._run: Callable[[Any], Any] | None = None
+
+    def load_onnxruntime(self, path: Path, outputs: list[str], provider: str) -> str:
+        from irconv.core import runtime
+
+        self.unload()
+        session = runtime.Session(path, provider=provider)
+        self._run = lambda feed: session.run(outputs, feed)
+        return session.provider
+
+    def load_evaluator(self, path: Path, outputs: list[str]) -> None:
+        import onnx
+        from onnx.reference import ReferenceEvaluator
+
+        self.unload()
+        evaluator = ReferenceEvaluator(onnx.load(path))
+        self._run = lambda feed: [
+            np.asarray(item) if isinstance(item, np.generic) else item
+            for item in evaluator.run(outputs, feed)
+        ]
+
+    def load_built(self, target: str, *arguments: Any) -> None:
+        from irconv import backends
+
+        self.unload()
+        self._run = backends.target(target).load(*arguments)
+
+    def run(self, feed: Any) -> Any:
+        assert self._run is not None
+        return self._run(feed)
+
+    def unload(self) -> None:
+        self._run = None
+
+
+def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
+    """The stream ends when the parent does, however it dies and whatever is running here."""
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        os._exit(0)
+
+
+def main(modules: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a framework prints must not land among the answers
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    stream = os.fdopen(os.dup(0), "rb")
+    threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
+    for name in modules:
+        with contextlib.suppress(Exception):  # the request that needs the module reports it
+            importlib.import_module(name)
+    sys.dont_write_bytecode = True  # no __pycache__ among the written files
+    host = Host()
+    while True:
+        method, arguments = requests.get()
+        try:
+            answer = True, getattr(host, method)(*arguments)
+        except Exception as error:
+            answer = False, f"{type(error).__name__}: {error}"
+        pickle.dump(answer, answers, protocol=5)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

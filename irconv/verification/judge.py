@@ -1,0 +1,58 @@
+"""Applies the measures to named tensors, each with the tolerance that is its due."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from irconv.verification import measures
+from irconv.verification.built import Results
+from irconv.verification.reference import Tensors
+from irconv.verification.result import Comparison
+from irconv.verification.survey import Survey
+
+
+@dataclass(frozen=True)
+class Judge:
+    survey: Survey
+    tolerance: float | None  # the user's, if any
+
+    def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
+        is_half = name in self.survey.half or getattr(want, "dtype", None) == np.float16
+        default = measures.HALF_TOLERANCE if is_half else measures.TOLERANCE
+        tolerance = default if self.tolerance is None else self.tolerance
+        slack = measures.KERNEL_ERROR if name in self.survey.approximated else 0.0
+        error, problem = measures.difference(got, want, tolerance, slack)
+        return Comparison(name, role, error, tolerance, problem)
+
+    def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
+        return self.tensor(name, role, retyped(got, want), want)
+
+    def results(self, got: Results, want: Tensors) -> list[Comparison]:
+        """The outputs, then the tensors before their saturating operators."""
+        names = [output.name for output in self.survey.outputs]
+        if len(got.outputs) != len(names):
+            problem = f"there are {len(got.outputs)} outputs, expected {len(names)}"
+            return [Comparison(names[0], "output", problem=problem)]
+        pairs = zip(names, got.outputs, strict=True)
+        return [
+            *(self.tensor(name, "output", array, want[name]) for name, array in pairs),
+            *(
+                self.inner(name, f"input of {reader}", got.inner[name], want[name])
+                for name, reader in self.survey.probes.items()
+                if name in got.inner
+            ),
+        ]
+
+
+def retyped(got: Any, want: Any) -> Any:
+    """Only ports promise a dtype: inside, a target may hold the same numbers in another."""
+    if not isinstance(got, np.ndarray) or not isinstance(want, np.ndarray):
+        return got
+    if got.dtype == want.dtype:
+        return got
+    with np.errstate(all="ignore"):
+        converted = got.astype(want.dtype)
+    return converted if measures.is_float(want) or np.array_equal(converted, got) else got

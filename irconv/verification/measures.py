@@ -1,0 +1,146 @@
+"""When two tensors count as the same. Each measure gives the problem in words, or None."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2
+KERNEL_ERROR = 5e-7  # absolute, of onnxruntime's Sigmoid and its kin
+MOST_FLIPS = 0.005  # the share of a quantiser's results that may round the other way
+SIGMAS = 7  # chance alone goes this far in fewer than one sample in a billion
+FEWEST_DRAWS = 100  # below that, the moments of a sample are too far from normal to test
+
+
+def is_float(array: np.ndarray) -> bool:
+    return "float" in array.dtype.name or array.dtype.kind == "c"  # bfloat16 has no kind of its own
+
+
+def form(got: Any, want: np.ndarray) -> str | None:
+    if not isinstance(got, np.ndarray):
+        return f"it is a {type(got).__name__}, expected a tensor"
+    if got.shape != want.shape:
+        return f"its shape is {got.shape}, expected {want.shape}"
+    if got.dtype != want.dtype and not {got.dtype.kind, want.dtype.kind} <= set("OU"):
+        return f"its dtype is {got.dtype}, expected {want.dtype}"
+    return None
+
+
+def difference(
+    got: Any, want: Any, tolerance: float, slack: float = 0.0
+) -> tuple[float | None, str | None]:
+    """The error relative to the largest expected magnitude, and the problem.
+
+    `slack` is the absolute error of the reference itself.
+    """
+    if isinstance(want, list | dict):
+        return _of_collection(got, want, tolerance, slack)
+    if want is None:
+        return None, None if got is None else "it has a value, expected none"
+    if isinstance(want, int | float | str):
+        got, want = np.asarray(got), np.asarray(want)
+    if problem := form(got, want):
+        return None, problem
+    if not is_float(want):
+        return (None, problem) if (problem := _unequal(got, want, got != want)) else (0.0, None)
+    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    got, want = got.astype(wide), want.astype(wide)
+    finite = np.isfinite(got) & np.isfinite(want)
+    if not finite.all():
+        differs = ~finite & (got != want) & ~(np.isnan(got) & np.isnan(want))
+        if problem := _unequal(got, want, differs):
+            return None, f"NaN or infinity is in other places: {problem}"
+        got, want = np.where(finite, got, 0), np.where(finite, want, 0)
+    with np.errstate(over="ignore"):
+        return _of_floats(got, want, tolerance, slack) if want.size else (0.0, None)
+
+
+def _of_collection(
+    got: Any, want: list[Any] | dict[Any, Any], tolerance: float, slack: float
+) -> tuple[float | None, str | None]:
+    keys = list(want if isinstance(want, dict) else range(len(want)))
+    is_alike = isinstance(got, type(want)) and len(got) == len(want)
+    if not is_alike or (isinstance(got, dict) and set(got) != set(keys)):
+        return None, f"it is not the {type(want).__name__} of {len(want)} items that was expected"
+    worst = 0.0
+    for key in keys:
+        error, problem = difference(got[key], want[key], tolerance, slack)
+        if problem:
+            return error, f"in item {key!r}, {problem}"
+        worst = max(worst, error or 0.0)
+    return worst, None
+
+
+def _unequal(got: np.ndarray, want: np.ndarray, differs: np.ndarray) -> str | None:
+    if not (count := np.count_nonzero(differs)):
+        return None
+    return f"{count} of {want.size} values differ, {_at(got, want, differs)}"
+
+
+def _at(got: np.ndarray, want: np.ndarray, badness: np.ndarray) -> str:
+    index = np.unravel_index(np.argmax(badness), want.shape)
+    style = ".6g" if is_float(want) else ""
+    return f"{got[index]:{style}} for {want[index]:{style}} at {list(map(int, index))}"
+
+
+def _of_floats(
+    got: np.ndarray, want: np.ndarray, tolerance: float, slack: float
+) -> tuple[float | None, str | None]:
+    magnitudes = np.abs(want)
+    errors = np.maximum(np.abs(got - want) - slack, 0)
+    peak = float(magnitudes.max()) or 1e-3  # zeros have no scale of their own
+    error = min(float(errors.max()) / peak, 1e300)
+    if error > tolerance:
+        return error, f"the error is {error:.1e}, over {tolerance:g}: {_at(got, want, errors)}"
+
+    # A few large values, such as those of a mask, must not hide the rest.
+    bound = 20 * max(tolerance, TOLERANCE)
+    floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of large values that cancel
+    if errors.max() <= bound * floor:
+        return error, None
+    ordinary = magnitudes[(magnitudes > 0) & (magnitudes < 1e4)]
+    typical = max(floor, float(np.median(ordinary)) if ordinary.size else peak)
+    if 2 * ordinary.size < magnitudes.size and not _has_gap(magnitudes, ordinary):
+        typical = max(typical, float(np.median(magnitudes)))
+    relative = errors / np.maximum(magnitudes, typical)
+    if relative.max() > bound:
+        return error, f"large values hide an error in the rest: {_at(got, want, relative)}"
+    return error, None
+
+
+def _has_gap(magnitudes: np.ndarray, ordinary: np.ndarray) -> bool:
+    """Whether the large values stand far apart from the ordinary ones, as a mask's do."""
+    large = magnitudes[magnitudes >= 1e4]
+    return bool(large.size and ordinary.size and large.min() > 100 * ordinary.max())
+
+
+def rounding(got: np.ndarray, want: np.ndarray) -> str | None:
+    """For a quantiser's results from equal operands: a rare value may be one step off."""
+    if problem := form(got, want):
+        return problem
+    steps = np.abs(got.astype(np.float64) - want.astype(np.float64))
+    if steps.max(initial=0) > 1 or np.count_nonzero(steps) > MOST_FLIPS * steps.size:
+        return f"rounding does not explain it: {_unequal(got, want, steps)}"
+    return None
+
+
+def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
+    """For independent random draws: the two samples' mean and variance."""
+    if problem := form(got, want):
+        return problem
+    samples = [array.astype(np.float64).ravel() for array in (got, want)]
+    if not np.isfinite(samples[1]).all():
+        return None
+    if not np.isfinite(samples[0]).all():
+        return "it holds NaN or infinity"
+    if want.size < FEWEST_DRAWS:
+        return None
+    squares = [(sample - sample.mean()) ** 2 for sample in samples]
+    for moment, (a, b) in (("mean", samples), ("variance", squares)):
+        # The pooled spread is not zero where one sample happens to hold a single value.
+        spread = np.concatenate([a, b]).std() * math.sqrt(2 / want.size)
+        if abs(a.mean() - b.mean()) > SIGMAS * spread + TOLERANCE * abs(b.mean()):
+            return f"its {moment} is {a.mean():.4g}, expected about {b.mean():.4g}"
+    return None

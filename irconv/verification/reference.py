@@ -1,0 +1,155 @@
+"""The imported graph, run in a child: what the written files are compared with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from irconv.core import schemas
+from irconv.core.errors import SetupError
+from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
+from irconv.core.runtime import CPU, CUDA
+from irconv.verification.result import Device, Undecided
+from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
+
+PROFILE = Profile(("irconv.core.runtime",), sees_gpu=True)
+LOAD_SECONDS = 600  # a large model takes far longer to load than to run
+LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file
+
+Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
+
+_LACKING = re.compile("NOT_IMPLEMENTED|No Op registered|[Oo]pset \\d+|IR version")
+
+
+def save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
+    """Write the model so that it also returns the named tensors, and leave it as it was."""
+    graph, opsets, version = model.graph, dict(model.opset_imports), model.ir_version
+    count, wanted = len(graph.outputs), set(names) - {value.name for value in graph.outputs}
+    try:
+        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
+        model.opset_imports[""] = _oldest_equal_opset(model)
+        needed = onnx.helper.make_opsetid("", model.opset_imports[""])
+        model.ir_version = max(10, onnx.helper.find_min_ir_version_for([needed], True))
+        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=LARGEST_INLINE)
+    except OSError as error:
+        raise SetupError(
+            f"Verification cannot write a copy of the model to {path.parent}: {error.strerror}.\n"
+            "Set TMPDIR to a folder with room for it."
+        ) from error
+    finally:
+        while len(graph.outputs) > count:
+            graph.outputs.pop()
+        model.opset_imports.clear()
+        model.opset_imports.update(opsets)
+        model.ir_version = version
+
+
+def _oldest_equal_opset(model: ir.Model) -> int:
+    """onnxruntime lags behind onnx, so a new opset is stated only where an operator needs it."""
+    stated = model.opset_imports.get("", OPSET)
+    found = (schemas.schema(node.op_type, stated) for node in walk(model.graph) if not node.domain)
+    return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])
+
+
+def evaluator_flaw(model: ir.Model) -> str | None:
+    """What in the model onnx.reference is known to get wrong."""
+    is_old = model.opset_imports.get("", OPSET) < 13
+    for node in walk(model.graph):
+        if is_old and kind(node) in ("Hardmax", "LogSoftmax", "Softmax"):
+            return f"{node.op_type} before opset 13"
+        if kind(node) in ("GRU", "LSTM", "RNN") and operand(node, 4):
+            return f"{node.op_type} with sequence_lens"
+        if kind(node) == "Loop" and len(subgraphs(node)[0].outputs) >= len(node.inputs):
+            return "a Loop with scan outputs"
+    return None
+
+
+def has_exotic_ports(model: ir.Model) -> bool:
+    """Whether a port has a type, such as bfloat16, that onnxruntime cannot exchange with NumPy."""
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    return any(value.dtype and value.dtype.numpy().isbuiltin != 1 for value in ports)
+
+
+def require_cuda(worker: Worker, scratch: Path) -> None:
+    """An installed provider may still lack its libraries or a device, so run something on it."""
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+    onnx.save(onnx.parser.parse_model(text), path := scratch / "cuda.onnx")
+    try:
+        worker.ask("load_onnxruntime", path, ["y"], CUDA, seconds=60)
+        worker.ask("run", {"x": np.ones(1, np.float32)}, seconds=60)
+    except ChildError as error:
+        raise SetupError(
+            f"--device cuda needs a working CUDA provider: {error}.\n"
+            "On a machine with an NVIDIA GPU, run `pip uninstall onnxruntime` and "
+            "`pip install onnxruntime-gpu`. Or use --device cpu."
+        ) from error
+
+
+class Reference:
+    """onnxruntime where it can load the graph, else onnx's own evaluator."""
+
+    def __init__(self, worker: Worker, device: Device, seconds: float) -> None:
+        self.name: str | None = None
+        self.provider: str | None = None
+        self.flaw: str | None = None  # why the evaluator may not stand in
+        self.prefers_evaluator = False
+        self._worker, self._device, self._seconds = worker, device, seconds
+
+    def load(self, path: Path, names: Sequence[str]) -> None:
+        self._path, self._names = path, list(dict.fromkeys(names))
+        may_evaluate = self._device != "cuda" and not self.flaw
+        try:
+            if not (self.prefers_evaluator and may_evaluate):
+                try:
+                    return self._load_onnxruntime()
+                except ChildError as error:
+                    if not (may_evaluate and _LACKING.search(str(error))):
+                        raise
+            self._ask_to_load("load_evaluator")
+            self.name, self.provider = "onnx.reference", "NumPy"
+        except ChildError as error:
+            is_barred = self.flaw and _LACKING.search(str(error))
+            aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
+            raise Undecided(
+                f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
+                f"{aside if is_barred else ''}To build it unchecked, use --no-verify."
+            ) from error
+
+    def _load_onnxruntime(self) -> None:
+        providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self._device]
+        if self.provider in providers:  # all runs of one check are on one device
+            providers = [self.provider]
+        for provider in providers:
+            try:
+                self.provider = self._ask_to_load("load_onnxruntime", provider)
+                break
+            except ChildError:
+                if provider == providers[-1]:
+                    raise
+        self.name = "onnxruntime"
+
+    def _ask_to_load(self, method: str, *arguments: Any) -> Any:
+        seconds = max(LOAD_SECONDS, self._seconds)
+        return self._worker.ask(method, self._path, self._names, *arguments, seconds=seconds)
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
+        """Raises ChildError for inputs that the model does not take."""
+        if not self._worker.is_alive:  # earlier inputs aborted it
+            self.load(self._path, self._names)
+        results = self._worker.ask("run", dict(feed), seconds=self._seconds)
+        return dict(zip(self._names, results, strict=True))
+
+
+def cannot_run(error: ChildError, inputs: str, advice: str) -> Undecided:
+    if isinstance(error, ChildTimedOut):
+        return Undecided(
+            f"Gave up on the source, run on {inputs}: {error}.\n"
+            "If it is only slow, allow more time with --timeout SECONDS."
+        )
+    return Undecided(f"The source does not run on {inputs}: {error}\n{advice}")

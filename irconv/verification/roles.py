@@ -1,0 +1,141 @@
+"""What each input is for, told by following it to the operators that read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import families
+from irconv.core.graph import attribute, kind, scalar
+from irconv.core.ports import Labels
+from irconv.verification.survey import MOVERS
+
+# The operands that say how to compute, where a guess would be invalid or say nothing.
+_SETTINGS = {
+    **dict.fromkeys(families.REDUCTIONS | {"CumSum", "Squeeze", "Unsqueeze"}, (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Expand", "OneHot", "Reshape"), (1,)),
+    **dict.fromkeys(("Split", "SplitToSequence", "Tile", "TopK", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("Col2Im", "DFT"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    "If": (0,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "NonMaxSuppression": (2, 3, 4),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+_COUNTS = {("GRU", 4), ("LSTM", 4), ("Loop", 0), ("RNN", 4), ("ReverseSequence", 1)}
+_ARITHMETIC = families.ELEMENTWISE
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str  # in the graph
+    label: str  # as the user knows it
+    source_name: str
+    dtype: np.dtype | None  # None unless it is a tensor
+    shape: tuple[int | str, ...] | None  # a word is a free size
+    below: int | None = None  # it indexes a table of so many rows
+    is_count: bool = False
+    is_mask: bool = False
+    is_unsigned: bool = False  # it is cast to an unsigned type, undefined for negative floats
+    obstacle: str | None = None  # why it cannot be guessed
+
+
+def describe(model: ir.Model) -> list[Input]:
+    inputs = []
+    for value, label in zip(model.graph.inputs, Labels.of(model).inputs, strict=True):
+        names = str(value.name), label.name, label.source_name
+        if not isinstance(value.type, ir.TensorType):
+            inputs.append(Input(*names, None, None, obstacle="is not a tensor"))
+            continue
+        dtype, uses = value.type.dtype.numpy(), list(_uses(value))
+        shape = None if value.shape is None else _shape(value)
+        rows = [count for node, index in uses if (count := _table_rows(node, index))]
+        inputs.append(
+            Input(
+                *names,
+                dtype,
+                shape,
+                below=min(rows, default=None),
+                is_count=any((kind(node), index) in _COUNTS for node, index in uses),
+                is_mask=not rows and any(_masks(value, *use) for use in uses),
+                is_unsigned=any(_casts_to(node).startswith("UINT") for node, _ in uses),
+                obstacle=_obstacle(value),
+            )
+        )
+    return inputs
+
+
+def _shape(value: ir.Value) -> tuple[int | str, ...]:
+    return tuple(
+        dim if isinstance(dim, int) else dim.value or f"{value.name}[{axis}]"
+        for axis, dim in enumerate(value.shape or ())
+    )
+
+
+def _uses(value: ir.Value, through: frozenset[str] = frozenset()) -> Iterator[tuple[ir.Node, int]]:
+    """Every node that reads the value's elements, moved or not, with the operand's position."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, index in pending.pop().uses():
+            yield node, index
+            moves = kind(node) in MOVERS and (index == 0 or kind(node) == "Concat")
+            if moves or kind(node) in through:
+                pending += [result for result in node.outputs if result not in seen]
+                seen.update(node.outputs)
+
+
+def _casts_to(node: ir.Node) -> str:
+    to = attribute(node, "to") if kind(node) == "Cast" else None
+    return ir.DataType(to).name if isinstance(to, int) else ""
+
+
+def _table_rows(node: ir.Node, index: int) -> int | None:
+    if (kind(node), index) == ("OneHot", 0):
+        return int(scalar(node.inputs[1]) or 0)
+    if index != 1 or kind(node) not in ("Gather", "GatherElements", "ScatterElements"):
+        return None
+    table = node.inputs[0]
+    while table and table.shape is None and (maker := table.producer()):
+        if kind(maker) not in ("Cast", "DequantizeLinear", "Identity"):
+            return None
+        table = maker.inputs[0]
+    axis = attribute(node, "axis", 0)
+    if table is None or table.shape is None or not -len(table.shape) <= axis < len(table.shape):
+        return None
+    rows = table.shape[axis]
+    return rows if isinstance(rows, int) else None
+
+
+def _masks(value: ir.Value, node: ir.Node, index: int) -> bool:
+    """Whether this use is that of a padding mask: as truth values, or as `(1 - mask) * -large`."""
+    assert value.dtype is not None
+    if len(value.shape or ()) < 2:
+        return False
+    inverts = (kind(node), index) == ("Sub", 1) and scalar(node.inputs[0]) == 1
+    if value.dtype.is_integer():
+        return inverts or _casts_to(node) == "BOOL"
+    readers = (reader for reader, _ in _uses(node.outputs[0]) if kind(reader) == "Mul")
+    return inverts and any((scalar(v) or 0) <= -1000 for reader in readers for v in reader.inputs)
+
+
+def _obstacle(value: ir.Value) -> str | None:
+    assert value.dtype is not None
+    if value.shape is None:
+        return "has no stated shape"
+    if value.dtype == ir.DataType.STRING:
+        return "holds text"
+    if len(value.shape) > 1:
+        return None
+    for node, index in _uses(value, through=_ARITHMETIC):
+        # A flag is tried both ways, and a float that picks a branch is data.
+        is_guessed = kind(node) == "If" and not value.dtype.is_integer()
+        if index in _SETTINGS.get(kind(node), ()) and not is_guessed:
+            return f"sets how {node.op_type} {node.name or node.outputs[0].name!r} works"
+    return None

@@ -1,0 +1,212 @@
+"""Reads from the source graph which tensors to compare, and where last bits can change results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from irconv.core import families
+from irconv.core.graph import (
+    attribute,
+    captures,
+    kind,
+    made_by,
+    operand,
+    present,
+    scalar,
+    subgraphs,
+    walk,
+)
+
+# Their results are elements of their first operand, or of all for Concat.
+MOVERS = families.RESHAPES | {
+    *("Cast", "CastLike", "Concat", "DepthToSpace", "Dropout", "Expand", "Gather"),
+    *("GatherElements", "GatherND", "Identity", "Pad", "Slice", "SpaceToDepth", "Split"),
+    *("Tile", "Transpose"),
+}
+# Each element of the result jumps on its own, when its operand crosses a threshold.
+STEPS = families.COMPARISONS | {"Cast", "Ceil", "Floor", "Round", "Sign"}
+_CHOICES = STEPS | {
+    *("ArgMax", "ArgMin", "Hardmax", "Mod", "NonMaxSuppression", "NonZero", "Shrink"),
+    *("ThresholdedRelu", "TopK", "Unique"),
+}
+_QUANTISERS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+# onnxruntime computes these to an absolute error of about 1e-7, however small the result.
+_APPROXIMATED = {"Celu", "Elu", "Erf", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "Tanh"}
+_SATURATING = (
+    (_CHOICES - {"Cast"})
+    | _APPROXIMATED
+    | {"Clip", "Exp", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LogSoftmax", "Relu"}
+    | {"DynamicQuantizeLinear", "QuantizeLinear", "Softmax", "Softsign"}
+)
+_SEEN_THROUGH = (
+    MOVERS
+    | families.POOLS
+    | {"DequantizeLinear", "Not", "ReduceMax", "ReduceMean", "ReduceMin", "Resize"}
+)
+_READ_ONLY_SHAPES = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    varies: bool  # with the values of the inputs
+    probes: tuple[str, ...]  # the tensors before the saturating operators that lead to it
+    is_shallow: bool  # a saturating operator reads an input, so nothing hides behind it
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A node after which two right implementations may part."""
+
+    sort: Literal["choice", "quantiser", "random", "nested random"]
+    operator: str
+    first_result: str  # finds the node again
+    operands: tuple[str, ...]  # computed from the inputs' values
+    results: tuple[str, ...]  # those that may differ even for equal operands
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Names only: the graph itself is changed by the build."""
+
+    outputs: list[Output]
+    probes: dict[str, str]  # each with the saturating operator that reads it
+    forks: list[Fork]
+    half: frozenset[str]  # computed through 16-bit floats
+    approximated: frozenset[str]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(output.name for output in self.outputs), *self.probes]))
+
+
+def survey(graph: ir.Graph) -> Survey:
+    varying = _downstream(graph, graph.inputs, _is_random)
+    half = _downstream(
+        graph,
+        (value for value in graph.inputs if value.dtype in _HALVES),
+        lambda node: (
+            any(map(_narrows, _with_bodies(node))) and not varying.isdisjoint(node.outputs)
+        ),
+    )
+    outputs, probes = [], {}
+    for value in graph.outputs:
+        hidden = _hidden_behind(value, varying)
+        inner = {str(v.name): reader for v, reader in hidden.items() if not v.is_graph_input()}
+        probes |= inner
+        outputs.append(
+            Output(str(value.name), value in varying, tuple(inner), len(inner) < len(hidden))
+        )
+    approximated: set[ir.Value] = set()
+    for node in graph:
+        passed_on = _is_seen_through(node) and not approximated.isdisjoint(node.inputs)
+        if kind(node) in _APPROXIMATED or passed_on:
+            approximated.update(node.outputs)
+    forks = [fork for node in graph if (fork := _fork(node, varying))]
+    return Survey(outputs, probes, forks, _names(half), _names(approximated))
+
+
+def _names(values: Iterable[ir.Value]) -> frozenset[str]:
+    return frozenset(str(value.name) for value in values)
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """The values whose elements matter to the node."""
+    if kind(node) in _READ_ONLY_SHAPES:
+        return []
+    if kind(node) == "CastLike":
+        return present(node)[:1]
+    return [*present(node), *(value for body in subgraphs(node) for value in captures(body))]
+
+
+def _with_bodies(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for body in subgraphs(node) for inner in walk(body))]
+
+
+def _downstream(
+    graph: ir.Graph, seeds: Iterable[ir.Value], starts: Callable[[ir.Node], bool]
+) -> set[ir.Value]:
+    reached = set(seeds)
+    for node in graph:
+        if not reached.isdisjoint(_reads(node)) or starts(node):
+            reached.update(node.outputs)
+    return reached
+
+
+def _narrows(node: ir.Node) -> bool:
+    if kind(node) == "CastLike":
+        return present(node)[1].dtype in _HALVES
+    return kind(node) == "Cast" and attribute(node, "to") in _HALVES
+
+
+def _is_random(node: ir.Node) -> bool:
+    def draws(item: ir.Node) -> bool:
+        if kind(item) == "Dropout" and (training := operand(item, 2)) is not None:
+            return scalar(training) is not False and scalar(operand(item, 1)) != 0
+        return kind(item) in families.RANDOM
+
+    return any(map(draws, _with_bodies(node)))
+
+
+def _is_seen_through(node: ir.Node) -> bool:
+    if kind(node) == "Div" and made_by(node.inputs[0], "Exp"):  # a spelled-out Softmax
+        return True
+    is_rescaling = kind(node) in ("Add", "Div", "Mul", "Sub") and any(
+        scalar(value) is not None for value in node.inputs
+    )
+    return is_rescaling or kind(node) in _SEEN_THROUGH
+
+
+def _hidden_behind(output: ir.Value, varying: set[ir.Value]) -> dict[ir.Value, str]:
+    """The operands of the saturating operators among the last that make an output."""
+    hidden: dict[ir.Value, str] = {}
+    pending, seen = [output], {output}
+    while pending:
+        node = pending.pop().producer()
+        if node is None:
+            continue
+        operands = [value for value in _reads(node) if value in varying]
+        if kind(node) in _SATURATING or _makes_integers(node):
+            hidden |= dict.fromkeys(operands, node.op_type)
+        elif not _is_seen_through(node):
+            continue
+        pending += [value for value in operands if value not in seen]
+        seen.update(operands)
+    return hidden
+
+
+def _makes_integers(node: ir.Node) -> bool:
+    if kind(node) != "Cast" or not isinstance(to := attribute(node, "to"), int):
+        return False
+    return ir.DataType(to).is_integer() or to == ir.DataType.BOOL
+
+
+def _fork(node: ir.Node, varying: set[ir.Value]) -> Fork | None:
+    operator = kind(node)
+    results = tuple(value.name for value in node.outputs if value.name)
+    operands = tuple(str(v.name) for v in _reads(node) if v in varying and v.producer())
+    if _is_random(node):
+        sort: Literal["random", "nested random"] = "nested random" if subgraphs(node) else "random"
+        return Fork(sort, operator, results[0], operands, results)
+    if varying.isdisjoint(node.outputs) or not results:
+        return None
+    if operator in _QUANTISERS or operator.startswith("com.microsoft.QLinear"):
+        return Fork("quantiser", operator, results[0], operands, results[:1] * _is_plain(node))
+    chooses = _makes_integers(node) if operator == "Cast" else operator in _CHOICES
+    if operands and (chooses or (operator == "MaxPool" and len(results) > 1)):
+        return Fork("choice", operator, results[0], operands, ())
+    return None
+
+
+def _is_plain(quantiser: ir.Node) -> bool:
+    """Whether the result is of an integer type that a runtime can hand to NumPy."""
+    if kind(quantiser) != "QuantizeLinear":
+        return True
+    zero = operand(quantiser, 2)
+    found = zero.dtype if zero else ir.DataType(attribute(quantiser, "output_dtype") or 2)
+    return found is None or (found.is_integer() and found.bitwidth >= 8)

@@ -1,0 +1,106 @@
+"""Made-up inputs. They are seeded, so a verdict can be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from irconv.verification.roles import Input
+
+Feed = list[np.ndarray]  # one array for each input, in the source's layout
+Shape = tuple[int, ...]
+
+
+class Spread(NamedTuple):
+    floats: Callable[[np.random.Generator, Shape], np.ndarray]
+    integers: tuple[int, int]  # the least and the greatest
+
+
+# In the order tried: later ones serve operators with a domain, and outputs that saturate.
+SPREADS = (
+    Spread(lambda rng, shape: rng.standard_normal(shape), (-16, 16)),
+    Spread(lambda rng, shape: rng.uniform(0.05, 0.95, shape), (1, 7)),
+    Spread(lambda rng, shape: rng.uniform(1.1, 4, shape), (0, 1)),
+    Spread(lambda rng, shape: rng.uniform(-0.95, -0.05, shape), (0, 0)),
+    Spread(lambda rng, shape: rng.uniform(0, 255, shape), (1, 127)),
+    Spread(lambda rng, shape: 30 * rng.standard_normal(shape), (-127, 127)),
+    Spread(lambda rng, shape: 0.01 * rng.standard_normal(shape), (1, 1)),
+)
+
+
+def shape_at(item: Input, sizes: Mapping[str, int]) -> Shape:
+    assert item.shape is not None
+    return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in item.shape)
+
+
+def generate(inputs: Sequence[Input], sizes: Mapping[str, int], spread: int, turn: int) -> Feed:
+    """Each `turn` gives other values, and flags the other way from the turn before."""
+    rng = np.random.default_rng([spread, turn])
+    token_shapes = [item.shape for item in inputs if item.below and len(item.shape or ()) > 1]
+    feed = []
+    for item in inputs:
+        assert item.dtype is not None
+        shape = shape_at(item, sizes)
+        goes_with_tokens = item.dtype.kind in "biu" and item.shape in token_shapes
+        if item.below:
+            values = rng.integers(0, min(item.below, _greatest(item.dtype)), shape)
+        elif item.is_mask or goes_with_tokens:
+            values = _padding_mask(shape)
+        elif is_flag(item):
+            values = np.full(shape, _flag(inputs, item, turn))
+        else:
+            values = _plain(item, shape, rng, spread)
+        feed.append(np.asarray(values).astype(item.dtype))
+    return feed
+
+
+def is_flag(item: Input) -> bool:
+    return item.dtype == np.bool_ and all(dim == 1 for dim in item.shape or ())
+
+
+def _flag(inputs: Sequence[Input], flag: Input, turn: int) -> bool:
+    """Turns 0 and 1 set all flags alike. Each later one sets one flag alone."""
+    return turn == 0 or turn - 2 == list(filter(is_flag, inputs)).index(flag)
+
+
+def _greatest(dtype: np.dtype) -> int:
+    return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2**24
+
+
+def _padding_mask(shape: Shape) -> np.ndarray:
+    """Ones, then zeros at the end of each row. No row is all zeros, which would give NaN."""
+    length = shape[-1]
+    rows = np.arange(int(np.prod(shape[:-1]))).reshape(*shape[:-1], 1)
+    return np.arange(length) < np.maximum(1, length - (1 + rows % 3) * max(1, length // 5))
+
+
+def _plain(item: Input, shape: Shape, rng: np.random.Generator, spread: int) -> np.ndarray:
+    assert item.dtype is not None
+    if item.dtype.kind == "b":
+        return rng.random(shape) < (0.5, 0.9, 0.1)[spread % 3]
+    if "int" not in item.dtype.name:
+        floats = SPREADS[spread].floats(rng, shape)
+        return np.abs(floats) if item.is_unsigned else floats
+    least, greatest = SPREADS[spread].integers
+    if item.is_count:
+        least, greatest = 1, max(1, 4 - spread)
+    elif spread == 0 and item.dtype in (np.int8, np.uint8):  # pixels, or quantised values
+        least, greatest = np.iinfo(item.dtype).min, np.iinfo(item.dtype).max
+    if item.dtype.kind == "u":
+        least = max(least, 0)
+    values = rng.integers(least, greatest + 1, shape)
+    return np.where(values == 0, 1, values) if spread == 0 else values  # it may be a divisor
+
+
+def stretch(inputs: Sequence[Input], feed: Feed, sizes: Mapping[str, int]) -> Feed:
+    """Real inputs repeated up to larger sizes, so that their ids and lengths stay valid."""
+    stretched = []
+    for item, array in zip(inputs, feed, strict=True):
+        wanted = array.shape if item.shape is None else shape_at(item, sizes)
+        for axis, size in enumerate(wanted):
+            if size != array.shape[axis]:
+                array = array.take(range(size), axis, mode="wrap")
+        stretched.append(array)
+    return stretched

@@ -1,0 +1,91 @@
+"""From the comparisons of all runs to a status, and words for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from irconv.verification.result import ASK_FOR_DATA, Comparison, Verification
+from irconv.verification.survey import Survey
+from irconv.verification.trials import Trial, has_numbers, is_telling
+
+FIND_THE_PASS = "To find the pass at fault, build again with --dump-passes DIR or --skip-pass NAME."
+
+
+def conclude(
+    report: Verification,
+    survey: Survey,
+    trials: Sequence[Trial],
+    compared: Sequence[Sequence[Comparison]],
+) -> None:
+    """Fill in the report's measurements, status and message."""
+    worst: dict[tuple[str, str], Comparison] = {}
+    for item in (item for run in compared for item in run):
+        key = item.name, item.role
+        worst[key] = max(worst.get(key, item), item, key=_badness)
+    report.tensors = list(worst.values())
+    report.max_error = max((c.error for c in report.tensors if c.error is not None), default=None)
+    report.tolerance = max((c.tolerance or 0.0 for c in report.tensors), default=None)
+
+    for shapes, run in zip(report.input_shapes, compared, strict=True):
+        if item := next((item for item in run if item.problem), None):
+            which = f"the output {item.name!r}"
+            if item.role != "output":
+                which = f"{item.name!r}, the {item.role}"
+            report.status = "failed"
+            report.message = (
+                f"The built model differs from the source in {which}: {item.problem}.\n"
+                f"{described(shapes)}\n{FIND_THE_PASS}"
+            )
+            return
+    names = {item.name for item in report.tensors}
+    if lost := [name for name in survey.probes if name not in names]:
+        report.notes.append(f"Not compared, as the built model lacks them: {_listed(lost)}.")
+    if cause := _blind_spot(report, survey, trials, names):
+        report.status, report.message = "inconclusive", cause
+    else:
+        report.status, report.message = "passed", "The built model matches the source."
+
+
+def described(shapes: dict[str, list[int]]) -> str:
+    inputs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+    return f"Inputs: {inputs or 'none'}."
+
+
+def _badness(item: Comparison) -> tuple[bool, float]:
+    return item.problem is not None, item.error or 0.0
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def _blind_spot(
+    report: Verification, survey: Survey, trials: Sequence[Trial], compared: set[str]
+) -> str | None:
+    """Why agreement shows nothing of some output. Lesser gaps go to the report's notes."""
+    is_given = report.data == "given"
+    varying = [output for output in survey.outputs if output.varies]
+    void = [o.name for o in varying if not any(has_numbers(t.expected[o.name]) for t in trials)]
+    if void and (not is_given or len(void) == len(varying)):
+        advice = "Check that the source works on them." if is_given else ASK_FOR_DATA
+        return (
+            f"The source gives only NaN or infinity for {_listed(void)} on "
+            f"{'the inputs of --data' if is_given else 'every input tried'}, "
+            f"so the comparison shows nothing.\n{advice}"
+        )
+    flat = [output for output in varying if not is_telling(trials, output.name)]
+    unseen = [
+        output.name
+        for output in flat
+        if not output.is_shallow
+        and not any(name in compared and is_telling(trials, name) for name in output.probes)
+    ]
+    if unseen and not is_given:
+        return (
+            f"The source gives one constant value, or none, for {_listed(unseen)} on every input "
+            f"tried, so the comparison shows nothing.\n{ASK_FOR_DATA}"
+        )
+    if flat:
+        names = _listed([output.name for output in flat])
+        report.notes.append(f"Constant or empty on the inputs used: {names}.")
+    return None

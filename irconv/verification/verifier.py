@@ -1,0 +1,136 @@
+"""One build's verification. The reference runs while the build goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import onnx_ir as ir
+
+from irconv.core.target import Emitted, Target
+from irconv.verification import built, data, reference, replay, roles, verdict, workers
+from irconv.verification.built import Built
+from irconv.verification.judge import Judge
+from irconv.verification.reference import Reference
+from irconv.verification.result import Comparison, Settings, Undecided, Verification
+from irconv.verification.survey import survey
+from irconv.verification.trials import Search, Trial, Trials
+from irconv.verification.workers import ChildError, ChildTimedOut
+
+RUN_SECONDS = 75
+
+
+class Verifier:
+    """Within `with`: `set_reference` before the passes, and `check` after the files are written."""
+
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self._target, self._settings = target, settings
+        self._seconds = settings.timeout or RUN_SECONDS
+        self._trials: Future[Trials] | None = None
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(prefix="irconv-", ignore_cleanup_errors=True)
+            self._path = Path(stack.enter_context(scratch), "reference.onnx")
+            self._background = stack.enter_context(ThreadPoolExecutor(1))
+            self._built_worker = workers.acquire(built.profile(self._target))
+            stack.callback(workers.release, self._built_worker)
+            worker = workers.acquire(reference.PROFILE)
+            stack.callback(self._let_go, worker)
+            if self._settings.device == "cuda":
+                reference.require_cuda(worker, self._path.parent)
+            self._reference = Reference(worker, self._settings.device, self._seconds)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._cleanup.close()
+
+    def _let_go(self, worker: workers.Worker) -> None:
+        if self._trials and not self._trials.done():
+            worker.close()  # which ends the search too
+        else:
+            workers.release(worker)
+
+    def set_reference(self, model: ir.Model) -> None:
+        """Take the tidy model as it stands. Whether it can run is left for `check` to say."""
+        self._inputs = roles.describe(model)
+        path = self._settings.data
+        given = None if path is None else data.read(Path(path), self._inputs)
+        self._survey = survey(model.graph)
+        self._reference.flaw = reference.evaluator_flaw(model)
+        self._reference.prefers_evaluator = reference.has_exotic_ports(model)
+        reference.save(model, self._path, self._survey.names)
+
+        def find_trials() -> Trials:
+            self._reference.load(self._path, self._survey.names)
+            search = Search(self._reference, self._inputs, self._survey)
+            return search.with_data(*given) if given else search.without_data()
+
+        self._trials = self._background.submit(find_trials)
+
+    def check(self, folder: Path, emitted: Emitted) -> Verification:
+        assert self._trials is not None, "set_reference comes first"
+        report = Verification("failed", tolerance=self._settings.tolerance, method="direct")
+        report.data = "generated" if self._settings.data is None else "given"
+        files = Built(self._built_worker, self._target, folder, emitted, self._seconds)
+        failure = None
+        try:
+            files.load(self._survey.probes)
+        except ChildError as error:
+            failure = f"The written files cannot be loaded: {error}"
+        try:
+            trials = self._trials.result()  # a source that cannot run excuses the files
+            report.notes += trials.notes
+            report.input_shapes = [self._shapes(trial) for trial in trials.runs]
+            if failure:
+                report.message = f"{failure}\n{verdict.FIND_THE_PASS}"
+            else:
+                compared = self._compare(report, files, trials.runs)
+                verdict.conclude(report, self._survey, trials.runs, compared)
+        except Undecided as error:
+            report.status, report.message = "inconclusive", str(error)
+        except _RunFailed as error:
+            report.message = str(error)
+        report.reference, report.provider = self._reference.name, self._reference.provider
+        return report
+
+    def _shapes(self, trial: Trial) -> dict[str, list[int]]:
+        pairs = zip(self._inputs, trial.feed, strict=True)
+        return {item.label: list(array.shape) for item, array in pairs}
+
+    def _compare(
+        self, report: Verification, files: Built, trials: list[Trial]
+    ) -> list[list[Comparison]]:
+        judge, forks = Judge(self._survey, self._settings.tolerance), self._survey.forks
+        compared = []
+        for trial in trials:
+            try:
+                compared.append(judge.results(files.run(trial.feed), trial.expected))
+            except ChildError as error:
+                raise _RunFailed(error, verdict.described(self._shapes(trial))) from error
+        if not forks or not any(item.problem for run in compared for item in run):
+            return compared
+        names = [item.name for item in self._inputs]
+        try:
+            replayed = replay.Replay(self._reference, files, judge, self._path, names).compare(
+                trials
+            )
+        except (ChildError, replay.Diverged) as error:
+            report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
+            return compared
+        report.method = replay.method(forks)
+        return replayed
+
+
+class _RunFailed(Exception):
+    def __init__(self, error: ChildError, inputs: str) -> None:
+        if isinstance(error, ChildTimedOut):
+            advice = "If it is only slow, allow more time with --timeout SECONDS."
+            super().__init__(f"Gave up on the built model: {error}.\n{inputs}\n{advice}")
+        else:
+            cause = f"The built model fails where the source runs: {error}"
+            super().__init__(f"{cause}\n{inputs}\n{verdict.FIND_THE_PASS}")

@@ -1,0 +1,164 @@
+"""Child processes as the parent sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MOST_USES = 100  # of a shared child: frameworks keep every graph that they have seen
+
+
+class ChildError(Exception):
+    """The request raised an exception, or the child did not answer."""
+
+
+class ChildDied(ChildError):
+    pass
+
+
+class ChildTimedOut(ChildError):
+    pass
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Children of one profile can stand in for each other."""
+
+    modules: tuple[str, ...]  # imported at once
+    sees_gpu: bool = False
+
+
+class Worker:
+    """One child. If it dies, the next request starts another."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.uses = 0
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        environment = dict(os.environ)
+        environment.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in sys.path if p)
+        if not self.profile.sees_gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = "-1"
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("child.py"), *self.profile.modules],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """Call a method of `child.Host`."""
+        with self._lock:
+            if self._closed:
+                raise ChildDied("the process was stopped")
+            if not self.is_alive:
+                self._reap()
+                self._start()
+        process, late = self._process, threading.Event()
+        assert process.stdin is not None and process.stdout is not None
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            pickle.dump((method, arguments), process.stdin, protocol=5)
+            process.stdin.flush()
+            succeeded, answer = pickle.load(process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            process.wait()
+            if late.is_set():
+                raise ChildTimedOut(f"it did not finish within {seconds:g} s") from None
+            raise ChildDied(self._cause_of_death()) from None
+        except BaseException:  # interrupted: the answer would go to the next request
+            process.kill()
+            process.wait()
+            raise
+        finally:
+            timer.cancel()
+        if not succeeded:
+            raise ChildError(_one_line(answer))
+        return answer
+
+    def _cause_of_death(self) -> str:
+        code = self._process.returncode
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        with self._lock:
+            if self._log.closed:
+                return "the process was stopped"
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"the process died ({how})" + (f" after: {_one_line(lines[-1])}" if lines else "")
+
+    def _reap(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                assert stream is not None
+                stream.close()
+
+    def close(self) -> None:
+        """Safe while another thread waits for an answer."""
+        with self._lock:
+            self._closed = True
+            self._reap()
+
+
+def _one_line(text: str) -> str:
+    return textwrap.shorten(re.sub(r"\x1b\[[\d;]*m", "", text), 500, placeholder=" ...")
+
+
+_idle: dict[Profile, Worker] | None = None  # None unless workers are shared
+
+
+def acquire(profile: Profile) -> Worker:
+    return (_idle or {}).pop(profile, None) or Worker(profile)
+
+
+def release(worker: Worker) -> None:
+    """No request to the worker may be under way."""
+    worker.uses += 1
+    if _idle is None or worker.profile in _idle or worker.uses >= MOST_USES or not worker.is_alive:
+        worker.close()
+    else:
+        _idle[worker.profile] = worker
+
+
+@contextlib.contextmanager
+def sharing_workers() -> Iterator[None]:
+    """For test suites: builds reuse their children, which then import a framework only once."""
+    global _idle
+    outer, _idle = _idle, {}
+    try:
+        yield
+    finally:
+        for worker in _idle.values():
+            worker.close()
+        _idle = outer
