@@ -205,3 +205,29 @@ def is_never_negative(value: ir.Value, depth: int = 4) -> bool:
     if depth and (node := made_by(value, "AveragePool", "Concat", "MaxPool", "Transpose")):
         return all(is_never_negative(part, depth - 1) for part in present(node))
     return False
+
+
+def unit_axes(node: ir.Node) -> list[int]:
+    """The axes that a Squeeze drops or an Unsqueeze adds, if constant: sorted, not negative."""
+    longer = dims(required(node) if kind(node) == "Squeeze" else node.outputs[0])
+    given = ints(operand(node, 1))
+    if not given and kind(node) == "Squeeze":
+        return [axis for axis, size in enumerate(longer) if size == 1]
+    return sorted(axis % len(longer) for axis in given or ())
+
+
+def is_embedding(node: ir.Node) -> bool:
+    """Whether a Gather looks up computed indices in the rows of a constant table."""
+    table, indices = required(node), required(node, 1)
+    rows = is_constant(table) and is_float(table) and rank(table) == 2
+    return rows and attribute(node, "axis", 0) % 2 == 0 and not is_constant(indices)
+
+
+def loop_can_stop(node: ir.Node) -> bool:
+    """Whether a Loop's condition may be false, before or after any iteration."""
+    body = attribute(node, "body")
+    result = body.outputs[0]
+    while alias := made_by(result, "Identity"):
+        result = alias.inputs[0]
+    always = result is body.inputs[1] or scalar(result) is True
+    return not (always and (operand(node, 1) is None or scalar(node.inputs[1]) is True))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from irconv.core import windows
 from irconv.core.graph import (
     attribute,
+    dims,
     dtype,
     is_constant,
     kind,
@@ -21,7 +22,7 @@ from irconv.core.graph import (
     slice_steps,
     static_shape,
 )
-from irconv.core.operators import plain_kind
+from irconv.core.operators import channels_first_dims, plain_kind
 from irconv.core.support import Limit, limit
 from irconv.core.windows import Spread, Window
 
@@ -167,3 +168,46 @@ def GROUPS_WITH_UNEQUAL_STRIDES(node: ir.Node) -> bool:
 def STRIDE_PAST_KERNEL(node: ir.Node) -> bool:
     spread = Spread.of(node)
     return any(stride > span for stride, span in zip(spread.strides, spread.spans, strict=True))
+
+
+@limit("an empty input")
+def EMPTY(node: ir.Node) -> bool:
+    return 0 in dims(required(node))
+
+
+@limit("a scalar input")
+def SCALAR(node: ir.Node) -> bool:
+    return rank(required(node)) == 0
+
+
+@limit("parts of computed or free sizes")
+def COMPUTED_PARTS(node: ir.Node) -> bool:
+    return not all(isinstance(dims(part)[attribute(node, "axis", 0)], int) for part in node.outputs)
+
+
+@limit("a count of channels that is not fixed")
+def FREE_CHANNELS(node: ir.Node) -> bool:
+    return not isinstance(channels_first_dims(node, required(node))[1], int)
+
+
+COMPUTED_WEIGHTS = computed("weights", 1, 2, 3, 4)
+TRAINING_MODE = attribute_outside("training_mode", 0)
+FEATURE_MAP_RANK = rank_outside(3, 5)
+IMAGE_RANK = rank_outside(4, 4)
+
+
+@limit("a slope other than 1/6 or an offset other than 1/2")
+def UNUSUAL_SLOPE(node: ir.Node) -> bool:
+    """ONNX's HardSigmoid has the slope 0.2 by default, and the frameworks' has 1/6."""
+    return abs(attribute(node, "alpha", 0.2) - 1 / 6) > 1e-6 or attribute(node, "beta", 0.5) != 0.5
+
+
+@limit("an even size")
+def EVEN_SIZE(node: ir.Node) -> bool:
+    return attribute(node, "size") % 2 == 0
+
+
+@limit("a gain or a shift that broadcasts")
+def BROADCAST_GAIN(node: ir.Node) -> bool:
+    normalised = dims(required(node))[attribute(node, "axis", -1) :]
+    return any(static_shape(value) != normalised for value in present(node)[1:])

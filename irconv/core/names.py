@@ -6,6 +6,11 @@ import keyword
 import re
 from collections.abc import Iterable
 
+import onnx_ir as ir
+
+from irconv.core import provenance
+from irconv.core.graph import present
+
 LONGEST = 64
 
 
@@ -32,3 +37,27 @@ class Namespace:
             name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name.lower())
         return name
+
+
+_WEIGHT_SUFFIX = re.compile(
+    r"([./_](weights?|kernel|w|gamma|scale|s|bias|b|embeddings|depthwise_(kernel|weights)))"
+    r"([./_:]\d+)?(/read|/ReadVariableOp.*)?(:0)?$"
+)
+_MADE_UP = re.compile(r"(onnx::|val_|const|_v_|node_|n\d).*|[\W\d_]*")
+
+
+def layer_name(node: ir.Node, usual: str) -> str:
+    """What the source called the layer, going by its weights, scope or name; else `usual`."""
+    origin = provenance.node_origin(node)
+    held = (provenance.weight_origin(value) for value in present(node))
+    stems = [_WEIGHT_SUFFIX.sub("", w.name) for w in held if w and _WEIGHT_SUFFIX.search(w.name)]
+    for text in (*stems, ".".join(origin.scope), origin.name):
+        if len(text) > 2 and not _MADE_UP.fullmatch(text):
+            return identifier(text, usual)
+    return usual
+
+
+def weight_name(value: ir.Value) -> str:
+    origin = provenance.weight_origin(value)
+    made_up = origin is None or _MADE_UP.fullmatch(origin.name)
+    return "constant" if origin is None or made_up else identifier(origin.name, "constant")

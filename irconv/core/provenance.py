@@ -35,6 +35,10 @@ class WeightOrigin:
     name: str
     steps: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def is_exact(self) -> bool:
+        return all(step != "compute" for step, _ in self.steps)
+
     def then(self, step: str, detail: Any) -> WeightOrigin:
         return replace(self, steps=(*self.steps, (step, detail)))
 

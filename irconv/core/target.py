@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.axes import Perm
+from irconv.core.graph import is_used, present
+from irconv.core.limits import PRIMITIVE_DTYPES
 from irconv.core.ports import Port
 from irconv.core.provenance import WeightOrigin
 from irconv.core.support import Limit, Table
@@ -55,13 +57,24 @@ class Target(abc.ABC):
     name: str
     layout: Layout | None  # of feature maps; None leaves the ports as they are
     table: Table  # what it prints natively
+    dtypes: frozenset[ir.DataType] = frozenset(
+        map(ir.DataType.from_numpy, map(np.dtype, PRIMITIVE_DTYPES))
+    )
     extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
-        return self.table.objection(node)
+        if objection := self.table.objection(node):
+            return objection
+        values = (*present(node), *filter(is_used, node.outputs))
+        foreign = {
+            value.dtype.name.lower()
+            for value in values
+            if value.dtype not in self.dtypes and value.dtype
+        }
+        return Limit(f"{min(foreign)} data") if foreign else None
 
     @abc.abstractmethod
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

@@ -83,3 +83,9 @@ def combine(
     step = "compute", tuple(origin.name for origin in origins if origin)
     wide = np.promote_types(dtype(weight), np.float32)
     return derive(weight, step, shape_of(weight), lambda own: compute(own.astype(wide, copy=False)))
+
+
+def identity(weight: ir.Value) -> object:
+    """Equal for two constants that were made from one source weight by the same exact steps."""
+    origin = provenance.weight_origin(weight)
+    return origin if origin is not None and origin.is_exact else weight

@@ -89,48 +89,48 @@ class Window(_Geometry):
 
     @property
     def is_same(self) -> bool:
-        """Whether this is TensorFlow's "same" padding, whatever the attributes call it."""
-        return self.auto_pad == "SAME_UPPER" or (
-            self.reach is not None and self.reach == self._same_pads(True)
-        )
+        """Whether TensorFlow's "same" padding gives these windows, at every size."""
+        if self.auto_pad == "SAME_UPPER" or (reach := self.reach) is None:
+            return self.auto_pad == "SAME_UPPER"
+        axes = zip(self.sizes, self.spans, self.strides, reach, strict=True)
+        for size, span, stride, (before, after) in axes:
+            for case in [size] if isinstance(size, int) else range(span, span + stride):
+                start = max(span - (case - 1) % stride - 1, 0) // 2
+                count = (case + before + after - span) // stride + 1
+                if before != start or count != -(-case // stride):
+                    return False
+        return True
 
     @property
-    def overhang(self) -> tuple[int, ...] | None:
-        """How far `ceil_mode` lets the last window pass the padding; None if that is not fixed."""
+    def overhang(self) -> tuple[int, ...]:
+        """How much more padding at the end gives the windows that `ceil_mode` adds."""
         if not self.ceil_mode or self.auto_pad.startswith("SAME"):
             return (0,) * self.rank
-        extra = []
-        for axis, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
-            if stride > 1 and not isinstance(size, int):
-                return None
-            extra.append(self._overhang(axis, size) if isinstance(size, int) else 0)
-        return tuple(extra)
+        extras = []
+        axes = zip(self.sizes, self.spans, self.strides, self.stated_pads, strict=True)
+        for size, span, stride, (before, after) in axes:
+            most = max(span - 1 - after, 0)  # no window starts past the data
+            if isinstance(size, int):
+                extra = -(size + before + after - span) % stride
+                extras.append(extra if extra <= most else 0)
+            else:
+                extras.append(min(stride - 1, most))
+        return tuple(extras)
 
     @property
     def reach(self) -> Pairs | None:
         """The pads with the overhang added: what gives the same windows without `ceil_mode`."""
-        pads, overhang = self.pads, self.overhang
-        if pads is None or overhang is None:
+        if self.pads is None:
             return None
-        return tuple((a, b + extra) for (a, b), extra in zip(pads, overhang, strict=True))
+        return tuple((a, b + extra) for (a, b), extra in zip(self.pads, self.overhang, strict=True))
 
-    def output_size(self, axis: int) -> Dim | None:
-        size, stride, (before, after) = self.sizes[axis], self.strides[axis], self.stated_pads[axis]
+    def output_size(self, axis: int) -> Dim:
+        size, stride = self.sizes[axis], self.strides[axis]
+        growth = sum(self.stated_pads[axis]) + self.overhang[axis] - self.spans[axis] + stride
         if self.auto_pad.startswith("SAME"):
-            return size if stride == 1 else (size + (stride - 1)) // stride
-        if self.ceil_mode and stride > 1:
-            if not isinstance(size, int):
-                return None
-            after += self._overhang(axis, size)
-        growth = before + after - self.spans[axis] + stride
+            growth = stride - 1
         size = size + growth if growth else size
         return size if stride == 1 else size // stride
-
-    def _overhang(self, axis: int, size: int) -> int:
-        (before, after), stride = self.stated_pads[axis], self.strides[axis]
-        room = size + before + after - self.spans[axis]
-        extra = -room % stride
-        return extra if room + extra < size + before else 0  # no window starts past the data
 
     def _same_pads(self, extra_after: bool) -> Pairs | None:
         pairs = []
@@ -185,7 +185,7 @@ class Spread(_Geometry):
         totals = [span - stride for span, stride in zip(self.spans, self.strides, strict=True)]
         return min(totals) >= 0 and self.crops == tuple(_halves(total, True) for total in totals)
 
-    def output_size(self, axis: int) -> Dim | None:
+    def output_size(self, axis: int) -> Dim:
         if self.output_shape:
             return self.output_shape[axis]
         assert self.crops is not None

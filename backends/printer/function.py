@@ -1,0 +1,191 @@
+"""Prints a graph as one Python function. A target adds its table and its framework's spelling."""
+
+from __future__ import annotations
+
+import abc
+import ast
+import builtins
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.printer import literals
+from irconv.backends.printer.body import Body
+from irconv.backends.printer.sizes import Size
+from irconv.core.graph import (
+    Dim,
+    array,
+    dims,
+    dtype,
+    ints,
+    is_constant,
+    is_used,
+    present,
+    rank,
+    scalar,
+    static_shape,
+)
+from irconv.core.names import Namespace, identifier
+from irconv.core.shapes import sizes
+from irconv.core.support import Table
+
+LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
+_AXIS = re.compile(r"\b_axis(\d+)\b")
+# Names that generated functions rely on, which a parameter must not hide.
+_RESERVED = [
+    "F",
+    "PACKAGE",
+    "itertools",
+    "keras",
+    "layers",
+    "nn",
+    "np",
+    "ops",
+    "self",
+    "torch",
+    "weight",
+]
+_RESERVED += [name for name in dir(builtins) if name != "input"]
+
+
+class FunctionPrinter(abc.ABC):
+    """A lowering gets the printer as `p`, and gives the code of the node's result or results.
+
+    `p[x]` is the code of a tensor. A lowering that binds the outputs itself gives None.
+    """
+
+    def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
+        self.body, self.inputs = Body(), list(inputs)
+        self.expressions: dict[ir.Value, tuple[ast.expr, int | None]] = {}  # with a result's index
+        self._table = table
+        self._variables = {value: self.body.variable() for value in inputs}
+        self._elements: dict[ir.Value, np.ndarray] = {}
+        self._axes: list[tuple[ir.Value, int]] = []
+        self._axis_numbers: dict[Dim, int] = {}
+        self._reading: list[ir.Value] = []
+        wanted = [identifier(name) for name in names] or [
+            "x",
+            *(f"in{i}" for i in range(2, len(inputs) + 1)),
+        ]
+        namespace = Namespace(_RESERVED)
+        self.parameters = {
+            v: namespace.claim(n) for v, n in zip(self._variables.values(), wanted, strict=False)
+        }
+
+    @abc.abstractmethod
+    def constant(self, value: ir.Value) -> str:
+        """The code of a constant tensor."""
+
+    @abc.abstractmethod
+    def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
+        """The code that makes a tensor of sizes."""
+
+    @abc.abstractmethod
+    def axis_size(self, tensor: str, axis: int) -> str:
+        """The code that reads the size of an axis."""
+
+    @abc.abstractmethod
+    def element(self, tensor: str) -> str:
+        """The code that makes a size of an integer tensor of rank 0."""
+
+    def print_nodes(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            self._reading = present(node)
+            found = sizes.compute(node, self._known_elements, self.size)
+            if found is not None and all(len(str(item)) <= LONGEST_SIZE for item in found.flat):
+                self._elements[node.outputs[0]] = found
+            elif (code := self._table.call(self, node)) is not None:
+                self.bind_results(node, code)
+        self._reading = []
+
+    def bind_results(self, node: ir.Node, code: str) -> None:
+        used = [value for value in node.outputs if is_used(value)]
+        self.bind(
+            node.outputs if used != [node.outputs[0]] or node.op_type == "Split" else used, code
+        )
+
+    def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
+        """Let `code` give the value, or the tuple of the values."""
+        if code.isidentifier():
+            self._variables[values[0]] = code
+            same = (
+                v for v in self._reading if self._variables.get(v) == code and v in self.expressions
+            )
+            if (earlier := next(same, None)) is not None:
+                self.expressions[values[0]] = self.expressions[earlier]
+            return
+        targets = [self.body.variable() for _ in values]
+        tree = self.body.assign(targets, self.resolved(code), may_inline)
+        for index, (value, target) in enumerate(zip(values, targets, strict=True)):
+            self._variables[value] = target
+            self.expressions[value] = tree, index if len(values) > 1 else None
+
+    def let(self, code: str, count: int = 1, may_inline: bool = True) -> str:
+        """A variable for a result that is no value of the graph; several are joined by commas."""
+        targets = [self.body.variable() for _ in range(count)]
+        self.body.assign(targets, self.resolved(code), may_inline)
+        return ", ".join(targets)
+
+    def finish(self) -> list[ast.stmt]:
+        return self.body.finish(self.parameters)
+
+    def __getitem__(self, value: ir.Value) -> str:
+        if is_constant(value):
+            return self.constant(value)
+        if value not in self._variables:
+            self.bind([value], self.tensor_of_sizes(value, self._elements[value]))
+        return self._variables[value]
+
+    def operands(self, *values: ir.Value) -> list[str]:
+        """Operands that broadcast. Single numbers are literals, as long as one tensor is left."""
+        tensors = [value for value in values if scalar(value) is None] or [max(values, key=rank)]
+        most = max(map(rank, tensors))
+        return [self[v] if v in tensors or rank(v) > most else self.number(v) for v in values]
+
+    def number(self, value: ir.Value) -> str:
+        """A literal for a constant of one element, else the tensor."""
+        known = scalar(value)
+        return self[value] if known is None else f"({literals.number(known, dtype(value))})"
+
+    def sizes(self, value: ir.Value) -> list[Size | int]:
+        """The elements of an integer scalar, or of a vector of fixed length."""
+        if (known := ints(value)) is not None:
+            return list(known)
+        if value in self._elements:
+            return list(self._elements[value].flat)
+        if not (shape := static_shape(value)):
+            return [Size(self.element(self[value]))]
+        return [Size(self.element(f"{self[value]}[{index}]")) for index in range(shape[0])]
+
+    def size(self, value: ir.Value, axis: int) -> Size | int:
+        if isinstance(dim := dims(value)[axis], int):
+            return dim
+        if dim not in self._axis_numbers:
+            self._axis_numbers[dim] = len(self._axes)
+            self._axes.append((value, axis % rank(value)))
+        return Size(f"_axis{self._axis_numbers[dim]}", is_nonnegative=True)
+
+    def is_sizes(self, value: ir.Value) -> bool:
+        """Whether `sizes` gives the value without reading a tensor's contents."""
+        return is_constant(value) or value in self._elements
+
+    def is_never_negative(self, value: ir.Value) -> bool:
+        return is_constant(value) and bool((array(value) >= 0).all())
+
+    def resolved(self, code: str) -> str:
+        """Read each free size from the nearest tensor that has it."""
+
+        def nearest(match: re.Match[str]) -> str:
+            first, axis = self._axes[int(match[1])]
+            dim = dims(first)[axis]
+            for value in (*self._reading, *self.inputs):
+                if value in self._variables and value.shape is not None and dim in dims(value):
+                    return self.axis_size(self[value], dims(value).index(dim))
+            return self.axis_size(self[first], axis)
+
+        return _AXIS.sub(nearest, code)
+
+    def _known_elements(self, value: ir.Value) -> np.ndarray | None:
+        return sizes.of_constant(value) if is_constant(value) else self._elements.get(value)

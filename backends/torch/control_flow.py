@@ -1,0 +1,67 @@
+"""If and Loop as Python's own, with each branch and body as a method."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer.literals import call, tuple_of
+from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.core.graph import captures, dims, is_used, loop_can_stop
+
+
+def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
+    """Print the graph as a method, and give its call."""
+    arguments = arguments | {value: p[value] for value in captures(graph)}
+    name = p.module.names.claim(wanted)
+    p.module.method(name, graph, list(arguments))
+    return call(f"self.{name}", *arguments.values())
+
+
+@lowering("If", outputs=None)
+def branch(
+    p: Printer, node: ir.Node, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> None:
+    first, second = _method(p, "if_true", then_branch, {}), _method(p, "if_false", else_branch, {})
+    p.bind(node.outputs, f"{first} if {p[condition]} else {second}", may_inline=False)
+
+
+@lowering("Loop", outputs=None)
+def loop(
+    p: Printer,
+    node: ir.Node,
+    trips: ir.Value | None,
+    condition: ir.Value | None = None,
+    *initial: ir.Value,
+    body: ir.Graph,
+) -> None:
+    counter, stops = p.body.variable(), loop_can_stop(node)
+    going = "_"
+    if stops or is_used(body.inputs[1]):
+        going = p.let(
+            p[condition] if condition else call("torch.tensor", True, device=p.device),
+            may_inline=False,
+        )
+    carried = [p.let(p[value], may_inline=False) for value in initial]
+    stacked = node.outputs[len(initial) :]
+    lists, items = (
+        [p.let("[]", may_inline=False) for _ in stacked],
+        [p.body.variable() for _ in stacked],
+    )
+
+    given = zip(
+        body.inputs, [call("torch.tensor", counter, device=p.device), going, *carried], strict=True
+    )
+    step = _method(p, "step", body, {value: code for value, code in given if is_used(value)})
+    lines = [f"for {counter} in {f'range({p.sizes(trips)[0]})' if trips else 'itertools.count()'}:"]
+    lines += [f"if not {going}: break"] * stops
+    lines += [f"{', '.join([going, *carried, *items])} = {step}"]
+    lines += [f"{steps}.append({item})" for steps, item in zip(lists, items, strict=True)]
+    p.body.add(p.resolved("\n    ".join(lines)))
+
+    for value, variable in zip(node.outputs, carried, strict=False):
+        p.bind([value], variable)
+    for value, steps in zip(stacked, lists, strict=True):
+        if is_used(value):
+            shape = tuple_of(size if isinstance(size, int) else 0 for size in dims(value))
+            empty = call("torch.empty", shape, dtype=torch_dtype(value), device=p.device)
+            p.bind([value], f"torch.stack({steps}) if {steps} else {empty}", may_inline=False)

@@ -1,0 +1,144 @@
+"""Arithmetic, logic and activations."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.core import limits
+from irconv.core.graph import dtype, is_float, kind, rank, scalar
+from irconv.core.operators import SILU
+
+_SAME_NAME = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Reciprocal Round
+    Sigmoid Sign Sin Sinh Sqrt Tan Tanh
+"""
+_FUNCTIONS = {name: f"torch.{name.lower()}" for name in _SAME_NAME.split()} | {
+    name: f"F.{name.lower().removeprefix('irconv.')}"
+    for name in ("HardSwish", "Mish", "Relu", "Softplus", "Softsign", SILU)
+}
+_OPERATORS = {
+    **{"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Pow": "**"},
+    **{"Equal": "==", "Greater": ">", "GreaterOrEqual": ">=", "Less": "<", "LessOrEqual": "<="},
+    **{"And": "&", "Or": "|", "Xor": "^", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
+}
+
+
+@lowering(*_FUNCTIONS)
+def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"{_FUNCTIONS[kind(node)]}({p[x]})"
+
+
+@lowering("Identity")
+def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return p[x]
+
+
+@lowering("Neg", "Not", "BitwiseNot")
+def negation(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"{'-' if kind(node) == 'Neg' else '~'}{p[x]}"
+
+
+@lowering("IsInf")
+def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"torch.isinf({p[x]})"
+
+
+@lowering(*_OPERATORS, unless=[limits.MIXED_DTYPES])
+def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
+    if kind(node) == "Div" and not is_float(a):
+        return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
+    left, right = (p[a], p[b]) if dtype(a).kind == "b" else p.operands(a, b)
+    return f"{left} {_OPERATORS[kind(node)]} {right}"
+
+
+@lowering("Mod")
+def modulo(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) -> str:
+    return f"torch.{'fmod' if fmod else 'remainder'}({p[a]}, {p.operands(a, b)[1]})"
+
+
+@lowering("BitShift")
+def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str) -> str:
+    return f"{p[a]} {'<<' if direction == 'LEFT' else '>>'} {p[b]}"
+
+
+@lowering("Min", "Max", unless=[limits.VARIADIC])
+def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
+    x, bound = sorted(inputs, key=lambda value: scalar(value) is not None)
+    if scalar(bound) is not None and rank(bound) <= rank(x):
+        return f"{p[x]}.clamp({'max' if kind(node) == 'Min' else 'min'}={p.number(bound)})"
+    return f"torch.{kind(node).lower()}imum({p[x]}, {p[bound]})"
+
+
+@lowering("Where")
+def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Value) -> str:
+    return call("torch.where", p[condition], *p.operands(a, b))
+
+
+@lowering("Clip")
+def clip(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    low: ir.Value | None = None,
+    high: ir.Value | None = None,
+) -> str:
+    if (scalar(low), scalar(high)) == (0, 6) and is_float(x):
+        return f"F.relu6({p[x]})"
+    bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
+    code = (
+        p.number if all(scalar(bound) is not None for bound in bounds.values()) else p.__getitem__
+    )
+    return (
+        call(f"{p[x]}.clamp", **{name: code(v) for name, v in bounds.items()}) if bounds else p[x]
+    )
+
+
+@lowering("Cast", reads=["to", "saturate", "round_mode"])
+def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"{p[x]}.to({torch_dtype(node.outputs[0])})"
+
+
+@lowering("LeakyRelu")
+def leaky_relu(p: Printer, node: ir.Node, x: ir.Value, *, alpha: float) -> str:
+    return call("F.leaky_relu", p[x], unless(number(alpha), 0.01))
+
+
+@lowering("Elu", "Celu")
+def elu(p: Printer, node: ir.Node, x: ir.Value, *, alpha: float) -> str:
+    return call(f"F.{kind(node).lower()}", p[x], unless(number(alpha), 1.0))
+
+
+@lowering("Selu")
+def selu(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"F.selu({p[x]})"
+
+
+@lowering("Gelu")
+def gelu(p: Printer, node: ir.Node, x: ir.Value, *, approximate: str) -> str:
+    return call("F.gelu", p[x], approximate="'tanh'" if approximate == "tanh" else None)
+
+
+@lowering("HardSigmoid", unless=[limits.UNUSUAL_SLOPE], reads=["alpha", "beta"])
+def hard_sigmoid(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"F.hardsigmoid({p[x]})"
+
+
+@lowering("Softmax", "LogSoftmax")
+def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
+    return f"F.{'softmax' if kind(node) == 'Softmax' else 'log_softmax'}({p[x]}, dim={axis})"
+
+
+@lowering("RandomUniformLike", reads=["dtype", "seed"])
+def uniform(p: Printer, node: ir.Node, x: ir.Value, *, low: float, high: float) -> str:
+    empty = f"torch.empty_like({p[x]}, dtype={torch_dtype(node.outputs[0])})"
+    return f"{empty}.uniform_({number(low)}, {number(high)})"
+
+
+@lowering("RandomNormalLike", reads=["dtype", "seed"])
+def normal(p: Printer, node: ir.Node, x: ir.Value, *, mean: float, scale: float) -> str:
+    code = call(
+        "torch.randn_like", p[x], dtype=unless(torch_dtype(node.outputs[0]), torch_dtype(x))
+    )
+    return code + f" * {number(scale)}" * (scale != 1) + f" + {number(mean)}" * (mean != 0)

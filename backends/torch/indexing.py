@@ -1,0 +1,81 @@
+"""Slices, gathers and scatters."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer.indexing import slice_parts, subscript
+from irconv.backends.printer.literals import call, unless
+from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.core import limits
+from irconv.core.graph import dims, dtype, is_embedding, is_used, rank
+
+_SCATTER = '''
+def scatter_reduce(
+    x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor, reduce: str
+) -> torch.Tensor:
+    """Combine `updates` into the slices of `x` that the last axis of `indices` picks."""
+    places = torch.arange(x.numel(), device=x.device).reshape(x.shape)[indices.unbind(-1)]
+    return x.flatten().scatter_reduce(0, places.flatten(), updates.flatten(), reduce).view_as(x)
+'''
+
+
+@lowering("Slice", unless=[limits.COMPUTED_AXES])
+def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
+    flipped, brackets = slice_parts(p, node)
+    return (call(f"{p[x]}.flip", *flipped) if flipped else p[x]) + brackets
+
+
+@lowering("Gather")
+def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
+    if is_embedding(node):
+        code = call("nn.Embedding", *dims(x), dtype=unusual_dtype(x))
+        return f"{p.layer(node, 'embedding', code, weight=x)}({p.index(indices, dims(x)[0])})"
+    index = p.sizes(indices)[0] if rank(indices) == 0 and p.is_sizes(indices) else p[indices]
+    return p[x] + subscript(rank(x), {axis % rank(x): index})
+
+
+@lowering("GatherElements")
+def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
+    wide = "" if dtype(indices).name == "int64" else ".long()"
+    return f"{p[x]}.gather({axis}, {p.index(indices, p.size(x, axis))}{wide})"
+
+
+@lowering("GatherND")
+def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
+    return f"{p[x]}[{p[indices]}.unbind(-1)]"
+
+
+@lowering("ScatterND")
+def scatter_nd(
+    p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
+) -> str:
+    if reduction in ("none", "add"):
+        adds = unless(reduction == "add", False)
+        return call(f"{p[x]}.index_put", f"{p[indices]}.unbind(-1)", p[updates], accumulate=adds)
+    p.helper(_SCATTER)
+    how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
+    return call("scatter_reduce", p[x], p[indices], p[updates], repr(how))
+
+
+@lowering("NonZero", unless=[limits.SCALAR])
+def nonzero(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"{p[x]}.nonzero().T"
+
+
+@lowering("TopK", reads=["sorted"], outputs=2)
+def top_k(
+    p: Printer, node: ir.Node, x: ir.Value, k: ir.Value, *, axis: int, largest: int
+) -> str | None:
+    count = p.sizes(k)[0]
+    if not is_used(node.outputs[1]):
+        return (
+            call(f"{p[x]}.topk", count, dim=unless(axis, -1), largest=unless(bool(largest), True))
+            + ".values"
+        )
+    # `topk` breaks ties in no fixed order, and ONNX takes the first.
+    order = call(f"{p[x]}.sort", dim=axis, descending=unless(bool(largest), False), stable=True)
+    for value, ordered in zip(node.outputs, p.let(order, 2).split(", "), strict=True):
+        if is_used(value):
+            p.bind([value], ordered + subscript(rank(x), {axis % rank(x): f":{count}"}))
+    return None

@@ -1,0 +1,126 @@
+"""Layers with weights, other than convolutions."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.core import limits, weights
+from irconv.core.graph import dims, is_constant, rank, required
+from irconv.core.operators import LINEAR
+from irconv.core.support import limit
+
+_FIXED = [limits.COMPUTED_WEIGHTS, limits.MIXED_DTYPES]
+
+
+def _epsilon(epsilon: float) -> object:
+    return unless(number(epsilon), 1e-5)
+
+
+@lowering(LINEAR)
+def linear(
+    p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
+) -> str:
+    if not all(is_constant(value) for value in (weight, bias) if value):
+        return call("F.linear", p[x], p[weight], bias and p[bias])
+    code = call(
+        "nn.Linear", *dims(weight)[::-1], bias=None if bias else False, dtype=unusual_dtype(x)
+    )
+    return f"{p.layer(node, 'linear', code, weight=weight, bias=bias)}({p[x]})"
+
+
+@lowering("BatchNormalization", unless=[*_FIXED, limits.rank_outside(2, 5)], reads=["momentum"])
+def batch_norm(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    gain: ir.Value,
+    shift: ir.Value,
+    mean: ir.Value,
+    variance: ir.Value,
+    *,
+    epsilon: float,
+) -> str:
+    name = f"nn.BatchNorm{max(rank(x) - 2, 1)}d"
+    code = call(name, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x))
+    layer = p.layer(
+        node, "norm", code, weight=gain, bias=shift, running_mean=mean, running_var=variance
+    )
+    return f"{layer}({p[x]})"
+
+
+@limit("a single pixel")
+def _SINGLE_PIXEL(node: ir.Node) -> bool:
+    return all(size == 1 for size in dims(required(node))[2:])
+
+
+@lowering("InstanceNormalization", unless=[*_FIXED, limits.FEATURE_MAP_RANK, _SINGLE_PIXEL])
+def instance_norm(
+    p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, shift: ir.Value, *, epsilon: float
+) -> str:
+    name = f"nn.InstanceNorm{rank(x) - 2}d"
+    code = call(name, *dims(gain), eps=_epsilon(epsilon), affine=True, dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+
+
+@lowering("GroupNormalization", unless=[*_FIXED, _SINGLE_PIXEL], reads=["stash_type"])
+def group_norm(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    gain: ir.Value,
+    shift: ir.Value,
+    *,
+    epsilon: float,
+    num_groups: int,
+) -> str:
+    code = call(
+        "nn.GroupNorm", num_groups, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x)
+    )
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+
+
+@lowering("LayerNormalization", unless=[limits.BROADCAST_GAIN], reads=["axis", "stash_type"])
+def layer_norm(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    gain: ir.Value,
+    shift: ir.Value | None = None,
+    *,
+    epsilon: float,
+) -> str:
+    shape = weights.shape_of(gain)
+    if not all(is_constant(value) for value in (gain, shift) if value):
+        return call(
+            "F.layer_norm",
+            p[x],
+            tuple_of(shape),
+            p[gain],
+            shift and p[shift],
+            eps=_epsilon(epsilon),
+        )
+    size = one_or_all(shape) if len(shape) == 1 else tuple_of(shape)
+    code = call(
+        "nn.LayerNorm",
+        size,
+        eps=_epsilon(epsilon),
+        bias=None if shift else False,
+        dtype=unusual_dtype(x),
+    )
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+
+
+@limit("a slope that is not one per channel")
+def _NOT_PER_CHANNEL(node: ir.Node) -> bool:
+    x, slope = required(node), required(node, 1)
+    aligned = enumerate((*[1] * (rank(x) - rank(slope)), *dims(slope)))
+    return any(size != 1 for axis, size in aligned if axis != 1)
+
+
+@lowering("PRelu", unless=[limits.COMPUTED_WEIGHTS, limits.INTEGERS, _NOT_PER_CHANNEL])
+def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
+    slope = weights.reshape(slope, [-1])
+    code = call("nn.PReLU", unless(dims(slope)[0], 1), dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'prelu', code, weight=slope)}({p[x]})"

@@ -1,0 +1,67 @@
+"""Reductions and products."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer.literals import call, one_or_all, unless
+from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.core import limits
+from irconv.core.graph import is_float, kind, reduced_axes, scalar
+
+_METHODS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "amax", "ReduceMin": "amin"}
+_NOOP = ["noop_with_empty_axes"]
+
+
+def _narrow(x: ir.Value) -> object:
+    """PyTorch sums every integer type as int64."""
+    return None if is_float(x) else unless(torch_dtype(x), "torch.int64")
+
+
+@lowering("ReduceSum", unless=[limits.COMPUTED_AXES], reads=_NOOP)
+@lowering("ReduceMean", unless=[limits.COMPUTED_AXES, limits.INTEGERS], reads=_NOOP)
+@lowering("ReduceMax", "ReduceMin", unless=[limits.COMPUTED_AXES, limits.EMPTY], reads=_NOOP)
+def reduce(
+    p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
+) -> str:
+    if not (reduced := reduced_axes(node)):
+        return p[x]
+    element = _narrow(x) if kind(node) == "ReduceSum" else None
+    method = f"{p[x]}.{_METHODS[kind(node)]}"
+    return call(method, one_or_all(reduced), keepdim=unless(bool(keepdims), False), dtype=element)
+
+
+@lowering("ReduceProd", unless=[limits.COMPUTED_AXES], reads=_NOOP)
+def product(
+    p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
+) -> str:
+    code = p[x]
+    for axis in reversed(reduced_axes(node) or ()):
+        code = call(f"{code}.prod", axis, keepdim=unless(bool(keepdims), False), dtype=_narrow(x))
+    return code
+
+
+@lowering("ArgMax", "ArgMin")
+def arg_extreme(p: Printer, node: ir.Node, x: ir.Value, *, axis: int, keepdims: int) -> str:
+    return call(f"{p[x]}.{kind(node).lower()}", axis, keepdim=unless(bool(keepdims), False))
+
+
+@lowering("CumSum", unless=[limits.COMPUTED_AXES])
+def cumulative_sum(p: Printer, node: ir.Node, x: ir.Value, axis: ir.Value) -> str:
+    return call(f"{p[x]}.cumsum", scalar(axis), dtype=_narrow(x))
+
+
+@lowering("MatMul")
+def matmul(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
+    return f"{p[a]} @ {p[b]}"
+
+
+@lowering("Einsum")
+def einsum(p: Printer, node: ir.Node, *operands: ir.Value, equation: str) -> str:
+    code = call("torch.einsum", ascii(equation), *[p[x] for x in operands])
+    return f"{code}.to({torch_dtype(operands[0])})" if _narrow(operands[0]) else code
+
+
+@lowering("Det", unless=[limits.HALVES])
+def determinant(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"torch.linalg.det({p[x]})"

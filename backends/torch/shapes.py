@@ -1,0 +1,166 @@
+"""Operators that make, reshape, join and pad tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.printer import arguments
+from irconv.backends.printer.literals import call, number, tuple_of, unless
+from irconv.backends.printer.sizes import Size
+from irconv.backends.torch.printer import Printer, lowering, torch_dtype, unusual_dtype
+from irconv.core import limits
+from irconv.core.graph import (
+    attribute,
+    dims,
+    dtype,
+    is_float,
+    pad_pairs,
+    rank,
+    required,
+    scalar,
+    transpose_perm,
+    unit_axes,
+)
+from irconv.core.support import limit
+
+_PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+@lowering("Shape", reads=["start", "end"])
+def shape(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    start, end = attribute(node, "start", ""), attribute(node, "end", "")
+    return call(
+        "torch.tensor", f"{p[x]}.shape[{start}:{end}]", dtype="torch.int64", device=p.device
+    )
+
+
+@lowering("Reshape")
+def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowzero: int) -> str:
+    sizes = arguments.reshape_target(p, node)
+    for axis, size in enumerate(sizes):
+        if isinstance(size, Size) and not (allowzero or size.is_nonnegative) and axis < rank(x):
+            sizes[axis] = Size(f"({size} or {p.size(x, axis)})")
+    return call(f"{p[x]}.reshape", *sizes or ["()"])
+
+
+@lowering("Flatten")
+def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
+    axis += rank(x) * (axis < 0)
+    back = f".flatten({axis})" if axis < rank(x) else ".unsqueeze(-1)"
+    front = {0: ".unsqueeze(0)", 1: ""}.get(axis, f".flatten(0, {axis - 1})")
+    return f"{p[x]}{back}{front}"
+
+
+@lowering("Squeeze", unless=[limits.COMPUTED_AXES])
+def squeeze(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> str:
+    dropped = unit_axes(node)
+    return f"{p[x]}.squeeze({dropped[0] if len(dropped) == 1 else tuple_of(dropped)})"
+
+
+@lowering("Unsqueeze", unless=[limits.COMPUTED_AXES])
+def unsqueeze(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value) -> str:
+    added = unit_axes(node)
+    if len(added) == 1:
+        return f"{p[x]}.unsqueeze({added[0]})"
+    parts = ("None" if axis in added else ":" for axis in range(max(added, default=-1) + 1))
+    return f"{p[x]}[{', '.join(parts) or '...'}]"
+
+
+@lowering("Transpose", reads=["perm"])
+def transpose(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    perm = transpose_perm(node)
+    moved = [axis for axis, source in enumerate(perm) if axis != source]
+    return f"{p[x]}.transpose{tuple(moved)}" if len(moved) == 2 else f"{p[x]}.permute{perm}"
+
+
+@lowering("Concat")
+def concat(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
+    return call("torch.cat", f"[{', '.join([p[part] for part in parts])}]", dim=unless(axis, 0))
+
+
+@lowering("Split", unless=[limits.COMPUTED_PARTS], reads=["num_outputs"], outputs=None)
+def split(
+    p: Printer, node: ir.Node, x: ir.Value, parts: ir.Value | None = None, *, axis: int
+) -> str:
+    sizes = [dims(part)[axis] for part in node.outputs]
+    how = f"chunk({len(sizes)}" if len(set(sizes)) == 1 and sizes[0] else f"split({sizes}"
+    return f"{p[x]}.{how}, dim={axis}){'[0]' * (len(sizes) == 1)}"
+
+
+@lowering("Expand")
+def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
+    sizes = arguments.expand_target(p, node)
+    if sizes is None:
+        both = f"{p[x]}.shape, {tuple_of(p.sizes(target))}"
+        return f"{p[x]}.expand(torch.broadcast_shapes({both}))"
+    return call(f"{p[x]}.expand", *[-1 if size is None else size for size in sizes] or ["()"])
+
+
+@lowering("Tile")
+def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
+    return call(f"{p[x]}.repeat", *p.sizes(repeats) or ["()"])
+
+
+@lowering("ConstantOfShape")
+def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> str:
+    y, fill = node.outputs[0], 0 if value is None else value.item()
+    sizes = tuple_of(p.sizes(target))
+    if fill in (0, 1):
+        return call(
+            f"torch.{'ones' if fill else 'zeros'}", sizes, dtype=unusual_dtype(y), device=p.device
+        )
+    return call(
+        "torch.full", sizes, number(fill, dtype(y)), dtype=unusual_dtype(y), device=p.device
+    )
+
+
+@lowering("Range", reads=["stash_type"])
+def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.Value) -> str:
+    def bound(value: ir.Value) -> object:
+        if not is_float(value):
+            return p.sizes(value)[0]
+        return f"float({p[value]})" if scalar(value) is None else p.number(value)
+
+    first, last, stride = map(bound, (start, stop, step))
+    if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
+        bounds = [last]
+    else:  # PyTorch refuses a range that is empty because it runs the wrong way
+        bounds = [first, f"({last} if ({last} - {first}) * {stride} > 0 else {first})", stride]
+    return call(
+        "torch.arange", *bounds, dtype=unless(torch_dtype(start), "torch.int64"), device=p.device
+    )
+
+
+@limit("a mode that needs other axes, sizes or dtypes")
+def _UNUSUAL_BORDER(node: ir.Node) -> bool:
+    if attribute(node, "mode", "constant") == "constant":
+        return False
+    x, pairs = required(node), pad_pairs(node)
+    if pairs is None or not 3 <= rank(x) <= 5 or np.any(pairs[:2]) or np.min(pairs) < 0:
+        return True
+    sized = zip(dims(x), pairs, strict=True)
+    return not is_float(x) or any(isinstance(n, int) and max(pair) >= n for n, pair in sized)
+
+
+@lowering("Pad", unless=[limits.COMPUTED_AXES, _UNUSUAL_BORDER])
+def pad(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    pads: ir.Value,
+    fill: ir.Value | None = None,
+    axes: ir.Value | None = None,
+    *,
+    mode: str,
+) -> str:
+    pairs = arguments.pad_pairs(p, node)[0 if mode == "constant" else 2 :]
+    while mode == "constant" and pairs and pairs[0] == (0, 0):
+        del pairs[0]
+    amounts = tuple_of(amount for pair in reversed(pairs) for amount in pair)
+    if mode != "constant":
+        return f"F.pad({p[x]}, {amounts}, mode={_PAD_MODES[mode]!r})"
+    if fill is None or scalar(fill) == 0 or 0 in dims(fill):
+        return f"F.pad({p[x]}, {amounts})"
+    value = f"{p[fill]}.item()" if scalar(fill) is None else p.number(fill)
+    return f"F.pad({p[x]}, {amounts}, value={value})"

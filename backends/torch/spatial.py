@@ -1,0 +1,130 @@
+"""Convolutions, pools and resizing."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.printer import arguments
+from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.core import limits, resizing, weights, windows
+from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
+from irconv.core.resizing import Resizing
+from irconv.core.support import limit
+from irconv.core.windows import Spread, Window
+
+_CONV = [limits.FEATURE_MAP_RANK, limits.FREE_KERNEL, limits.UNEVEN_PADS]
+_POOL = [limits.FEATURE_MAP_RANK, limits.UNEVEN_PADS, limits.WIDE_PADS]
+
+
+@lowering("Conv", unless=_CONV, reads=windows.ATTRIBUTES)
+@lowering("ConvTranspose", unless=_CONV, reads=windows.SPREAD_ATTRIBUTES)
+def convolution(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    kernel: ir.Value,
+    bias: ir.Value | None = None,
+    *,
+    group: int,
+) -> str:
+    transposed = kind(node) == "ConvTranspose"
+    geometry = Spread.of(node) if transposed else Window.of(node)
+    pairs = (geometry.crops if isinstance(geometry, Spread) else geometry.pads) or ()
+    settings = {
+        "stride": unless(one_or_all(geometry.strides), 1),
+        "padding": unless(one_or_all([before for before, _ in pairs]), 0),
+        "output_padding": unless(one_or_all([before - after for before, after in pairs]), 0),
+        "dilation": unless(one_or_all(geometry.dilations), 1),
+        "groups": unless(group, 1),
+    }
+    if not all(is_constant(value) for value in (kernel, bias) if value):
+        name = f"F.conv{'_transpose' * transposed}{geometry.rank}d"
+        return call(name, p[x], p[kernel], bias and p[bias], **settings)
+    outer, inner, *_ = weights.shape_of(kernel)
+    channels = (outer, inner * group) if transposed else (inner * group, outer)
+    settings |= {"bias": None if bias else False, "dtype": unusual_dtype(x)}
+    code = call(
+        f"nn.{kind(node)}{geometry.rank}d", *channels, one_or_all(geometry.kernel), **settings
+    )
+    return f"{p.layer(node, 'conv', code, weight=kernel, bias=bias)}({p[x]})"
+
+
+@limit("a window larger than the data")
+def _OVERSIZED(node: ir.Node) -> bool:
+    window = Window.of(node)
+    sized = zip(window.sizes, window.spans, strict=True)
+    return window.rank == 3 and any(isinstance(size, int) and size < span for size, span in sized)
+
+
+@lowering("MaxPool", unless=[*_POOL, limits.INTEGERS], reads=[*windows.ATTRIBUTES, "storage_order"])
+@lowering(
+    "AveragePool",
+    unless=[limits.DILATION, *_POOL, _OVERSIZED, limits.HALVES],
+    reads=windows.ATTRIBUTES,
+)
+def pool(p: Printer, node: ir.Node, x: ir.Value, *, count_include_pad: int = 1) -> str:
+    window = Window.of(node)
+    return call(
+        f"F.{'max' if kind(node) == 'MaxPool' else 'avg'}_pool{window.rank}d",
+        p[x],
+        one_or_all(window.kernel),
+        stride=unless(one_or_all(window.strides), one_or_all(window.kernel)),
+        padding=unless(one_or_all([before for before, _ in window.pads or ()]), 0),
+        dilation=unless(one_or_all(window.dilations), 1),
+        ceil_mode=unless(any(window.overhang), False),
+        count_include_pad=unless(bool(count_include_pad) or not window.is_padded, True),
+    )
+
+
+@lowering("GlobalAveragePool", unless=[limits.FEATURE_MAP_RANK])
+def global_pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"F.adaptive_avg_pool{rank(x) - 2}d({p[x]}, 1)"
+
+
+@lowering("LRN", unless=[limits.EVEN_SIZE, limits.IMAGE_RANK, limits.HALVES])
+def local_response(
+    p: Printer, node: ir.Node, x: ir.Value, *, size: int, alpha: float, beta: float, bias: float
+) -> str:
+    settings = {"alpha": (alpha, 1e-4), "beta": (beta, 0.75), "k": (bias, 1.0)}
+    given = {name: unless(number(value), usual) for name, (value, usual) in settings.items()}
+    return call("F.local_response_norm", p[x], size, **given)
+
+
+@limit("the channel order DCR")
+def _DEPTH_FIRST(node: ir.Node) -> bool:
+    return attribute(node, "mode", "DCR") == "DCR"
+
+
+@lowering("DepthToSpace", "SpaceToDepth", unless=[_DEPTH_FIRST], reads=["mode"])
+def pixel_shuffle(p: Printer, node: ir.Node, x: ir.Value, *, blocksize: int) -> str:
+    return f"F.pixel_{'un' * (kind(node) == 'SpaceToDepth')}shuffle({p[x]}, {blocksize})"
+
+
+@limit("sampling that F.interpolate does not have")
+def _UNUSUAL_SAMPLING(node: ir.Node) -> bool:
+    plan = Resizing.of(node)
+    if plan is None or not 3 <= rank(required(node)) <= 5:
+        return True
+    if plan.mode == "nearest":
+        return plan.repeats is None
+    if plan.mode == "cubic" and (
+        len(plan.before) != 2 or attribute(node, "cubic_coeff_a", -0.75) != -0.75
+    ):
+        return True
+    return plan.coordinates not in ("align_corners", "half_pixel") or not plan.follows_sizes
+
+
+@lowering("Resize", unless=[_UNUSUAL_SAMPLING, limits.INTEGERS], reads=resizing.ATTRIBUTES)
+def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str:
+    plan = Resizing.of(node)
+    assert plan is not None
+    size = (
+        {"scale_factor": one_or_all(plan.factors)}
+        if plan.factors
+        else {"size": tuple_of(arguments.resize_target(p, node))}
+    )
+    prefix = ["", "bi", "tri"][len(dims(x)) - 3]
+    mode = None if plan.mode == "nearest" else repr(prefix + plan.mode)
+    corners = unless(plan.coordinates == "align_corners", False)
+    return call("F.interpolate", p[x], **size, mode=mode, align_corners=corners)

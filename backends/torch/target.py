@@ -1,0 +1,91 @@
+"""Writes and loads the files of the `torch` target. Writing them needs no PyTorch."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import safetensors.numpy
+
+from irconv.backends.printer import source_file
+from irconv.backends.torch.printer import TABLE, Module
+from irconv.core.graph import array
+from irconv.core.ports import ports
+from irconv.core.target import Emitted, Place, Runner, Target
+
+WEIGHTS = "weights.safetensors"
+_IMPORTS = (
+    {"itertools": "import itertools", "Path": "from pathlib import Path"},
+    {
+        "torch": "import torch",
+        "F": "import torch.nn.functional as F",
+        "load_file": "from safetensors.torch import load_file",
+        "nn": "from torch import nn",
+    },
+)
+_LOAD = f'''
+def load() -> Model:
+    """The model with its weights, in eval mode."""
+    model = Model()
+    model.load_state_dict(load_file(Path(__file__).with_name("{WEIGHTS}")))
+    return model.eval()
+'''
+
+
+class TorchTarget(Target):
+    name = "torch"
+    layout = "first"
+    table = TABLE
+    extra = "torch"
+    run_modules = ("torch",)
+
+    def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
+        emitted, module = Emitted(*ports(model)), Module()
+        graph = model.graph
+        module.method("forward", graph, graph.inputs, [port.name for port in emitted.inputs])
+        members = "".join(f"\n    self.{name} = {code}" for name, code in module.members.items())
+        methods = [
+            f"def __init__(self) -> None:\n    super().__init__(){members}",
+            *module.methods[::-1],
+        ]
+        definition = "class Model(nn.Module):\n" + textwrap.indent("\n\n".join(methods), "    ")
+        module.file.write(folder, title, _IMPORTS, [*module.helpers, definition, _LOAD], emitted)
+        for key, weight in module.weights.items():
+            emitted.store(key, weight)
+        arrays = {
+            key: np.asarray(array(weight), order="C") for key, weight in module.weights.items()
+        }
+        safetensors.numpy.save_file(arrays, folder / WEIGHTS)
+        return emitted
+
+    def load(
+        self,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        import torch
+
+        seen: dict[str, np.ndarray] = {}
+
+        def keep(key: str, result: Any, index: int | None) -> None:
+            seen[key] = (result if index is None else result[index]).numpy(force=True).copy()
+
+        net = source_file.run(folder, inner, keep).load()
+
+        def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+            seen.clear()
+            with torch.no_grad():
+                results = net(*(torch.from_numpy(np.array(x, order="C")) for x in arrays))
+            results = results if isinstance(results, tuple) else (results,)
+            return [y.numpy(force=True) for y in results], dict(seen)
+
+        return run
+
+    def usage(self, folder: Path, emitted: Emitted) -> str:
+        return f"import model; net = model.load()  # with {str(folder)!r} on the path"

@@ -1,0 +1,72 @@
+"""Pad in every mode, from constant padding, slices and gathers."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.core.builder import END, Builder
+from irconv.core.graph import constant, ints, pad_pairs, rank, scalar
+from irconv.passes.decompose.registry import decomposition
+
+
+@decomposition("Pad")
+def pad(
+    b: Builder,
+    node: ir.Node,
+    x: ir.Value,
+    pads: ir.Value,
+    fill: ir.Value | None = None,
+    axes: ir.Value | None = None,
+    *,
+    mode: str,
+) -> ir.Value | None:
+    if axes is not None and constant(axes) is None:
+        return None
+    listed = [axis % rank(x) for axis in ints(axes) or range(rank(x))]
+    if mode == "constant" and (pairs := pad_pairs(node)) and min(map(min, pairs)) < 0:
+        for axis, (before, after) in enumerate(pairs):
+            x = b.slice(x, axis, max(-before, 0), min(after, 0) or END)
+        return b.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], fill)
+    for i, axis in enumerate(listed):
+        before, after = b.Gather(pads, i), b.Gather(pads, i + len(listed))
+        if scalar(before) != 0 or scalar(after) != 0:
+            x = _along(b, x, axis, before, after, mode, fill)
+    return x
+
+
+def _along(
+    b: Builder,
+    x: ir.Value,
+    axis: int,
+    before: ir.Value,
+    after: ir.Value,
+    mode: str,
+    fill: ir.Value | None,
+) -> ir.Value:
+    """Gather, for every place of the result, the element that it shows."""
+    size = b.Squeeze(b.size(x, axis), [0])
+    places = b.Range(b.Neg(before), b.Add(size, after), 1)
+    if mode == "constant":
+        x = b.pad(
+            x,
+            [(0, 1), *[(0, 0)] * (rank(x) - axis - 1)],
+            fill if scalar(fill) is not None else None,
+        )
+        outside = b.Or(b.Less(places, 0), b.GreaterOrEqual(places, size))
+        y = b.Gather(x, b.Where(outside, size, places), axis=axis)
+        if fill is None or scalar(fill) is not None:
+            return y
+        return b.Where(
+            b.Reshape(outside, [-1, *[1] * (rank(x) - axis - 1)]), b.Reshape(fill, []), y
+        )
+    # Negative pads crop first, and the border continues what is left.
+    first = b.Max(b.Neg(before), 0)
+    places, size = b.Sub(places, first), b.Add(b.Sub(size, first), b.Min(after, 0))
+    last = b.Sub(size, 1)
+    if mode == "edge":
+        places = b.Min(b.Max(places, 0), last)
+    elif mode == "wrap":
+        places = b.Mod(places, size)
+    else:
+        places = b.Sub(last, b.Abs(b.Sub(b.Mod(places, b.Max(b.Mul(last, 2), 1)), last)))
+    return b.Gather(x, b.Add(places, first), axis=axis)
