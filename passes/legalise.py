@@ -7,6 +7,7 @@ of the operator, ONNX's own function body. Whatever is left is refused, all at o
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 
 import onnx_ir as ir
@@ -14,8 +15,9 @@ import onnx_ir as ir
 from irconv.core import limits, provenance, support
 from irconv.core.builder import Builder
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import kind, walk
+from irconv.core.graph import is_ranked, kind, walk
 from irconv.core.rewriting import Results, attempt
+from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.support import Limit
 from irconv.core.target import Target
 from irconv.passes import clean_up, fold_constants, simplify_shapes
@@ -28,6 +30,9 @@ def run(model: ir.Model, target: Target) -> None:
     for _ in range(MOST_ROUNDS):
         changed = False
         for node in walk(model.graph):
+            if not is_ranked(node):  # what was just rewritten may have told the missing ranks
+                with contextlib.suppress(ShapeError):
+                    infer_node(model, node)
             if (objection := target.objection(node)) is not None:
                 changed |= attempt(model, node, functools.partial(_lower, objection=objection))
         if not changed:

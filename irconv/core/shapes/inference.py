@@ -141,7 +141,7 @@ def _by_onnx(model: ir.Model, node: ir.Node, version: int) -> None:
         return
     proto = schemas.detached(node)
     inputs = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if value}
-    types = {name: schemas.type_proto(value) for name, value in inputs.items()}
+    types = {name: schemas.type_proto(_any_item(value)) for name, value in inputs.items()}
     data = {
         name: ir.serde.serialize_tensor(value.const_value)
         for name, value in inputs.items()
@@ -153,6 +153,14 @@ def _by_onnx(model: ir.Model, node: ir.Node, version: int) -> None:
             element = ir.serde.deserialize_type_proto_for_type(found[name])
             shape = ir.serde.deserialize_type_proto_for_shape(found[name])
             merge(value, ir.Value(type=element, shape=shape))
+
+
+def _any_item(value: ir.Value) -> ir.Value:
+    """A sequence has the shape of its items, in which a minted size may differ between them."""
+    if not isinstance(value.type, ir.SequenceType) or value.shape is None:
+        return value
+    shape = ir.Shape([None if is_minted(dim) else dim for dim in value.shape])
+    return ir.Value(type=value.type, shape=shape)
 
 
 def _common_shape(a: ir.Value, b: ir.Value) -> list[Dim | None] | None:
