@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 import onnx
 
 from irconv.core.errors import SourceError
 
 DEEPEST = 30  # subgraphs or calls within each other; protobuf reads no more than 32
+MOST_NODES = 1_000_000  # once functions are inlined
 _TOO_DEEP = f"Its subgraphs or functions are nested deeper than the limit of {DEEPEST}."
 
 Body = onnx.GraphProto | onnx.FunctionProto
@@ -40,8 +41,7 @@ def all_bodies(model: onnx.ModelProto) -> list[Body]:
 
 
 def check(model: onnx.ModelProto) -> None:
-    all_bodies(model)
-    _check_calls(model.functions)
+    _check_calls(model)
     tops: list[Body] = [model.graph, *model.functions]
     for top in tops:
         for name, reader in _free_names(top).items():
@@ -62,7 +62,10 @@ def _free_names(body: Body) -> dict[str, str]:
         if count > 1:
             raise SourceError(f"The tensor {name!r} is defined {count} times.")
 
-    free = {name: "An output" for name in results if name not in counts}
+    for name in results:
+        if name not in counts:
+            raise SourceError(f"The output {name!r} is not made in the graph that returns it.")
+    free: dict[str, str] = {}
     needs = {}
     for node in body.node:
         read = {name: describe(node) for name in node.input if name}
@@ -78,22 +81,25 @@ def _free_names(body: Body) -> dict[str, str]:
     return free
 
 
-def _check_calls(functions: Sequence[onnx.FunctionProto]) -> None:
-    calls = {
-        (f.domain, f.name, f.overload): {
-            (node.domain, node.op_type, node.overload) for body in bodies(f) for node in body.node
-        }
-        for f in functions
-    }
-    depths: dict[tuple[str, str, str], int] = {}
+def _check_calls(model: onnx.ModelProto) -> None:
+    def callees(top: Body) -> list[Hashable]:
+        return [(n.domain, n.op_type, n.overload) for body in bodies(top) for n in body.node]
+
+    calls: dict[Hashable, list[Hashable]] = {"main": callees(model.graph)}
+    calls |= {(f.domain, f.name, f.overload): callees(f) for f in model.functions}
+    depths: dict[Hashable, int] = {}
+    sizes: dict[Hashable, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
             depths[key] = max((depths[callee] + 1 for callee in calls.get(key, ())), default=0)
+            sizes[key] = sum(sizes[callee] for callee in calls.get(key, ())) or 1
     except graphlib.CycleError as error:
         name = error.args[1][0][1]
         raise SourceError(f"The function {name!r} calls itself, in a cycle.") from error
-    if max(depths.values(), default=0) > DEEPEST:
+    if depths["main"] > DEEPEST + 1:
         raise SourceError(_TOO_DEEP)
+    if sizes["main"] > MOST_NODES:
+        raise SourceError(f"It has {sizes['main']:,} nodes, past the limit of {MOST_NODES:,}.")
 
 
 def check_encoded_nesting(contents: bytes) -> None:

@@ -9,6 +9,8 @@ from irconv.core.errors import SourceError
 from irconv.frontends.onnx.structure import all_bodies, bodies, describe
 
 OLDEST_OPSET = 7
+# Models had these before the standard did, with the same meaning: the opset that adopted each.
+_ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 
 def check_header(model: onnx.ModelProto) -> None:
@@ -64,7 +66,7 @@ def check_nodes(model: onnx.ModelProto) -> None:
 
 def _problem(node: onnx.NodeProto, opset: int) -> str | None:
     """onnx's own check of a node would also want its subgraphs sorted and self-contained."""
-    if (schema := schemas.schema(node.op_type, opset)) is None:
+    if (schema := schemas.schema(node.op_type, max(opset, _ADOPTED.get(node.op_type, 0)))) is None:
         return f"opset {opset} does not have this operator yet"
     for side, names, formals, least, most in (
         ("input", node.input, schema.inputs, schema.min_input, schema.max_input),

@@ -26,7 +26,7 @@ def obstacle(node: ir.Node, opset: int) -> str | None:
             return "sequence_lens"
         case "Dropout" if opset < 12 and any(map(is_used, node.outputs[1:])):
             return "a mask, which is undefined in inference"
-        case "BatchNormalization" if opset < 14 and any(value.name for value in node.outputs[1:]):
+        case "BatchNormalization" if opset < 14 and len(node.outputs) > 1:
             return "the outputs of training mode"
         case "Resize" if attribute(node, _COORDINATES) == "tf_half_pixel_for_nn":
             rounding = attribute(node, "nearest_mode", "round_prefer_floor")
@@ -80,11 +80,6 @@ def _pads(b: Builder, node: ir.Node) -> None:
 @RESPELLINGS.on("Dropout", before=12)
 def _dropout(b: Builder, node: ir.Node) -> None:
     _put(b, node, 1, _take(node, "ratio"))
-
-
-@RESPELLINGS.on("BatchNormalization", before=14)
-def _batch_norm(b: Builder, node: ir.Node) -> None:
-    node.resize_outputs(1)
 
 
 @RESPELLINGS.on("Split", before=18)
