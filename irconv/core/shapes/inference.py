@@ -9,7 +9,17 @@ import onnx_ir as ir
 import onnx_shape_inference as library
 
 from irconv.core import operators, provenance, schemas, weights
-from irconv.core.graph import Dim, attribute, is_tensor, kind, present, subgraphs
+from irconv.core.graph import (
+    Dim,
+    attribute,
+    is_constant,
+    is_tensor,
+    kind,
+    operand,
+    present,
+    required,
+    subgraphs,
+)
 from irconv.core.shapes import elements, rules
 from irconv.core.shapes.rules import ShapeError
 from irconv.core.shapes.symbols import Symbols, is_minted, may_be_empty, to_dim
@@ -105,10 +115,23 @@ def _infer_afresh(model: ir.Model, node: ir.Node) -> None:
         _infer_loop(model, node)
     elif kind(node) == "Scan":
         _infer_scan(model, node)
+    elif kind(node) == "Split" and (parts := operand(node, 1)) and not is_constant(parts):
+        _infer_computed_split(node, Symbols.of(model))
     elif operators.plain_kind(node) in rules.RULES and not attribute(node, "training_mode"):
         _by_rule(node, Symbols.of(model))
     else:
         _by_libraries(model, node)
+
+
+def _infer_computed_split(node: ir.Node, symbols: Symbols) -> None:
+    """The library takes parts whose lengths it cannot read to be equal."""
+    x, lengths = required(node), elements.as_dims(node.inputs[1]) or [None] * len(node.outputs)
+    for value, length in zip(node.outputs, lengths, strict=False):
+        value.type = x.type
+        if x.shape is not None:
+            shape: list[Dim | None] = list(x.shape)
+            shape[attribute(node, "axis", 0)] = length
+            _set_shape(value, shape, symbols)
 
 
 def _by_rule(node: ir.Node, symbols: Symbols) -> None:
