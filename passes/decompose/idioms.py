@@ -1,0 +1,124 @@
+"""Small pieces of graph that decompositions of many families share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import axes, support, weights
+from irconv.core.builder import END, Builder, Operand
+from irconv.core.graph import dtype, is_constant, is_tensor, present, rank
+from irconv.core.support import Limit
+
+# For operators whose outputs inference may not know. Goes with `needs_ranks=False`.
+UNRANKED_INPUTS = Limit(
+    support.UNKNOWN_RANK.description, lambda node: not all(map(is_tensor, present(node)))
+)
+
+
+def sizes(b: Builder, x: ir.Value, chosen: Iterable[int]) -> ir.Value:
+    return b.vector(*(b.size(x, axis) for axis in chosen))
+
+
+def volume(b: Builder, x: ir.Value, chosen: Iterable[int]) -> ir.Value:
+    """The product of some sizes, as a vector of one element."""
+    factors = [b.size(x, axis) for axis in chosen]
+    return functools.reduce(b.Mul, factors) if factors else b.constant([1])
+
+
+def reshape(b: Builder, x: ir.Value, *parts: Operand) -> ir.Value:
+    """Reshape to the joined parts, of which any may be 0."""
+    return b.Reshape(x, b.vector(*parts), allowzero=1)
+
+
+def as_scalar(b: Builder, x: ir.Value) -> ir.Value:
+    return x if rank(x) == 0 else b.Squeeze(x, list(range(rank(x))))
+
+
+def as_size(b: Builder, x: ir.Value) -> ir.Value:
+    """A tensor of one element as an int64 vector."""
+    return b.cast(x if rank(x) == 1 else b.Reshape(x, [1]), np.int64)
+
+
+def element(b: Builder, vector: ir.Value, index: int) -> ir.Value:
+    """One element of a vector, as a vector."""
+    return b.slice(vector, 0, index, index + 1)
+
+
+def arange(b: Builder, count: ir.Value | int) -> ir.Value:
+    if isinstance(count, int):
+        return b.constant(np.arange(count, dtype=np.int64))
+    return b.Range(0, as_scalar(b, count), 1)
+
+
+def along(b: Builder, vector: ir.Value, axis: int, count: int) -> ir.Value:
+    """A vector that broadcasts along one of `count` axes."""
+    trailing = list(range(1, count - axis % count))
+    return b.Unsqueeze(vector, trailing) if trailing else vector
+
+
+def positions(b: Builder, x: ir.Value, axis: int) -> ir.Value:
+    """Each element's index on one axis, in a shape that broadcasts against `x`."""
+    return along(b, arange(b, b.size(x, axis)), axis, rank(x))
+
+
+def full(b: Builder, shape: Operand, fill: object, like: ir.Value | np.dtype | type) -> ir.Value:
+    return b.Expand(b.constant(fill, like), shape)
+
+
+def flip(b: Builder, x: ir.Value, axis: int) -> ir.Value:
+    return b.slice(x, axis, -1, -END, -1)
+
+
+def move_axis(b: Builder, x: ir.Value, source: int, destination: int) -> ir.Value:
+    return b.transpose(x, axes.moving(rank(x), source, destination))
+
+
+def stack(b: Builder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    return b.Concat(*(b.Unsqueeze(part, [axis]) for part in parts), axis=axis)
+
+
+def section(b: Builder, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
+    """A slice. That of a weight can be traced back to it."""
+    if is_constant(x):
+        return weights.take(x, axis, [(start, stop)])
+    return b.slice(x, axis, start, stop)
+
+
+def true_indices(b: Builder, mask: ir.Value) -> ir.Value:
+    return b.Squeeze(b.NonZero(mask), [0])
+
+
+def wrapped(b: Builder, index: ir.Value, size: Operand) -> ir.Value:
+    """Indices that count from the end, counted from the start."""
+    return b.Where(b.Less(index, 0), b.Add(index, size), index)
+
+
+def at_least_single(b: Builder, x: ir.Value) -> ir.Value:
+    """Half precision as float32, in which sums and squares do not overflow."""
+    return b.cast(x, np.float32) if dtype(x) == np.float16 else x
+
+
+def loop(
+    b: Builder,
+    trips: ir.Value,
+    states: Sequence[ir.Value],
+    step: Callable[..., Sequence[ir.Value]],
+) -> list[ir.Value]:
+    """Repeat `step(builder, index, *states)`, which gives the next states, then what to stack.
+
+    The states must keep their shapes.
+    """
+    counters = [
+        ir.Value(name=name, type=ir.TensorType(element), shape=ir.Shape([]))
+        for name, element in (("step", ir.DataType.INT64), ("running", ir.DataType.BOOL))
+    ]
+    carried = [ir.Value(type=state.type, shape=state.shape) for state in states]
+    body = b.subgraph(
+        [*counters, *carried],
+        lambda inner, index, running, *now: [running, *step(inner, index, *now)],
+    )
+    return b.multi("Loop", len(body.outputs) - 1, as_scalar(b, trips), None, *states, body=body)
