@@ -46,7 +46,7 @@ def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
     return f"{p[x]}[{p[indices]}.unbind(-1)]"
 
 
-@lowering("ScatterND")
+@lowering("ScatterND", unless=[limits.MEAN_REDUCTION])
 def scatter_nd(
     p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> str:

@@ -191,6 +191,7 @@ def FREE_CHANNELS(node: ir.Node) -> bool:
 
 
 COMPUTED_WEIGHTS = computed("weights", 1, 2, 3, 4)
+MEAN_REDUCTION = attribute_outside("reduction", "none", "add", "mul", "max", "min")
 TRAINING_MODE = attribute_outside("training_mode", 0)
 FEATURE_MAP_RANK = rank_outside(3, 5)
 IMAGE_RANK = rank_outside(4, 4)
