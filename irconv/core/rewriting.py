@@ -118,7 +118,7 @@ def prune(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
 
 def _keep_transposed_sources(node: ir.Node) -> None:
     """The tensor that a dropped Transpose made lives on in its input."""
-    if kind(node) == "Transpose" and required(node).shape is not None:
+    if kind(node) == "Transpose" and node.inputs and required(node).shape is not None:
         provenance.inherit(required(node), node.outputs[0], axes.inverse(transpose_perm(node)))
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dtype, is_float, kind, rank, reduced_axes, required
+from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -30,7 +31,8 @@ def gemm(
         exact = is_float(x) or factor.is_integer()
         return b.Mul(x, factor) if exact else b.cast(b.Mul(b.cast(x, np.float64), factor), x)
 
-    left, right = (b.Transpose(x) if flip else x for x, flip in ((left, transA), (right, transB)))
+    left = idioms.move_axis(b, left, -1, -2) if transA and rank(left) > 1 else left
+    right = b.Transpose(right) if transB else right
     y = scaled(b.MatMul(left, right), alpha)
     return y if offset is None or beta == 0 else b.Add(y, scaled(offset, beta))
 

@@ -16,11 +16,14 @@ def has_body(operator: str, opset: int) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand(b: Builder, node: ir.Node) -> list[ir.Value] | None:
+def expand(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
     if node.domain or not has_body(node.op_type, b.opset) or not is_ranked(node):
         return None
     if (proto := _body(node, b.opset)) is None:
         return None
+    made = {name for step in proto.node for name in step.output}
+    declared = list(proto.output)  # a body lists even the optional outputs that it leaves out
+    proto.output[:] = [name for name in declared if name in made]
     function = ir.serde.deserialize_function(proto)
     schema = schemas.schema(node.op_type, b.opset)
     assert schema is not None
@@ -28,7 +31,8 @@ def expand(b: Builder, node: ir.Node) -> list[ir.Value] | None:
     settings = {item.name: ir.serde.deserialize_attribute(item) for item in defaults if item.name}
     _bind(function.graph, settings | dict(node.attributes))
     absent = [None] * (len(function.inputs) - len(node.inputs))
-    return inline(b, function.graph, [*node.inputs, *absent][: len(function.inputs)])
+    results = iter(inline(b, function.graph, [*node.inputs, *absent][: len(function.inputs)]))
+    return [next(results) if name in made else None for name in declared]
 
 
 def _body(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
