@@ -125,7 +125,8 @@ def hard_sigmoid(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"F.hardsigmoid({p[x]})"
 
 
-@lowering("Softmax", "LogSoftmax")
+@lowering("Softmax")
+@lowering("LogSoftmax", unless=[limits.HALVES])  # it loses small values in float16
 def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
     return f"F.{'softmax' if kind(node) == 'Softmax' else 'log_softmax'}({p[x]}, dim={axis})"
 
