@@ -3,7 +3,7 @@
 The names in `__all__` are the whole public interface. Every submodule is internal.
 """
 
-from irconv.api import build, list_passes
+from irconv.api import build, list_ops, list_passes
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -23,5 +23,6 @@ __all__ = [
     "UsageError",
     "VerificationError",
     "build",
+    "list_ops",
     "list_passes",
 ]

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from irconv.options import Options
+from irconv import backends
+from irconv.options import Options, check_choice
 from irconv.report import Report
 
 if TYPE_CHECKING:
@@ -88,6 +89,18 @@ def list_passes() -> list[dict[str, Any]]:
     return [
         {"name": item.name, "summary": item.summary, "required": item.required} for item in ordered
     ]
+
+
+def list_ops(target: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
+    """By operator and then by target, a `status` and the `limits`: the forms that are refused.
+
+    The status is `"native"`, `"decomposed"` (into other operators) or `"missing"`.
+    """
+    if target is not None:
+        check_choice("--target", target, backends.NAMES)
+    from irconv import catalogue
+
+    return catalogue.operators(backends.NAMES if target is None else [target])
 
 
 def _path(path: str | Path | None) -> Path | None:

@@ -21,7 +21,7 @@ class OnnxFile(Source):
     def lower(self) -> ir.Model:
         try:
             model = _import(_parse(self._path))
-            self.files += tensors.attach_external(model, self._path.parent)
+            self.files += tensors.attach_external(model, self._path)
         except SourceError as error:
             raise SourceError(f"{self._path}: {error}") from error
         return model
@@ -59,6 +59,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 def _import(proto: onnx.ModelProto) -> ir.Model:
     validity.check_header(proto)
     structure.check(proto)
+    validity.check_text(proto)
     tensors.check_and_densify(proto)
     validity.check_nodes(proto)
     try:

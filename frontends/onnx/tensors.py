@@ -63,17 +63,17 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     return numpy_helper.from_array(dense, name)
 
 
-def attach_external(model: ir.Model, folder: Path | None) -> list[Path]:
+def attach_external(model: ir.Model, source: Path | None) -> list[Path]:
     """Point each external tensor at its file, which stays unread. Give the files."""
     files = []
     for value in (value for graph in model.graphs() for value in graph.initializers.values()):
         if isinstance(value.const_value, ir.ExternalTensor):
-            files.append(_file(value.const_value, folder))
+            files.append(_file(value.const_value, source))
             value.const_value = _bound(value.const_value, files[-1])
     for node in _nodes(model):
         for name, item in list(node.attributes.items()):
             if isinstance(item.value, ir.ExternalTensor):
-                files.append(_file(item.value, folder))
+                files.append(_file(item.value, source))
                 node.attributes[name] = ir.AttrTensor(name, _bound(item.value, files[-1]))
     return list(dict.fromkeys(files))
 
@@ -83,16 +83,19 @@ def _nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from body.all_nodes()
 
 
-def _file(tensor: ir.ExternalTensor, folder: Path | None) -> Path:
+def _file(tensor: ir.ExternalTensor, source: Path | None) -> Path:
     location = os.fspath(tensor.location)
-    if folder is None:
+    if source is None:
         raise SourceError(f"The model's weights are in {location!r}. Give the model's path.")
-    if Path(location).is_absolute() or ".." in Path(os.path.normpath(location)).parts:
+    path, homes = source.parent / location, (source.parent.resolve(), source.resolve().parent)
+    # A download cache links the model and its data alike to blobs in one other folder.
+    inside = any(path.resolve().is_relative_to(home) for home in homes)
+    if Path(location).is_absolute() or ".." in Path(location).parts or not inside:
         raise SourceError(
-            f"The weight {tensor.name!r} is in {location!r}, outside the model's folder.\n"
+            f"The weight {tensor.name!r} is in {location!r}, which is outside the model's folder.\n"
             "irconv reads external data only from that folder."
         )
-    return folder / os.path.normpath(location)
+    return path
 
 
 def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
@@ -100,6 +103,8 @@ def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
         raise SourceError(f"Its weights are in {path}, which is missing. Copy that file too.")
     if not os.access(path, os.R_OK):
         raise SourceError(f"Its weights are in {path}, which you have no permission to read.")
+    if path.stat().st_nlink > 1:
+        raise SourceError(f"{path} is a hard link, which onnx does not read. Make it a copy.")
     start, size = tensor.offset or 0, path.stat().st_size
     if start < 0 or tensor.length not in (None, tensor.nbytes):
         raise SourceError(f"The weight {tensor.name!r} is corrupt: its length belies its shape.")
@@ -108,7 +113,7 @@ def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
             f"{path} is too short: it has {size} bytes, and {tensor.name!r} ends at "
             f"{start + tensor.nbytes}.\nIt is truncated, or a Git LFS pointer. Fetch it again."
         )
-    real = path.resolve()  # a download cache links each file to a blob elsewhere
+    real = path.resolve()
     return ir.ExternalTensor(
         real.name,
         start,

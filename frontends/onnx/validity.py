@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import onnx
+from google.protobuf.message import Message
 
 from irconv.core import schemas
 from irconv.core.errors import SourceError
@@ -11,6 +12,23 @@ from irconv.frontends.onnx.structure import all_bodies, bodies, describe
 OLDEST_OPSET = 7
 # Models had these before the standard did, with the same meaning: the opset that adopted each.
 _ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+_COUNTS = ("blocksize", "group", "num_groups")
+
+
+def check_text(message: Message) -> None:
+    """protobuf hands over a name that is not UTF-8 as bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        if field.is_repeated or message.HasField(field.name):
+            held = getattr(message, field.name)
+            for item in held if field.is_repeated else [held]:
+                if isinstance(item, Message):
+                    check_text(item)
+                elif isinstance(item, bytes) and field.name == "doc_string":
+                    message.ClearField(field.name)
+                elif isinstance(item, bytes):
+                    raise SourceError(f"It is corrupt: the {field.name} {item!r} is not UTF-8.")
 
 
 def check_header(model: onnx.ModelProto) -> None:
@@ -84,7 +102,28 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
             if not name.startswith("__"):  # ONNX leaves these to tools
                 return f"at opset {opset} it has no attribute {name!r}"
             node.attribute.remove(item)
-        elif item.type != known[name].type.value:
-            return f"its attribute {name!r} must be of type {known[name].type.name}"
+        elif item.type != (wanted := int(known[name].type)):
+            return f"its attribute {name!r} must be of type {item.AttributeType.Name(wanted)}"
+        elif item.s.decode(errors="ignore").encode() != item.s and node.op_type != "Constant":
+            return f"its attribute {name!r} is not text"
     missing = [name for name, item in known.items() if item.required and name not in given]
-    return f"its attribute {missing[0]!r} is missing" if missing else None
+    return f"its attribute {missing[0]!r} is missing" if missing else _problem_of_values(given)
+
+
+def _problem_of_values(given: dict[str, onnx.AttributeProto]) -> str | None:
+    """Values that the schemas let through, but that mean nothing in any operator."""
+    settled = {name: item for name, item in given.items() if not item.ref_attr_name}
+    lists = {name: list(item.ints) for name, item in settled.items() if item.ints}
+    if sorted(perm := lists.get("perm", [])) != list(range(len(perm))):
+        return f"{perm} is not a permutation"
+    window = {
+        name: lists[name] for name in ("kernel_shape", "strides", "dilations") if name in lists
+    }
+    counts = {name: [settled[name].i] for name in _COUNTS if name in settled}
+    for name, numbers in (window | counts).items():
+        if min(numbers) < 1:
+            return f"its {name} must be positive"
+    ranks = {len(numbers) for numbers in window.values()}
+    if len(ranks | ({len(lists["pads"]) / 2} if "pads" in lists else set())) > 1:
+        return "its kernel_shape, strides, dilations and pads differ in their number of axes"
+    return None

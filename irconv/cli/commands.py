@@ -130,6 +130,23 @@ def list_passes(as_json: Json = False, debug: Debug = False) -> None:
             )
 
 
+@app.command("ops")
+def list_ops(
+    target: Annotated[
+        str | None, Option("--target", "-t", metavar="TARGET", help="Show one, with its limits.")
+    ] = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """List the operators, and how each target takes them."""
+    with terminal.failures(debug):
+        operators = api.list_ops(target)
+        if as_json:
+            print(json.dumps(operators, indent=2))
+        else:
+            display.operators(operators)
+
+
 def _split(lists: list[str]) -> list[str]:
     return [name.strip() for text in lists for name in text.split(",") if name.strip()]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from irconv.cli.terminal import printable
 from irconv.report import Report
@@ -28,6 +28,7 @@ def summary(report: Report) -> None:
     if result.status == "passed":
         measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
         rows.append(("verified", f"{measured}, on {result.provider}"))
+        rows += [("note", note) for note in result.notes]
     else:
         rows.append(("verified", "no (--no-verify)"))
     rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
@@ -42,6 +43,21 @@ def _port(port: Port) -> str:
     if port.perm:
         text += f", moved to channels {'last' if port.perm[-1] == 1 else 'first'} {port.perm}"
     return text
+
+
+def operators(support: dict[str, dict[str, dict[str, Any]]]) -> None:
+    """There is room for the limits of one target. Those of several are marked."""
+    targets = list(next(iter(support.values())))
+
+    def cell(status: str, limits: list[str]) -> str:
+        if not limits:
+            return status
+        return f"{status}*" if len(targets) > 1 else f"{status}, but not with {'; '.join(limits)}"
+
+    rows = [[name, *(cell(**item) for item in row.values())] for name, row in support.items()]
+    table([["operator", *targets], *rows])
+    if len(targets) > 1:
+        print("* with limits, which --target shows")
 
 
 def table(rows: Iterable[Sequence[str]]) -> None:

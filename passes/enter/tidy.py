@@ -88,7 +88,7 @@ def _gather_constants(model: ir.Model, names: Namespace) -> None:
     for value in main.initializers.values():
         assert value.const_value is not None
         value.type = ir.TensorType(value.const_value.dtype)
-        value.shape = ir.Shape(value.const_value.shape.dims)
+        value.shape = ir.Shape(value.const_value.shape.numpy())
 
 
 def _tensor_of(constant: ir.Node) -> ir.TensorProtocol:

@@ -64,6 +64,10 @@ BAD = {
     "does not have this operator": encoded("{ y = Mish(x) }", 13),
     "shapes do not fit.*MatMul 'y'": encoded("{ y = MatMul(x, x) }"),
     "shapes do not fit.*Add 'y'": encoded("<float[4] w> { y = Add(x, w) }"),
+    "not UTF-8": encoded("{ y = Neg(x) }").replace(b"Neg", b"N\xffg"),
+    "not a permutation": encoded("{ y = Transpose <perm = [0, 2]> (x) }"),
+    "strides must be positive": encoded("{ y = MaxPool <kernel_shape = [1], strides = [0]> (x) }"),
+    "number of axes": encoded("{ y = MaxPool <kernel_shape = [1], pads = [0]> (x) }"),
     "'w' is corrupt": with_short_weight(),
     "calls itself": with_functions("y = own.F3(x)"),
     "nodes, past the limit": with_functions("y = Neg(x)"),
@@ -113,6 +117,21 @@ def test_external_data_outside_the_folder(absolute, tmp_path):
     location = str(tmp_path / "private.bin") if absolute else "../private.bin"
     with pytest.raises(irconv.SourceError, match="outside"):
         built_model(with_external_data(tmp_path / "source", location), tmp_path)
+
+
+def test_external_data_linked_to_a_file_elsewhere(tmp_path):
+    path = with_external_data(tmp_path / "source")
+    data = path.with_name("weights.bin")
+    data.symlink_to(data.rename(tmp_path / "private.bin"))
+    with pytest.raises(irconv.SourceError, match="outside"):
+        built_model(path, tmp_path)
+
+
+def test_external_data_with_a_second_hard_link(tmp_path):
+    path = with_external_data(tmp_path / "source")
+    (tmp_path / "cached").hardlink_to(path.with_name("weights.bin"))
+    with pytest.raises(irconv.SourceError, match="hard link"):
+        built_model(path, tmp_path)
 
 
 def test_external_data_short_or_missing(tmp_path):

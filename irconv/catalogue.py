@@ -1,0 +1,72 @@
+"""How each target takes each operator, read from the tables that builds use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from irconv import backends
+from irconv.core import support
+from irconv.core.limits import DtypeLimit
+from irconv.core.operators import DOMAIN
+from irconv.core.target import Target
+from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, function_bodies
+
+# The entry passes and clean-up leave none of these.
+_ALWAYS_REWRITTEN = {"CastLike", "Constant", "Scatter", "Upsample"}
+
+# These have no rule of their own: they vanish once their readers have taken tensors out of them.
+_CONTAINERS = {"Optional", "SplitToSequence"} | {
+    f"Sequence{action}" for action in ("Construct", "Empty", "Erase", "Insert")
+}
+
+
+def operators(names: Sequence[str]) -> dict[str, dict[str, dict[str, Any]]]:
+    targets = [backends.target(name) for name in names]
+    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    others = {name for name in DECOMPOSITIONS.entries if not name.startswith(f"{DOMAIN}.")}
+    return {
+        operator: {target.name: _support(operator, target) for target in targets}
+        for operator in (*sorted(standard), *sorted(others - standard))
+    }
+
+
+def _support(operator: str, target: Target) -> dict[str, Any]:
+    table = getattr(target, "table", None)
+    if operator in _ALWAYS_REWRITTEN:
+        return {"status": "decomposed", "limits": []}
+    if table is None and onnx.defs.has(operator):  # it writes ONNX
+        return {"status": "native", "limits": []}
+    fallback = _limits_of_decomposition(operator)
+    if table is not None and operator in table.entries:
+        own = _refused(table, operator)
+        return {"status": "native", "limits": fallback if own and fallback is not None else own}
+    return {"status": "missing" if fallback is None else "decomposed", "limits": fallback or []}
+
+
+def _limits_of_decomposition(operator: str) -> list[str] | None:
+    """None where there is no decomposition."""
+    if function_bodies.has_body(operator, onnx.defs.onnx_opset_version()):
+        return []
+    if operator in _CONTAINERS:
+        return ["a result that is an output, or whose length is not known at build time"]
+    if operator in DECOMPOSITIONS.entries:
+        return [item.description for item in _limits(DECOMPOSITIONS, operator)]
+    return None
+
+
+def _refused(table: support.Table, operator: str) -> list[str]:
+    """A form that has a remedy is only rewritten."""
+    return [
+        item.description
+        for item in _limits(table, operator)
+        if item not in REMEDIES and not isinstance(item, DtypeLimit)
+    ]
+
+
+def _limits(table: support.Table, operator: str) -> list[support.Limit]:
+    """Those of the last entry, which is the most general, less the one that all operators have."""
+    limits = table.entries[operator][-1].limits
+    return [item for item in limits if item.description != support.UNKNOWN_RANK.description]
