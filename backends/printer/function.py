@@ -21,7 +21,6 @@ from irconv.core.graph import (
     dtype,
     ints,
     is_constant,
-    is_used,
     present,
     rank,
     scalar,
@@ -44,6 +43,7 @@ _RESERVED = [
     "np",
     "ops",
     "self",
+    "size",
     "torch",
     "weight",
 ]
@@ -65,6 +65,7 @@ class FunctionPrinter(abc.ABC):
         self._axes: list[tuple[ir.Value, int]] = []
         self._axis_numbers: dict[Dim, int] = {}
         self._reading: list[ir.Value] = []
+        self._nodes: dict[ir.Node, None] = {}
         wanted = [identifier(name) for name in names] or [
             "x",
             *(f"in{i}" for i in range(2, len(inputs) + 1)),
@@ -91,20 +92,22 @@ class FunctionPrinter(abc.ABC):
         """The code that makes a size of an integer tensor of rank 0."""
 
     def print_nodes(self, nodes: Iterable[ir.Node]) -> None:
-        for node in nodes:
+        self._nodes = dict.fromkeys(nodes)
+        for node in self._nodes:
             self._reading = present(node)
-            found = sizes.compute(node, self._known_elements, self.size)
-            if found is not None and all(len(str(item)) <= LONGEST_SIZE for item in found.flat):
-                self._elements[node.outputs[0]] = found
-            elif (code := self._table.call(self, node)) is not None:
-                self.bind_results(node, code)
+            self.print_node(node)
         self._reading = []
 
-    def bind_results(self, node: ir.Node, code: str) -> None:
-        used = [value for value in node.outputs if is_used(value)]
-        self.bind(
-            node.outputs if used != [node.outputs[0]] or node.op_type == "Split" else used, code
-        )
+    def prints(self, node: ir.Node) -> bool:
+        """Whether the node belongs to this function."""
+        return node in self._nodes
+
+    def print_node(self, node: ir.Node) -> None:
+        found = sizes.compute(node, self._known_elements, self.size)
+        if found is not None and all(len(str(item)) <= LONGEST_SIZE for item in found.flat):
+            self._elements[node.outputs[0]] = found
+        elif (code := self._table.call(self, node)) is not None:
+            self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
 
     def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
         """Let `code` give the value, or the tuple of the values."""

@@ -44,9 +44,7 @@ class SourceFile:
         """`imports` has, for each block of them, the statement that defines each name."""
         code = "\n\n\n".join(parts)
         used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-        blocks = (
-            "\n".join(line for name, line in block.items() if name in used) for block in imports
-        )
+        blocks = (_imports(block, used) for block in imports)
         text = "\n\n".join(filter(None, [_header(title, emitted), *blocks, code]))
         command = [find_ruff_bin(), "format", "--isolated", f"--line-length={LINE_LENGTH}", "-"]
         text = subprocess.run(
@@ -56,6 +54,14 @@ class SourceFile:
         for function in ast.walk(ast.parse(text)):
             if isinstance(function, ast.FunctionDef) and function.name in self._printed:
                 _locate(*self._printed[function.name], function, emitted)
+
+
+def _imports(block: Mapping[str, str], used: set[str]) -> str:
+    """A statement may stand for several names, with `{}` where those that are used go."""
+    names: dict[str, list[str]] = {}
+    for name in filter(used.__contains__, block):
+        names.setdefault(block[name], []).append(name)
+    return "\n".join(line.format(", ".join(listed)) for line, listed in names.items())
 
 
 def _header(title: str, emitted: Emitted) -> str:
@@ -87,12 +93,11 @@ def _locate(
 
 
 def run(
-    folder: Path, watched: Mapping[str, Place], seen: Callable[[str, Any, int | None], None]
+    folder: Path,
+    watched: Mapping[str, Place] = {},
+    seen: Callable[[str, Any], None] = lambda key, tensor: None,
 ) -> Any:
-    """Import `model.py`. Whenever it evaluates a watched expression, `seen` is called.
-
-    It gets the key, the expression's value and, if that is a tuple, the index of the tensor.
-    """
+    """Import `model.py`. Whenever it computes a watched tensor, `seen` gets its key and it."""
     path = folder / FILE
     keys: dict[tuple[int, ...], list[str]] = {}
     for key, place in watched.items():
@@ -100,7 +105,7 @@ def run(
 
     def watch(span: tuple[int, ...], result: Any) -> Any:
         for key in keys[span]:
-            seen(key, result, watched[key].get("result"))
+            seen(key, result[watched[key]["result"]] if "result" in watched[key] else result)
         return result
 
     class Instrument(ast.NodeTransformer):

@@ -12,7 +12,7 @@ from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.literals import call, tuple_of, unless
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import provenance, weights
-from irconv.core.graph import array, dtype, is_float, rank
+from irconv.core.graph import array, dtype, rank
 from irconv.core.names import Namespace, layer_name, weight_name
 from irconv.core.support import Table
 
@@ -93,8 +93,7 @@ class Printer(FunctionPrinter):
         return f"{self[self.inputs[0]]}.device" if self.inputs else None
 
     def constant(self, value: ir.Value) -> str:
-        shape, origin = weights.shape_of(value), provenance.weight_origin(value)
-        learned = is_float(value) and origin is not None and origin.is_exact and np.prod(shape) > 1
+        shape, learned = weights.shape_of(value), provenance.is_learned(value)
         state = {}
         if not learned and 0 < np.prod(shape) <= MOST_SPELLED_OUT:
             plain = dtype(value).name in ("bool", "float32", "int64")

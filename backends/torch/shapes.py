@@ -137,13 +137,13 @@ def _UNUSUAL_BORDER(node: ir.Node) -> bool:
     if attribute(node, "mode", "constant") == "constant":
         return False
     x, pairs = required(node), pad_pairs(node)
-    if pairs is None or not 3 <= rank(x) <= 5 or np.any(pairs[:2]) or np.min(pairs) < 0:
+    if pairs is None or not 3 <= rank(x) <= 5 or np.any(pairs[:2]):
         return True
     sized = zip(dims(x), pairs, strict=True)
     return not is_float(x) or any(isinstance(n, int) and max(pair) >= n for n, pair in sized)
 
 
-@lowering("Pad", unless=[limits.COMPUTED_AXES, _UNUSUAL_BORDER])
+@lowering("Pad", unless=[limits.COMPUTED_AXES, limits.NEGATIVE_PADS, _UNUSUAL_BORDER])
 def pad(
     p: Printer,
     node: ir.Node,

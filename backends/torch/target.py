@@ -73,8 +73,8 @@ class TorchTarget(Target):
 
         seen: dict[str, np.ndarray] = {}
 
-        def keep(key: str, result: Any, index: int | None) -> None:
-            seen[key] = (result if index is None else result[index]).numpy(force=True).copy()
+        def keep(key: str, tensor: Any) -> None:
+            seen[key] = tensor.numpy(force=True).copy()
 
         net = source_file.run(folder, inner, keep).load()
 

@@ -18,6 +18,7 @@ from irconv.core.graph import (
     present,
     rank,
     required,
+    scalar,
     slice_axes,
     slice_steps,
     static_shape,
@@ -71,6 +72,7 @@ INTEGERS = DtypeLimit(name for name in PRIMITIVE_DTYPES if "int" in name)
 SMALL_INTEGERS = DtypeLimit(["int8", "int16", "uint8"])
 BOOLEANS = DtypeLimit(["bool"])
 HALVES = DtypeLimit(["float16"])
+DOUBLES = DtypeLimit(["float64"])
 
 
 @limit("computed axes or steps")
@@ -111,7 +113,7 @@ def FREE_KERNEL(node: ir.Node) -> bool:
 def EXPLICIT_PADS(node: ir.Node) -> bool:
     if plain_kind(node) == "ConvTranspose":
         spread = Spread.of(node)
-        return not spread.is_same and spread.crops != ((0, 0),) * spread.rank
+        return spread.is_padded and not spread.is_same
     window = Window.of(node)
     if window.is_same:
         return window.is_padded and bool(attribute(node, "count_include_pad"))
@@ -192,7 +194,6 @@ def FREE_CHANNELS(node: ir.Node) -> bool:
 
 COMPUTED_WEIGHTS = computed("weights", 1, 2, 3, 4)
 MEAN_REDUCTION = attribute_outside("reduction", "none", "add", "mul", "max", "min")
-TRAINING_MODE = attribute_outside("training_mode", 0)
 FEATURE_MAP_RANK = rank_outside(3, 5)
 IMAGE_RANK = rank_outside(4, 4)
 
@@ -212,3 +213,46 @@ def EVEN_SIZE(node: ir.Node) -> bool:
 def BROADCAST_GAIN(node: ir.Node) -> bool:
     normalised = dims(required(node))[attribute(node, "axis", -1) :]
     return any(static_shape(value) != normalised for value in present(node)[1:])
+
+
+@limit("bounds that are computed, absent or crossed")
+def UNUSUAL_BOUNDS(node: ir.Node) -> bool:
+    low, high = scalar(operand(node, 1)), scalar(operand(node, 2))
+    return low is None or high is None or low > high
+
+
+@limit("a reflection that is computed or longer than the data")
+def LONG_REFLECTION(node: ir.Node) -> bool:
+    if attribute(node, "mode") != "reflect":
+        return False
+    if (pairs := pad_pairs(node)) is None or rank(required(node)) > 5:
+        return True
+    sized = zip(dims(required(node)), pairs, strict=True)
+    return any(isinstance(size, int) and max(pair) >= size for size, pair in sized)
+
+
+@limit("index tuples of free length")
+def FREE_DEPTH(node: ir.Node) -> bool:
+    return not isinstance(dims(required(node, 1))[-1], int)
+
+
+# What TensorFlow's kernels lack on a CPU, with or without oneDNN. Keras runs on them too.
+CHANNELS_LAST_CONV = (
+    FEATURE_MAP_RANK,
+    FREE_KERNEL,
+    HALVES,
+    GROUPS_IN_3D,
+    STRIDE_WITH_DILATION,
+    GROUPS_WITH_UNEQUAL_STRIDES,
+    EXPLICIT_PADS,
+)
+CHANNELS_LAST_CONV_TRANSPOSE = (
+    FEATURE_MAP_RANK,
+    FREE_KERNEL,
+    HALVES,
+    DILATION,
+    STRIDE_PAST_KERNEL,
+    GROUPS,
+    EXPLICIT_PADS,
+)
+CHANNELS_LAST_POOL = (FEATURE_MAP_RANK, DILATION, INTEGERS, HALVES, DOUBLES, EXPLICIT_PADS)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from irconv.core import axes
 from irconv.core.axes import Perm
-from irconv.core.graph import kind, walk
+from irconv.core.graph import is_float, kind, walk
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,17 @@ def set_node_origin(node: ir.Node, origin: NodeOrigin) -> None:
 def weight_origin(value: ir.Value) -> WeightOrigin | None:
     """None for a constant that a pass made up."""
     return value.meta.get("origin")
+
+
+def is_learned(value: ir.Value) -> bool:
+    """Whether a constant looks like something to train: the source's own floats, more than one."""
+    origin, tensor = weight_origin(value), value.const_value
+    return (
+        is_float(value)
+        and tensor is not None
+        and tensor.size > 1
+        and bool(origin and origin.is_exact)
+    )
 
 
 def set_weight_origin(value: ir.Value, origin: WeightOrigin | None) -> None:

@@ -180,6 +180,10 @@ class Spread(_Geometry):
         return tuple(pairs)
 
     @property
+    def is_padded(self) -> bool:
+        return self.crops is None or any(map(any, self.crops))
+
+    @property
     def is_same(self) -> bool:
         """Whether this is TensorFlow's "same" padding: the input's size times the stride."""
         totals = [span - stride for span, stride in zip(self.spans, self.strides, strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.core.builder import END, Builder
-from irconv.core.graph import constant, ints, pad_pairs, rank, scalar
+from irconv.core.graph import constant, dims, ints, pad_pairs, rank, scalar
 from irconv.passes.decompose.registry import decomposition
 
 
@@ -23,7 +23,7 @@ def pad(
     if axes is not None and constant(axes) is None:
         return None
     listed = [axis % rank(x) for axis in ints(axes) or range(rank(x))]
-    if mode == "constant" and (pairs := pad_pairs(node)) and min(map(min, pairs)) < 0:
+    if mode == "constant" and (pairs := pad_pairs(node)) and _crops_within(x, pairs):
         for axis, (before, after) in enumerate(pairs):
             x = b.slice(x, axis, max(-before, 0), min(after, 0) or END)
         return b.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], fill)
@@ -32,6 +32,13 @@ def pad(
         if scalar(before) != 0 or scalar(after) != 0:
             x = _along(b, x, axis, before, after, mode, fill)
     return x
+
+
+def _crops_within(x: ir.Value, pairs: list[tuple[int, int]]) -> bool:
+    """Whether there is a crop, and none reaches into the padding at the other end."""
+    crops = [max(-before, 0) + max(-after, 0) for before, after in pairs]
+    sized = zip(crops, dims(x), strict=True)
+    return any(crops) and all(not isinstance(size, int) or crop <= size for crop, size in sized)
 
 
 def _along(

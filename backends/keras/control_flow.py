@@ -1,0 +1,63 @@
+"""If and Loop as layers around nested models."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.keras import models, snippets
+from irconv.backends.keras.printer import Printer, lowering, specs
+from irconv.backends.printer.literals import call
+from irconv.core import weights
+from irconv.core.graph import captures, is_tensor, subgraphs
+from irconv.core.support import limit
+
+_FOR_EVER = 2**31 - 1  # the most that every Keras back end can count
+
+
+@limit("a subgraph with a port of unknown rank")
+def _UNRANKED_PORTS(node: ir.Node) -> bool:
+    ports = [*node.outputs, *(v for g in subgraphs(node) for v in (*g.inputs, *g.outputs))]
+    return not all(map(is_tensor, ports))
+
+
+def _model(p: Printer, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value]) -> str:
+    name = p.script.definitions.claim(wanted)
+    models.function(p.script, name, list(graph), inputs, graph.outputs)
+    return f"{name}()"
+
+
+def _bind(p: Printer, node: ir.Node, source: str, nested: Sequence[str], *arguments: str) -> None:
+    p.script.helpers |= dict.fromkeys([snippets.COMPUTED, snippets.NESTED])
+    p.script.classes[node.op_type] = source
+    layer = call(node.op_type, *specs(node.outputs), models=f"[{', '.join(nested)}]")
+    p.bind(node.outputs, call(layer, *arguments), may_inline=False)
+
+
+@lowering("If", unless=[_UNRANKED_PORTS], outputs=None)
+def branch(
+    p: Printer, node: ir.Node, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> None:
+    inputs = list(dict.fromkeys([condition, *captures(then_branch), *captures(else_branch)]))
+    nested = [_model(p, "if_true", then_branch, inputs), _model(p, "if_false", else_branch, inputs)]
+    _bind(p, node, snippets.IF, nested, *[p[value] for value in inputs])
+
+
+@lowering("Loop", unless=[_UNRANKED_PORTS], outputs=None)
+def loop(
+    p: Printer,
+    node: ir.Node,
+    trips: ir.Value | None,
+    condition: ir.Value | None = None,
+    *initial: ir.Value,
+    body: ir.Graph,
+) -> None:
+    p.script.is_eager = True
+    fixed = captures(body)
+    step = _model(p, "step", body, [*body.inputs, *fixed])
+    trips = trips or weights.from_array(np.array(_FOR_EVER))
+    condition = condition or weights.from_array(np.array(True))
+    lists = (f"[{', '.join([p[value] for value in values])}]" for values in (initial, fixed))
+    _bind(p, node, snippets.LOOP, [step], p[trips], p[condition], *lists)

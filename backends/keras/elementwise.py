@@ -1,0 +1,152 @@
+"""Arithmetic, logic and activations."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.keras.printer import Printer, dtype_name, lowering
+from irconv.backends.printer.literals import call, number, tuple_of, unless
+from irconv.core import limits
+from irconv.core.graph import is_constant, is_float, kind, rank, scalar
+from irconv.core.operators import SILU
+
+_SAME_NAME = """
+    Abs Ceil Cos Cosh Erf Exp Floor IsInf IsNaN Log Reciprocal Round Sign Sin Sinh Sqrt Tan
+"""
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()}
+_FUNCTIONS |= {f"A{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")}
+_FUNCTIONS |= {"BitwiseNot": "bitwise_not", "Neg": "negative", "Not": "logical_not"}
+ACTIVATIONS = {
+    name: name.lower() for name in ("Mish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
+}
+ACTIVATIONS |= {"HardSwish": "hard_swish", SILU: "silu"}
+_BINARY = {
+    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "Pow": "power"},
+    **{"Equal": "equal", "Greater": "greater", "GreaterOrEqual": "greater_equal"},
+    **{"Less": "less", "LessOrEqual": "less_equal", "Max": "maximum", "Min": "minimum"},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
+}
+_OPERATORS = {
+    "Add": "+",
+    "Sub": "-",
+    "Mul": "*",
+    "Div": "/",
+    "Pow": "**",
+    "Greater": ">",
+    "Less": "<",
+}
+
+
+@lowering(*_FUNCTIONS, unless=[limits.SMALL_INTEGERS])
+def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"ops.{_FUNCTIONS[kind(node)]}({p[x]})"
+
+
+@lowering("Identity")
+def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return p[x]
+
+
+@lowering(*ACTIVATIONS)
+def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    if not is_float(x):
+        return f"ops.maximum({p[x]}, 0)"
+    if kind(node) == "Relu":
+        return p.layer(x, "ReLU")
+    return p.layer(x, "Activation", repr(ACTIVATIONS[kind(node)]))
+
+
+@lowering(*_BINARY, unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS])
+def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
+    left, right = p.operands(*inputs)
+    if kind(node) == "Div" and not is_float(inputs[0]):  # ONNX truncates
+        return f"ops.floor_divide(ops.subtract({left}, ops.fmod({left}, {right})), {right})"
+    if kind(node) in _OPERATORS and not left.startswith("np."):
+        return f"{left} {_OPERATORS[kind(node)]} {right}"
+    return f"ops.{_BINARY[kind(node)]}({left}, {right})"
+
+
+@lowering("Mod", unless=[limits.SMALL_INTEGERS, limits.HALVES])
+def modulo(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) -> str:
+    return call("ops.fmod" if fmod else "ops.mod", *p.operands(a, b))
+
+
+@lowering("BitShift")
+def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str) -> str:
+    return call("ops.left_shift" if direction == "LEFT" else "ops.right_shift", p[a], p[b])
+
+
+@lowering("Where")
+def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Value) -> str:
+    codes = p.operands(condition, a, b)
+    if is_constant(condition):
+        codes[0] = p[condition]
+    if all(code.startswith("(") for code in codes[1:]) and dtype_name(a) == "'int64'":
+        return f"ops.cast({call('ops.where', *codes)}, 'int64')"
+    return call("ops.where", *codes)
+
+
+@lowering("Clip", unless=[limits.UNUSUAL_BOUNDS, limits.INTEGERS])
+def clip(p: Printer, node: ir.Node, x: ir.Value, low: ir.Value, high: ir.Value) -> str:
+    if scalar(low) == 0 and 0 < scalar(high) < float("inf"):
+        return p.layer(x, "ReLU", p.number(high))
+    return call("ops.clip", p[x], p.number(low), p.number(high))
+
+
+@lowering("Cast", reads=["to", "saturate", "round_mode"])
+def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"ops.cast({p[x]}, {dtype_name(node.outputs[0])})"
+
+
+@lowering("LeakyRelu")
+def leaky_relu(p: Printer, node: ir.Node, x: ir.Value, *, alpha: float) -> str:
+    if 0 <= alpha <= 1:
+        return p.layer(x, "LeakyReLU", number(alpha))
+    return f"ops.where({p[x]} < 0, {p[x]} * {number(alpha)}, {p[x]})"
+
+
+@lowering("Elu")
+def elu(p: Printer, node: ir.Node, x: ir.Value, *, alpha: float) -> str:
+    return p.layer(x, "ELU", unless(number(alpha), 1.0))
+
+
+@lowering("Selu")
+def selu(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return p.layer(x, "Activation", "'selu'")
+
+
+@lowering("Gelu")
+def gelu(p: Printer, node: ir.Node, x: ir.Value, *, approximate: str) -> str:
+    if approximate == "tanh":
+        return f"ops.gelu({p[x]}, approximate=True)"
+    return p.layer(x, "Activation", "'gelu'")
+
+
+@lowering("HardSigmoid", unless=[limits.UNUSUAL_SLOPE], reads=["alpha", "beta"])
+def hard_sigmoid(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return p.layer(x, "Activation", "'hard_sigmoid'")
+
+
+@lowering("Softmax", "LogSoftmax", unless=[limits.HALVES])
+def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
+    name = "ops.softmax" if kind(node) == "Softmax" else "ops.log_softmax"
+    return call(name, p[x], axis=None if axis % rank(x) == rank(x) - 1 else axis)
+
+
+def _random(p: Printer, node: ir.Node, x: ir.Value, name: str, *parameters: float) -> None:
+    shape = tuple_of(p.size(x, axis) for axis in range(rank(x)))
+    drawn = call(
+        f"keras.random.{name}", shape, *map(number, parameters), dtype=dtype_name(node.outputs[0])
+    )
+    p.compute(node.outputs, drawn)
+
+
+@lowering("RandomUniformLike", reads=["dtype", "seed"])
+def uniform(p: Printer, node: ir.Node, x: ir.Value, *, low: float, high: float) -> None:
+    _random(p, node, x, "uniform", low, high)
+
+
+@lowering("RandomNormalLike", reads=["dtype", "seed"])
+def normal(p: Printer, node: ir.Node, x: ir.Value, *, mean: float, scale: float) -> None:
+    _random(p, node, x, "normal", mean, scale)

@@ -1,0 +1,85 @@
+"""Slices, gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from irconv.backends.keras.printer import Printer, lowering
+from irconv.backends.printer.indexing import slice_parts, subscript
+from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
+from irconv.core import limits
+from irconv.core.graph import dims, is_embedding, is_used, rank
+
+
+@lowering("Slice", unless=[limits.COMPUTED_AXES])
+def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
+    flipped, brackets = slice_parts(p, node)
+    return (call("ops.flip", p[x], one_or_all(flipped)) if flipped else p[x]) + brackets
+
+
+@lowering("Gather")
+def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
+    if is_embedding(node):
+        layer = p.stock(x, "Embedding", *dims(x), name=p.holding(node, "embedding", x))
+        return f"{layer}({p[indices]})"
+    if rank(indices) == 0 and p.is_sizes(indices):
+        return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
+    return call("ops.take", p[x], p.operand(indices), axis=axis)
+
+
+@lowering("GatherElements")
+def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
+    """Keras broadcasts the other axes, where ONNX takes as much of them as the indices have."""
+    others = (i for i in range(rank(x)) if i != axis % rank(x) and dims(x)[i] != dims(indices)[i])
+    cut = subscript(rank(x), {i: f":{p.size(indices, i)}" for i in others})
+    return call("ops.take_along_axis", p[x] + cut, p[indices], axis=axis)
+
+
+def _flat_places(p: Printer, x: ir.Value, indices: ir.Value) -> tuple[str, str, list[object]]:
+    """`x` with its indexed axes merged into one, the indices into that, and the other sizes."""
+    depth = dims(indices)[-1]
+    assert isinstance(depth, int)
+    sizes, places = [p.size(x, axis) for axis in range(rank(x))], ""
+    for axis in range(depth):
+        own = f"ops.mod({p[indices]}[..., {axis}], {sizes[axis]})"
+        places = f"ops.add(ops.multiply({places}, {sizes[axis]}), {own})" if places else own
+    merged = tuple_of([math.prod(sizes[:depth]), *sizes[depth:]])  # type: ignore[arg-type]
+    return f"ops.reshape({p[x]}, {merged})", places, list(sizes[depth:])
+
+
+@lowering("GatherND", unless=[limits.FREE_DEPTH])
+def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
+    merged, places, _ = _flat_places(p, x, indices)
+    return call("ops.take", merged, places, axis=0)
+
+
+@lowering("ScatterND", unless=[limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS])
+def scatter_nd(
+    p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
+) -> str:
+    merged, places, rest = _flat_places(p, x, indices)
+    rows = f"ops.reshape({p[updates]}, {tuple_of([-1, *rest])})"
+    how = unless(repr(reduction), "'none'")
+    scattered = call(
+        "ops.scatter_update", merged, f"ops.reshape({places}, (-1, 1))", rows, reduction=how
+    )
+    return f"ops.reshape({scattered}, {tuple_of(p.size(x, axis) for axis in range(rank(x)))})"
+
+
+@lowering("NonZero", unless=[limits.SCALAR])
+def nonzero(p: Printer, node: ir.Node, x: ir.Value) -> None:
+    p.compute(node.outputs, f"ops.cast(ops.stack(ops.nonzero({p[x]})), 'int64')")
+
+
+@lowering("TopK", unless=[limits.SMALL_INTEGERS], reads=["sorted"], outputs=2)
+def top_k(p: Printer, node: ir.Node, x: ir.Value, k: ir.Value, *, axis: int, largest: int) -> None:
+    def swapped(code: str) -> str:
+        return code if axis % rank(x) == rank(x) - 1 else f"ops.swapaxes({code}, {axis}, -1)"
+
+    values, indices = node.outputs
+    keys = swapped(p[x] if largest else f"-{p[x]}")
+    p.bind([indices], f"ops.cast({swapped(f'ops.top_k({keys}, {p.sizes(k)[0]})[1]')}, 'int64')")
+    if is_used(values):
+        p.bind([values], call("ops.take_along_axis", p[x], p[indices], axis=axis))

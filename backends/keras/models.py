@@ -1,0 +1,97 @@
+"""Prints a graph, or a stretch of one, as a function that builds a `keras.Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from irconv.backends.keras.printer import Printer, Script, dtype_name, shape_of
+from irconv.backends.printer.literals import call, unless
+from irconv.core import families
+from irconv.core.graph import captures, is_constant, present, subgraphs
+from irconv.core.operators import LINEAR, plain_kind
+
+# Keras walks a model recursively, and fails near a depth of 1,000 operations.
+DEEPEST = 600
+_ONE_OPERATION = families.SPATIAL | families.UNARY | {LINEAR, "Add", "Clip", "Concat", "Mul"}
+
+
+def function(
+    script: Script,
+    name: str,
+    nodes: Sequence[ir.Node],
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    *,
+    ports: tuple[Sequence[str], Sequence[str]] = ((), ()),
+    locate: bool = False,
+) -> None:
+    """`ports` has the layer names of the inputs and the outputs, for the outermost model."""
+    p = Printer(script, inputs, ports[0])
+    labels = [repr(label) for label in ports[0]] or [None] * len(inputs)
+    for value, label in zip(inputs, labels, strict=True):
+        element = unless(dtype_name(value), "'float32'")
+        code = call("keras.Input", batch_shape=shape_of(value), dtype=element, name=label)
+        p.body.add(f"{p[value]} = {code}")
+    if len(stretches := _stretches(nodes)) == 1:
+        p.print_nodes(nodes)
+    else:
+        for stretch in stretches:
+            _print_nested(p, stretch, locate)
+    results = [p[value] for value in outputs]
+    for index, label in enumerate(ports[1]):
+        results[index] = p.let(
+            p.layer(outputs[index], "Identity", name=repr(label)), may_inline=False
+        )
+    model = call(
+        "keras.Model",
+        one_or_list([p[value] for value in inputs]),
+        one_or_list(results),
+        name=None if ports[0] else repr(script.name(name)),
+    )
+    if ports[0] and script.is_eager:
+        model = p.let(model, may_inline=False)
+        p.body.add(f"{model}.compile('sgd', run_eagerly=True, jit_compile=False)")
+    p.body.add(f"return {model}")
+    script.functions.append(script.file.function(f"def {name}() -> keras.Model:", p, locate))
+
+
+def one_or_list(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    return [*present(node), *(value for body in subgraphs(node) for value in captures(body))]
+
+
+def _stretches(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:
+    """Cut the nodes into runs that are each shallow enough."""
+    stretches: list[list[ir.Node]] = [[]]
+    depths: dict[ir.Value, int] = {}
+    for node in nodes:
+        own = 1 if plain_kind(node) in _ONE_OPERATION else 2
+        depth = own + max((depths.get(value, 0) for value in _reads(node)), default=0)
+        if depth > DEEPEST:
+            stretches.append([])
+            depths, depth = {}, own
+        stretches[-1].append(node)
+        depths |= dict.fromkeys(node.outputs, depth)
+    return stretches
+
+
+def _print_nested(p: Printer, nodes: list[ir.Node], locate: bool) -> None:
+    inside = {inner for node in nodes for body in subgraphs(node) for inner in body.all_nodes()}
+    inside.update(nodes)
+    read = (
+        v
+        for node in nodes
+        for v in _reads(node)
+        if v.producer() not in inside and not is_constant(v)
+    )
+    inputs = list(dict.fromkeys(read)) or p.inputs[:1]
+    made = (value for node in nodes for value in node.outputs)
+    outputs = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
+    name = p.script.definitions.claim("part")
+    function(p.script, name, nodes, inputs, outputs, locate=locate)
+    p.bind(outputs, f"{name}()({one_or_list([p[value] for value in inputs])})", may_inline=False)

@@ -1,0 +1,173 @@
+"""Operators that make, reshape, join and pad tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.keras.printer import Printer, dtype_name, lowering
+from irconv.backends.printer import arguments
+from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.sizes import Size
+from irconv.core import limits
+from irconv.core.graph import (
+    attribute,
+    dims,
+    dtype,
+    is_constant,
+    is_float,
+    rank,
+    scalar,
+    transpose_perm,
+    unit_axes,
+)
+
+
+@lowering("Shape", reads=["start", "end"])
+def shape(p: Printer, node: ir.Node, x: ir.Value) -> None:
+    start, end = attribute(node, "start", ""), attribute(node, "end", "")
+    p.compute(node.outputs, f"ops.convert_to_tensor(ops.shape({p[x]})[{start}:{end}], 'int64')")
+
+
+def _stock_reshape(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
+    """Keras knows no free size before it runs, but it can infer one and keep the batch."""
+    target = [size if isinstance(size, int) else -1 for size in dims(y)]
+    if 0 in target and -1 in target:
+        return None
+    if rank(x) and target[1:] and dims(x)[0] == dims(y)[0] and target[1:].count(-1) <= 1:
+        return (
+            p.layer(x, "Flatten")
+            if rank(y) == 2 < rank(x)
+            else p.layer(x, "Reshape", tuple_of(target[1:]))
+        )
+    return f"ops.reshape({p[x]}, {tuple_of(target)})" if target.count(-1) <= 1 else None
+
+
+@lowering("Reshape")
+def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowzero: int) -> str:
+    if code := _stock_reshape(p, x, node.outputs[0]):
+        return code
+    sizes = arguments.reshape_target(p, node)
+    for axis, size in enumerate(sizes):
+        if isinstance(size, Size) and not (allowzero or size.is_nonnegative) and axis < rank(x):
+            sizes[axis] = Size(f"ops.where(ops.equal({size}, 0), {p.size(x, axis)}, {size})")
+    return f"ops.reshape({p[x]}, {tuple_of(sizes)})"
+
+
+@lowering("Flatten")
+def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
+    sizes = [p.size(x, index) for index in range(rank(x))]
+    target = tuple_of(math.prod(part) for part in (sizes[:axis], sizes[axis:]))  # type: ignore[arg-type]
+    return _stock_reshape(p, x, node.outputs[0]) or f"ops.reshape({p[x]}, {target})"
+
+
+@lowering("Squeeze", "Unsqueeze", unless=[limits.COMPUTED_AXES])
+def unit(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> str:
+    if not (found := unit_axes(node)):
+        return p[x]
+    return call(
+        "ops.squeeze" if node.op_type == "Squeeze" else "ops.expand_dims", p[x], one_or_all(found)
+    )
+
+
+@lowering("Transpose", reads=["perm"])
+def transpose(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"ops.transpose({p[x]}, {transpose_perm(node)})"
+
+
+@lowering("Concat")
+def concat(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
+    symbolic = not all(map(is_constant, parts))
+    listed = ", ".join([p.operand(part) if symbolic else p[part] for part in parts])
+    return call("ops.concatenate", f"[{listed}]", axis=-1 if axis == rank(parts[0]) - 1 else axis)
+
+
+@lowering("Split", unless=[limits.COMPUTED_PARTS], reads=["num_outputs"], outputs=None)
+def split(
+    p: Printer, node: ir.Node, x: ir.Value, parts: ir.Value | None = None, *, axis: int
+) -> str:
+    sizes = [dims(part)[axis] for part in node.outputs]
+    if len(sizes) == 1:
+        return p[x]
+    where = len(sizes) if len(set(sizes)) == 1 else list(itertools.accumulate(sizes[:-1]))
+    return call("ops.split", p[x], where, axis=axis)
+
+
+@lowering("Expand")
+def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
+    sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
+    if sizes is not None and not any(isinstance(size, Size) for size in sizes):
+        return f"ops.tile({p[x]}, {[1 if size is None else size for size in sizes]})"
+    own = [*[1] * (count - rank(x)), *(p.size(x, axis) for axis in range(rank(x)))]
+    if sizes is None:
+        wanted = [*[1] * count, *p.sizes(target)][-count:]
+        pairs = zip(wanted, own, strict=True)
+        full = [f"ops.where(ops.equal({size}, 1), {has}, {size})" for size, has in pairs]
+    else:
+        full = [str(has if size is None else size) for size, has in zip(sizes, own, strict=True)]
+    return f"ops.broadcast_to({p[x]}, {tuple_of(full)})"
+
+
+@lowering("Tile")
+def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
+    return f"ops.tile({p[x]}, [{', '.join(map(str, p.sizes(repeats)))}])"
+
+
+@lowering("ConstantOfShape")
+def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> None:
+    y = node.outputs[0]
+    fill = number(0 if value is None else value.item(), dtype(y))
+    p.compute([y], call("ops.full", tuple_of(p.sizes(target)), fill, dtype_name(y)))
+
+
+@lowering("Range", unless=[limits.SMALL_INTEGERS, limits.HALVES], reads=["stash_type"])
+def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.Value) -> None:
+    first, last, stride = (
+        p.sizes(value)[0] if p.is_sizes(value) and not is_float(value) else p.number(value)
+        for value in (start, stop, step)
+    )
+    if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
+        code = f"ops.cast(ops.arange({last}), {dtype_name(start)})"
+    else:
+        span = f"ops.cast(ops.subtract({last}, {first}), 'float64')"
+        count = f"ops.cast(ops.maximum(ops.ceil(ops.divide({span}, {stride})), 0), 'int32')"
+        counted = f"ops.cast(ops.arange({count}), {dtype_name(start)})"
+        code = f"ops.add(ops.multiply({counted}, {stride}), {first})"
+    p.compute(node.outputs, code)
+
+
+@lowering(
+    "Pad",
+    unless=[
+        limits.COMPUTED_AXES,
+        limits.COMPUTED_PADS,
+        limits.NEGATIVE_PADS,
+        limits.computed("fill", 2),
+        limits.attribute_outside("mode", "constant", "reflect"),
+        limits.LONG_REFLECTION,
+    ],
+)
+def pad(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    pads: ir.Value,
+    fill: ir.Value | None = None,
+    axes: ir.Value | None = None,
+    *,
+    mode: str,
+) -> str:
+    pairs, value = arguments.pad_pairs(p, node), scalar(fill) or 0
+    if mode == "constant" and not value and 3 <= rank(x) <= 5 and pairs[0] == pairs[-1] == (0, 0):
+        amounts = {amount for pair in pairs[1:-1] for amount in pair}
+        padding = (
+            amounts.pop() if len(amounts) == 1 else pairs[1] if rank(x) == 3 else tuple(pairs[1:-1])
+        )
+        return p.layer(x, f"ZeroPadding{rank(x) - 2}D", padding)
+    filling = number(value, dtype(x)) if mode == "constant" and value else None
+    return call(
+        "ops.pad", p[x], pairs, mode=unless(repr(mode), "'constant'"), constant_values=filling
+    )

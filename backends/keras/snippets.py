@@ -1,0 +1,96 @@
+"""Definitions that `model.py` gets if it uses them."""
+
+REGISTER = "@keras.saving.register_keras_serializable(PACKAGE)"
+
+WEIGHT = '''
+def weight(anchor, name, shape, dtype="float32", trainable=True):
+    """A stored tensor. A one-row Embedding holds it, which loads without a custom layer."""
+    stored = dtype if "float" in dtype else "float32"
+    table = layers.Embedding(1, int(np.prod(shape)), name=name, dtype=stored, trainable=trainable)
+    values = ops.reshape(table(ops.zeros_like(ops.any(anchor), "int32")), shape)
+    return values if stored == dtype else ops.cast(values, dtype)
+'''
+
+SIZE = '''
+def size(number):
+    """An integer tensor as a size or a position."""
+    return ops.cast(ops.clip(ops.cast(number, "int64"), -(2**30), 2**30), "int32")
+'''
+
+COMPUTED = '''
+class Computed(keras.Layer):
+    """A step that needs sizes which are known only when the model runs."""
+
+    def __init__(self, *results, **kwargs):
+        """Each of `results` is a shape and a dtype."""
+        super().__init__(autocast=False, **kwargs)
+        self.results = results
+        self.built = True
+
+    def compute_output_spec(self, *inputs):
+        results = [keras.KerasTensor(shape, dtype) for shape, dtype in self.results]
+        return results[0] if len(results) == 1 else results
+
+    def get_config(self):
+        return {"name": self.name, "results": self.results}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(*config.pop("results"), **config)
+'''
+
+NESTED = '''
+class Nested(Computed):
+    """Control flow around other models."""
+
+    def __init__(self, *results, models, **kwargs):
+        super().__init__(*results, **kwargs)
+        self.models = models
+
+    def run(self, index, inputs):
+        results = self.models[index](inputs[0] if len(inputs) == 1 else list(inputs))
+        return keras.tree.flatten(results)
+
+    def get_config(self):
+        models = [keras.saving.serialize_keras_object(model) for model in self.models]
+        return super().get_config() | {"models": models}
+
+    @classmethod
+    def from_config(cls, config):
+        models = [keras.saving.deserialize_keras_object(model) for model in config["models"]]
+        return super().from_config(config | {"models": models})
+'''
+
+IF = f'''
+{REGISTER}
+class If(Nested):
+    """Runs the first model if the first input is true, else the second."""
+
+    def call(self, *inputs):
+        condition = ops.reshape(inputs[0], ())
+        results = ops.cond(condition, lambda: self.run(0, inputs), lambda: self.run(1, inputs))
+        return results[0] if len(results) == 1 else results
+'''
+
+LOOP = f'''
+{REGISTER}
+class Loop(Nested):
+    """Repeats a model from (count, going, *state, *fixed) to (going, *state, *items).
+
+    The results are the last state and the stacked items. It runs eagerly only.
+    """
+
+    def call(self, trips, going, state, fixed):
+        carried, steps = len(state), []
+        trips = int(ops.convert_to_numpy(trips).item())
+        while len(steps) < trips and ops.convert_to_numpy(going).item():
+            count = ops.convert_to_tensor(len(steps), "int64")
+            going, *results = self.run(0, [count, going, *state, *fixed])
+            state = results[:carried]
+            steps.append(results[carried:])
+        stacks = [ops.stack(items) for items in zip(*steps, strict=True)] or [
+            ops.zeros([n or 0 for n in shape], dtype) for shape, dtype in self.results[carried:]
+        ]
+        results = [*state, *stacks]
+        return results[0] if len(results) == 1 else results
+'''

@@ -1,0 +1,103 @@
+"""Convolutions, pools and resizing, all channels last."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from irconv.backends.keras.layers import with_activation
+from irconv.backends.keras.printer import Printer, lowering
+from irconv.backends.printer import arguments
+from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
+from irconv.core import limits, resizing, weights, windows
+from irconv.core.graph import is_constant, rank
+from irconv.core.operators import plain_kind
+from irconv.core.resizing import Resizing
+from irconv.core.support import limit
+from irconv.core.windows import Spread, Window
+
+
+@lowering("Conv", unless=limits.CHANNELS_LAST_CONV, reads=windows.ATTRIBUTES)
+@lowering(
+    "ConvTranspose", unless=limits.CHANNELS_LAST_CONV_TRANSPOSE, reads=windows.SPREAD_ATTRIBUTES
+)
+def convolution(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    kernel: ir.Value,
+    bias: ir.Value | None = None,
+    *,
+    group: int,
+) -> str | None:
+    transposed = plain_kind(node) == "ConvTranspose"
+    geometry = Spread.of(node) if transposed else Window.of(node)
+    settings = {
+        "strides": unless(one_or_all(geometry.strides), 1),
+        "padding": "'same'" if geometry.is_padded else None,
+        "dilation_rate": unless(one_or_all(geometry.dilations), 1),
+    }
+    order = (*range(2, rank(kernel)), 1, 0)
+    if not all(is_constant(value) for value in (kernel, bias) if value):
+        name = "ops.conv_transpose" if transposed else "ops.conv"
+        code = call(name, p[x], f"ops.transpose({p[kernel]}, {order})", **settings)
+        return f"{code} + {p[bias]}" if bias else code
+
+    outer, inner, *_ = weights.shape_of(kernel)
+    kernel, size = weights.transpose(kernel, order), one_or_all(geometry.kernel)
+    name, given = (
+        f"Conv{geometry.rank}D{'Transpose' * transposed}",
+        [inner if transposed else outer, size],
+    )
+    if group > 1 and inner == 1:
+        kernel = weights.reshape(kernel, [*geometry.kernel, group, -1])
+        name, given = f"Depthwise{name}", [size]
+        settings["depth_multiplier"] = unless(outer // group, 1)
+    else:
+        settings["groups"] = unless(group, 1)
+    settings |= {"use_bias": None if bias else False, "name": p.holding(node, "conv", kernel, bias)}
+    with_activation(p, node, name, *given, **settings)
+    return None
+
+
+@lowering("MaxPool", unless=limits.CHANNELS_LAST_POOL, reads=[*windows.ATTRIBUTES, "storage_order"])
+@lowering(
+    "AveragePool",
+    unless=limits.CHANNELS_LAST_POOL,
+    reads=[*windows.ATTRIBUTES, "count_include_pad"],
+)
+def pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    window = Window.of(node)
+    size = one_or_all(window.kernel)
+    strides = unless(one_or_all(window.strides), size)
+    padding = "'same'" if window.is_padded or any(window.overhang) else None
+    return p.layer(
+        x, f"{plain_kind(node)}ing{window.rank}D", size, strides=strides, padding=padding
+    )
+
+
+@limit("sampling that Keras does not have")
+def _UNUSUAL_SAMPLING(node: ir.Node) -> bool:
+    plan = Resizing.of(node)
+    if plan is None or plan.mode == "nearest":
+        return plan is None or plan.repeats is None or len(plan.before) > 3
+    bilinear = plan.mode == "linear" and len(plan.before) == 2 and plan.coordinates == "half_pixel"
+    return not (bilinear and plan.follows_sizes)
+
+
+@lowering(
+    "Resize",
+    unless=[_UNUSUAL_SAMPLING, limits.INTEGERS, limits.HALVES, limits.DOUBLES],
+    reads=resizing.ATTRIBUTES,
+)
+def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str:
+    plan = Resizing.of(node)
+    assert plan is not None
+    if plan.factors:
+        smooth = None if plan.mode == "nearest" else "'bilinear'"
+        return p.layer(
+            x, f"UpSampling{rank(x) - 2}D", one_or_all(plan.factors), interpolation=smooth
+        )
+    size = arguments.resize_target(p, node)
+    if all(isinstance(side, int) for side in size):
+        return p.layer(x, "Resizing", *size)
+    return call("ops.image.resize", p[x], tuple_of(size))

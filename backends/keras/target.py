@@ -1,0 +1,168 @@
+"""Writes and loads the files of the `keras` target. `model.keras` is made by running `model.py`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.keras import models
+from irconv.backends.keras.printer import TABLE, Script
+from irconv.backends.printer import source_file
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import array
+from irconv.core.names import identifier
+from irconv.core.ports import Port, ports
+from irconv.core.target import Emitted, Place, Runner, Target
+
+MODEL = "model.keras"
+_IMPORTS = (
+    {"Path": "from pathlib import Path"},
+    {"keras": "import keras", "np": "import numpy as np"}
+    | dict.fromkeys(["layers", "ops"], "from keras import {}"),
+)
+_LOAD = f'''
+def load() -> keras.Model:
+    """The model with its weights."""
+    model = build()
+    model.load_weights(Path(__file__).with_name("{MODEL}"))
+    return model
+'''
+# These always get a name from irconv, so Keras never makes one up for them.
+_ALWAYS_NAMED = r"(depthwise)?conv\w*|dense|\w*normalization|embedding|prelu|lstm|gru|bidirectional"
+
+
+class KerasTarget(Target):
+    name = "keras"
+    layout = "last"
+    table = TABLE
+    extra = "tensorflow"
+    build_modules = run_modules = ("keras",)
+
+    def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
+        graph, script = model.graph, Script(_automatic_names())
+        if not graph.inputs:
+            raise UnsupportedError("A Keras model needs an input, and this one has none.")
+
+        def named(side: list[Port], usual: str) -> list[Port]:
+            return [
+                dataclasses.replace(p, name=script.name(identifier(p.name, usual))) for p in side
+            ]
+
+        inputs, outputs = ports(model)
+        emitted = Emitted(named(inputs, "input"), named(outputs, "output"))
+        names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
+        models.function(
+            script, "build", list(graph), graph.inputs, graph.outputs, ports=names, locate=True
+        )
+        emitted.custom_layers = list(script.classes)
+        parts = [*script.helpers, *script.classes.values(), *script.functions, _LOAD]
+        if script.classes:  # two models' classes of one name must not replace each other
+            digest = hashlib.sha256("".join(script.classes.values()).encode()).hexdigest()
+            parts.insert(0, f"PACKAGE = 'model_{digest[:8]}'")
+        script.file.write(folder, title, _IMPORTS, parts, emitted)
+
+        with _default_settings():
+            net = source_file.run(folder).build()
+            for layer in _operations(net):
+                if held := script.weights.get(layer.name):
+                    for variable, weight in zip(layer.weights, held, strict=True):
+                        variable.assign(np.asarray(array(weight), variable.dtype))
+                        emitted.store(f"{layer.name}/{variable.name}", weight)
+            net.save(folder / MODEL)
+        return emitted
+
+    def load(
+        self,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        import keras
+
+        symbolic: dict[str, Any] = {}
+        seen: dict[str, np.ndarray] = {}
+        module = source_file.run(folder, inner, symbolic.__setitem__)
+        net = keras.saving.load_model(folder / MODEL)
+        if inner:  # the saved model has the operations that the source builds, in the same order
+            with _default_settings():
+                saved = dict(zip(_operations(module.build()), _operations(net), strict=True))
+            for key, tensor in symbolic.items():
+                operation, _, index = tensor._keras_history
+                if operation in saved:
+                    _watch(saved[operation], index, key, seen)
+
+        def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+            seen.clear()
+            tensors = [keras.ops.convert_to_tensor(x, x.dtype.name) for x in arrays]
+            results = keras.tree.flatten(net(tensors[0] if len(tensors) == 1 else tensors))
+            return [np.asarray(keras.ops.convert_to_numpy(y)) for y in results], dict(seen)
+
+        return run
+
+    def usage(self, folder: Path, emitted: Emitted) -> str:
+        line = f"net = keras.saving.load_model({str(folder / MODEL)!r})"
+        first = f"import model  # from {str(folder)!r}: it registers the custom layers\n"
+        return first + line if emitted.custom_layers else line
+
+
+def _watch(operation: Any, index: int, key: str, seen: dict[str, np.ndarray]) -> None:
+    import keras
+
+    original = operation.call
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        results = original(*arguments, **keywords)
+        seen[key] = np.asarray(keras.ops.convert_to_numpy(keras.tree.flatten(results)[index]))
+        return results
+
+    operation.call = call
+
+
+def _operations(net: Any) -> Iterator[Any]:
+    """Those of nested models too."""
+    for operation in net.operations:
+        yield operation
+        for inner in (
+            [operation] if hasattr(operation, "operations") else getattr(operation, "models", ())
+        ):
+            yield from _operations(inner)
+
+
+def _automatic_names() -> Callable[[str], bool]:
+    """Keras names an operation after its class, and refuses a model with one name twice."""
+    import keras
+
+    def family(kind: type) -> Iterator[str]:
+        yield kind.__name__.lower()
+        for child in kind.__subclasses__():
+            yield from family(child)
+
+    taken = {name for name in family(keras.Operation) if not re.fullmatch(_ALWAYS_NAMED, name)}
+    return lambda name: re.sub(r"_\d+$", "", name).replace("_", "") in taken
+
+
+@contextlib.contextmanager
+def _default_settings() -> Iterator[None]:
+    """The source leaves Keras's defaults unsaid, and the caller may have changed them."""
+    from keras import config
+
+    before = config.image_data_format(), config.floatx(), config.dtype_policy()
+    setters = config.set_image_data_format, config.set_floatx, config.set_dtype_policy
+    for setter, value in zip(setters, ("channels_last", "float32", "float32"), strict=True):
+        setter(value)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for setter, value in zip(setters, before, strict=True):
+            setter(value)

@@ -1,0 +1,69 @@
+"""Adds an ONNX graph's nodes to the default `tf.Graph`."""
+
+from __future__ import annotations
+
+import importlib
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core.graph import array, dims, dtype, ints, is_constant, is_used
+from irconv.core.names import layer_name, weight_name
+from irconv.core.support import Table
+
+Tensor = Any
+
+TABLE = Table()
+lowering = TABLE.on
+
+
+class _TensorFlow:
+    """The module, imported on first use: the table must be readable without it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("tensorflow"), name)
+
+
+tf: Any = _TensorFlow()
+
+
+def known_shape(value: ir.Value) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in dims(value)]
+
+
+class Graph:
+    """A lowering gets this as `g`, and gives the node's tensor or tensors. `g[x]` is a tensor."""
+
+    def __init__(self, tensors: Mapping[ir.Value, Tensor], outer: Graph | None = None) -> None:
+        self.tensors: ChainMap[ir.Value, Tensor] = ChainMap(
+            dict(tensors), *outer.tensors.maps if outer else ()
+        )
+        self.constants: dict[str, ir.Value] = outer.constants if outer else {}
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        if value not in self.tensors and is_constant(value):
+            self.tensors[value] = tf.constant(array(value), dtype(value), name=weight_name(value))
+            self.constants[self.tensors[value].op.name] = value
+        return self.tensors[value]
+
+    def add(self, graph: ir.Graph) -> list[Tensor]:
+        """Add the nodes, and give the outputs."""
+        for node in graph:
+            with tf.compat.v1.name_scope(layer_name(node, node.op_type.lower())):
+                results = TABLE.call(self, node)
+            results = results if isinstance(results, list | tuple) else [results]
+            for value, tensor in zip(node.outputs, results, strict=False):
+                if is_used(value):
+                    self.tensors[value] = tensor
+                    tensor.set_shape(known_shape(value))
+        return [self[value] for value in graph.outputs]
+
+    def sizes(self, value: ir.Value) -> Tensor:
+        """An integer input, as a list where it is constant."""
+        known = ints(value)
+        return self[value] if known is None else known
+
+    def shape(self, value: ir.Value) -> Tensor:
+        return tf.shape(self[value], tf.int64)

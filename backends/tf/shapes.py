@@ -1,0 +1,137 @@
+"""Operators that make, reshape, join and pad tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.tf.graph import Graph, Tensor, known_shape, lowering, tf
+from irconv.core import limits
+from irconv.core.graph import (
+    attribute,
+    dims,
+    dtype,
+    ints,
+    operand,
+    pad_pairs,
+    rank,
+    transpose_perm,
+    unit_axes,
+)
+
+
+@lowering("Shape", reads=["start", "end"])
+def shape(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
+    start, end = attribute(node, "start"), attribute(node, "end")
+    return g.shape(x) if not start and end is None else g.shape(x)[start:end]
+
+
+def _fixed(y: ir.Value) -> list[int] | None:
+    target = [-1 if size is None else size for size in known_shape(y)]
+    return target if target.count(-1) <= (0 not in target) else None
+
+
+@lowering("Reshape")
+def reshape(g: Graph, node: ir.Node, x: ir.Value, target: ir.Value, *, allowzero: int) -> Tensor:
+    if (fixed := _fixed(node.outputs[0])) is not None:
+        return tf.reshape(g[x], tf.constant(fixed, tf.int64))
+    if allowzero or 0 not in (ints(target) or [0]):
+        return tf.reshape(g[x], g[target])
+    count = rank(node.outputs[0])
+    own = tf.pad(g.shape(x), [[0, count]])[:count]
+    return tf.reshape(g[x], tf.where(tf.equal(g[target], 0), own, g[target]))
+
+
+@lowering("Flatten")
+def flatten(g: Graph, node: ir.Node, x: ir.Value, *, axis: int) -> Tensor:
+    if (fixed := _fixed(node.outputs[0])) is not None:
+        return tf.reshape(g[x], fixed)
+    sizes = g.shape(x)
+    return tf.reshape(g[x], [tf.reduce_prod(sizes[:axis]), tf.reduce_prod(sizes[axis:])])
+
+
+@lowering("Squeeze", unless=[limits.COMPUTED_AXES])
+def squeeze(g: Graph, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> Tensor:
+    return tf.squeeze(g[x], dropped) if (dropped := unit_axes(node)) else g[x]
+
+
+@lowering("Unsqueeze", unless=[limits.COMPUTED_AXES])
+def unsqueeze(g: Graph, node: ir.Node, x: ir.Value, axes: ir.Value) -> Tensor:
+    y = g[x]
+    for axis in unit_axes(node):
+        y = tf.expand_dims(y, axis)
+    return y
+
+
+@lowering("Transpose", reads=["perm"])
+def transpose(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
+    return tf.transpose(g[x], transpose_perm(node))
+
+
+@lowering("Concat")
+def concat(g: Graph, node: ir.Node, *parts: ir.Value, axis: int) -> Tensor:
+    return tf.concat([g[part] for part in parts], axis)
+
+
+@lowering("Split", unless=[limits.COMPUTED_PARTS], reads=["num_outputs"], outputs=None)
+def split(
+    g: Graph, node: ir.Node, x: ir.Value, parts: ir.Value | None = None, *, axis: int
+) -> Tensor:
+    return tf.split(g[x], [dims(part)[axis] for part in node.outputs], axis)
+
+
+@lowering("Expand", unless=[limits.SMALL_INTEGERS])
+def expand(g: Graph, node: ir.Node, x: ir.Value, target: ir.Value) -> Tensor:
+    return tf.broadcast_to(g[x], tf.broadcast_dynamic_shape(g.shape(x), g[target]))
+
+
+@lowering("Tile")
+def tile(g: Graph, node: ir.Node, x: ir.Value, repeats: ir.Value) -> Tensor:
+    return tf.tile(g[x], g[repeats])
+
+
+@lowering("ConstantOfShape")
+def full(g: Graph, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> Tensor:
+    return tf.fill(g[target], np.float32(0) if value is None else value.reshape(()))
+
+
+@lowering("Range", unless=[limits.SMALL_INTEGERS, limits.HALVES], reads=["stash_type"])
+def arange(g: Graph, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.Value) -> Tensor:
+    """TensorFlow refuses a range that is empty because it runs the wrong way."""
+    first, last, stride = (tf.reshape(g[value], []) for value in (start, stop, step))
+    last = tf.where(stride > 0, tf.maximum(first, last), tf.minimum(first, last))
+    return tf.range(first, last, stride, dtype(start))
+
+
+@lowering(
+    "Pad",
+    unless=[
+        limits.COMPUTED_AXES,
+        limits.NEGATIVE_PADS,
+        limits.attribute_outside("mode", "constant", "reflect"),
+        limits.LONG_REFLECTION,
+    ],
+)
+def pad(
+    g: Graph,
+    node: ir.Node,
+    x: ir.Value,
+    pads: ir.Value,
+    fill: ir.Value | None = None,
+    axes: ir.Value | None = None,
+    *,
+    mode: str,
+) -> Tensor:
+    value = (
+        tf.reshape(g[fill], [])
+        if fill and mode == "constant" and 0 not in dims(fill)
+        else dtype(x).type(0)
+    )
+    if (pairs := pad_pairs(node)) is not None:
+        return tf.pad(g[x], pairs, mode, value)
+    listed = [axis % rank(x) for axis in ints(operand(node, 3)) or range(rank(x))]
+    before, after = (
+        tf.scatter_nd([[axis] for axis in listed], half, [rank(x)]) for half in tf.split(g[pads], 2)
+    )
+    y = tf.pad(g[x], tf.maximum(tf.stack([before, after], 1), 0), mode, value)
+    return tf.slice(y, tf.maximum(-before, 0), g.shape(x) + before + after)

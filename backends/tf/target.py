@@ -1,0 +1,101 @@
+"""Writes and loads the file of the `tf` target."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import dtype
+from irconv.core.ports import Port, ports
+from irconv.core.saving import LARGEST_INLINE
+from irconv.core.target import Emitted, Place, Runner, Target
+
+FILE = "model.pb"
+
+
+class TensorFlowTarget(Target):
+    name = "tf"
+    layout = "last"
+    table = TABLE
+    extra = "tensorflow"
+    build_modules = run_modules = ("tensorflow",)
+
+    def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
+        if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
+            raise UnsupportedError(
+                "A frozen graph holds 2 GB of weights at most. The other targets hold more."
+            )
+        with tf.Graph().as_default() as frozen, _plain_control_flow():
+            emitted = Emitted(
+                *([_reserved(frozen, port) for port in side] for side in ports(model))
+            )
+            placeholders = {
+                value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
+                for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
+            }
+            g = Graph(placeholders)
+            for tensor, port in zip(g.add(model.graph), emitted.outputs, strict=True):
+                tf.identity(tensor, _exactly(port))
+        for value, tensor in g.tensors.items():
+            emitted.locate(value, tensor.name)
+        for name, weight in g.constants.items():
+            emitted.store(name, weight)
+        (folder / FILE).write_bytes(frozen.as_graph_def().SerializeToString(deterministic=True))
+        return emitted
+
+    def load(
+        self,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(
+                tf.compat.v1.GraphDef.FromString((folder / FILE).read_bytes()), name=""
+            )
+        session = tf.compat.v1.Session(graph=graph)
+
+        def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+            results, seen = session.run(
+                [list(outputs), dict(inner)], dict(zip(inputs, arrays, strict=True))
+            )
+            return list(map(np.asarray, results)), {key: np.asarray(x) for key, x in seen.items()}
+
+        return run
+
+    def usage(self, folder: Path, emitted: Emitted) -> str:
+        read = f"Path({str(folder / FILE)!r}).read_bytes()"
+        return f'tf.import_graph_def(tf.compat.v1.GraphDef.FromString({read}), name="")'
+
+
+def _reserved(graph: Any, port: Port) -> Port:
+    """The port under a tensor name that TensorFlow allows and gives to no other node."""
+    name = re.sub(r"[^A-Za-z0-9_./-]", "_", port.name.removesuffix(":0")).lstrip("_/-").rstrip("/")
+    return dataclasses.replace(port, name=f"{graph.unique_name(name or 'tensor')}:0")
+
+
+def _exactly(port: Port) -> str:
+    """TensorFlow takes a name that ends in a slash as it is."""
+    return f"{port.name.removesuffix(':0')}/"
+
+
+@contextlib.contextmanager
+def _plain_control_flow() -> Iterator[None]:
+    """Switch and Merge nodes need no function library."""
+    was_on = tf.compat.v1.control_flow_v2_enabled()
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        if was_on:
+            tf.compat.v1.enable_control_flow_v2()
