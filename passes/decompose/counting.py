@@ -82,7 +82,11 @@ def count_ngrams(
             counts = b.ScatterND(counts, own, found, reduction="add")
     counts = b.transpose(counts, [1, 0]) if rank(x) == 2 else b.Squeeze(counts, [1])
     counts = b.Min(counts, 1) if mode == "IDF" else counts
-    return b.Mul(counts, weights) if weights and mode != "TF" else counts
+    if not weights or mode == "TF":
+        return counts
+    factors = np.ones(max(ngram_indexes) + 1)
+    factors[ngram_indexes] = weights
+    return b.Mul(counts, factors)
 
 
 def _occurrences(b: Builder, tokens: ir.Value, grams: np.ndarray, gap: int) -> ir.Value:

@@ -121,4 +121,4 @@ def loop(
         [*counters, *carried],
         lambda inner, index, running, *now: [running, *step(inner, index, *now)],
     )
-    return b.multi("Loop", len(body.outputs) - 1, as_scalar(b, trips), None, *states, body=body)
+    return b.multi("Loop", len(body.outputs) - 1, as_scalar(b, trips), True, *states, body=body)

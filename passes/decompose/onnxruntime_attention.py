@@ -58,9 +58,10 @@ def _attend(
         penalty = b.constant(attribute(node, "mask_filter_value", -10000.0), scores)
         scores = b.Add(scores, b.Where(_visible(b, mask, scores), 0, penalty))
     if attribute(node, "unidirectional"):
-        latest = b.Add(idioms.positions(b, scores, 2), earlier)
-        is_past = b.LessOrEqual(idioms.positions(b, scores, 3), latest)
-        scores = b.Where(b.Or(is_past, b.Equal(b.size(query, 2), 1)), scores, -np.inf)
+        asking = idioms.positions(b, scores, 2)
+        is_past = b.LessOrEqual(idioms.positions(b, scores, 3), b.Add(asking, earlier))
+        is_last = b.Equal(b.Add(asking, 1), b.size(query, 2))  # it sees even surplus keys
+        scores = b.Where(b.Or(is_past, is_last), scores, -np.inf)
     mixed = b.transpose(b.MatMul(b.Softmax(scores, axis=-1), value), (0, 2, 1, 3))
     return b.Reshape(mixed, b.vector(0, 0, idioms.volume(b, mixed, (2, 3))))
 

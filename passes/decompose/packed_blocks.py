@@ -1,4 +1,4 @@
-"""GGUF's quantised blocks of 32 numbers, decoded by arithmetic on their bytes."""
+"""Numbers of a few bits packed into bytes, by arithmetic: Pack, and GGUF's blocks of 32."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from irconv.core import limits
 from irconv.core.builder import Builder
+from irconv.core.graph import rank
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.precision import float_of_bits
 from irconv.passes.decompose.registry import decomposition
@@ -82,3 +83,35 @@ def dequantize_packed(
     length, decode = _FORMATS[format]
     octets = idioms.reshape(b, b.cast(x, np.int64), math.prod(shape) // 32, length)
     return b.Cast(idioms.reshape(b, decode(_Blocks(b, octets)), shape), to=output_dtype)
+
+
+@decomposition(
+    "Pack",
+    unless=[idioms.UNRANKED_INPUTS, limits.attribute_outside("output_type", ir.DataType.UINT8)],
+    reads=["output_type"],
+    needs_ranks=False,
+)
+def pack(
+    b: Builder,
+    node: ir.Node,
+    x: ir.Value,
+    *,
+    axis: int,
+    bits: int = 0,
+    group_size: int = 1,
+    radix: int = 0,
+) -> ir.Value:
+    """ONNX's own body computes in uint32, which targets lack."""
+    radix, codes = radix or 2**bits, idioms.move_axis(b, b.cast(x, np.int64), axis, -1)
+    rows, width = idioms.sizes(b, codes, range(rank(x) - 1)), (radix**group_size - 1).bit_length()
+
+    def numbers(digits: ir.Value, base: int, count: int) -> ir.Value:
+        groups = b.Div(b.Add(b.size(digits, -1), count - 1), count)
+        digits = b.pad(digits, [(0, b.Sub(b.Mul(groups, count), b.size(digits, -1)))])
+        terms = b.Mul(idioms.reshape(b, digits, rows, groups, count), base ** np.arange(count))
+        return b.ReduceSum(terms, [-1], keepdims=0)
+
+    indices = b.Unsqueeze(numbers(codes, radix, group_size), [-1])
+    stream = b.Mod(b.Div(indices, 2 ** np.arange(width)), 2)
+    stream = idioms.reshape(b, stream, rows, idioms.volume(b, stream, (-2, -1)))
+    return b.cast(idioms.move_axis(b, numbers(stream, 2, 8), -1, axis), np.uint8)

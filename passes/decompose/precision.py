@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from irconv.core import limits
 from irconv.core.builder import Builder
-from irconv.core.graph import dtype, is_float, required
+from irconv.core.graph import attributes, dtype, is_float, required
 from irconv.core.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
@@ -28,6 +28,11 @@ def expm1(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     """exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
     wide = idioms.at_least_single(b, x)
     return b.cast(b.Mul(b.Tanh(b.Mul(wide, 0.5)), b.Add(b.Exp(wide), 1)), x)
+
+
+@decomposition("CastLike", reads=["round_mode", "saturate"], needs_ranks=False)
+def cast_like(b: Builder, node: ir.Node, x: ir.Value, like: ir.Value) -> ir.Value | None:
+    return None if like.dtype is None else b.Cast(x, to=like.dtype, **attributes(node))
 
 
 @limit("floats as its input, since no arithmetic can read the bits of a NaN")

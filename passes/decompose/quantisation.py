@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import operators, weights, windows
+from irconv.core import operators, provenance, weights, windows
 from irconv.core.builder import Builder, Operand
 from irconv.core.graph import (
     array,
@@ -47,8 +47,10 @@ def saturate(b: Builder, x: ir.Value, zero: ir.Value | None, element: ir.DataTyp
 
 def _levels(b: Builder, x: ir.Value) -> ir.Value:
     """Integers as float32. Those just made from floats need not exist in a dtype of their own."""
-    cast = made_by(x, "Cast")
-    return b.cast(required(cast) if cast and cast.meta.get("is_lossless") else x, np.float32)
+    if (cast := made_by(x, "Cast")) and cast.meta.get("is_lossless"):
+        provenance.inherit(required(cast), x)  # verification reads a quantiser's results
+        x = required(cast)
+    return b.cast(x, np.float32)
 
 
 def centred(b: Builder, x: ir.Value, zero: ir.Value | None) -> ir.Value:
