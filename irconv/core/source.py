@@ -3,9 +3,26 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options that bear on how a source is read. `irconv.build` describes each."""
+
+    inputs: Sequence[str] = ()
+    output_tensors: Sequence[str] = ()
+    fix: Mapping[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    trust: bool = False
 
 
 class Source(abc.ABC):
@@ -13,7 +30,22 @@ class Source(abc.ABC):
 
     title: str  # such as its file's name; any text
     files: list[Path]  # which a build must leave alone; `lower` adds those that it comes upon
+    framework: str | None = None  # what `run` runs it in; None for ONNX itself
+    selects_ports = False  # whether `lower` has applied `inputs`, `output_tensors` and `fix`
 
     @abc.abstractmethod
     def lower(self) -> ir.Model:
         """A valid model of opset 7 or newer that the caller may change, or a `SourceError`."""
+
+    def run(
+        self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
+    ) -> list[np.ndarray] | None:
+        """Run the source in its own framework, for inference, by the names that `lower` gave.
+
+        None if the framework cannot be given these inputs or asked for these outputs.
+        """
+        return None
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The model's own weights, under its names and in its axes, without training state."""
+        return {name: item.numpy() for name, item in self.lower().graph.initializers.tensor_items()}
