@@ -95,25 +95,23 @@ def _of_floats(
     if error > tolerance:
         return error, f"the error is {error:.1e}, over {tolerance:g}: {_at(got, want, errors)}"
 
-    # A few large values, such as those of a mask, must not hide the rest.
     bound = 20 * max(tolerance, TOLERANCE)
-    floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of large values that cancel
-    if errors.max() <= bound * floor:
-        return error, None
-    ordinary = magnitudes[(magnitudes > 0) & (magnitudes < 1e4)]
-    typical = max(floor, float(np.median(ordinary)) if ordinary.size else peak)
-    if 2 * ordinary.size < magnitudes.size and not _has_gap(magnitudes, ordinary):
-        typical = max(typical, float(np.median(magnitudes)))
-    relative = errors / np.maximum(magnitudes, typical)
-    if relative.max() > bound:
-        return error, f"large values hide an error in the rest: {_at(got, want, relative)}"
+    rest = _overshadowed(magnitudes, peak)
+    if rest.any():
+        floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of values that cancel
+        if errors[rest].max() > bound * max(float(magnitudes[rest].max()), floor):
+            return error, f"large values hide an error in the rest: {_at(got, want, errors * rest)}"
+    in_norm = float(np.linalg.norm(errors / peak)) / (float(np.linalg.norm(want / peak)) or np.inf)
+    if in_norm > bound:
+        return error, f"the error is {in_norm:.1e} in norm, over {bound:g}"
     return error, None
 
 
-def _has_gap(magnitudes: np.ndarray, ordinary: np.ndarray) -> bool:
-    """Whether the large values stand far apart from the ordinary ones, as a mask's do."""
-    large = magnitudes[magnitudes >= 1e4]
-    return bool(large.size and ordinary.size and large.min() > 100 * ordinary.max())
+def _overshadowed(magnitudes: np.ndarray, peak: float) -> np.ndarray:
+    """The ordinary values of a tensor whose largest are few, or far apart as a mask's are."""
+    rest = magnitudes < peak / 100
+    is_masked = peak >= 1e3 and bool((rest | (magnitudes > peak / 4)).all())
+    return rest & (is_masked or rest.mean() >= 0.9)
 
 
 def rounding(got: np.ndarray, want: np.ndarray) -> str | None:

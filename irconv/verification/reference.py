@@ -15,7 +15,7 @@ from irconv.core import schemas
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
 from irconv.core.runtime import CPU, CUDA
-from irconv.verification.result import Device, Undecided
+from irconv.verification.result import ALLOW_MORE_TIME, Device, Undecided
 from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
 
 PROFILE = Profile(("irconv.core.runtime",), sees_gpu=True)
@@ -24,7 +24,11 @@ LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from anot
 
 Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
 
-_LACKING = re.compile("NOT_IMPLEMENTED|No Op registered|[Oo]pset \\d+|IR version")
+
+def is_beyond_onnxruntime(error: ChildError) -> bool:
+    """Whether a file failed to load for want of a kernel or an opset, not for a fault in it."""
+    signs = r"NOT_IMPLEMENTED|No Op registered|not supported|[Oo]pset \d+|IR version"
+    return bool(re.search(signs, str(error)))
 
 
 def save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
@@ -109,12 +113,12 @@ class Reference:
                 try:
                     return self._load_onnxruntime()
                 except ChildError as error:
-                    if not (may_evaluate and _LACKING.search(str(error))):
+                    if not (may_evaluate and is_beyond_onnxruntime(error)):
                         raise
             self._ask_to_load("load_evaluator")
             self.name, self.provider = "onnx.reference", "NumPy"
         except ChildError as error:
-            is_barred = self.flaw and _LACKING.search(str(error))
+            is_barred = self.flaw and is_beyond_onnxruntime(error)
             aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
             raise Undecided(
                 f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
@@ -148,8 +152,5 @@ class Reference:
 
 def cannot_run(error: ChildError, inputs: str, advice: str) -> Undecided:
     if isinstance(error, ChildTimedOut):
-        return Undecided(
-            f"Gave up on the source, run on {inputs}: {error}.\n"
-            "If it is only slow, allow more time with --timeout SECONDS."
-        )
+        return Undecided(f"Gave up on the source, run on {inputs}: {error}.\n{ALLOW_MORE_TIME}")
     return Undecided(f"The source does not run on {inputs}: {error}\n{advice}")

@@ -31,7 +31,10 @@ _METHODS = {
         "quantisers read the built model's operands and pass on its results, of which "
         f"{measures.MOST_FLIPS:.1%} may be one step off"
     ),
-    "random": "random operators pass on the built model's draws, compared by mean and variance",
+    "random": (
+        "random operators pass on the built model's draws, compared by shape and dtype, and from "
+        f"{measures.FEWEST_DRAWS} draws on by mean and variance"
+    ),
 }
 
 
@@ -76,9 +79,7 @@ class Replay:
         model = ir.load(self._path)
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
-        taken, stand_ins = Namespace(), {}
-        for name in values:
-            taken.claim(name)
+        taken, stand_ins = Namespace(values), {}
         for name, dtype in dtypes.items():
             self._handed[name] = taken.claim(f"{name}_built")
             element = ir.TensorType(ir.DataType.from_numpy(dtype))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
 Device = Literal["auto", "cpu", "cuda"]
 
+ALLOW_MORE_TIME = "If it is only slow, allow more time with --timeout SECONDS."
 ASK_FOR_DATA = "Give real inputs with --data FILE.npz, or build unchecked with --no-verify."
 
 

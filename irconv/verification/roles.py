@@ -30,7 +30,6 @@ _SETTINGS = {
     "Slice": (1, 2, 3, 4),
 }
 _COUNTS = {("GRU", 4), ("LSTM", 4), ("Loop", 0), ("RNN", 4), ("ReverseSequence", 1)}
-_ARITHMETIC = families.ELEMENTWISE
 
 
 @dataclass(frozen=True)
@@ -133,9 +132,9 @@ def _obstacle(value: ir.Value) -> str | None:
         return "holds text"
     if len(value.shape) > 1:
         return None
-    for node, index in _uses(value, through=_ARITHMETIC):
-        # A flag is tried both ways, and a float that picks a branch is data.
-        is_guessed = kind(node) == "If" and not value.dtype.is_integer()
+    for node, index in _uses(value, through=families.ELEMENTWISE):
+        # A flag is tried both ways, and any float will do to pick a branch or bound a range.
+        is_guessed = kind(node) in ("If", "Range") and not value.dtype.is_integer()
         if index in _SETTINGS.get(kind(node), ()) and not is_guessed:
             return f"sets how {node.op_type} {node.name or node.outputs[0].name!r} works"
     return None

@@ -56,7 +56,7 @@ class Output:
     name: str
     varies: bool  # with the values of the inputs
     probes: tuple[str, ...]  # the tensors before the saturating operators that lead to it
-    is_shallow: bool  # a saturating operator reads an input, so nothing hides behind it
+    is_shallow: bool  # its last operators read the inputs, so nothing can hide behind them
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Survey:
 
 
 def survey(graph: ir.Graph) -> Survey:
-    varying = _downstream(graph, graph.inputs, _is_random)
+    filled = (value for value in graph.inputs if 0 not in list(value.shape or ()))
+    varying = _downstream(graph, filled, _is_random)
     half = _downstream(
         graph,
         (value for value in graph.inputs if value.dtype in _HALVES),
@@ -94,14 +95,14 @@ def survey(graph: ir.Graph) -> Survey:
             any(map(_narrows, _with_bodies(node))) and not varying.isdisjoint(node.outputs)
         ),
     )
-    outputs, probes = [], {}
+    outputs = []
+    probes: dict[str, str] = {}
     for value in graph.outputs:
         hidden = _hidden_behind(value, varying)
         inner = {str(v.name): reader for v, reader in hidden.items() if not v.is_graph_input()}
         probes |= inner
-        outputs.append(
-            Output(str(value.name), value in varying, tuple(inner), len(inner) < len(hidden))
-        )
+        is_shallow = len(inner) < len(hidden) or _is_next_to_inputs(value, varying)
+        outputs.append(Output(str(value.name), value in varying, tuple(inner), is_shallow))
     approximated: set[ir.Value] = set()
     for node in graph:
         passed_on = _is_seen_through(node) and not approximated.isdisjoint(node.inputs)
@@ -134,7 +135,8 @@ def _downstream(
     reached = set(seeds)
     for node in graph:
         if not reached.isdisjoint(_reads(node)) or starts(node):
-            reached.update(node.outputs)
+            is_idle = kind(node) == "Dropout" and not _is_random(node)  # its mask is all true
+            reached.update(node.outputs[:1] if is_idle else node.outputs)
     return reached
 
 
@@ -178,6 +180,13 @@ def _hidden_behind(output: ir.Value, varying: set[ir.Value]) -> dict[ir.Value, s
         pending += [value for value in operands if value not in seen]
         seen.update(operands)
     return hidden
+
+
+def _is_next_to_inputs(output: ir.Value, varying: set[ir.Value]) -> bool:
+    if (node := output.producer()) is None:
+        return True
+    operands = varying.intersection(node.inputs)
+    return not subgraphs(node) and all(value.is_graph_input() for value in operands)
 
 
 def _makes_integers(node: ir.Node) -> bool:

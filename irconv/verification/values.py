@@ -94,6 +94,17 @@ def _plain(item: Input, shape: Shape, rng: np.random.Generator, spread: int) -> 
     return np.where(values == 0, 1, values) if spread == 0 else values  # it may be a divisor
 
 
+def jitter(feed: Feed) -> Feed:
+    """The same inputs but for the last bit of each float."""
+    rng = np.random.default_rng(0)
+
+    def moved(array: np.ndarray) -> np.ndarray:
+        factors = 1 + np.finfo(array.dtype).eps * rng.choice([-1, 1], array.shape)
+        return np.asarray(array * factors, array.dtype)
+
+    return [moved(array) if array.dtype.kind == "f" else array for array in feed]
+
+
 def stretch(inputs: Sequence[Input], feed: Feed, sizes: Mapping[str, int]) -> Feed:
     """Real inputs repeated up to larger sizes, so that their ids and lengths stay valid."""
     stretched = []

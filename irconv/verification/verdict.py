@@ -27,7 +27,8 @@ def conclude(
     report.tolerance = max((c.tolerance or 0.0 for c in report.tensors), default=None)
 
     for shapes, run in zip(report.input_shapes, compared, strict=True):
-        if item := next((item for item in run if item.problem), None):
+        if faulty := [item for item in run if item.problem]:
+            item = faulty[0]
             which = f"the output {item.name!r}"
             if item.role != "output":
                 which = f"{item.name!r}, the {item.role}"
@@ -44,6 +45,15 @@ def conclude(
         report.status, report.message = "inconclusive", cause
     else:
         report.status, report.message = "passed", "The built model matches the source."
+        report.max_error = report.max_error or 0.0
+
+
+def too_sensitive(built: Comparison, own: Comparison) -> str:
+    return (
+        f"The built model's {built.name!r} is off by {built.error:.1e}, but the source's own moves "
+        f"by {own.error:.1e} when only the last bit of the inputs changes, so this shows nothing.\n"
+        "Give other inputs with --data FILE.npz, or state what is close enough with --tolerance."
+    )
 
 
 def described(shapes: dict[str, list[int]]) -> str:

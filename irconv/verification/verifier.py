@@ -11,11 +11,17 @@ from typing import Self
 import onnx_ir as ir
 
 from irconv.core.target import Emitted, Target
-from irconv.verification import built, data, reference, replay, roles, verdict, workers
+from irconv.verification import built, data, reference, replay, roles, values, verdict, workers
 from irconv.verification.built import Built
 from irconv.verification.judge import Judge
 from irconv.verification.reference import Reference
-from irconv.verification.result import Comparison, Settings, Undecided, Verification
+from irconv.verification.result import (
+    ALLOW_MORE_TIME,
+    Comparison,
+    Settings,
+    Undecided,
+    Verification,
+)
 from irconv.verification.survey import survey
 from irconv.verification.trials import Search, Trial, Trials
 from irconv.verification.workers import ChildError, ChildTimedOut
@@ -61,6 +67,7 @@ class Verifier:
         path = self._settings.data
         given = None if path is None else data.read(Path(path), self._inputs)
         self._survey = survey(model.graph)
+        self._judge = Judge(self._survey, self._settings.tolerance)
         self._reference.flaw = reference.evaluator_flaw(model)
         self._reference.prefers_evaluator = reference.has_exotic_ports(model)
         reference.save(model, self._path, self._survey.names)
@@ -81,22 +88,32 @@ class Verifier:
         try:
             files.load(self._survey.probes)
         except ChildError as error:
-            failure = f"The written files cannot be loaded: {error}"
+            failure = error
         try:
             trials = self._trials.result()  # a source that cannot run excuses the files
             report.notes += trials.notes
             report.input_shapes = [self._shapes(trial) for trial in trials.runs]
             if failure:
-                report.message = f"{failure}\n{verdict.FIND_THE_PASS}"
-            else:
-                compared = self._compare(report, files, trials.runs)
-                verdict.conclude(report, self._survey, trials.runs, compared)
+                raise self._cannot_load(failure)
+            compared = self._compare(report, files, trials.runs)
+            verdict.conclude(report, self._survey, trials.runs, compared)
+            if report.status == "failed" and not self._survey.forks:
+                self._excuse_noise(trials.runs, compared)
         except Undecided as error:
             report.status, report.message = "inconclusive", str(error)
-        except _RunFailed as error:
+        except _Broken as error:
             report.message = str(error)
         report.reference, report.provider = self._reference.name, self._reference.provider
         return report
+
+    def _cannot_load(self, error: ChildError) -> Exception:
+        cause = f"The written files cannot be loaded: {error}"
+        if self._reference.name != "onnxruntime" and reference.is_beyond_onnxruntime(error):
+            return Undecided(
+                f"{cause}\nThis onnxruntime cannot load the source either. "
+                "To build for another runtime, use --no-verify."
+            )
+        return _Broken(f"{cause}\n{verdict.FIND_THE_PASS}")
 
     def _shapes(self, trial: Trial) -> dict[str, list[int]]:
         pairs = zip(self._inputs, trial.feed, strict=True)
@@ -105,13 +122,13 @@ class Verifier:
     def _compare(
         self, report: Verification, files: Built, trials: list[Trial]
     ) -> list[list[Comparison]]:
-        judge, forks = Judge(self._survey, self._settings.tolerance), self._survey.forks
+        judge, forks = self._judge, self._survey.forks
         compared = []
         for trial in trials:
             try:
                 compared.append(judge.results(files.run(trial.feed), trial.expected))
             except ChildError as error:
-                raise _RunFailed(error, verdict.described(self._shapes(trial))) from error
+                raise _cannot_run(error, verdict.described(self._shapes(trial))) from error
         if not forks or not any(item.problem for run in compared for item in run):
             return compared
         names = [item.name for item in self._inputs]
@@ -123,14 +140,40 @@ class Verifier:
             report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
             return compared
         report.method = replay.method(forks)
+        if lost := sum(not all(map(files.holds, (*f.operands, *f.results))) for f in forks):
+            report.notes.append(
+                f"At {lost} of {len(forks)} operators that choose, round or draw, the built model "
+                "lacks a tensor to replay. A flip there would show as a mismatch."
+            )
         return replayed
 
+    def _excuse_noise(self, trials: list[Trial], compared: list[list[Comparison]]) -> None:
+        """A mismatch proves nothing where the source differs as much from itself."""
+        judge, names = self._judge, [item.name for item in self._inputs]
+        noisy = []
+        for trial, run in zip(trials, compared, strict=True):
+            try:
+                again = self._reference.run(
+                    dict(zip(names, values.jitter(trial.feed), strict=True))
+                )
+            except ChildError:
+                return
+            for item in (item for item in run if item.problem):
+                own = judge.tensor(
+                    item.name, item.role, again[item.name], trial.expected[item.name]
+                )
+                if not (item.error and own.error and own.error > item.error / 10):
+                    return
+                noisy.append((item, own))
+        raise Undecided(verdict.too_sensitive(*noisy[0]))
 
-class _RunFailed(Exception):
-    def __init__(self, error: ChildError, inputs: str) -> None:
-        if isinstance(error, ChildTimedOut):
-            advice = "If it is only slow, allow more time with --timeout SECONDS."
-            super().__init__(f"Gave up on the built model: {error}.\n{inputs}\n{advice}")
-        else:
-            cause = f"The built model fails where the source runs: {error}"
-            super().__init__(f"{cause}\n{inputs}\n{verdict.FIND_THE_PASS}")
+
+class _Broken(Exception):
+    """The written files do not load or do not run."""
+
+
+def _cannot_run(error: ChildError, inputs: str) -> _Broken:
+    if isinstance(error, ChildTimedOut):
+        return _Broken(f"Gave up on the built model: {error}.\n{inputs}\n{ALLOW_MORE_TIME}")
+    cause = f"The built model fails where the source runs: {error}"
+    return _Broken(f"{cause}\n{inputs}\n{verdict.FIND_THE_PASS}")

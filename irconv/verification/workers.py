@@ -19,6 +19,12 @@ from typing import Any
 
 MOST_USES = 100  # of a shared child: frameworks keep every graph that they have seen
 
+# Colours, and onnxruntime's error numbers and C++ signatures.
+_CLUTTER = re.compile(
+    r"\x1b\[[\d;]*m|\w+: \[ONNXRuntimeError\] : \d+ : |Load model from \S+ failed:"
+    r"|/\S+\.(?:cc|h):\d+ [^()]*\([^()]*\)(?: const)?"
+)
+
 
 class ChildError(Exception):
     """The request raised an exception, or the child did not answer."""
@@ -132,7 +138,7 @@ class Worker:
 
 
 def _one_line(text: str) -> str:
-    return textwrap.shorten(re.sub(r"\x1b\[[\d;]*m", "", text), 500, placeholder=" ...")
+    return textwrap.shorten(_CLUTTER.sub("", text), 500, placeholder=" ...")
 
 
 _idle: dict[Profile, Worker] | None = None  # None unless workers are shared
