@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 
 import onnx_ir as ir
@@ -13,10 +14,16 @@ from irconv.core import limits
 from irconv.core.graph import dims, is_embedding, is_used, rank
 
 
+def _as_tuple(brackets: str) -> str:
+    """A symbolic tensor takes no bare slice."""
+    alone = brackets and isinstance(ast.parse(f"x{brackets}", mode="eval").body.slice, ast.Slice)  # type: ignore[attr-defined]
+    return f"{brackets[:-1]}, ...]" if alone else brackets
+
+
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
 def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
     flipped, brackets = slice_parts(p, node)
-    return (call("ops.flip", p[x], one_or_all(flipped)) if flipped else p[x]) + brackets
+    return (call("ops.flip", p[x], one_or_all(flipped)) if flipped else p[x]) + _as_tuple(brackets)
 
 
 @lowering("Gather")
@@ -34,7 +41,7 @@ def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *
     """Keras broadcasts the other axes, where ONNX takes as much of them as the indices have."""
     others = (i for i in range(rank(x)) if i != axis % rank(x) and dims(x)[i] != dims(indices)[i])
     cut = subscript(rank(x), {i: f":{p.size(indices, i)}" for i in others})
-    return call("ops.take_along_axis", p[x] + cut, p[indices], axis=axis)
+    return call("ops.take_along_axis", p[x] + _as_tuple(cut), p[indices], axis=axis)
 
 
 def _flat_places(p: Printer, x: ir.Value, indices: ir.Value) -> tuple[str, str, list[object]]:

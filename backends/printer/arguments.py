@@ -29,7 +29,7 @@ def expand_target(p: FunctionPrinter, node: ir.Node) -> list[Size | int | None] 
     wanted = [*[1] * count, *p.sizes(required(node, 1))][-count:] if count else []
     result: list[Size | int | None] = []
     for has, size, dim in zip(own, wanted, dims(node.outputs[0]), strict=True):
-        if has is not None and has == dim:
+        if has is not None and (has == dim or size == 1):
             result.append(None)
         elif has is None or has == 1 or isinstance(size, int):
             result.append(size)

@@ -15,7 +15,9 @@ def number(value: Any, element: np.dtype | type = np.float32) -> str:
         return repr(np.asarray(value, element).item())
     if not math.isfinite(value):
         return f"float({str(float(value))!r})"
-    return repr(float(value if np.dtype(element) == np.float64 else str(np.float32(value))))
+    if np.dtype(element) == np.float64 or abs(value) == np.finfo(np.float32).max:
+        return repr(float(value))  # the short text of the largest float32 lies past it
+    return repr(float(str(np.float32(value))))
 
 
 def nested(contents: np.ndarray) -> str:

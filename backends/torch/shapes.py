@@ -132,12 +132,17 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
     )
 
 
+def _unpadded(x: ir.Value) -> int:
+    """How many leading axes F.pad takes for batch and channels."""
+    return min(rank(x) - 1, 2)
+
+
 @limit("a mode that needs other axes, sizes or dtypes")
 def _UNUSUAL_BORDER(node: ir.Node) -> bool:
     if attribute(node, "mode", "constant") == "constant":
         return False
     x, pairs = required(node), pad_pairs(node)
-    if pairs is None or not 3 <= rank(x) <= 5 or np.any(pairs[:2]):
+    if pairs is None or not 2 <= rank(x) <= 5 or np.any(pairs[: _unpadded(x)]):
         return True
     sized = zip(dims(x), pairs, strict=True)
     return not is_float(x) or any(isinstance(n, int) and max(pair) >= n for n, pair in sized)
@@ -154,7 +159,7 @@ def pad(
     *,
     mode: str,
 ) -> str:
-    pairs = arguments.pad_pairs(p, node)[0 if mode == "constant" else 2 :]
+    pairs = arguments.pad_pairs(p, node)[0 if mode == "constant" else _unpadded(x) :]
     while mode == "constant" and pairs and pairs[0] == (0, 0):
         del pairs[0]
     amounts = tuple_of(amount for pair in reversed(pairs) for amount in pair)
