@@ -9,7 +9,7 @@ import onnx
 
 from irconv import backends
 from irconv.core import support
-from irconv.core.limits import DtypeLimit
+from irconv.core.limits import VARIADIC, DtypeLimit
 from irconv.core.operators import DOMAIN
 from irconv.core.target import Target
 from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, function_bodies
@@ -58,11 +58,14 @@ def _limits_of_decomposition(operator: str) -> list[str] | None:
 
 
 def _refused(table: support.Table, operator: str) -> list[str]:
-    """A form that has a remedy is only rewritten."""
+    """A form that has a remedy is only rewritten, and some forms cannot occur."""
+    is_binary = onnx.defs.has(operator) and onnx.defs.get_schema(operator).max_input == 2
     return [
         item.description
         for item in _limits(table, operator)
-        if item not in REMEDIES and not isinstance(item, DtypeLimit)
+        if item not in REMEDIES
+        and not isinstance(item, DtypeLimit)
+        and not (is_binary and item is VARIADIC)
     ]
 
 

@@ -102,7 +102,7 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
             if not name.startswith("__"):  # ONNX leaves these to tools
                 return f"at opset {opset} it has no attribute {name!r}"
             node.attribute.remove(item)
-        elif item.type != (wanted := int(known[name].type)):
+        elif item.type != (wanted := int(known[name].type)):  # type: ignore[call-overload]
             return f"its attribute {name!r} must be of type {item.AttributeType.Name(wanted)}"
         elif item.s.decode(errors="ignore").encode() != item.s and node.op_type != "Constant":
             return f"its attribute {name!r} is not text"
