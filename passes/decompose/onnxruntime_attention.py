@@ -66,18 +66,12 @@ def _attend(
     return b.Reshape(mixed, b.vector(0, 0, idioms.volume(b, mixed, (2, 3))))
 
 
-@limit("weights of free size")
-def FREE_WEIGHTS(node: ir.Node) -> bool:
-    return not isinstance(dims(required(node, 1))[-1], int)
-
-
 @contributed(
     "Attention",
     unless=[
         limits.attribute_outside("do_rotary", 0),
         limits.attribute_outside("past_present_share_buffer", 0),
         _odd_mask(3),
-        FREE_WEIGHTS,
     ],
     reads=[*SETTINGS, "do_rotary", "past_present_share_buffer", "rotary_embedding_dim"],
     outputs=2,
@@ -95,7 +89,7 @@ def attention(
     qkv_hidden_sizes: list[int] | None = None,
 ) -> list[ir.Value]:
     projected = b.op(operators.LINEAR, x, b.transpose(weight, (1, 0)), bias)
-    widths = qkv_hidden_sizes or [dims(weight)[1] // 3] * 3
+    widths = qkv_hidden_sizes or b.Expand(b.Div(b.size(weight, 1), 3), [3])
     parts = b.multi("Split", 3, projected, widths, axis=-1)
     query, key, value = (_split_heads(b, node, part) for part in parts)
     if past is not None:

@@ -58,7 +58,7 @@ def FREE_WIDTH(node: ir.Node) -> bool:
 
 
 def _width(node: ir.Node) -> int:
-    return attribute(node, "hidden_size") or dims(required(node, 2))[2]
+    return attribute(node, "hidden_size", dims(required(node, 2))[2])
 
 
 def _activations(node: ir.Node) -> Iterator[Activation]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from irconv.core.builder import Builder
 from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes
+from irconv.core.rewriting import Results
 from irconv.core.shapes.symbols import may_be_empty
 from irconv.passes.decompose import computed_axes, idioms
 from irconv.passes.decompose.registry import decomposition
@@ -52,7 +53,7 @@ def summed(
 @decomposition("ReduceLogSumExp", reads=["noop_with_empty_axes"])
 def log_sum_exp(
     b: Builder, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
-) -> ir.Value | None:
+) -> Results | None:
     if (chosen := reduced_axes(node)) is None:
         return computed_axes.without_computed_axes(b, node)
     if not chosen:
@@ -101,7 +102,7 @@ def hardmax(b: Builder, node: ir.Node, x: ir.Value, *, axis: int) -> ir.Value:
 @decomposition("CumSum", "CumProd")
 def running_total(
     b: Builder, node: ir.Node, x: ir.Value, chosen: ir.Value, *, exclusive: int, reverse: int
-) -> ir.Value | None:
+) -> Results | None:
     if not is_constant(chosen):
         return computed_axes.without_computed_axes(b, node)
     axis, is_sum = int(array(chosen).item()) % rank(x), kind(node) == "CumSum"

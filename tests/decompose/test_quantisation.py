@@ -65,8 +65,8 @@ def test_quantised_convolution():
 
 def test_quantised_product():
     check(
-        """(uint8[N,M,8] x, float a, uint8 p, uint8[8,3] w, float[3] b, uint8[3] q, float c, uint8 r)
-            => (y) { y = QLinearMatMul(x, a, p, w, b, q, c, r) }""",
+        """(uint8[N,M,8] x, float a, uint8 p, uint8[8,3] w, float[3] b, uint8[3] q, float c,
+            uint8 r) => (y) { y = QLinearMatMul(x, a, p, w, b, q, c, r) }""",
         "w b q",
         **{"a": 0.02, "b": [0.01, 0.03], "c": 0.1},
     )

@@ -125,7 +125,9 @@ def _infer_afresh(model: ir.Model, node: ir.Node) -> None:
 
 def _infer_computed_split(node: ir.Node, symbols: Symbols) -> None:
     """The library takes parts whose lengths it cannot read to be equal."""
-    x, lengths = required(node), elements.as_dims(node.inputs[1]) or [None] * len(node.outputs)
+    x = required(node)
+    lengths: Sequence[Dim | None] = elements.as_dims(node.inputs[1]) or ()
+    lengths = lengths or [None] * len(node.outputs)
     for value, length in zip(node.outputs, lengths, strict=False):
         value.type = x.type
         if x.shape is not None:
