@@ -62,7 +62,10 @@ def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
     return call("ops.take", merged, places, axis=0)
 
 
-@lowering("ScatterND", unless=[limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS])
+@lowering(
+    "ScatterND",
+    unless=[limits.MEAN_REDUCTION, limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS],
+)
 def scatter_nd(
     p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> str:

@@ -64,7 +64,10 @@ def gather_nd(g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value) -> Tensor
     return tf.gather_nd(g[x], _wrapped(g, indices, g.shape(x)[: dims(indices)[-1]]))
 
 
-@lowering("ScatterND", unless=[limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS])
+@lowering(
+    "ScatterND",
+    unless=[limits.MEAN_REDUCTION, limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS],
+)
 def scatter_nd(
     g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> Tensor:
