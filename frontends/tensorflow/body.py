@@ -1,0 +1,190 @@
+"""A TensorFlow graph or function in the one form in which it is edited."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+Library = dict[str, FunctionDef]
+
+
+def tensor_name(text: str) -> str:
+    """`x` and `x:0` are one tensor, and `^x` is a control input."""
+    return text if ":" in text or text.startswith("^") else f"{text}:0"
+
+
+def node_name(tensor: str) -> str:
+    return tensor.removeprefix("^").partition(":")[0]
+
+
+def short(tensor: str) -> str:
+    return tensor.removesuffix(":0")
+
+
+def operands(node: NodeDef) -> list[str]:
+    return [name for name in node.input if not name.startswith("^")]
+
+
+def controls(node: NodeDef) -> list[str]:
+    return [name for name in node.input if name.startswith("^")]
+
+
+def called(node: NodeDef) -> list[Any]:
+    """The references to functions in a node's attributes."""
+    single = [item.func for item in node.attr.values() if item.HasField("func")]
+    return [*single, *(func for item in node.attr.values() for func in item.list.func)]
+
+
+def become(node: NodeDef, operator: str, inputs: Sequence[str], **dtypes: int) -> None:
+    """Make it another node of the same name."""
+    node.op, node.input[:] = operator, inputs
+    node.ClearField("attr")
+    node.ClearField("experimental_type")
+    for name, dtype in dtypes.items():
+        node.attr[name].type = dtype
+
+
+def become_constant(node: NodeDef, contents: np.ndarray, dtype: int | None = None) -> None:
+    tensor = tf.make_tensor_proto(contents, dtype)
+    become(node, "Const", [], dtype=tensor.dtype)
+    node.attr["value"].tensor.CopyFrom(tensor)
+
+
+def become_placeholder(node: NodeDef, dtype: int, shape: Any) -> None:
+    proto = tf.TensorShape(shape).as_proto()
+    become(node, "Placeholder", [], dtype=dtype)
+    node.attr["shape"].shape.CopyFrom(proto)
+
+
+@dataclass
+class Body:
+    """Weights stay outside the graph, as placeholders: so nothing copies, folds or renames them."""
+
+    nodes: dict[str, NodeDef] = field(default_factory=dict)
+    library: Library = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    effects: list[str] = field(default_factory=list)  # nodes that a function runs in any case
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def of(graph: GraphDef) -> Body:
+        body = Body(library={item.signature.name: item for item in graph.library.function})
+        for node in graph.node:
+            body.adopt(node).input[:] = map(tensor_name, node.input)
+        return body
+
+    def adopt(self, original: NodeDef) -> NodeDef:
+        """Add a copy that is tied to no device."""
+        node = self.nodes[original.name] = NodeDef()
+        node.CopyFrom(original)
+        node.ClearField("device")
+        node.attr.pop("_class", None)
+        return node
+
+    def add(self, wanted: str) -> NodeDef:
+        """A blank node, under the name if that is free."""
+        name, count = wanted, 1
+        while name in self.nodes:
+            count += 1
+            name = f"{wanted}_{count}"
+        return self.nodes.setdefault(name, NodeDef(name=name))
+
+    def add_constant(self, wanted: str, contents: np.ndarray) -> str:
+        become_constant(node := self.add(wanted), contents)
+        return f"{node.name}:0"
+
+    def find(self, *operators: str) -> list[NodeDef]:
+        return [node for node in self.nodes.values() if node.op in operators]
+
+    def maker(self, tensor: str) -> NodeDef:
+        """The node that computes the tensor, past any that only hand it on."""
+        node = self.nodes[node_name(tensor)]
+        while node.op in ("Identity", "IdentityN"):
+            tensor = node.input[int(tensor.partition(":")[2] or 0)]
+            node = self.nodes[node_name(tensor)]
+        return node
+
+    def constant(self, tensor: str) -> np.ndarray | None:
+        node = self.maker(tensor)
+        return tf.make_ndarray(node.attr["value"].tensor) if node.op == "Const" else None
+
+    def readers(self) -> dict[str, list[NodeDef]]:
+        """By the name of a node, those that read its results."""
+        found: dict[str, list[NodeDef]] = {name: [] for name in self.nodes}
+        for node in self.nodes.values():
+            for tensor in operands(node):
+                found[node_name(tensor)].append(node)
+        return found
+
+    def redirect(self, replacements: dict[str, str]) -> None:
+        """Make all that read one tensor read another."""
+        for node in self.nodes.values() if replacements else ():
+            if any(name in replacements for name in node.input):
+                node.input[:] = [replacements.get(name, name) for name in node.input]
+        self.outputs = [replacements.get(name, name) for name in self.outputs]
+
+    def upstream(
+        self, ends: Iterable[str], control: bool = False, given: Collection[str] = ()
+    ) -> dict[str, NodeDef]:
+        """The nodes that `ends` need where the tensors `given` are not computed, sorted."""
+        found: dict[str, NodeDef] = {}
+        seen: set[str] = set()
+        pending = [(node_name(end), False) for end in ends if end not in given][::-1]
+        while pending:
+            name, is_ready = pending.pop()
+            node = self.nodes[name]
+            if is_ready:
+                found[name] = node
+            elif name not in seen:
+                seen.add(name)
+                inputs = node.input if control else operands(node)
+                pending.append((name, True))
+                pending += [(node_name(t), False) for t in reversed(inputs) if t not in given]
+        return found
+
+    def prune(self) -> None:
+        self.nodes = self.upstream([*self.inputs, *self.outputs, *self.effects], control=True)
+        self.weights = {name: item for name, item in self.weights.items() if name in self.nodes}
+
+    def functions(self, nodes: Iterable[NodeDef]) -> Library:
+        """Those that the nodes call, directly or not."""
+        found: Library = {}
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            for name in (node.op, *(func.name for func in called(node))):
+                if name in self.library and name not in found:
+                    found[name] = self.library[name]
+                    pending += found[name].node_def
+        return found
+
+    def with_callees(self, nodes: Collection[NodeDef]) -> Iterator[NodeDef]:
+        yield from nodes
+        for function in self.functions(nodes).values():
+            yield from function.node_def
+
+    def imported(self, nodes: Collection[NodeDef] | None = None) -> tf.Graph:
+        """As TensorFlow's own graph, which knows the shapes."""
+        chosen = self.nodes.values() if nodes is None else nodes
+        definition = GraphDef(node=chosen)
+        definition.versions.producer = tf.version.GRAPH_DEF_VERSION
+        definition.library.function.extend(self.functions(chosen).values())
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(definition, name="")
+        return graph
+
+
+def session(graph: tf.Graph) -> Any:
+    """One on the CPU, where no TF32 blurs a comparison, that does not stop to optimise."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return tf.compat.v1.Session(graph=graph, config=config)

@@ -1,0 +1,173 @@
+"""From a TensorFlow graph whose ports are chosen, through tf2onnx, to a valid model."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tensorflow as tf
+from tf2onnx import tfonnx
+
+from irconv.core.errors import IrconvError, SourceError, UnsupportedError
+from irconv.core.graph import walk
+from irconv.core.names import Namespace
+from irconv.frontends.tensorflow import branches, dilations, folding, freezing, patches, training
+from irconv.frontends.tensorflow.body import Body, become, become_constant, node_name, short
+from irconv.frontends.tensorflow.functions import is_known
+
+OPSET = 17
+# tf2onnx reads the values of these operators' weights, or finds an RNN by them.
+_NEED_CONSTANTS = ("Enter", "While", "StatelessWhile", "FakeQuant", "QuantizeAnd", "Cudnn", "LSTM")
+_NO_MEANING_IN_ONNX = ("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue")
+
+
+def convert(
+    body: Body, variables: Mapping[str, np.ndarray], inputs: Sequence[str], outputs: Sequence[str]
+) -> ir.Model:
+    """`inputs` and `outputs` name the ports of the body, whose calls are inlined."""
+    with reading_errors():
+        _prepare(body, variables)
+        withheld = [f"{name}:0" for name in body.weights]
+        graph = body.imported()
+    model = through_tf2onnx(
+        body.with_callees(body.nodes.values()),
+        tf_graph=graph,
+        input_names=[*body.inputs, *withheld],
+        output_names=list(body.outputs),
+    )
+    while len(model.graph.inputs) > len(inputs):
+        weight = model.graph.inputs.pop()
+        weight.const_value = ir.tensor(body.weights[node_name(str(weight.name))])
+        model.graph.register_initializer(weight)
+    name_ports(model, inputs, outputs)
+    return model
+
+
+@contextlib.contextmanager
+def reading_errors() -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.OpError, ValueError) as error:
+        raise SourceError(f"TensorFlow rejects the graph: {brief(error)}") from error
+
+
+def brief(error: object) -> str:
+    """TensorFlow puts a node's whole history before the cause."""
+    lines = str(getattr(error, "message", error)).strip().splitlines() or [repr(error)]
+    return next((line for line in lines if "[[" not in line and line[-1:] not in ":"), lines[0])[
+        :400
+    ]
+
+
+def refuse_unknown(body: Body, nodes: Iterable[Any]) -> None:
+    """Custom operators, and those of tf.contrib, with which TensorFlow cannot load a graph."""
+    nodes = list(nodes)
+    if any(not is_known(node.op, body.library) for node in nodes):
+        _refuse([(n.op, n.name, "") for n in nodes if not is_known(n.op, body.library)], nodes)
+
+
+def _prepare(body: Body, variables: Mapping[str, np.ndarray]) -> None:
+    body.prune()
+    freezing.withhold_constants(body)
+    branches.take_constant_branches(body)
+    training.ignore_moving_statistics(body)
+    freezing.drop_side_effects(body, list(variables))
+    freezing.freeze(body, variables)
+    graph = folding.fold_constants(body)
+    if training.drop_idle_noise(body, graph):
+        graph = folding.fold_constants(body)
+    training.refuse_dropout(body)
+    if dilations.join_dilated_convolutions(body, graph):
+        graph = folding.fold_constants(body)
+    if stateful := [n for n in body.nodes.values() if n.op.startswith(_NO_MEANING_IN_ONNX)]:
+        _refuse([(node.op, node.name, "") for node in stateful], body.nodes.values())
+    _settle_weights(body)
+    for index, tensor in enumerate(body.outputs):  # each output is a value of its own
+        dtype = graph.get_tensor_by_name(tensor).dtype.base_dtype.as_datatype_enum
+        become(end := body.add(f"{node_name(tensor)}_output"), "Identity", [tensor], T=dtype)
+        body.outputs[index] = f"{end.name}:0"
+
+
+def _settle_weights(body: Body) -> None:
+    freezing.withhold_constants(body)
+    for node in body.nodes.values():
+        for name in map(node_name, node.input) if node.op.startswith(_NEED_CONSTANTS) else ():
+            if name in body.weights:
+                become_constant(body.nodes[name], body.weights.pop(name))
+
+
+def through_tf2onnx(source_nodes: Iterable[Any], **arguments: Any) -> ir.Model:
+    """The arguments are those of tf2onnx's `process_tf_graph`."""
+    with patches.applied() as problems:
+        try:
+            proto = tfonnx.process_tf_graph(opset=OPSET, **arguments).make_model("")
+        except (IrconvError, MemoryError):
+            raise
+        except Exception as error:  # tf2onnx has no error class of its own
+            _refuse(problems.failures or [("the graph", "", brief(error))], source_nodes)
+    model = ir.serde.deserialize_model(proto)
+    lacking = [
+        (node.op_type.removeprefix("TFL_"), str(node.name), "")
+        for node in walk(model.graph)
+        if node.op_type in problems.lacking or not onnx.defs.has(node.op_type, node.domain)
+    ]
+    if lacking or problems.failures:
+        _refuse([*lacking, *problems.failures], ())
+    model.graph.sort()
+    for value in model.graph.outputs:
+        value.shape = value.shape or ir.Shape([])  # the checker demands one
+    try:
+        onnx.checker.check_model(ir.to_proto(model))
+    except onnx.checker.ValidationError as error:
+        _refuse([("the graph", "", f"tf2onnx wrote invalid ONNX: {brief(error)}")], ())
+    for value, declared in zip(model.graph.outputs, proto.graph.output, strict=True):
+        if not declared.type.tensor_type.HasField("shape"):
+            value.shape = None
+    return model
+
+
+def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[Any]) -> Any:
+    """Also lists those of the other nodes that tf2onnx has no handler for."""
+    handled = patches.operators(OPSET)
+    lacking = [(n.op, n.name, "") for n in others if n.op not in handled and folding.is_pure(n)]
+    nodes = collections.defaultdict(list)
+    for operator, name, cause in dict.fromkeys([*problems, *lacking]):
+        nodes[operator, brief(cause) if cause else ""].append(name)
+    lines = [
+        f"  {operator}"
+        + f" at {names[0]!r}" * bool(names[0])
+        + f" and {len(names) - 1} more" * (len(names) > 1)
+        + f": {cause}" * bool(cause)
+        for (operator, cause), names in nodes.items()
+    ]
+    raise UnsupportedError(
+        "These parts of the TensorFlow graph cannot be converted:\n"
+        + "\n".join(lines)
+        + "\nIf they only come before or after the model, cut them off with --input or "
+        "--output-tensor."
+    )
+
+
+def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Also takes the `:0` off every other name, and the made-up names off free sizes."""
+    graph = model.graph
+    ports = dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
+    taken = Namespace(ports.values())
+    weights = list(graph.initializers.values())
+    graph.initializers.clear()
+    for value in (*weights, *(value for node in graph for value in node.outputs)):
+        if value.name and value not in ports:
+            value.name = taken.claim(short(value.name))
+    for value in weights:
+        graph.register_initializer(value)
+    seen: set[str] = set()
+    for value, name in ports.items():
+        value.name = taken.claim(name) if name in seen else name
+        seen.add(name)
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
