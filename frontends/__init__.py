@@ -2,23 +2,51 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from pathlib import Path
 
 from onnx import ModelProto
 
 from irconv.core.errors import UsageError
-from irconv.core.source import Source
+from irconv.core.source import Reading, Source
 from irconv.frontends import signatures
 from irconv.frontends.onnx import OnnxFile, OnnxObject
 
+# The options that only one front end reads: the flag, that front end, and what it is for.
+_OWN_OPTIONS = {
+    "weights": ("--weights", "pytorch", "a PyTorch class, given as net.py:Net"),
+    "arguments": ("--argument", "pytorch", "a PyTorch class, given as net.py:Net"),
+    "custom_objects": ("--custom-objects", "keras", "a Keras file"),
+}
 
-def identify(given: object) -> Source:
-    """A file is told by its content, whatever its name."""
+
+def identify(given: object, reading: Reading) -> Source:
+    """A file is told by its content, whatever its name. No framework is imported."""
+    front_end, source = _recognise(given, reading)
+    for option, (flag, reader, purpose) in _OWN_OPTIONS.items():
+        if getattr(reading, option) and front_end != reader:
+            raise UsageError(f"{flag} is for {purpose}, which {source.title} is not.")
+    return source
+
+
+def _recognise(given: object, reading: Reading) -> tuple[str, Source]:
     if isinstance(given, ModelProto):
-        return OnnxObject(given)
-    if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"A source is a path or an onnx.ModelProto, not {type(given).__name__}.")
-    path = Path(given)
-    signatures.refuse_known_others(path, signatures.head(path))
-    return OnnxFile(path)
+        return "onnx", OnnxObject(given)
+    if isinstance(given, str | os.PathLike):
+        given = Path(given)
+        signatures.refuse_stream(given)
+    for name in ("pytorch", "keras", "tensorflow"):
+        try:
+            ask = importlib.import_module(f"{__name__}.{name}").identify
+        except (ImportError, AttributeError):
+            continue
+        if (source := ask(given, reading)) is not None:
+            return name, source
+    if not isinstance(given, Path):
+        raise UsageError(
+            "A source is a path, an onnx.ModelProto, a keras.Model or a torch.nn.Module, "
+            f"not {type(given).__name__}."
+        )
+    signatures.refuse_known_others(given, signatures.head(given))
+    return "onnx", OnnxFile(given)

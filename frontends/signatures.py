@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 
 from irconv.core.errors import SourceError
 
-_EXPORT = "irconv reads ONNX: export the model to that first."
+_SUFFIXES = {".onnx", ".keras", ".h5", ".hdf5", ".pb", ".tflite", ".pt", ".pt2"}
 _OTHERS = {
     rb"\Z": "is empty (0 bytes). Export or download it again.",
     rb"version https://git-lfs": "is a Git LFS pointer, not a model. Fetch it with `git lfs pull`.",
@@ -16,22 +17,28 @@ _OTHERS = {
         "is a web page (HTML or XML), not a model. Download the raw file."
     ),
     rb"\s*\{\s*\"": "is JSON, not a model. If it was downloaded, it may be the server's error.",
-    rb"PK\x03\x04": f"is a zip archive, as Keras and PyTorch files are. {_EXPORT}",
-    rb"\x89HDF": f"is an HDF5 file, as Keras 2 files are. {_EXPORT}",
-    rb"(?s).{4}TFL3": f"is a TFLite model. {_EXPORT}",
-    rb"\x80[\x02-\x05]": f"is a pickle, as older PyTorch files are. {_EXPORT}",
+    rb"PK\x03\x04": (
+        "is a zip archive, but no whole Keras or PyTorch file. If it holds a model, unpack it."
+    ),
+    rb"\x89HDF": "is an HDF5 file, but holds no Keras model, or is truncated.",
+    rb"\x93NUMPY": "is a NumPy array, not a model.",
     rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
 }
 
 
+def refuse_stream(path: Path) -> None:
+    """Looking at its first bytes would use them up, or wait for ever."""
+    with contextlib.suppress(OSError):  # `head` reports it
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise SourceError(f"{path} is a pipe or a device. Save the model to a file first.")
+
+
 def head(path: Path) -> bytes:
     if path.is_dir():
-        inside = sorted(path.glob("*.onnx"))
-        hint = f" Did you mean {inside[0]}?" if inside else f" {_EXPORT}"
-        raise SourceError(f"{path} is a folder.{hint}")
+        inside = sorted(item for item in path.glob("*") if item.suffix.lower() in _SUFFIXES)
+        hint = f" Did you mean {inside[0]}?" if inside else ""
+        raise SourceError(f"{path} is a folder, but no SavedModel or checkpoint.{hint}")
     try:
-        if path.exists() and not path.is_file():
-            raise SourceError(f"{path} is a pipe or a device. Save the model to a file first.")
         with path.open("rb") as file:
             return file.read(512)
     except OSError as error:

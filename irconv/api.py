@@ -11,11 +11,13 @@ from irconv.options import Options, check_choice
 from irconv.report import Report
 
 if TYPE_CHECKING:
+    import keras
     import onnx
+    import torch
 
 
 def build(
-    source: str | Path | onnx.ModelProto,
+    source: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
     target: str,
     output: str | Path | None = None,
     *,
@@ -23,6 +25,11 @@ def build(
     output_tensors: Sequence[str] = (),
     fix: Mapping[str, Any] | None = None,
     rename: Mapping[str, str] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    trainable: bool = False,
     io_layout: Literal["native", "keep"] = "native",
     passes: Sequence[str] | None = None,
     skip_passes: Sequence[str] = (),
@@ -37,13 +44,21 @@ def build(
     """Compile a model into a folder, and check the files there against the source.
 
     Args:
-        source: An ONNX file or model. It is never changed.
-        target: `"torch"`, `"keras"`, `"tf"` or `"onnx"`.
+        source: A model's file or folder, a PyTorch class or factory as `"net.py:Net"` or
+            `"package.module:factory"`, or a live model. It is never changed.
+        target: `"torch"`, `"keras"`, `"tf"`, `"onnx"`, `"torchscript"`, `"savedmodel"`,
+            `"tflite"` or `"npy"`.
         output: The folder, replaced whole or not at all. By default `<source stem>_<target>`.
         inputs: The inputs in order, each as `NAME[:SHAPE[:DTYPE]]`, such as `"x:Nx3x200x200"`.
         output_tensors: The outputs in order.
         fix: Values for the inputs that become constants.
         rename: New names for inputs and outputs, by their old ones.
+        weights: A state dict or safetensors file for a PyTorch class.
+        arguments: Keyword arguments for a PyTorch class or factory.
+        custom_objects: The classes and functions of your own that a Keras file names, by name,
+            or a Python file that defines them.
+        trust: Allow a file whose loading can run code.
+        trainable: Keep BatchNorm, Dropout and every weight as the source had them.
         io_layout: Whether feature maps take the target's layout or keep the source's.
         passes: The passes to run in place of the default ones.
         skip_passes: Passes to leave out.
@@ -65,6 +80,15 @@ def build(
         output_tensors=_names(output_tensors),
         fix=dict(fix or {}),
         rename=dict(rename or {}),
+        weights=_path(weights),
+        arguments=dict(arguments or {}),
+        custom_objects=(
+            Path(custom_objects)
+            if isinstance(custom_objects, str | Path)
+            else dict(custom_objects or {})
+        ),
+        trust=trust,
+        trainable=trainable,
         io_layout=io_layout,
         passes=None if passes is None else _names(passes),
         skip_passes=_names(skip_passes),

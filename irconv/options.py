@@ -22,6 +22,11 @@ class Options:
     output_tensors: Sequence[str]
     fix: Mapping[str, Any]
     rename: Mapping[str, str]
+    weights: Path | None
+    arguments: Mapping[str, Any]
+    custom_objects: Mapping[str, Any] | Path
+    trust: bool
+    trainable: bool
     io_layout: Literal["native", "keep"]
     passes: Sequence[str] | None
     skip_passes: Sequence[str]
@@ -41,6 +46,9 @@ class Options:
             raise UsageError(f"--tolerance takes a number from 0 up, not {self.tolerance}.")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
+        for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
+            if isinstance(path, Path) and not path.is_file():
+                raise UsageError(f"{flag}: there is no file {path}.")
         if self.verify and self.data is not None and not self.data.is_file():
             raise UsageError(f"--data: there is no file {self.data}.")
 

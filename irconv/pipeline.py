@@ -11,9 +11,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from irconv import backends, dumps, frontends, report
+from irconv.core import user_code
 from irconv.core.errors import SetupError, SourceError, UsageError, VerificationError
 from irconv.core.shapes import ShapeError
-from irconv.core.source import Source
+from irconv.core.source import Reading, Source
 from irconv.core.target import Target
 from irconv.options import Options
 from irconv.output_folder import OutputFolder
@@ -26,6 +27,12 @@ from irconv.verification import Settings, Verification, Verifier
 
 Progress = Callable[[str], object]
 
+# What the front ends import as they need it, and the extra that installs each.
+_EXTRAS = {
+    **dict.fromkeys(("torch", "onnxscript"), "torch"),
+    **dict.fromkeys(("tensorflow", "keras", "tf_keras", "tf2onnx", "h5py"), "tensorflow"),
+}
+
 
 def run(given: object, options: Options, progress: Progress = lambda step: None) -> report.Report:
     """`progress` is told of each step as it starts."""
@@ -36,6 +43,12 @@ def run(given: object, options: Options, progress: Progress = lambda step: None)
         raise SetupError(
             f"{place}{error.strerror or error}.\n"
             "The build needs free space and write access in the folder above its output."
+        ) from error
+    except ModuleNotFoundError as error:
+        if (missing := str(error.name).partition(".")[0]) not in _EXTRAS:
+            raise
+        raise SetupError(
+            f"This source needs {missing}, which this Python lacks.\n{_install(_EXTRAS[missing])}"
         ) from error
     except MemoryError as error:
         raise SetupError("The machine ran out of memory.") from error
@@ -48,7 +61,7 @@ class _Build:
         self.goal = manager.Goal(self.target, native_ports=options.io_layout == "native")
         self.passes = manager.plan(self.goal, options.passes, options.skip_passes)
         _check_frameworks(self.target, options.verify)
-        self.source = frontends.identify(given)
+        self.source = frontends.identify(given, _reading(options))
 
     def run(self) -> report.Report:
         options = self.options
@@ -70,7 +83,10 @@ class _Build:
             scratch = stack.enter_context(folder.scratch())
             tidy(model)
             declared = DeclaredOutputs.of(model)
-            cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
+            if self.source.selects_ports:
+                cut(model, (), (), {}, options.rename)
+            else:
+                cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
             if verifier is not None:
                 verifier.set_reference(model)
             model = self._lift(model)
@@ -112,6 +128,8 @@ class _Build:
             raise SourceError(f"The model's shapes do not fit together. At {error}") from error
 
     def _fits_as_given(self) -> bool:
+        if self.source.selects_ports:
+            return False  # it would give the same graph again
         model = self.source.lower()
         tidy(model)
         try:
@@ -134,6 +152,26 @@ class _Build:
         return records
 
 
+def _reading(options: Options) -> Reading:
+    objects = options.custom_objects
+    if isinstance(objects, Path):
+        defined = vars(user_code.import_file(objects))
+        objects = {name: item for name, item in defined.items() if callable(item)}
+    return Reading(
+        inputs=options.inputs,
+        output_tensors=options.output_tensors,
+        fix=options.fix,
+        weights=options.weights,
+        arguments=options.arguments,
+        custom_objects=objects,
+        trust=options.trust,
+    )
+
+
+def _install(extra: str) -> str:
+    return f'In a clone of irconv, run: pip install ".[{extra}]"'
+
+
 def _check_frameworks(target: Target, verify: bool) -> None:
     needed = dict.fromkeys([*target.build_modules, *(target.run_modules if verify else ())])
     missing = [name for name in needed if importlib.util.find_spec(name) is None]
@@ -141,16 +179,20 @@ def _check_frameworks(target: Target, verify: bool) -> None:
         only_to_verify = not set(missing) & set(target.build_modules)
         raise SetupError(
             f"The {target.name} target needs {' and '.join(missing)}, which this Python lacks.\n"
-            f'In a clone of irconv, run: pip install ".[{target.extra or "all"}]"'
-            + "\nOr build unchecked, with --no-verify."
-            * only_to_verify
+            + _install(target.extra or "all")
+            + "\nOr build unchecked, with --no-verify." * only_to_verify
         )
 
 
 def _output_folder(source: Source, options: Options) -> OutputFolder:
     spared = dict.fromkeys(source.files, "the source")
-    for path, role in ((options.data, "the --data file"), (options.dump_passes, "the dumps")):
-        if path is not None:
+    for path, role in (
+        (options.data, "the --data file"),
+        (options.weights, "the --weights file"),
+        (options.custom_objects, "the --custom-objects file"),
+        (options.dump_passes, "the dumps"),
+    ):
+        if isinstance(path, Path):
             spared[path] = role
     path = options.output or Path(f"{Path(source.title).stem}_{options.target}")
     return OutputFolder(path, options.force, spared)

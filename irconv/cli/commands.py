@@ -1,6 +1,9 @@
 """The commands and their flags."""
 
+import ast
 import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -32,7 +35,14 @@ def _repeated(flag: str, form: str, text: str) -> Any:
 
 @app.command()
 def build(
-    source: Annotated[Path, Argument(metavar="SOURCE", readable=False, help="An ONNX file.")],
+    source: Annotated[
+        Path,
+        Argument(
+            metavar="SOURCE",
+            readable=False,
+            help="An ONNX, Keras, TensorFlow or PyTorch model, or a class as in net.py:Net.",
+        ),
+    ],
     target: Annotated[
         str, Option("--target", "-t", metavar="TARGET", help=f"{', '.join(backends.NAMES)}.")
     ],
@@ -55,6 +65,26 @@ def build(
     rename: Annotated[
         Repeated, _repeated("--rename", "OLD=NEW", "Rename an input or an output.")
     ] = None,
+    weights: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A state dict or safetensors file for a PyTorch class."),
+    ] = None,
+    arguments: Annotated[
+        Repeated,
+        _repeated("--argument", "NAME=VALUE", "A Python literal for a PyTorch class or factory."),
+    ] = None,
+    custom_objects: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE.py", help="Defines the classes and functions that a Keras file names."
+        ),
+    ] = None,
+    trust: Annotated[
+        bool, Option("--trust", help="Allow a file whose loading can run code.")
+    ] = False,
+    trainable: Annotated[
+        bool, Option("--trainable", help="Keep BatchNorm, Dropout and every weight as they are.")
+    ] = False,
     io_layout: Annotated[
         Literal["native", "keep"],
         Option(help="Give feature maps the target's layout, or keep the source's."),
@@ -95,6 +125,11 @@ def build(
             output_tensors=output_tensors or (),
             fix=_pairs("--fix", fix),
             rename=_pairs("--rename", rename),
+            weights=weights,
+            arguments=_literals(_pairs("--argument", arguments, str.partition)),
+            custom_objects=custom_objects or {},
+            trust=trust,
+            trainable=trainable,
             io_layout=io_layout,
             passes=None if passes is None else _split([passes]),
             skip_passes=_split(skip_passes or []),
@@ -151,11 +186,28 @@ def _split(lists: list[str]) -> list[str]:
     return [name.strip() for text in lists for name in text.split(",") if name.strip()]
 
 
-def _pairs(flag: str, texts: Repeated) -> dict[str, str]:
+def _literals(texts: dict[str, str]) -> dict[str, Any]:
+    """A bare word is a string, since the shell has eaten its quotes."""
+    values = {}
+    for name, text in texts.items():
+        if text in ("true", "false", "none", "null"):  # as strings, all would count as true
+            raise UsageError(f"--argument {name}: write True, False or None, or \"'{text}'\".")
+        try:
+            values[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError) as error:
+            if not re.fullmatch(r"[\w./-]+", text):
+                raise UsageError(f"--argument {name}: {text!r} is no Python literal.") from error
+            values[name] = text
+    return values
+
+
+def _pairs(
+    flag: str, texts: Repeated, split: Callable[[str, str], tuple[str, str, str]] = str.rpartition
+) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in texts or ():
-        name, _, value = text.rpartition("=")
-        if not name:
+        name, sign, value = split(text, "=")
+        if not (name and sign):
             raise UsageError(f"{flag} takes a name, an equals sign and a value, not {text!r}.")
         if name in pairs:
             raise UsageError(f"{flag} names {name!r} twice.")

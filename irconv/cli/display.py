@@ -28,9 +28,11 @@ def summary(report: Report) -> None:
     if result.status == "passed":
         measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
         rows.append(("verified", f"{measured}, on {result.provider}"))
-        rows += [("note", note) for note in result.notes]
+        if result.method != "direct":
+            rows.append(("method", str(result.method)))
     else:
         rows.append(("verified", "no (--no-verify)"))
+    rows += [("note", note) for note in result.notes]
     rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
     table(rows)
 
