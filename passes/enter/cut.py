@@ -13,8 +13,8 @@ from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, is_tensor, is_used, present, subgraphs, walk
 from irconv.core.names import Namespace
 from irconv.core.ports import Labels
+from irconv.core.specs import InputSpec, fixed_contents, listed, parse_input, unknown_name
 from irconv.passes.enter.lift import lift
-from irconv.passes.enter.specs import InputSpec, fixed_contents, listed, parse_input, unknown_name
 
 
 def cut(
