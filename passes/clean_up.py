@@ -10,7 +10,7 @@ from collections import ChainMap
 
 import onnx_ir as ir
 
-from irconv.core import axes, families
+from irconv.core import axes, families, provenance, weights
 from irconv.core.builder import Builder, fixed_target
 from irconv.core.graph import (
     array,
@@ -49,6 +49,7 @@ def run(model: ir.Model) -> bool:
         if node.graph is not None and kind(node) == "Identity":
             attempt(model, node, identity)  # whatever it carries, known rank or not
     changed = rules.apply(model) | any(node.graph is None for node in nodes)
+    _merge_copies(model)
     return _merge_repeats(model, model.graph, ChainMap()) | changed
 
 
@@ -63,6 +64,9 @@ def dropout(b: Builder, node: ir.Node) -> Results | None:
     x, training = required(node), operand(node, 2)
     if training is not None and scalar(training) is not False and scalar(operand(node, 1)) != 0:
         return None
+    kept = b.model.meta.get("trainable") and scalar(operand(node, 1))
+    if kept and not any(map(is_used, node.outputs[1:])):
+        return None if training is None else b.like(node, x, node.inputs[1])
     return [x, b.Expand(True, b.Shape(x))]
 
 
@@ -132,9 +136,21 @@ def neutral_operand(b: Builder, node: ir.Node) -> ir.Value | None:
     neutral = 0 if kind(node) in ("Add", "Sub") else 1
     for index in (1, 0) if kind(node) in ("Add", "Mul") else (1,):
         x = required(node, 1 - index)
-        if scalar(node.inputs[index]) == neutral and dims(x) == dims(node.outputs[0]):
+        idle = scalar(node.inputs[index]) == neutral and not provenance.is_trained(
+            node.inputs[index]
+        )
+        if idle and dims(x) == dims(node.outputs[0]):
             return x
     return None
+
+
+def _merge_copies(model: ir.Model) -> None:
+    """A weight that several layers share is still one after each has had it transposed."""
+    firsts: dict[object, ir.Value] = {}
+    for name, value in list(model.graph.initializers.items()):
+        if (first := firsts.setdefault(weights.identity(value), value)) is not value:
+            value.replace_all_uses_with(first)
+            del model.graph.initializers[name]
 
 
 def _merge_repeats(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.Node]) -> bool:

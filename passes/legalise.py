@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -24,12 +25,18 @@ from irconv.passes import clean_up, fold_constants, simplify_shapes
 from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, dtypes, function_bodies
 
 MOST_ROUNDS = 32  # each round undoes one level of decomposition
+_QUANTISED = {"ConvInteger", "DequantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
-def run(model: ir.Model, target: Target) -> None:
+def expand_composites(model: ir.Model, target: Target) -> None:
+    """Fused and quantised operators hide convolutions and weights from the other passes."""
+    _rewrite(model, target, lambda node: node.domain == "com.microsoft" or kind(node) in _QUANTISED)
+
+
+def _rewrite(model: ir.Model, target: Target, chosen: Callable[[ir.Node], bool]) -> None:
     for _ in range(MOST_ROUNDS):
         changed = False
-        for node in walk(model.graph):
+        for node in filter(chosen, walk(model.graph)):
             if not is_ranked(node):  # what was just rewritten may have told the missing ranks
                 with contextlib.suppress(ShapeError):
                     infer_node(model, node)
@@ -40,6 +47,10 @@ def run(model: ir.Model, target: Target) -> None:
         fold_constants.run(model)
         simplify_shapes.run(model)
         clean_up.run(model)
+
+
+def run(model: ir.Model, target: Target) -> None:
+    _rewrite(model, target, lambda node: True)
     if problems := unsupported(model, target):
         lines = [f"  {problem}: {_listed(names)}" for problem, names in problems.items()]
         advice = "Cut the graph short of them with --output-tensor or --input."
@@ -63,8 +74,9 @@ def unsupported(model: ir.Model, target: Target) -> dict[str, list[str]]:
     for node in walk(model.graph):
         if (objection := target.objection(node)) is None:
             continue
-        if objection is support.NO_ENTRY and kind(node) in DECOMPOSITIONS.entries:
-            objection = DECOMPOSITIONS.objection(node) or Limit("these operands")
+        if kind(node) in DECOMPOSITIONS.entries:
+            usual = Limit("these operands") if objection is support.NO_ENTRY else objection
+            objection = DECOMPOSITIONS.objection(node) or usual
         origin = provenance.node_origin(node)
         problem = kind(node)
         if objection is not support.NO_ENTRY:

@@ -17,6 +17,7 @@ from irconv.passes import (
     fold_batchnorm,
     fold_constants,
     fuse_pad,
+    keep_trainable,
     legalise,
     raise_activations,
     raise_linear,
@@ -30,6 +31,7 @@ from irconv.passes.layout import channels_last, engine, move_ports
 class Goal:
     target: Target
     native_ports: bool = True
+    trainable: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,21 @@ def _simple(name: str, summary: str, run: Callable[[ir.Model], object]) -> Pass:
 PASSES = {
     item.name: item
     for item in (
+        Pass(
+            "keep-trainable",
+            "Mark the weights and Dropout that later passes must leave",
+            lambda model, goal: keep_trainable.run(model),
+            required=True,
+            applies=lambda goal: goal.trainable,
+        ),
         _simple("fold-constants", "Compute what depends on no input", fold_constants.run),
         _simple("simplify-shapes", "Replace shape arithmetic by constants", simplify_shapes.run),
         _simple("clean-up", "Drop dead, idle and repeated nodes", clean_up.run),
+        Pass(
+            "expand-composites",
+            "Spell out the fused and quantised operators that the target lacks",
+            lambda model, goal: legalise.expand_composites(model, goal.target),
+        ),
         Pass(
             "move-ports",
             "Give feature-map ports the target's layout",
@@ -71,10 +85,11 @@ PASSES = {
         _simple(
             "reshape-to-flatten", "A Reshape that flattens becomes one", reshape_to_flatten.run
         ),
-        _simple(
+        Pass(
             "fold-batchnorm",
             "Fold BatchNorm and per-channel Mul and Add into the layer before",
-            fold_batchnorm.run,
+            lambda model, goal: fold_batchnorm.run(model),
+            applies=lambda goal: not goal.trainable,
         ),
         _simple("fuse-pad", "Fuse Pad into convolutions and pools", fuse_pad.run),
         Pass(
@@ -94,9 +109,11 @@ PASSES = {
 }
 
 DEFAULT_ORDER = (
+    "keep-trainable",
     "fold-constants",
     "simplify-shapes",
     "clean-up",
+    "expand-composites",
     "move-ports",
     "raise-linear",
     "reshape-to-flatten",
@@ -133,7 +150,7 @@ def plan(
 def _completed(names: list[str]) -> list[str]:
     """Add the required passes. `legalise` follows whatever could make a node that it must see."""
     harmless = {"fold-constants", "simplify-shapes", "clean-up", "layout", "channels-last"}
-    start = [] if "move-ports" in names else ["move-ports"]
+    start = [name for name in ("keep-trainable", "move-ports") if name not in names]
     cut = max((i + 1 for i, name in enumerate(names) if name not in harmless), default=len(names))
     early = [name for name in names[:cut] if name != "channels-last"]
     late = names[cut:] if "channels-last" in names[cut:] else ["channels-last", *names[cut:]]

@@ -25,6 +25,7 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.operators import SILU
+from irconv.core.provenance import is_trained
 from irconv.core.rewriting import Rules
 
 rules = Rules()
@@ -43,7 +44,8 @@ def _product(node: ir.Node, depth: int = 2) -> tuple[float, list[ir.Value]] | No
     """A Mul or Div as a number times a list of tensors, however it is bracketed."""
     number, factors = 1.0, []
     for index, value in enumerate((required(node), required(node, 1))):
-        known, inner = scalar(value), made_only_for(value, "Mul", "Div")
+        known = None if is_trained(value) else scalar(value)
+        inner = made_only_for(value, "Mul", "Div")
         if index == 1 and kind(node) == "Div":
             if not known:
                 return None

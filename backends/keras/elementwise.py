@@ -7,7 +7,16 @@ import onnx_ir as ir
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer.literals import call, number, tuple_of, unless
 from irconv.core import limits
-from irconv.core.graph import is_constant, is_float, kind, rank, scalar
+from irconv.core.graph import (
+    array,
+    dtype,
+    is_constant,
+    is_float,
+    is_rounded_quotient,
+    kind,
+    rank,
+    scalar,
+)
 from irconv.core.operators import SILU
 
 _SAME_NAME = """
@@ -62,6 +71,8 @@ def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     left, right = p.operands(*inputs)
     if kind(node) == "Div" and not is_float(inputs[0]):  # ONNX truncates
         return f"ops.floor_divide(ops.subtract({left}, ops.fmod({left}, {right})), {right})"
+    if is_rounded_quotient(node):
+        return f"ops.divide_no_nan({left}, {right})"
     if kind(node) in _OPERATORS and not left.startswith("np."):
         return f"{left} {_OPERATORS[kind(node)]} {right}"
     return f"ops.{_BINARY[kind(node)]}({left}, {right})"
@@ -74,7 +85,15 @@ def modulo(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) ->
 
 @lowering("BitShift")
 def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str) -> str:
-    return call("ops.left_shift" if direction == "LEFT" else "ops.right_shift", p[a], p[b])
+    """A shift by a negative amount, or by the width or more, moves every bit out."""
+    bits, number = 8 * dtype(a).itemsize, f"ops.cast({p[b]}, 'int64')"
+    shifted = call(f"ops.{direction.lower()}_shift", p[a], p[b])
+    if p.is_never_negative(b) and array(b).max(initial=0) < bits:
+        return shifted
+    rest = f"ops.zeros_like({p[a]})"
+    if direction == "RIGHT" and dtype(a).kind == "i":
+        rest = f"ops.cast(-ops.cast({p[a]} < 0, 'int32'), {dtype_name(a)})"
+    return call("ops.where", f"ops.logical_and({number} >= 0, {number} < {bits})", shifted, rest)
 
 
 @lowering("Where")

@@ -29,8 +29,7 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     if is_embedding(node):
-        layer = p.stock(x, "Embedding", *dims(x), name=p.holding(node, "embedding", x))
-        return f"{layer}({p[indices]})"
+        return call(p.holding(node, "embedding", p.stock(x, "Embedding", *dims(x)), x), p[indices])
     if rank(indices) == 0 and p.is_sizes(indices):
         return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
     return call("ops.take", p[x], p.operand(indices), axis=axis)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.keras.elementwise import ACTIVATIONS
-from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import number, one_or_all, unless
-from irconv.core import limits, weights
+from irconv.backends.keras.printer import Printer, lowering, shares_weights
+from irconv.backends.printer.literals import call, number, one_or_all, unless
+from irconv.core import limits, provenance, weights
 from irconv.core.graph import attribute, dims, kind, only_reader, rank, required
 from irconv.core.operators import LINEAR
 from irconv.core.support import limit
@@ -23,33 +23,38 @@ _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigm
 _FUSED["Gelu"] = "gelu"
 
 
-def with_activation(
-    p: Printer, node: ir.Node, name: str, /, *arguments: object, **settings: object
-) -> None:
-    """Print a layer that has an `activation` argument, with the activation after it if any."""
-    x, y = required(node), node.outputs[0]
-    after = only_reader(y)
-    fusable = after and kind(after) in _FUSED and attribute(after, "approximate") != "tanh"
-    if after and fusable and p.prints(after) and not after.outputs[0].is_graph_output():
-        p.absorbed.add(after)
-        y, settings = after.outputs[0], {"activation": repr(_FUSED[kind(after)]), **settings}
-    p.bind([y], p.layer(x, name, *arguments, **settings))
+def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, str | None]:
+    """A layer's result and its `activation` argument, which takes in the node that follows."""
+    after = only_reader(node.outputs[0])
+    if after is None or kind(after) not in _FUSED or attribute(after, "approximate") == "tanh":
+        return node.outputs[0], None
+    if shares_weights(node) or not p.prints(after) or after.outputs[0].is_graph_output():
+        return node.outputs[0], None
+    p.absorbed.add(after)
+    return after.outputs[0], repr(_FUSED[kind(after)])
 
 
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.rank_outside(2, 32)])
 def dense(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
 ) -> None:
-    name = p.holding(node, "dense", weights.transpose(weight, (1, 0)), bias)
-    with_activation(p, node, "Dense", dims(weight)[0], use_bias=None if bias else False, name=name)
+    (y, activation), (outputs, inputs) = activation_after(p, node), dims(weight)
+    code = p.stock(x, "Dense", outputs, activation=activation, use_bias=None if bias else False)
+    layer = p.holding(node, "dense", code, weights.transpose(weight, (1, 0)), bias)
+    p.bind([y], call(layer, p.with_last_size(x, inputs)))
 
 
-@lowering("BatchNormalization", unless=_FIXED, reads=["momentum"])
+def _epsilon(epsilon: float) -> object:
+    return unless(number(epsilon), 1e-3)
+
+
+@lowering("BatchNormalization", unless=_FIXED)
 def batch_norm(
-    p: Printer, node: ir.Node, x: ir.Value, *statistics: ir.Value, epsilon: float
+    p: Printer, node: ir.Node, x: ir.Value, *statistics: ir.Value, epsilon: float, momentum: float
 ) -> str:
-    name = p.holding(node, "norm", *statistics)
-    return p.layer(x, "BatchNormalization", epsilon=unless(number(epsilon), 1e-3), name=name)
+    inertia = unless(number(momentum), 0.99) if provenance.is_trained(statistics[0]) else None
+    code = p.stock(x, "BatchNormalization", momentum=inertia, epsilon=_epsilon(epsilon))
+    return call(p.holding(node, "norm", code, *statistics), p[x])
 
 
 @lowering("GroupNormalization", "InstanceNormalization", unless=_FIXED, reads=["stash_type"])
@@ -63,10 +68,8 @@ def group_norm(
     epsilon: float,
     num_groups: int = -1,
 ) -> str:
-    name = p.holding(node, "norm", gain, shift)
-    return p.layer(
-        x, "GroupNormalization", num_groups, epsilon=unless(number(epsilon), 1e-3), name=name
-    )
+    code = p.stock(x, "GroupNormalization", num_groups, epsilon=_epsilon(epsilon))
+    return call(p.holding(node, "norm", code, gain, shift), p[x])
 
 
 @lowering(
@@ -84,25 +87,33 @@ def layer_norm(
     axis: int,
     epsilon: float,
 ) -> str:
-    return p.layer(
+    axes = unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1)
+    code = p.stock(
         x,
         "LayerNormalization",
-        axis=unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1),
-        epsilon=unless(number(epsilon), 1e-3),
+        axis=axes,
+        epsilon=_epsilon(epsilon),
         center=None if shift else False,
-        name=p.holding(node, "norm", gain, shift),
     )
+    return call(p.holding(node, "norm", code, gain, shift), p[x])
 
 
-@limit("a slope that differs within the batch")
+@lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
+def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
+    return p.layer(x, "Dropout", p.number(ratio) if ratio else 0.5)
+
+
+@limit("a slope that differs within the batch or along a free axis")
 def _PER_SAMPLE(node: ir.Node) -> bool:
     x, slope = required(node), required(node, 1)
-    return rank(x) < 2 or (rank(slope) == rank(x) and dims(slope)[0] != 1)
+    aligned = zip(dims(x)[::-1], dims(slope)[::-1], strict=False)
+    free = any(size != 1 and size != own for own, size in aligned)
+    return free or rank(x) < 2 or (rank(slope) == rank(x) and dims(slope)[0] != 1)
 
 
 @lowering("PRelu", unless=[limits.COMPUTED_WEIGHTS, limits.INTEGERS, _PER_SAMPLE])
 def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
     shape = (*[1] * rank(x), *weights.shape_of(slope))[1 - rank(x) :]
     shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
-    name = p.holding(node, "prelu", weights.reshape(slope, shape))
-    return p.layer(x, "PReLU", shared_axes=shared or None, name=name)
+    code = p.stock(x, "PReLU", shared_axes=shared or None)
+    return call(p.holding(node, "prelu", code, weights.reshape(slope, shape)), p[x])

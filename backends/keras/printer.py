@@ -13,9 +13,10 @@ from irconv.backends.keras import snippets
 from irconv.backends.printer import body, literals
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import provenance, weights
-from irconv.core.graph import array, dims, dtype, is_constant, is_float, rank, scalar
+from irconv.core.graph import array, dims, dtype, is_constant, is_float, present, rank
 from irconv.core.names import Namespace, layer_name, weight_name
 from irconv.core.support import Table
 
@@ -37,6 +38,10 @@ def shape_of(value: ir.Value) -> str:
 
 def specs(values: Sequence[ir.Value]) -> list[str]:
     return [f"({shape_of(value)}, {dtype_name(value)})" for value in values]
+
+
+def shares_weights(node: ir.Node) -> bool:
+    return any(is_constant(value) and len(value.consumers()) > 1 for value in present(node)[:2])
 
 
 class Script:
@@ -74,6 +79,7 @@ class Printer(FunctionPrinter):
         self.script = script
         self.absorbed: set[ir.Node] = set()  # activations that a layer has taken in
         self._constants: dict[ir.Value, str] = {}
+        self._layers: dict[object, str] = {}
 
     def print_node(self, node: ir.Node) -> None:
         if node not in self.absorbed:
@@ -96,7 +102,7 @@ class Printer(FunctionPrinter):
         for name in read:
             name.id = parameters[arguments.index(name.id)]
         maker = values[0].producer()
-        wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Constant'}"
+        wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
         layer = self.script.computed_class(wanted, parameters, ast.unparse(tree))
         super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
 
@@ -109,11 +115,35 @@ class Printer(FunctionPrinter):
         element = unless(dtype_name(like), "'float32'") if is_float(like) else None
         return call(f"layers.{name}", *arguments, **settings, dtype=element)
 
-    def holding(self, node: ir.Node, usual: str, *held: ir.Value | None) -> str:
-        """The name, as code, for a layer with these weights."""
-        name = self.script.name(layer_name(node, usual))
-        self.script.weights[name] = [weight for weight in held if weight is not None]
-        return repr(name)
+    def holding(self, node: ir.Node, usual: str, code: str, *held: ir.Value | None) -> str:
+        """The layer that `code` makes, named and given its weights in Keras's order.
+
+        Nodes that share their weights and settings share the layer.
+        """
+        stored = [weight for weight in held if weight is not None]
+        identity = code, *map(weights.identity, stored)
+        if identity not in self._layers:
+            name = self.script.name(layer_name(node, usual))
+            self.script.weights[name] = stored
+            code = f"{code[:-1]}{', ' * (code[-2] != '(')}name={name!r})"
+            if not shares_weights(node):
+                return code
+            self._layers[identity] = self.let(code, may_inline=False)
+        return self._layers[identity]
+
+    def with_last_size(self, x: ir.Value, size: object) -> str:
+        """A layer makes its weights by its input's last size, which Keras may not know."""
+        if isinstance(dims(x)[-1], int):
+            return self[x]
+        if rank(x) == 2:
+            return self.layer(x, "Reshape", f"({size},)")
+        known = ir.Value(type=x.type, shape=ir.Shape([*dims(x)[:-1], size]))  # type: ignore[list-item]
+        sizes = tuple_of([*(self.size(x, axis) for axis in range(rank(x) - 1)), size])
+        self.compute([known], f"ops.reshape({self[x]}, {sizes})")
+        return self[known]
+
+    def smaller(self, a: object, b: object) -> Size:
+        return Size(f"ops.minimum({a}, {b})")
 
     def constant(self, value: ir.Value) -> str:
         """A symbolic tensor. `operand` is shorter, where another operand is symbolic."""
@@ -159,7 +189,7 @@ class Printer(FunctionPrinter):
         def code(value: ir.Value) -> str:
             if value in symbolic:
                 return self[value]
-            if scalar(value) is None or rank(value) > most:
+            if not self.is_number(value) or rank(value) > most:
                 return self.operand(value)
             if dtype(value).name in ("float32", "int32", "int64"):
                 return self.number(value)

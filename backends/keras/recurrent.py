@@ -8,7 +8,7 @@ import onnx_ir as ir
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.literals import call
 from irconv.core import recurrent, weights
-from irconv.core.graph import array, attribute, is_used, kind
+from irconv.core.graph import array, attribute, dims, is_used, kind
 
 _GATES = {"LSTM": "ifco", "GRU": "zrh", "RNN": "h"}
 
@@ -42,7 +42,6 @@ def layer(
 ) -> None:
     directions, states = recurrent.directions(node, _GATES[kind(node)]), 1 + (kind(node) == "LSTM")
     held = [weight for direction in directions for weight in _held(node, direction, bool(bias))]
-    name, both = p.holding(node, kind(node).lower(), *held), len(directions) == 2
     code = p.stock(
         x,
         "SimpleRNN" if kind(node) == "RNN" else kind(node),
@@ -54,12 +53,18 @@ def layer(
         return_sequences=True,
         return_state=True,
         zero_output_for_mask=True if lengths else None,
-        name=None if both else name,
     )
-    if both:
-        code = p.stock(x, "Bidirectional", code, merge_mode="None", name=name)
+    if len(directions) == 2:
+        code = p.stock(x, "Bidirectional", code, merge_mode="None")
+    code = p.holding(node, kind(node).lower(), code, *held)
 
-    steps, start, mask = p.let(f"ops.transpose({p[x]}, (1, 0, 2))", may_inline=False), None, None
+    steps, start, mask = (
+        p.let(
+            f"ops.transpose({p.with_last_size(x, dims(kernel)[2])}, (1, 0, 2))", may_inline=False
+        ),
+        None,
+        None,
+    )
     if given := hidden or cell:
         tensors = [p[s] if s else f"ops.zeros_like({p[given]})" for s in (hidden, cell)[:states]]
         start = (

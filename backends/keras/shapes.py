@@ -37,7 +37,7 @@ def _stock_reshape(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
     target = [size if isinstance(size, int) else -1 for size in dims(y)]
     if 0 in target and -1 in target:
         return None
-    if rank(x) and target[1:] and dims(x)[0] == dims(y)[0] and target[1:].count(-1) <= 1:
+    if rank(x) and target[1:] and dims(x)[0] == dims(y)[0] != 0 and target[1:].count(-1) <= 1:
         return (
             p.layer(x, "Flatten")
             if rank(y) == 2 < rank(x)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.keras.layers import with_activation
+from irconv.backends.keras.layers import activation_after
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
 from irconv.core import limits, resizing, weights, windows
-from irconv.core.graph import is_constant, rank
+from irconv.core.graph import dims, is_constant, rank
 from irconv.core.operators import plain_kind
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
 from irconv.core.windows import Spread, Window
 
 
-@lowering("Conv", unless=limits.CHANNELS_LAST_CONV, reads=windows.ATTRIBUTES)
+@lowering(
+    "Conv",
+    unless=[*limits.CHANNELS_LAST_CONV, limits.GROUPS_WITH_COMPUTED_WEIGHTS],
+    reads=windows.ATTRIBUTES,
+)
 @lowering(
     "ConvTranspose", unless=limits.CHANNELS_LAST_CONV_TRANSPOSE, reads=windows.SPREAD_ATTRIBUTES
 )
@@ -37,25 +41,34 @@ def convolution(
         "dilation_rate": unless(one_or_all(geometry.dilations), 1),
     }
     order = (*range(2, rank(kernel)), 1, 0)
+    depthwise = group > 1 and dims(kernel)[1] == 1
     if not all(is_constant(value) for value in (kernel, bias) if value):
-        name = "ops.conv_transpose" if transposed else "ops.conv"
-        code = call(name, p[x], f"ops.transpose({p[kernel]}, {order})", **settings)
+        name, filters = (
+            "ops.conv_transpose" if transposed else "ops.conv",
+            f"ops.transpose({p[kernel]}, {order})",
+        )
+        if depthwise:
+            name, filters = (
+                "ops.depthwise_conv",
+                f"ops.reshape({filters}, {(*geometry.kernel, group, -1)})",
+            )
+        code = call(name, p[x], filters, **settings)
         return f"{code} + {p[bias]}" if bias else code
 
     outer, inner, *_ = weights.shape_of(kernel)
     kernel, size = weights.transpose(kernel, order), one_or_all(geometry.kernel)
-    name, given = (
-        f"Conv{geometry.rank}D{'Transpose' * transposed}",
-        [inner if transposed else outer, size],
-    )
-    if group > 1 and inner == 1:
+    name = f"Conv{geometry.rank}D{'Transpose' * transposed}"
+    given = [inner if transposed else outer, size]
+    if depthwise:
         kernel = weights.reshape(kernel, [*geometry.kernel, group, -1])
         name, given = f"Depthwise{name}", [size]
         settings["depth_multiplier"] = unless(outer // group, 1)
     else:
         settings["groups"] = unless(group, 1)
-    settings |= {"use_bias": None if bias else False, "name": p.holding(node, "conv", kernel, bias)}
-    with_activation(p, node, name, *given, **settings)
+    y, settings["activation"] = activation_after(p, node)
+    code = p.stock(x, name, *given, **settings, use_bias=None if bias else False)
+    channels = outer if transposed else inner * group
+    p.bind([y], call(p.holding(node, "conv", code, kernel, bias), p.with_last_size(x, channels)))
     return None
 
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from irconv.backends.printer import literals
 from irconv.backends.printer.body import Body
 from irconv.backends.printer.sizes import Size
+from irconv.core import provenance
 from irconv.core.graph import (
     Dim,
     array,
@@ -91,6 +92,10 @@ class FunctionPrinter(abc.ABC):
     def element(self, tensor: str) -> str:
         """The code that makes a size of an integer tensor of rank 0."""
 
+    @abc.abstractmethod
+    def smaller(self, a: object, b: object) -> Size:
+        """The smaller of two sizes."""
+
     def print_nodes(self, nodes: Iterable[ir.Node]) -> None:
         self._nodes = dict.fromkeys(nodes)
         for node in self._nodes:
@@ -104,7 +109,8 @@ class FunctionPrinter(abc.ABC):
 
     def print_node(self, node: ir.Node) -> None:
         found = sizes.compute(node, self._known_elements, self.size)
-        if found is not None and all(len(str(item)) <= LONGEST_SIZE for item in found.flat):
+        free = [] if found is None else [item for item in found.flat if isinstance(item, Size)]
+        if found is not None and free and all(len(size.code) <= LONGEST_SIZE for size in free):
             self._elements[node.outputs[0]] = found
         elif (code := self._table.call(self, node)) is not None:
             self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
@@ -143,9 +149,15 @@ class FunctionPrinter(abc.ABC):
 
     def operands(self, *values: ir.Value) -> list[str]:
         """Operands that broadcast. Single numbers are literals, as long as one tensor is left."""
-        tensors = [value for value in values if scalar(value) is None] or [max(values, key=rank)]
+        tensors = [value for value in values if not self.is_number(value)] or [
+            max(values, key=rank)
+        ]
         most = max(map(rank, tensors))
         return [self[v] if v in tensors or rank(v) > most else self.number(v) for v in values]
+
+    def is_number(self, value: ir.Value) -> bool:
+        """Whether a literal can stand for the value."""
+        return scalar(value) is not None and not provenance.is_trained(value)
 
     def number(self, value: ir.Value) -> str:
         """A literal for a constant of one element, else the tensor."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.sizes import Size
 from irconv.core.graph import dims, rank, required, slice_axes, slice_steps
-from irconv.core.shapes.rules import FAR, clamped_range
+from irconv.core.shapes.rules import FAR
 
 
 def subscript(count: int, items: Mapping[int, object]) -> str:
@@ -32,11 +32,14 @@ def slice_parts(p: FunctionPrinter, node: ir.Node) -> tuple[list[int], str]:
     ):
         size = dims(x)[axis]
         if step < 0:
-            if isinstance(size, int) and isinstance(start, int):
-                start = max(clamped_range(size, start, 0, step).start, 0)
-                start -= size
             flipped.append(axis)
             start, end, step = -1 - start, -1 - end, -step
+            if isinstance(size, int) and isinstance(start, int):
+                start = min(start, size - 1)  # ONNX clamps a start before the first element to it
+            elif not (isinstance(start, int) and start <= 0):
+                start = p.smaller(
+                    min(start, FAR) if isinstance(start, int) else start, p.size(x, axis) - 1
+                )
         items[axis] = _range(start, end, step, size if isinstance(size, int) else FAR)
     return flipped, subscript(rank(x), items)
 

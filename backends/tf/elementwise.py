@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
 from irconv.core import limits
-from irconv.core.graph import dtype, is_float, kind, scalar
+from irconv.core.graph import dtype, is_float, is_rounded_quotient, kind, scalar
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Round Sigmoid
@@ -31,14 +31,15 @@ def unary(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     return operator.attrgetter(_UNARY[kind(node)])(tf)(g[x])
 
 
-@lowering("Identity")
-def identity(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
+@lowering("Identity", "Dropout", reads=["seed"])
+def identity(g: Graph, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> Tensor:
     return g[x]
 
 
 @lowering(*_BINARY, unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS])
 def binary(g: Graph, node: ir.Node, *inputs: ir.Value) -> Tensor:
     name = "truncatediv" if kind(node) == "Div" and not is_float(inputs[0]) else _BINARY[kind(node)]
+    name = "math.divide_no_nan" if is_rounded_quotient(node) else name
     return operator.attrgetter(name)(tf)(*(g[x] for x in inputs))
 
 
@@ -49,7 +50,12 @@ def modulo(g: Graph, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) -> T
 
 @lowering("BitShift")
 def shift(g: Graph, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str) -> Tensor:
-    return (tf.bitwise.left_shift if direction == "LEFT" else tf.bitwise.right_shift)(g[a], g[b])
+    """A shift by a negative amount, or by the width or more, moves every bit out."""
+    shifted = (tf.bitwise.left_shift if direction == "LEFT" else tf.bitwise.right_shift)(g[a], g[b])
+    amount, rest = tf.cast(g[b], tf.int64), tf.zeros_like(g[a])
+    if direction == "RIGHT" and dtype(a).kind == "i":
+        rest = tf.cast(-tf.cast(g[a] < 0, tf.int32), dtype(a))
+    return tf.where((amount >= 0) & (amount < 8 * dtype(a).itemsize), shifted, rest)
 
 
 @lowering("Where")

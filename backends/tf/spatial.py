@@ -53,11 +53,15 @@ def convolution(
     y = convolve(
         g[x], _kernel(g, kernel), list(window.strides), padding, dilations=list(window.dilations)
     )
+    if group > 1 and bias is not None:  # TensorFlow would fuse BiasAdd into a kernel without groups
+        return y - tf.negative(g[bias])
     return _biased(g, y, bias)
 
 
 @lowering(
-    "ConvTranspose", unless=limits.CHANNELS_LAST_CONV_TRANSPOSE, reads=windows.SPREAD_ATTRIBUTES
+    "ConvTranspose",
+    unless=limits.CHANNELS_LAST_CONV_TRANSPOSE,
+    reads=[*windows.SPREAD_ATTRIBUTES, "group"],
 )
 def transposed(
     g: Graph, node: ir.Node, x: ir.Value, kernel: ir.Value, bias: ir.Value | None = None

@@ -30,26 +30,9 @@ class TensorFlowTarget(Target):
     build_modules = run_modules = ("tensorflow",)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
-            raise UnsupportedError(
-                "A frozen graph holds 2 GB of weights at most. The other targets hold more."
-            )
-        with tf.Graph().as_default() as frozen, _plain_control_flow():
-            emitted = Emitted(
-                *([_reserved(frozen, port) for port in side] for side in ports(model))
-            )
-            placeholders = {
-                value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
-                for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
-            }
-            g = Graph(placeholders)
-            for tensor, port in zip(g.add(model.graph), emitted.outputs, strict=True):
-                tf.identity(tensor, _exactly(port))
-        for value, tensor in g.tensors.items():
-            emitted.locate(value, tensor.name)
-        for name, weight in g.constants.items():
-            emitted.store(name, weight)
-        (folder / FILE).write_bytes(frozen.as_graph_def().SerializeToString(deterministic=True))
+        with _plain_control_flow():
+            graph, emitted = frozen_graph(model)
+        (folder / FILE).write_bytes(graph.as_graph_def().SerializeToString(deterministic=True))
         return emitted
 
     def load(
@@ -76,6 +59,30 @@ class TensorFlowTarget(Target):
     def usage(self, folder: Path, emitted: Emitted) -> str:
         read = f"Path({str(folder / FILE)!r}).read_bytes()"
         return f'tf.import_graph_def(tf.compat.v1.GraphDef.FromString({read}), name="")'
+
+
+def frozen_graph(model: ir.Model) -> tuple[Any, Emitted]:
+    """The model as a `tf.Graph`. The ports' names are those of its tensors."""
+    if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
+        raise UnsupportedError(
+            "A frozen graph holds 2 GB of weights at most.\n"
+            "The torch, keras and onnx targets hold more."
+        )
+    with tf.Graph().as_default() as graph:
+        emitted = Emitted(*([_reserved(graph, port) for port in side] for side in ports(model)))
+        placeholders = {
+            value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
+            for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
+        }
+        g = Graph(placeholders)
+        for tensor, port in zip(g.add(model.graph), emitted.outputs, strict=True):
+            tf.identity(tensor, _exactly(port))
+    for value, tensor in g.tensors.items():
+        if value not in placeholders:
+            emitted.locate(value, tensor.name)
+    for name, weight in g.constants.items():
+        emitted.store(name, weight)
+    return graph, emitted
 
 
 def _reserved(graph: Any, port: Port) -> Port:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
-from irconv.core import limits, weights
+from irconv.core import limits, provenance, weights
 from irconv.core.graph import dims, is_constant, rank, required
 from irconv.core.operators import LINEAR
 from irconv.core.support import limit
@@ -30,7 +30,7 @@ def linear(
     return f"{p.layer(node, 'linear', code, weight=weight, bias=bias)}({p[x]})"
 
 
-@lowering("BatchNormalization", unless=[*_FIXED, limits.rank_outside(2, 5)], reads=["momentum"])
+@lowering("BatchNormalization", unless=[*_FIXED, limits.rank_outside(2, 5)])
 def batch_norm(
     p: Printer,
     node: ir.Node,
@@ -41,9 +41,11 @@ def batch_norm(
     variance: ir.Value,
     *,
     epsilon: float,
+    momentum: float,
 ) -> str:
     name = f"nn.BatchNorm{max(rank(x) - 2, 1)}d"
-    code = call(name, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x))
+    update = unless(round(1 - momentum, 6), 0.1) if provenance.is_trained(gain) else None
+    code = call(name, *dims(gain), eps=_epsilon(epsilon), momentum=update, dtype=unusual_dtype(x))
     layer = p.layer(
         node, "norm", code, weight=gain, bias=shift, running_mean=mean, running_var=variance
     )
@@ -124,3 +126,9 @@ def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
     slope = weights.reshape(slope, [-1])
     code = call("nn.PReLU", unless(dims(slope)[0], 1), dtype=unusual_dtype(x))
     return f"{p.layer(node, 'prelu', code, weight=slope)}({p[x]})"
+
+
+@lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
+def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
+    code = call("nn.Dropout", ratio and p.number(ratio))
+    return f"{p.module.member('dropout', code, {}, node)}({p[x]})"

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from irconv.backends.printer import literals
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import provenance, weights
 from irconv.core.graph import array, dtype, rank
@@ -49,6 +50,8 @@ class Module:
         self.methods: list[str] = []
         self.helpers: dict[str, None] = {}  # the source of each function that is called
         self.names = Namespace(_TAKEN.split())
+        self.has_ties = False
+        self._holders: dict[object, str] = {}
         self._shared: dict[object, str] = {}
 
     def member(
@@ -58,8 +61,17 @@ class Module:
         if identity not in self._shared:
             name = self._shared[identity] = self.names.claim(wanted)
             self.members[name] = code
-            self.weights |= {f"{name}.{key}".rstrip("."): weight for key, weight in state.items()}
+            for key, weight in state.items():
+                self._hold(f"{name}.{key}".rstrip("."), weight)
         return f"self.{self._shared[identity]}"
+
+    def _hold(self, key: str, weight: ir.Value) -> None:
+        """A trained weight that another member holds already is tied to that."""
+        first = self._holders.setdefault(weights.identity(weight), key)
+        if first != key and provenance.is_trained(weight) and ".running_" not in first + key:
+            self.members[key], self.has_ties = f"self.{first}", True
+        else:
+            self.weights[key] = weight
 
     def method(
         self, name: str, graph: ir.Graph, inputs: Sequence[ir.Value], names: Sequence[str] = ()
@@ -68,7 +80,8 @@ class Module:
         p.print_nodes(graph)
         p.body.add(f"return {', '.join([p[value] for value in graph.outputs])}")
         parameters = "".join(f", {parameter}: torch.Tensor" for parameter in p.parameters.values())
-        result = "torch.Tensor" if len(graph.outputs) == 1 else "tuple[torch.Tensor, ...]"
+        result = ", ".join(["torch.Tensor"] * len(graph.outputs))
+        result = result if len(graph.outputs) == 1 else f"tuple[{result}]"
         header = f"def {name}(self{parameters}) -> {result}:"
         self.methods.append(self.file.function(header, p, locate=name == "forward"))
 
@@ -104,7 +117,7 @@ class Printer(FunctionPrinter):
             )
             code = f"nn.Buffer({contents}, persistent=False)"
         else:
-            zeros = call("torch.zeros", *shape, dtype=unusual_dtype(value))
+            zeros = call("torch.zeros", *shape or ["()"], dtype=unusual_dtype(value))
             code, state = f"nn.{'Parameter' if learned else 'Buffer'}({zeros})", {"": value}
         return self.module.member(
             weight_name(value), code, state, weights.identity(value) if state else code
@@ -121,6 +134,9 @@ class Printer(FunctionPrinter):
 
     def element(self, tensor: str) -> str:
         return f"int({tensor})"
+
+    def smaller(self, a: object, b: object) -> Size:
+        return Size(f"min({a}, {b})")
 
     def index(self, indices: ir.Value, size: object) -> str:
         """Indices for a function that takes no negative ones."""

@@ -23,15 +23,16 @@ _IMPORTS = (
     {
         "torch": "import torch",
         "F": "import torch.nn.functional as F",
-        "load_file": "from safetensors.torch import load_file",
+        **dict.fromkeys(["load_file", "load_model"], "from safetensors.torch import {}"),
         "nn": "from torch import nn",
     },
 )
-_LOAD = f'''
+_PATH = f'Path(__file__).with_name("{WEIGHTS}")'
+_LOAD = '''
 def load() -> Model:
     """The model with its weights, in eval mode."""
     model = Model()
-    model.load_state_dict(load_file(Path(__file__).with_name("{WEIGHTS}")))
+    {}
     return model.eval()
 '''
 
@@ -53,7 +54,14 @@ class TorchTarget(Target):
             *module.methods[::-1],
         ]
         definition = "class Model(nn.Module):\n" + textwrap.indent("\n\n".join(methods), "    ")
-        module.file.write(folder, title, _IMPORTS, [*module.helpers, definition, _LOAD], emitted)
+        fill = (
+            f"load_model(model, {_PATH})"
+            if module.has_ties
+            else f"model.load_state_dict(load_file({_PATH}))"
+        )
+        module.file.write(
+            folder, title, _IMPORTS, [*module.helpers, definition, _LOAD.format(fill)], emitted
+        )
         for key, weight in module.weights.items():
             emitted.store(key, weight)
         arrays = {
@@ -69,23 +77,26 @@ class TorchTarget(Target):
         outputs: Sequence[str],
         inner: Mapping[str, Place],
     ) -> Runner:
-        import torch
-
         seen: dict[str, np.ndarray] = {}
 
         def keep(key: str, tensor: Any) -> None:
             seen[key] = tensor.numpy(force=True).copy()
 
-        net = source_file.run(folder, inner, keep).load()
-
-        def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-            seen.clear()
-            with torch.no_grad():
-                results = net(*(torch.from_numpy(np.array(x, order="C")) for x in arrays))
-            results = results if isinstance(results, tuple) else (results,)
-            return [y.numpy(force=True) for y in results], dict(seen)
-
-        return run
+        return runner(source_file.run(folder, inner, keep).load(), seen)
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
+
+
+def runner(net: Any, seen: dict[str, np.ndarray]) -> Runner:
+    """`seen` is where a call of `net` leaves its inner tensors."""
+    import torch
+
+    def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        seen.clear()
+        with torch.no_grad():
+            results = net(*(torch.from_numpy(np.array(x, order="C")) for x in arrays))
+        results = results if isinstance(results, tuple) else (results,)
+        return [y.numpy(force=True) for y in results], dict(seen)
+
+    return run

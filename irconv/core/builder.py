@@ -156,13 +156,16 @@ class Builder:
             return x
         return self.Pad(x, self.vector(*before, *after), fill)
 
-    def reshape(self, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
-        """Reshape to symbolic sizes, for which `can_reshape` holds."""
-        if tuple(shape) == dims(x):
+    def reshape(
+        self, x: ir.Value, shape: Sequence[Dim], own: Sequence[Dim] | None = None
+    ) -> ir.Value:
+        """Reshape to symbolic sizes. `own` are the sizes of `x`, if known by other symbols."""
+        own = dims(x) if own is None else tuple(own)
+        assert can_reshape(own, shape)
+        if tuple(shape) == own:
             return x
-        if (fixed := fixed_target(dims(x), shape)) is not None:
+        if (fixed := fixed_target(own, shape)) is not None:
             return self.Reshape(x, fixed, allowzero=1 if 0 in shape else None)
-        own = dims(x)
         parts = [
             dim if isinstance(dim, int) else self.size(x, own.index(dim)) if dim in own else -1
             for dim in shape

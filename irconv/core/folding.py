@@ -29,6 +29,7 @@ _FOLDABLE = (
     | {"EyeLike", "Gather", "GatherND", "MatMul", "NonZero", "OneHot", "Range", "ScatterND"}
     | {"Shape", "Size", "Slice", "Split", "Tile", "Trilu"}
 )
+_ONLY_MOVING = {"Cast", "Concat", "Gather", "Shape", "Size", "Slice", "Split"}
 _SIZED_BY_DATA = {"Compress", "NonZero"}  # their results are never much larger than their inputs
 
 
@@ -47,6 +48,8 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         return [weights.reshape(inputs[0], shapes[0])]
     if operator == "Identity":
         return inputs
+    if operator not in _ONLY_MOVING and any(map(provenance.is_trained, inputs)):
+        return None
     if operator not in _FOLDABLE or any(value.dtype is None for value in node.outputs):
         return None
     if operator not in _SIZED_BY_DATA:

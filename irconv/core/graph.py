@@ -231,3 +231,13 @@ def loop_can_stop(node: ir.Node) -> bool:
         result = alias.inputs[0]
     always = result is body.inputs[1] or scalar(result) is True
     return not (always and (operand(node, 1) is None or scalar(node.inputs[1]) is True))
+
+
+def is_rounded_quotient(node: ir.Node) -> bool:
+    """Whether the node divides by a constant with no zeros, and the result is rounded.
+
+    TensorFlow would multiply by an approximate reciprocal, which moves exact ties.
+    """
+    divisor = constant(node.inputs[1]) if kind(node) == "Div" else None
+    rounded = any(kind(n) in ("Cast", "Ceil", "Floor", "Round") for n in node.successors())
+    return divisor is not None and divisor.dtype.kind == "f" and bool(divisor.all()) and rounded

@@ -256,3 +256,10 @@ CHANNELS_LAST_CONV_TRANSPOSE = (
     EXPLICIT_PADS,
 )
 CHANNELS_LAST_POOL = (FEATURE_MAP_RANK, DILATION, INTEGERS, HALVES, DOUBLES, EXPLICIT_PADS)
+
+
+@limit("groups of several channels and computed weights")
+def GROUPS_WITH_COMPUTED_WEIGHTS(node: ir.Node) -> bool:
+    return (
+        GROUPS.applies(node) and COMPUTED_WEIGHTS.applies(node) and dims(required(node, 1))[1] != 1
+    )

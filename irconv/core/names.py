@@ -43,7 +43,12 @@ _WEIGHT_SUFFIX = re.compile(
     r"([./_](weights?|kernel|w|gamma|scale|s|bias|b|embeddings|depthwise_(kernel|weights)))"
     r"([./_:]\d+)?(/read|/ReadVariableOp.*)?(:0)?$"
 )
-_MADE_UP = re.compile(r"(onnx::|val_|const|_v_|node_|n\d).*|[\W\d_]*")
+_MADE_UP = re.compile(r"(onnx::|val_|const|_v_|node_|n\d|lifted_).*|.*/Const(ant)?[^/]*|[\W\d_]*")
+
+
+def is_made_up(name: str) -> bool:
+    """Whether an exporter numbered the name, so that it says nothing."""
+    return bool(_MADE_UP.fullmatch(name))
 
 
 def layer_name(node: ir.Node, usual: str) -> str:
@@ -52,12 +57,15 @@ def layer_name(node: ir.Node, usual: str) -> str:
     held = (provenance.weight_origin(value) for value in present(node))
     stems = [_WEIGHT_SUFFIX.sub("", w.name) for w in held if w and _WEIGHT_SUFFIX.search(w.name)]
     for text in (*stems, ".".join(origin.scope), origin.name):
-        if len(text) > 2 and not _MADE_UP.fullmatch(text):
+        if len(text) > 2 and not is_made_up(text):
             return identifier(text, usual)
     return usual
 
 
 def weight_name(value: ir.Value) -> str:
     origin = provenance.weight_origin(value)
-    made_up = origin is None or _MADE_UP.fullmatch(origin.name)
-    return "constant" if origin is None or made_up else identifier(origin.name, "constant")
+    return (
+        "constant"
+        if origin is None or is_made_up(origin.name)
+        else identifier(origin.name, "constant")
+    )

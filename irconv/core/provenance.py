@@ -34,6 +34,7 @@ class WeightOrigin:
 
     name: str
     steps: tuple[tuple[str, Any], ...] = ()
+    trained: bool = False  # whether it must stay a parameter, for fine-tuning
 
     @property
     def is_exact(self) -> bool:
@@ -80,15 +81,16 @@ def weight_origin(value: ir.Value) -> WeightOrigin | None:
     return value.meta.get("origin")
 
 
+def is_trained(value: ir.Value | None) -> bool:
+    return value is not None and (origin := weight_origin(value)) is not None and origin.trained
+
+
 def is_learned(value: ir.Value) -> bool:
     """Whether a constant looks like something to train: the source's own floats, more than one."""
     origin, tensor = weight_origin(value), value.const_value
-    return (
-        is_float(value)
-        and tensor is not None
-        and tensor.size > 1
-        and bool(origin and origin.is_exact)
-    )
+    if origin is None or tensor is None or not is_float(value):
+        return False
+    return origin.trained or (origin.is_exact and tensor.size > 1)
 
 
 def set_weight_origin(value: ir.Value, origin: WeightOrigin | None) -> None:

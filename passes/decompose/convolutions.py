@@ -49,7 +49,7 @@ def stride_apart(b: Builder, node: ir.Node) -> ir.Value:
     return b.Slice(y, [0] * count, [END] * count, list(range(2, 2 + count)), steps)
 
 
-@remedy(limits.GROUPS, limits.GROUPS_IN_3D)
+@remedy(limits.GROUPS, limits.GROUPS_IN_3D, limits.GROUPS_WITH_COMPUTED_WEIGHTS)
 def groups_apart(b: Builder, node: ir.Node) -> ir.Value | None:
     x, groups = required(node), attribute(node, "group")
     if kind(node) == "ConvTranspose" and groups > MOST_BRANCHES and rank(x) < 5:
@@ -81,7 +81,8 @@ def as_convolution(b: Builder, node: ir.Node) -> ir.Value | None:
         if stride > 1:
             gaps = [(0, stride - 1), *[(0, 0)] * (rank(x) - axis - 1)]
             shape = [*dims(x)[:axis], dims(x)[axis] * stride, *dims(x)[axis + 1 :]]
-            x = b.reshape(b.pad(b.Unsqueeze(x, [axis + 1]), gaps), shape)
+            own = [*dims(x)[: axis + 1], stride, *dims(x)[axis + 1 :]]
+            x = b.reshape(b.pad(b.Unsqueeze(x, [axis + 1]), gaps), shape, own)
     ends = zip(spread.spans, spread.strides, spread.crops, strict=True)
     x = b.pad(x, [(span - 1 - first, span - stride - last) for span, stride, (first, last) in ends])
     kernel = b.Reshape(kernel, [groups, inputs // groups, outputs, -1])

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from irconv.core import windows
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import attribute, dtype, is_never_negative, is_used, kind, rank, required
+from irconv.core.support import limit
 from irconv.core.windows import Window
 from irconv.passes.decompose.registry import decomposition
 
@@ -87,7 +88,15 @@ def _across_windows(b: Builder, padded: ir.Value, window: Window, operator: str)
     return padded
 
 
-@decomposition("AveragePool", reads=[*windows.ATTRIBUTES, "count_include_pad"])
+@limit("dilation, ceil_mode and count_include_pad, where ONNX's tests and onnxruntime disagree")
+def _DISPUTED_DIVISOR(node: ir.Node) -> bool:
+    window = Window.of(node)
+    return window.is_dilated and any(window.overhang) and bool(attribute(node, "count_include_pad"))
+
+
+@decomposition(
+    "AveragePool", unless=[_DISPUTED_DIVISOR], reads=[*windows.ATTRIBUTES, "count_include_pad"]
+)
 def average_pool(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     window = Window.of(node)
     pairs = padding(b, x, window)

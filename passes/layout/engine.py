@@ -60,7 +60,7 @@ def transpose_as_reshape(b: Builder, node: ir.Node) -> ir.Value | None:
     x = required(node)
     if not moves_no_data(dims(x), transpose_perm(node)):
         return None
-    return reshapes.same_data_as(b, x, dims(node.outputs[0]))
+    return reshapes.same_data_as(b, x, axes.permute(dims(x), transpose_perm(node)))
 
 
 def _costs(frames: Frames) -> list[tuple[float, list[Hashable]]]:

@@ -79,7 +79,7 @@ def _axis(node: ir.Node) -> int:
     return attribute(node, "axis", usual) % rank(required(node))
 
 
-@_on(*families.UNARY, "Clip")
+@_on(*families.UNARY, "Clip", "Dropout")
 def _unary(node: ir.Node, perm: Perm) -> Move:
     return Move({0: perm}, perm, _rebuilt(node))
 

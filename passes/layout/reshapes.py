@@ -26,7 +26,7 @@ from irconv.core.operators import LINEAR
 from irconv.core.shapes.symbols import same_product
 from irconv.passes.layout.moves import Move
 
-_PER_ELEMENT = families.UNARY | {"Clip"}
+_PER_ELEMENT = families.UNARY | {"Clip", "Dropout"}
 
 
 def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -> Move | None:
@@ -46,18 +46,20 @@ def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -
     def build(b: Builder, inputs: list) -> list[ir.Value]:
         if kind(node) == "Flatten" and moved[0] == shape[0]:
             return [b.Flatten(inputs[0])]
-        return [_by_unit_axes(b, inputs[0], shape) or b.reshape(inputs[0], shape)]
+        return [_by_unit_axes(b, inputs[0], moved, shape) or b.reshape(inputs[0], shape, moved)]
 
     return Move({0: before}, after, build)
 
 
-def _by_unit_axes(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value | None:
+def _by_unit_axes(
+    b: Builder, x: ir.Value, own: tuple[Dim, ...], shape: Sequence[Dim]
+) -> ir.Value | None:
     """A Squeeze or an Unsqueeze, which need no sizes, where one of them will do."""
-    longer, shorter = sorted([dims(x), tuple(shape)], key=len, reverse=True)
+    longer, shorter = sorted([own, tuple(shape)], key=len, reverse=True)
     units = [axis for axis, size in enumerate(longer) if size == 1]
     for extra in itertools.combinations(units, len(longer) - len(shorter)):
         if extra and tuple(s for axis, s in enumerate(longer) if axis not in extra) == shorter:
-            return b.op("Squeeze" if longer == dims(x) else "Unsqueeze", x, list(extra))
+            return b.op("Squeeze" if longer == own else "Unsqueeze", x, list(extra))
     return None
 
 
@@ -65,8 +67,9 @@ def same_data_as(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     """`x` with its axes of size 1 elsewhere."""
     if sum(not isinstance(size, int) for size in shape[1:]) <= 1 and shape[0] == dims(x)[0]:
         return b.reshape(x, shape)
-    bare = _by_unit_axes(b, x, [size for size in shape if size != 1]) or x
-    return _by_unit_axes(b, bare, shape) or bare
+    sizes = tuple(size for size in shape if size != 1)
+    bare = _by_unit_axes(b, x, dims(x), sizes) or x
+    return _by_unit_axes(b, bare, sizes, shape) or bare
 
 
 def _groups(a: tuple[Dim, ...], b: tuple[Dim, ...]) -> list[tuple[list[int], list[int]]]:
@@ -165,6 +168,6 @@ def _out_of_linear(node: ir.Node, perm: Perm) -> Move | None:
             _reorder(b, linear, index, 0, sizes, perm)
         for value in between:
             provenance.disown(value)
-        return [b.reshape(inputs[0], axes.permute(dims(node.outputs[0]), perm))]
+        return [b.Reshape(inputs[0], [0, *axes.permute((0, *sizes), perm)[1:]])]
 
     return Move({}, perm, build)

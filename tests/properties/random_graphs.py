@@ -39,7 +39,7 @@ class Graph:
 
     def fixed(self, x, axis):
         """A size that no input can change, though two feeds may agree by chance."""
-        return self.shape(x)[axis] if axis not in self.free_axes(x) else None
+        return self.shape(x)[axis] if axis % len(self.shape(x)) not in self.free_axes(x) else None
 
     def free_axes(self, x):
         inferred = onnx.shape_inference.infer_shapes(self.model([x]), data_prop=True).graph.output[
@@ -166,7 +166,7 @@ def pool(g, x):
     require_whole_windows(g, x, settings)
     if "auto_pad" not in settings:
         settings["ceil_mode"] = g.random.randrange(2)
-    if operator == "AveragePool":
+    if operator == "AveragePool" and not (settings.get("ceil_mode") and "dilations" in settings):
         settings["count_include_pad"] = g.random.randrange(2)
     return g.add(operator, x, **settings)
 

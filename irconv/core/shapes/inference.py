@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import onnx
@@ -18,6 +19,7 @@ from irconv.core.graph import (
     operand,
     present,
     required,
+    static_shape,
     subgraphs,
 )
 from irconv.core.shapes import elements, rules
@@ -25,6 +27,7 @@ from irconv.core.shapes.rules import ShapeError
 from irconv.core.shapes.symbols import Symbols, is_minted, may_be_empty, to_dim
 
 library.registry.collect()
+_ONNX_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 
 
 class _Context(library.ShapeInferenceContext):
@@ -147,6 +150,11 @@ def _by_rule(node: ir.Node, symbols: Symbols) -> None:
 
 def _by_libraries(model: ir.Model, node: ir.Node) -> None:
     version, complaint = model.opset_imports.get(node.domain, 1), None
+    if all(static_shape(value) is not None for value in present(node)):
+        with contextlib.suppress(*_ONNX_ERRORS):  # on fixed sizes onnx is the authority
+            _by_onnx(model, node, version)
+        if all(static_shape(value) is not None for value in node.outputs if value.name != ""):
+            return
     if infer := library.registry.get(node.domain, node.op_type, version=version):
         try:
             infer(_Context(model), node)
@@ -155,7 +163,7 @@ def _by_libraries(model: ir.Model, node: ir.Node) -> None:
     if not all(is_tensor(value) or not value.name for value in node.outputs):
         try:
             _by_onnx(model, node, version)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        except _ONNX_ERRORS as error:
             if complaint:
                 raise ShapeError(complaint) from error
 

@@ -176,14 +176,9 @@ def _slice(node: ir.Node, symbols: Symbols) -> Shape:
     return shape
 
 
-def clamped_range(size: int, start: int, end: int, step: int) -> range:
-    """The indices that ONNX's Slice takes. Unlike Python it clamps a reversed start to 0."""
-    return range(size)[max(start, -size) : end : step]
-
-
 def _length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
-        return len(clamped_range(size, start, end, step))
+        return len(range(size)[max(start, -size) : end : step])  # ONNX clamps a reversed start too
     whole = expression(size)
     if step < 0:
         from_last = isinstance(start, int) and (start == -1 or start >= FAR)

@@ -1,0 +1,39 @@
+"""The `npy` target: the source's weights as they are, one file each. It takes no graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from irconv.core.errors import UnsupportedError
+from irconv.core.names import Namespace
+
+FOLDER = "weights"
+LONGEST_NAME = 200  # bytes, within every file system's limit
+
+
+def write(weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, str]:
+    """Gives each weight's path within the folder."""
+    if foreign := [name for name, x in weights.items() if x.dtype.kind not in "biufc"]:
+        raise UnsupportedError(
+            f"A .npy file cannot hold the dtype of: {', '.join(map(repr, foreign))}"
+        )
+    (folder / FOLDER).mkdir()
+    stems = Namespace()
+    paths = {name: f"{FOLDER}/{stems.claim(_stem(name))}.npy" for name in weights}
+    for name, path in paths.items():
+        np.save(folder / path, weights[name], allow_pickle=False)
+    return paths
+
+
+def usage(folder: Path) -> str:
+    return f"weights = {{p.stem: numpy.load(p) for p in Path({str(folder / FOLDER)!r}).iterdir()}}"
+
+
+def _stem(name: str) -> str:
+    """A dot for each slash, and an underscore for what some file system forbids."""
+    plain = re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name.replace("/", "."))
+    return plain.encode()[-LONGEST_NAME:].decode(errors="ignore").lstrip(".") or "weight"
