@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from irconv.core.target import Target
 
-NAMES = ("keras", "onnx", "tf", "torch")
+# Each of these has a table of operators. The others write one of them in another format.
+MAIN = ("keras", "onnx", "tf", "torch")
+NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "npy")
 
 
 def target(name: str) -> Target:
+    """Any but `npy`, which takes no graph."""
     return importlib.import_module(f"{__name__}.{name}").TARGET

@@ -121,10 +121,10 @@ def list_ops(target: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
     The status is `"native"`, `"decomposed"` (into other operators) or `"missing"`.
     """
     if target is not None:
-        check_choice("--target", target, backends.NAMES)
+        check_choice("--target", target, backends.MAIN)
     from irconv import catalogue
 
-    return catalogue.operators(backends.NAMES if target is None else [target])
+    return catalogue.operators(backends.MAIN if target is None else [target])
 
 
 def _path(path: str | Path | None) -> Path | None:

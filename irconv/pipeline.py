@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from irconv import backends, dumps, frontends, report
+from irconv import backends, dumps, frontends, report, weight_export
 from irconv.core import user_code
 from irconv.core.errors import SetupError, SourceError, UsageError, VerificationError
 from irconv.core.shapes import ShapeError
@@ -37,6 +37,8 @@ _EXTRAS = {
 def run(given: object, options: Options, progress: Progress = lambda step: None) -> report.Report:
     """`progress` is told of each step as it starts."""
     try:
+        if options.target == "npy":
+            return _export_weights(given, options, progress)
         return _Build(given, options, progress).run()
     except OSError as error:  # front ends turn their own into SourceError
         place = f"{error.filename}: " if error.filename else ""
@@ -150,6 +152,18 @@ class _Build:
             if dump is not None:
                 dump.write(item.name, model)
         return records
+
+
+def _export_weights(given: object, options: Options, progress: Progress) -> report.Report:
+    source = frontends.identify(given, _reading(options))
+    _output_folder(source, options).check()
+    progress("Reading the source")
+    weights = source.weights()
+    folder = _output_folder(source, options)  # by now all its files are known
+    with folder.scratch() as scratch:
+        result = weight_export.export(source, weights, options, scratch, folder.path)
+        folder.publish(scratch)
+    return result
 
 
 def _reading(options: Options) -> Reading:
