@@ -182,6 +182,13 @@ class Body:
         return graph
 
 
+def brief(error: object) -> str:
+    """TensorFlow puts a node's whole history around the cause."""
+    lines = str(getattr(error, "message", error)).strip().splitlines() or [repr(error)]
+    causes = [line for line in lines if line[:1].strip() and not line.endswith(":")]
+    return next((line for line in causes if "defined at" not in line), lines[0])[:400]
+
+
 def session(graph: tf.Graph) -> Any:
     """One on the CPU, where no TF32 blurs a comparison, that does not stop to optimise."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -17,7 +17,15 @@ from irconv.core.errors import IrconvError, SourceError, UnsupportedError
 from irconv.core.graph import walk
 from irconv.core.names import Namespace
 from irconv.frontends.tensorflow import branches, dilations, folding, freezing, patches, training
-from irconv.frontends.tensorflow.body import Body, become, become_constant, node_name, short
+from irconv.frontends.tensorflow.body import (
+    Body,
+    NodeDef,
+    become,
+    become_constant,
+    brief,
+    node_name,
+    short,
+)
 from irconv.frontends.tensorflow.functions import is_known
 
 OPSET = 17
@@ -56,19 +64,11 @@ def reading_errors() -> Iterator[None]:
         raise SourceError(f"TensorFlow rejects the graph: {brief(error)}") from error
 
 
-def brief(error: object) -> str:
-    """TensorFlow puts a node's whole history before the cause."""
-    lines = str(getattr(error, "message", error)).strip().splitlines() or [repr(error)]
-    return next((line for line in lines if "[[" not in line and line[-1:] not in ":"), lines[0])[
-        :400
-    ]
-
-
-def refuse_unknown(body: Body, nodes: Iterable[Any]) -> None:
+def refuse_unknown(body: Body, among: Collection[NodeDef] | None = None) -> None:
     """Custom operators, and those of tf.contrib, with which TensorFlow cannot load a graph."""
-    nodes = list(nodes)
-    if any(not is_known(node.op, body.library) for node in nodes):
-        _refuse([(n.op, n.name, "") for n in nodes if not is_known(n.op, body.library)], nodes)
+    nodes = list(body.with_callees(body.nodes.values() if among is None else among))
+    if unknown := [(n.op, n.name, "") for n in nodes if not is_known(n.op, body.library)]:
+        _refuse(unknown, nodes)
 
 
 def _prepare(body: Body, variables: Mapping[str, np.ndarray]) -> None:
@@ -131,7 +131,7 @@ def through_tf2onnx(source_nodes: Iterable[Any], **arguments: Any) -> ir.Model:
     return model
 
 
-def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[Any]) -> Any:
+def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef]) -> NoReturn:
     """Also lists those of the other nodes that tf2onnx has no handler for."""
     handled = patches.operators(OPSET)
     lacking = [(n.op, n.name, "") for n in others if n.op not in handled and folding.is_pure(n)]

@@ -77,11 +77,26 @@ def _results(node: NodeDef, library: Library) -> list[str]:
     return names
 
 
-def inline_calls(body: Body) -> None:
+def result_count(node: NodeDef, library: Library) -> int:
+    return len(_results(node, library)) if is_known(node.op, library) else 1
+
+
+def forget_shapes(body: Body) -> None:
+    """Those that were noted when the graph was built, in its functions too."""
+    for name, function in body.functions(body.nodes.values()).items():
+        body.library[name] = copy = FunctionDef()
+        copy.CopyFrom(function)
+        copy.attr.pop("_input_shapes", None)
+        copy.ClearField("arg_attr")
+    for node in body.with_callees(body.nodes.values()):
+        node.attr.pop("_output_shapes", None)
+
+
+def inline_calls(body: Body, ends: Sequence[str] | None = None) -> None:
+    """Those that `ends` need, or all."""
     for _ in range(_DEEPEST):
-        calls = [
-            node for node in body.nodes.values() if node.op in _CALLS or node.op in body.library
-        ]
+        nodes = body.nodes if ends is None else body.upstream(ends, control=True)
+        calls = [node for node in nodes.values() if node.op in _CALLS or node.op in body.library]
         if not calls:
             return
         for call in calls:

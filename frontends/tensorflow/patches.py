@@ -170,6 +170,16 @@ def _identity(graph: Any, node: Any, **_: Any) -> None:
     _replace(graph, node, "Identity", node.input[0])
 
 
+@_handles("TensorListFromTensor")
+def _list_from_tensor(graph: Any, node: Any, **_: Any) -> None:
+    """A loop gathers from the tensor itself. tf2onnx leaves the Identity two inputs."""
+    is_looped_over = any(item.is_while() for item in graph.find_output_consumers(node.output[0]))
+    utils.make_sure(is_looped_over, "Only a loop may read a TensorArray.")
+    graph.copy_dtype(node.input[0], node.output[0])
+    graph.copy_shape(node.input[0], node.output[0])
+    _replace(graph, node, "Identity", node.input[0])
+
+
 @_handles("BiasAdd")
 def _bias_add(graph: Any, node: Any, **_: Any) -> None:
     """With channels first, tf2onnx adds a bias that is no constant along the last axis."""
@@ -178,6 +188,37 @@ def _bias_add(graph: Any, node: Any, **_: Any) -> None:
         shape = _constant(graph, [-1] + [1] * (graph.get_rank(data) - 2))
         bias = _before(graph, node, "Reshape", bias, shape)
     _replace(graph, node, "Add", data, bias)
+
+
+@_handles("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def _transposed_convolution(graph: Any, node: Any, **_: Any) -> None:
+    """tf2onnx misses sizes that are known, and makes pads negative for a longer result."""
+    _, kernel, data = node.input
+    layout = node.get_attr_value("data_format", b"NHWC")
+    spatial = slice(2, None) if layout.startswith(b"NC") else slice(1, -1)
+    ins, outs = ((graph.get_shape(t) or [-1] * 4)[spatial] for t in (data, node.output[0]))
+    window, padding = graph.get_shape(kernel)[:-2], node.get_attr_value("padding")
+    if min(*ins, *outs, *window) < 0:
+        is_usual = not layout.startswith(b"NC") and padding != b"EXPLICIT"
+        utils.make_sure(is_usual, "With channels first or explicit pads, it needs fixed sizes.")
+        nn.ConvTranspose.version_11(graph, node)
+        return
+    strides, dilations = (
+        np.array(node.get_attr_value(name, [1] * len(layout))[spatial])
+        for name in ("strides", "dilations")
+    )
+    excess = (np.array(ins) - 1) * strides + (np.array(window) - 1) * dilations + 1 - outs
+    starts = np.maximum(excess, 0) // 2 * (padding == b"SAME")
+    if padding == b"EXPLICIT":
+        starts = np.array(node.get_attr_value("explicit_paddings")[::2][spatial])
+    ends = excess - starts
+    node.type = "ConvTranspose"
+    graph.replace_inputs(node, [data, kernel])
+    node.set_attr("strides", strides.tolist())
+    node.set_attr("dilations", dilations.tolist())
+    node.set_attr("pads", [*starts.tolist(), *np.maximum(ends, 0).tolist()])
+    node.set_attr("output_padding", np.maximum(-ends, 0).tolist())
+    nn.conv_convert_inputs(graph, node, with_kernel=True, spatial=len(window), quantization_axis=1)
 
 
 @_handles("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor")

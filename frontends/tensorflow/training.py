@@ -122,9 +122,9 @@ class _Noise:
         value = self.flat[flat]
         is_select = node.op in ("Select", "SelectV2") and node.input[0] == flat
         is_neutral = node.op in (("Mul",) if value == 1 else ADD if value == 0 else ())
-        if others and (is_neutral or (is_select and value and self._fits(others[-1], others[0]))):
-            if self._fits(flat, others[0]):
-                self._forward(node, others[0])
+        keeps_all = is_select and value and others and self._fits(others[-1], others[0])
+        if others and (is_neutral or keeps_all) and self._fits(flat, others[0]):
+            self._forward(node, others[0])
 
     def _fits(self, tensor: str, into: str) -> bool:
         """Whether the tensor broadcasts to the shape of `into`."""
@@ -148,7 +148,7 @@ class _Noise:
 
 
 def refuse_dropout(body: Body) -> None:
-    """Dropout at a constant rate is training that was left on. Other noise is converted as it is."""
+    """Dropout at a constant rate is training left on. Other noise is converted as it is."""
     inner = [functions.opened(name, body.library) for name in body.functions(body.nodes.values())]
     masks = [(part, node) for part in (body, *inner) for node in _masks(part)]
     if masks:
@@ -160,7 +160,7 @@ def refuse_dropout(body: Body) -> None:
             + (
                 f"To switch it off, add: {' '.join(dict.fromkeys(flags))}"
                 if can_fix
-                else "Use --fix to set its rate or training flag, or export the model for inference."
+                else "Set its rate or training flag with --fix, or export the model for inference."
             )
         )
 
