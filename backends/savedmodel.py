@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import tf
 from irconv.backends.tf.target import TensorFlowTarget, frozen_graph
+from irconv.core.names import identifier
 from irconv.core.target import Emitted, Place, Runner
 
 FOLDER, SIGNATURE = "saved_model", "serving_default"
@@ -20,7 +21,7 @@ class SavedModelTarget(TensorFlowTarget):
     name = "savedmodel"
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        graph, emitted = frozen_graph(model)
+        graph, emitted = frozen_graph(model, identifier)  # the keys are keyword arguments
         inputs, outputs = (
             {port.name.removesuffix(":0"): graph.get_tensor_by_name(port.name) for port in side}
             for side in (emitted.inputs, emitted.outputs)

@@ -60,7 +60,7 @@ class _Build:
     def __init__(self, given: object, options: Options, progress: Progress) -> None:
         self.options, self.progress = options, progress
         self.target = backends.target(options.target)
-        self.goal = manager.Goal(self.target, native_ports=options.io_layout == "native")
+        self.goal = manager.Goal(self.target, options.io_layout == "native", options.trainable)
         self.passes = manager.plan(self.goal, options.passes, options.skip_passes)
         _check_frameworks(self.target, options.verify)
         self.source = frontends.identify(given, _reading(options))
@@ -90,7 +90,7 @@ class _Build:
             else:
                 cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
             if verifier is not None:
-                verifier.set_reference(model)
+                verifier.set_reference(model, self.source)
             model = self._lift(model)
             records = self._run_passes(model)
 
@@ -101,6 +101,7 @@ class _Build:
             if verifier is not None:
                 self.progress("Verifying")
                 verification = verifier.check(scratch, emitted)
+            verification.notes[:0] = self.source.notes
 
             result = report.Report(
                 irconv_version=importlib.metadata.version("irconv"),
@@ -179,6 +180,7 @@ def _reading(options: Options) -> Reading:
         arguments=options.arguments,
         custom_objects=objects,
         trust=options.trust,
+        trainable=options.trainable,
     )
 
 

@@ -37,7 +37,11 @@ def export(
             if not np.array_equal(np.load(scratch / path), weights[name], equal_nan=True):
                 raise VerificationError(f"{path} does not read back as the weight {name!r}.")
         verification = Verification(
-            "passed", reference="the source's weights", max_error=0.0, tolerance=0.0
+            "passed",
+            reference="the source's weights",
+            method="direct",
+            max_error=0.0,
+            tolerance=0.0,
         )
     result = report.Report(
         irconv_version=importlib.metadata.version("irconv"),

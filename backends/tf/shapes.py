@@ -35,11 +35,15 @@ def _fixed(y: ir.Value) -> list[int] | None:
 def reshape(g: Graph, node: ir.Node, x: ir.Value, target: ir.Value, *, allowzero: int) -> Tensor:
     if (fixed := _fixed(node.outputs[0])) is not None:
         return tf.reshape(g[x], tf.constant(fixed, tf.int64))
-    if allowzero or 0 not in (ints(target) or [0]):
-        return tf.reshape(g[x], g[target])
-    count = rank(node.outputs[0])
-    own = tf.pad(g.shape(x), [[0, count]])[:count]
-    return tf.reshape(g[x], tf.where(tf.equal(g[target], 0), own, g[target]))
+    sizes: list[Tensor] = known_shape(node.outputs[0])  # stated, so that the file shows them
+    for axis in (axis for axis, size in enumerate(sizes) if size is None):
+        size = g.sizes(target)[axis]
+        if isinstance(size, int):
+            size = size or g.shape(x)[axis]
+        elif not allowzero and axis < rank(x):
+            size = tf.where(tf.equal(size, 0), g.shape(x)[axis], size)
+        sizes[axis] = size
+    return tf.reshape(g[x], tf.stack([tf.cast(size, tf.int64) for size in sizes]))
 
 
 @lowering("Flatten")

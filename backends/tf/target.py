@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class TensorFlowTarget(Target):
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         with _plain_control_flow():
-            graph, emitted = frozen_graph(model)
+            graph, emitted = frozen_graph(model, _allowed)
         (folder / FILE).write_bytes(graph.as_graph_def().SerializeToString(deterministic=True))
         return emitted
 
@@ -61,7 +61,7 @@ class TensorFlowTarget(Target):
         return f'tf.import_graph_def(tf.compat.v1.GraphDef.FromString({read}), name="")'
 
 
-def frozen_graph(model: ir.Model) -> tuple[Any, Emitted]:
+def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
     if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
         raise UnsupportedError(
@@ -69,7 +69,9 @@ def frozen_graph(model: ir.Model) -> tuple[Any, Emitted]:
             "The torch, keras and onnx targets hold more."
         )
     with tf.Graph().as_default() as graph:
-        emitted = Emitted(*([_reserved(graph, port) for port in side] for side in ports(model)))
+        emitted = Emitted(
+            *([_reserved(graph, port, spelling) for port in side] for side in ports(model))
+        )
         placeholders = {
             value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
@@ -85,10 +87,14 @@ def frozen_graph(model: ir.Model) -> tuple[Any, Emitted]:
     return graph, emitted
 
 
-def _reserved(graph: Any, port: Port) -> Port:
-    """The port under a tensor name that TensorFlow allows and gives to no other node."""
-    name = re.sub(r"[^A-Za-z0-9_./-]", "_", port.name.removesuffix(":0")).lstrip("_/-").rstrip("/")
-    return dataclasses.replace(port, name=f"{graph.unique_name(name or 'tensor')}:0")
+def _allowed(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_./-]", "_", name).lstrip("_/-").rstrip("/") or "tensor"
+
+
+def _reserved(graph: Any, port: Port, spelling: Callable[[str], str]) -> Port:
+    """The port under a tensor name that TensorFlow gives to no other node."""
+    name = graph.unique_name(spelling(port.name.removesuffix(":0")))
+    return dataclasses.replace(port, name=f"{name}:0")
 
 
 def _exactly(port: Port) -> str:

@@ -10,15 +10,6 @@ from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits
 from irconv.core.graph import dims, dtype, is_embedding, is_used, rank
 
-_SCATTER = '''
-def scatter_reduce(
-    x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor, reduce: str
-) -> torch.Tensor:
-    """Combine `updates` into the slices of `x` that the last axis of `indices` picks."""
-    places = torch.arange(x.numel(), device=x.device).reshape(x.shape)[indices.unbind(-1)]
-    return x.flatten().scatter_reduce(0, places.flatten(), updates.flatten(), reduce).view_as(x)
-'''
-
 
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
 def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
@@ -31,8 +22,9 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
     if is_embedding(node):
         code = call("nn.Embedding", *dims(x), dtype=unusual_dtype(x))
         return f"{p.layer(node, 'embedding', code, weight=x)}({p.index(indices, dims(x)[0])})"
-    index = p.sizes(indices)[0] if rank(indices) == 0 and p.is_sizes(indices) else p[indices]
-    return p[x] + subscript(rank(x), {axis % rank(x): index})
+    if rank(indices) == 0 and p.is_sizes(indices):
+        return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
+    return f"{p[x]}[{':, ' * (axis % rank(x))}{p[indices]}]"  # TorchScript takes no `...` here
 
 
 @lowering("GatherElements")
@@ -41,21 +33,30 @@ def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *
     return f"{p[x]}.gather({axis}, {p.index(indices, p.size(x, axis))}{wide})"
 
 
-@lowering("GatherND")
+def _columns(p: Printer, indices: ir.Value) -> str:
+    """One index for each axis that the last axis of `indices` speaks of."""
+    return ", ".join(f"{p[indices]}[..., {axis}]" for axis in range(p.size(indices, -1)))  # type: ignore[arg-type]
+
+
+@lowering("GatherND", unless=[limits.FREE_DEPTH])
 def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
-    return f"{p[x]}[{p[indices]}.unbind(-1)]"
+    return f"{p[x]}[{_columns(p, indices)}]"
 
 
-@lowering("ScatterND", unless=[limits.MEAN_REDUCTION])
+@lowering("ScatterND", unless=[limits.FREE_DEPTH, limits.MEAN_REDUCTION])
 def scatter_nd(
     p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> str:
     if reduction in ("none", "add"):
         adds = unless(reduction == "add", False)
         return call(f"{p[x]}.index_put", f"{p[indices]}.unbind(-1)", p[updates], accumulate=adds)
-    p.helper(_SCATTER)
+    numbers = p.let(f"torch.arange({p[x]}.numel(), device={p.device}).view_as({p[x]})")
+    places = p.let(f"{numbers}[{_columns(p, indices)}].flatten()")
     how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
-    return call("scatter_reduce", p[x], p[indices], p[updates], repr(how))
+    return (
+        call(f"{p[x]}.flatten().scatter_reduce", 0, places, f"{p[updates]}.flatten()", repr(how))
+        + f".view_as({p[x]})"
+    )
 
 
 @lowering("NonZero", unless=[limits.SCALAR])

@@ -48,7 +48,6 @@ class Module:
         self.members: dict[str, str] = {}  # the code of each layer, parameter and buffer
         self.weights: dict[str, ir.Value] = {}  # by their keys in the state dict
         self.methods: list[str] = []
-        self.helpers: dict[str, None] = {}  # the source of each function that is called
         self.names = Namespace(_TAKEN.split())
         self.has_ties = False
         self._holders: dict[object, str] = {}
@@ -96,9 +95,6 @@ class Printer(FunctionPrinter):
         held = {key: weight for key, weight in state.items() if weight is not None}
         identity = code, *map(weights.identity, held.values())
         return self.module.member(layer_name(node, usual), code, held, identity)
-
-    def helper(self, source: str) -> None:
-        self.module.helpers[source] = None
 
     @property
     def device(self) -> str | None:

@@ -120,7 +120,7 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     plan = Resizing.of(node)
     assert plan is not None
     size = (
-        {"scale_factor": one_or_all(plan.factors)}
+        {"scale_factor": one_or_all([float(factor) for factor in plan.factors])}
         if plan.factors
         else {"size": tuple_of(arguments.resize_target(p, node))}
     )

@@ -59,9 +59,7 @@ class TorchTarget(Target):
             if module.has_ties
             else f"model.load_state_dict(load_file({_PATH}))"
         )
-        module.file.write(
-            folder, title, _IMPORTS, [*module.helpers, definition, _LOAD.format(fill)], emitted
-        )
+        module.file.write(folder, title, _IMPORTS, [definition, _LOAD.format(fill)], emitted)
         for key, weight in module.weights.items():
             emitted.store(key, weight)
         arrays = {

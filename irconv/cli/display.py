@@ -10,6 +10,7 @@ from irconv.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
+    from irconv.verification.result import Pairing
 
 MOST_PORTS = 8  # a side; ports that moved are all listed
 
@@ -21,13 +22,19 @@ def summary(report: Report) -> None:
         rows += [(side, _port(port)) for port in shown]
         if len(shown) < len(ports):
             rows.append((side, f"and {len(ports) - len(shown)} more, in report.json"))
-    if not any(port.perm for port in (*report.inputs, *report.outputs)):
-        rows.append(("layout", "every port keeps the source's axes"))
-    rows.append(("nodes", f"{report.passes[0].nodes_before} -> {report.passes[-1].nodes_after}"))
+    if report.passes:  # else it holds weights alone
+        if not any(port.perm for port in (*report.inputs, *report.outputs)):
+            rows.append(("layout", "every port keeps the source's axes"))
+        first, last = report.passes[0], report.passes[-1]
+        rows.append(("nodes", f"{first.nodes_before} -> {last.nodes_after}"))
     result = report.verification
     if result.status == "passed":
         measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
-        rows.append(("verified", f"{measured}, on {result.provider}"))
+        rows.append(
+            ("verified", f"{measured}, on {result.provider}" if result.provider else measured)
+        )
+        if result.framework:
+            rows += [("", _pairing(pair)) for pair in result.compared]
         if result.method != "direct":
             rows.append(("method", str(result.method)))
     else:
@@ -35,6 +42,11 @@ def summary(report: Report) -> None:
     rows += [("note", note) for note in result.notes]
     rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
     table(rows)
+
+
+def _pairing(pair: Pairing) -> str:
+    error = "" if pair.max_error is None else f": {pair.max_error:.1e}"
+    return f"{pair.subject} against {pair.against}{error}"
 
 
 def _port(port: Port) -> str:

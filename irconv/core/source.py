@@ -23,6 +23,7 @@ class Reading:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trust: bool = False
+    trainable: bool = False
 
 
 class Source(abc.ABC):
@@ -32,6 +33,7 @@ class Source(abc.ABC):
     files: list[Path]  # which a build must leave alone; `lower` adds those that it comes upon
     framework: str | None = None  # what `run` runs it in; None for ONNX itself
     selects_ports = False  # whether `lower` has applied `inputs`, `output_tensors` and `fix`
+    notes: Sequence[str] = ()  # from `lower`: where the graph falls short of the source
 
     @abc.abstractmethod
     def lower(self) -> ir.Model:
