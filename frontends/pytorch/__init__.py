@@ -1,1 +1,21 @@
-"""PyTorch as a source."""
+"""PyTorch as a source: a class with its weights, a live module, or a saved model."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from irconv.core.source import Reading, Source
+from irconv.frontends.pytorch import files
+from irconv.frontends.pytorch.source import TorchClass, TorchFile, TorchObject
+
+
+def identify(given: object, reading: Reading) -> Source | None:
+    if isinstance(given, Path):
+        if spec := files.class_spec(given):
+            return TorchClass(*spec, reading)
+        return TorchFile(given, form, reading) if (form := files.form_of(given)) else None
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    if torch and isinstance(given, torch.nn.Module | torch.export.ExportedProgram):
+        return TorchObject(given, reading)
+    return None

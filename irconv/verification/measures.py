@@ -114,6 +114,15 @@ def _overshadowed(magnitudes: np.ndarray, peak: float) -> np.ndarray:
     return rest & (is_masked or rest.mean() >= 0.9)
 
 
+def share_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> float:
+    """The share of the values that miss the tolerance."""
+    if not is_float(want):
+        return float(np.mean(got != want))
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    peak = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return float(np.mean(~np.isclose(got, want, 0, tolerance * peak, equal_nan=True)))
+
+
 def rounding(got: np.ndarray, want: np.ndarray) -> str | None:
     """For a quantiser's results from equal operands: a rare value may be one step off."""
     if problem := form(got, want):

@@ -33,12 +33,25 @@ class Comparison:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class Pairing:
+    """Two of the three forms of a model, compared."""
+
+    subject: str  # "imported graph" or "built files"
+    against: str  # "imported graph", or the source's framework
+    max_error: float | None
+    agrees: bool
+
+
 @dataclass
 class Verification:
     status: Status
     message: str = ""
     reference: str | None = None
     provider: str | None = None
+    framework: str | None = None  # in which the source itself ran
+    compared: list[Pairing] = field(default_factory=list)
+    at_fault: Literal["import", "build", "both"] | None = None
     max_error: float | None = None
     tolerance: float | None = None
     method: str | None = None

@@ -79,6 +79,9 @@ class Survey:
     forks: list[Fork]
     half: frozenset[str]  # computed through 16-bit floats
     approximated: frozenset[str]
+    drawn: frozenset[str]  # computed from random numbers
+    quantised: frozenset[str]  # from a quantiser's results
+    chosen: frozenset[str]  # from a choice that a near tie can tip
 
     @property
     def names(self) -> list[str]:
@@ -109,7 +112,23 @@ def survey(graph: ir.Graph) -> Survey:
         if kind(node) in _APPROXIMATED or passed_on:
             approximated.update(node.outputs)
     forks = [fork for node in graph if (fork := _fork(node, varying))]
-    return Survey(outputs, probes, forks, _names(half), _names(approximated))
+
+    def after(*sorts: str) -> frozenset[str]:
+        starts = {fork.first_result for fork in forks if fork.sort in sorts}
+        if not starts:
+            return frozenset()
+        return _names(_downstream(graph, (), lambda n: not starts.isdisjoint(_names(n.outputs))))
+
+    return Survey(
+        outputs,
+        probes,
+        forks,
+        _names(half),
+        _names(approximated),
+        drawn=after("random", "nested random"),
+        quantised=after("quantiser"),
+        chosen=after("choice"),
+    )
 
 
 def _names(values: Iterable[ir.Value]) -> frozenset[str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from irconv.verification.result import ASK_FOR_DATA, Comparison, Verification
+from irconv.verification.result import ASK_FOR_DATA, Comparison, Pairing, Verification
 from irconv.verification.survey import Survey
 from irconv.verification.trials import Trial, has_numbers, is_telling
 
 FIND_THE_PASS = "To find the pass at fault, build again with --dump-passes DIR or --skip-pass NAME."
+GRAPH, FILES = "imported graph", "built files"
 
 
 def conclude(
@@ -25,6 +26,8 @@ def conclude(
     report.tensors = list(worst.values())
     report.max_error = max((c.error for c in report.tensors if c.error is not None), default=None)
     report.tolerance = max((c.tolerance or 0.0 for c in report.tensors), default=None)
+    agrees = not any(item.problem for item in report.tensors)
+    report.compared.append(Pairing(FILES, GRAPH, report.max_error, agrees))
 
     for shapes, run in zip(report.input_shapes, compared, strict=True):
         if faulty := [item for item in run if item.problem]:
@@ -32,10 +35,11 @@ def conclude(
             which = f"the output {item.name!r}"
             if item.role != "output":
                 which = f"{item.name!r}, the {item.role}"
-            report.status = "failed"
+            report.status, report.at_fault = "failed", "build"
+            cleared = f" The import matches {report.framework}, so the build is at fault."
             report.message = (
                 f"The built model differs from the source in {which}: {item.problem}.\n"
-                f"{described(shapes)}\n{FIND_THE_PASS}"
+                f"{described(shapes)}{cleared * bool(report.framework)}\n{FIND_THE_PASS}"
             )
             return
     names = {item.name for item in report.tensors}
@@ -46,6 +50,35 @@ def conclude(
     else:
         report.status, report.message = "passed", "The built model matches the source."
         report.max_error = report.max_error or 0.0
+
+
+def against_framework(
+    report: Verification, subject: str, compared: Sequence[Sequence[Comparison]]
+) -> bool:
+    """Add a comparison with the source's own framework, and say whether it agrees."""
+    items = [item for run in compared for item in run]
+    error = max((item.error for item in items if item.error is not None), default=None)
+    agrees = not any(item.problem for item in items)
+    report.compared.append(Pairing(subject, str(report.framework), error, agrees))
+    errors = [pair.max_error for pair in report.compared if pair.max_error is not None]
+    report.max_error = max(errors, default=report.max_error)
+    report.tolerance = max([report.tolerance or 0.0, *(item.tolerance or 0.0 for item in items)])
+    for shapes, run in zip(report.input_shapes, compared, strict=True):
+        if faulty := [item for item in run if item.problem]:
+            report.status, report.tensors = "failed", list(run)
+            report.at_fault = "import" if subject == GRAPH else "both"
+            blame = (
+                "The import is at fault, before any pass. Unless the source branches on a size "
+                "that --input leaves free, or meets a near tie, please report this."
+                if subject == GRAPH
+                else "The import and the build are each within the tolerance, but not together."
+            )
+            report.message = (
+                f"The source in {report.framework} differs from the {subject} in the output "
+                f"{faulty[0].name!r}: {faulty[0].problem}.\n{described(shapes)}\n{blame}"
+            )
+            break
+    return agrees
 
 
 def too_sensitive(built: Comparison, own: Comparison) -> str:

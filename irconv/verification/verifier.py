@@ -10,11 +10,13 @@ from typing import Self
 
 import onnx_ir as ir
 
+from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
 from irconv.verification import built, data, reference, replay, roles, values, verdict, workers
 from irconv.verification.built import Built
 from irconv.verification.judge import Judge
-from irconv.verification.reference import Reference
+from irconv.verification.original import Original
+from irconv.verification.reference import Reference, Tensors
 from irconv.verification.result import (
     ALLOW_MORE_TIME,
     Comparison,
@@ -27,6 +29,7 @@ from irconv.verification.trials import Search, Trial, Trials
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 RUN_SECONDS = 75
+_PLAIN_PASS = "passed", "direct"
 
 
 class Verifier:
@@ -61,8 +64,9 @@ class Verifier:
         else:
             workers.release(worker)
 
-    def set_reference(self, model: ir.Model) -> None:
+    def set_reference(self, model: ir.Model, source: Source | None = None) -> None:
         """Take the tidy model as it stands. Whether it can run is left for `check` to say."""
+        self._source = source if source is not None and source.framework else None
         self._inputs = roles.describe(model)
         path = self._settings.data
         given = None if path is None else data.read(Path(path), self._inputs)
@@ -90,21 +94,52 @@ class Verifier:
         except ChildError as error:
             failure = error
         try:
-            trials = self._trials.result()  # a source that cannot run excuses the files
+            trials = self._found_trials()  # a source that cannot run excuses the files
             report.notes += trials.notes
             report.input_shapes = [self._shapes(trial) for trial in trials.runs]
-            if failure:
-                raise self._cannot_load(failure)
-            compared = self._compare(report, files, trials.runs)
-            verdict.conclude(report, self._survey, trials.runs, compared)
-            if report.status == "failed" and not self._survey.forks:
-                self._excuse_noise(trials.runs, compared)
+            self._check_all(report, files, trials.runs, failure)
         except Undecided as error:
-            report.status, report.message = "inconclusive", str(error)
+            report.status, report.message, report.at_fault = "inconclusive", str(error), None
         except _Broken as error:
-            report.message = str(error)
+            report.message, report.at_fault = str(error), "build"
         report.reference, report.provider = self._reference.name, self._reference.provider
         return report
+
+    def _found_trials(self) -> Trials:
+        assert self._trials is not None
+        try:
+            return self._trials.result()
+        except Undecided as error:
+            if self._source is None:
+                raise
+            raise Undecided(
+                f"In the graph imported from {self._source.framework}: {error}"
+            ) from error
+
+    def _check_all(
+        self, report: Verification, files: Built, trials: list[Trial], failure: ChildError | None
+    ) -> None:
+        """The import, then the build, then the two together."""
+        original = None
+        if self._source is not None:
+            original = Original(self._source, [item.name for item in self._inputs], self._judge)
+            report.framework = self._source.framework if original.run(trials) else None
+        try:
+            if original and report.framework:
+                compared = original.compare([trial.expected for trial in trials])
+                if not verdict.against_framework(report, verdict.GRAPH, compared):
+                    return original.excuse_noise(trials, compared)
+            if failure:
+                raise self._cannot_load(failure)
+            compared, outputs = self._compare(report, files, trials)
+            verdict.conclude(report, self._survey, trials, compared)
+            if report.status == "failed" and not self._survey.forks:
+                self._excuse_noise(trials, compared)
+            # After a replay the files are known to have parted from the source, and rightly.
+            if original and report.framework and (report.status, report.method) == _PLAIN_PASS:
+                verdict.against_framework(report, verdict.FILES, original.compare(outputs))
+        finally:
+            report.notes += original.notes if original else []
 
     def _cannot_load(self, error: ChildError) -> Exception:
         cause = f"The written files cannot be loaded: {error}"
@@ -121,16 +156,25 @@ class Verifier:
 
     def _compare(
         self, report: Verification, files: Built, trials: list[Trial]
-    ) -> list[list[Comparison]]:
-        judge, forks = self._judge, self._survey.forks
-        compared = []
+    ) -> tuple[list[list[Comparison]], list[Tensors]]:
+        """Each trial's comparisons with the reference, and the files' outputs."""
+        names = [output.name for output in self._survey.outputs]
+        compared, outputs = [], []
         for trial in trials:
             try:
-                compared.append(judge.results(files.run(trial.feed), trial.expected))
+                results = files.run(trial.feed)
             except ChildError as error:
                 raise _cannot_run(error, verdict.described(self._shapes(trial))) from error
-        if not forks or not any(item.problem for run in compared for item in run):
-            return compared
+            compared.append(self._judge.results(results, trial.expected))
+            outputs.append(dict(zip(names, results.outputs, strict=False)))
+        if self._survey.forks and any(item.problem for run in compared for item in run):
+            compared = self._replay(report, files, trials) or compared
+        return compared, outputs
+
+    def _replay(
+        self, report: Verification, files: Built, trials: list[Trial]
+    ) -> list[list[Comparison]] | None:
+        judge, forks = self._judge, self._survey.forks
         names = [item.name for item in self._inputs]
         try:
             replayed = replay.Replay(self._reference, files, judge, self._path, names).compare(
@@ -138,7 +182,7 @@ class Verifier:
             )
         except (ChildError, replay.Diverged) as error:
             report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
-            return compared
+            return None
         report.method = replay.method(forks)
         if lost := sum(not all(map(files.holds, (*f.operands, *f.results))) for f in forks):
             report.notes.append(

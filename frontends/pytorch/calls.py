@@ -1,0 +1,204 @@
+"""How `forward` is called: which parameters are inputs, of what shape, and which are fixed."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from irconv.core.errors import UsageError
+from irconv.core.source import Reading
+from irconv.core.specs import parse_input
+from irconv.frontends.pytorch.failures import cause
+
+Shape = list[int | str | None]
+Tensors = Mapping[str, torch.Tensor]
+
+# Tried for free sizes until the model runs. None is 0 or 1, which the exporter would hold fixed.
+_BATCH = 2
+_SIZES = (32, 64, 224, 8, 28, 128, 256, 512, 3)
+_PLAIN_TYPES = (bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Call:
+    signature: inspect.Signature
+    shapes: dict[str, Shape]  # of the tensors, in the order in which they are passed
+    dtypes: dict[str, torch.dtype]
+    fixed: dict[str, torch.Tensor]  # those of them that --fix names
+    settings: dict[str, Any]  # Python values that --fix names
+
+    def arguments(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position as far as possible: TorchScript's exporter knows no keywords."""
+        rest, placed = {name: tensors[name] for name in self.shapes} | self.settings, []
+        parameters = self.signature.parameters
+        for name, parameter in parameters.items():
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                placed += [rest.pop(other) for other in list(rest) if other not in parameters]
+            elif parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD and rest:
+                placed.append(rest.pop(name, parameter.default))
+        return tuple(placed), rest
+
+    def apply(self, module: nn.Module, tensors: Tensors) -> Any:
+        placed, named = self.arguments({name: item.clone() for name, item in tensors.items()})
+        with torch.no_grad():
+            return module(*placed, **named)
+
+    def examples(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        """Inputs on which the module runs."""
+        errors = []
+        for shapes in self._candidates():
+            made = {n: torch.zeros(shape, dtype=self.dtypes[n]) for n, shape in shapes.items()}
+            try:
+                self.apply(module, made | self.fixed)
+                return made | self.fixed
+            except Exception as error:
+                errors.append((shapes, error))
+        shapes, first = errors[0]
+        tried = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise UsageError(
+            f"The model does not run on {tried}: {cause(first)}\n"
+            "Check the shapes in --input. Give a number where the model needs one size, and a "
+            "dtype, as in tokens:NxL:int64, where it takes no floats."
+        ) from first
+
+    def _candidates(self) -> Iterator[dict[str, tuple[int, ...]]]:
+        leading = {shape[0] for shape in self.shapes.values() if shape}
+        seen = []
+        for batch, size in (*((_BATCH, size) for size in _SIZES), (32, 32)):
+            shapes = {
+                name: tuple(
+                    d
+                    if isinstance(d, int)
+                    else batch
+                    if (d in leading if d else not axis)
+                    else size
+                    for axis, d in enumerate(shape)
+                )
+                for name, shape in self.shapes.items()
+            }
+            if shapes not in seen:
+                seen.append(shapes)
+                yield shapes
+
+
+def plan(module: nn.Module, reading: Reading) -> Call:
+    signature = _signature(module)
+    parameters = {
+        name: item
+        for name, item in signature.parameters.items()
+        if item.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    }
+    is_open = len(parameters) < len(signature.parameters)
+    usual = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    shapes: dict[str, Shape] = {}
+    dtypes, fixed, settings, strangers = {}, {}, {}, []
+    for text in reading.inputs:
+        spec = parse_input(text, [text.partition(":")[0]])
+        if spec.name not in parameters and not is_open:
+            strangers.append(spec.name)  # it may name an inner tensor
+        elif spec.shape is not None:
+            shapes[spec.name] = spec.shape
+            dtypes[spec.name] = _dtype(spec.dtype.numpy().name, text) if spec.dtype else usual
+    for name, given in reading.fix.items():
+        if name in parameters and _is_plain(parameters[name]):
+            settings[name] = _literal(name, given)
+        elif name in parameters:
+            fixed[name] = tensor = _tensor(name, given, usual)
+            shapes[name], dtypes[name] = list(tensor.shape), tensor.dtype
+
+    named = {text.partition(":")[0] for text in reading.inputs}
+    needed = [n for n, item in parameters.items() if item.default is Parameter.empty or n in named]
+    missing = [name for name in needed if name not in shapes and name not in settings]
+    if missing or not shapes:
+        raise _ask_for_shapes(module, signature, missing or list(parameters)[:1], strangers)
+    ordered = {name: shapes[name] for name in (*parameters, *shapes) if name in shapes}
+    return Call(signature, ordered, dtypes, fixed, settings)
+
+
+def _signature(module: nn.Module) -> inspect.Signature:
+    if not isinstance(module, torch.jit.ScriptModule):
+        return inspect.signature(module.forward)
+    types = {kind.__name__: kind for kind in _PLAIN_TYPES}
+    return inspect.Signature(
+        [
+            Parameter(
+                item.name.partition(".")[0]
+                if item.name.endswith(".1")
+                else item.name.replace(".", "_"),
+                Parameter.POSITIONAL_OR_KEYWORD,
+                default=item.default_value if item.has_default_value() else Parameter.empty,
+                annotation=types.get(str(item.type), Parameter.empty),
+            )
+            for item in module.forward.schema.arguments[1:]
+        ]
+    )
+
+
+def _is_plain(parameter: Parameter) -> bool:
+    """Whether it takes a Python value, by which `forward` may branch."""
+    names = [kind.__name__ for kind in _PLAIN_TYPES]
+    is_annotated = parameter.annotation in (*_PLAIN_TYPES, *names)
+    return is_annotated or isinstance(parameter.default, _PLAIN_TYPES)
+
+
+def _literal(name: str, given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    try:
+        return ast.literal_eval(given.replace("true", "True").replace("false", "False"))
+    except (ValueError, SyntaxError, TypeError) as error:
+        raise UsageError(f"--fix {name}: {given!r} is not a number, a flag or a list.") from error
+
+
+def _tensor(name: str, given: Any, usual: torch.dtype) -> torch.Tensor:
+    try:
+        tensor = torch.from_numpy(np.array(_literal(name, given)))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"--fix {name}: {given!r} is not a number or a list of them.") from error
+    return tensor.to(usual) if tensor.is_floating_point() else tensor
+
+
+def _dtype(name: str, text: str) -> torch.dtype:
+    if not isinstance(found := getattr(torch, name, None), torch.dtype):
+        raise UsageError(f"--input {text}: PyTorch has no dtype {name}.")
+    return found
+
+
+def _ask_for_shapes(
+    module: nn.Module, signature: inspect.Signature, missing: list[str], strangers: list[str]
+) -> UsageError:
+    takes = ", ".join(signature.parameters)
+    lines = [f"--input: forward({takes}) has no parameter {name!r}." for name in strangers]
+    flags = " ".join(
+        f"--fix {name}=VALUE"
+        if name in signature.parameters and _is_plain(signature.parameters[name])
+        else f"--input {name}:{_likely_shape(module)}"
+        for name in missing or ["x"]
+    )
+    lines.append("A PyTorch model does not tell the shapes of its inputs. Give them in this form:")
+    return UsageError("\n".join([*lines, f"  {flags}", "A word in a shape stays free."]))
+
+
+def _likely_shape(module: nn.Module) -> str:
+    """Going by the first layer that has a weight of its own."""
+    for part in module.modules():
+        kind = getattr(part, "original_name", type(part).__name__)
+        weights = [p for p in part.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
+        if not weights or (weight := weights[0]).dim() < 2:
+            continue
+        if kind == "Embedding":
+            return "NxL:int64"
+        if kind in ("Conv1d", "Conv2d", "Conv3d"):
+            sizes = {"Conv1d": "L", "Conv2d": "224x224", "Conv3d": "32x32x32"}[kind]
+            return f"Nx{weight.shape[1] * getattr(part, 'groups', 1)}x{sizes}"
+        if kind in ("Linear", "LSTM", "GRU", "RNN"):
+            return f"Nx{'Lx' * (kind != 'Linear')}{weight.shape[1]}"
+    return "Nx3x224x224"

@@ -1,0 +1,104 @@
+"""A PyTorch model as an ONNX graph, together with the way to run the original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.export.passes import move_to_device_pass
+from torch.utils import _pytree as pytree
+
+from irconv.core.source import Reading
+from irconv.core.specs import parse_input
+from irconv.frontends.pytorch import calls, naming, programs, scripts, sizes
+from irconv.frontends.pytorch.calls import Tensors
+from irconv.frontends.pytorch.loading import array
+from irconv.frontends.pytorch.modules import Runnable
+
+
+@dataclass
+class Exported:
+    model: ir.Model
+    forward: Callable[[Tensors], Any]
+    inputs: list[str]
+    fixed: Tensors
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._outputs = [str(value.name) for value in self.model.graph.outputs]
+
+    def run(
+        self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
+    ) -> list[np.ndarray] | None:
+        if {*feed, *self.fixed} != set(self.inputs) or not set(outputs) <= set(self._outputs):
+            return None
+        tensors = {name: torch.from_numpy(np.array(item)) for name, item in feed.items()}
+        leaves = pytree.tree_leaves(self.forward({**self.fixed, **tensors}))
+        results = [item for item in leaves if torch.is_tensor(item)]
+        if len(results) < len(self._outputs):  # a returned size is a tensor in the graph
+            results = [torch.as_tensor(item) for item in leaves if item is not None]
+        if len(results) != len(self._outputs):
+            return None
+        return [array(results[self._outputs.index(name)]) for name in outputs]
+
+
+def export(runnable: Runnable, reading: Reading) -> Exported:
+    if isinstance(runnable, ExportedProgram):
+        return _of_program(runnable, reading)
+    return _of_module(runnable, reading)
+
+
+def _of_module(module: nn.Module, reading: Reading) -> Exported:
+    module.eval()
+    call = calls.plan(module, reading)
+    examples, notes = call.examples(module), []
+    if isinstance(module, torch.jit.ScriptModule):
+        model = scripts.to_onnx(module, call, examples)
+        defaults = {name: item.default for name, item in call.signature.parameters.items()}
+        naming.drop_weight_inputs(model, defaults | call.settings, set(call.shapes))
+        shapes = {str(value.name): call.shapes[str(value.name)] for value in model.graph.inputs}
+    else:
+        program, shapes = programs.capture(module, call, examples), call.shapes
+        advice = "Give a number there, or let forward compute with that size without branching."
+        for name, own in zip(shapes, sizes.own_shapes(program).values(), strict=True):
+            sizes.check_free(name, shapes[name], own, advice)
+        notes += sizes.conditions(program, shapes)
+        model = programs.to_onnx(program)
+    if reading.trainable and (lost := list(programs.untrained_dropouts(module))):
+        listed = ", ".join(lost[:3]) + f" and {len(lost) - 3} more" * (len(lost) > 3)
+        notes.append(f"The built model trains without the dropout of {listed}.")
+    naming.share_weights(model, module.state_dict())
+    naming.name_ports(model, shapes)
+    naming.add_idle_inputs(model, call.settings)
+    return Exported(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed, notes)
+
+
+def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
+    if any(tensor.device.type != "cpu" for tensor in programs.inputs(program).values()):
+        program = move_to_device_pass(program, "cpu")
+    shapes = sizes.own_shapes(program)
+    for text in reading.inputs:
+        name = text.partition(":")[0]
+        if name in shapes and (wanted := parse_input(text, shapes).shape) is not None:
+            advice = "Export it again with dynamic_shapes, or give its class with --weights."
+            sizes.check_free(name, wanted, shapes[name], advice)
+    notes = sizes.conditions(program, shapes)
+    model = programs.to_onnx(program)
+    naming.share_weights(model, program.state_dict)
+    naming.name_ports(model, shapes)
+    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+
+    def forward(tensors: Tensors) -> Any:
+        flat = [tensors[arg.name] if arg.name in shapes else arg.value for arg in specs]  # type: ignore[union-attr]
+        placed, named = pytree.tree_unflatten(flat, program.call_spec.in_spec)
+        with torch.no_grad():
+            return program.module()(*placed, **named)
+
+    return Exported(model, forward, list(shapes), {}, notes)

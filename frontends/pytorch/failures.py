@@ -1,0 +1,61 @@
+"""Keeps PyTorch quiet, and shortens what it raises."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from irconv.core.errors import IrconvError, SourceError
+
+_LIBRARIES = re.compile(r"[/\\](torch|onnxscript|irconv|pytorch|lib[/\\]python[\d.]+)[/\\](?!site)")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporter warns, logs and prints whole graphs, even when all goes well."""
+    level, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(sink),
+            contextlib.redirect_stderr(sink),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextlib.contextmanager
+def refusing(what: str, advice: str = "") -> Iterator[None]:
+    """What PyTorch or the model's own code raises is about the source, and no bug of irconv's."""
+    try:
+        yield
+    except (IrconvError, MemoryError):
+        raise
+    except Exception as error:
+        raise SourceError(f"{what}: {cause(error)}\n{advice}".strip()) from error
+
+
+def cause(error: BaseException) -> str:
+    """The first error of a chain in one line, and where in the model's own code it arose."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    is_script = "TorchScript interpreter" in lines[0]  # a traceback follows, then the cause
+    text = f"{type(error).__name__}: {lines[-1 if is_script else 0][:400]}"
+    places = [at for frame in traceback.extract_tb(error.__traceback__) if (at := own_line(frame))]
+    return f"{text} (at {places[-1]})" if places else text
+
+
+def own_line(frame: traceback.FrameSummary) -> str | None:
+    """The file and line of a frame in the model's own code."""
+    if _LIBRARIES.search(frame.filename) or not frame.filename.endswith(".py"):
+        return None
+    return f"{Path(frame.filename).name}:{frame.lineno}"

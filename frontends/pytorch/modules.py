@@ -1,0 +1,104 @@
+"""Gets a module that is irconv's own to run: made from a class, or copied from a live one."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import operator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from irconv.core import user_code
+from irconv.core.errors import UsageError
+from irconv.core.source import Reading
+from irconv.frontends.pytorch import loading
+from irconv.frontends.pytorch.failures import refusing
+
+Runnable = nn.Module | torch.export.ExportedProgram
+
+
+def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
+    made = _find(code, name)
+    if not isinstance(made, nn.Module):
+        _check_arguments(made, name, reading)
+        folder = Path(code.__file__ or ".").parent
+        with refusing(f"Calling {name} failed"), user_code.searching(folder):
+            made = made(**reading.arguments)
+    elif reading.arguments:
+        raise UsageError(f"--argument: {name} is a module that is already made.")
+    else:
+        made = private_copy(made)
+    if not isinstance(made, nn.Module):
+        raise UsageError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
+    module = unwrapped(made).cpu()
+    if reading.weights is not None:
+        loading.fill(module, reading.weights, reading.trust)
+    elif next(module.parameters(), None) is not None:
+        raise UsageError(
+            f"{name} has parameters, which would be left as it initialises them.\n"
+            "Give a state dict or a safetensors file with --weights FILE."
+        )
+    return module
+
+
+def _find(code: ModuleType, name: str) -> Any:
+    try:
+        found = operator.attrgetter(name)(code)
+    except AttributeError:
+        found = None
+    if not callable(found):
+        own = [
+            key
+            for key, item in vars(code).items()
+            if callable(item) and getattr(item, "__module__", None) == code.__name__
+        ]
+        raise UsageError(
+            f"{code.__file__} has no class or function {name!r}. "
+            f"It defines: {', '.join(own[:20]) or 'none'}."
+        )
+    return found
+
+
+def _check_arguments(factory: Any, name: str, reading: Reading) -> None:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:
+        return
+    try:
+        signature.bind(**reading.arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"{name}({', '.join(signature.parameters)}): {error}.\n"
+            "Give each argument as --argument NAME=VALUE."
+        ) from error
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without the wrappers that spread a module over GPUs or compile it."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def private_copy(module: nn.Module) -> nn.Module:
+    """On the CPU. Even `eval` and `forward` may write to a module, so nothing is shared."""
+    module = unwrapped(module)
+    copies: dict[int, Any] = {}
+    for part in module.modules():
+        held = (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values())
+        for item in held:
+            # Copied here, they take no room on a GPU, and may be results of a computation.
+            if torch.is_tensor(item) and not nn.parameter.is_lazy(item) and id(item) not in copies:
+                clone = item.detach().to("cpu", copy=True)
+                is_parameter = isinstance(item, nn.Parameter)
+                copies[id(item)] = (
+                    nn.Parameter(clone, item.requires_grad) if is_parameter else clone
+                )
+    advice = "Save its state dict, and give its class as net.py:Net with --weights."
+    with refusing(f"{type(module).__name__} cannot be copied", advice):
+        return copy.deepcopy(module, copies).cpu()

@@ -1,0 +1,138 @@
+"""A PyTorch model behind the interface of a front end. PyTorch is imported on first use."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import user_code
+from irconv.core.errors import SourceError, UsageError
+from irconv.core.source import Reading, Source
+from irconv.frontends.pytorch.failures import quietly
+from irconv.frontends.pytorch.files import Form
+
+if TYPE_CHECKING:
+    from irconv.frontends.pytorch.modules import Runnable
+
+
+class _TorchSource(Source):
+    framework = "PyTorch"
+
+    def __init__(self, title: str, files: list[Path], reading: Reading) -> None:
+        self.title, self.files, self._reading = title, files, reading
+
+    @abc.abstractmethod
+    def _load(self) -> Runnable:
+        """A model on the CPU that nobody else holds."""
+
+    @functools.cached_property
+    def _runnable(self) -> Runnable:
+        return self._load()
+
+    def lower(self) -> ir.Model:
+        with quietly():
+            runnable = self._runnable  # first, as the exporter takes seconds to import
+            from irconv.frontends.pytorch import exported
+
+            self._exported = exported.export(runnable, self._reading)
+        self.notes = self._exported.notes
+        return self._exported.model
+
+    def run(
+        self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
+    ) -> list[np.ndarray] | None:
+        with quietly():
+            return self._exported.run(feed, outputs)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        from irconv.frontends.pytorch import loading
+
+        with quietly():
+            return loading.arrays(loading.state_in(self._runnable, Path(self.title)))
+
+
+class TorchClass(_TorchSource):
+    def __init__(self, place: Path | str, name: str, reading: Reading) -> None:
+        super().__init__(name.rpartition(".")[2], [], reading)
+        self._place, self._name = place, name
+        if isinstance(place, Path):
+            self.title, self.files = place.name, [place]
+
+    def _load(self) -> Runnable:
+        from irconv.frontends.pytorch import modules
+
+        if isinstance(self._place, Path):
+            code = user_code.import_file(self._place)
+        else:
+            code = user_code.import_module(self._place)
+            self.files += [Path(code.__file__)] if code.__file__ else []
+        return modules.construct(code, self._name, self._reading)
+
+
+class TorchObject(_TorchSource):
+    def __init__(self, live: Any, reading: Reading) -> None:
+        super().__init__(type(live).__name__, [], reading)
+        self._live = live
+
+    def _load(self) -> Runnable:
+        import torch
+
+        from irconv.frontends.pytorch import modules
+
+        is_module = isinstance(self._live, torch.nn.Module)
+        return _with_weights(
+            modules.private_copy(self._live) if is_module else self._live, self._reading
+        )
+
+
+class TorchFile(_TorchSource):
+    def __init__(self, path: Path, form: Form, reading: Reading) -> None:
+        super().__init__(path.name, [path], reading)
+        self._path, self._form = path, form
+
+    @functools.cached_property
+    def _saved(self) -> Any:
+        from irconv.frontends.pytorch import loading
+
+        return loading.load(self._path, self._form, self._reading.trust)
+
+    def _load(self) -> Runnable:
+        from irconv.frontends.pytorch import loading, modules
+
+        if self._form is Form.PROGRAM:
+            return _with_weights(self._saved, self._reading)
+        if (module := loading.module_in(self._saved)) is not None:
+            return _with_weights(modules.unwrapped(module), self._reading)
+        loading.state_in(self._saved, self._path)
+        raise SourceError(
+            f"{self._path} holds weights, but no model. Give the class that they belong to:\n"
+            f"  irconv build net.py:Net --weights {self._path} --input NAME:SHAPE"
+        )
+
+    def weights(self) -> dict[str, np.ndarray]:
+        from irconv.frontends.pytorch import loading
+
+        if self._reading.weights is not None:
+            return super().weights()
+        with quietly():
+            return loading.arrays(loading.state_in(self._saved, self._path))
+
+
+def _with_weights(made: Runnable, reading: Reading) -> Runnable:
+    import torch
+
+    from irconv.frontends.pytorch import loading
+
+    if reading.arguments:
+        raise UsageError("--argument is for a class or a factory, given as net.py:Net.")
+    if reading.weights is not None:
+        if not isinstance(made, torch.nn.Module):
+            raise UsageError("--weights: a torch.export program keeps its own weights.")
+        loading.fill(made, reading.weights, reading.trust)
+    return made
