@@ -70,7 +70,8 @@ def _lower(b: Builder, node: ir.Node, objection: Limit) -> Results | None:
 
 def unsupported(model: ir.Model, target: Target) -> dict[str, list[str]]:
     """The source's nodes by what is wrong with them. Mere consequences are left out."""
-    causes, consequences = collections.defaultdict(list), collections.defaultdict(list)
+    causes: dict[str, list[str]] = collections.defaultdict(list)
+    consequences: dict[str, list[str]] = collections.defaultdict(list)
     for node in walk(model.graph):
         if (objection := target.objection(node)) is None:
             continue

@@ -42,7 +42,7 @@ def _near(found: float | None, wanted: float) -> bool:
 
 def _product(node: ir.Node, depth: int = 2) -> tuple[float, list[ir.Value]] | None:
     """A Mul or Div as a number times a list of tensors, however it is bracketed."""
-    number, factors = 1.0, []
+    number, factors = 1.0, list[ir.Value]()
     for index, value in enumerate((required(node), required(node, 1))):
         known = None if is_trained(value) else scalar(value)
         inner = made_only_for(value, "Mul", "Div")

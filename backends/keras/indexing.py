@@ -51,7 +51,7 @@ def _flat_places(p: Printer, x: ir.Value, indices: ir.Value) -> tuple[str, str, 
     for axis in range(depth):
         own = f"ops.mod({p[indices]}[..., {axis}], {sizes[axis]})"
         places = f"ops.add(ops.multiply({places}, {sizes[axis]}), {own})" if places else own
-    merged = tuple_of([math.prod(sizes[:depth]), *sizes[depth:]])  # type: ignore[arg-type]
+    merged = tuple_of([math.prod(sizes[:depth]), *sizes[depth:]])
     return f"ops.reshape({p[x]}, {merged})", places, list(sizes[depth:])
 
 

@@ -29,7 +29,7 @@ def function(
 ) -> None:
     """`ports` has the layer names of the inputs and the outputs, for the outermost model."""
     p = Printer(script, inputs, ports[0])
-    labels = [repr(label) for label in ports[0]] or [None] * len(inputs)
+    labels: Sequence[str | None] = [repr(label) for label in ports[0]] or [None] * len(inputs)
     for value, label in zip(inputs, labels, strict=True):
         element = unless(dtype_name(value), "'float32'")
         code = call("keras.Input", batch_shape=shape_of(value), dtype=element, name=label)

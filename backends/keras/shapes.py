@@ -60,7 +60,7 @@ def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowze
 @lowering("Flatten")
 def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
     sizes = [p.size(x, index) for index in range(rank(x))]
-    target = tuple_of(math.prod(part) for part in (sizes[:axis], sizes[axis:]))  # type: ignore[arg-type]
+    target = tuple_of(math.prod(part) for part in (sizes[:axis], sizes[axis:]))
     return _stock_reshape(p, x, node.outputs[0]) or f"ops.reshape({p[x]}, {target})"
 
 

@@ -142,7 +142,7 @@ def _automatic_names() -> Callable[[str], bool]:
     """Keras names an operation after its class, and refuses a model with one name twice."""
     import keras
 
-    def family(kind: type) -> Iterator[str]:
+    def family(kind: Any) -> Iterator[str]:
         yield kind.__name__.lower()
         for child in kind.__subclasses__():
             yield from family(child)

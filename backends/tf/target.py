@@ -69,9 +69,10 @@ def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, 
             "The torch, keras and onnx targets hold more."
         )
     with tf.Graph().as_default() as graph:
-        emitted = Emitted(
-            *([_reserved(graph, port, spelling) for port in side] for side in ports(model))
+        inputs, outputs = (
+            [_reserved(graph, port, spelling) for port in side] for side in ports(model)
         )
+        emitted = Emitted(inputs, outputs)
         placeholders = {
             value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)

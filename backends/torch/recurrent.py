@@ -32,7 +32,7 @@ def layer(
     cell: ir.Value | None = None,
 ) -> None:
     directions, is_lstm = recurrent.directions(node, _GATES[kind(node)]), kind(node) == "LSTM"
-    state = {}
+    state: dict[str, ir.Value] = {}
     for weights, suffix in zip(directions, ("l0", "l0_reverse"), strict=False):
         state |= {
             f"weight_ih_{suffix}": weights.kernel,

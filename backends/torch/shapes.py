@@ -27,6 +27,10 @@ from irconv.core.support import limit
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
+def _listed(sizes: list[Size | int]) -> str:
+    return ", ".join(map(str, sizes)) or "()"
+
+
 @lowering("Shape", reads=["start", "end"])
 def shape(p: Printer, node: ir.Node, x: ir.Value) -> str:
     start, end = attribute(node, "start", ""), attribute(node, "end", "")
@@ -41,7 +45,7 @@ def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowze
     for axis, size in enumerate(sizes):
         if isinstance(size, Size) and not (allowzero or size.is_nonnegative) and axis < rank(x):
             sizes[axis] = Size(f"({size} or {p.size(x, axis)})")
-    return call(f"{p[x]}.reshape", *sizes or ["()"])
+    return call(f"{p[x]}.reshape", _listed(sizes))
 
 
 @lowering("Flatten")
@@ -94,12 +98,12 @@ def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     if sizes is None:
         both = f"{p[x]}.shape, {tuple_of(p.sizes(target))}"
         return f"{p[x]}.expand(torch.broadcast_shapes({both}))"
-    return call(f"{p[x]}.expand", *[-1 if size is None else size for size in sizes] or ["()"])
+    return call(f"{p[x]}.expand", _listed([-1 if size is None else size for size in sizes]))
 
 
 @lowering("Tile")
 def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
-    return call(f"{p[x]}.repeat", *p.sizes(repeats) or ["()"])
+    return call(f"{p[x]}.repeat", _listed(p.sizes(repeats)))
 
 
 @lowering("ConstantOfShape")
@@ -124,7 +128,7 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
 
     first, last, stride = map(bound, (start, stop, step))
     if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
-        bounds = [last]
+        bounds: list[object] = [last]
     else:  # PyTorch refuses a range that is empty because it runs the wrong way
         bounds = [first, f"({last} if ({last} - {first}) * {stride} > 0 else {first})", stride]
     return call(

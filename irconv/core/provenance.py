@@ -41,7 +41,16 @@ class WeightOrigin:
         return all(step != "compute" for step, _ in self.steps)
 
     def then(self, step: str, detail: Any) -> WeightOrigin:
-        return replace(self, steps=(*self.steps, (step, detail)))
+        """Steps that undo each other cancel, so that equal weights have equal origins."""
+        steps = self.steps
+        if steps and steps[-1][0] == step and step in ("transpose", "reshape"):
+            (_, earlier), steps = steps[-1], steps[:-1]
+            detail = (
+                axes.permute(earlier, detail) if step == "transpose" else (earlier[0], detail[1])
+            )
+            if axes.is_identity(detail) if step == "transpose" else detail[0] == detail[1]:
+                return replace(self, steps=steps)
+        return replace(self, steps=(*steps, (step, detail)))
 
 
 def record(model: ir.Model) -> None:
@@ -52,8 +61,8 @@ def record(model: ir.Model) -> None:
         for name, value in graph.initializers.items():
             set_weight_origin(value, WeightOrigin(name))
     for node in walk(model.graph):
-        name = node.name if node.name and not node.name.startswith("node_") else None
-        origin = NodeOrigin(name or node.outputs[0].name or "", kind(node), _scope(node))
+        label = None if (node.name or "").startswith("node_") else node.name
+        origin = NodeOrigin(label or node.outputs[0].name or "", kind(node), _scope(node))
         set_node_origin(node, origin)
         for value in node.outputs:
             value.meta["sources"] = {value.name: None} if value.name else {}

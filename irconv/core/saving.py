@@ -73,10 +73,10 @@ def _define_own_operators(model: ir.Model) -> None:
 
 
 def _function(model: ir.Model, node: ir.Node, overload: str) -> ir.Function:
-    formals = [
-        ir.Value(name=f"input_{index}", type=value and value.type, shape=value and value.shape)
-        for index, value in enumerate(node.inputs)
-    ]
+    formals = [ir.Value(name=f"input_{index}") for index in range(len(node.inputs))]
+    for formal, value in zip(formals, node.inputs, strict=True):
+        if value is not None:
+            formal.type, formal.shape = value.type, value.shape
     used = [value and formal for formal, value in zip(formals, node.inputs, strict=True)]
     call = ir.Node(node.domain, node.op_type, used, node.attributes)
     call.outputs[0].name = "result"

@@ -20,7 +20,7 @@ def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
 
 
 def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
-    shape, element = ir.Shape(tensor.shape.dims), ir.TensorType(tensor.dtype)
+    shape, element = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
     return ir.Value(name=name, shape=shape, type=element, const_value=tensor)
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from irconv.core import limits, weights, windows
 from irconv.core.builder import END, Builder
 from irconv.core.graph import attribute, dims, is_constant, kind, operand, rank, required
+from irconv.core.rewriting import Results
 from irconv.core.windows import Spread, Window
 from irconv.passes.decompose import pools
 from irconv.passes.decompose.registry import remedy
@@ -50,7 +51,7 @@ def stride_apart(b: Builder, node: ir.Node) -> ir.Value:
 
 
 @remedy(limits.GROUPS, limits.GROUPS_IN_3D, limits.GROUPS_WITH_COMPUTED_WEIGHTS)
-def groups_apart(b: Builder, node: ir.Node) -> ir.Value | None:
+def groups_apart(b: Builder, node: ir.Node) -> Results | None:
     x, groups = required(node), attribute(node, "group")
     if kind(node) == "ConvTranspose" and groups > MOST_BRANCHES and rank(x) < 5:
         return as_convolution(b, node)

@@ -28,9 +28,9 @@ def pad(
             x = b.slice(x, axis, max(-before, 0), min(after, 0) or END)
         return b.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], fill)
     for i, axis in enumerate(listed):
-        before, after = b.Gather(pads, i), b.Gather(pads, i + len(listed))
-        if scalar(before) != 0 or scalar(after) != 0:
-            x = _along(b, x, axis, before, after, mode, fill)
+        first, last = b.Gather(pads, i), b.Gather(pads, i + len(listed))
+        if scalar(first) != 0 or scalar(last) != 0:
+            x = _along(b, x, axis, first, last, mode, fill)
     return x
 
 

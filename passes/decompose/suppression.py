@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.graph import dims
 from irconv.passes.decompose.registry import decomposition
 
 
@@ -50,13 +49,10 @@ def suppress(
         return [b.ReduceMax(left, keepdims=0), left, b.Squeeze(picked, [2])]
 
     alive = b.Greater(scores, -np.inf if least is None else b.Reshape(least, []))
+    flags = ir.TensorType(ir.DataType.BOOL)
     state = [
-        ir.val(None, dtype, shape)
-        for dtype, shape in (
-            (ir.DataType.INT64, []),
-            (ir.DataType.BOOL, []),
-            (ir.DataType.BOOL, dims(alive)),
-        )
+        ir.val(None, ir.DataType.INT64, []),
+        *(ir.Value(type=flags, shape=s) for s in (ir.Shape([]), alive.shape)),
     ]
     most = b.constant(0) if most is None else b.Reshape(most, [])
     _, picks = b.multi("Loop", 2, b.Max(most, 1), True, alive, body=b.subgraph(state, step))

@@ -71,7 +71,7 @@ class Frames:
         frame = self.of[value]
         if kind(node) in families.RESHAPES:
             across = self.of.get(node.outputs[0] if value is node.inputs[0] else required(node))
-            move = reshapes.follow(node, value, frame.other, across and across.other)
+            move = reshapes.follow(node, value, frame.other, across.other if across else None)
         else:
             move = moves.follow(node, value, frame.other)
         if move is not None:

@@ -98,10 +98,12 @@ class Graph:
 def generate(random):
     """A model, and every tensor's value for two feeds."""
     g = Graph(random)
+    while g.values["x"][1].size > MOST_ELEMENTS:
+        g = Graph(random)
     for _ in range(random.randint(3, 12)):
         g.grow()
     read = {name for node in g.nodes for name in node.input}
-    outputs = [name for name in g.pool[1:] if name not in read] or [g.add("Neg", "x")]
+    outputs = [name for name in g.pool[1:] if name not in read] or [g.add("Identity", "x")]
     return g.model(outputs, typed=True), g.values
 
 

@@ -6,6 +6,7 @@ sympy expressions for the elements, and the source printers use Python expressio
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ def is_size_like(value: ir.Value) -> bool:
         value.dtype in _TYPES
         and shape is not None
         and len(shape) < 3
-        and (0 < np.prod(shape) <= LONGEST)
+        and (0 < math.prod(shape) <= LONGEST)
     )
 
 
