@@ -1,0 +1,73 @@
+"""A model's inputs: those of its layer graph, or those that the user states."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core.errors import UnsupportedError, UsageError
+from irconv.core.names import Namespace
+from irconv.core.specs import parse_input
+from irconv.frontends.keras import naming
+from irconv.frontends.keras.versions import Keras, dtype_of
+
+BATCH = "N"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    values: list[ir.Value]
+    arguments: Callable[[list[Any]], tuple[Any, ...]]  # for the model, of one tensor for each
+
+    @property
+    def names(self) -> list[str]:
+        return [str(value.name) for value in self.values]
+
+
+def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
+    if (graph := keras.graph_of(model)) is None:
+        return _as_stated(model, stated)
+    values, sizes = [], Namespace()
+    for name, tensor in zip(naming.input_names(keras, graph), graph.inputs, strict=True):
+        kind = type(getattr(tensor, "type_spec", None)).__name__
+        is_uneven = getattr(tensor, "sparse", False) or getattr(tensor, "ragged", False)
+        if is_uneven or kind.startswith(("Sparse", "Ragged")) or "string" in str(tensor.dtype):
+            raise UnsupportedError(
+                f"The input {name!r} is sparse, ragged or text. "
+                "Make a model of the layers that take dense numbers, and convert that."
+            )
+        element = ir.DataType.from_numpy(dtype_of(tensor.dtype))
+        values.append(_value(name, tensor.shape, element, sizes))
+    nested = keras.nested_inputs(graph)
+    if len(values) == 1 and not isinstance(nested, Mapping):
+        return Inputs(values, tuple)
+    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),))
+
+
+def _as_stated(model: Any, stated: Sequence[str]) -> Inputs:
+    specs = [parse_input(text, [text.partition(":")[0]]) for text in stated]
+    if not specs or any(spec.shape is None for spec in specs):
+        raise UsageError(
+            f"The model {model.name!r} has no Input layers to tell its shapes. State each input, "
+            "in order, as in --input image:Nx224x224x3 or --input tokens:NxT:int32."
+        )
+    sizes = Namespace(size for spec in specs for size in spec.shape or () if isinstance(size, str))
+    values = [_value(s.name, s.shape, s.dtype or ir.DataType.FLOAT, sizes) for s in specs]
+    parameters = inspect.signature(model.call).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(values) in (1, len(needed)):
+        return Inputs(values, tuple)
+    return Inputs(values, lambda flat: (list(flat),))
+
+
+def _value(name: str, shape: Any, element: ir.DataType, names: Namespace) -> ir.Value:
+    """Only the batch is taken to be of one size in all inputs."""
+    sizes = [
+        (names.claim(f"d{axis}") if axis else BATCH) if size is None else size
+        for axis, size in enumerate(shape)
+    ]
+    return ir.Value(name=name, type=ir.TensorType(element), shape=ir.Shape(sizes))

@@ -1,0 +1,137 @@
+"""Convolutions and pools, of every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import rank
+from irconv.frontends.keras.builder import (
+    LayerBuilder,
+    Unhandled,
+    channel_axis,
+)
+from irconv.frontends.keras.layers.activations import activate
+from irconv.frontends.keras.registry import lowering, ranked
+
+_CONVOLUTION = "filters kernel_size strides padding data_format dilation_rate activation use_bias"
+_POOL = "pool_size strides padding data_format"
+
+
+def _spans(layer: Any) -> list[int]:
+    return [(k - 1) * d + 1 for k, d in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
+
+
+def _padding(layer: Any, spans: Sequence[int]) -> dict[str, Any]:
+    if layer.padding == "valid":
+        return {}
+    if layer.padding == "causal":
+        return {"pads": [spans[0] - 1, 0]}
+    pairs = list(zip(spans, layer.strides, strict=True))
+    if all(1 in pair for pair in pairs):  # then it is the same at every size
+        return {"pads": [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]}
+    if any(stride > span + 1 for span, stride in pairs):
+        raise Unhandled  # onnxruntime would pad by less than nothing
+    return {"auto_pad": "SAME_UPPER"}
+
+
+def _geometry(layer: Any) -> dict[str, Any]:
+    return {
+        "kernel_shape": tuple(layer.kernel_size),
+        "strides": tuple(layer.strides),
+        "dilations": tuple(layer.dilation_rate),
+    }
+
+
+def _kernel(b: LayerBuilder, variable: Any, x: ir.Value) -> ir.Value:
+    count = rank(x) - 2
+    return b.Transpose(b.weight(variable, x), perm=[count + 1, count, *range(count)])
+
+
+def _depthwise(b: LayerBuilder, layer: Any, x: ir.Value, variable: Any, bias: Any) -> ir.Value:
+    *window, channels, multiplier = variable.shape
+    kernel = b.Reshape(b.weight(variable, x), [*window, 1, channels * multiplier])
+    kernel = b.Transpose(kernel, perm=[len(window) + 1, len(window), *range(len(window))])
+    settings = _geometry(layer) | _padding(layer, _spans(layer))
+    return b.Conv(x, kernel, b.optional(bias, x), group=channels, **settings)
+
+
+def _finished(b: LayerBuilder, layer: Any, y: ir.Value) -> ir.Value:
+    return activate(b, layer.activation, b.channels_back(layer, y))
+
+
+@lowering(*ranked("Conv{}"), reads=f"{_CONVOLUTION} groups")
+def convolution(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    operands = b.channels_first(layer, x), _kernel(b, layer.kernel, x), b.optional(layer.bias, x)
+    settings = _geometry(layer) | _padding(layer, _spans(layer))
+    return _finished(b, layer, b.Conv(*operands, group=layer.groups, **settings))
+
+
+@lowering(*ranked("DepthwiseConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
+def depthwise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    kernel = layer.depthwise_kernel if b.keras.is_2 else layer.kernel
+    return _finished(b, layer, _depthwise(b, layer, b.channels_first(layer, x), kernel, layer.bias))
+
+
+@lowering(*ranked("SeparableConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
+def separable(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    y = _depthwise(b, layer, b.channels_first(layer, x), layer.depthwise_kernel, None)
+    kernel, bias = _kernel(b, layer.pointwise_kernel, x), b.optional(layer.bias, x)
+    return _finished(b, layer, b.Conv(y, kernel, bias, kernel_shape=[1] * (rank(x) - 2)))
+
+
+@lowering(*ranked("Conv{}Transpose"), reads=f"{_CONVOLUTION} output_padding")
+def transposed(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    spans = _spans(layer)
+    extras = np.broadcast_to(np.array(layer.output_padding, object), len(spans))
+    crops = [
+        _crops(layer.padding, *axis) for axis in zip(spans, layer.strides, extras, strict=True)
+    ]
+    y = b.ConvTranspose(
+        b.channels_first(layer, x),
+        _kernel(b, layer.kernel, x),
+        b.optional(layer.bias, x),
+        pads=[before for before, _ in crops] + [max(after, 0) for _, after in crops],
+        output_padding=[max(-after, 0) for _, after in crops],
+        **_geometry(layer),
+    )
+    return _finished(b, layer, y)
+
+
+def _crops(padding: str, span: int, stride: int, extra: int | None) -> tuple[int, int]:
+    """What is cut from each end of the full result. A negative crop adds zeros."""
+    if padding == "valid":
+        return 0, -(max(stride - span, 0) if extra is None else extra)
+    total = span - (stride if extra is None else span % 2 + extra)
+    return max(total, 0) // 2, total - max(total, 0) // 2
+
+
+@lowering(*ranked("MaxPooling{}", "AveragePooling{}"), reads=_POOL)
+def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    operator = "MaxPool" if type(layer).__name__.startswith("Max") else "AveragePool"
+    window = {"kernel_shape": tuple(layer.pool_size), "strides": tuple(layer.strides)}
+    y = b.op(operator, b.channels_first(layer, x), **window, **_padding(layer, layer.pool_size))
+    return b.channels_back(layer, y)
+
+
+@lowering(
+    *ranked("GlobalMaxPooling{}", "GlobalAveragePooling{}"),
+    reads="data_format keepdims",
+    mask=lambda *_: None,
+)
+def global_pool(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.Value:
+    operator = "Max" if "Max" in type(layer).__name__ else "Average"
+    if mask is not None:
+        shares = b.cast(b.Unsqueeze(b.tensor(mask), [channel_axis(layer)]), x)
+        steps, keepdims = [2 if channel_axis(layer) == 1 else 1], int(layer.keepdims)
+        total = b.ReduceSum(b.Mul(x, shares), steps, keepdims=keepdims)
+        return b.Div(total, b.ReduceSum(shares, steps, keepdims=keepdims))
+    if rank(x) == 3:  # a sequence is no feature map, and must not be moved as one
+        steps = [2 if channel_axis(layer) == 1 else 1]
+        reduction = "ReduceMax" if operator == "Max" else "ReduceMean"
+        return b.op(reduction, x, steps, keepdims=int(layer.keepdims))
+    y = b.op(f"Global{operator}Pool", b.channels_first(layer, x))
+    return b.channels_back(layer, y) if layer.keepdims else b.Flatten(y)

@@ -1,0 +1,130 @@
+"""Dense layers, embeddings, masking, dropout, scaling and TimeDistributed."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import dims, dtype, is_float, rank
+from irconv.frontends.keras.builder import (
+    LayerBuilder,
+    Unhandled,
+)
+from irconv.frontends.keras.layers.activations import activate
+from irconv.frontends.keras.registry import ALL_SETTINGS, lowering, ranked
+from irconv.frontends.keras.versions import (
+    dtype_of,
+    stock_name,
+)
+
+
+@lowering("Dense", reads="units activation use_bias")
+def dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    x = b.cast(x, dtype_of(layer.compute_dtype))
+    y = b.MatMul(x, b.weight(layer.kernel, x))
+    return activate(b, layer.activation, b.Add(y, b.weight(layer.bias, x)) if layer.use_bias else y)
+
+
+@lowering("EinsumDense", reads="equation output_shape activation bias_axes")
+def einsum_dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    """As a plain dense layer between reshapes, where it is one."""
+    kernel, bias = b.weight(layer.kernel, x), b.optional(layer.bias, x)
+    equation = layer.equation.replace(" ", "")
+    plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
+    if plain is None:
+        y = b.Einsum(x, kernel, equation=equation)
+        return activate(b, layer.activation, y if bias is None else b.Add(y, bias))
+    shape, summed = tuple(layer.kernel.shape), len(plain[2])
+    kept, rows, new = [0] * (rank(x) - summed), math.prod(shape[:summed]), shape[summed:]
+    y = x if summed == 1 else b.Reshape(x, [*kept, rows])
+    y = b.MatMul(y, b.reshape(kernel, [rows, math.prod(new)]))
+    if bias is not None and dims(bias) == new:
+        y, bias = b.Add(y, b.reshape(bias, [math.prod(new)])), None
+    y = y if len(new) == 1 else b.Reshape(y, [*kept, *new])
+    return activate(b, layer.activation, y if bias is None else b.Add(y, bias))
+
+
+def _nonzero_tokens(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.Value | None:
+    return b.Not(b.Equal(x, 0)) if layer.mask_zero else None
+
+
+@lowering("Embedding", reads="input_dim output_dim mask_zero input_length", mask=_nonzero_tokens)
+def embedding(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    indices = x if dtype(x) in (np.int32, np.int64) else b.cast(x, np.int32)
+    return b.cast(b.Gather(b.weight(layer.embeddings), indices), dtype_of(layer.compute_dtype))
+
+
+@lowering("Masking", reads="mask_value")
+def masking(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    mask = b.any(b.Not(b.Equal(x, float(layer.mask_value))))
+    y = b.Where(b.Unsqueeze(mask, [-1]), x, 0)
+    b.masks[y] = mask
+    return y
+
+
+@lowering("Dropout", *ranked("SpatialDropout{}"), reads=ALL_SETTINGS)
+def dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    keeps_rate = is_float(x) and 0 < layer.rate < 1
+    return b.Dropout(x, b.constant(float(layer.rate))) if keeps_rate else x
+
+
+@lowering(
+    *("ActivityRegularization", "AlphaDropout", "GaussianDropout", "GaussianNoise", "Identity"),
+    reads=ALL_SETTINGS,
+)
+def identity(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    return x
+
+
+@lowering(
+    *("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation"),
+    "RandomZoom",
+    reads=ALL_SETTINGS,
+)
+def augmentation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    return b.cast(x, dtype_of(layer.compute_dtype))
+
+
+@lowering("Rescaling", reads="scale offset")
+def rescaling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    x = b.cast(x, dtype_of(layer.compute_dtype))
+    scale, offset = b.tensor(layer.scale, dtype(x)), b.tensor(layer.offset, dtype(x))
+    if rank(scale) and b.keras.module.backend.image_data_format() == "channels_first":
+        raise Unhandled
+    y = b.Mul(x, scale)
+    return y if isinstance(layer.offset, int | float) and not layer.offset else b.Add(y, offset)
+
+
+def _mask_of_steps(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.Value | None:
+    while b.keras.is_2 and mask is not None and rank(mask) > 2:
+        mask = b.any(mask)
+    return mask
+
+
+@lowering("TimeDistributed", reads="layer", mask=_mask_of_steps)
+def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -> ir.Value:
+    """The steps join the batch."""
+    steps_in_a_loop = b.keras.is_2 and not layer._always_use_reshape
+    if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
+        raise Unhandled
+    if stock_name(layer.layer) in ("Dense", "Dropout"):
+        return b.call(layer.layer, x)
+
+    def joined(item: ir.Value) -> ir.Value:
+        return b.Reshape(item, b.vector(-1, *b.sizes(item, range(2, rank(item)))))
+
+    def parted(item: ir.Value) -> ir.Value:
+        return b.Reshape(item, b.vector(*b.sizes(x, (0, 1)), *b.sizes(item, range(1, rank(item)))))
+
+    frames = joined(x)
+    b.masks[frames] = mask and joined(mask)
+    if not isinstance(inner := b.call(layer.layer, frames), ir.Value):
+        raise Unhandled
+    y = parted(inner)
+    if b.keras.is_2 and (inner_mask := b.masks.get(inner)) is not None:
+        b.masks[y] = parted(inner_mask)
+    return y

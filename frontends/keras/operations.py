@@ -1,0 +1,217 @@
+"""The operations of `keras.ops`, and TensorFlow's functions that Keras 2 wraps in layers.
+
+One function serves both where their arguments have the same order and meaning.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import dtype, is_float, rank
+from irconv.frontends.keras import indexing, registry
+from irconv.frontends.keras.builder import LayerBuilder, Unhandled, axis_list
+from irconv.frontends.keras.layers.activations import FORMULAS, softmax_over
+from irconv.frontends.keras.registry import OPERATIONS, is_same, operation
+from irconv.frontends.keras.versions import derives_from, stock_name
+
+__all__ = ["indexing", "is_operation", "lower"]  # importing `indexing` adds to the table
+
+_UNARY = {
+    "Abs": "Abs Absolute math.abs",
+    "Ceil": "Ceil math.ceil",
+    "Cos": "Cos math.cos",
+    "Erf": "Erf math.erf",
+    "Exp": "Exp math.exp",
+    "Floor": "Floor math.floor",
+    "Identity": "identity convert_to_tensor",
+    "Log": "Log math.log",
+    "Neg": "Negative math.negative",
+    "Not": "LogicalNot math.logical_not",
+    "Sign": "Sign math.sign",
+    "Sin": "Sin math.sin",
+    "Sqrt": "Sqrt math.sqrt",
+}
+_ARITHMETIC = {
+    "Add": "Add math.add __operators__.add",
+    "And": "LogicalAnd math.logical_and",
+    "Div": "Divide TrueDivide math.truediv math.divide",
+    "MatMul": "Matmul linalg.matmul",
+    "Max": "Maximum math.maximum",
+    "Min": "Minimum math.minimum",
+    "Mul": "Multiply math.multiply",
+    "Or": "LogicalOr math.logical_or",
+    "Pow": "Power math.pow",
+    "Sub": "Subtract math.subtract",
+}
+_COMPARISONS = {
+    "Equal": "Equal math.equal __operators__.eq",
+    "Greater": "Greater math.greater",
+    "GreaterOrEqual": "GreaterEqual math.greater_equal",
+    "Less": "Less math.less",
+    "LessOrEqual": "LessEqual math.less_equal",
+}
+_REDUCTIONS = {
+    "ReduceMax": "Max Amax Any math.reduce_max math.reduce_any",
+    "ReduceMean": "Mean math.reduce_mean",
+    "ReduceMin": "Min Amin All math.reduce_min math.reduce_all",
+    "ReduceProd": "Prod math.reduce_prod",
+    "ReduceSum": "Sum math.reduce_sum",
+}
+_ACTIVATIONS = {
+    "elu": "nn.elu",
+    "hard_sigmoid": "HardSigmoid",
+    "hard_silu": "HardSilu",
+    "relu": "Relu nn.relu",
+    "relu6": "Relu6 nn.relu6",
+    "selu": "Selu nn.selu",
+    "sigmoid": "Sigmoid math.sigmoid",
+    "silu": "Silu nn.silu",
+    "softplus": "Softplus math.softplus",
+    "softsign": "Softsign nn.softsign",
+    "tanh": "Tanh math.tanh",
+}
+
+
+def is_operation(item: Any) -> bool:
+    return derives_from(item, "TFOpLambda") or not derives_from(item, "Layer")
+
+
+def lower(b: LayerBuilder, item: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = OPERATIONS.get(item.symbol if b.keras.is_2 else stock_name(item) or "")
+    if function is None:
+        raise Unhandled
+    operands = _in_order(item.function if b.keras.is_2 else item.call, args, kwargs)
+    settings = {} if b.keras.is_2 else _settings(item, function)
+    results = registry.invoke(function, b, *operands, **settings)
+    return b.keras.tree.map_structure(lambda y: b.cast(y, b.result_dtype), results)
+
+
+def _in_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """All arguments by position, less the defaults at the end."""
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k != "name"})
+    except TypeError:
+        raise Unhandled from None
+    bound.apply_defaults()
+    given = [(name, item) for name, item in bound.arguments.items() if name != "name"]
+    while given and is_same(given[-1][1], signature.parameters[given[-1][0]].default):
+        given.pop()
+    return [item for _, item in given]
+
+
+def _settings(item: Any, function: Any) -> dict[str, Any]:
+    """The constructor's arguments: those that the function asks for, and all that are unusual."""
+    defaults, asked = registry.constructor_defaults(type(item)), inspect.signature(function)
+    return {
+        name: value
+        for name, value in (defaults | item.get_config()).items()
+        if name != "name" and (name in asked.parameters or not is_same(value, defaults.get(name)))
+    }
+
+
+def _unary(operator: str, b: LayerBuilder, x: Any) -> ir.Value:
+    return b.op(operator, b.tensor(x, b.result_dtype))
+
+
+def _arithmetic(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
+    return b.op(operator, b.tensor(x, b.result_dtype), b.tensor(y, b.result_dtype))
+
+
+def _comparison(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
+    parts = [b.tensor(x), b.tensor(y)]
+    typed = [part for part, given in zip(parts, (x, y), strict=True) if not np.isscalar(given)]
+    deciding = list(filter(is_float, typed)) or list(filter(is_float, parts)) or typed
+    element = np.result_type(*map(dtype, deciding))
+    return b.op(operator, b.tensor(x, element), b.tensor(y, element))
+
+
+def _reduction(
+    operator: str, b: LayerBuilder, x: Any, axis: Any = None, keepdims: bool = False
+) -> ir.Value:
+    x = b.tensor(x, b.result_dtype)
+    if isinstance(axis, ir.Value) or np.size(axis) == 0:
+        raise Unhandled
+    axes = None if axis is None else axis_list(axis, x)
+    numbers = b.cast(x, np.int32) if dtype(x) == np.bool_ else x
+    return b.op(operator, numbers, axes, keepdims=int(keepdims))
+
+
+def _activation(name: str, b: LayerBuilder, x: Any) -> ir.Value:
+    if not is_float(x := b.tensor(x, b.result_dtype)):
+        raise Unhandled
+    return FORMULAS[name](b, x)
+
+
+def _register(function: Any, table: dict[str, str]) -> None:
+    for key, names in table.items():
+        operation(*names.split())(functools.partial(function, key))
+
+
+_register(_unary, _UNARY)
+_register(_arithmetic, _ARITHMETIC)
+_register(_comparison, _COMPARISONS)
+_register(_reduction, _REDUCTIONS)
+_register(_activation, _ACTIVATIONS)
+
+
+@operation("NotEqual", "math.not_equal", "__operators__.ne")
+def not_equal(b: LayerBuilder, x: Any, y: Any) -> ir.Value:
+    return b.Not(_comparison("Equal", b, x, y))
+
+
+@operation("Square", "math.square")
+def square(b: LayerBuilder, x: Any) -> ir.Value:
+    return _arithmetic("Mul", b, x, x)
+
+
+@operation("Rsqrt", "math.rsqrt")
+def inverse_root(b: LayerBuilder, x: Any) -> ir.Value:
+    return b.Reciprocal(_unary("Sqrt", b, x))
+
+
+@operation("Cast", "cast")
+def cast(b: LayerBuilder, x: Any, dtype: Any) -> ir.Value:
+    return b.tensor(x, b.result_dtype)
+
+
+@operation("Clip", "clip_by_value")
+def clip(b: LayerBuilder, x: Any, x_min: Any, x_max: Any) -> ir.Value:
+    x, low, high = (b.tensor(item, b.result_dtype) for item in (x, x_min, x_max))
+    return b.Min(b.Max(x, low), high) if rank(low) or rank(high) else b.Clip(x, low, high)
+
+
+@operation("Where", "where")
+def where(b: LayerBuilder, condition: Any, x: Any, y: Any) -> ir.Value:
+    if x is None or b.result_dtype == np.bool_:
+        raise Unhandled
+    choices = (b.tensor(item, b.result_dtype) for item in (x, y))
+    return b.Where(b.tensor(condition, np.dtype(bool)), *choices)
+
+
+@operation("Softmax", "nn.softmax")
+def softmax(b: LayerBuilder, x: ir.Value, axis: Any = -1) -> ir.Value:
+    return softmax_over(b, x, range(rank(x)) if axis is None else axis)
+
+
+@operation("Gelu", "nn.gelu")
+def gelu(b: LayerBuilder, x: ir.Value, approximate: bool = False) -> ir.Value:
+    return b.Gelu(x, approximate="tanh" if approximate else None)
+
+
+@operation("LeakyRelu", "nn.leaky_relu")
+def leaky_relu(b: LayerBuilder, x: ir.Value, negative_slope: float = 0.2) -> ir.Value:
+    return b.LeakyRelu(x, alpha=float(negative_slope))
+
+
+@operation("Argmax", "math.argmax")
+def argmax(b: LayerBuilder, x: ir.Value, axis: Any = None, *, keepdims: bool = False) -> ir.Value:
+    if not isinstance(axis, int):
+        raise Unhandled
+    return b.ArgMax(x, axis=axis, keepdims=int(keepdims))
