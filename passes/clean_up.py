@@ -35,6 +35,7 @@ from irconv.core.graph import (
 )
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
 from irconv.core.shapes import sizes
+from irconv.core.windows import Window
 
 rules = Rules()
 
@@ -111,6 +112,14 @@ def whole_slice(b: Builder, node: ir.Node) -> ir.Value | None:
 def no_padding(b: Builder, node: ir.Node) -> ir.Value | None:
     pairs = pad_pairs(node)
     return node.inputs[0] if pairs is not None and not any(map(any, pairs)) else None
+
+
+@rules.on("AveragePool", "MaxPool")
+def idle_ceil_mode(b: Builder, node: ir.Node) -> Results | None:
+    """Before opset 22, onnx infers a window too many for a `ceil_mode` that adds none."""
+    if not attribute(node, "ceil_mode") or any(Window.of(node).overhang):
+        return None
+    return b.multi_like(node, len(node.outputs), *node.inputs, ceil_mode=None)
 
 
 @rules.on("Concat")
