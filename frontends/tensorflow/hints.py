@@ -16,12 +16,14 @@ from irconv.frontends.tensorflow.loading import Stored
 from irconv.frontends.tensorflow.training import ADD, is_random
 
 _PIPELINES = ("IteratorGetNext", "QueueDequeue")
-_UPKEEP = re.compile(r"^(Resource)?(Sparse)?(Assign|Apply|Scatter(?!Nd$))|^(Save|Restore)|Summary")
+_UPDATE = re.compile(r"^(Resource)?(Sparse)?(Assign|Apply|Scatter(?!Nd$))")
+_UPKEEP = re.compile(rf"{_UPDATE.pattern}|^(Save|Restore)|Summary")
 _GRADIENT = re.compile(r"(^|/)gradients?(_\d+|_tape)?/")
 _LOSS = re.compile(r"(?i)(^|[/_])(loss(es)?|(cross_?|x)entropy|accuracy|metrics)([/_]|$)")
 _LAYERS = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum", "Gather", "ResourceGather")
 _SIZES = ("Shape", "ShapeN", "Size", "Rank")
 _FLOW = ("Switch", "RefSwitch", "Enter", "Exit", "NextIteration")
+_SCORING = ("ArgMax", "Cast", "ExpandDims", "Reshape", "Squeeze")
 _MOST = 8
 
 Readers = Mapping[str, list[NodeDef]]
@@ -44,17 +46,17 @@ def plain_outputs(body: Body, stored: Stored) -> dict[str, str]:
     is_trained = any(_GRADIENT.search(node.name) or "Apply" in node.op for node in upkeep)
     ends = _ends(body, live, readers, through_sizes=not body.find(*VARIABLES))
     losses = [n for n in body.nodes.values() if "CrossEntropy" in n.op or _LOSS.search(n.name)]
-    if ends and not is_trained:
-        is_lone = len(ends) == 1 and not losses
-        if is_lone or not body.find(*VARIABLES):
-            return {name: f"{name}:0" for name in ends}
+    if ends and not is_trained and not body.find(*VARIABLES):
+        return {name: f"{name}:0" for name in ends}
 
     layers = [n for n in body.nodes.values() if n.name in live and n.op.startswith(_LAYERS)]
     before = body.upstream(node.name for node in layers)
-    labels = [node for node in starts if layers and node.name not in before]
+    labels = [n for n in starts if layers and n.name not in before and not _is_setting(n)]
     model = live - _downstream([*losses, *labels], readers)
     model &= _downstream(layers, readers, skipping=_SIZES) if layers else model
-    likely = [_before_reshaping(body, name, readers) for name in _ends(body, model, readers)]
+    likely = [_before_scoring(body, name, readers) for name in _ends(body, model, readers)]
+    if len(likely) == 1 and not (is_trained or losses or labels):
+        return {name: f"{name}:0" for name in _ends(body, model, readers)}
     options = [f"--output-tensor {name}" for name in dict.fromkeys(likely[::-1] or ends)]
     raise _choose("The graph does not tell which tensors are its outputs.", options)
 
@@ -86,6 +88,7 @@ def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = F
         for name, node in body.nodes.items()
         if name in among
         and not any(reader.name in among for reader in readers[name])
+        and not (readers[name] and all(_UPDATE.search(reader.op) for reader in readers[name]))
         and functions.result_count(node, body.library)
         and node.op not in idle
         and not (node.op == "Identity" and body.maker(f"{name}:0").op in _FLOW[:2])
@@ -93,9 +96,9 @@ def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = F
     ]
 
 
-def _before_reshaping(body: Body, name: str, readers: Readers) -> str:
-    """A loss often starts by flattening."""
-    while body.nodes[name].op in ("Reshape", "Squeeze", "ExpandDims") and readers[name]:
+def _before_scoring(body: Body, name: str, readers: Readers) -> str:
+    """A loss often starts by flattening, and a metric by picking a class."""
+    while body.nodes[name].op in _SCORING and readers[name]:
         name = node_name(body.nodes[name].input[0])
     return name
 
@@ -117,6 +120,9 @@ def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
             f"The outputs depend on {listed(flags)}, which only training should vary.\n"
             f"For inference, add: {' '.join(flags.values())}"
         )
+
+
+def refuse_pipelines(body: Body) -> None:
     needed = body.upstream(body.outputs).values()
     fed = [
         t

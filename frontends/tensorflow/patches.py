@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,17 +16,20 @@ from onnx import TensorProto
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tf2onnx import handler, tf_loader, tf_utils, tfonnx, utils
 from tf2onnx.graph_builder import GraphBuilder
-from tf2onnx.onnx_opset import nn
+from tf2onnx.onnx_opset import controlflow, nn
 
 from irconv.frontends.tensorflow.body import Body
 
 Handler = Callable[..., None]
 
 # ONNX's Dropout does nothing by default, so the first would switch dropout off in silence.
+# The Scan for a custom cell lacks shapes, and does not run; it becomes a Loop instead.
 # The others do what irconv's passes do, but lose the weights' names.
 _IDLE_REWRITERS = (
     "rewrite_dropout",
+    "rewrite_biasadd_with_conv2d",
     "rewrite_conv2d_with_pad",
+    "rewrite_custom_rnn_cell",
     "rewrite_flatten",
     "rewrite_gemm",
     "rewrite_layer_normalization",
@@ -151,23 +155,63 @@ def _replace(graph: Any, node: Any, operator: str, *inputs: str, **attributes: A
     )
 
 
-def _one(graph: Any, node: Any) -> str:
-    return _constant(graph, 1, utils.map_onnx_to_numpy_type(graph.get_dtype(node.input[0])))
+def _like(graph: Any, tensor: str, number: float) -> str:
+    return _constant(graph, number, utils.map_onnx_to_numpy_type(graph.get_dtype(tensor)))
 
 
 @_handles("Erfc")
 def _erfc(graph: Any, node: Any, **_: Any) -> None:
-    _replace(graph, node, "Sub", _one(graph, node), _before(graph, node, "Erf", node.input[0]))
+    _replace(
+        graph,
+        node,
+        "Sub",
+        _like(graph, node.input[0], 1),
+        _before(graph, node, "Erf", node.input[0]),
+    )
 
 
 @_handles("Expm1")
 def _expm1(graph: Any, node: Any, **_: Any) -> None:
-    _replace(graph, node, "Sub", _before(graph, node, "Exp", node.input[0]), _one(graph, node))
+    _replace(
+        graph,
+        node,
+        "Sub",
+        _before(graph, node, "Exp", node.input[0]),
+        _like(graph, node.input[0], 1),
+    )
 
 
 @_handles("EnsureShape", "Snapshot", "PreventGradient", "CheckNumericsV2")
 def _identity(graph: Any, node: Any, **_: Any) -> None:
     _replace(graph, node, "Identity", node.input[0])
+
+
+@_handles("TFL_GELU")
+def _gelu(graph: Any, node: Any, **_: Any) -> None:
+    x, step = node.input[0], functools.partial(_before, graph, node)
+    if node.get_attr_value("approximate"):
+        cubic = step("Mul", step("Pow", x, _like(graph, x, 3)), _like(graph, x, 0.044715))
+        gate = step("Tanh", step("Mul", step("Add", x, cubic), _like(graph, x, (2 / np.pi) ** 0.5)))
+    else:
+        gate = step("Erf", step("Div", x, _like(graph, x, 2**0.5)))
+    half = step("Mul", x, _like(graph, x, 0.5))
+    _replace(graph, node, "Mul", half, step("Add", gate, _like(graph, x, 1)))
+
+
+@_handles("Select", "SelectV2")
+def _select(graph: Any, node: Any, **_: Any) -> None:
+    """tf2onnx multiplies by the condition, so a NaN on the side not chosen comes through."""
+    condition, *sides = node.input
+    if graph.get_dtype(sides[0]) == TensorProto.BOOL:  # onnxruntime has no Where for these
+        controlflow.Select.version_9(graph, node)
+        return
+    own, rank = graph.get_rank(condition), graph.get_rank(node.output[0])
+    if node.type == "Select" and own != 0:
+        utils.make_sure(own and rank, "The ranks of its inputs are unknown.")
+        if own < rank:  # it then chooses rows
+            axes = _constant(graph, range(1, rank))
+            condition = _before(graph, node, "Unsqueeze", condition, axes)
+    _replace(graph, node, "Where", condition, *sides)
 
 
 @_handles("TensorListFromTensor")

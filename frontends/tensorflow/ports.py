@@ -66,6 +66,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
         become_constant(body.nodes[node_name(stand_ins[tensor])], contents)
     body.inputs = [stand_ins[tensor] for tensor in choice.inputs.values()]
     _take_defaults(body, choice, {} if asked else served)
+    hints.refuse_pipelines(body)
     if not reading.trust:
         safety.refuse_untrusted(body.with_callees(body.nodes.values()))
     conversion.refuse_unknown(body)

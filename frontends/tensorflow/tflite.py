@@ -67,6 +67,8 @@ class TfLiteFile(Source):
                 input_names=[self._names[index] for index in inputs.values()],
                 output_names=[self._names[index] for index in outputs.values()],
             )
+        for node in model.graph:  # one that was fused has the names of all its parts
+            node.name = str(node.name).partition(";")[0]
         conversion.name_ports(model, list(inputs), list(outputs))
         return model
 
