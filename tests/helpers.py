@@ -20,19 +20,19 @@ TARGETS = ("onnx", "torch", "keras", "tf")
 SIZES = ({"N": 1, "H": 8, "W": 11, "L": 5}, {"N": 3, "H": 9, "W": 6, "L": 7})
 
 
-def parse(text, opset=21):
+def parse(text, opset=21, positive=False):
     """A graph in ONNX's text form. A float tensor declared without values gets seeded ones.
 
-    They are positive if its name starts with `var`.
+    They are positive if that is asked for, or if its name starts with `var`.
     """
     domains = [name for name in ("acme", "own", "com.microsoft") if f"{name}." in text]
     imports = ", ".join([f'"" : {opset}', *(f'"{name}" : 1' for name in domains)])
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> main {text}")
-    _fill(model.graph)
+    _fill(model.graph, positive)
     return model
 
 
-def _fill(graph):
+def _fill(graph, positive):
     valued = {tensor.name for tensor in graph.initializer}
     for seed, info in enumerate(graph.value_info):
         if info.name not in valued:
@@ -40,14 +40,14 @@ def _fill(graph):
             values = np.random.default_rng(seed).normal(
                 size=[d.dim_value for d in tensor.shape.dim]
             )
-            values = np.abs(values) + 0.1 if info.name.startswith("var") else values / 2
+            values = np.abs(values) + 0.1 if positive or info.name.startswith("var") else values / 2
             element = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
             graph.initializer.append(
                 onnx.numpy_helper.from_array(np.asarray(values, element), info.name)
             )
     graph.ClearField("value_info")
     for body in (item.g for node in graph.node for item in node.attribute if item.HasField("g")):
-        _fill(body)
+        _fill(body, positive)
 
 
 def feed_for(model, sizes=SIZES[1], **given):

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_sources import assert_same_numbers, built_model, model_of, run
+from helpers import run
+from onnx_sources import assert_same_numbers, built_model, model_of
 
 import irconv
 

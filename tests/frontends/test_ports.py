@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_sources import CNN, assert_same_numbers, built_model, model_of, run
+from helpers import run
+from onnx_sources import CNN, assert_same_numbers, built_model, model_of
 
 import irconv
 
