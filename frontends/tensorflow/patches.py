@@ -88,7 +88,9 @@ def _recording(convert: Callable[..., Any], problems: Problems) -> Callable[...,
 
     def run(graph: Any, mapping: dict[str, Any], *args: Any, **options: Any) -> Any:
         is_tflite = options.get("is_tflite", False)
-        own = {} if is_tflite else {name: (item, {}) for name, item in _HANDLERS.items()}
+        own: dict[str, Any] = (
+            {} if is_tflite else {name: (item, {}) for name, item in _HANDLERS.items()}
+        )
         mapping = {name: (watched(f, name), more) for name, (f, more) in (mapping | own).items()}
         mapped, unmapped, errors = convert(graph, mapping, *args, **options)
         if not is_tflite:

@@ -89,7 +89,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
 
 def _tensors(body: Body) -> dict[str, str]:
     """By every name that they go by."""
-    found = {}
+    found: dict[str, str] = {}
     for name, node in body.nodes.items():
         count = functions.result_count(node, body.library)
         found |= {f"{name}:{index}": f"{name}:{index}" for index in range(count)}
@@ -98,7 +98,7 @@ def _tensors(body: Body) -> dict[str, str]:
     return found
 
 
-def checked_tensors(ports: Mapping[str, str], body: Body) -> Mapping[str, str]:
+def checked_tensors(ports: dict[str, str], body: Body) -> dict[str, str]:
     for name, tensor in ports.items():
         if node_name(tensor) not in body.nodes:
             raise SourceError(f"The signature's {name!r} is not a dense tensor of the graph.")

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorflow.lite.python import schema_py_generated as schema
 
 from irconv.core.errors import SourceError
+from irconv.core.names import Namespace
 from irconv.core.source import Reading, Source
 from irconv.frontends.tensorflow import conversion, safety
 from irconv.frontends.tensorflow.body import NodeDef, brief, short
@@ -67,8 +68,9 @@ class TfLiteFile(Source):
                 input_names=[self._names[index] for index in inputs.values()],
                 output_names=[self._names[index] for index in outputs.values()],
             )
+        taken = Namespace()
         for node in model.graph:  # one that was fused has the names of all its parts
-            node.name = str(node.name).partition(";")[0]
+            node.name = taken.claim(str(node.name).partition(";")[0])
         conversion.name_ports(model, list(inputs), list(outputs))
         return model
 
