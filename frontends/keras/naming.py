@@ -50,7 +50,8 @@ def output_names(keras: Keras, model: Any, results: Any, inputs: list[str]) -> l
 def _keys(keras: Keras, nested: Any) -> list[str]:
     if not isinstance(nested, Mapping) or any(map(keras.tree.is_nested, nested.values())):
         return []
-    return keras.tree.flatten(type(nested)({key: str(key) for key in nested}))
+    kind: Any = type(nested)  # which decides the order
+    return keras.tree.flatten(kind({key: str(key) for key in nested}))
 
 
 def _maker(tensor: Any) -> str:

@@ -108,7 +108,7 @@ def _in_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 
 def _settings(item: Any, function: Any) -> dict[str, Any]:
     """The constructor's arguments: those that the function asks for, and all that are unusual."""
-    defaults, asked = registry.constructor_defaults(type(item)), inspect.signature(function)
+    defaults, asked = registry.constructor_defaults(item), inspect.signature(function)
     return {
         name: value
         for name, value in (defaults | item.get_config()).items()

@@ -33,7 +33,7 @@ class Entry:
     def takes(self, layer: Any) -> bool:
         if getattr(layer, "quantization_mode", None):
             return False
-        defaults = constructor_defaults(type(layer))
+        defaults = constructor_defaults(layer)
         return ALL_SETTINGS in self.reads or all(
             key in self.reads or _NO_EFFECT.fullmatch(key) or is_same(value, defaults.get(key))
             for key, value in layer.get_config().items()
@@ -89,8 +89,13 @@ def invoke(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def constructor_defaults(item: Any) -> dict[str, Any]:
+    kind: type = type(item)
+    return _defaults(kind)
+
+
 @functools.cache
-def constructor_defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: type) -> dict[str, Any]:
     return {
         name: parameter.default
         for base in reversed(kind.__mro__[:-1])

@@ -135,10 +135,11 @@ def _without_working_notes(model: ir.Model) -> ir.Model:
         for value in (*graph.inputs, *graph.initializers.values()):
             value.meta.clear()
         for node in graph:
-            for item in (node, *node.outputs):
-                item.meta.clear()
+            node.meta.clear()
+            for value in node.outputs:
+                value.meta.clear()
+    stated = {dim for x in model.graph.inputs for dim in dims(x)}
     for value in model.graph.outputs:
-        stated = {dim for x in model.graph.inputs for dim in dims(x)}
         if value.shape is not None:
             value.shape = ir.Shape(
                 dim if isinstance(dim, int) or dim in stated else None for dim in value.shape

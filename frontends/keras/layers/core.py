@@ -112,7 +112,9 @@ def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -
     if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
         raise Unhandled
     if stock_name(layer.layer) in ("Dense", "Dropout"):
-        return b.call(layer.layer, x)
+        y = b.call(layer.layer, x)
+        b.masks[y] = None  # whether it goes on is the wrapper's to say
+        return y
 
     def joined(item: ir.Value) -> ir.Value:
         return b.Reshape(item, b.vector(-1, *b.sizes(item, range(2, rank(item)))))

@@ -232,7 +232,7 @@ def bidirectional(
         ((y, *states),) = _run(b, [forward], x, mask, initial[:half])
         ((z, *others),) = _run(b, [backward], x, mask, initial[half:])
         z = b.flip(z, 1) if layer.return_sequences else z
-    if layer.return_sequences:
+    if layer.return_sequences and forward.supports_masking:
         b.masks[y] = mask or b.masks.get(x)  # the forward layer's doing; it shows without a merge
     results = _MERGES[layer.merge_mode](b, y, z) + (states + others) * layer.return_state
     return results if results[1:] else results[0]
