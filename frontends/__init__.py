@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from pathlib import Path
+from types import ModuleType
 
 from onnx import ModelProto
 
 from irconv.core.errors import UsageError
 from irconv.core.source import Reading, Source
-from irconv.frontends import signatures
-from irconv.frontends.onnx import OnnxFile, OnnxObject
+from irconv.frontends import keras, onnx, pytorch, signatures, tensorflow
 
 # The options that only one front end reads: the flag, that front end, and what it is for.
 _OWN_OPTIONS = {
-    "weights": ("--weights", "pytorch", "a PyTorch class, given as net.py:Net"),
-    "arguments": ("--argument", "pytorch", "a PyTorch class, given as net.py:Net"),
-    "custom_objects": ("--custom-objects", "keras", "a Keras file"),
+    "weights": ("--weights", pytorch, "a PyTorch class, given as net.py:Net"),
+    "arguments": ("--argument", pytorch, "a PyTorch class, given as net.py:Net"),
+    "custom_objects": ("--custom-objects", keras, "a Keras file"),
 }
 
 
@@ -25,28 +24,24 @@ def identify(given: object, reading: Reading) -> Source:
     """A file is told by its content, whatever its name. No framework is imported."""
     front_end, source = _recognise(given, reading)
     for option, (flag, reader, purpose) in _OWN_OPTIONS.items():
-        if getattr(reading, option) and front_end != reader:
+        if getattr(reading, option) and front_end is not reader:
             raise UsageError(f"{flag} is for {purpose}, which {source.title} is not.")
     return source
 
 
-def _recognise(given: object, reading: Reading) -> tuple[str, Source]:
+def _recognise(given: object, reading: Reading) -> tuple[ModuleType, Source]:
     if isinstance(given, ModelProto):
-        return "onnx", OnnxObject(given)
+        return onnx, onnx.OnnxObject(given)
     if isinstance(given, str | os.PathLike):
         given = Path(given)
         signatures.refuse_stream(given)
-    for name in ("pytorch", "keras", "tensorflow"):
-        try:
-            ask = importlib.import_module(f"{__name__}.{name}").identify
-        except (ImportError, AttributeError):
-            continue
-        if (source := ask(given, reading)) is not None:
-            return name, source
+    for front_end in (keras, tensorflow, pytorch):  # a pickle has the least telling first bytes
+        if (source := front_end.identify(given, reading)) is not None:
+            return front_end, source
     if not isinstance(given, Path):
         raise UsageError(
             "A source is a path, an onnx.ModelProto, a keras.Model or a torch.nn.Module, "
             f"not {type(given).__name__}."
         )
     signatures.refuse_known_others(given, signatures.head(given))
-    return "onnx", OnnxFile(given)
+    return onnx, onnx.OnnxFile(given)

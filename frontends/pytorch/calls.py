@@ -130,9 +130,7 @@ def _signature(module: nn.Module) -> inspect.Signature:
     return inspect.Signature(
         [
             Parameter(
-                item.name.partition(".")[0]
-                if item.name.endswith(".1")
-                else item.name.replace(".", "_"),
+                item.name.removesuffix(".1").replace(".", "_"),
                 Parameter.POSITIONAL_OR_KEYWORD,
                 default=item.default_value if item.has_default_value() else Parameter.empty,
                 annotation=types.get(str(item.type), Parameter.empty),

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.source import Reading
 from irconv.core.specs import parse_input
-from irconv.frontends.pytorch import calls, naming, programs, scripts, sizes
+from irconv.frontends.pytorch import calls, naming, programs, repairs, scripts, sizes
 from irconv.frontends.pytorch.calls import Tensors
 from irconv.frontends.pytorch.loading import array
 from irconv.frontends.pytorch.modules import Runnable
@@ -55,14 +55,18 @@ def export(runnable: Runnable, reading: Reading) -> Exported:
     return _of_module(runnable, reading)
 
 
+def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
+    repairs.simplify(model)
+    if reading.trainable:
+        repairs.mark_buffers(model, dict(runnable.named_parameters()))
+
+
 def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
     examples, notes = call.examples(module), []
     if isinstance(module, torch.jit.ScriptModule):
         model = scripts.to_onnx(module, call, examples)
-        defaults = {name: item.default for name, item in call.signature.parameters.items()}
-        naming.drop_weight_inputs(model, defaults | call.settings, set(call.shapes))
         shapes = {str(value.name): call.shapes[str(value.name)] for value in model.graph.inputs}
     else:
         program, shapes = programs.capture(module, call, examples), call.shapes
@@ -75,6 +79,7 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
         listed = ", ".join(lost[:3]) + f" and {len(lost) - 3} more" * (len(lost) > 3)
         notes.append(f"The built model trains without the dropout of {listed}.")
     naming.share_weights(model, module.state_dict())
+    _repair(model, module, reading)
     naming.name_ports(model, shapes)
     naming.add_idle_inputs(model, call.settings)
     return Exported(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed, notes)
@@ -92,6 +97,7 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     notes = sizes.conditions(program, shapes)
     model = programs.to_onnx(program)
     naming.share_weights(model, program.state_dict)
+    _repair(model, program, reading)
     naming.name_ports(model, shapes)
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
 

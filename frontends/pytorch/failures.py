@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import re
+import sys
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from pathlib import Path
 
 from irconv.core.errors import IrconvError, SourceError
 
-_LIBRARIES = re.compile(r"[/\\](torch|onnxscript|irconv|pytorch|lib[/\\]python[\d.]+)[/\\](?!site)")
+_LIBRARIES = ("torch", "onnxscript", "onnx_ir", "sympy", "irconv", "irconv.frontends")
+_TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")
 
 
 @contextlib.contextmanager
@@ -56,6 +58,13 @@ def cause(error: BaseException) -> str:
 
 def own_line(frame: traceback.FrameSummary) -> str | None:
     """The file and line of a frame in the model's own code."""
-    if _LIBRARIES.search(frame.filename) or not frame.filename.endswith(".py"):
+    path = Path(frame.filename)
+    folders = [
+        place for name in _LIBRARIES for place in getattr(sys.modules.get(name), "__path__", ())
+    ]
+    if "site-packages" not in path.parts:  # which may lie within the standard library
+        folders.append(sysconfig.get_path("stdlib"))
+    is_generated = frame.filename.startswith("<") and not frame.filename.startswith(_TYPED_IN)
+    if is_generated or any(map(path.is_relative_to, folders)):
         return None
-    return f"{Path(frame.filename).name}:{frame.lineno}"
+    return f"{path.name}:{frame.lineno}"

@@ -10,7 +10,6 @@ import onnx_ir as ir
 import torch
 
 from irconv.core.errors import SourceError
-from irconv.core.graph import is_used
 from irconv.core.names import Namespace
 from irconv.frontends.pytorch.calls import Shape
 
@@ -60,19 +59,6 @@ def share_weights(model: ir.Model, state: Mapping[str, Any]) -> None:
             del held[name]
         else:
             held[name].name = original
-
-
-def drop_weight_inputs(model: ir.Model, settings: Mapping[str, Any], tensors: set[str]) -> None:
-    """Leave only the tensors that the caller passes as inputs of a TorchScript graph."""
-    graph = model.graph
-    for value in list(graph.inputs):
-        if value.name not in tensors:
-            graph.inputs.remove(value)
-            if not value.is_initializer() and is_used(value):
-                assert value.dtype is not None
-                contents = np.asarray(settings[str(value.name)], value.dtype.numpy())
-                value.const_value = ir.tensor(contents)
-                graph.register_initializer(value)
 
 
 def add_idle_inputs(model: ir.Model, settings: Mapping[str, Any]) -> None:

@@ -19,32 +19,49 @@ from irconv.frontends.pytorch.failures import refusing
 OPSET = 20  # its newest
 
 
+class _TensorsOnly(torch.nn.Module):
+    """Tracing this makes constants of the other arguments, and keeps the script's control flow."""
+
+    def __init__(self, script: torch.jit.ScriptModule, call: Call) -> None:
+        super().__init__()
+        self.script, self._call = script, call
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        placed, _ = self._call.arguments(dict(zip(self._call.shapes, tensors, strict=True)))
+        return self.script(*placed)
+
+
 def to_onnx(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir.Model:
-    placed, _ = call.arguments(examples)
+    tensors = tuple(examples[name] for name in call.shapes)
     free = {
-        name: {
-            axis: d or f"{name}_{axis}" for axis, d in enumerate(shape) if not isinstance(d, int)
-        }
+        name: {i: d or f"{name}_{i}" for i, d in enumerate(shape) if not isinstance(d, int)}
         for name, shape in call.shapes.items()
     }
-    names = [name for name, item in zip(call.signature.parameters, placed, strict=False)]
+    is_wrapped = len(tensors) < len(call.signature.parameters)
     with (
         tempfile.TemporaryDirectory(prefix="irconv-") as folder,  # past 2 GB it needs files
         _keeping_dropout(),
         refusing("PyTorch cannot export the TorchScript model to ONNX"),
     ):
+        if is_wrapped:
+            module = torch.jit.trace(_TensorsOnly(module, call).eval(), tensors, check_trace=False)
         torch.onnx.export(
             module,
-            placed,
+            tensors,
             path := str(Path(folder, "model.onnx")),
             dynamo=False,
             opset_version=OPSET,
-            input_names=names,
+            input_names=list(call.shapes),
             dynamic_axes=free,
             do_constant_folding=False,  # which would fold BatchNorm
             keep_initializers_as_inputs=True,  # or weights of equal value are merged
         )
-        return ir.from_proto(onnx.load(path))
+        model = ir.from_proto(onnx.load(path))
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)
+        if is_wrapped:
+            value.name = str(value.name).removeprefix("script.")
+    return model
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class _TorchSource(Source):
-    framework = "PyTorch"
+    framework = "torch"
 
     def __init__(self, title: str, files: list[Path], reading: Reading) -> None:
         self.title, self.files, self._reading = title, files, reading

@@ -35,6 +35,7 @@ class WeightOrigin:
     name: str
     steps: tuple[tuple[str, Any], ...] = ()
     trained: bool = False  # whether it must stay a parameter, for fine-tuning
+    is_buffer: bool = False  # the source says that no gradient changes it
 
     @property
     def is_exact(self) -> bool:
@@ -53,13 +54,18 @@ class WeightOrigin:
         return replace(self, steps=(*steps, (step, detail)))
 
 
+def mark_buffer(value: ir.Value) -> None:
+    """For a front end: the constant is no parameter, however much it looks like one."""
+    value.meta["buffer"] = True
+
+
 def record(model: ir.Model) -> None:
     """Take the model as it stands for the source."""
     for graph in model.graphs():
         for value in graph.inputs:
             value.meta["sources"] = {value.name: None}
         for name, value in graph.initializers.items():
-            set_weight_origin(value, WeightOrigin(name))
+            set_weight_origin(value, WeightOrigin(name, is_buffer="buffer" in value.meta))
     for node in walk(model.graph):
         label = None if (node.name or "").startswith("node_") else node.name
         origin = NodeOrigin(label or node.outputs[0].name or "", kind(node), _scope(node))
@@ -97,7 +103,7 @@ def is_trained(value: ir.Value | None) -> bool:
 def is_learned(value: ir.Value) -> bool:
     """Whether a constant looks like something to train: the source's own floats, more than one."""
     origin, tensor = weight_origin(value), value.const_value
-    if origin is None or tensor is None or not is_float(value):
+    if origin is None or origin.is_buffer or tensor is None or not is_float(value):
         return False
     return origin.trained or (origin.is_exact and tensor.size > 1)
 

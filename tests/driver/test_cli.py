@@ -39,6 +39,26 @@ def test_the_summary_shows_names_as_they_are():
         assert words in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("size=[1,", "no Python literal"),
+        ("bias=false", "write True, False"),
+        ("size", "equals sign"),
+    ],
+)
+def test_an_argument_must_be_a_literal(argument, words):
+    done = run(*BUILD, "--argument", argument)
+    assert done.returncode == 2 and words in done.stderr
+
+
+def test_a_source_whose_framework_is_missing_gets_the_install_command():
+    Path("net.py").touch()
+    code = "import sys; sys.modules['torch'] = None; from irconv.cli import main; main()"
+    done = run(sys.executable, "-c", code, "build", "net.py:Net", "-t", "onnx", "--no-verify")
+    assert done.returncode == 5 and 'pip install ".[torch]"' in done.stderr
+
+
 def test_json_is_the_report_alone():
     done = run(*BUILD, "--json", "--no-verify", "--passes", "clean-up,layout")
     report = json.loads(done.stdout)

@@ -53,14 +53,16 @@ def verify(tmp_path):
     """`verify(text, (old, new), ...)` checks a build in which each `old` became its `new`."""
     numbers = itertools.count()
 
-    def verify(text, *edits, target="onnx", opset=21, data=None, damage=None, **settings):
+    def verify(
+        text, *edits, target="onnx", opset=21, data=None, damage=None, source=None, **settings
+    ):
         (folder := tmp_path / str(next(numbers))).mkdir()
         if isinstance(data, dict):
             np.savez(tmp_path / "data.npz", **data)
             data = tmp_path / "data.npz"
         goal = manager.Goal(backends.target(target))
         with Verifier(goal.target, Settings(data=data, **settings)) as verifier:
-            verifier.set_reference(tidied(text, opset))
+            verifier.set_reference(tidied(text, opset), source)
             for old, new in edits:
                 assert old in text
                 text = text.replace(old, new)
