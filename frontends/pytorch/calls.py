@@ -135,7 +135,7 @@ def _signature(module: nn.Module) -> inspect.Signature:
                 default=item.default_value if item.has_default_value() else Parameter.empty,
                 annotation=types.get(str(item.type), Parameter.empty),
             )
-            for item in module.forward.schema.arguments[1:]
+            for item in module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         ]
     )
 

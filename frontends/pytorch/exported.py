@@ -102,7 +102,7 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
 
     def forward(tensors: Tensors) -> Any:
-        flat = [tensors[arg.name] if arg.name in shapes else arg.value for arg in specs]  # type: ignore[union-attr]
+        flat = [tensors[arg.name] if arg.name in shapes else arg.value for arg in specs]
         placed, named = pytree.tree_unflatten(flat, program.call_spec.in_spec)
         with torch.no_grad():
             return program.module()(*placed, **named)

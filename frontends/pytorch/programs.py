@@ -20,7 +20,7 @@ from irconv.frontends.pytorch.failures import refusing
 
 aten = torch.ops.aten
 _DROPOUTS = (aten.dropout.default, aten.dropout_.default)
-_MAX_POOLS = {
+_MAX_POOLS: dict[object, int] = {
     aten.adaptive_max_pool1d.default: 1,
     aten.adaptive_max_pool2d.default: 2,
     aten.adaptive_max_pool3d.default: 3,
@@ -37,12 +37,13 @@ _idle_dropout.register_fake(lambda x, rate: torch.empty_like(x))
 
 
 def _dropout_node(x: Any, rate: float) -> Any:
-    return onnxscript.opset18.Dropout(x, onnxscript.opset18.Constant(value_float=rate))[0]
+    op: Any = onnxscript.opset18
+    return op.Dropout(x, op.Constant(value_float=rate))[0]
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors) -> ExportedProgram:
     placed, named = call.arguments(examples)
-    free = torch.export.ShapesCollection()
+    free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
         free[examples[name]] = {a: Dim.AUTO for a, d in enumerate(shape) if not isinstance(d, int)}
     advice = (

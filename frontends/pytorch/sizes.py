@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -52,16 +53,17 @@ def check_free(name: str, wanted: Shape, own: Shape, advice: str) -> None:
 def conditions(program: ExportedProgram, shapes: Mapping[str, Shape]) -> list[str]:
     """Notes of what the trace assumed of the free sizes, which the graph does not check."""
     words: dict[sympy.Expr, sympy.Symbol] = {}
-    found, environment = [], None
+    found: list[str] = []
+    guards: list[Any] = []
     for (name, shape), tensor in zip(
         shapes.items(), programs.inputs(program).values(), strict=True
     ):
         for axis, (word, size) in enumerate(zip(shape, tensor.shape, strict=False)):
             if isinstance(size, torch.SymInt):
-                environment = size.node.shape_env
+                guards = size.node.shape_env.guards
                 words[size.node._expr] = sympy.Symbol(str(word or f"{name}[{axis}]"))
     # PyTorch's kernels add many conditions of their own, which choose between equal results.
-    for guard in environment.guards if environment else ():
+    for guard in guards:
         frame = guard.sloc.framework_loc
         if isinstance(frame, traceback.FrameSummary) and (line := own_line(frame)):
             found.append(f"{_spelled(guard.expr.xreplace(words))} ({line})")
