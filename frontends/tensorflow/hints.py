@@ -23,7 +23,7 @@ _LOSS = re.compile(r"(?i)(^|[/_])(loss(es)?|(cross_?|x)entropy|accuracy|metrics)
 _LAYERS = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum", "Gather", "ResourceGather")
 _SIZES = ("Shape", "ShapeN", "Size", "Rank")
 _FLOW = ("Switch", "RefSwitch", "Enter", "Exit", "NextIteration")
-_SCORING = ("ArgMax", "Cast", "ExpandDims", "Reshape", "Squeeze")
+_SCORING = ("ArgMax", "Cast", "ClipByValue", "ExpandDims", "Log", "Reshape", "Squeeze")
 _MOST = 8
 
 Readers = Mapping[str, list[NodeDef]]
@@ -97,7 +97,7 @@ def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = F
 
 
 def _before_scoring(body: Body, name: str, readers: Readers) -> str:
-    """A loss often starts by flattening, and a metric by picking a class."""
+    """A loss often starts by flattening or with a logarithm, and a metric by picking a class."""
     while body.nodes[name].op in _SCORING and readers[name]:
         name = node_name(body.nodes[name].input[0])
     return name

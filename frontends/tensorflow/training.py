@@ -10,7 +10,7 @@ from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import Body, NodeDef, become, operands, short
 
 UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
-ADD = ("Add", "AddV2")
+ADD = ("Add", "AddV2", "AddN")
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 
@@ -121,7 +121,7 @@ class _Noise:
         """x * 1, x + 0 and where(true, x, y) are x, unless they broadcast it."""
         value = self.flat[flat]
         is_select = node.op in ("Select", "SelectV2") and node.input[0] == flat
-        is_neutral = node.op in (("Mul",) if value == 1 else ADD if value == 0 else ())
+        is_neutral = len(node.input) == 2 and node.op in {0.0: ADD, 1.0: ("Mul",)}.get(value, ())
         keeps_all = is_select and value and others and self._fits(others[-1], others[0])
         if others and (is_neutral or keeps_all) and self._fits(flat, others[0]):
             self._forward(node, others[0])

@@ -138,7 +138,7 @@ def test_shared_variables_are_one_initializer(tmp_path):
         (tf.nn.dropout, 0.0),
         (lambda x, keep: v1.nn.dropout(x, rate=1 - keep), 1.0),
         (lambda x, rate: tf.nn.dropout(x, rate, noise_shape=[1, 3]), 0.0),
-        (lambda x, spread: x + tf.random.normal(tf.shape(x), 0, spread), 0.0),
+        (lambda x, spread: tf.add_n([x, tf.random.normal(tf.shape(x), 0, spread)]), 0.0),
         (lambda x, spread: x + spread * tf.random.truncated_normal(tf.shape(x)), 0.0),
     ],
 )
