@@ -31,7 +31,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.shapes.elements import as_dims
-from irconv.core.shapes.symbols import Symbols, expression, to_dim
+from irconv.core.shapes.symbols import Symbols, assuming, expression, to_dim
 
 Shape = Sequence[Dim | None]  # None is a size of which nothing is known
 Rule = Callable[[ir.Node, Symbols], Shape | None]
@@ -179,16 +179,16 @@ def _slice(node: ir.Node, symbols: Symbols) -> Shape:
 def _length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[max(start, -size) : end : step])  # ONNX clamps a reversed start too
-    whole = expression(size)
+    whole = assuming(expression(size), nonnegative=True)
     if step < 0:
         from_last = isinstance(start, int) and (start == -1 or start >= FAR)
         reverses = from_last and isinstance(end, int) and end <= -FAR
-        return to_dim((whole - step - 1) // -step) if reverses else None
+        return _even_if_empty((whole - step - 1) // -step) if reverses else None
 
     def position(bound: Dim) -> sympy.Expr | None:
         if isinstance(bound, int) and abs(bound) >= FAR:
             return whole if bound > 0 else sympy.Integer(0)
-        if (given := expression(bound)).is_nonnegative:
+        if (given := assuming(expression(bound), nonnegative=True)).is_nonnegative:
             return given if given in (0, whole) else sympy.Min(given, whole)
         return sympy.Max(whole + given, 0) if given.is_negative else None
 
@@ -196,7 +196,13 @@ def _length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
     if first is None or stop is None:
         return None
     length = stop if first == 0 else sympy.Max(stop - first, 0)
-    return to_dim((length + step - 1) // step if step > 1 else length)
+    return _even_if_empty((length + step - 1) // step if step > 1 else length)
+
+
+def _even_if_empty(length: sympy.Expr) -> Dim | None:
+    """None if the length of nothing would be lost: `Min(1, size)` is 1 for a positive size."""
+    usual = assuming(length, positive=True)
+    return to_dim(usual) if assuming(usual, nonnegative=True) == length else None
 
 
 def shape_of(node: ir.Node, symbols: Symbols) -> Shape | None:

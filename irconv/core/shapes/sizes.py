@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 from irconv.core import families
 from irconv.core.graph import attribute, constant, ints, kind, operand, static_shape
+from irconv.core.shapes.symbols import assuming
 
 LONGEST = 16
 _TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -75,18 +77,29 @@ def compute(
 
 
 def _is_nonnegative(item: Any) -> bool:
+    if isinstance(item, sympy.Expr):
+        item = assuming(item, nonnegative=True)
     return item >= 0 if isinstance(item, int) else bool(item.is_nonnegative)
 
 
 def _divide(a: Any, b: Any) -> Any:
-    if not (_is_nonnegative(a) and _is_nonnegative(b)) or b == 0:
-        raise _Unknown  # ONNX truncates where Python floors
-    return a // b
+    """ONNX truncates where Python floors."""
+    if not _is_nonnegative(b) or b == 0:
+        raise _Unknown
+    if _is_nonnegative(a):
+        return a // b
+    if isinstance(a, int):
+        return -(-a // b)
+    if isinstance(a, sympy.Expr) and assuming(a, nonnegative=True) == a:
+        return sympy.Max(a, 0) // b - sympy.Max(-a, 0) // b
+    raise _Unknown
 
 
-def _modulo(a: Any, b: Any) -> Any:
-    _divide(a, b)
-    return a % b
+def _modulo(node: ir.Node, left: np.ndarray, right: np.ndarray) -> Any:
+    checked = [*right.flat, *(left.flat if attribute(node, "fmod") else ())]
+    if not all(map(_is_nonnegative, checked)) or any(item == 0 for item in right.flat):
+        raise _Unknown
+    return np.frompyfunc(operator.mod, 2, 1)(left, right)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -129,7 +142,7 @@ _RULES: dict[str, tuple[int | None, Callable[..., Any]]] = {
     "Mul": _each(operator.mul),
     "Neg": _each(operator.neg, 1),
     "Div": _each(_divide),
-    "Mod": _each(_modulo),
+    "Mod": (2, _modulo),
     "Equal": _each(_equal),
     "Where": _each(lambda condition, a, b: a if condition else b, 3),
     "Cast": (1, _cast),

@@ -39,7 +39,8 @@ class Symbols:
             return b
         members = self._members.get(a, frozenset([a])) | self._members.get(b, frozenset([b]))
         if members not in self._broadcasts:
-            self._broadcasts[members] = self._mint(_BROADCAST)
+            prefix = _UNKNOWN if any(map(may_be_empty, members)) else _BROADCAST
+            self._broadcasts[members] = self._mint(prefix)
             self._members[self._broadcasts[members]] = members
         return self._broadcasts[members]
 
@@ -66,6 +67,12 @@ def may_be_empty(dim: Dim) -> bool:
 
 def expression(dim: Dim) -> sympy.Expr:
     return sympy.Integer(dim) if isinstance(dim, int) else dim._expr
+
+
+def assuming(size: sympy.Expr, **facts: bool) -> sympy.Expr:
+    """With other facts about the symbols that may be 0. `expression` takes all as positive."""
+    unknown = [symbol for symbol in size.free_symbols if _UNKNOWN in symbol.name]
+    return size.xreplace({old: sympy.Symbol(old.name, integer=True, **facts) for old in unknown})
 
 
 def to_dim(size: sympy.Expr | Dim) -> Dim:
