@@ -102,7 +102,9 @@ def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Val
     if is_constant(condition):
         codes[0] = p[condition]
     if all(code.startswith("(") for code in codes[1:]) and dtype_name(a) == "'int64'":
-        return f"ops.cast({call('ops.where', *codes)}, 'int64')"
+        if max(abs(scalar(a)), abs(scalar(b))) < 2**31:  # Keras takes two numbers for int32
+            return f"ops.cast({call('ops.where', *codes)}, 'int64')"
+        codes[1:] = p[a], p[b]
     return call("ops.where", *codes)
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, tuple_of
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
-from irconv.core.graph import captures, dims, is_used, loop_can_stop
+from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 
 
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
@@ -48,9 +48,11 @@ def loop(
         [p.body.variable() for _ in stacked],
     )
 
-    given = zip(
-        body.inputs, [call("torch.tensor", counter, device=p.device), going, *carried], strict=True
+    count = call(
+        "torch.tensor", f"[{counter}]" if rank(body.inputs[0]) else counter, device=p.device
     )
+    on = f"{going}.reshape({(1,) * rank(body.inputs[1])})"  # the body may give it another rank
+    given = zip(body.inputs, [count, on, *carried], strict=True)
     step = _method(p, "step", body, {value: code for value, code in given if is_used(value)})
     lines = [f"for {counter} in {f'range({p.sizes(trips)[0]})' if trips else 'itertools.count()'}:"]
     lines += [f"if not {going}: break"] * stops

@@ -50,6 +50,8 @@ def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
     left, right = (p[a], p[b]) if dtype(a).kind == "b" else p.operands(a, b)
+    if kind(node) == "Div" and scalar(a) != 1:
+        left = p[a]  # PyTorch multiplies a number by the reciprocal, so 41 / 41 is below 1
     return f"{left} {_OPERATORS[kind(node)]} {right}"
 
 
