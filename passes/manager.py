@@ -20,6 +20,7 @@ from irconv.passes import (
     keep_trainable,
     legalise,
     raise_activations,
+    raise_group_norm,
     raise_linear,
     reshape_to_flatten,
     simplify_shapes,
@@ -81,6 +82,14 @@ PASSES = {
         ),
         _simple("layout", "Choose layouts so that the least data is transposed", engine.run),
         _simple("raise-linear", "Gemm, and MatMul with Add, become Linear", raise_linear.run),
+        Pass(
+            "raise-group-norm",
+            "Recognise a spelled-out GroupNorm, for targets that have the layer",
+            lambda model, goal: raise_group_norm.run(model),
+            applies=lambda goal: (
+                goal.target.layout is not None and "GroupNormalization" in goal.target.table.entries
+            ),
+        ),
         _simple("raise-activations", "Recognise spelled-out activations", raise_activations.run),
         _simple(
             "reshape-to-flatten", "A Reshape that flattens becomes one", reshape_to_flatten.run
@@ -116,6 +125,7 @@ DEFAULT_ORDER = (
     "expand-composites",
     "move-ports",
     "raise-linear",
+    "raise-group-norm",
     "reshape-to-flatten",
     "layout",
     "raise-activations",

@@ -1,0 +1,76 @@
+"""Recognise the GroupNorm that exporters spell out, whose Reshapes pin the layout.
+
+y = Reshape(InstanceNormalization(Reshape(x, [0, groups, -1]), 1, 0), Shape(x)) * gain + shift
+    ->  y = GroupNormalization(x, gain, shift)
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import provenance, weights
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    attribute,
+    constant,
+    dims,
+    is_constant,
+    kind,
+    made_by,
+    made_only_for,
+    rank,
+    required,
+)
+from irconv.core.rewriting import Rules
+
+rules = Rules()
+
+
+def run(model: ir.Model) -> bool:
+    return rules.apply(model)
+
+
+def _is_all(value: ir.Value | None, number: int) -> bool:
+    known = constant(value)
+    return known is not None and bool((known == number).all())
+
+
+@rules.on("Reshape")
+def groups(b: Builder, node: ir.Node) -> ir.Value | None:
+    norm = made_only_for(node.inputs[0], "InstanceNormalization")
+    if norm is None or not (_is_all(norm.inputs[1], 1) and _is_all(norm.inputs[2], 0)):
+        return None
+    split, shape = made_by(norm.inputs[0], "Reshape"), dims(node.outputs[0])
+    if split is None or (x := required(split)).shape is None or dims(x) != shape or len(shape) < 3:
+        return None
+    (batch, count), channels = dims(norm.outputs[0])[:2], shape[1]
+    if not (isinstance(count, int) and isinstance(channels, int)):
+        return None
+    if batch != shape[0] or channels % count:
+        return None
+    gain, shift = (b.constant(np.full(channels, number), x) for number in (1, 0))
+    return b.GroupNormalization(
+        x, gain, shift, num_groups=count, epsilon=attribute(norm, "epsilon")
+    )
+
+
+@rules.on("Mul", "Add")
+def affine(b: Builder, node: ir.Node) -> ir.Value | None:
+    index = int(is_constant(node.inputs[0]))
+    norm, weight = (
+        made_only_for(node.inputs[index], "GroupNormalization"),
+        required(node, 1 - index),
+    )
+    if norm is None or not is_constant(weight):
+        return None
+    x, gain, shift = (required(norm, i) for i in range(3))
+    per_channel = (1, dims(x)[1], *[1] * (rank(x) - 2))
+    if dims(weight) not in (per_channel, per_channel[1:]):
+        return None
+    if not _is_all(shift, 0) or provenance.is_trained(shift):
+        return None
+    if kind(node) == "Add":
+        return b.like(norm, x, gain, weights.reshape(weight, [-1]))
+    unused = _is_all(gain, 1) and not provenance.is_trained(gain)
+    return b.like(norm, x, weights.reshape(weight, [-1]), shift) if unused else None
