@@ -79,6 +79,8 @@ def arithmetic(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     axis, shape = _channel_axis(layer), (*[1] * (rank(x) - rank(other)), *dims(other))
     channels = dims(x)[axis]
+    if not isinstance(channels, int):
+        return None
     if any(size != 1 and (i != axis or size != channels) for i, size in enumerate(shape)):
         return None
     amount = array(other).astype(np.float64).reshape(-1)

@@ -54,9 +54,17 @@ def run(model: ir.Model, target: Target) -> None:
     if problems := unsupported(model, target):
         lines = [f"  {problem}: {_listed(names)}" for problem, names in problems.items()]
         advice = "Cut the graph short of them with --output-tensor or --input."
+        if any(_rank_rests_on_sizes(node) for node in walk(model.graph)):
+            advice += "\nWhere a rank depends on a free size, fix that with --input NAME:SHAPE."
         raise UnsupportedError(
             "\n".join([f"The {target.name} target cannot take:", *lines, advice])
         )
+
+
+def _rank_rests_on_sizes(node: ir.Node) -> bool:
+    """Exporters write `squeeze` of a free axis as an If, or as a Squeeze without axes."""
+    unranked = any(isinstance(y.type, ir.TensorType) and y.shape is None for y in node.outputs)
+    return kind(node) in ("If", "Squeeze") and unranked
 
 
 def _lower(b: Builder, node: ir.Node, objection: Limit) -> Results | None:

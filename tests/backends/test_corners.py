@@ -1,0 +1,72 @@
+"""Sizes that are free or 0, and numbers that frameworks treat in their own way."""
+
+import numpy as np
+import pytest
+from helpers import TARGETS, build, check, parse
+
+import irconv
+
+
+def test_a_slice_of_nothing_is_empty(tmp_path):
+    text = """(float[4] x) => (int64[] first, int64[] rest, int64[] half)
+        <int64[1] a = {0}, int64[1] b = {1}, int64[1] c = {2}, int64[1] e = {9999999999},
+         int64[1] three = {3}> {
+        r = Relu(x)  found = NonZero(r)
+        y = Slice(found, a, b, b)  first = Shape(y)  z = Slice(found, b, e, b)  rest = Shape(z)
+        n = Shape <start = 1> (found)  less = Sub(n, three)  half = Div(less, c) }"""
+    check(text, "onnx", tmp_path, [{"x": [-1] * 4}, {"x": [1] * 4}])
+
+
+def test_a_factor_after_batch_norm_over_a_free_axis(tmp_path):
+    text = """(float[N,C,4] x) => (float[] y) <float[3] s, float[3] var, float k = {2}> {
+        n = BatchNormalization(x, s, s, s, var)  y = Mul(n, k) }"""
+    check(text, "onnx", tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sizes_of_either_sign_keep_the_other_axes_known(tmp_path, target):
+    text = """(float[N,3,H,W] x) => (float[] y, int64[] m, int64[] f)
+        <int64[2] side = {8, 8}, int64[2] two = {2, 2}, int64[2] none = {0, 0}> {
+        hw = Shape <start = 2> (x)  gap = Sub(side, hw)  a = Div(gap, two)  b = Sub(gap, a)
+        pads = Concat <axis = 0> (none, a, none, b)  y = Pad(x, pads)
+        m = Mod(gap, two)  f = Mod <fmod = 1> (gap, two) }"""
+    assert check(text, target, tmp_path).report.outputs[0].shape == ("N", 3, 8, 8)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_numbers_stay_exact(tmp_path, target):
+    text = """(float[2] x) => (float[] y, int64[] z)
+        <float k = {41}, int64 small = {7}, int64 large = {10000000001}> {
+        d = Div(k, x)  y = Floor(d)  less = Less(x, k)  z = Where(less, large, small) }"""
+    check(text, target, tmp_path, [{"x": np.float32([41, 20.5])}])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_loop_counter_may_be_a_vector(tmp_path, target):
+    text = """(int64[1] n) => (int64[] y, bool[] z) <bool go = {1}> {
+        y, z = Loop(n, go) <body = step (int64[1] i, bool on) => (bool more, int64[1] k, bool seen)
+            { more = Identity(on)  k = Add(i, i)  seen = Not(on) }> }"""
+    check(text, target, tmp_path, [{"n": [3]}])
+
+
+def test_a_rank_that_rests_on_a_free_size_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(irconv.UnsupportedError, match="--input NAME:SHAPE"):
+        build(
+            parse("(float[N,3,1] x) => (float[] y) { s = Squeeze(x)  y = Relu(s) }"),
+            "torch",
+            tmp_path,
+        )
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("target", ["torch", "keras"])
+def test_a_spelled_out_group_norm_is_one_layer(tmp_path, target, trainable):
+    text = """(float[N,3,H,W] x) => (float[] y)
+        <float[4,3,1,1] w, float[4,1,1] gain, float[4,1,1] shift, int64[3] groups = {0, 2, -1},
+         float[2] ones = {1, 1}, float[2] zeros = {0, 0}> {
+        c = Conv(x, w)  g = Reshape(c, groups)  n = InstanceNormalization(g, ones, zeros)
+        s = Shape(c)  r = Reshape(n, s)  m = Mul(r, gain)  a = Add(m, shift)
+        y = ConvTranspose(a, w) }"""
+    source = check(text, target, tmp_path, trainable=trainable).source
+    assert "GroupNorm" in source
+    assert not any(word in source for word in (".transpose", "reshape", "Computed", " * "))
