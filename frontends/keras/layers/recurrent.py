@@ -107,8 +107,8 @@ class _Packing:
         return cls(mask, b.CumSum(ones, b.constant(1)), b.ReduceSum(ones, [1]))
 
     def pack(self, b: LayerBuilder, x: ir.Value) -> ir.Value:
-        steps = b.Sub(b.CumSum(b.full(self.counts, 1), b.constant(1)), 1)
-        behind = b.Add(self.lengths, b.Sub(steps, self.counts))
+        skipped = b.Sub(b.CumSum(b.cast(b.Not(self.mask), np.int64), b.constant(1)), 1)
+        steps, behind = b.Add(self.counts, skipped), b.Add(self.lengths, skipped)
         places = b.Where(self.mask, b.Sub(self.counts, 1), behind)
         return _steps_at(b, x, b.ScatterElements(steps, places, steps, axis=1))
 
