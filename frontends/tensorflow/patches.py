@@ -27,7 +27,6 @@ Handler = Callable[..., None]
 # The others do what irconv's passes do, but lose the weights' names.
 _IDLE_REWRITERS = (
     "rewrite_dropout",
-    "rewrite_biasadd_with_conv2d",
     "rewrite_conv2d_with_pad",
     "rewrite_custom_rnn_cell",
     "rewrite_flatten",
@@ -55,6 +54,7 @@ def applied() -> Iterator[Problems]:
         (utils, "INTERNAL_NAME", 1),  # so that a graph gets the same names every time
         (nn, "add_padding", _add_fixed_padding),
         (tfonnx, "tensorflow_onnx_mapping", _recording(tfonnx.tensorflow_onnx_mapping, problems)),
+        (tfonnx, "rewrite_biasadd_with_conv2d", _join_biases),
         (tfonnx, "resolve_functions", _resolve_functions),
         (tfonnx, "compute_const_folding_using_tf", _folding(tfonnx.compute_const_folding_using_tf)),
         *((tfonnx, name, lambda graph, nodes: nodes) for name in _IDLE_REWRITERS),
@@ -118,6 +118,19 @@ def _resolve_functions(graph: tf.Graph) -> list[Any]:
     for name, function in zip(names, found, strict=True):
         tf_loader.set_function(name, function)
     return found
+
+
+def _join_biases(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx leaves out depthwise convolutions, and pads a transposed one after its bias."""
+    for add in [node for node in nodes if node.type == "BiasAdd"]:
+        conv, readers = add.inputs[0], graph.find_output_consumers(add.input[0])
+        if conv.type in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") and len(readers) == 1:
+            layouts = {node.get_attr_value("data_format", b"NHWC")[:2] for node in (conv, add)}
+            if len(conv.input) == 2 and (b"NC" not in layouts or len(layouts) == 1):
+                graph.replace_inputs(conv, [*conv.input, add.input[1]])
+                graph.replace_inputs(add, add.input[:1])
+                add.type = "Identity"
+    return nodes
 
 
 def _add_fixed_padding(

@@ -158,6 +158,15 @@ def test_same_pads_of_a_dilated_window_at_any_size():
     traced(lambda x: tf.nn.conv2d(x, weights, 1, "SAME", dilations=3), None, None, None, 2)
 
 
+def test_a_bias_is_its_convolutions_own():
+    kernel, bias = tf.Variable(normal(3, 3, 2, 1)), tf.Variable(normal(2), name="bias")
+
+    def function(x):
+        return tf.nn.bias_add(tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "SAME"), bias)
+
+    assert nodes(traced(function, None, 4, 4, 2), "Conv")[0].inputs[2].name == "bias"
+
+
 def test_bias_with_channels_first():
     bias = tf.Variable(normal(3))
     traced(lambda x: tf.nn.bias_add(x, bias, "NCHW"), None, 3, 3, 3)
