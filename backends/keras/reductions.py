@@ -16,7 +16,7 @@ _POOLS = {"ReduceMean": "Average", "ReduceMax": "Max"}
 
 @lowering("ReduceSum", "ReduceProd", unless=_USUAL, reads=_NOOP)
 @lowering("ReduceMean", unless=[limits.COMPUTED_AXES, limits.INTEGERS, limits.HALVES], reads=_NOOP)
-@lowering("ReduceMax", "ReduceMin", unless=[*_USUAL, limits.EMPTY], reads=_NOOP)
+@lowering("ReduceMax", "ReduceMin", unless=[*_USUAL, limits.EMPTY, limits.EMPTIED], reads=_NOOP)
 def reduce(
     p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
 ) -> str:

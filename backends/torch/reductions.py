@@ -20,7 +20,12 @@ def _narrow(x: ir.Value) -> object:
 
 @lowering("ReduceSum", unless=[limits.COMPUTED_AXES], reads=_NOOP)
 @lowering("ReduceMean", unless=[limits.COMPUTED_AXES, limits.INTEGERS], reads=_NOOP)
-@lowering("ReduceMax", "ReduceMin", unless=[limits.COMPUTED_AXES, limits.EMPTY], reads=_NOOP)
+@lowering(
+    "ReduceMax",
+    "ReduceMin",
+    unless=[limits.COMPUTED_AXES, limits.EMPTY, limits.EMPTIED_AXIS],
+    reads=_NOOP,
+)
 def reduce(
     p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
 ) -> str:

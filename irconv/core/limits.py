@@ -17,6 +17,7 @@ from irconv.core.graph import (
     pad_pairs,
     present,
     rank,
+    reduced_axes,
     required,
     scalar,
     slice_axes,
@@ -24,12 +25,14 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.operators import channels_first_dims, plain_kind
+from irconv.core.shapes.symbols import assuming, expression, may_be_empty
 from irconv.core.support import Limit, limit
 from irconv.core.windows import Spread, Window
 
 PRIMITIVE_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
 )
+_SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
 def attribute_outside(name: str, *allowed: object) -> Limit:
@@ -175,6 +178,33 @@ def STRIDE_PAST_KERNEL(node: ir.Node) -> bool:
 @limit("an empty input")
 def EMPTY(node: ir.Node) -> bool:
     return 0 in dims(required(node))
+
+
+def emptied_axes(x: ir.Value) -> list[int]:
+    """The axes that a selection by the data may leave empty, as when nothing is detected."""
+    unsure = [
+        axis
+        for axis, size in enumerate(dims(x))
+        if may_be_empty(size) and not assuming(expression(size), nonnegative=True).is_positive
+    ]
+    pending, seen = [x.producer()] if unsure else [], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if kind(node) in _SELECTING:
+                return unsure
+            seen.add(node)
+            pending += [value.producer() for value in present(node)]
+    return []
+
+
+@limit("an input that the data may leave empty")
+def EMPTIED(node: ir.Node) -> bool:
+    return bool(emptied_axes(required(node)))
+
+
+@limit("an axis that the data may leave empty")
+def EMPTIED_AXIS(node: ir.Node) -> bool:
+    return not set(emptied_axes(required(node))).isdisjoint(reduced_axes(node) or ())
 
 
 @limit("a scalar input")

@@ -7,12 +7,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import limits
 from irconv.core.builder import Builder
-from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes
+from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes, required
 from irconv.core.rewriting import Results
 from irconv.core.shapes.symbols import may_be_empty
 from irconv.passes.decompose import computed_axes, idioms
-from irconv.passes.decompose.registry import decomposition
+from irconv.passes.decompose.registry import decomposition, remedy
 
 Combine = Callable[[Builder, ir.Value, ir.Value], ir.Value]
 
@@ -82,6 +83,19 @@ def extreme_of_nothing(
     kept = [b.constant([1]) if axis in chosen else b.size(x, axis) for axis in range(rank(x))]
     filled = idioms.full(b, b.vector(*kept), computed_axes.neutral(node), x)
     return filled if rank(node.outputs[0]) == rank(x) else b.Squeeze(filled, chosen)
+
+
+@remedy(limits.EMPTIED, limits.EMPTIED_AXIS)
+def with_a_spare(b: Builder, node: ir.Node) -> ir.Value:
+    """An axis that may be empty gets one more element, which changes no extreme."""
+    x, chosen = required(node), reduced_axes(node) or []
+    unsure = limits.emptied_axes(x)
+    pairs = [(0, int(axis in unsure)) for axis in range(rank(x))]
+    y = b.like(node, b.pad(x, pairs, computed_axes.neutral(node)), *node.inputs[1:])
+    kept = [axis for axis in range(rank(x)) if rank(y) == rank(x) or axis not in chosen]
+    for axis in set(unsure).difference(chosen):
+        y = b.slice(y, kept.index(axis), 0, -1)
+    return y
 
 
 @decomposition("ArgMax", "ArgMin", reads=["keepdims"])

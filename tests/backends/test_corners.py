@@ -70,3 +70,21 @@ def test_a_spelled_out_group_norm_is_one_layer(tmp_path, target, trainable):
     source = check(text, target, tmp_path, trainable=trainable).source
     assert "GroupNorm" in source
     assert not any(word in source for word in (".transpose", "reshape", "Computed", " * "))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_extremes_of_no_detections(tmp_path, target):
+    text = """(float[4,3] x, bool[4] keep) => (float[] best, float[] least)
+        <int64[1] rows = {0}, int64[1] columns = {1}> { found = Compress <axis = 0> (x, keep)
+        best = ReduceMax <keepdims = 0> (found, columns)  least = ReduceMin(found, rows) }"""
+    check(text, target, tmp_path, [{"keep": [0, 0, 0, 0]}, {"keep": [1, 0, 1, 0]}])
+
+
+def test_sizes_are_followed_through_pytorchs_table_of_pads(tmp_path):
+    text = """(float[N,3,L] x) => (float[] y)
+        <int64[5] none = {0,0,0,0,0}, int64[2] pairs = {-1,2}, int64[1] last = {-1},
+         int64[1] far = {-9223372036854775807}, int64[1] rows = {0}> {
+        n = Shape <start = 2> (x)  all = Concat <axis = 0> (n, none)  table = Reshape(all, pairs)
+        flipped = Slice(table, last, far, rows, last)  t = Transpose <perm = [1,0]> (flipped)
+        pads = Reshape(t, last)  y = Pad(x, pads) }"""
+    assert check(text, "torch", tmp_path).report.outputs[0].shape[:2] == ("N", 3)

@@ -16,8 +16,17 @@ import onnx_ir as ir
 import sympy
 
 from irconv.core import families
-from irconv.core.graph import attribute, constant, ints, kind, operand, static_shape
-from irconv.core.shapes.symbols import assuming
+from irconv.core.graph import (
+    attribute,
+    constant,
+    ints,
+    kind,
+    operand,
+    slice_axes,
+    slice_steps,
+    static_shape,
+)
+from irconv.core.shapes.symbols import assuming, is_nonnegative
 
 LONGEST = 16
 _TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -63,7 +72,7 @@ def compute(
     if name == "Shape" and first.shape is not None:
         chosen = range(len(first.shape))[attribute(node, "start") : attribute(node, "end")]
         return pack([size(first, axis) for axis in chosen])
-    if name not in _RULES:
+    if name not in _RULES or first.shape is None:
         return None
     operands = [elements(value) for value in node.inputs[: _RULES[name][0]] if value is not None]
     if any(item is None for item in operands):
@@ -78,7 +87,7 @@ def compute(
 
 def _is_nonnegative(item: Any) -> bool:
     if isinstance(item, sympy.Expr):
-        item = assuming(item, nonnegative=True)
+        return is_nonnegative(item)
     return item >= 0 if isinstance(item, int) else bool(item.is_nonnegative)
 
 
@@ -121,11 +130,14 @@ def _gather(node: ir.Node, data: np.ndarray) -> Any:
 
 
 def _slice(node: ir.Node, data: np.ndarray) -> np.ndarray:
-    start, stop = ints(node.inputs[1]), ints(node.inputs[2])
-    step = [1] if operand(node, 4) is None else ints(node.inputs[4])
-    if data.ndim != 1 or not (start and stop and step) or start[0] < -len(data):
+    starts, stops = ints(node.inputs[1]), ints(node.inputs[2])
+    cut, steps = slice_axes(node), slice_steps(node)
+    if not (starts and stops and cut and steps):
         raise _Unknown
-    return data[start[0] : stop[0] : step[0]]
+    for axis, start, stop, step in zip(cut, starts, stops, steps, strict=True):
+        size = data.shape[axis]
+        data = data.take(range(size)[max(start, -size) : stop : step], axis)
+    return data
 
 
 def _cast(node: ir.Node, data: np.ndarray) -> np.ndarray:

@@ -75,6 +75,16 @@ def assuming(size: sympy.Expr, **facts: bool) -> sympy.Expr:
     return size.xreplace({old: sympy.Symbol(old.name, integer=True, **facts) for old in unknown})
 
 
+def is_nonnegative(size: sympy.Expr) -> bool:
+    """Also where the symbols that may be 0 are."""
+    unknown = (symbol for symbol in size.free_symbols if _UNKNOWN in symbol.name)
+    emptied = (size.xreplace({symbol: sympy.Integer(0)}) for symbol in unknown)
+    try:
+        return bool(size.is_nonnegative) and all(map(is_nonnegative, emptied))
+    except (ValueError, ZeroDivisionError):  # it divides by such a symbol
+        return False
+
+
 def to_dim(size: sympy.Expr | Dim) -> Dim:
     """An int wherever the expression is one."""
     if isinstance(size, ir.SymbolicDim):
