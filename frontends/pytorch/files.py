@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import io
 import os
 import re
 import zipfile
 from pathlib import Path
+from typing import IO
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_BRACKETED = re.compile(rb"(__torch__[./])<(\w+)>")
 
 
 class Form(enum.Enum):
@@ -50,3 +53,25 @@ def _form_of_archive(names: list[str]) -> Form | None:
     if "constants.pkl" in inside:
         return Form.SCRIPT
     return Form.PICKLE if "data.pkl" in inside else None
+
+
+def with_legal_names(script: IO[bytes]) -> IO[bytes]:
+    """The TorchScript archive, or a mended copy in memory.
+
+    A class from a module without a name, as `runpy` makes, is saved under one in angle brackets,
+    which PyTorch cannot read back. The new name is as long, so the pickles stay valid.
+    """
+
+    def mended(text: bytes) -> bytes:
+        return _BRACKETED.sub(rb"\1_\2_", text)
+
+    with zipfile.ZipFile(script) as archive:
+        names = archive.namelist()
+        if _BRACKETED.search("\n".join(names).encode()):
+            with zipfile.ZipFile(script := io.BytesIO(), "w") as copy:
+                for name in names:
+                    contents, is_code = archive.read(name), name.endswith((".py", ".pkl"))
+                    legal = mended(name.encode()).decode()
+                    copy.writestr(legal, mended(contents) if is_code else contents)
+    script.seek(0)
+    return script

@@ -16,7 +16,7 @@ import torch
 from irconv.core import user_code
 from irconv.core.errors import SourceError
 from irconv.frontends.pytorch.failures import cause, refusing
-from irconv.frontends.pytorch.files import Form, form_of
+from irconv.frontends.pytorch.files import Form, form_of, with_legal_names
 
 State = dict[str, Any]
 
@@ -34,7 +34,7 @@ def load(path: Path, form: Form, trust: bool) -> Any:
             return safetensors.torch.load_file(path)
         with path.open("rb") as file:  # given a name, PyTorch would go by its suffix
             if form is Form.SCRIPT:
-                return torch.jit.load(file, map_location="cpu")
+                return torch.jit.load(with_legal_names(file), map_location="cpu")
             if form is Form.PROGRAM:
                 return torch.export.load(file)
             if trust:

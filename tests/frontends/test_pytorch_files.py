@@ -1,5 +1,6 @@
 """Classes, state dicts and pickles as people save them, and what runs without trust."""
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -152,6 +153,13 @@ def test_a_saved_model_needs_trust(form):
     assert set(weights_of("model.pt2", trust=True)) == {"0.weight", "0.bias"}
     if form == "pickle":
         assert build("model.pt2", trust=True).outputs[0].shape == ("N", 2)
+
+
+def test_a_script_of_a_class_from_a_nameless_module_loads():
+    net = runpy.run_path("net.py")["Net"]().eval()
+    torch.jit.trace(net, torch.zeros(2, 4)).save("traced.pt")
+    got = weights_of("traced.pt", trust=True)
+    np.testing.assert_array_equal(got["0.weight"], net[0].weight.detach())
 
 
 def test_a_truncated_file_is_refused():
