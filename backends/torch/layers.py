@@ -57,7 +57,14 @@ def _SINGLE_PIXEL(node: ir.Node) -> bool:
     return all(size == 1 for size in dims(required(node))[2:])
 
 
-@lowering("InstanceNormalization", unless=[*_FIXED, limits.FEATURE_MAP_RANK, _SINGLE_PIXEL])
+@limit("a batch that the data may leave empty")
+def _NO_SAMPLES(node: ir.Node) -> bool:
+    return 0 in limits.emptied_axes(required(node))
+
+
+@lowering(
+    "InstanceNormalization", unless=[*_FIXED, limits.FEATURE_MAP_RANK, _SINGLE_PIXEL, _NO_SAMPLES]
+)
 def instance_norm(
     p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, shift: ir.Value, *, epsilon: float
 ) -> str:

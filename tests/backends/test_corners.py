@@ -88,3 +88,9 @@ def test_sizes_are_followed_through_pytorchs_table_of_pads(tmp_path):
         flipped = Slice(table, last, far, rows, last)  t = Transpose <perm = [1,0]> (flipped)
         pads = Reshape(t, last)  y = Pad(x, pads) }"""
     assert check(text, "torch", tmp_path).report.outputs[0].shape[:2] == ("N", 3)
+
+
+def test_instance_norm_of_no_detections(tmp_path):
+    text = """(float[2,3,4] x, bool[2] keep) => (float[] y) <float[3] gain, float[3] shift> {
+        found = Compress <axis = 0> (x, keep)  y = InstanceNormalization(found, gain, shift) }"""
+    check(text, "torch", tmp_path, [{"keep": [0, 0]}, {"keep": [1, 0]}])
