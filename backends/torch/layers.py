@@ -7,7 +7,7 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import dims, is_constant, rank, required
+from irconv.core.graph import dims, is_constant, rank, required, scalar
 from irconv.core.operators import LINEAR
 from irconv.core.support import limit
 
@@ -137,5 +137,5 @@ def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
 
 @lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
 def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
-    code = call("nn.Dropout", ratio and p.number(ratio))
+    code = call("nn.Dropout", ratio and number(scalar(ratio)))
     return f"{p.module.member('dropout', code, {}, node)}({p[x]})"

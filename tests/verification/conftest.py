@@ -11,7 +11,7 @@ from irconv import backends
 from irconv.passes import manager
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
-from irconv.verification import Settings, Verifier, sharing_workers
+from irconv.verification import Settings, Verifier
 
 
 def parse(text, opset=21):
@@ -30,12 +30,6 @@ def tidied(text, opset=21):
     model = ir.from_proto(parse(text, opset))
     tidy(model)
     return model
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _shared_children():
-    with sharing_workers():
-        yield
 
 
 @pytest.fixture(name="parse")
