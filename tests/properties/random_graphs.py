@@ -194,7 +194,7 @@ def normalise(g, x):
     if how == "LRN":
         return g.add("LRN", x, size=3, alpha=0.3)
     groups = {"num_groups": 2 - channels % 2} if how == "Group" else {}
-    assert len(g.shape(x)) > 2
+    assert all(math.prod(value.shape[2:]) > 1 for value in g.values[x])  # or PyTorch raises
     return g.add(f"{how}Normalization", x, gain, shift, epsilon=0.1, **groups)
 
 

@@ -3,27 +3,15 @@
 import itertools
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
+from helpers import parse
 
 from irconv import backends
 from irconv.passes import manager
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
 from irconv.verification import Settings, Verifier
-
-
-def parse(text, opset=21):
-    """A graph in ONNX's text form. A float tensor declared without values gets seeded ones."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1]> main '
-    model = onnx.parser.parse_model(header + text)
-    for seed, info in enumerate(model.graph.value_info):
-        shape = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
-        values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(values, info.name))
-    model.graph.ClearField("value_info")
-    return model
 
 
 def tidied(text, opset=21):
