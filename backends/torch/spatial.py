@@ -50,11 +50,13 @@ def convolution(
     return f"{p.layer(node, 'conv', code, weight=kernel, bias=bias)}({p[x]})"
 
 
-@limit("a window larger than the data")
+@limit("a window in three dimensions that may be larger than the data")
 def _OVERSIZED(node: ir.Node) -> bool:
     window = Window.of(node)
     sized = zip(window.sizes, window.spans, strict=True)
-    return window.rank == 3 and any(isinstance(size, int) and size < span for size, span in sized)
+    return window.rank == 3 and any(
+        size < span if isinstance(size, int) else window.is_padded for size, span in sized
+    )
 
 
 @lowering("MaxPool", unless=[*_POOL, limits.INTEGERS], reads=[*windows.ATTRIBUTES, "storage_order"])

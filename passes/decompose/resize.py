@@ -17,6 +17,8 @@ from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, dtype, is_float, rank, required, scalar
 from irconv.passes.decompose.registry import decomposition
 
+TIE = 1e-6  # onnxruntime takes a position this close to a half for one
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -109,11 +111,14 @@ def _rounded(b: Builder, node: ir.Node, positions: ir.Value) -> ir.Value:
     how = attribute(node, "nearest_mode", "round_prefer_floor")
     if how in ("floor", "ceil"):
         return b.op(how.capitalize(), positions)
-    return (
-        b.Floor(b.Add(positions, 0.5))
+    below = b.Floor(positions)
+    past_half = b.Sub(b.Sub(positions, below), 0.5)
+    up = (
+        b.GreaterOrEqual(past_half, -TIE)
         if how == "round_prefer_ceil"
-        else b.Ceil(b.Sub(positions, 0.5))
+        else b.Greater(past_half, TIE)
     )
+    return b.Add(below, b.cast(up, below))
 
 
 def _indices(b: Builder, places: ir.Value, axis: _Axis) -> ir.Value:

@@ -195,3 +195,17 @@ def test_all_that_cannot_be_expressed_is_refused_at_once(tmp_path, target):
         irconv.UnsupportedError, match=r"(?s)disagree: 'p'.*acme.Spin: 'y'.*uint32 data: 'z'"
     ):
         build(parse(text), target, tmp_path)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_a_nearest_tie_that_float32_misses_is_still_a_tie(tmp_path, rounding):
+    text = f"""(float[1,1,L] x, int64[3] size) => (float[1,1,M] y) {{
+        y = Resize <nearest_mode = "{rounding}"> (x, , , size) }}"""
+    feeds = [{"x": np.arange(n).reshape(1, 1, n), "size": [1, 1, 3]} for n in range(2, 100, 2)]
+    check(text, "torch", tmp_path, feeds)
+
+
+def test_a_padded_window_may_be_larger_than_a_volume(tmp_path):
+    text = """(float[N,2,N,H,W] x) => (float[N,2,N,H,W] y) {
+        y = AveragePool <kernel_shape = [3,3,3], pads = [1,1,1,1,1,1]> (x) }"""
+    check(text, "torch", tmp_path)
