@@ -16,7 +16,7 @@ import onnx_ir as ir
 from irconv.core import limits, provenance, support
 from irconv.core.builder import Builder
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import is_ranked, kind, walk
+from irconv.core.graph import is_constant, is_ranked, kind, walk
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.support import Limit
@@ -25,12 +25,18 @@ from irconv.passes import clean_up, fold_constants, simplify_shapes
 from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, dtypes, function_bodies
 
 MOST_ROUNDS = 32  # each round undoes one level of decomposition
-_QUANTISED = {"ConvInteger", "DequantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+_QUANTISED = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
 def expand_composites(model: ir.Model, target: Target) -> None:
     """Fused and quantised operators hide convolutions and weights from the other passes."""
-    _rewrite(model, target, lambda node: node.domain == "com.microsoft" or kind(node) in _QUANTISED)
+    _rewrite(model, target, _is_composite)
+
+
+def _is_composite(node: ir.Node) -> bool:
+    if kind(node) == "DequantizeLinear":
+        return is_constant(node.inputs[0])
+    return node.domain == "com.microsoft" or kind(node) in _QUANTISED
 
 
 def _rewrite(model: ir.Model, target: Target, chosen: Callable[[ir.Node], bool]) -> None:
