@@ -7,7 +7,7 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core import limits
-from irconv.core.graph import dtype, is_float, kind, rank, scalar
+from irconv.core.graph import dtype, is_constant, is_float, kind, rank, scalar
 from irconv.core.operators import SILU
 
 _SAME_NAME = """
@@ -32,7 +32,8 @@ def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering("Identity")
 def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    return p[x]
+    """A stored tensor that is an output is copied, or the caller would hold the model's state."""
+    return f"{p[x]}.clone()" if is_constant(x) else p[x]
 
 
 @lowering("Neg", "Not", "BitwiseNot")

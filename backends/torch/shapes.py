@@ -166,10 +166,14 @@ def pad(
     pairs = arguments.pad_pairs(p, node)[0 if mode == "constant" else _unpadded(x) :]
     while mode == "constant" and pairs and pairs[0] == (0, 0):
         del pairs[0]
-    amounts = tuple_of(amount for pair in reversed(pairs) for amount in pair)
+    amounts = [amount for pair in reversed(pairs) for amount in pair]
     if mode != "constant":
-        return f"F.pad({p[x]}, {amounts}, mode={_PAD_MODES[mode]!r})"
-    if fill is None or scalar(fill) == 0 or 0 in dims(fill):
-        return f"F.pad({p[x]}, {amounts})"
-    value = f"{p[fill]}.item()" if scalar(fill) is None else p.number(fill)
-    return f"F.pad({p[x]}, {amounts}, value={value})"
+        return f"F.pad({p[x]}, {tuple_of(amounts)}, mode={_PAD_MODES[mode]!r})"
+    value = None
+    if fill is not None and scalar(fill) != 0 and 0 not in dims(fill):
+        value = f"{p[fill]}.item()" if scalar(fill) is None else p.number(fill)
+    if p.is_sizes(pads):
+        return call("F.pad", p[x], tuple_of(amounts), value=value)
+    # F.pad crops first, so it fails where a crop reaches into the padding at the other end.
+    grown, cut = (tuple_of(f"{how}({amount}, 0)" for amount in amounts) for how in ("max", "min"))
+    return call("F.pad", p.let(call("F.pad", p[x], grown, value=value)), cut)

@@ -42,6 +42,16 @@ def test_pytorch_source_reads_as_written_by_hand(tmp_path):
     assert "x = F.relu(self.conv(x))" in source
 
 
+def test_changing_a_result_leaves_the_pytorch_model_as_it_was(tmp_path):
+    import torch
+
+    text = "(float[2] x) => (float[2] y, float[9] z) <float[9] w> { y = Neg(x)  z = Identity(w) }"
+    net = source_file.run(check(text, "torch", tmp_path).folder).load()
+    with torch.no_grad():
+        net(torch.ones(2))[1].numpy().fill(0)
+        assert net(torch.ones(2))[1].all()
+
+
 def test_keras_source_is_stock_layers_and_no_transpose(tmp_path):
     built = check(CNN, "keras", tmp_path)
     assert 'layers.Conv2D(4, 3, strides=2, activation="relu", name="conv")' in built.source

@@ -209,3 +209,11 @@ def test_a_padded_window_may_be_larger_than_a_volume(tmp_path):
     text = """(float[N,2,N,H,W] x) => (float[N,2,N,H,W] y) {
         y = AveragePool <kernel_shape = [3,3,3], pads = [1,1,1,1,1,1]> (x) }"""
     check(text, "torch", tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_computed_crop_may_reach_into_the_padding(tmp_path, target):
+    text = """(float[2] x, int64[2] pads) => (float[M] y) <float fill = {7}> {
+        y = Pad(x, pads, fill) }"""
+    call = build(parse(text), target, tmp_path).runner()
+    assert call({"x": np.float32([1, 2]), "pads": np.int64([-3, 3])})[0][0].tolist() == [7, 7]
