@@ -1,0 +1,5 @@
+"""The transfer command."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Puts a source's weights into a model that the user wrote."""

@@ -1,0 +1,1 @@
+"""Recognises what exporters spell out."""
