@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 # Each of these has a table of operators. The others write one of them in another format.
 MAIN = ("keras", "onnx", "tf", "torch")
-NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "npy")
+NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "gluon", "npy")
 
 
 def target(name: str) -> Target:

@@ -63,6 +63,7 @@ class _Build:
         self.goal = manager.Goal(self.target, options.io_layout == "native", options.trainable)
         self.passes = manager.plan(self.goal, options.passes, options.skip_passes)
         _check_frameworks(self.target, options.verify)
+        self.target.check_machine(options.verify)
         self.source = frontends.identify(given, _reading(options))
 
     def run(self) -> report.Report:

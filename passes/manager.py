@@ -24,6 +24,7 @@ from irconv.passes import (
     raise_linear,
     reshape_to_flatten,
     simplify_shapes,
+    structure,
 )
 from irconv.passes.layout import channels_last, engine, move_ports
 
@@ -114,6 +115,12 @@ PASSES = {
             required=True,
             applies=lambda goal: goal.target.layout == "last",
         ),
+        Pass(
+            "structure",
+            "Find repeated blocks, which become classes or functions",
+            lambda model, goal: structure.run(model),
+            applies=lambda goal: goal.target.has_blocks,
+        ),
     )
 }
 
@@ -135,6 +142,7 @@ DEFAULT_ORDER = (
     "channels-last",
     "layout",
     "clean-up",
+    "structure",
 )
 
 
@@ -153,7 +161,8 @@ def plan(
             raise UsageError(f"The pass {name!r} cannot be skipped: targets rely on it.{hint}")
     names = list(DEFAULT_ORDER if chosen is None else chosen)
     if chosen is not None:
-        names = _completed(names)
+        last = ["structure"] * ("structure" in names)  # any other pass would outdate its blocks
+        names = _completed([name for name in names if name != "structure"]) + last
     return [PASSES[name] for name in names if name not in skipped and PASSES[name].applies(goal)]
 
 

@@ -24,3 +24,8 @@ class Block:
             if isinstance(item, Block):
                 yield from item.blocks()
                 yield item
+
+
+def of(model: ir.Model) -> Block:
+    """What the `structure` pass found, or one block of all the nodes."""
+    return model.meta.get("blocks") or Block("Model", (), list(model.graph))

@@ -63,6 +63,7 @@ class Target(abc.ABC):
     extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
+    has_blocks = False  # whether `emit` prints `blocks.of(model)`
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
@@ -75,6 +76,9 @@ class Target(abc.ABC):
             if value.dtype not in self.dtypes and value.dtype
         }
         return Limit(f"{min(foreign)} data") if foreign else None
+
+    def check_machine(self, verify: bool) -> None:  # noqa: B027  (most need only their modules)
+        """Raise a `SetupError` before the work starts, if something else is missing."""
 
     @abc.abstractmethod
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

@@ -7,6 +7,10 @@ import onnx_ir as ir
 from irconv.core.blocks import Block
 
 
+def run(model: ir.Model) -> None:
+    model.meta["blocks"] = find(model)
+
+
 def find(model: ir.Model) -> Block:
     """The tree of blocks of a model whose shapes are inferred."""
     return Block("Model", (), list(model.graph))
