@@ -3,12 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?=
 
+# MXNet, which the gluon target is tested in, needs an older numpy than irconv does.
+MXNET_VENV ?= .venv-mxnet
+IRCONV_MXNET_PYTHON := $(abspath $(MXNET_VENV))/bin/python
+export IRCONV_MXNET_PYTHON
+
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test lint types demo docs format setup
+.PHONY: test lint types demo bench docs format setup mxnet
 
-test: lint types
+test: lint types mxnet
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 lint: setup
@@ -25,6 +30,9 @@ types: setup
 demo: setup
 	$(BIN)/python examples/digits.py build/demo
 
+bench: setup
+	$(BIN)/python -m benchmarks
+
 docs: setup
 	$(BIN)/python docs/generate_operators.py
 
@@ -37,4 +45,11 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+mxnet: $(MXNET_VENV)/.installed
+
+$(MXNET_VENV)/.installed: constraints-mxnet.txt
+	test -x $(IRCONV_MXNET_PYTHON) || $(PYTHON) -m venv $(MXNET_VENV)
+	$(IRCONV_MXNET_PYTHON) -m pip install --quiet --constraint constraints-mxnet.txt mxnet
 	touch $@

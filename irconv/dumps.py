@@ -35,9 +35,13 @@ class Dumps:
     def write(self, name: str, model: ir.Model) -> None:
         stem = f"{self._count:02}-{name}"
         self._count += 1
-        text = "".join(f"{line}\n" for line in _graph_lines(model.graph))
-        (self._folder / f"{stem}.txt").write_text(text, encoding="utf-8")
+        (self._folder / f"{stem}.txt").write_text(text(model), encoding="utf-8")
         saving.save(model, self._folder / f"{stem}.onnx")
+
+
+def text(model: ir.Model) -> str:
+    """A line for each port and node, with names and shapes but no values of weights."""
+    return "".join(f"{line}\n" for line in _graph_lines(model.graph))
 
 
 def _graph_lines(graph: ir.Graph) -> Iterator[str]:
