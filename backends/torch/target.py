@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import safetensors.numpy
 
 from irconv.backends.printer import source_file
+from irconv.backends.torch import weights_file
 from irconv.backends.torch.printer import TABLE, Module
-from irconv.core.graph import array
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
 
@@ -62,10 +61,7 @@ class TorchTarget(Target):
         module.file.write(folder, title, _IMPORTS, [definition, _LOAD.format(fill)], emitted)
         for key, weight in module.weights.items():
             emitted.store(key, weight)
-        arrays = {
-            key: np.asarray(array(weight), order="C") for key, weight in module.weights.items()
-        }
-        safetensors.numpy.save_file(arrays, folder / WEIGHTS)
+        weights_file.save(module.weights, folder / WEIGHTS)
         return emitted
 
     def load(
