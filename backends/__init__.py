@@ -11,8 +11,13 @@ if TYPE_CHECKING:
 # Each of these has a table of operators. The others write one of them in another format.
 MAIN = ("keras", "onnx", "tf", "torch")
 NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "gluon", "npy")
+ADDED: dict[str, Target] = {}  # by plugins
+
+
+def names() -> tuple[str, ...]:
+    return (*NAMES, *ADDED)
 
 
 def target(name: str) -> Target:
     """Any but `npy`, which takes no graph."""
-    return importlib.import_module(f"{__name__}.{name}").TARGET
+    return ADDED.get(name) or importlib.import_module(f"{__name__}.{name}").TARGET

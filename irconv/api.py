@@ -40,6 +40,7 @@ def build(
     verify: bool = True,
     timeout: float | None = None,
     force: bool = False,
+    plugins: Sequence[str | Path] = (),
 ) -> Report:
     """Compile a model into a folder, and check the files there against the source.
 
@@ -69,31 +70,28 @@ def build(
         verify: Whether to check the numbers.
         timeout: The seconds after which a verification run is given up.
         force: Replace `output` even if it holds edited files or someone else's.
+        plugins: Python files that add passes, decompositions or targets.
 
     Raises:
         IrconvError: One of its subclasses, with the cause and the next step.
     """
-    options = Options(
+    options = Options.of(
         target=target,
-        output=_path(output),
-        inputs=_names(inputs),
-        output_tensors=_names(output_tensors),
-        fix=dict(fix or {}),
-        rename=dict(rename or {}),
-        weights=_path(weights),
-        arguments=dict(arguments or {}),
-        custom_objects=(
-            Path(custom_objects)
-            if isinstance(custom_objects, str | Path)
-            else dict(custom_objects or {})
-        ),
+        output=output,
+        inputs=inputs,
+        output_tensors=output_tensors,
+        fix=fix,
+        rename=rename,
+        weights=weights,
+        arguments=arguments,
+        custom_objects=custom_objects,
         trust=trust,
         trainable=trainable,
         io_layout=io_layout,
-        passes=None if passes is None else _names(passes),
-        skip_passes=_names(skip_passes),
-        dump_passes=_path(dump_passes),
-        data=_path(data),
+        passes=passes,
+        skip_passes=skip_passes,
+        dump_passes=dump_passes,
+        data=data,
         tolerance=tolerance,
         device=device,
         verify=verify,
@@ -101,8 +99,10 @@ def build(
         force=force,
     )
     from irconv import pipeline
+    from irconv.plugins import loaded
 
-    return pipeline.run(source, options)
+    with loaded(plugins):
+        return pipeline.run(source, options)
 
 
 def list_passes() -> list[dict[str, Any]]:
@@ -125,12 +125,3 @@ def list_ops(target: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
     from irconv import catalogue
 
     return catalogue.operators(backends.MAIN if target is None else [target])
-
-
-def _path(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(path)
-
-
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    """A lone string is one name, not a sequence of letters."""
-    return (names,) if isinstance(names, str) else tuple(names or ())

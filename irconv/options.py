@@ -1,56 +1,88 @@
-"""What the user asked of a build, checked as far as it can be without the model."""
+"""What the user asked for, checked as far as it can be without the model."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from irconv import backends
 from irconv.core.errors import UsageError
+
+_NAMES = ("inputs", "output_tensors", "passes", "skip_passes")
+_PATHS = ("weights", "custom_objects", "output", "dump_passes", "data", "html")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """`irconv.build` describes each field."""
+class SourceOptions:
+    """Those that bear on the imported graph. `irconv.build` describes each field."""
 
-    target: str
-    output: Path | None
-    inputs: Sequence[str]
-    output_tensors: Sequence[str]
-    fix: Mapping[str, Any]
-    rename: Mapping[str, str]
-    weights: Path | None
-    arguments: Mapping[str, Any]
-    custom_objects: Mapping[str, Any] | Path
-    trust: bool
-    trainable: bool
-    io_layout: Literal["native", "keep"]
-    passes: Sequence[str] | None
-    skip_passes: Sequence[str]
-    dump_passes: Path | None
-    data: Path | None
-    tolerance: float | None
-    device: Literal["auto", "cpu", "cuda"]
-    verify: bool
-    timeout: float | None
-    force: bool
+    inputs: Sequence[str] = ()
+    output_tensors: Sequence[str] = ()
+    fix: Mapping[str, Any] = field(default_factory=dict)
+    rename: Mapping[str, str] = field(default_factory=dict)
+    weights: Path | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    custom_objects: Mapping[str, Any] | Path = field(default_factory=dict)
+    trust: bool = False
+    trainable: bool = False
+    edit: str | Callable[[Any], object] | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """From keywords as users write them: None for a default, text for a path or one name."""
+        fields = {key: item for key, item in given.items() if item is not None}
+        for key, item in fields.items():
+            if key in _NAMES:
+                fields[key] = (item,) if isinstance(item, str) else tuple(item)
+            elif key in _PATHS and not isinstance(item, Mapping):
+                fields[key] = Path(item)
+        return cls(**fields)
 
     def __post_init__(self) -> None:
-        check_choice("--target", self.target, backends.NAMES)
-        check_choice("--io-layout", self.io_layout, ("native", "keep"))
+        for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
+            if isinstance(path, Path) and not path.is_file():
+                raise UsageError(f"{flag}: there is no file {path}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(SourceOptions):
+    """Those of a verification."""
+
+    verify: bool = True
+    data: Path | None = None
+    tolerance: float | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    timeout: float | None = None
+    html: Path | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("--device", self.device, ("auto", "cpu", "cuda"))
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise UsageError(f"--tolerance takes a number from 0 up, not {self.tolerance}.")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
-        for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
-            if isinstance(path, Path) and not path.is_file():
-                raise UsageError(f"{flag}: there is no file {path}.")
         if self.verify and self.data is not None and not self.data.is_file():
             raise UsageError(f"--data: there is no file {self.data}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(CheckOptions):
+    """Those of a build."""
+
+    target: str
+    output: Path | None = None
+    io_layout: Literal["native", "keep"] = "native"
+    passes: Sequence[str] | None = None
+    skip_passes: Sequence[str] = ()
+    dump_passes: Path | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("--io-layout", self.io_layout, ("native", "keep"))
 
 
 def check_choice(flag: str, given: str, choices: Sequence[str]) -> None:

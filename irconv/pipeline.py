@@ -7,53 +7,40 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from irconv import backends, dumps, frontends, report, weight_export
-from irconv.core import user_code
-from irconv.core.errors import SetupError, SourceError, UsageError, VerificationError
-from irconv.core.shapes import ShapeError
-from irconv.core.source import Reading, Source
+from irconv import backends, importing, plugins, report
+from irconv.core.errors import SetupError, UsageError, VerificationError
+from irconv.core.source import Source
 from irconv.core.target import Target
-from irconv.options import Options
+from irconv.options import Options, check_choice
 from irconv.output_folder import OutputFolder
 from irconv.passes import manager
-from irconv.passes.enter.cut import cut
 from irconv.passes.enter.declared import DeclaredOutputs
-from irconv.passes.enter.lift import lift
-from irconv.passes.enter.tidy import tidy
-from irconv.verification import Settings, Verification, Verifier
+from irconv.verification.result import Settings, Verification
+
+if TYPE_CHECKING:
+    from irconv.verification import Verifier
 
 Progress = Callable[[str], object]
-
-# What the front ends import as they need it, and the extra that installs each.
-_EXTRAS = {
-    **dict.fromkeys(("torch", "onnxscript"), "torch"),
-    **dict.fromkeys(("tensorflow", "keras", "tf_keras", "tf2onnx", "h5py"), "tensorflow"),
-}
 
 
 def run(given: object, options: Options, progress: Progress = lambda step: None) -> report.Report:
     """`progress` is told of each step as it starts."""
+    check_choice("--target", options.target, backends.names())
     try:
-        if options.target == "npy":
-            return _export_weights(given, options, progress)
-        return _Build(given, options, progress).run()
+        with importing.machine_errors():
+            if options.target == "npy":
+                return _export_weights(given, options, progress)
+            return _Build(given, options, progress).run()
     except OSError as error:  # front ends turn their own into SourceError
         place = f"{error.filename}: " if error.filename else ""
         raise SetupError(
             f"{place}{error.strerror or error}.\n"
             "The build needs free space and write access in the folder above its output."
         ) from error
-    except ModuleNotFoundError as error:
-        if (missing := str(error.name).partition(".")[0]) not in _EXTRAS:
-            raise
-        raise SetupError(
-            f"This source needs {missing}, which this Python lacks.\n{_install(_EXTRAS[missing])}"
-        ) from error
-    except MemoryError as error:
-        raise SetupError("The machine ran out of memory.") from error
 
 
 class _Build:
@@ -61,38 +48,26 @@ class _Build:
         self.options, self.progress = options, progress
         self.target = backends.target(options.target)
         self.goal = manager.Goal(self.target, options.io_layout == "native", options.trainable)
-        self.passes = manager.plan(self.goal, options.passes, options.skip_passes)
+        self.passes = plugins.plan(self.goal, options.passes, options.skip_passes)
         _check_frameworks(self.target, options.verify)
         self.target.check_machine(options.verify)
-        self.source = frontends.identify(given, _reading(options))
+        self.importer = importing.Importer(given, options)
+        self.source = self.importer.source
 
     def run(self) -> report.Report:
         options = self.options
         _output_folder(self.source, options).check()
         with contextlib.ExitStack() as stack:
-            verifier = None
-            if options.verify:
-                settings = Settings(
-                    data=options.data,
-                    tolerance=options.tolerance,
-                    device=options.device,
-                    timeout=options.timeout,
-                )
-                verifier = stack.enter_context(Verifier(self.target, settings))
+            verifier = stack.enter_context(self._verifier()) if options.verify else None
 
             self.progress("Reading the source")
-            model = self.source.lower()
+            model = self.importer.enter()
             folder = _output_folder(self.source, options)  # by now all its files are known
             scratch = stack.enter_context(folder.scratch())
-            tidy(model)
             declared = DeclaredOutputs.of(model)
-            if self.source.selects_ports:
-                cut(model, (), (), {}, options.rename)
-            else:
-                cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
             if verifier is not None:
                 verifier.set_reference(model, self.source)
-            model = self._lift(model)
+            model = self.importer.lift(model)
             records = self._run_passes(model)
 
             self.progress(f"Writing the {self.target.name} model")
@@ -122,29 +97,18 @@ class _Build:
             folder.publish(scratch)
         return result
 
-    def _lift(self, model: ir.Model) -> ir.Model:
-        try:
-            return lift(model)
-        except ShapeError as error:
-            if (self.options.inputs or self.options.fix) and self._fits_as_given():
-                flag = "--input" if self.options.inputs else "--fix"
-                raise UsageError(f"The model does not take this {flag}. At {error}") from error
-            raise SourceError(f"The model's shapes do not fit together. At {error}") from error
+    def _verifier(self) -> Verifier:
+        from irconv.verification import Verifier
 
-    def _fits_as_given(self) -> bool:
-        if self.source.selects_ports:
-            return False  # it would give the same graph again
-        model = self.source.lower()
-        tidy(model)
-        try:
-            lift(model)
-        except ShapeError:
-            return False
-        return True
+        options = self.options
+        settings = Settings(options.data, options.tolerance, options.device, options.timeout)
+        return Verifier(self.target, settings)
 
     def _run_passes(self, model: ir.Model) -> list[manager.PassRecord]:
         dump, records = None, []
         if self.options.dump_passes is not None:
+            from irconv import dumps
+
             dump = dumps.Dumps(self.options.dump_passes, self.source.files)
             dump.write(dumps.FIRST, model)
         running = manager.run(model, self.passes, self.goal)
@@ -157,7 +121,9 @@ class _Build:
 
 
 def _export_weights(given: object, options: Options, progress: Progress) -> report.Report:
-    source = frontends.identify(given, _reading(options))
+    from irconv import weight_export
+
+    source = importing.Importer(given, options).source
     _output_folder(source, options).check()
     progress("Reading the source")
     weights = source.weights()
@@ -168,27 +134,6 @@ def _export_weights(given: object, options: Options, progress: Progress) -> repo
     return result
 
 
-def _reading(options: Options) -> Reading:
-    objects = options.custom_objects
-    if isinstance(objects, Path):
-        defined = vars(user_code.import_file(objects))
-        objects = {name: item for name, item in defined.items() if callable(item)}
-    return Reading(
-        inputs=options.inputs,
-        output_tensors=options.output_tensors,
-        fix=options.fix,
-        weights=options.weights,
-        arguments=options.arguments,
-        custom_objects=objects,
-        trust=options.trust,
-        trainable=options.trainable,
-    )
-
-
-def _install(extra: str) -> str:
-    return f'In a clone of irconv, run: pip install ".[{extra}]"'
-
-
 def _check_frameworks(target: Target, verify: bool) -> None:
     needed = dict.fromkeys([*target.build_modules, *(target.run_modules if verify else ())])
     missing = [name for name in needed if importlib.util.find_spec(name) is None]
@@ -196,7 +141,7 @@ def _check_frameworks(target: Target, verify: bool) -> None:
         only_to_verify = not set(missing) & set(target.build_modules)
         raise SetupError(
             f"The {target.name} target needs {' and '.join(missing)}, which this Python lacks.\n"
-            + _install(target.extra or "all")
+            + importing.install(target.extra or "all")
             + "\nOr build unchecked, with --no-verify." * only_to_verify
         )
 

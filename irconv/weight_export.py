@@ -16,7 +16,7 @@ from irconv.core.target import Emitted
 from irconv.options import Options
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
-from irconv.verification import Verification
+from irconv.verification.result import Verification
 
 
 def export(

@@ -67,6 +67,7 @@ def build(
     force: Annotated[
         bool, Option("--force", help="Replace DIR even if it holds edited or other files.")
     ] = False,
+    plugin_files: flags.Plugins = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -96,9 +97,10 @@ def build(
             force=force,
         )
         with terminal.working(debug) as progress:
-            from irconv import pipeline
+            from irconv import pipeline, plugins
 
-            report = pipeline.run(source, options, progress)
+            with plugins.loaded(plugin_files):
+                report = pipeline.run(source, options, progress)
         if as_json:
             print(json.dumps(report.to_json(), indent=2))
         else:

@@ -57,6 +57,9 @@ CustomObjects = Annotated[
     ),
 ]
 Trust = Annotated[bool, Option("--trust", help="Allow a file whose loading can run code.")]
+Plugins = Annotated[
+    Repeated, repeated("--plugin", "FILE.py", "Adds passes, decompositions or targets.")
+]
 
 Data = Annotated[
     Path | None, Option("--data", metavar="FILE.npz", help="Real inputs to verify with, by name.")

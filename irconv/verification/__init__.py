@@ -1,7 +1,20 @@
 """Runs the source and the written files in child processes, and compares what they give."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from irconv.verification.result import Settings, Verification
-from irconv.verification.verifier import Verifier
-from irconv.verification.workers import sharing_workers
+
+if TYPE_CHECKING:
+    from irconv.verification.verifier import Verifier
+    from irconv.verification.workers import sharing_workers
 
 __all__ = ["Settings", "Verification", "Verifier", "sharing_workers"]
+
+_ON_DEMAND = {"Verifier": "verifier", "sharing_workers": "workers"}  # --no-verify needs neither
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)

@@ -1,0 +1,106 @@
+"""From a source and its options to the graph that passes and tools work on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from irconv import frontends
+from irconv.core import user_code
+from irconv.core.errors import SetupError, SourceError, UsageError
+from irconv.core.shapes import ShapeError
+from irconv.core.source import Reading
+from irconv.options import SourceOptions
+from irconv.passes.enter.cut import cut
+from irconv.passes.enter.lift import lift
+from irconv.passes.enter.tidy import tidy
+
+# What the front ends import as they need it, and the extra that installs each.
+_EXTRAS = {
+    **dict.fromkeys(("torch", "onnxscript"), "torch"),
+    **dict.fromkeys(("tensorflow", "keras", "tf_keras", "tf2onnx", "h5py"), "tensorflow"),
+}
+
+
+class Importer:
+    """Making one only tells the source's format. Each step gives a model of the caller's own."""
+
+    def __init__(self, given: object, options: SourceOptions) -> None:
+        self.options = options
+        self.source = frontends.identify(given, _reading(options))
+
+    def graph(self) -> ir.Model:
+        """Entered and lifted: what the first pass gets."""
+        return self.lift(self.enter())
+
+    def enter(self) -> ir.Model:
+        """Tidy, with the chosen ports, and still in its own opset: the reference of a check."""
+        options = self.options
+        with machine_errors():
+            model = self.source.lower()
+        tidy(model)
+        if self.source.selects_ports:
+            cut(model, (), (), {}, options.rename)
+        else:
+            cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
+        return model
+
+    def lift(self, model: ir.Model) -> ir.Model:
+        """In place."""
+        try:
+            return lift(model)
+        except ShapeError as error:
+            if (self.options.inputs or self.options.fix) and self._fits_as_given():
+                flag = "--input" if self.options.inputs else "--fix"
+                raise UsageError(f"The model does not take this {flag}. At {error}") from error
+            raise SourceError(f"The model's shapes do not fit together. At {error}") from error
+
+    def _fits_as_given(self) -> bool:
+        if self.source.selects_ports:
+            return False  # it would give the same graph again
+        model = self.source.lower()
+        tidy(model)
+        try:
+            lift(model)
+        except ShapeError:
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def machine_errors() -> Iterator[None]:
+    """Turn the lack of a framework or of memory into a `SetupError`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (missing := str(error.name).partition(".")[0]) not in _EXTRAS:
+            raise
+        raise SetupError(
+            f"This source needs {missing}, which this Python lacks.\n{install(_EXTRAS[missing])}"
+        ) from error
+    except MemoryError as error:
+        raise SetupError("The machine ran out of memory.") from error
+
+
+def install(extra: str) -> str:
+    return f'In a clone of irconv, run: pip install ".[{extra}]"'
+
+
+def _reading(options: SourceOptions) -> Reading:
+    objects = options.custom_objects
+    if isinstance(objects, Path):
+        defined = vars(user_code.import_file(objects))
+        objects = {name: item for name, item in defined.items() if callable(item)}
+    return Reading(
+        inputs=options.inputs,
+        output_tensors=options.output_tensors,
+        fix=options.fix,
+        weights=options.weights,
+        arguments=options.arguments,
+        custom_objects=objects,
+        trust=options.trust,
+        trainable=options.trainable,
+    )
