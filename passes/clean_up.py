@@ -6,6 +6,8 @@ a = Relu(x); b = Relu(x)                                ->  b = a
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections import ChainMap
 
 import onnx_ir as ir
@@ -25,12 +27,14 @@ from irconv.core.graph import (
     operand,
     pad_pairs,
     present,
+    rank,
     required,
     scalar,
     slice_steps,
     static_shape,
     subgraphs,
     transpose_perm,
+    unit_axes,
     walk,
 )
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
@@ -101,6 +105,22 @@ def reshapes(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     merges = kind(node) == "Reshape" and fixed_target(dims(x), shape) is not None
     return b.reshape(x, shape) if merges or dims(x) == shape else None
+
+
+@rules.on("Unsqueeze")
+def unit_axes_at_once(b: Builder, node: ir.Node) -> ir.Value | None:
+    earlier = made_by(node.inputs[0], "Unsqueeze")
+    if earlier is None or not all(is_constant(step.inputs[1]) for step in (earlier, node)):
+        return None
+    kept = [axis for axis in range(rank(node.outputs[0])) if axis not in unit_axes(node)]
+    added = sorted([*unit_axes(node), *(kept[axis] for axis in unit_axes(earlier))])
+    return b.Unsqueeze(earlier.inputs[0], added)
+
+
+@rules.on("Not")
+def double_negation(b: Builder, node: ir.Node) -> ir.Value | None:
+    earlier = made_by(node.inputs[0], "Not")
+    return earlier and earlier.inputs[0]
 
 
 @rules.on("Slice")
@@ -175,9 +195,18 @@ def _merge_repeats(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.N
             if first.graph is None:
                 seen[key] = node
             elif first is not node:
+                _share_scope(first, node)
                 replace(Builder(model, node), node, first.outputs)
                 changed = True
     return changed
+
+
+def _share_scope(kept: ir.Node, dropped: ir.Node) -> None:
+    """A node that serves several modules, as a mask does, belongs to the one around them all."""
+    origin, other = provenance.node_origin(kept), provenance.node_origin(dropped)
+    pairs = zip(origin.scope, other.scope, strict=False)
+    shared = (name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    provenance.set_node_origin(kept, dataclasses.replace(origin, scope=tuple(shared)))
 
 
 def _is_repeatable(node: ir.Node) -> bool:

@@ -19,13 +19,11 @@ from irconv.passes import (
     fuse_pad,
     keep_trainable,
     legalise,
-    raise_activations,
-    raise_group_norm,
-    raise_linear,
     reshape_to_flatten,
     simplify_shapes,
     structure,
 )
+from irconv.passes.idioms import activations, attention, group_norm, layer_norm, linear
 from irconv.passes.layout import channels_last, engine, move_ports
 
 
@@ -82,16 +80,22 @@ PASSES = {
             applies=lambda goal: goal.native_ports and goal.target.layout is not None,
         ),
         _simple("layout", "Choose layouts so that the least data is transposed", engine.run),
-        _simple("raise-linear", "Gemm, and MatMul with Add, become Linear", raise_linear.run),
+        _simple("raise-linear", "Gemm, and MatMul with Add, become Linear", linear.run),
         Pass(
             "raise-group-norm",
             "Recognise a spelled-out GroupNorm, for targets that have the layer",
-            lambda model, goal: raise_group_norm.run(model),
+            lambda model, goal: group_norm.run(model),
             applies=lambda goal: (
                 goal.target.layout is not None and "GroupNormalization" in goal.target.table.entries
             ),
         ),
-        _simple("raise-activations", "Recognise spelled-out activations", raise_activations.run),
+        _simple("raise-activations", "Recognise spelled-out activations", activations.run),
+        Pass(
+            "raise-layer-norm",
+            "Recognise a spelled-out LayerNorm or RMSNorm, for targets that have the layer",
+            lambda model, goal: layer_norm.run(model, goal.target),
+        ),
+        _simple("raise-attention", "Recognise scaled dot-product attention", attention.run),
         _simple(
             "reshape-to-flatten", "A Reshape that flattens becomes one", reshape_to_flatten.run
         ),
@@ -133,6 +137,10 @@ DEFAULT_ORDER = (
     "move-ports",
     "raise-linear",
     "raise-group-norm",
+    "raise-layer-norm",
+    "raise-attention",
+    "simplify-shapes",
+    "clean-up",
     "reshape-to-flatten",
     "layout",
     "raise-activations",

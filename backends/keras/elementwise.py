@@ -152,7 +152,7 @@ def hard_sigmoid(p: Printer, node: ir.Node, x: ir.Value) -> str:
 @lowering("Softmax", "LogSoftmax", unless=[limits.HALVES])
 def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
     name = "ops.softmax" if kind(node) == "Softmax" else "ops.log_softmax"
-    return call(name, p[x], axis=None if axis % rank(x) == rank(x) - 1 else axis)
+    return call(name, p[x], axis=unless(-1 if axis == rank(x) - 1 else axis, -1))
 
 
 def _random(p: Printer, node: ir.Node, x: ir.Value, name: str, *parameters: float) -> None:

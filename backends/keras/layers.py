@@ -8,8 +8,8 @@ from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, one_or_all, unless
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import attribute, dims, kind, only_reader, rank, required
-from irconv.core.operators import LINEAR
+from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required
+from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
 from irconv.core.support import limit
 
 _FIXED = [
@@ -23,13 +23,13 @@ _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigm
 _FUSED["Gelu"] = "gelu"
 
 
-def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, str | None]:
+def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, object]:
     """A layer's result and its `activation` argument, which takes in the node that follows."""
     after = only_reader(node.outputs[0])
     if after is None or kind(after) not in _FUSED or attribute(after, "approximate") == "tanh":
-        return node.outputs[0], None
+        return node.outputs[0], unless(None, None)
     if shares_weights(node) or not p.prints(after) or after.outputs[0].is_graph_output():
-        return node.outputs[0], None
+        return node.outputs[0], unless(None, None)
     p.absorbed.add(after)
     return after.outputs[0], repr(_FUSED[kind(after)])
 
@@ -39,7 +39,7 @@ def dense(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
 ) -> None:
     (y, activation), (outputs, inputs) = activation_after(p, node), dims(weight)
-    code = p.stock(x, "Dense", outputs, activation=activation, use_bias=None if bias else False)
+    code = p.stock(x, "Dense", outputs, activation=activation, use_bias=unless(bool(bias), True))
     layer = p.holding(node, "dense", code, weights.transpose(weight, (1, 0)), bias)
     p.bind([y], call(layer, p.with_last_size(x, inputs)))
 
@@ -52,9 +52,16 @@ def _epsilon(epsilon: float) -> object:
 def batch_norm(
     p: Printer, node: ir.Node, x: ir.Value, *statistics: ir.Value, epsilon: float, momentum: float
 ) -> str:
-    inertia = unless(number(momentum), 0.99) if provenance.is_trained(statistics[0]) else None
+    inertia = unless(number(momentum) if provenance.is_trained(statistics[0]) else 0.99, 0.99)
     code = p.stock(x, "BatchNormalization", momentum=inertia, epsilon=_epsilon(epsilon))
     return call(p.holding(node, "norm", code, *statistics), p[x])
+
+
+def _affine(gain: ir.Value, shift: ir.Value | None) -> tuple[dict[str, object], list[ir.Value]]:
+    """A norm's arguments and weights. What it lacked in the source, it does not get to train."""
+    scales, centres = not is_placeholder(gain, 1), not is_placeholder(shift, 0)
+    held = [weight for weight, kept in ((gain, scales), (shift, centres)) if weight and kept]
+    return {"center": unless(centres, True), "scale": unless(scales, True)}, held
 
 
 @lowering("GroupNormalization", "InstanceNormalization", unless=_FIXED, reads=["stash_type"])
@@ -68,8 +75,9 @@ def group_norm(
     epsilon: float,
     num_groups: int = -1,
 ) -> str:
-    code = p.stock(x, "GroupNormalization", num_groups, epsilon=_epsilon(epsilon))
-    return call(p.holding(node, "norm", code, gain, shift), p[x])
+    settings, held = _affine(gain, shift)
+    code = p.stock(x, "GroupNormalization", num_groups, epsilon=_epsilon(epsilon), **settings)
+    return call(p.holding(node, "norm", code, *held), p[x])
 
 
 @lowering(
@@ -88,14 +96,55 @@ def layer_norm(
     epsilon: float,
 ) -> str:
     axes = unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1)
-    code = p.stock(
-        x,
-        "LayerNormalization",
-        axis=axes,
-        epsilon=_epsilon(epsilon),
-        center=None if shift else False,
+    settings, held = _affine(gain, shift)
+    code = p.stock(x, "LayerNormalization", axis=axes, epsilon=_epsilon(epsilon), **settings)
+    return call(p.holding(node, "norm", code, *held), p[x])
+
+
+@lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])
+def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon: float) -> str:
+    if is_placeholder(gain, 1):
+        return call("ops.rms_normalization", p[x], epsilon=number(epsilon))
+    code = p.stock(x, "RMSNormalization", epsilon=unless(number(epsilon), 1e-6))
+    return call(p.holding(node, "norm", code, gain), p[x])
+
+
+@limit("values of another size than the keys")
+def _OTHER_VALUES(node: ir.Node) -> bool:
+    return dims(required(node))[-1] != dims(required(node, 2))[-1]
+
+
+@lowering(
+    ATTENTION,
+    unless=[
+        limits.rank_outside(3, 4),
+        _OTHER_VALUES,
+        limits.DOUBLES,
+        limits.HEADS_FIRST,
+        limits.SHUT_ROWS,
+    ],
+    reads=["scale", "length_first", "shut_rows"],
+)
+def attention(
+    p: Printer,
+    node: ir.Node,
+    q: ir.Value,
+    k: ir.Value,
+    v: ir.Value,
+    mask: ir.Value | None = None,
+    *,
+    causal: int,
+) -> str:
+    scale = unusual_scale(node)
+    return call(
+        "ops.dot_product_attention",
+        p[q],
+        p[k],
+        p[v],
+        **{"bias" if is_float(mask) else "mask": p[mask]} if mask else {},
+        scale=unless(scale and number(scale), None),
+        is_causal=unless(bool(causal), False),
     )
-    return call(p.holding(node, "norm", code, gain, shift), p[x])
 
 
 @lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
@@ -115,5 +164,5 @@ def _PER_SAMPLE(node: ir.Node) -> bool:
 def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
     shape = (*[1] * rank(x), *weights.shape_of(slope))[1 - rank(x) :]
     shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
-    code = p.stock(x, "PReLU", shared_axes=shared or None)
+    code = p.stock(x, "PReLU", shared_axes=unless(shared or None, None))
     return call(p.holding(node, "prelu", code, weights.reshape(slope, shape)), p[x])

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import call
+from irconv.backends.printer.literals import call, unless
 from irconv.core import recurrent, weights
 from irconv.core.graph import array, attribute, dims, is_used, kind
 
@@ -42,17 +42,16 @@ def layer(
 ) -> None:
     directions, states = recurrent.directions(node, _GATES[kind(node)]), 1 + (kind(node) == "LSTM")
     held = [weight for direction in directions for weight in _held(node, direction, bool(bias))]
+    resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
     code = p.stock(
         x,
         "SimpleRNN" if kind(node) == "RNN" else kind(node),
         recurrent.hidden_size(node),
-        use_bias=None if bias else False,
-        reset_after=False
-        if kind(node) == "GRU" and not attribute(node, "linear_before_reset")
-        else None,
+        use_bias=unless(bool(bias), True),
+        reset_after=unless(not resets_first, True),
         return_sequences=True,
         return_state=True,
-        zero_output_for_mask=True if lengths else None,
+        zero_output_for_mask=unless(bool(lengths), False),
     )
     if len(directions) == 2:
         code = p.stock(x, "Bidirectional", code, merge_mode="None")

@@ -16,6 +16,10 @@ from irconv.core.support import limit
 from irconv.core.windows import Spread, Window
 
 
+def _padding(is_same: bool) -> object:
+    return unless("'same'" if is_same else "'valid'", "'valid'")
+
+
 @lowering(
     "Conv",
     unless=[*limits.CHANNELS_LAST_CONV, limits.GROUPS_WITH_COMPUTED_WEIGHTS],
@@ -37,7 +41,7 @@ def convolution(
     geometry = Spread.of(node) if transposed else Window.of(node)
     settings = {
         "strides": unless(one_or_all(geometry.strides), 1),
-        "padding": "'same'" if geometry.is_padded else None,
+        "padding": _padding(geometry.is_padded),
         "dilation_rate": unless(one_or_all(geometry.dilations), 1),
     }
     order = (*range(2, rank(kernel)), 1, 0)
@@ -66,7 +70,7 @@ def convolution(
     else:
         settings["groups"] = unless(group, 1)
     y, settings["activation"] = activation_after(p, node)
-    code = p.stock(x, name, *given, **settings, use_bias=None if bias else False)
+    code = p.stock(x, name, *given, **settings, use_bias=unless(bool(bias), True))
     channels = outer if transposed else inner * group
     p.bind([y], call(p.holding(node, "conv", code, kernel, bias), p.with_last_size(x, channels)))
     return None
@@ -82,7 +86,7 @@ def pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
     window = Window.of(node)
     size = one_or_all(window.kernel)
     strides = unless(one_or_all(window.strides), size)
-    padding = "'same'" if window.is_padded or any(window.overhang) else None
+    padding = _padding(window.is_padded or any(window.overhang))
     return p.layer(
         x, f"{plain_kind(node)}ing{window.rank}D", size, strides=strides, padding=padding
     )
@@ -106,7 +110,7 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     plan = Resizing.of(node)
     assert plan is not None
     if plan.factors:
-        smooth = None if plan.mode == "nearest" else "'bilinear'"
+        smooth = unless("'nearest'" if plan.mode == "nearest" else "'bilinear'", "'nearest'")
         return p.layer(
             x, f"UpSampling{rank(x) - 2}D", one_or_all(plan.factors), interpolation=smooth
         )

@@ -120,7 +120,8 @@ def selu(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering("Gelu")
 def gelu(p: Printer, node: ir.Node, x: ir.Value, *, approximate: str) -> str:
-    return call("F.gelu", p[x], approximate="'tanh'" if approximate == "tanh" else None)
+    how = "'tanh'" if approximate == "tanh" else "'none'"
+    return call("F.gelu", p[x], approximate=unless(how, "'none'"))
 
 
 @lowering("HardSigmoid", unless=[limits.UNUSUAL_SLOPE], reads=["alpha", "beta"])

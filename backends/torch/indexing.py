@@ -7,8 +7,26 @@ import onnx_ir as ir
 from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
-from irconv.core import limits
-from irconv.core.graph import dims, dtype, is_embedding, is_used, rank
+from irconv.core import families, limits, provenance
+from irconv.core.graph import (
+    array,
+    attribute,
+    dims,
+    dtype,
+    is_constant,
+    is_embedding,
+    is_used,
+    kind,
+    present,
+    rank,
+)
+
+# Their results are not negative if so many of their inputs are not; None stands for all.
+_KEEPING_SIGNS: dict[str, int | None] = {
+    **dict.fromkeys([*families.RESHAPES, "Cast", "CumSum", "Expand", "Gather", "Identity"], 1),
+    **dict.fromkeys(["GatherElements", "Slice", "Split", "Tile", "Transpose"], 1),
+    **dict.fromkeys(["Add", "Concat", "Mul", "Range", "Where"]),
+}
 
 
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
@@ -17,11 +35,36 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
     return (call(f"{p[x]}.flip", *flipped) if flipped else p[x]) + brackets
 
 
+def _was_embedding(table: ir.Value) -> bool:
+    """PyTorch's layer names its table so. It refuses a negative id, and so may this one."""
+    origin = provenance.weight_origin(table)
+    return origin is not None and origin.name.endswith(".weight")
+
+
+def _counts_from_start(indices: ir.Value, trusts_inputs: bool, depth: int = 12) -> bool:
+    """Whether no index is negative, unless an input that is trusted has such a one."""
+    node = indices.producer()
+    if dtype(indices).kind in "bu":
+        return True
+    if node is None:
+        return bool((array(indices) >= 0).all()) if is_constant(indices) else trusts_inputs
+    if kind(node) in ("ArgMax", "ArgMin", "NonZero", "Shape"):
+        return True
+    if kind(node) == "ConstantOfShape":
+        return bool(attribute(node, "value", 0) >= 0)
+    if not depth or kind(node) not in _KEEPING_SIGNS:
+        return False
+    sources = present(node)[: _KEEPING_SIGNS[kind(node)]]
+    return all(_counts_from_start(x, trusts_inputs, depth - 1) for x in sources)
+
+
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     if is_embedding(node):
         code = call("nn.Embedding", *dims(x), dtype=unusual_dtype(x))
-        return f"{p.layer(node, 'embedding', code, weight=x)}({p.index(indices, dims(x)[0])})"
+        plain = _counts_from_start(indices, trusts_inputs=_was_embedding(x))
+        rows = p[indices] if plain else p.index(indices, dims(x)[0])
+        return f"{p.layer(node, 'embedding', code, weight=x)}({rows})"
     if rank(indices) == 0 and p.is_sizes(indices):
         return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
     return f"{p[x]}[{':, ' * (axis % rank(x))}{p[indices]}]"  # TorchScript takes no `...` here

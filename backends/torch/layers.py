@@ -8,7 +8,7 @@ from irconv.backends.printer.literals import call, number, one_or_all, tuple_of,
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import dims, is_constant, rank, required, scalar
-from irconv.core.operators import LINEAR
+from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
 from irconv.core.support import limit
 
 _FIXED = [limits.COMPUTED_WEIGHTS, limits.MIXED_DTYPES]
@@ -18,6 +18,12 @@ def _epsilon(epsilon: float) -> object:
     return unless(number(epsilon), 1e-5)
 
 
+def _held(gain: ir.Value, shift: ir.Value | None) -> dict[str, ir.Value | None]:
+    """A norm's parameters. One that had none in the source gets none to train."""
+    idle = is_placeholder(gain, 1) and is_placeholder(shift, 0)
+    return {} if idle else {"weight": gain, "bias": shift}
+
+
 @lowering(LINEAR)
 def linear(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
@@ -25,7 +31,7 @@ def linear(
     if not all(is_constant(value) for value in (weight, bias) if value):
         return call("F.linear", p[x], p[weight], bias and p[bias])
     code = call(
-        "nn.Linear", *dims(weight)[::-1], bias=None if bias else False, dtype=unusual_dtype(x)
+        "nn.Linear", *dims(weight)[::-1], bias=unless(bool(bias), True), dtype=unusual_dtype(x)
     )
     return f"{p.layer(node, 'linear', code, weight=weight, bias=bias)}({p[x]})"
 
@@ -44,7 +50,7 @@ def batch_norm(
     momentum: float,
 ) -> str:
     name = f"nn.BatchNorm{max(rank(x) - 2, 1)}d"
-    update = unless(round(1 - momentum, 6), 0.1) if provenance.is_trained(gain) else None
+    update = unless(round(1 - momentum, 6) if provenance.is_trained(gain) else 0.1, 0.1)
     code = call(name, *dims(gain), eps=_epsilon(epsilon), momentum=update, dtype=unusual_dtype(x))
     layer = p.layer(
         node, "norm", code, weight=gain, bias=shift, running_mean=mean, running_var=variance
@@ -69,8 +75,10 @@ def instance_norm(
     p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, shift: ir.Value, *, epsilon: float
 ) -> str:
     name = f"nn.InstanceNorm{rank(x) - 2}d"
-    code = call(name, *dims(gain), eps=_epsilon(epsilon), affine=True, dtype=unusual_dtype(x))
-    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+    held = _held(gain, shift)
+    settings = {"eps": _epsilon(epsilon), "affine": unless(bool(held), False)}
+    code = call(name, *dims(gain), **settings, dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
 
 
 @lowering("GroupNormalization", unless=[*_FIXED, _SINGLE_PIXEL], reads=["stash_type"])
@@ -84,10 +92,10 @@ def group_norm(
     epsilon: float,
     num_groups: int,
 ) -> str:
-    code = call(
-        "nn.GroupNorm", num_groups, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x)
-    )
-    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+    held = _held(gain, shift)
+    settings = {"eps": _epsilon(epsilon), "affine": unless(bool(held), True)}
+    code = call("nn.GroupNorm", num_groups, *dims(gain), **settings, dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
 
 
 @lowering("LayerNormalization", unless=[limits.BROADCAST_GAIN], reads=["axis", "stash_type"])
@@ -111,14 +119,52 @@ def layer_norm(
             eps=_epsilon(epsilon),
         )
     size = one_or_all(shape) if len(shape) == 1 else tuple_of(shape)
+    held = _held(gain, shift)
     code = call(
         "nn.LayerNorm",
         size,
         eps=_epsilon(epsilon),
-        bias=None if shift else False,
+        elementwise_affine=unless(bool(held), True),
+        bias=unless(bool(shift or not held), True),
         dtype=unusual_dtype(x),
     )
-    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+
+
+@lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])
+def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon: float) -> str:
+    held = _held(gain, None)
+    code = call(
+        "nn.RMSNorm",
+        *dims(gain),
+        eps=number(epsilon),
+        elementwise_affine=unless(bool(held), True),
+        dtype=unusual_dtype(x),
+    )
+    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+
+
+@lowering(ATTENTION, unless=[limits.NAN_ROWS], reads=["scale", "shut_rows"])
+def attention(
+    p: Printer,
+    node: ir.Node,
+    q: ir.Value,
+    k: ir.Value,
+    v: ir.Value,
+    mask: ir.Value | None = None,
+    *,
+    causal: int,
+) -> str:
+    scale = unusual_scale(node)
+    return call(
+        "F.scaled_dot_product_attention",
+        p[q],
+        p[k],
+        p[v],
+        attn_mask=mask and p[mask],
+        is_causal=unless(bool(causal), False),
+        scale=unless(scale and number(scale), None),
+    )
 
 
 @limit("a slope that is not one per channel")

@@ -47,7 +47,7 @@ def layer(
         f"nn.{kind(node)}",
         dims(kernel)[2],
         recurrent.hidden_size(node),
-        bias=None if bias else False,
+        bias=unless(bool(bias), True),
         bidirectional=unless(len(directions) == 2, False),
         dtype=unusual_dtype(x),
     )

@@ -22,6 +22,7 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.shapes.symbols import same_product
 from irconv.core.support import limit
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -39,8 +40,30 @@ def shape(p: Printer, node: ir.Node, x: ir.Value) -> str:
     )
 
 
+def _by_axes(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
+    """One axis split or one run of axes merged, which needs none of the other sizes."""
+    longer, shorter = sorted([dims(x), dims(y)], key=len, reverse=True)
+    count = len(longer) - len(shorter) + 1
+    if count == 1 or 0 in longer:
+        return None
+    for axis in reversed(range(len(shorter))):
+        if (*longer[:axis], shorter[axis], *longer[axis + count :]) != shorter:
+            continue
+        parts, is_last = longer[axis : axis + count], axis == len(shorter) - 1
+        if not same_product(parts, shorter[axis : axis + 1]):
+            continue
+        if rank(y) < rank(x):
+            return call(f"{p[x]}.flatten", axis, None if is_last else axis + count - 1)
+        sizes = [size if isinstance(size, int) else -1 for size in parts]
+        if sizes.count(-1) <= 1:
+            return f"{p[x]}.unflatten({-1 if is_last else axis}, {tuple_of(sizes)})"
+    return None
+
+
 @lowering("Reshape")
 def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowzero: int) -> str:
+    if code := _by_axes(p, x, node.outputs[0]):
+        return code
     sizes = arguments.reshape_target(p, node)
     for axis, size in enumerate(sizes):
         if isinstance(size, Size) and not (allowzero or size.is_nonnegative) and axis < rank(x):

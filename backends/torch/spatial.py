@@ -43,7 +43,7 @@ def convolution(
         return call(name, p[x], p[kernel], bias and p[bias], **settings)
     outer, inner, *_ = weights.shape_of(kernel)
     channels = (outer, inner * group) if transposed else (inner * group, outer)
-    settings |= {"bias": None if bias else False, "dtype": unusual_dtype(x)}
+    settings |= {"bias": unless(bool(bias), True), "dtype": unusual_dtype(x)}
     code = call(
         f"nn.{kind(node)}{geometry.rank}d", *channels, one_or_all(geometry.kernel), **settings
     )
@@ -127,6 +127,6 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
         else {"size": tuple_of(arguments.resize_target(p, node))}
     )
     prefix = ["", "bi", "tri"][len(dims(x)) - 3]
-    mode = None if plan.mode == "nearest" else repr(prefix + plan.mode)
+    mode = unless(repr(plan.mode if plan.mode == "nearest" else prefix + plan.mode), "'nearest'")
     corners = unless(plan.coordinates == "align_corners", False)
     return call("F.interpolate", p[x], **size, mode=mode, align_corners=corners)

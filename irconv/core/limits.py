@@ -266,6 +266,11 @@ def FREE_DEPTH(node: ir.Node) -> bool:
     return not isinstance(dims(required(node, 1))[-1], int)
 
 
+HEADS_FIRST = Limit("the heads before the length", lambda node: not attribute(node, "length_first"))
+SHUT_ROWS = Limit("a mask that may hide every key", lambda node: attribute(node, "shut_rows"))
+NAN_ROWS = Limit("NaN where no key is seen", lambda node: attribute(node, "shut_rows") == "nan")
+
+
 # What TensorFlow's kernels lack on a CPU, with or without oneDNN. Keras runs on them too.
 CHANNELS_LAST_CONV = (
     FEATURE_MAP_RANK,

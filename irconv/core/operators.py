@@ -2,6 +2,11 @@
 
 - `Linear(x, weight, bias?)`: `x @ weight.T + bias`, for `x` of any rank.
 - `Silu(x)`: `x * sigmoid(x)`.
+- `RmsNorm<epsilon>(x, gain)`: `x / sqrt(mean(x^2) + epsilon) * gain`, over the last axis.
+- `Attention<scale, causal>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
+  boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
+  A row of nothing else gives what `shut_rows` says, "zero" or "nan"; without that attribute it
+  does not matter. With `length_first` the tensors are (batch, length, heads, size).
 - `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
   their channels last. Its other inputs and its attributes keep ONNX's order.
 """
@@ -10,16 +15,33 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes
-from irconv.core.graph import Dim, attributes, dims, kind, operand, rank, required
+from irconv.core import axes, provenance
+from irconv.core.graph import (
+    Dim,
+    attribute,
+    attributes,
+    constant,
+    dims,
+    dtype,
+    is_float,
+    kind,
+    operand,
+    present,
+    rank,
+    required,
+)
+from irconv.core.names import is_made_up
 
 if TYPE_CHECKING:
     from irconv.core.builder import Builder
 
 DOMAIN = "irconv"
 LINEAR, SILU = "irconv.Linear", "irconv.Silu"
+RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
+SWAP_HEADS = 0, 2, 1, 3
 _TWIN = "irconv.ChannelsLast"
 
 
@@ -43,9 +65,48 @@ def channels_first_dims(node: ir.Node, value: ir.Value) -> tuple[Dim, ...]:
     return dims(value)
 
 
+def is_placeholder(value: ir.Value | None, fill: int) -> bool:
+    """Whether a norm's gain or shift is there only because ONNX demands one."""
+    if value is None or provenance.is_trained(value):
+        return value is None
+    origin = provenance.weight_origin(value)
+    unnamed = origin is None or not origin.is_exact or is_made_up(origin.name)
+    known = constant(value) if unnamed else None
+    return known is not None and bool((known == fill).all())
+
+
+def unusual_scale(node: ir.Node) -> float | None:
+    """An Attention's scale, unless it is one over the root of the heads' size."""
+    scale, q = attribute(node, "scale"), required(node)
+    size, slack = dims(q)[-1], 4 * float(np.finfo(dtype(q)).eps)
+    usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= max(slack, 2e-7)
+    return None if usual else scale
+
+
 def expand(b: Builder, node: ir.Node) -> ir.Value:
+    """The body of the node's function, which serves every size and can hold no initializers."""
+    if kind(node) == ATTENTION:
+        for x in present(node):
+            x.shape = ir.Shape([f"{x.name}_{axis}" for axis in range(rank(x))])
+    result, body = spell_out(b, node), b.model.graph
+    for name in list(body.initializers):
+        stored = body.initializers.pop(name)
+        literal = ir.node("Constant", [], {"value": stored.const_value})
+        body.insert_before(body[0], literal)
+        literal.outputs[0].name = name
+        stored.replace_all_uses_with(literal.outputs[0])
+    return result
+
+
+def spell_out(b: Builder, node: ir.Node) -> ir.Value:
     """The node's result from standard operators."""
     x = required(node)
+    if kind(node) == ATTENTION:
+        return _attention(b, node)
+    if kind(node) == RMS_NORM:
+        wide = b.cast(x, np.promote_types(dtype(x), np.float32))
+        power = b.Add(b.ReduceMean(b.Mul(wide, wide), [-1]), attribute(node, "epsilon"))
+        return b.Mul(b.cast(b.Div(wide, b.Sqrt(power)), x), node.inputs[1])
     if kind(node) == SILU:
         return b.Mul(x, b.Sigmoid(x))
     if kind(node) == LINEAR:
@@ -57,3 +118,21 @@ def expand(b: Builder, node: ir.Node) -> ir.Value:
     first = b.Transpose(x, perm=axes.to_first(rank(x)))
     result = b.op(plain_kind(node), first, *node.inputs[1:], **attributes(node))
     return b.Transpose(result, perm=axes.to_last(rank(x)))
+
+
+def _attention(b: Builder, node: ir.Node) -> ir.Value:
+    (q, k, v), mask = present(node)[:3], operand(node, 3)
+    order = SWAP_HEADS if attribute(node, "length_first") else axes.identity(rank(q))
+    q, v = b.transpose(q, order), b.transpose(v, order)
+    k = b.transpose(k, (*order[:-2], order[-1], order[-2]))
+    scores = b.MatMul(b.Mul(q, attribute(node, "scale")), k)
+    if attribute(node, "causal"):
+        rows, columns = (b.Range(0, b.Squeeze(size), 1) for size in (b.size(q, -2), b.size(k, -1)))
+        mask = b.GreaterOrEqual(b.Unsqueeze(rows, [1]), columns)
+    if mask is not None:
+        bias = mask if is_float(mask) else b.Where(mask, b.constant(0, q), -np.inf)
+        scores = b.Add(scores, bias)
+    shares = b.Softmax(scores, axis=-1)
+    if attribute(node, "shut_rows") == "zero":
+        shares = b.Where(b.IsNaN(shares), 0, shares)
+    return b.transpose(b.MatMul(shares, v), order)

@@ -1,14 +1,43 @@
-"""irconv's own operators, for a target that lacks them."""
+"""irconv's own operators, for a target that lacks them or has them in another form."""
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
-from irconv.core import operators
+from irconv.core import limits, operators
 from irconv.core.builder import Builder
-from irconv.passes.decompose.registry import decomposition
+from irconv.core.graph import attribute, is_float, operand, present, rank, required
+from irconv.passes.decompose.registry import decomposition, remedy
 
 
 @decomposition(operators.LINEAR, operators.SILU)
-def expand(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
-    return operators.expand(b, node)
+@decomposition(operators.RMS_NORM, reads=["epsilon"])
+@decomposition(operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first"])
+def spell_out(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
+    return operators.spell_out(b, node)
+
+
+@remedy(limits.HEADS_FIRST)
+def length_first(b: Builder, node: ir.Node) -> ir.Value:
+    """These Transposes cancel those that split the heads."""
+    tensors, mask = present(node)[:3], operand(node, 3)
+    single, swap = rank(tensors[0]) == 3, operators.SWAP_HEADS
+    if mask is not None and rank(mask) < 4:
+        mask = b.Unsqueeze(mask, [0, 1] if rank(mask) == 2 else [int(single)])
+    moved = [b.Unsqueeze(x, [2]) if single else b.transpose(x, swap) for x in tensors]
+    y = b.like(node, *moved, mask, length_first=1)
+    return b.Squeeze(y, [2]) if single else b.transpose(y, swap)
+
+
+@remedy(limits.SHUT_ROWS, limits.NAN_ROWS)
+def fill_shut_rows(b: Builder, node: ir.Node) -> ir.Value:
+    mask = required(node, 3)
+    if is_float(mask):
+        is_open = b.Not(b.Equal(b.ReduceMax(mask, [-1]), -np.inf))
+    else:
+        is_open = b.Greater(b.ReduceSum(b.cast(mask, np.int32), [-1]), 0)
+    if attribute(node, "length_first"):
+        is_open = b.transpose(is_open, operators.SWAP_HEADS)
+    fill = 0 if attribute(node, "shut_rows") == "zero" else np.nan
+    return b.Where(is_open, b.like(node, *node.inputs, shut_rows=None), fill)

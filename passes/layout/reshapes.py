@@ -46,12 +46,12 @@ def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -
     def build(b: Builder, inputs: list) -> list[ir.Value]:
         if kind(node) == "Flatten" and moved[0] == shape[0]:
             return [b.Flatten(inputs[0])]
-        return [_by_unit_axes(b, inputs[0], moved, shape) or b.reshape(inputs[0], shape, moved)]
+        return [by_unit_axes(b, inputs[0], moved, shape) or b.reshape(inputs[0], shape, moved)]
 
     return Move({0: before}, after, build)
 
 
-def _by_unit_axes(
+def by_unit_axes(
     b: Builder, x: ir.Value, own: tuple[Dim, ...], shape: Sequence[Dim]
 ) -> ir.Value | None:
     """A Squeeze or an Unsqueeze, which need no sizes, where one of them will do."""
@@ -68,11 +68,11 @@ def same_data_as(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     if sum(not isinstance(size, int) for size in shape[1:]) <= 1 and shape[0] == dims(x)[0]:
         return b.reshape(x, shape)
     sizes = tuple(size for size in shape if size != 1)
-    bare = _by_unit_axes(b, x, dims(x), sizes) or x
-    return _by_unit_axes(b, bare, sizes, shape) or bare
+    bare = by_unit_axes(b, x, dims(x), sizes) or x
+    return by_unit_axes(b, bare, sizes, shape) or bare
 
 
-def _groups(a: tuple[Dim, ...], b: tuple[Dim, ...]) -> list[tuple[list[int], list[int]]]:
+def groups_of(a: tuple[Dim, ...], b: tuple[Dim, ...]) -> list[tuple[list[int], list[int]]]:
     """The runs of axes that hold the same elements in both shapes. Axes of size 1 are left out."""
     left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (a, b))
     groups = []
@@ -94,7 +94,7 @@ def _carried_over(
 ) -> Perm | None:
     """The permutation of `other` that orders the elements as `perm` does those of `shape`."""
     order = [axis for axis in perm if shape[axis] != 1]
-    groups = sorted(_groups(shape, other), key=lambda group: order.index(group[0][0]))
+    groups = sorted(groups_of(shape, other), key=lambda group: order.index(group[0][0]))
     if [axis for own, _ in groups for axis in own] != order:
         return None
     wanted, count = [axis for _, theirs in groups for axis in theirs], len(other)

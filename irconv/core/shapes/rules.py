@@ -83,6 +83,10 @@ def _linear(node: ir.Node, symbols: Symbols) -> Shape:
     return [*dims(required(node))[:-1], dims(required(node, 1))[0]]
 
 
+def _attention(node: ir.Node, symbols: Symbols) -> Shape:
+    return [*dims(required(node))[:-1], dims(required(node, 2))[-1]]
+
+
 def _sliding(node: ir.Node, symbols: Symbols) -> Shape:
     batch, channels, *sizes = operators.channels_first_dims(node, required(node))
     name, group = operators.plain_kind(node), attribute(node, "group", 1)
@@ -233,7 +237,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _blocks),
     **dict.fromkeys(["BatchNormalization", "GroupNormalization"], _unchanged),
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
+    operators.ATTENTION: _attention,
     operators.LINEAR: _linear,
+    operators.RMS_NORM: _unchanged,
     "Expand": _expand,
     "MatMul": _matmul,
     "Pad": _pad,

@@ -1,19 +1,21 @@
 """Gemm, and MatMul with Add, become Linear where the weights are constant.
 
 y = Add(MatMul(x, w), b)    ->  y = Linear(x, transpose(w), b)
+y = Reshape(Linear(Reshape(x: [N, L, 8], [-1, 8]), w), [N, L, 4])   ->  y = Linear(x, w)
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import weights
-from irconv.core.builder import Builder
+from irconv.core import families, weights
+from irconv.core.builder import Builder, can_reshape
 from irconv.core.graph import (
     attribute,
     dims,
     is_constant,
     is_float,
+    made_by,
     made_only_for,
     operand,
     rank,
@@ -67,3 +69,19 @@ def bias(b: Builder, node: ir.Node) -> ir.Value | None:
         if dims(offset) == (*[1] * (rank(offset) - 1), shape[-1]) and rank(offset) <= len(shape):
             return b.like(linear, *linear.inputs, weights.reshape(offset, [-1]))
     return None
+
+
+@rules.on("Reshape")
+def around_rows(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Gemm takes only a matrix, where Linear takes any rank."""
+    linear = made_only_for(node.inputs[0], LINEAR)
+    merge = made_by(linear.inputs[0], *families.RESHAPES) if linear else None
+    if linear is None or merge is None or (x := required(merge)).shape is None:
+        return None
+    rows, (*leading, outputs) = dims(required(linear)), dims(node.outputs[0]) or [None]
+    if len(rows) != 2 or len(leading) < 2 or outputs != dims(linear.outputs[0])[-1]:
+        return None
+    shape = *leading, rows[-1]
+    if list(dims(x)[: len(leading)]) != leading or not can_reshape(dims(x), shape):
+        return None
+    return b.like(linear, b.reshape(x, shape), *linear.inputs[1:])

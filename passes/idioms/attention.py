@@ -1,0 +1,230 @@
+"""Recognise scaled dot-product attention.
+
+    p = Softmax(MatMul(q * a, Transpose(k) * b) * c + mask); y = MatMul(Where(IsNaN(p), 0, p), v)
+        ->  y = Attention<scale = a * b * c>(q, k, v, mask)
+
+The products may be Einsums, and the mask a Where. It stays spelled out if anything else reads the
+scores or the shares.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import axes
+from irconv.core.axes import Perm
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    Dim,
+    attribute,
+    dims,
+    dtype,
+    is_float,
+    is_ranked,
+    kind,
+    made_by,
+    made_only_for,
+    present,
+    rank,
+    required,
+    transpose_perm,
+    walk,
+)
+from irconv.core.operators import ATTENTION, LINEAR
+from irconv.core.rewriting import Rules
+from irconv.passes.idioms import masks
+from irconv.passes.idioms.polynomials import number
+
+rules = Rules()
+_ABSORBING = -1e30  # adding a score to this leaves it as it is
+
+
+def run(model: ir.Model) -> bool:
+    changed = rules.apply(model)
+    for node in [node for node in walk(model.graph) if kind(node) == ATTENTION]:
+        _gather_projections(node)
+    return changed
+
+
+def _gather_projections(attention: ir.Node) -> None:
+    """The steps to the queries, then those to the keys, then those to the values."""
+    assert attention.graph is not None
+    following = attention
+    for value in present(attention)[2::-1]:
+        while step := made_only_for(value, LINEAR, "Reshape", "Transpose"):
+            attention.graph.remove(step)
+            following.prepend(step)
+            following, value = step, required(step)
+
+
+def _labels(node: ir.Node) -> list[str] | None:
+    """A product's two operands and its result, in Einsum's letters."""
+    if len(node.inputs) != 2 or not is_ranked(node):
+        return None
+    count = rank(node.outputs[0])
+    if not 3 <= count <= 5 or any(rank(x) != count for x in present(node)):
+        return None
+    batch = "ABC"[: count - 2]
+    if kind(node) == "MatMul":
+        return [f"{batch}ij", f"{batch}jk", f"{batch}ik"]
+    parts = attribute(node, "equation").replace(" ", "").replace("->", ",").split(",")
+    parts = [part.replace("...", "0123456"[: count + 3 - len(part)]) for part in parts]
+    return parts if len(parts) == 3 and all(len(set(part)) == count for part in parts) else None
+
+
+def _order(own: str, wanted: str) -> Perm | None:
+    return tuple(map(own.index, wanted)) if sorted(own) == sorted(wanted) else None
+
+
+def _factor(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """The tensor that the node scales, and by how much."""
+    for index in () if node is None else (0, 1) if kind(node) == "Mul" else (0,):
+        assert node is not None
+        x, amount = required(node, index), number(node.inputs[1 - index])
+        if amount and 0 < amount < math.inf and x.shape == node.outputs[0].shape:
+            return x, amount if kind(node) == "Mul" else 1 / amount
+    return None
+
+
+def _unscaled(b: Builder, x: ir.Value, perm: Perm) -> tuple[ir.Value, float]:
+    """`x.transpose(perm)`, as a tensor and a factor."""
+    scale = 1.0
+    while True:
+        if found := _factor(made_only_for(x, "Mul", "Div")):
+            x, scale = found[0], scale * found[1]
+        elif node := made_by(x, "Transpose"):
+            x, perm = required(node), axes.permute(transpose_perm(node), perm)
+        else:
+            return b.transpose(x, perm), scale
+
+
+def _softmax(shares: ir.Value) -> tuple[ir.Value, bool] | None:
+    """The scores, and whether NaN shares become 0."""
+    guard, inner = made_only_for(shares, "Where"), shares
+    if guard is not None:
+        inner, test = required(guard, 2), made_only_for(guard.inputs[0], "IsNaN")
+        if test is None or test.inputs[0] is not inner or masks.everywhere(required(guard, 1)) != 0:
+            return None
+        if len(inner.uses()) != 2 or inner.is_graph_output() or inner.shape != shares.shape:
+            return None
+    elif not made_only_for(shares, "Softmax", "Cast"):
+        return None
+    if narrowing := made_by(inner, "Cast"):
+        softmax = made_only_for(narrowing.inputs[0], "Softmax")
+    else:
+        softmax = made_by(inner, "Softmax")
+    if softmax is None or attribute(softmax, "axis", -1) not in (-1, rank(shares) - 1):
+        return None
+    scores = required(softmax)
+    if narrowing and (widening := made_only_for(scores, "Cast")) and dtype(scores).itemsize >= 4:
+        scores = required(widening)
+    return (scores, guard is not None) if scores.dtype == shares.dtype else None
+
+
+def _scores(
+    b: Builder, value: ir.Value, depth: int = 3
+) -> tuple[ir.Node, float, list[ir.Value]] | None:
+    """The product of queries and keys, its factor, and the tensors that are then added to it."""
+    bare, scale = value, 1.0
+    while found := _factor(made_only_for(bare, "Mul", "Div")):
+        bare, scale = found[0], scale * found[1]
+    if product := made_only_for(bare, "MatMul", "Einsum"):
+        return product, scale, []
+    node = made_only_for(value, "Add", "Sub", "Where") if depth else None
+    if node is None or not is_ranked(node):
+        return None
+    for index in {"Add": (0, 1), "Sub": (0,), "Where": (1, 2)}[kind(node)]:
+        if (inner := _scores(b, required(node, index), depth - 1)) is not None:
+            added = _addend(b, node, index, is_alone=depth == 3 and not inner[2])
+            return added and (inner[0], inner[1], [*inner[2], added])
+    return None
+
+
+def _addend(b: Builder, node: ir.Node, index: int, is_alone: bool) -> ir.Value | None:
+    """What the node adds to its input `index`, as far as a Softmax can tell."""
+    if kind(node) != "Where":
+        other = required(node, 1 - index)
+        return other if kind(node) == "Add" else b.Neg(other)
+    y, filler = node.outputs[0], required(node, 3 - index)
+    fill = masks.everywhere(filler)
+    if fill is None or not _broadcasts(dims(filler), dims(required(node, index))):
+        return None
+    if is_alone and _ABSORBING < float(fill) <= masks.SHUT:  # type: ignore[arg-type]
+        fill = np.finfo(dtype(y)).min  # so that a row without keys is still shared out evenly
+    if not float(fill) <= _ABSORBING:  # type: ignore[arg-type]
+        return None
+    sides = b.constant(0, y), b.constant(fill, y)
+    return b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])
+
+
+def _agree(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+    """Two inputs' free sizes seldom have one name. If they differ in a run, the call raises."""
+    pairs = zip(left, right, strict=True)
+    return all(a == b or not (isinstance(a, int) or isinstance(b, int)) for a, b in pairs)
+
+
+def _broadcasts(own: Sequence[Dim], full: Sequence[Dim]) -> bool:
+    pairs = zip(own[::-1], full[::-1], strict=False)
+    return len(own) <= len(full) and all(a == 1 or _agree([a], [b]) for a, b in pairs)
+
+
+def attend(
+    b: Builder,
+    tensors: Sequence[ir.Value],
+    scale: float,
+    added: Sequence[ir.Value],
+    guarded: bool,
+) -> ir.Value | None:
+    """`tensors` are the queries, keys and values. None unless the operator is exact for them."""
+    q, k, v = map(dims, tensors)
+    shape = (*q[:-1], k[-2])
+    if 0 in (*q, *k, *v) or not _agree((*q[:-2], k[-2], q[-1]), k) or not _agree(k[:-1], v[:-1]):
+        return None
+    if not all(_broadcasts(dims(tensor), shape) for tensor in added):
+        return None
+    mask = masks.of(b, added, shape)
+    if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
+        return None  # where all of a row is masked, the result rests on how the sum is rounded
+    shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
+    return b.op(
+        ATTENTION, *tensors, mask.tensor, scale=scale, causal=int(mask.causal), shut_rows=shut_rows
+    )
+
+
+@rules.on("MatMul", "Einsum")
+def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
+    if not is_float(node.outputs[0]) or (labels := _labels(node)) is None:
+        return None
+    index = int(kind(node) == "Einsum" and _softmax(required(node)) is None)
+    if (softmax := _softmax(required(node, index))) is None:
+        return None
+    shares, values, result = labels[index], labels[1 - index], labels[2]
+    size = "".join(set(values) - set(shares))
+    into, back = _order(values, shares[:-2] + shares[-1] + size), _order(shares[:-1] + size, result)
+    if into is None or back is None or (scores := _scores(b, softmax[0])) is None:
+        return None
+    product, scale, added = scores
+    if (pair := _queries_and_keys(product)) is None:
+        return None
+    (q, q_scale), (k, k_scale) = (_unscaled(b, x, perm) for x, perm in pair)
+    v = b.transpose(required(node, 1 - index), into)
+    y = attend(b, [q, k, v], scale * q_scale * k_scale, added, guarded=softmax[1])
+    return y and b.transpose(y, back)
+
+
+def _queries_and_keys(product: ir.Node) -> list[tuple[ir.Value, Perm]] | None:
+    """Each with the permutation that ends its axes with the length and the size."""
+    if (labels := _labels(product)) is None:
+        return None
+    scores, found = labels[2], []
+    first = int(scores[-2] not in labels[0])
+    size = "".join(set(labels[0]) - set(scores))
+    for index, length in ((first, scores[-2]), (1 - first, scores[-1])):
+        if (perm := _order(labels[index], scores[:-2] + length + size)) is None:
+            return None
+        found.append((required(product, index), perm))
+    return found

@@ -1,0 +1,103 @@
+"""What is known of the masks that attention adds to its scores."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    Dim,
+    array,
+    attribute,
+    dims,
+    dtype,
+    is_constant,
+    is_float,
+    kind,
+    made_by,
+    present,
+    rank,
+    required,
+)
+from irconv.passes.idioms import positions
+
+SHUT = -1e9  # a score this low has no share beside any that a network computes
+_MAY_BE_INFINITE = {"If", "Log", "Loop", "Scan"}
+_NEVER_INFINITE = {"Conv", "Einsum", "Gemm", "MatMul", "irconv.Linear"}
+
+
+@dataclass(frozen=True)
+class Mask:
+    tensor: ir.Value | None = None  # floats to add, or true where a key may be seen
+    causal: bool = False
+    may_shut_rows: bool = False  # whether a query's scores may all be -inf
+
+
+def shut_level(like: ir.Value) -> float:
+    return max(SHUT, float(np.finfo(dtype(like)).min))
+
+
+def everywhere(value: ir.Value) -> object:
+    found = positions.formula(value)
+    return None if found is None else found.everywhere
+
+
+def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim]) -> Mask:
+    """The simplest mask that does what adding these tensors to scores of `shape` does."""
+    added = [tensor for tensor in added if everywhere(tensor) != 0]
+    if not added:
+        return Mask()
+    if len(added) == 1 and _is_causal(added[0], shape):
+        return Mask(causal=True)
+    total = functools.reduce(b.Add, added)
+    may_shut_rows = any(map(_may_be_infinite, added))
+    if is_constant(total):
+        may_shut_rows = bool(np.isneginf(np.atleast_1d(array(total))).all(-1).any())
+    if choice := made_by(total, "Where"):
+        seen, sides = required(choice), [everywhere(x) for x in present(choice)[1:]]
+        if dims(seen) == dims(total) and sides in ([0, -np.inf], [-np.inf, 0]):
+            total = seen if sides[0] == 0 else b.Not(seen)
+    if rank(total) < 2:
+        total = b.Unsqueeze(total, list(range(2 - rank(total))))
+    return Mask(total, may_shut_rows=may_shut_rows)
+
+
+def _is_causal(added: ir.Value, shape: Sequence[Dim]) -> bool:
+    """Whether query i sees the keys up to i and no others."""
+    found = positions.formula(added)
+    if found is None or found.sides is None or any(found.slopes[:-2]):
+        return False
+    if not all(map(positions.fills, dims(added)[-2:], shape[-2:])):
+        return False
+    line = found.slopes[-2:], found.offset
+    if line not in (((1, -1), 0), ((-1, 1), -1)):
+        return False
+    later, earlier = found.sides[:: found.slopes[-2]]
+    return bool(earlier == 0 and later <= shut_level(added))
+
+
+def _may_be_infinite(added: ir.Value) -> bool:
+    """Whether -inf may be there by design: as a constant, a logarithm or the caller's own mask.
+
+    An input that is multiplied first is a mask of zeros and ones.
+    """
+    pending, seen = [(added, False)], set()
+    while pending:
+        value, is_scaled = item = pending.pop()
+        if item in seen or not is_float(value):
+            continue
+        seen.add(item)
+        node = value.producer()
+        if node is None:
+            if np.isinf(array(value)).any() if is_constant(value) else not is_scaled:
+                return True
+        elif kind(node) in _MAY_BE_INFINITE or np.isinf(attribute(node, "value", 0)).any():
+            return True
+        elif kind(node) not in _NEVER_INFINITE:
+            pending += [(x, is_scaled or kind(node) == "Mul") for x in present(node)]
+    return False
