@@ -11,9 +11,9 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test lint types demo bench docs format setup mxnet
+.PHONY: test lint types demo bench docs format setup mxnet chromium
 
-test: lint types mxnet
+test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 lint: setup
@@ -53,3 +53,9 @@ $(MXNET_VENV)/.installed: constraints-mxnet.txt
 	test -x $(IRCONV_MXNET_PYTHON) || $(PYTHON) -m venv $(MXNET_VENV)
 	$(IRCONV_MXNET_PYTHON) -m pip install --quiet --constraint constraints-mxnet.txt mxnet
 	touch $@
+
+# The tests of the HTML page drive a headless browser. Installing Debian's needs root.
+chromium:
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		(apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)

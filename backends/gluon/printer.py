@@ -1,0 +1,73 @@
+"""Prints `hybrid_forward`, and gathers the members that it uses.
+
+MXNet has no tensor of rank 0. One is held with the shape (1,).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv import backend as b
+
+TABLE = b.Table()
+lowering = TABLE.on
+
+# What a `HybridBlock` has already, and what `hybrid_forward` is given beside its inputs.
+_TAKEN = """
+    apply cast collect_params export forward hybrid_forward hybridize infer_shape infer_type
+    initialize load load_parameters load_params name name_scope optimize_for params prefix
+    register_child register_forward_hook register_forward_pre_hook register_op_hook save
+    save_parameters save_params summary F self
+"""
+
+
+class Printer(b.FunctionPrinter):
+    def __init__(self, inputs: Sequence[ir.Value], names: Sequence[str]) -> None:
+        super().__init__(TABLE, inputs, [n + "_in" * (n.strip("_") == "params") for n in names])
+        self.members: dict[str, str] = {}  # the code of each layer and parameter
+        self.weights: dict[str, ir.Value] = {}  # by their keys in the file
+        self._names = b.Namespace([*_TAKEN.split(), *self.parameters.values()])
+        self._known: dict[object, str] = {}
+
+    def layer(self, node: ir.Node, usual: str, code: str, **state: ir.Value | None) -> str:
+        """A layer, called on the node's data. Layers that share all their weights are tied."""
+        held = {key: weight for key, weight in state.items() if weight is not None}
+        shared = code.partition("(")[0], *map(b.weight_identity, held.values())
+        if (code, shared) not in self._known:
+            name = self._names.claim(b.layer_name(node, usual) if held else usual)
+            self._known[code, shared], self.members[name] = name, code
+            first = self._known.setdefault(shared, name)
+            if first != name and any(map(b.is_trained, held.values())):
+                self.members[name] = f"{code[:-1]}, params=self.{first}.params)"
+            else:
+                self.weights |= {f"{name}.{key}": weight for key, weight in held.items()}
+        return f"self.{self._known[code, shared]}({self[b.required(node)]})"
+
+    def constant(self, value: ir.Value) -> str:
+        if (identity := b.weight_identity(value)) not in self._known:
+            name = self._known[identity] = self._names.claim(b.weight_name(value))
+            self.weights[name] = value
+            self.members[name] = b.call(
+                "self.params.get",
+                repr(name),
+                shape=b.tuple_of(b.dims(value) or [1]),
+                dtype=b.unless(repr(b.dtype(value).name), "'float32'"),
+                differentiable=b.unless(b.is_learned(value), True),
+            )
+        return f"params[{self._known[identity]!r}]"
+
+    def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
+        code = f"F.array({b.tuple_of(elements.flat)}, dtype={b.dtype(value).name!r})"
+        return f"{code}.reshape({elements.shape})" if elements.ndim > 1 else code
+
+    def axis_size(self, tensor: str, axis: int) -> str:
+        return f"{tensor}.shape[{axis}]"
+
+    def element(self, tensor: str) -> str:
+        return f"int({tensor}.asscalar())"
+
+    def smaller(self, x: object, y: object) -> b.Size:
+        return b.Size(f"min({x}, {y})")
