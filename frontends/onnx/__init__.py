@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx
@@ -9,8 +11,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from irconv.core.errors import SourceError
+from irconv.core.saving import root_cause
 from irconv.core.source import Source
-from irconv.frontends.onnx import structure, tensors, validity
+from irconv.frontends.onnx import encoding, structure, tensors, validity
+from irconv.frontends.onnx.stored import DataFile
 
 
 class OnnxFile(Source):
@@ -20,7 +24,7 @@ class OnnxFile(Source):
 
     def lower(self) -> ir.Model:
         try:
-            model = _import(_parse(self._path))
+            model = _read(self._path)
             self.files += tensors.attach_external(model, self._path)
         except SourceError as error:
             raise SourceError(f"{self._path}: {error}") from error
@@ -40,32 +44,41 @@ class OnnxObject(Source):
         return model
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _read(path: Path) -> ir.Model:
     try:
         if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
             raise SourceError("It is past the 2 GB limit of an ONNX file. Use external data.")
-        contents = path.read_bytes()
+        data = DataFile(path)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as view:
+            proto, offsets = _parse(view)
     except OSError as error:
         raise SourceError(f"{error.strerror}.") from error
+    model = _import(proto, unread=offsets)
+    for name, offset in offsets.items():
+        weight = model.graph.initializers[name]
+        assert weight.const_value is not None
+        weight.const_value = data.tensor(weight.const_value, offset)
+    return model
+
+
+def _parse(contents: mmap.mmap) -> tuple[onnx.ModelProto, dict[str, int]]:
     try:
-        return onnx.ModelProto.FromString(contents)
+        return encoding.parse(contents)
     except DecodeError as error:
-        structure.check_encoded_nesting(contents)
-        if contents.startswith(b"\x08"):  # the IR version comes first
+        if encoding.nests_deeper_than(contents, structure.DEEPEST):
+            raise SourceError(structure.TOO_DEEP) from error
+        if contents[:1] == b"\x08":  # the IR version comes first
             raise SourceError("It is truncated or corrupt. Export or download it again.") from error
         raise SourceError("It is not an ONNX model, or it is corrupt.") from error
 
 
-def _import(proto: onnx.ModelProto) -> ir.Model:
+def _import(proto: onnx.ModelProto, unread: Collection[str] = ()) -> ir.Model:
     validity.check_header(proto)
     structure.check(proto)
     validity.check_text(proto)
-    tensors.check_and_densify(proto)
+    tensors.check_and_densify(proto, unread)
     validity.check_nodes(proto)
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise SourceError(f"The model is not valid ONNX: {cause}") from error
+        raise SourceError(f"The model is not valid ONNX: {root_cause(error)}") from error

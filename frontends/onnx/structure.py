@@ -12,7 +12,7 @@ from irconv.core.errors import SourceError
 
 DEEPEST = 30  # subgraphs or calls within each other; protobuf reads no more than 32
 MOST_NODES = 1_000_000  # once functions are inlined
-_TOO_DEEP = f"Its subgraphs or functions are nested deeper than the limit of {DEEPEST}."
+TOO_DEEP = f"Its subgraphs or functions are nested deeper than the limit of {DEEPEST}."
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
@@ -28,7 +28,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
     """The graph or function, and every graph within it."""
     if depth > DEEPEST:
-        raise SourceError(_TOO_DEEP)
+        raise SourceError(TOO_DEEP)
     yield body
     for node in body.node:
         for inner in subgraphs(node):
@@ -97,45 +97,6 @@ def _check_calls(model: onnx.ModelProto) -> None:
         name = error.args[1][0][1]
         raise SourceError(f"The function {name!r} calls itself, in a cycle.") from error
     if depths["main"] > DEEPEST + 1:
-        raise SourceError(_TOO_DEEP)
+        raise SourceError(TOO_DEEP)
     if sizes["main"] > MOST_NODES:
         raise SourceError(f"It has {sizes['main']:,} nodes, past the limit of {MOST_NODES:,}.")
-
-
-def check_encoded_nesting(contents: bytes) -> None:
-    """protobuf's parser gives one error for a broken file and for a deep one."""
-    # By field number: a model's graph, then a graph's node, its attribute, and that one's graph.
-    level = _fields(memoryview(contents), 7)
-    for _ in range(DEEPEST + 1):
-        for number in (1, 5, 6):
-            level = [field for message in level for field in _fields(message, number)]
-    if level:
-        raise SourceError(_TOO_DEEP)
-
-
-def _fields(message: memoryview, wanted: int) -> list[memoryview]:
-    """The embedded messages of one field, as far as the encoding makes sense."""
-    found, position = [], 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        number, wire_type = divmod(tag, 8)
-        if wire_type in (1, 5):
-            position += 8 if wire_type == 1 else 4
-            continue
-        if number == 0 or wire_type not in (0, 2):
-            break
-        size, position = _varint(message, position)
-        if wire_type == 2:
-            if number == wanted:
-                found.append(message[position : position + size])
-            position += size
-    return found
-
-
-def _varint(message: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    return 0, len(message)

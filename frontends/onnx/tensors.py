@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +13,20 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from irconv.core.errors import SourceError
+from irconv.frontends.onnx.stored import DataFile
 from irconv.frontends.onnx.structure import all_bodies
 
 LARGEST_SPARSE = 2**28  # elements, once dense
 
 
-def check_and_densify(model: onnx.ModelProto) -> None:
-    for body in all_bodies(model):
+def check_and_densify(model: onnx.ModelProto, unread: Collection[str]) -> None:
+    """`unread` names the main graph's weights whose data fits, and was left in the file."""
+    for index, body in enumerate(all_bodies(model)):
         if isinstance(body, onnx.GraphProto):
             body.initializer.extend(map(_dense, body.sparse_initializer))
             body.ClearField("sparse_initializer")
             for tensor in body.initializer:
-                _check(tensor, tensor.name)
+                _check(tensor, tensor.name, unread=index == 0 and tensor.name in unread)
         for node in body.node:
             for item in node.attribute:
                 if node.op_type == "Constant" and item.HasField("sparse_tensor"):
@@ -33,11 +35,11 @@ def check_and_densify(model: onnx.ModelProto) -> None:
                     _check(item.t, next(iter(node.output), ""))
 
 
-def _check(tensor: onnx.TensorProto, name: str) -> None:
+def _check(tensor: onnx.TensorProto, name: str, unread: bool = False) -> None:
     known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
     if not known or min(tensor.dims, default=0) < 0:
         raise SourceError(f"The weight {name!r} has no valid dtype and shape.")
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+    if unread or tensor.data_location == onnx.TensorProto.EXTERNAL:
         return
     try:
         numpy_helper.to_array(tensor)
@@ -98,7 +100,7 @@ def _file(tensor: ir.ExternalTensor, source: Path | None) -> Path:
     return path
 
 
-def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
+def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.TensorProtocol:
     if not path.is_file():
         raise SourceError(f"Its weights are in {path}, which is missing. Copy that file too.")
     if not os.access(path, os.R_OK):
@@ -113,13 +115,4 @@ def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
             f"{path} is too short: it has {size} bytes, and {tensor.name!r} ends at "
             f"{start + tensor.nbytes}.\nIt is truncated, or a Git LFS pointer. Fetch it again."
         )
-    real = path.resolve()
-    return ir.ExternalTensor(
-        real.name,
-        start,
-        tensor.nbytes,
-        tensor.dtype,
-        shape=tensor.shape,
-        name=str(tensor.name),
-        base_dir=real.parent,
-    )
+    return DataFile(path).tensor(tensor, start)

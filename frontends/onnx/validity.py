@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from irconv.core import schemas
@@ -17,18 +20,22 @@ _COUNTS = ("blocksize", "group", "num_groups")
 
 def check_text(message: Message) -> None:
     """protobuf hands over a name that is not UTF-8 as bytes."""
-    for field in message.DESCRIPTOR.fields:
-        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
-            continue
-        if field.is_repeated or message.HasField(field.name):
-            held = getattr(message, field.name)
-            for item in held if field.is_repeated else [held]:
+    for name, is_repeated in _fields_with_text(message.DESCRIPTOR):
+        if is_repeated or message.HasField(name):
+            held = getattr(message, name)
+            for item in held if is_repeated else [held]:
                 if isinstance(item, Message):
                     check_text(item)
-                elif isinstance(item, bytes) and field.name == "doc_string":
-                    message.ClearField(field.name)
+                elif isinstance(item, bytes) and name == "doc_string":
+                    message.ClearField(name)
                 elif isinstance(item, bytes):
-                    raise SourceError(f"It is corrupt: the {field.name} {item!r} is not UTF-8.")
+                    raise SourceError(f"It is corrupt: the {name} {item!r} is not UTF-8.")
+
+
+@functools.cache
+def _fields_with_text(descriptor: Descriptor) -> list[tuple[str, bool]]:
+    fields = (f for f in descriptor.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE))
+    return [(field.name, field.is_repeated) for field in fields]
 
 
 def check_header(model: onnx.ModelProto) -> None:

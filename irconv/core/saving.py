@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from irconv.core import operators, schemas
 from irconv.core.builder import Builder
+from irconv.core.errors import IrconvError
 from irconv.core.graph import OPSET, attributes, present, walk
 from irconv.core.names import Namespace
 
@@ -33,11 +34,23 @@ def save(model: ir.Model, path: Path) -> None:
                 if isinstance(value.const_value, ir.ExternalTensor):
                     value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
             ir.save(model, path, format="protobuf")
+    except ir.serde.SerdeError as error:
+        if isinstance(cause := root_cause(error), IrconvError):  # a lazy weight could not be read
+            raise cause from None
+        raise
     finally:
         model.opset_imports[""] = stated
         for name, tensor in held.items():
             model.graph.initializers[name].const_value = tensor
         model.functions.clear()
+
+
+def root_cause(error: ir.serde.SerdeError) -> BaseException:
+    """onnx_ir wraps an error once for each level of the model."""
+    cause: BaseException = error
+    while isinstance(cause, ir.serde.SerdeError) and cause.__cause__ is not None:
+        cause = cause.__cause__
+    return cause
 
 
 def _oldest_equal_opset(model: ir.Model) -> int:
