@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from irconv.core.graph import array, dims, dtype, ints, is_constant, is_used
 from irconv.core.names import layer_name, weight_name
 from irconv.core.support import Table
+from irconv.core.weights import SMALL, shape_of
 
 Tensor = Any
 
@@ -36,17 +38,26 @@ def known_shape(value: ir.Value) -> list[int | None]:
 class Graph:
     """A lowering gets this as `g`, and gives the node's tensor or tensors. `g[x]` is a tensor."""
 
-    def __init__(self, tensors: Mapping[ir.Value, Tensor], outer: Graph | None = None) -> None:
+    def __init__(
+        self, tensors: Mapping[ir.Value, Tensor], outer: Graph | None = None, hollow: bool = False
+    ) -> None:
+        """If `hollow`, large weights are left for `graph_file` to fill in."""
         self.tensors: ChainMap[ir.Value, Tensor] = ChainMap(
             dict(tensors), *outer.tensors.maps if outer else ()
         )
         self.constants: dict[str, ir.Value] = outer.constants if outer else {}
+        self._hollow = hollow
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if value not in self.tensors and is_constant(value):
-            self.tensors[value] = tf.constant(array(value), dtype(value), name=weight_name(value))
+            self.tensors[value] = self._constant(value)
             self.constants[self.tensors[value].op.name] = value
         return self.tensors[value]
+
+    def _constant(self, value: ir.Value) -> Tensor:
+        if self._hollow and math.prod(shape_of(value)) > SMALL:
+            return tf.compat.v1.placeholder(dtype(value), shape_of(value), weight_name(value))
+        return tf.constant(array(value), dtype(value), name=weight_name(value))
 
     def add(self, graph: ir.Graph) -> list[Tensor]:
         """Add the nodes, and give the outputs."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends.tf import graph_file
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype
@@ -31,8 +32,8 @@ class TensorFlowTarget(Target):
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         with _plain_control_flow():
-            graph, emitted = frozen_graph(model, _allowed)
-        (folder / FILE).write_bytes(graph.as_graph_def().SerializeToString(deterministic=True))
+            graph, emitted, weights = _build(model, _allowed, hollow=True)
+        graph_file.save(graph, weights, folder / FILE)
         return emitted
 
     def load(
@@ -63,6 +64,12 @@ class TensorFlowTarget(Target):
 
 def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
+    return _build(model, spelling, hollow=False)[:2]
+
+
+def _build(
+    model: ir.Model, spelling: Callable[[str], str], hollow: bool
+) -> tuple[Any, Emitted, dict[str, ir.Value]]:
     if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
         raise UnsupportedError(
             "A frozen graph holds 2 GB of weights at most.\n"
@@ -77,7 +84,7 @@ def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, 
             value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
         }
-        g = Graph(placeholders)
+        g = Graph(placeholders, hollow=hollow)
         for tensor, port in zip(g.add(model.graph), emitted.outputs, strict=True):
             tf.identity(tensor, _exactly(port))
     for value, tensor in g.tensors.items():
@@ -85,7 +92,7 @@ def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, 
             emitted.locate(value, tensor.name)
     for name, weight in g.constants.items():
         emitted.store(name, weight)
-    return graph, emitted
+    return graph, emitted, g.constants
 
 
 def _allowed(name: str) -> str:
