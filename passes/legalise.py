@@ -22,7 +22,6 @@ from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.support import Limit
 from irconv.core.target import Target
 from irconv.passes import clean_up, fold_constants, simplify_shapes
-from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, dtypes, function_bodies
 
 MOST_ROUNDS = 32  # each round undoes one level of decomposition
 _QUANTISED = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
@@ -74,6 +73,9 @@ def _rank_rests_on_sizes(node: ir.Node) -> bool:
 
 
 def _lower(b: Builder, node: ir.Node, objection: Limit) -> Results | None:
+    # Imported late, since many models need none of its thirty modules.
+    from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, dtypes, function_bodies
+
     remedy = dtypes.widen if isinstance(objection, limits.DtypeLimit) else REMEDIES.get(objection)
     if remedy is not None and (results := remedy(b, node)) is not None:
         return results
@@ -89,6 +91,8 @@ def unsupported(model: ir.Model, target: Target) -> dict[str, list[str]]:
     for node in walk(model.graph):
         if (objection := target.objection(node)) is None:
             continue
+        from irconv.passes.decompose import DECOMPOSITIONS
+
         if kind(node) in DECOMPOSITIONS.entries:
             usual = Limit("these operands") if objection is support.NO_ENTRY else objection
             objection = DECOMPOSITIONS.objection(node) or usual

@@ -1,7 +1,15 @@
 """The `irconv` command. Nothing heavy is imported until a command runs."""
 
+import gc
+
 from irconv.cli.commands import app
 
 
 def main() -> None:
-    app(prog_name="irconv")
+    # A graph is many small objects that live long. By default Python would look for garbage among
+    # them every 700 allocations, and again as it exits.
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="irconv")
+    finally:
+        gc.freeze()

@@ -56,7 +56,9 @@ class Builder:
         """A node with `count` outputs."""
         domain, _, op_type = operator.rpartition(".")
         values = self._operands(op_type, list(inputs))
-        given = {name: _attribute(item) for name, item in settings.items() if item is not None}
+        given = {
+            name: _attribute(name, item) for name, item in settings.items() if item is not None
+        }
         node = ir.node(op_type, values, given, domain=domain, num_outputs=count)
         for value in node.outputs:
             value.name = value_names(self.model).claim(f"{self.origin.name}/{op_type}")
@@ -201,10 +203,13 @@ class Builder:
         self.created.append(node)
 
 
-def _attribute(item: Any) -> Any:
+def _attribute(name: str, item: Any) -> Any:
     if isinstance(item, np.ndarray):
         return ir.tensor(item)
-    return list(item) if isinstance(item, tuple | range) else item
+    if not isinstance(item, list | tuple | range):
+        return item
+    # onnx_ir is slow to find the type of a list.
+    return ir.AttrInt64s(name, list(item)) if all(isinstance(i, int) for i in item) else list(item)
 
 
 def known_sizes(node: ir.Node) -> list[ir.Value] | None:

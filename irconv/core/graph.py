@@ -11,6 +11,7 @@ import onnx_ir as ir
 Dim = int | ir.SymbolicDim
 
 OPSET = 21  # older models are lifted to it on entry
+_GRAPH = ir.AttributeType.GRAPH
 
 
 def kind(node: ir.Node) -> str:
@@ -137,7 +138,8 @@ def made_only_for(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
+    items = node.attributes.data.values()  # several times faster than through the wrapper
+    return [item.value for item in items if item.type is _GRAPH]
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -16,7 +16,7 @@ SMALL = 1024  # elements; a constant up to this size is computed at once
 
 def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
     """A constant that belongs to no graph yet. `Builder` adopts it when a node reads it."""
-    return from_tensor(ir.tensor(np.asarray(contents, order="C")), name)
+    return from_tensor(ir.Tensor(np.asarray(contents, order="C")), name)
 
 
 def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
@@ -42,7 +42,7 @@ def derive(
     assert source is not None
 
     def contents() -> ir.TensorProtocol:
-        return ir.tensor(np.asarray(compute(source.numpy()), element))
+        return ir.Tensor(np.asarray(compute(source.numpy()), element))
 
     lazy = ir.LazyTensor(contents, ir.DataType.from_numpy(element), ir.Shape(shape))
     value = from_tensor(contents() if lazy.size <= SMALL else lazy, weight.name)
