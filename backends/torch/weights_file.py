@@ -38,7 +38,7 @@ def save(weights: Mapping[str, ir.Value], path: Path) -> None:
         file.write(_header({key: weights[key] for key in keys}))
         for key in keys:
             little_endian = dtype(weights[key]).newbyteorder("<")
-            file.write(np.asarray(array(weights[key]), little_endian).ravel().view(np.uint8))
+            file.write(np.asarray(array(weights[key]), little_endian).ravel().view(np.uint8).data)
 
 
 def _header(weights: Mapping[str, ir.Value]) -> bytes:

@@ -39,7 +39,7 @@ class DataFile:
             cache=length <= LARGEST_HELD,
             name=like.name,
             doc_string=like.doc_string,
-            metadata_props=like.metadata_props,
+            metadata_props=dict(like.metadata_props),
         )
 
     def _read(self, offset: int, length: int) -> np.ndarray:
