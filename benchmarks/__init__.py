@@ -1,0 +1,1 @@
+"""How fast irconv converts, and how fast its results run. docs/speed.md gives the method."""
