@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from irconv import backends
-from irconv.options import Options, check_choice
+from irconv.options import CheckOptions, Options, SourceOptions, check_choice
 from irconv.report import Report
 
 if TYPE_CHECKING:
     import keras
     import onnx
     import torch
+
+    from irconv.verification.result import Verified
 
 
 def build(
@@ -40,7 +42,9 @@ def build(
     verify: bool = True,
     timeout: float | None = None,
     force: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
+    html: str | Path | None = None,
 ) -> Report:
     """Compile a model into a folder, and check the files there against the source.
 
@@ -70,7 +74,10 @@ def build(
         verify: Whether to check the numbers.
         timeout: The seconds after which a verification run is given up.
         force: Replace `output` even if it holds edited files or someone else's.
+        edit: A function, or `"FILE.py:FUNCTION"`, that changes the imported graph in place. It
+            gets an `onnx_graphsurgeon.Graph`. The edited graph is then the reference.
         plugins: Python files that add passes, decompositions or targets.
+        html: A file for a page that shows the verdict, the errors, the graph and the passes.
 
     Raises:
         IrconvError: One of its subclasses, with the cause and the next step.
@@ -97,6 +104,8 @@ def build(
         verify=verify,
         timeout=timeout,
         force=force,
+        edit=edit,
+        html=html,
     )
     from irconv import pipeline
     from irconv.plugins import loaded
@@ -105,23 +114,94 @@ def build(
         return pipeline.run(source, options)
 
 
-def list_passes() -> list[dict[str, Any]]:
+def verify(
+    source: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
+    other: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
+    *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    other_inputs: Sequence[str] = (),
+    other_output_tensors: Sequence[str] = (),
+    other_fix: Mapping[str, Any] | None = None,
+    other_weights: str | Path | None = None,
+    other_arguments: Mapping[str, Any] | None = None,
+    data: str | Path | None = None,
+    tolerance: float | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    timeout: float | None = None,
+    edit: str | Callable[[Any], object] | None = None,
+    plugins: Sequence[str | Path] = (),
+    html: str | Path | None = None,
+) -> Verified:
+    """Check a built folder, edited or not, or a second model of any format against the source.
+
+    The keywords are those of `build`, and those that start with `other_` are for a second model.
+    A folder remembers its `inputs`, `output_tensors`, `fix` and `rename`.
+
+    Raises:
+        VerificationError: On a mismatch. Its `report.first_divergence` is the source's name of the
+            first tensor that differs.
+        IrconvError: Another of its subclasses, with the cause and the next step.
+    """
+    options = CheckOptions.of(
+        inputs=inputs,
+        output_tensors=output_tensors,
+        fix=fix,
+        rename=rename,
+        weights=weights,
+        arguments=arguments,
+        custom_objects=custom_objects,
+        trust=trust,
+        data=data,
+        tolerance=tolerance,
+        device=device,
+        timeout=timeout,
+        edit=edit,
+        html=html,
+    )
+    other_options = SourceOptions.of(
+        inputs=other_inputs,
+        output_tensors=other_output_tensors,
+        fix=other_fix,
+        weights=other_weights,
+        arguments=other_arguments,
+    )
+    from irconv import verifying
+    from irconv.plugins import loaded
+
+    with loaded(plugins):
+        return verifying.run(source, other, options, other_options)
+
+
+def list_passes(*, plugins: Sequence[str | Path] = ()) -> list[dict[str, Any]]:
     """Each pass's `name`, `summary` and whether it is `required`, in their default order."""
     from irconv.passes.manager import DEFAULT_ORDER, PASSES
+    from irconv.plugins import loaded, with_added
 
-    ordered = (PASSES[name] for name in dict.fromkeys([*DEFAULT_ORDER, *PASSES]))
+    with loaded(plugins):
+        ordered = [PASSES[name] for name in dict.fromkeys([*with_added(DEFAULT_ORDER), *PASSES])]
     return [
         {"name": item.name, "summary": item.summary, "required": item.required} for item in ordered
     ]
 
 
-def list_ops(target: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
+def list_ops(
+    target: str | None = None, *, plugins: Sequence[str | Path] = ()
+) -> dict[str, dict[str, dict[str, Any]]]:
     """By operator and then by target, a `status` and the `limits`: the forms that are refused.
 
     The status is `"native"`, `"decomposed"` (into other operators) or `"missing"`.
     """
-    if target is not None:
-        check_choice("--target", target, backends.MAIN)
     from irconv import catalogue
+    from irconv.plugins import loaded
 
-    return catalogue.operators(backends.MAIN if target is None else [target])
+    with loaded(plugins):
+        if target is not None:
+            check_choice("--target", target, (*backends.MAIN, *backends.ADDED))
+        return catalogue.operators(backends.MAIN if target is None else [target])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from irconv import frontends
 from irconv.core import user_code
 from irconv.core.errors import SetupError, SourceError, UsageError
 from irconv.core.shapes import ShapeError
-from irconv.core.source import Reading
+from irconv.core.source import Reading, Source
+from irconv.core.target import Target
 from irconv.options import SourceOptions
 from irconv.passes.enter.cut import cut
 from irconv.passes.enter.lift import lift
@@ -31,6 +33,22 @@ class Importer:
     def __init__(self, given: object, options: SourceOptions) -> None:
         self.options = options
         self.source = frontends.identify(given, _reading(options))
+        self._edit = None
+        if options.edit is not None:
+            from irconv import editing
+
+            self._edit, files = editing.function(options.edit)
+            self.source.files += files
+
+    @property
+    def original(self) -> Source | None:
+        """The source, unless the graph is meant to differ from it."""
+        return None if self._edit else self.source
+
+    @property
+    def notes(self) -> list[str]:
+        edited = "The reference is the graph after --edit, not the source."
+        return [*self.source.notes, *[edited] * bool(self._edit)]
 
     def graph(self) -> ir.Model:
         """Entered and lifted: what the first pass gets."""
@@ -42,10 +60,14 @@ class Importer:
         with machine_errors():
             model = self.source.lower()
         tidy(model)
-        if self.source.selects_ports:
+        chosen = SourceOptions() if self.source.selects_ports else options
+        renamed = {} if self._edit else options.rename
+        cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
+        if self._edit:
+            from irconv import editing
+
+            model = editing.apply(self._edit, model)
             cut(model, (), (), {}, options.rename)
-        else:
-            cut(model, options.inputs, options.output_tensors, options.fix, options.rename)
         return model
 
     def lift(self, model: ir.Model) -> ir.Model:
@@ -53,6 +75,8 @@ class Importer:
         try:
             return lift(model)
         except ShapeError as error:
+            if self._edit:
+                raise UsageError(f"After --edit, the shapes do not fit. At {error}") from error
             if (self.options.inputs or self.options.fix) and self._fits_as_given():
                 flag = "--input" if self.options.inputs else "--fix"
                 raise UsageError(f"The model does not take this {flag}. At {error}") from error
@@ -79,13 +103,26 @@ def machine_errors() -> Iterator[None]:
         if (missing := str(error.name).partition(".")[0]) not in _EXTRAS:
             raise
         raise SetupError(
-            f"This source needs {missing}, which this Python lacks.\n{install(_EXTRAS[missing])}"
+            f"This source needs {missing}, which this Python lacks.\n{_install(_EXTRAS[missing])}"
         ) from error
     except MemoryError as error:
         raise SetupError("The machine ran out of memory.") from error
 
 
-def install(extra: str) -> str:
+def check_frameworks(target: Target, build: bool, verify: bool) -> None:
+    needed = dict.fromkeys([*target.build_modules * build, *target.run_modules * verify])
+    missing = [name for name in needed if importlib.util.find_spec(name) is None]
+    if missing:
+        only_to_verify = build and not set(missing) & set(target.build_modules)
+        raise SetupError(
+            f"The {target.name} target needs {' and '.join(missing)}, which this Python lacks.\n"
+            + _install(target.extra or "all")
+            + "\nOr build unchecked, with --no-verify." * only_to_verify
+        )
+    target.check_machine(verify)
+
+
+def _install(extra: str) -> str:
     return f'In a clone of irconv, run: pip install ".[{extra}]"'
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from irconv.core.errors import UsageError
+from irconv.verification.result import Settings
 
 _NAMES = ("inputs", "output_tensors", "passes", "skip_passes")
 _PATHS = ("weights", "custom_objects", "output", "dump_passes", "data", "html")
@@ -66,6 +67,17 @@ class CheckOptions(SourceOptions):
             raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
         if self.verify and self.data is not None and not self.data.is_file():
             raise UsageError(f"--data: there is no file {self.data}.")
+        if self.html is not None and self.html.exists() and not _is_page(self.html):
+            raise UsageError(f"--html would replace {self.html}, which is no web page.")
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.data, self.tolerance, self.device, self.timeout)
+
+    @property
+    def page_line(self) -> str:
+        """For the end of a message."""
+        return f"\nThe page is {self.html}." if self.html else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +95,13 @@ class Options(CheckOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("--io-layout", self.io_layout, ("native", "keep"))
+
+
+def _is_page(path: Path) -> bool:
+    if not path.is_file() or path.suffix.lower() in (".html", ".htm"):
+        return path.is_file()
+    with path.open("rb") as file:
+        return file.read(14).lower() in (b"", b"<!doctype html")
 
 
 def check_choice(flag: str, given: str, choices: Sequence[str]) -> None:

@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from irconv import backends, importing, plugins, report
-from irconv.core.errors import SetupError, UsageError, VerificationError
+from irconv import backends, definitions, importing, plugins, report
+from irconv.core.errors import (
+    IrconvError,
+    SetupError,
+    UnsupportedError,
+    UsageError,
+    VerificationError,
+)
+from irconv.core.graph import walk
 from irconv.core.source import Source
-from irconv.core.target import Target
+from irconv.core.support import NO_ENTRY
+from irconv.core.target import Emitted
+from irconv.definitions import Definitions
 from irconv.options import Options, check_choice
 from irconv.output_folder import OutputFolder
 from irconv.passes import manager
 from irconv.passes.enter.declared import DeclaredOutputs
-from irconv.verification.result import Settings, Verification
+from irconv.recipe import Recipe
+from irconv.verification.result import Verification
 
 if TYPE_CHECKING:
+    from irconv.debug.blame import Rerun
+    from irconv.debug.page import Page
     from irconv.verification import Verifier
 
 Progress = Callable[[str], object]
+
+_EXTEND = (
+    "For an operator that irconv does not know, give a decomposition with --plugin FILE.py, or "
+    "replace it with --edit FILE.py:FUNCTION. See docs/extending.md."
+)
 
 
 def run(given: object, options: Options, progress: Progress = lambda step: None) -> report.Report:
@@ -49,41 +66,59 @@ class _Build:
         self.target = backends.target(options.target)
         self.goal = manager.Goal(self.target, options.io_layout == "native", options.trainable)
         self.passes = plugins.plan(self.goal, options.passes, options.skip_passes)
-        _check_frameworks(self.target, options.verify)
-        self.target.check_machine(options.verify)
+        importing.check_frameworks(self.target, build=True, verify=options.verify)
         self.importer = importing.Importer(given, options)
         self.source = self.importer.source
+        self.page: Page | None = None
+        if options.html is not None:
+            from irconv.debug import page
+
+            self.page = page.Page(options.html, f"{self.source.title} to {self.target.name}")
 
     def run(self) -> report.Report:
         options = self.options
         _output_folder(self.source, options).check()
         with contextlib.ExitStack() as stack:
-            verifier = stack.enter_context(self._verifier()) if options.verify else None
+            verifier = None
+            if options.verify:
+                from irconv.verification import Verifier
+
+                verifier = stack.enter_context(Verifier(self.target, options.settings))
 
             self.progress("Reading the source")
-            model = self.importer.enter()
-            folder = _output_folder(self.source, options)  # by now all its files are known
-            scratch = stack.enter_context(folder.scratch())
-            declared = DeclaredOutputs.of(model)
-            if verifier is not None:
-                verifier.set_reference(model, self.source)
-            model = self.importer.lift(model)
+            with _noting("In the front end."):
+                model = self.importer.enter()
+                folder = _output_folder(self.source, options)  # by now all its files are known
+                scratch = stack.enter_context(folder.scratch())
+                self.declared, self.defined = DeclaredOutputs.of(model), Definitions(model)
+                if verifier is not None:
+                    verifier.set_reference(self.defined.reference, self.importer.original)
+                model = self.importer.lift(model)
+            if self.page is not None:
+                self.page.draw(model)
+            definitions.expand(model, self.target)
             records = self._run_passes(model)
 
             self.progress(f"Writing the {self.target.name} model")
-            emitted = self.target.emit(model, scratch, self.source.title)
+            with _noting(f"In the {self.target.name} back end."):
+                emitted = self.target.emit(model, scratch, self.source.title)
             report.write_provenance(emitted, scratch)
+            recipe = Recipe.of(options, self.defined.operators, scratch)
+            recipe.add_to(scratch)
             verification = Verification.skipped()
             if verifier is not None:
-                self.progress("Verifying")
-                verification = verifier.check(scratch, emitted)
-            verification.notes[:0] = self.source.notes
+                verification = self._verify(verifier, scratch, emitted, recipe)
+            verification.notes[:0] = self.importer.notes
+            if self.page is not None:
+                self.progress("Writing the page")
+                self.page.passes, self.page.code = records, recipe.code
+                self.page.write(verification)
 
             result = report.Report(
                 irconv_version=importlib.metadata.version("irconv"),
                 target=self.target.name,
                 inputs=emitted.inputs,
-                outputs=[declared.with_size_names(port) for port in emitted.outputs],
+                outputs=[self.declared.with_size_names(port) for port in emitted.outputs],
                 custom_layers=emitted.custom_layers,
                 passes=records,
                 verification=verification,
@@ -93,16 +128,10 @@ class _Build:
             )
             report.write_report(result, scratch)
             if verification.status not in ("passed", "skipped"):
-                raise VerificationError(f"{verification.message}\n{_keep(scratch, folder)}")
+                message = f"{verification.message}\n{_keep(scratch, folder)}{options.page_line}"
+                raise VerificationError(message, replace(result, folder=folder.failed().path))
             folder.publish(scratch)
         return result
-
-    def _verifier(self) -> Verifier:
-        from irconv.verification import Verifier
-
-        options = self.options
-        settings = Settings(options.data, options.tolerance, options.device, options.timeout)
-        return Verifier(self.target, settings)
 
     def _run_passes(self, model: ir.Model) -> list[manager.PassRecord]:
         dump, records = None, []
@@ -111,13 +140,78 @@ class _Build:
 
             dump = dumps.Dumps(self.options.dump_passes, self.source.files)
             dump.write(dumps.FIRST, model)
+        if self.page is not None:
+            self.page.add_dump(model)
         running = manager.run(model, self.passes, self.goal)
         for number, item in enumerate(self.passes, 1):
             self.progress(f"Pass {number} of {len(self.passes)}: {item.name}")
-            records.append(next(running))
+            with self._advising(item.name, model):
+                records.append(next(running))
             if dump is not None:
                 dump.write(item.name, model)
+            if self.page is not None:
+                self.page.add_dump(model)
         return records
+
+    @contextlib.contextmanager
+    def _advising(self, name: str, model: ir.Model) -> Iterator[None]:
+        """Add a way out to what a pass raises."""
+        try:
+            yield
+        except UnsupportedError as error:
+            if any(self.target.objection(node) is NO_ENTRY for node in walk(model.graph)):
+                raise UnsupportedError(f"{error}\n{_EXTEND}") from error
+            raise
+        except (IrconvError, MemoryError):
+            raise
+        except Exception as error:
+            from irconv.debug import blame
+
+            if blame.avoids_crash(name, self._rerun(self.importer.enter)):
+                error.add_note(f"The passes run through with --skip-pass {name}.")
+            raise
+
+    def _verify(
+        self, verifier: Verifier, folder: Path, emitted: Emitted, recipe: Recipe
+    ) -> Verification:
+        self.progress("Verifying")
+        files = verifier.files(folder, emitted)
+        result = verifier.judge(files)
+        self.defined.check(verifier, result)
+        if result.status == "failed" or self.page is not None:
+            from irconv.debug import blame, code, locating
+
+            self.progress("Comparing every tensor")
+            written = code.Code(folder, recipe.code, emitted.tensors)
+            trace = locating.locate(result, verifier, files, written)
+            if self.page is not None:
+                self.page.trace = trace
+            if result.status == "failed" and result.blame is None:
+                entered = self.importer.enter if self.defined.operators else verifier.graph
+                blame.assign(result, verifier, self._rerun(entered))
+        return result
+
+    def _rerun(self, entered: Callable[[], ir.Model]) -> Rerun:
+        from irconv.debug.blame import Rerun
+
+        def graph() -> ir.Model:
+            model = entered()
+            model.meta["declared"] = self.declared
+            definitions.expand(self.importer.lift(model), self.target)
+            return model
+
+        return Rerun(graph, self.passes, self.goal, self.progress)
+
+
+@contextlib.contextmanager
+def _noting(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except IrconvError:
+        raise
+    except Exception as error:
+        error.add_note(stage)
+        raise
 
 
 def _export_weights(given: object, options: Options, progress: Progress) -> report.Report:
@@ -134,25 +228,15 @@ def _export_weights(given: object, options: Options, progress: Progress) -> repo
     return result
 
 
-def _check_frameworks(target: Target, verify: bool) -> None:
-    needed = dict.fromkeys([*target.build_modules, *(target.run_modules if verify else ())])
-    missing = [name for name in needed if importlib.util.find_spec(name) is None]
-    if missing:
-        only_to_verify = not set(missing) & set(target.build_modules)
-        raise SetupError(
-            f"The {target.name} target needs {' and '.join(missing)}, which this Python lacks.\n"
-            + importing.install(target.extra or "all")
-            + "\nOr build unchecked, with --no-verify." * only_to_verify
-        )
-
-
 def _output_folder(source: Source, options: Options) -> OutputFolder:
     spared = dict.fromkeys(source.files, "the source")
+    spared |= dict.fromkeys(plugins.current().files, "a plugin")
     for path, role in (
         (options.data, "the --data file"),
         (options.weights, "the --weights file"),
         (options.custom_objects, "the --custom-objects file"),
         (options.dump_passes, "the dumps"),
+        (options.html, "the --html page"),
     ):
         if isinstance(path, Path):
             spared[path] = role

@@ -16,7 +16,28 @@ from irconv.core.target import Emitted
 from irconv.options import Options
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
-from irconv.verification.result import Verification
+from irconv.recipe import Recipe
+from irconv.verification.result import Divergence, Verification
+
+
+def compare(weights: dict[str, np.ndarray], names: dict[str, str], folder: Path) -> Verification:
+    """`names` has the weight that each file holds."""
+    result = Verification(
+        "failed", reference="the source's weights", method="direct", tolerance=0.0
+    )
+    paths = {name: path for path, name in names.items()}
+    for name, weight in weights.items():
+        try:
+            is_same = np.array_equal(np.load(folder / paths[name]), weight, equal_nan=True)
+        except (KeyError, OSError, ValueError, EOFError):
+            is_same = False
+        if not is_same:
+            problem = f"{paths.get(name, 'The folder')} does not read back as the weight {name!r}"
+            result.message = f"{problem}."
+            result.divergence = Divergence(name, None, None, None, problem, [])
+            return result
+    result.status, result.max_error = "passed", 0.0
+    return result
 
 
 def export(
@@ -31,18 +52,12 @@ def export(
     paths = npy.write(weights, scratch)
     origins = {path: WeightOrigin(name) for name, path in paths.items()}
     report.write_provenance(Emitted([], [], weights=origins), scratch)
+    Recipe.of(options, (), scratch).add_to(scratch)
     verification = Verification.skipped()
     if options.verify:
-        for name, path in paths.items():
-            if not np.array_equal(np.load(scratch / path), weights[name], equal_nan=True):
-                raise VerificationError(f"{path} does not read back as the weight {name!r}.")
-        verification = Verification(
-            "passed",
-            reference="the source's weights",
-            method="direct",
-            max_error=0.0,
-            tolerance=0.0,
-        )
+        verification = compare(weights, {path: name for name, path in paths.items()}, scratch)
+        if verification.status != "passed":
+            raise VerificationError(verification.message)
     result = report.Report(
         irconv_version=importlib.metadata.version("irconv"),
         target=options.target,
@@ -56,4 +71,8 @@ def export(
         usage=npy.usage(folder),
     )
     report.write_report(result, scratch)
+    if options.html is not None:
+        from irconv.debug.page import Page
+
+        Page(options.html, f"{source.title} to npy").write(verification)
     return result

@@ -1,16 +1,19 @@
 """The commands and their flags."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from irconv import api, backends
 from irconv.cli import display, examining, flags, terminal, transferring
 from irconv.cli.flags import Debug, Json, Repeated, repeated
-from irconv.options import Options
+from irconv.core.errors import VerificationError
+from irconv.options import CheckOptions, Options, SourceOptions
 
 app = typer.Typer(
     help="Compile a neural network to PyTorch, Keras, TensorFlow or ONNX, and check the numbers.",
@@ -38,9 +41,7 @@ def build(
     inputs: flags.Inputs = None,
     output_tensors: flags.OutputTensors = None,
     fix: flags.Fix = None,
-    rename: Annotated[
-        Repeated, repeated("--rename", "OLD=NEW", "Rename an input or an output.")
-    ] = None,
+    rename: flags.Rename = None,
     weights: flags.Weights = None,
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
@@ -67,7 +68,9 @@ def build(
     force: Annotated[
         bool, Option("--force", help="Replace DIR even if it holds edited or other files.")
     ] = False,
+    edit: flags.Edit = None,
     plugin_files: flags.Plugins = None,
+    html: flags.Html = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -95,8 +98,10 @@ def build(
             verify=not no_verify,
             timeout=timeout,
             force=force,
+            edit=edit,
+            html=html,
         )
-        with terminal.working(debug) as progress:
+        with _json_of_failure(as_json), terminal.working(debug) as progress:
             from irconv import pipeline, plugins
 
             with plugins.loaded(plugin_files):
@@ -104,14 +109,96 @@ def build(
         if as_json:
             print(json.dumps(report.to_json(), indent=2))
         else:
-            display.summary(report)
+            display.summary(report, html)
+
+
+@app.command()
+def verify(
+    source: flags.Source,
+    other: Annotated[
+        Path,
+        Argument(
+            metavar="OTHER",
+            readable=False,
+            help="A built folder, edited or not, or a second model in any form that SOURCE takes.",
+        ),
+    ],
+    inputs: flags.Inputs = None,
+    output_tensors: flags.OutputTensors = None,
+    fix: flags.Fix = None,
+    rename: flags.Rename = None,
+    weights: flags.Weights = None,
+    arguments: flags.Arguments = None,
+    custom_objects: flags.CustomObjects = None,
+    trust: flags.Trust = False,
+    other_inputs: Annotated[
+        Repeated, repeated("--other-input", "NAME[:SHAPE[:DTYPE]]", "--input for OTHER.")
+    ] = None,
+    other_outputs: Annotated[
+        Repeated, repeated("--other-output-tensor", "NAME", "--output-tensor for OTHER.")
+    ] = None,
+    other_fix: Annotated[
+        Repeated, repeated("--other-fix", "NAME=VALUE", "--fix for OTHER.")
+    ] = None,
+    other_weights: Annotated[
+        Path | None, Option(metavar="FILE", help="--weights for OTHER.")
+    ] = None,
+    other_arguments: Annotated[
+        Repeated, repeated("--other-argument", "NAME=VALUE", "--argument for OTHER.")
+    ] = None,
+    data: flags.Data = None,
+    tolerance: flags.Tolerance = None,
+    device: flags.Device = "auto",
+    timeout: flags.Timeout = None,
+    edit: flags.Edit = None,
+    plugin_files: flags.Plugins = None,
+    html: flags.Html = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Check a built folder or a second model, and name the first tensor that differs."""
+    with terminal.failures(debug):
+        with _json_of_failure(as_json), terminal.working(debug) as progress:
+            options = CheckOptions.of(
+                inputs=inputs,
+                output_tensors=output_tensors,
+                fix=flags.pairs("--fix", fix),
+                rename=flags.pairs("--rename", rename),
+                weights=weights,
+                arguments=flags.literals(arguments),
+                custom_objects=custom_objects,
+                trust=trust,
+                data=data,
+                tolerance=tolerance,
+                device=device,
+                timeout=timeout,
+                edit=edit,
+                html=html,
+            )
+            other_options = SourceOptions.of(
+                inputs=other_inputs,
+                output_tensors=other_outputs,
+                fix=flags.pairs("--other-fix", other_fix),
+                weights=other_weights,
+                arguments=flags.literals(other_arguments),
+            )
+            from irconv import plugins, verifying
+
+            with plugins.loaded(plugin_files):
+                result = verifying.run(source, other, options, other_options, progress)
+        if as_json:
+            print(json.dumps(result.to_json(), indent=2))
+        else:
+            display.verdict(result, html)
 
 
 @app.command("passes")
-def list_passes(as_json: Json = False, debug: Debug = False) -> None:
+def list_passes(
+    plugin_files: flags.Plugins = None, as_json: Json = False, debug: Debug = False
+) -> None:
     """List the passes, in their default order."""
     with terminal.failures(debug):
-        passes = api.list_passes()
+        passes = api.list_passes(plugins=plugin_files or ())
         if as_json:
             print(json.dumps(passes, indent=2))
         else:
@@ -126,16 +213,28 @@ def list_ops(
     target: Annotated[
         str | None, Option("--target", "-t", metavar="TARGET", help="Show one, with its limits.")
     ] = None,
+    plugin_files: flags.Plugins = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """List the operators, and how each target takes them."""
     with terminal.failures(debug):
-        operators = api.list_ops(target)
+        operators = api.list_ops(target, plugins=plugin_files or ())
         if as_json:
             print(json.dumps(operators, indent=2))
         else:
             display.operators(operators)
+
+
+@contextlib.contextmanager
+def _json_of_failure(as_json: bool) -> Iterator[None]:
+    """A verdict is a result, even where it ends the command."""
+    try:
+        yield
+    except VerificationError as error:
+        if as_json and error.report is not None:
+            print(json.dumps(error.report.to_json(), indent=2))
+        raise
 
 
 def _split(lists: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from irconv.cli.terminal import printable
@@ -10,24 +11,40 @@ from irconv.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
-    from irconv.verification.result import Pairing
+    from irconv.verification.result import Pairing, Verification, Verified
 
 MOST_PORTS = 8  # a side; ports that moved are all listed
 
 
-def summary(report: Report) -> None:
+def summary(report: Report, page: Path | None = None) -> None:
     rows = [("built", f"{report.folder} ({report.target})")]
-    for side, ports in (("input", report.inputs), ("output", report.outputs)):
-        shown = [port for index, port in enumerate(ports) if index < MOST_PORTS or port.perm]
-        rows += [(side, _port(port)) for port in shown]
-        if len(shown) < len(ports):
-            rows.append((side, f"and {len(ports) - len(shown)} more, in report.json"))
+    rows += _ports(report.inputs, report.outputs, "report.json")
     if report.passes:  # else it holds weights alone
         if not any(port.perm for port in (*report.inputs, *report.outputs)):
             rows.append(("layout", "every port keeps the source's axes"))
         first, last = report.passes[0], report.passes[-1]
         rows.append(("nodes", f"{first.nodes_before} -> {last.nodes_after}"))
-    result = report.verification
+    rows += _verified(report.verification, page)
+    rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
+    table(rows)
+
+
+def verdict(result: Verified, page: Path | None) -> None:
+    table([*_ports(result.inputs, result.outputs, "--json"), *_verified(result, page)])
+
+
+def _ports(inputs: list[Port], outputs: list[Port], where_all: str) -> list[tuple[str, str]]:
+    rows = []
+    for side, ports in (("input", inputs), ("output", outputs)):
+        shown = [port for index, port in enumerate(ports) if index < MOST_PORTS or port.perm]
+        rows += [(side, _port(port)) for port in shown]
+        if len(shown) < len(ports):
+            rows.append((side, f"and {len(ports) - len(shown)} more, in {where_all}"))
+    return rows
+
+
+def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:
+    rows = []
     if result.status == "passed":
         measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
         rows.append(
@@ -40,8 +57,7 @@ def summary(report: Report) -> None:
     else:
         rows.append(("verified", "no (--no-verify)"))
     rows += [("note", note) for note in result.notes]
-    rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
-    table(rows)
+    return rows + [("page", str(page))] * (page is not None)
 
 
 def _pairing(pair: Pairing) -> str:

@@ -38,6 +38,7 @@ Inputs = Annotated[
 ]
 OutputTensors = Annotated[Repeated, repeated("--output-tensor", "NAME", "The outputs in order.")]
 Fix = Annotated[Repeated, repeated("--fix", "NAME=VALUE", "Make an input a constant.")]
+Rename = Annotated[Repeated, repeated("--rename", "OLD=NEW", "Rename an input or an output.")]
 Weights = Annotated[
     Path | None,
     Option(
@@ -57,6 +58,15 @@ CustomObjects = Annotated[
     ),
 ]
 Trust = Annotated[bool, Option("--trust", help="Allow a file whose loading can run code.")]
+Edit = Annotated[
+    str | None,
+    Option(
+        "--edit", metavar="FILE.py:FUNCTION", help="Change the imported graph with graphsurgeon."
+    ),
+]
+Html = Annotated[
+    Path | None, Option("--html", metavar="FILE", help="Write a page that shows the result.")
+]
 Plugins = Annotated[
     Repeated, repeated("--plugin", "FILE.py", "Adds passes, decompositions or targets.")
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class IrconvError(Exception):
     """A refusal with a stated cause. Any other exception is a bug in irconv."""
@@ -13,6 +15,11 @@ class VerificationError(IrconvError):
     """The built model does not match its source, or the comparison shows nothing."""
 
     exit_code = 1
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        """`report` is what the call would have returned."""
+        super().__init__(message)
+        self.report = report
 
 
 class UsageError(IrconvError):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from irconv import plugins
 from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.target import Emitted, Target
@@ -23,11 +24,28 @@ class Results:
     inner: Tensors
 
 
-def profile(target: Target) -> Profile:
+class Subject(Protocol):
+    """What is compared with the source. Its methods are those of `Built`."""
+
+    noun: str  # in messages
+    label: str  # in the report
+
+    def holds(self, name: str) -> bool: ...
+
+    def load(self, inner: Iterable[str]) -> None: ...
+
+    def run(self, feed: Feed) -> Results: ...
+
+
+def profile(target: Target | None) -> Profile:
+    if target is None:
+        return Profile(("irconv.core.runtime",))
     return Profile((type(target).__module__, *target.run_modules))
 
 
 class Built:
+    noun, label = "built model", "built files"
+
     def __init__(
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
     ) -> None:
@@ -38,12 +56,16 @@ class Built:
         """Whether the source's tensor is still there, after all the passes."""
         return name in self._emitted.tensors
 
+    def save_from_source(self, file: str) -> None:
+        self._worker.ask("save_from_source", self._folder, file, seconds=LOAD_SECONDS)
+
     def load(self, inner: Iterable[str]) -> None:
         """From now on, runs also give those of the inner tensors that are there."""
         emitted = self._emitted
         self._worker.ask(
             "load_built",
             self._target,
+            plugins.current().files,
             self._folder,
             [port.name for port in emitted.inputs],
             [port.name for port in emitted.outputs],
@@ -53,19 +75,20 @@ class Built:
 
     def run(self, feed: Feed) -> Results:
         emitted = self._emitted
-        arrays = [
-            np.ascontiguousarray(array.transpose(port.perm)) if port.perm else array
-            for array, port in zip(feed, emitted.inputs, strict=True)
-        ]
+        arrays = [arranged(x, port.perm) for x, port in zip(feed, emitted.inputs, strict=True)]
         outputs, inner = self._worker.ask("run", arrays, seconds=self._seconds)
         perms = dict(enumerate(port.perm for port in emitted.outputs))
         return Results(
-            [_restored(array, perms.get(index)) for index, array in enumerate(outputs)],
-            {name: _restored(array, emitted.tensors[name].perm) for name, array in inner.items()},
+            [restored(array, perms.get(index)) for index, array in enumerate(outputs)],
+            {name: restored(array, emitted.tensors[name].perm) for name, array in inner.items()},
         )
 
 
-def _restored(array: Any, perm: Perm | None) -> Any:
+def arranged(array: np.ndarray, perm: Perm | None) -> np.ndarray:
+    return np.ascontiguousarray(array.transpose(perm)) if perm else array
+
+
+def restored(array: Any, perm: Perm | None) -> Any:
     """An array of the wrong rank is left for the comparison to refuse."""
     if isinstance(array, np.generic):
         return np.asarray(array)

@@ -14,6 +14,7 @@ import queue
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,11 +28,13 @@ class Host:
     def __init__(self) -> None:
         self._run: Callable[[Any], Any] | None = None
 
-    def load_onnxruntime(self, path: Path, outputs: list[str], provider: str) -> str:
+    def load_onnxruntime(
+        self, path: Path, outputs: list[str], provider: str, inner: bool = False
+    ) -> str:
         from irconv.core import runtime
 
         self.unload()
-        session = runtime.Session(path, provider=provider)
+        session = runtime.Session(path, outputs if inner else (), provider)
         self._run = lambda feed: session.run(outputs, feed)
         return session.provider
 
@@ -46,11 +49,23 @@ class Host:
             for item in evaluator.run(outputs, feed)
         ]
 
-    def load_built(self, target: str, *arguments: Any) -> None:
-        from irconv import backends
+    def load_built(self, name: str, plugin_files: list[Path], folder: Path, *rest: Any) -> None:
+        from irconv import backends, plugins
+        from irconv.core import user_code
 
         self.unload()
-        self._run = backends.target(target).load(*arguments)
+        with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
+            target = backends.target(name)
+        with user_code.searching(folder):  # an edited model.py may import its neighbours
+            self._run = target.load(folder, *rest)
+
+    def save_from_source(self, folder: Path, file: str) -> None:
+        """Replace a saved model by the one that the folder's `model.py` loads."""
+        from irconv.backends.printer import source_file
+        from irconv.core import user_code
+
+        with user_code.searching(folder):
+            source_file.run(folder).load().save(folder / file)
 
     def run(self, feed: Any) -> Any:
         assert self._run is not None
@@ -67,6 +82,18 @@ def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
             requests.put(pickle.load(stream))
     finally:
         os._exit(0)
+
+
+def _described(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if _is_written(Path(frame.filename))]
+    place = f"model.py, line {lines[-1]}: " if lines else ""
+    return f"{place}{type(error).__name__}: {error}"
+
+
+def _is_written(path: Path) -> bool:
+    """Frameworks have a `model.py` of their own."""
+    return path.name == "model.py" and path.with_name("provenance.json").exists()
 
 
 def main(modules: list[str]) -> None:
@@ -86,7 +113,7 @@ def main(modules: list[str]) -> None:
         try:
             answer = True, getattr(host, method)(*arguments)
         except Exception as error:
-            answer = False, f"{type(error).__name__}: {error}"
+            answer = False, _described(error)
         pickle.dump(answer, answers, protocol=5)
         answers.flush()
 

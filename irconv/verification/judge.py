@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from irconv.verification import measures
 from irconv.verification.built import Results
+from irconv.verification.flow import HALF_NOISE, NOISE
 from irconv.verification.reference import Tensors
 from irconv.verification.result import Comparison
 from irconv.verification.survey import Survey
@@ -18,17 +20,29 @@ from irconv.verification.survey import Survey
 class Judge:
     survey: Survey
     tolerance: float | None  # the user's, if any
+    against_half: bool = False  # what the source is compared with computes in 16-bit floats
+    traces: bool = False
+
+    @property
+    def noise(self) -> float:
+        return HALF_NOISE if self.against_half or self.survey.half else NOISE
+
+    def of_all(self, names: Iterable[str]) -> Judge:
+        """One that looks at these inner tensors, to find where an error starts."""
+        probes = dict.fromkeys(names, "the next node")
+        return replace(self, survey=replace(self.survey, probes=probes), traces=True)
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         is_half = name in self.survey.half or getattr(want, "dtype", None) == np.float16
-        default = measures.HALF_TOLERANCE if is_half else measures.TOLERANCE
+        default = measures.HALF_TOLERANCE if is_half or self.against_half else measures.TOLERANCE
         tolerance = default if self.tolerance is None else self.tolerance
         slack = measures.KERNEL_ERROR if name in self.survey.approximated else 0.0
         error, problem = measures.difference(got, want, tolerance, slack)
         return Comparison(name, role, error, tolerance, problem)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
-        return self.tensor(name, role, retyped(got, want), want)
+        pair = retyped(got, want), want
+        return self.tensor(name, role, *(measures.unmasked(*pair) if self.traces else pair))
 
     def results(self, got: Results, want: Tensors) -> list[Comparison]:
         """The outputs, then the tensors before their saturating operators."""

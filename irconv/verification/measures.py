@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2
+MASK = 1e4  # an attention mask adds at least so much
 KERNEL_ERROR = 5e-7  # absolute, of onnxruntime's Sigmoid and its kin
 MOST_FLIPS = 0.005  # the share of a quantiser's results that may round the other way
 SIGMAS = 7  # chance alone goes this far in fewer than one sample in a billion
@@ -112,6 +113,16 @@ def _overshadowed(magnitudes: np.ndarray, peak: float) -> np.ndarray:
     rest = magnitudes < peak / 100
     is_masked = peak >= 1e3 and bool((rest | (magnitudes > peak / 4)).all())
     return rest & (is_masked or rest.mean() >= 0.9)
+
+
+def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
+    """Without the huge values that the two share, which would dwarf an error in the rest."""
+    if not isinstance(want, np.ndarray) or form(got, want) or want.dtype.kind != "f":
+        return got, want
+    if not (huge := np.abs(want) >= MASK * 0.99).any():
+        return got, want
+    shared = huge & np.isclose(got, want, TOLERANCE, 0)
+    return np.where(shared, 0, got), np.where(shared, 0, want)
 
 
 def share_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> float:

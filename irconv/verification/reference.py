@@ -105,8 +105,12 @@ class Reference:
         self.prefers_evaluator = False
         self._worker, self._device, self._seconds = worker, device, seconds
 
-    def load(self, path: Path, names: Sequence[str]) -> None:
-        self._path, self._names = path, list(dict.fromkeys(names))
+    def prepare(self, model: ir.Model) -> None:
+        self.flaw, self.prefers_evaluator = evaluator_flaw(model), has_exotic_ports(model)
+
+    def load(self, path: Path, names: Sequence[str], inner: bool = False) -> None:
+        """With `inner`, the tensors need not be outputs of the file."""
+        self._path, self._names, self._inner = path, list(dict.fromkeys(names)), inner
         may_evaluate = self._device != "cuda" and not self.flaw
         try:
             if not (self.prefers_evaluator and may_evaluate):
@@ -131,7 +135,7 @@ class Reference:
             providers = [self.provider]
         for provider in providers:
             try:
-                self.provider = self._ask_to_load("load_onnxruntime", provider)
+                self.provider = self._ask_to_load("load_onnxruntime", provider, self._inner)
                 break
             except ChildError:
                 if provider == providers[-1]:
@@ -145,7 +149,7 @@ class Reference:
     def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
         """Raises ChildError for inputs that the model does not take."""
         if not self._worker.is_alive:  # earlier inputs aborted it
-            self.load(self._path, self._names)
+            self.load(self._path, self._names, self._inner)
         results = self._worker.ask("run", dict(feed), seconds=self._seconds)
         return dict(zip(self._names, results, strict=True))
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from irconv.core.names import Namespace
 from irconv.verification import measures
-from irconv.verification.built import Built, Results
+from irconv.verification.built import Results, Subject
 from irconv.verification.judge import Judge, retyped
 from irconv.verification.reference import Reference, Tensors
 from irconv.verification.result import Comparison, Undecided
@@ -45,7 +45,7 @@ def method(forks: Sequence[Fork]) -> str:
 
 class Replay:
     def __init__(
-        self, reference: Reference, built: Built, judge: Judge, path: Path, inputs: Sequence[str]
+        self, reference: Reference, built: Subject, judge: Judge, path: Path, inputs: Sequence[str]
     ) -> None:
         self._reference, self._built, self._judge = reference, built, judge
         self._path, self._inputs, self._forks = path, inputs, judge.survey.forks
@@ -103,10 +103,11 @@ class Replay:
     def _load_edited(self, model: ir.Model, names: list[str]) -> None:
         """The file lies beside the reference's, whose weights it shares."""
         graph, path = model.graph, self._path.with_name("replay.onnx")
+        names = [*self._judge.survey.names, *names]
         wanted = set(names) - {value.name for value in graph.outputs}
         graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
         ir.save(model, path)
-        self._reference.load(path, [*self._judge.survey.names, *names])
+        self._reference.load(path, names)
 
     def _run(self, feed: Tensors) -> Tensors:
         try:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from irconv.core.ports import Port
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -44,14 +47,57 @@ class Pairing:
 
 
 @dataclass
+class Divergence:
+    """The first tensor that differs."""
+
+    tensor: str  # the source's name
+    node: str | None
+    operator: str | None
+    error: float | None
+    problem: str
+    unseen: list[str]  # the nodes just before it whose results could not be compared
+    counterpart: str | None = None  # its node in a second model
+    line: int | None = None  # of model.py
+    code: str | None = None
+    line_is_certain: bool = True  # edits can leave it in doubt
+
+    def __str__(self) -> str:
+        maker = f", from {self.operator} {self.node!r}" * bool(self.operator)
+        lines = [f"The first tensor that differs is {self.tensor!r}{maker}: {self.problem}."]
+        if self.unseen:
+            more = f" and {len(self.unseen) - 4} more" * (len(self.unseen) > 4)
+            lines.append(
+                "The cause may also be just before it, where nothing could be compared: "
+                f"{', '.join(self.unseen[-4:])}{more}."
+            )
+        if self.counterpart:
+            lines.append(f"In the other model it comes from {self.counterpart}.")
+        if self.line:
+            doubt = "" if self.line_is_certain else "probably "
+            lines.append(f"It is {doubt}computed in model.py, line {self.line}: {self.code}")
+        return "\n".join(lines)
+
+
+@dataclass
+class Blame:
+    """The stage of a build that made it fail."""
+
+    stage: Literal["front end", "pass", "back end", "plugin", "unknown"]
+    name: str | None = None  # of the pass, the target or the plugin's operator
+    skip_pass: str | None = None  # a build without it was seen to pass
+
+
+@dataclass
 class Verification:
+    """The verdict on a model, with what was measured."""
+
     status: Status
     message: str = ""
     reference: str | None = None
     provider: str | None = None
     framework: str | None = None  # in which the source itself ran
     compared: list[Pairing] = field(default_factory=list)
-    at_fault: Literal["import", "build", "both"] | None = None
+    at_fault: Literal["import", "build", "other", "both"] | None = None
     max_error: float | None = None
     tolerance: float | None = None
     method: str | None = None
@@ -59,13 +105,28 @@ class Verification:
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # one for each run
     tensors: list[Comparison] = field(default_factory=list)  # each at its worst
     notes: list[str] = field(default_factory=list)  # what the check could not see
+    divergence: Divergence | None = None
+    blame: Blame | None = None
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The source's name of the first tensor that differs."""
+        return self.divergence.tensor if self.divergence else None
 
     @staticmethod
     def skipped() -> Verification:
         return Verification("skipped", "Not verified.")
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self) | {"first_divergence": self.first_divergence}
+
+
+@dataclass
+class Verified(Verification):
+    """What `irconv.verify` gives: the verdict, and the ports of what was checked."""
+
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
 
 
 class Undecided(Exception):

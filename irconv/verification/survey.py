@@ -88,9 +88,14 @@ class Survey:
         return list(dict.fromkeys([*(output.name for output in self.outputs), *self.probes]))
 
 
-def survey(graph: ir.Graph) -> Survey:
+def varying_values(graph: ir.Graph) -> set[ir.Value]:
+    """Those that change with the values of the inputs, or by chance."""
     filled = (value for value in graph.inputs if 0 not in list(value.shape or ()))
-    varying = _downstream(graph, filled, _is_random)
+    return _downstream(graph, filled, _is_random)
+
+
+def survey(graph: ir.Graph) -> Survey:
+    varying = varying_values(graph)
     half = _downstream(
         graph,
         (value for value in graph.inputs if value.dtype in _HALVES),

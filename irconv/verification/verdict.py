@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from irconv.verification.built import Subject
 from irconv.verification.result import ASK_FOR_DATA, Comparison, Pairing, Verification
 from irconv.verification.survey import Survey
 from irconv.verification.trials import Trial, has_numbers, is_telling
 
-FIND_THE_PASS = "To find the pass at fault, build again with --dump-passes DIR or --skip-pass NAME."
-GRAPH, FILES = "imported graph", "built files"
+GRAPH = "imported graph"
 
 
 def conclude(
@@ -17,6 +17,7 @@ def conclude(
     survey: Survey,
     trials: Sequence[Trial],
     compared: Sequence[Sequence[Comparison]],
+    subject: Subject,
 ) -> None:
     """Fill in the report's measurements, status and message."""
     worst: dict[tuple[str, str], Comparison] = {}
@@ -27,7 +28,7 @@ def conclude(
     report.max_error = max((c.error for c in report.tensors if c.error is not None), default=None)
     report.tolerance = max((c.tolerance or 0.0 for c in report.tensors), default=None)
     agrees = not any(item.problem for item in report.tensors)
-    report.compared.append(Pairing(FILES, GRAPH, report.max_error, agrees))
+    report.compared.append(Pairing(subject.label, GRAPH, report.max_error, agrees))
 
     for shapes, run in zip(report.input_shapes, compared, strict=True):
         if faulty := [item for item in run if item.problem]:
@@ -36,19 +37,19 @@ def conclude(
             if item.role != "output":
                 which = f"{item.name!r}, the {item.role}"
             report.status, report.at_fault = "failed", "build"
-            cleared = f" The import matches {report.framework}, so the build is at fault."
+            cleared = f" The import matches {report.framework}." * bool(report.framework)
             report.message = (
-                f"The built model differs from the source in {which}: {item.problem}.\n"
-                f"{described(shapes)}{cleared * bool(report.framework)}\n{FIND_THE_PASS}"
+                f"The {subject.noun} differs from the source in {which}: {item.problem}.\n"
+                f"{described(shapes)}{cleared}"
             )
             return
     names = {item.name for item in report.tensors}
     if lost := [name for name in survey.probes if name not in names]:
-        report.notes.append(f"Not compared, as the built model lacks them: {_listed(lost)}.")
+        report.notes.append(f"Not compared, as the {subject.noun} lacks them: {_listed(lost)}.")
     if cause := _blind_spot(report, survey, trials, names):
         report.status, report.message = "inconclusive", cause
     else:
-        report.status, report.message = "passed", "The built model matches the source."
+        report.status, report.message = "passed", f"The {subject.noun} matches the source."
         report.max_error = report.max_error or 0.0
 
 
@@ -71,7 +72,7 @@ def against_framework(
                 "The import is at fault, before any pass. Unless the source branches on a size "
                 "that --input leaves free, or meets a near tie, please report this."
                 if subject == GRAPH
-                else "The import and the build are each within the tolerance, but not together."
+                else "The two steps are each within the tolerance, but not together."
             )
             report.message = (
                 f"The source in {report.framework} differs from the {subject} in the output "
@@ -81,9 +82,9 @@ def against_framework(
     return agrees
 
 
-def too_sensitive(built: Comparison, own: Comparison) -> str:
+def too_sensitive(noun: str, built: Comparison, own: Comparison) -> str:
     return (
-        f"The built model's {built.name!r} is off by {built.error:.1e}, but the source's own moves "
+        f"The {noun}'s {built.name!r} is off by {built.error:.1e}, but the source's own moves "
         f"by {own.error:.1e} when only the last bit of the inputs changes, so this shows nothing.\n"
         "Give other inputs with --data FILE.npz, or state what is close enough with --tolerance."
     )

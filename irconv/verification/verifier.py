@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
 from irconv.verification import built, data, reference, replay, roles, values, verdict, workers
-from irconv.verification.built import Built
+from irconv.verification.built import Built, Subject
+from irconv.verification.flow import Flow
 from irconv.verification.judge import Judge
 from irconv.verification.original import Original
 from irconv.verification.reference import Reference, Tensors
@@ -24,8 +28,10 @@ from irconv.verification.result import (
     Undecided,
     Verification,
 )
+from irconv.verification.second import Other, Second
 from irconv.verification.survey import survey
 from irconv.verification.trials import Search, Trial, Trials
+from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 RUN_SECONDS = 75
@@ -35,7 +41,8 @@ _PLAIN_PASS = "passed", "direct"
 class Verifier:
     """Within `with`: `set_reference` before the passes, and `check` after the files are written."""
 
-    def __init__(self, target: Target, settings: Settings) -> None:
+    def __init__(self, target: Target | None, settings: Settings) -> None:
+        """The target is None where a second model is checked."""
         self._target, self._settings = target, settings
         self._seconds = settings.timeout or RUN_SECONDS
         self._trials: Future[Trials] | None = None
@@ -72,8 +79,7 @@ class Verifier:
         given = None if path is None else data.read(Path(path), self._inputs)
         self._survey = survey(model.graph)
         self._judge = Judge(self._survey, self._settings.tolerance)
-        self._reference.flaw = reference.evaluator_flaw(model)
-        self._reference.prefers_evaluator = reference.has_exotic_ports(model)
+        self._reference.prepare(model)
         reference.save(model, self._path, self._survey.names)
 
         def find_trials() -> Trials:
@@ -84,16 +90,34 @@ class Verifier:
         self._trials = self._background.submit(find_trials)
 
     def check(self, folder: Path, emitted: Emitted) -> Verification:
+        return self.judge(self.files(folder, emitted))
+
+    def files(self, folder: Path, emitted: Emitted, target: Target | None = None) -> Built:
+        """They take the place of any others in the child."""
+        target = target or self._target
+        assert target is not None
+        return Built(self._built_worker, target, folder, emitted, self._seconds)
+
+    def second(self, other: Other) -> Second:
+        def sample() -> tuple[Flow, Feed, Tensors]:
+            flow = Flow(self.graph())
+            feed = self._found_trials().runs[0].feed
+            return flow, feed, self.tensors(feed, flow.steps)
+
+        self._judge = replace(self._judge, against_half=bool(survey(other.model.graph).half))
+        runner = Reference(self._built_worker, "cpu", self._seconds)
+        return Second(other, runner, self._path.with_name("other.onnx"), self._judge, sample)
+
+    def judge(self, files: Subject) -> Verification:
         assert self._trials is not None, "set_reference comes first"
         report = Verification("failed", tolerance=self._settings.tolerance, method="direct")
         report.data = "generated" if self._settings.data is None else "given"
-        files = Built(self._built_worker, self._target, folder, emitted, self._seconds)
-        failure = None
+        self.gave_up, self._faulty, failure = False, 0, None
         try:
-            files.load(self._survey.probes)
-        except ChildError as error:
-            failure = error
-        try:
+            try:
+                files.load(self._survey.probes)
+            except ChildError as error:
+                failure = error
             trials = self._found_trials()  # a source that cannot run excuses the files
             report.notes += trials.notes
             report.input_shapes = [self._shapes(trial) for trial in trials.runs]
@@ -102,8 +126,73 @@ class Verifier:
             report.status, report.message, report.at_fault = "inconclusive", str(error), None
         except _Broken as error:
             report.message, report.at_fault = str(error), "build"
+            self.gave_up = isinstance(error.__cause__, ChildTimedOut)
         report.reference, report.provider = self._reference.name, self._reference.provider
         return report
+
+    def agrees(self, files: Subject) -> bool | None:
+        """After a verdict: whether these too match the imported graph. None if it cannot tell."""
+        try:
+            files.load(self._survey.probes)
+            compared, _ = self._compare(Verification("failed"), files, self._found_trials().runs)
+        except ChildError as error:
+            return None if reference.is_beyond_onnxruntime(error) else False
+        except _Broken:
+            return False
+        except Undecided:
+            return None
+        return not any(item.problem for run in compared for item in run)
+
+    def graph(self) -> ir.Model:
+        """The reference anew, with weights that last as long as this verifier."""
+        model = ir.load(self._path)
+        while len(model.graph.outputs) > len(self._survey.outputs):
+            model.graph.outputs.pop()
+        return model
+
+    def feeds(self) -> list[Tensors]:
+        names = [item.name for item in self._inputs]
+        return [dict(zip(names, run.feed, strict=True)) for run in self._found_trials().runs]
+
+    def tensors(self, feed: Feed, names: Iterable[str]) -> Tensors:
+        """The reference's outputs and these inner tensors."""
+        self._reference.load(self._path, [*self._survey.names, *names], inner=True)
+        try:
+            return self._reference.run({x.name: y for x, y in zip(self._inputs, feed, strict=True)})
+        except ChildError as error:
+            raise Undecided(f"The source cannot give its inner tensors: {error}") from error
+        finally:
+            self._reference.load(self._path, self._survey.names)
+
+    def problem(self, name: str, got: np.ndarray, want: np.ndarray) -> str | None:
+        return self._judge.inner(name, "", got, want).problem
+
+    def trace(self, report: Verification, files: Subject) -> list[Comparison]:
+        """Every tensor that both have, in order, on the first inputs that failed, if any did.
+
+        It sets the report's `divergence`.
+        """
+        if not report.tensors or report.at_fault in ("import", "both"):
+            return []
+        flow, trial = Flow(self.graph()), self._found_trials().runs[self._faulty]
+        judge = self._judge.of_all(filter(files.holds, flow.steps))
+        try:
+            if report.method == "direct":
+                files.load(judge.survey.probes)
+                want = self.tensors(trial.feed, judge.survey.probes)
+                items = judge.results(files.run(trial.feed), want)
+            else:
+                (items,) = self._replayer(files, judge).compare([trial])
+        except (ChildError, Undecided, replay.Diverged) as error:
+            report.notes.append(f"The inner tensors could not be compared: {error}")
+            items = []
+        faulty = [item for item in report.tensors if item.problem]
+        compared = {item.name: item for item in [*report.tensors, *reversed(items)]}
+        for item in faulty:
+            if not compared[item.name].problem:  # it fails on other inputs
+                compared[item.name] = item
+        report.divergence = flow.divergence(compared, {x.name for x in faulty}, judge.noise)
+        return [compared[name] for name in flow.readers if name in compared]
 
     def _found_trials(self) -> Trials:
         assert self._trials is not None
@@ -117,7 +206,7 @@ class Verifier:
             ) from error
 
     def _check_all(
-        self, report: Verification, files: Built, trials: list[Trial], failure: ChildError | None
+        self, report: Verification, files: Subject, trials: list[Trial], failure: ChildError | None
     ) -> None:
         """The import, then the build, then the two together."""
         original = None
@@ -130,32 +219,34 @@ class Verifier:
                 if not verdict.against_framework(report, verdict.GRAPH, compared):
                     return original.excuse_noise(trials, compared)
             if failure:
-                raise self._cannot_load(failure)
+                raise self._cannot_load(files, failure) from failure
             compared, outputs = self._compare(report, files, trials)
-            verdict.conclude(report, self._survey, trials, compared)
+            verdict.conclude(report, self._survey, trials, compared, files)
+            faulty = (i for i, run in enumerate(compared) if any(item.problem for item in run))
+            self._faulty = next(faulty, 0)
             if report.status == "failed" and not self._survey.forks:
-                self._excuse_noise(trials, compared)
+                self._excuse_noise(files, trials, compared)
             # After a replay the files are known to have parted from the source, and rightly.
             if original and report.framework and (report.status, report.method) == _PLAIN_PASS:
-                verdict.against_framework(report, verdict.FILES, original.compare(outputs))
+                verdict.against_framework(report, files.label, original.compare(outputs))
         finally:
             report.notes += original.notes if original else []
 
-    def _cannot_load(self, error: ChildError) -> Exception:
-        cause = f"The written files cannot be loaded: {error}"
+    def _cannot_load(self, files: Subject, error: ChildError) -> Exception:
+        cause = f"The {files.label} cannot be loaded: {error}"
         if self._reference.name != "onnxruntime" and reference.is_beyond_onnxruntime(error):
             return Undecided(
                 f"{cause}\nThis onnxruntime cannot load the source either. "
                 "To build for another runtime, use --no-verify."
             )
-        return _Broken(f"{cause}\n{verdict.FIND_THE_PASS}")
+        return _Broken(cause)
 
     def _shapes(self, trial: Trial) -> dict[str, list[int]]:
         pairs = zip(self._inputs, trial.feed, strict=True)
         return {item.label: list(array.shape) for item, array in pairs}
 
     def _compare(
-        self, report: Verification, files: Built, trials: list[Trial]
+        self, report: Verification, files: Subject, trials: list[Trial]
     ) -> tuple[list[list[Comparison]], list[Tensors]]:
         """Each trial's comparisons with the reference, and the files' outputs."""
         names = [output.name for output in self._survey.outputs]
@@ -164,7 +255,7 @@ class Verifier:
             try:
                 results = files.run(trial.feed)
             except ChildError as error:
-                raise _cannot_run(error, verdict.described(self._shapes(trial))) from error
+                raise _cannot_run(files, error, verdict.described(self._shapes(trial))) from error
             compared.append(self._judge.results(results, trial.expected))
             outputs.append(dict(zip(names, results.outputs, strict=False)))
         if self._survey.forks and any(item.problem for run in compared for item in run):
@@ -172,26 +263,29 @@ class Verifier:
         return compared, outputs
 
     def _replay(
-        self, report: Verification, files: Built, trials: list[Trial]
+        self, report: Verification, files: Subject, trials: list[Trial]
     ) -> list[list[Comparison]] | None:
-        judge, forks = self._judge, self._survey.forks
-        names = [item.name for item in self._inputs]
+        forks = self._survey.forks
         try:
-            replayed = replay.Replay(self._reference, files, judge, self._path, names).compare(
-                trials
-            )
+            replayed = self._replayer(files, self._judge).compare(trials)
         except (ChildError, replay.Diverged) as error:
             report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
             return None
         report.method = replay.method(forks)
         if lost := sum(not all(map(files.holds, (*f.operands, *f.results))) for f in forks):
             report.notes.append(
-                f"At {lost} of {len(forks)} operators that choose, round or draw, the built model "
-                "lacks a tensor to replay. A flip there would show as a mismatch."
+                f"At {lost} of {len(forks)} operators that choose, round or draw, the "
+                f"{files.noun} lacks a tensor to replay. A flip there would show as a mismatch."
             )
         return replayed
 
-    def _excuse_noise(self, trials: list[Trial], compared: list[list[Comparison]]) -> None:
+    def _replayer(self, files: Subject, judge: Judge) -> replay.Replay:
+        names = [item.name for item in self._inputs]
+        return replay.Replay(self._reference, files, judge, self._path, names)
+
+    def _excuse_noise(
+        self, files: Subject, trials: list[Trial], compared: list[list[Comparison]]
+    ) -> None:
         """A mismatch proves nothing where the source differs as much from itself."""
         judge, names = self._judge, [item.name for item in self._inputs]
         noisy = []
@@ -209,15 +303,15 @@ class Verifier:
                 if not (item.error and own.error and own.error > item.error / 10):
                     return
                 noisy.append((item, own))
-        raise Undecided(verdict.too_sensitive(*noisy[0]))
+        raise Undecided(verdict.too_sensitive(files.noun, *noisy[0]))
 
 
 class _Broken(Exception):
     """The written files do not load or do not run."""
 
 
-def _cannot_run(error: ChildError, inputs: str) -> _Broken:
+def _cannot_run(files: Subject, error: ChildError, inputs: str) -> _Broken:
     if isinstance(error, ChildTimedOut):
-        return _Broken(f"Gave up on the built model: {error}.\n{inputs}\n{ALLOW_MORE_TIME}")
-    cause = f"The built model fails where the source runs: {error}"
-    return _Broken(f"{cause}\n{inputs}\n{verdict.FIND_THE_PASS}")
+        return _Broken(f"Gave up on the {files.noun}: {error}.\n{inputs}\n{ALLOW_MORE_TIME}")
+    cause = f"The {files.noun} fails where the source runs: {error}"
+    return _Broken(f"{cause}\n{inputs}")

@@ -1,0 +1,28 @@
+"""After a verdict: the first tensor that differs, and its place in what was checked."""
+
+from __future__ import annotations
+
+from irconv.debug.code import Code
+from irconv.verification import Verification, Verifier
+from irconv.verification.built import Subject
+from irconv.verification.result import Comparison
+from irconv.verification.second import Second
+
+
+def locate(
+    report: Verification, verifier: Verifier, subject: Subject, code: Code | None = None
+) -> list[Comparison]:
+    """Add to the report. Gives every tensor that could be compared, in order."""
+    trace = verifier.trace(report, subject)
+    if report.status != "failed":
+        report.divergence = None
+        return trace
+    if (divergence := report.divergence) is not None:
+        if code is not None:
+            code.point_out(divergence)
+        if isinstance(subject, Second):
+            divergence.counterpart = subject.counterpart(divergence.tensor)
+        report.message += f"\n{divergence}"
+    if code is not None and code.edits:
+        report.message += f"\n{code.described_edits()}"
+    return trace

@@ -1,0 +1,187 @@
+"""`irconv verify`: a built folder or a second model against the source."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from irconv import backends, definitions, importing, weight_export
+from irconv.core.errors import IrconvError, UsageError, VerificationError
+from irconv.core.ports import Port
+from irconv.core.target import Emitted, Target
+from irconv.debug import folders, other_model, ports
+from irconv.debug.code import Code
+from irconv.debug.folders import Folder
+from irconv.debug.locating import locate
+from irconv.importing import Importer
+from irconv.options import CheckOptions, SourceOptions
+from irconv.passes import manager
+from irconv.verification import Verification, Verifier
+from irconv.verification.result import Verified
+from irconv.verification.second import Other
+from irconv.verification.workers import ChildError
+
+if TYPE_CHECKING:
+    from irconv.debug.page import Page
+
+_KERAS_FILE, _ONNX_FILE, _TF_FILE = "model.keras", "model.onnx", "model.pb"
+
+
+def run(
+    given: object,
+    other: object,
+    options: CheckOptions,
+    other_options: SourceOptions,
+    progress: Callable[[str], object] = lambda step: None,
+) -> Verified:
+    check = _Check(options, progress)
+    with importing.machine_errors():
+        if folders.is_built(other):
+            if other_options != SourceOptions():
+                raise UsageError(f"The --other options are for a second model, not for {other}.")
+            report = check.folder(given, Folder(Path(str(other))))
+        else:
+            report = check.second(given, other, other_options)
+    report = Verified(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
+    if check.page is not None:
+        check.page.write(report)
+    if report.status != "passed":
+        raise VerificationError(report.message + options.page_line, report)
+    return report
+
+
+class _Check:
+    def __init__(self, options: CheckOptions, progress: Callable[[str], object]) -> None:
+        self.options, self.progress = options, progress
+        self.page: Page | None = None
+        self.ports: tuple[list[Port], list[Port]] = [], []
+
+    def second(self, given: object, other: object, own: SourceOptions) -> Verification:
+        self.options, own = other_model.shared_out(given, other, self.options, own)
+        self.importer = Importer(given, self.options)
+        with other_model.named_in_errors():
+            second = Importer(other, own)
+        with Verifier(None, self.options.settings) as verifier:
+            model = self._enter(second.source.title)
+            self.progress("Reading the other model")
+            with other_model.named_in_errors():
+                graph = definitions.Definitions(second.enter()).reference
+                other_model.cut_alike(graph, model, self.options, own)
+            inputs, outputs = ports.paired(model, graph)
+            pinned = ports.pin_sizes(model, inputs)
+            self._set_reference(verifier, model)
+            subject = verifier.second(Other(graph, second.source, inputs, outputs))
+            report = verifier.judge(subject)
+            report.at_fault = "other" if report.at_fault == "build" else report.at_fault
+            self._conclude(report, verifier, lambda: locate(report, verifier, subject))
+        if pinned:
+            sizes = ", ".join(f"{name}={size}" for name, size in pinned.items())
+            report.notes.append(f"Run only at {sizes}, as the other model takes nothing else.")
+        report.notes += [*subject.notes, *second.source.notes]
+        self.ports = inputs, outputs
+        return report
+
+    def folder(self, given: object, folder: Folder) -> Verification:
+        self.options, self.ports = (
+            folders.as_built(self.options, folder),
+            (folder.inputs, folder.outputs),
+        )
+        if folder.target == "onnx" and folder.has_changed(_ONNX_FILE):  # its names may be gone
+            return self.second(given, folder.path / _ONNX_FILE, SourceOptions())
+        self.importer = Importer(given, self.options)
+        if folder.target == "npy":
+            self._open_page(str(folder.path))
+            return weight_export.compare(
+                self.importer.source.weights(), folder.weights, folder.path
+            )
+        target = backends.target(folder.target)
+        importing.check_frameworks(target, build=False, verify=True)
+        with Verifier(target, self.options.settings) as verifier, contextlib.ExitStack() as stack:
+            model = self._enter(str(folder.path))
+            tensors = folder.tensors if folders.is_its_source(model, folder) else {}
+            code = Code(folder.path, folder.recipe.code, tensors)
+            self._set_reference(verifier, model)
+            path, notes = folder.path, []
+            try:
+                if code.is_edited and _KERAS_FILE in folder.hashes:
+                    notes.append(f"The edited model.py was checked, and not {_KERAS_FILE}.")
+                    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="irconv-")))
+                    shutil.copytree(folder.path, path, dirs_exist_ok=True)
+                    verifier.files(path, Emitted([], [])).save_from_source(_KERAS_FILE)
+                else:
+                    _drop_lost_places(code, verifier, folder)
+            except ChildError as error:
+                message = f"The built files cannot be loaded: {error}\n{code.described_edits()}"
+                return Verification("failed", message, at_fault="build")
+            sure, all_places = (
+                verifier.files(path, Emitted(folder.inputs, folder.outputs, places))
+                for places in (code.unchanged, code.tensors)
+            )
+            report = verifier.judge(sure)
+            self._conclude(report, verifier, lambda: locate(report, verifier, all_places, code))
+            if self.page is not None:
+                self.page.code, self.page.edits = code.text, code.edits
+                self._redo_passes(self.page, model, target, folder)
+        report.notes += notes
+        return report
+
+    def _open_page(self, other: str) -> None:
+        if self.options.html is not None:
+            from irconv.debug.page import Page
+
+            self.page = Page(self.options.html, f"{other} against {self.importer.source.title}")
+
+    def _enter(self, other: str) -> ir.Model:
+        self._open_page(other)
+        self.progress("Reading the source")
+        return self.importer.enter()
+
+    def _set_reference(self, verifier: Verifier, model: ir.Model) -> None:
+        self.defined = definitions.Definitions(model)
+        verifier.set_reference(self.defined.reference, self.importer.original)
+        if self.page is not None:
+            self.page.draw(self.importer.lift(model))
+        self.progress("Verifying")
+
+    def _conclude(
+        self, report: Verification, verifier: Verifier, trace: Callable[[], list]
+    ) -> None:
+        self.defined.check(verifier, report)
+        report.notes[:0] = self.importer.notes
+        if report.status == "failed" or self.page is not None:
+            self.progress("Comparing every tensor")
+            compared = trace()
+            if self.page is not None:
+                self.page.trace = compared
+
+    def _redo_passes(self, page: Page, model: ir.Model, target: Target, folder: Folder) -> None:
+        """A folder keeps no dumps, so the passes run again, while they do as they did then."""
+        page.passes = folder.passes
+        if all(record.name in manager.PASSES for record in folder.passes):
+            goal = manager.Goal(target, folder.recipe.io_layout == "native", self.options.trainable)
+            passes = [manager.PASSES[record.name] for record in folder.passes]
+            definitions.expand(model, target)
+            page.add_dump(model)
+            with contextlib.suppress(IrconvError):
+                for record, then in zip(manager.run(model, passes, goal), page.passes, strict=True):
+                    if record != then:
+                        break
+                    page.add_dump(model)
+
+
+def _drop_lost_places(code: Code, verifier: Verifier, folder: Folder) -> None:
+    """A saved graph that was changed may lack the places that the build recorded."""
+    if folder.has_changed(_TF_FILE):  # a missing tensor would show only as a failed run
+        code.unchanged = {}
+    if folder.has_changed(_KERAS_FILE):
+        emitted = Emitted(folder.inputs, folder.outputs, code.tensors)
+        try:
+            verifier.files(folder.path, emitted).load(code.tensors)
+        except ChildError:
+            code.tensors = code.unchanged = {}
