@@ -90,7 +90,7 @@ class Call:
 
 
 def plan(module: nn.Module, reading: Reading) -> Call:
-    signature = _signature(module)
+    signature = signature_of(module)
     parameters = {
         name: item
         for name, item in signature.parameters.items()
@@ -123,7 +123,7 @@ def plan(module: nn.Module, reading: Reading) -> Call:
     return Call(signature, ordered, dtypes, fixed, settings)
 
 
-def _signature(module: nn.Module) -> inspect.Signature:
+def signature_of(module: nn.Module) -> inspect.Signature:
     if not isinstance(module, torch.jit.ScriptModule):
         return inspect.signature(module.forward)
     types = {kind.__name__: kind for kind in _PLAIN_TYPES}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
-import operator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,9 +20,9 @@ Runnable = nn.Module | torch.export.ExportedProgram
 
 
 def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
-    made = _find(code, name)
+    made = user_code.find(code, name)
     if not isinstance(made, nn.Module):
-        _check_arguments(made, name, reading)
+        user_code.check_arguments(made, name, reading.arguments, "--argument")
         folder = Path(code.__file__ or ".").parent
         with refusing(f"Calling {name} failed"), user_code.searching(folder):
             made = made(**reading.arguments)
@@ -43,38 +41,6 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
             "Give a state dict or a safetensors file with --weights FILE."
         )
     return module
-
-
-def _find(code: ModuleType, name: str) -> Any:
-    try:
-        found = operator.attrgetter(name)(code)
-    except AttributeError:
-        found = None
-    if not callable(found):
-        own = [
-            key
-            for key, item in vars(code).items()
-            if callable(item) and getattr(item, "__module__", None) == code.__name__
-        ]
-        raise UsageError(
-            f"{code.__file__} has no class or function {name!r}. "
-            f"It defines: {', '.join(own[:20]) or 'none'}."
-        )
-    return found
-
-
-def _check_arguments(factory: Any, name: str, reading: Reading) -> None:
-    try:
-        signature = inspect.signature(factory)
-    except ValueError:
-        return
-    try:
-        signature.bind(**reading.arguments)
-    except TypeError as error:
-        raise UsageError(
-            f"{name}({', '.join(signature.parameters)}): {error}.\n"
-            "Give each argument as --argument NAME=VALUE."
-        ) from error
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -6,12 +6,15 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from irconv.core.errors import SetupError, SourceError
+from irconv.core.errors import SetupError, SourceError, UsageError
 
 
 @contextlib.contextmanager
@@ -52,6 +55,39 @@ def import_module(name: str) -> ModuleType:
     """An installed module, or one under the working directory."""
     with searching(Path()), _reporting(name):
         return importlib.import_module(name)
+
+
+def find(code: ModuleType, name: str) -> Any:
+    """The class, function or other callable of that dotted name."""
+    try:
+        found = operator.attrgetter(name)(code)
+    except AttributeError:
+        found = None
+    if not callable(found):
+        own = [
+            key
+            for key, item in vars(code).items()
+            if callable(item) and getattr(item, "__module__", None) == code.__name__
+        ]
+        raise UsageError(
+            f"{code.__file__} has no class or function {name!r}. "
+            f"It defines: {', '.join(own[:20]) or 'none'}."
+        )
+    return found
+
+
+def check_arguments(factory: Any, name: str, arguments: Mapping[str, Any], flag: str) -> None:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:
+        return
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"{name}({', '.join(signature.parameters)}): {error}.\n"
+            f"Give each argument as {flag} NAME=VALUE."
+        ) from error
 
 
 @contextlib.contextmanager

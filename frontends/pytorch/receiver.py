@@ -1,0 +1,152 @@
+"""A PyTorch module that is to be given weights. All work is done on copies of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from irconv.core.errors import UsageError
+from irconv.core.ports import Port
+from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
+from irconv.core.source import Reading
+from irconv.frontends.pytorch import calls, loading, modules
+from irconv.frontends.pytorch.failures import cause, quietly, refusing
+
+_SAFETENSORS = ".safetensors"
+_STATISTICS = ("running_mean", "running_var")
+
+
+class TorchReceiver(Receiver):
+    framework, channels_last = "torch", False
+
+    def __init__(self, model: Any, make: Factory) -> None:
+        self._given, self._make = model, make
+        self._module = modules.private_copy(model).eval()
+
+    def check_file(self, path: Path) -> None:
+        if path.suffix.lower() in (".h5", ".hdf5", ".keras", ".onnx", ".py"):
+            raise UsageError(
+                f"--output {path}: a PyTorch module's weights go in a .pt or {_SAFETENSORS} file."
+            )
+
+    def inputs(self, wanted: Sequence[Port]) -> list[Port]:
+        parameters = calls.signature_of(self._module).parameters.values()
+        own = [item for item in parameters if item.kind <= item.POSITIONAL_OR_KEYWORD]
+        names = [item.name for item in own]
+        needed = [item.name for item in own if item.default is item.empty]
+        if any(item.kind is inspect.Parameter.VAR_POSITIONAL for item in parameters):
+            names += [f"input_{index}" for index in range(len(names), len(wanted))]
+        if (paired := pair_names(wanted, names, needed)) is None:
+            raise UsageError(
+                f"forward({', '.join(names)}) cannot take the source's inputs: "
+                f"{', '.join(port.name for port in wanted)}.\nGive forward one parameter for "
+                "each, or choose the source's with --input and --fix."
+            )
+        return [
+            dataclasses.replace(port, name=name, shape=None, dtype=self._dtype(port.dtype))
+            for port, name in zip(wanted, paired, strict=True)
+        ]
+
+    def _dtype(self, given: str) -> str:
+        if "float" not in given:
+            return "int64" if given == "int32" else given
+        own = (item.dtype for item in self._module.parameters() if item.is_floating_point())
+        return str(next(own, torch.float32)).removeprefix("torch.")
+
+    def try_out(self, feed: Arrays) -> None:
+        if isinstance(result := _run(self._module, feed), DoesNotRun):
+            raise result
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {name: loading.array(item).copy() for name, item in _floats(self._module).items()}
+
+    def parameters(self) -> set[str]:
+        return {
+            name
+            for name, item in _floats(self._module).items()
+            if isinstance(item, nn.Parameter) or name.endswith(_STATISTICS)
+        }
+
+    def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
+        module = _filled(modules.private_copy(self._module).float(), weights)
+        wide = {n: x.astype(np.float32) if "float" in x.dtype.name else x for n, x in feed.items()}
+        with quietly():
+            from irconv.frontends.pytorch import exported
+
+            return exported.export(module, Reading(inputs=input_flags(wide))).model
+
+    def save(self, weights: Arrays, path: Path) -> None:
+        state = _filled(modules.private_copy(self._module), weights).state_dict()
+        if path.suffix.lower() != _SAFETENSORS:
+            with path.open("wb") as file:  # given a name, PyTorch reports no OSError
+                return torch.save(state, file)
+        with refusing("The module's state cannot be stored as safetensors", "Write a .pt file."):
+            # The format holds no shared tensors, and `load_state_dict` wants every key.
+            own = {name: item.clone().contiguous() for name, item in state.items()}
+            contents = safetensors.torch.save(own)
+        path.write_bytes(contents)
+
+    def run_saved(self, path: Path, feeds: Sequence[Arrays]) -> list[list[np.ndarray] | DoesNotRun]:
+        fresh = modules.private_copy(self._make()).eval()  # type: ignore[arg-type]
+        _load(fresh, path)
+        return [_run(fresh, feed) for feed in feeds]
+
+    def adopt(self, path: Path) -> None:
+        _load(modules.unwrapped(self._given), path)
+
+    def usage(self, path: Path) -> str:
+        read = (
+            "safetensors.torch.load_file" if path.suffix.lower() == _SAFETENSORS else "torch.load"
+        )
+        owner = "model.module" if isinstance(self._given, nn.DataParallel) else "model"
+        return f"{owner}.load_state_dict({read}({str(path)!r}))"
+
+
+def _floats(module: nn.Module) -> dict[str, torch.Tensor]:
+    firsts: dict[object, tuple[str, torch.Tensor]] = {}
+    for name, item in module.state_dict(keep_vars=True).items():
+        is_made = torch.is_tensor(item) and not nn.parameter.is_lazy(item)
+        if is_made and item.is_floating_point() and item.numel():
+            firsts.setdefault(id(item), (name, item))
+    return dict(firsts.values())
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def _filled(module: nn.Module, weights: Arrays) -> nn.Module:
+    with torch.no_grad():
+        for name, item in _floats(module).items():
+            item.copy_(_tensor(weights[name]))
+    return module
+
+
+def _load(module: nn.Module, path: Path) -> None:
+    with refusing("The written file does not load into a fresh instance of the model"):
+        if path.suffix.lower() == _SAFETENSORS:
+            module.load_state_dict(safetensors.torch.load_file(path))
+        else:
+            module.load_state_dict(torch.load(path, weights_only=True))
+
+
+def _run(module: nn.Module, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
+    call = calls.plan(module, Reading(inputs=input_flags(feed)))
+    try:
+        with quietly():
+            results = call.apply(module, {name: _tensor(x) for name, x in feed.items()})
+    except Exception as error:
+        return DoesNotRun(cause(error))
+    return [loading.array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)]

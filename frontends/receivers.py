@@ -1,0 +1,70 @@
+"""Tells which framework the model that is to be given weights was written in."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from irconv.core import user_code
+from irconv.core.errors import UsageError
+from irconv.core.receiver import Factory, Receiver
+from irconv.frontends.keras.versions import derives_from
+from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.files import class_spec
+
+_FLAG = "--into-argument"
+
+
+def identify(given: object, arguments: Mapping[str, Any]) -> tuple[Receiver, list[Path]]:
+    """From a live model, or from `net.py:Net`. The paths are those of its code."""
+    if isinstance(given, str | os.PathLike):
+        make, files = _factory(Path(given), arguments)
+    elif arguments:
+        raise UsageError(f"{_FLAG} is for a class or a factory, given as net.py:Net.")
+    else:
+        make, files = lambda: given, []
+    model = make()
+    if derives_from(model, "Model"):  # first, as on its torch back end it is a Module too
+        from irconv.frontends.keras.receiver import KerasReceiver
+
+        return KerasReceiver(model, make if files else None), files
+    if _is_module(model):
+        from irconv.frontends.pytorch.receiver import TorchReceiver
+
+        return TorchReceiver(model, make), files
+    raise UsageError(
+        f"--into takes a torch.nn.Module or a keras.Model, not {type(model).__name__}."
+    )
+
+
+def _is_module(item: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    return torch is not None and isinstance(item, torch.nn.Module)
+
+
+def _factory(text: Path, arguments: Mapping[str, Any]) -> tuple[Factory, list[Path]]:
+    if (spec := class_spec(text)) is None:
+        raise UsageError(
+            "--into names a class or a function that makes the model, as in net.py:Net or "
+            f"package.module:factory, not {str(text)!r}."
+        )
+    place, name = spec
+    if isinstance(place, Path) and not place.is_file():
+        raise UsageError(f"--into: there is no file {place}.")
+    is_file = isinstance(place, Path)
+    code = user_code.import_file(Path(place)) if is_file else user_code.import_module(str(place))
+    found, path = user_code.find(code, name), Path(code.__file__ or ".")
+    if _is_module(found) or derives_from(found, "Model"):
+        if arguments:
+            raise UsageError(f"{_FLAG}: {name} is a model that is already made.")
+        return lambda: found, [path]
+    user_code.check_arguments(found, name, arguments, _FLAG)
+
+    def make() -> object:
+        with refusing(f"Calling {name} failed"), user_code.searching(path.parent):
+            return found(**arguments)
+
+    return make, [path]

@@ -1,0 +1,111 @@
+"""The table of a transfer: where each weight came from, and what is left over on either side."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+
+import numpy as np
+
+from irconv.core.names import is_made_up
+from irconv.core.receiver import Arrays
+from irconv.matching.layers import RECURRENT
+from irconv.matching.matched import Matched
+from irconv.matching.result import Filled, Unmatched
+
+
+def filled(matched: Matched) -> list[Filled]:
+    """In the order of the dataflow."""
+    filling, rows = matched.filling, {}
+    for layer in matched.ours:
+        for name in (*layer.weights, *(layer.norm.weights if layer.norm else ())):
+            if name not in rows and (account := filling.accounts.get(name)) is not None:
+                own, sources = filling.weights[name], list(account.sources)
+                stored = [matched.source.stored.get(source) for source in sources]
+                how = "; ".join(account.remarks) or _how(own, stored, layer.family in RECURRENT)
+                rows[name] = Filled(name, own.shape, sources, how)
+    return list(rows.values())
+
+
+def _how(own: np.ndarray, stored: list[np.ndarray | None], has_gates: bool) -> str:
+    if len(stored) != 1 or (source := stored[0]) is None:
+        return (
+            "joined"
+            if sum(item.size for item in stored if item is not None) == own.size
+            else "computed"
+        )
+    if source.size != own.size:
+        return "split" if source.size > own.size else "computed"
+    source = source.astype(own.dtype)
+    if np.array_equal(source.reshape(own.shape), own):
+        return "copied" if source.shape == own.shape else f"reshaped from {source.shape}"
+    for perm in itertools.permutations(range(source.ndim)):
+        if np.array_equal(source.transpose(perm).squeeze(), own.squeeze()):
+            return f"transposed from {source.shape}"
+    return f"{'gates reordered' if has_gates else 'rearranged'} from {source.shape}"
+
+
+def unmatched(matched: Matched, parameters: Collection[str], all_stored: Arrays) -> list[Unmatched]:
+    """`all_stored` has every weight that the source holds, whether its graph reads it or not."""
+    return [*_of_model(matched, parameters), *_of_source(matched, all_stored)]
+
+
+def _of_model(matched: Matched, parameters: Collection[str]) -> list[Unmatched]:
+    found = []
+    for name, given in matched.filling.given.items():
+        if given.all():
+            continue
+        if name not in matched.read:
+            reason = "it is not used in inference, and keeps its own value"
+        elif name not in parameters:
+            reason = "a buffer, which keeps its own value where the source has none"
+        elif given.any():
+            reason = f"{given.size - given.sum()} of its {given.size} numbers get no value"
+        else:
+            reason = "it gets no value"
+        found.append(Unmatched("model", name, reason))
+    return found
+
+
+def _of_source(matched: Matched, all_stored: Arrays) -> list[Unmatched]:
+    pairing, stored = matched.pairing, matched.source.stored
+    reasons = {}
+    for layer in (*matched.constants, *pairing.missing, *pairing.misfits.values()):
+        if layer.is_stock:
+            reasons |= dict.fromkeys(layer.weights, "your model has no place for it")
+        else:
+            named = (name for name in layer.weights if not is_made_up(name) and name in all_stored)
+            reasons |= dict.fromkeys(named, "your model has no weight for this constant")
+    for layer, role, part in matched.filling.lacks:
+        reasons |= dict.fromkeys(part.names, f"{layer.name} has no {role}")
+    for layer, partner in pairing.partners.items():
+        idle = (name for name in partner.weights if not is_made_up(name) and name not in reasons)
+        reasons |= dict.fromkeys(idle, f"it changes nothing, and {layer.name} has no place for it")
+
+    seen = {_fingerprint(item) for item in stored.values()}  # front ends rename and transpose
+    for name, item in all_stored.items():
+        is_weight = "float" in item.dtype.name and not is_made_up(name)
+        if is_weight and name not in stored and _fingerprint(item) not in seen:
+            reasons[name] = "the graph of the chosen outputs does not read it"
+    used = {name for account in matched.filling.accounts.values() for name in account.sources}
+    return [Unmatched("source", name, why) for name, why in reasons.items() if name not in used]
+
+
+def _fingerprint(item: np.ndarray) -> tuple[int, float, float]:
+    return item.size, float(item.min(initial=np.inf)), float(item.max(initial=-np.inf))
+
+
+def parted(matched: Matched) -> list[str]:
+    """Notes of weights that the source shares between layers and the user's model does not."""
+    holders: dict[str, dict[str, None]] = {}
+    for layer, partner in matched.pairing.partners.items():
+        if layer.is_stock and len(layer.main.names) == len(partner.main.names) == 1:
+            name, source = layer.main.names[0], partner.main.names[0]
+            if partner.main.array.size == getattr(matched.source.stored.get(source), "size", None):
+                holders.setdefault(source, {})[name] = None
+    return [
+        f"The source shares {source}, and your model has copies that training would part: "
+        f"{', '.join(names)}."
+        for source, names in holders.items()
+        if len(names) > 1
+    ]

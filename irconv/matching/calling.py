@@ -1,0 +1,145 @@
+"""How the source's inputs are handed to the user's model, and its outputs taken back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import axes, families
+from irconv.core.axes import Perm
+from irconv.core.errors import UsageError
+from irconv.core.graph import dims, is_tensor, kind, rank, required
+from irconv.core.ports import Label, Port
+from irconv.core.receiver import DoesNotRun, Receiver
+from irconv.matching.lowering import Lowered
+from irconv.verification import roles
+from irconv.verification.values import Feed
+
+
+class Calling:
+    """Made before the source runs, since it fixes the free sizes that the user's model fixes."""
+
+    def __init__(self, receiver: Receiver, entered: ir.Model) -> None:
+        self._receiver, inputs = receiver, roles.describe(entered)
+        if odd := [item.label for item in inputs if item.dtype is None or item.shape is None]:
+            raise UsageError(f"The source's input {odd[0]!r} has no shape. Give one with --input.")
+        self._wanted = [
+            Port(x.label, x.source_name, "int32" if x.below else np.dtype(x.dtype).name, x.shape)
+            for x in inputs
+        ]
+        self.ports = receiver.inputs(self._wanted)
+        self.perms = [_fitting(a, b) for a, b in zip(self._wanted, self.ports, strict=True)]
+        self._output_perms: list[Perm | None] = []
+        fixed = {
+            word: size
+            for given, own, perm in zip(self._wanted, self.ports, self.perms, strict=True)
+            for word, size in zip(
+                axes.permute(given.shape or (), perm), own.shape or (), strict=False
+            )
+            if isinstance(word, str) and size is not None
+        }
+        for value, port in zip(entered.graph.inputs, self._wanted, strict=True):
+            value.shape = ir.Shape(fixed.get(dim, dim) for dim in port.shape or ())  # type: ignore[arg-type]
+
+    def feed(self, feed: Feed) -> dict[str, np.ndarray]:
+        return {
+            port.name: np.asarray(array.transpose(perm), port.dtype, order="C")
+            for array, port, perm in zip(feed, self.ports, self.perms, strict=True)
+        }
+
+    def find_layout(self, feed: Feed, source: Lowered) -> None:
+        """A model that states no shapes gets its framework's layout, or one that it runs on."""
+        failures = []
+        for perms in self._candidates(source):
+            self.perms = perms
+            try:
+                return self._receiver.try_out(self.feed(feed))
+            except DoesNotRun as error:
+                shapes = (f"{name} {array.shape}" for name, array in self.feed(feed).items())
+                failures.append(f"{', '.join(shapes)}: {error}")
+        raise UsageError(
+            f"Your model does not run on the source's inputs, {failures[0]}\n"
+            "If it takes one size only, give that with --input NAME:SHAPE, in the source's layout."
+        )
+
+    def _candidates(self, source: Lowered) -> Iterator[list[Perm]]:
+        if all(port.shape is not None for port in self.ports):
+            yield self.perms
+            return
+        graph = source.model.graph
+        layers = (node for node in graph if kind(node) in families.CONVOLUTIONS | families.POOLS)
+        ranks = {rank(required(node)) for node in layers if is_tensor(required(node))}
+        first = list(map(_to_first, source.labels.inputs, graph.inputs))
+        last = [axes.permute(p, axes.to_last(len(p))) if len(p) in ranks else p for p in first]
+        habit = [last, first] if self._receiver.channels_last else [first, last]
+        yield from habit[: 1 if first == last else 2]
+
+    def align(self, source: Lowered, user: Lowered) -> None:
+        """Both graphs are now channels first, and know which of their ports that has moved."""
+        own = dict(
+            zip(
+                (x.name for x in user.labels.inputs),
+                zip(user.labels.inputs, user.model.graph.inputs, strict=True),
+                strict=True,
+            )
+        )
+        for index, (label, value) in enumerate(
+            zip(source.labels.inputs, source.model.graph.inputs, strict=True)
+        ):
+            own_label, own_value = own[self.ports[index].name]
+            if dims(own_value) == dims(value):
+                back = axes.inverse(_to_first(own_label, own_value))
+                self.perms[index] = axes.permute(_to_first(label, value), back)
+        self._output_perms = [
+            _between(ours.perm, theirs.perm)
+            for ours, theirs in zip(user.labels.outputs, source.labels.outputs, strict=False)
+        ]
+
+    def restored(self, index: int, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """An output in the source's layout and dtype, as far as it can be put so."""
+        perm = self._output_perms[index]
+        if (
+            perm
+            and len(perm) == got.ndim
+            and (got.transpose(perm).shape == want.shape or got.shape != want.shape)
+        ):
+            got = got.transpose(perm)
+        if got.squeeze().shape == want.squeeze().shape:
+            got = got.reshape(want.shape)
+        with contextlib.suppress(TypeError):
+            got = got.astype(want.dtype, casting="same_kind")
+        return got
+
+
+def _to_first(label: Label, value: ir.Value) -> Perm:
+    return label.perm or axes.identity(rank(value))
+
+
+def _between(ours: Perm | None, theirs: Perm | None) -> Perm | None:
+    if ours and theirs:
+        return None
+    return ours or (theirs and axes.inverse(theirs))
+
+
+def _fitting(given: Port, own: Port) -> Perm:
+    """The layout in which the source's shape agrees best with one that the model states."""
+    assert given.shape is not None
+    count = len(given.shape)
+    if own.shape is None:
+        return axes.identity(count)
+    scores = {}
+    others = [axes.to_last(count), axes.to_first(count)] if count > 2 else []
+    for perm in (axes.identity(count), *others) if len(own.shape) == count else ():
+        pairs = zip(axes.permute(given.shape, perm), own.shape, strict=True)
+        both = [a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
+        if all(both):
+            scores[perm] = len(both)
+    if not scores:
+        raise UsageError(
+            f"Your model's input {own.name!r} has the shape {own.shape}, and the source's "
+            f"{given.name!r} has {given.shape}.\nGive the Input the source's sizes."
+        )
+    return max(scores, key=scores.__getitem__)

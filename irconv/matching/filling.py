@@ -1,0 +1,145 @@
+"""Gives each of the user's weights its numbers, and keeps account of those that get none."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from irconv.core.graph import attribute
+from irconv.core.receiver import Arrays
+from irconv.matching.layers import BATCH_NORM, SCALE, Layer, Part
+from irconv.matching.tags import NONE, Tags
+
+_NEUTRAL = {"bias": 0.0, "recurrent bias": 0.0, "scale": 1.0, "mean": 0.0}
+
+
+@dataclass
+class Account:
+    """Where one of the user's weights came from."""
+
+    sources: dict[str, None] = field(default_factory=dict)
+    remarks: dict[str, None] = field(default_factory=dict)  # where it was not merely moved
+
+
+class Filling:
+    def __init__(self, tags: Tags, own: Arrays) -> None:
+        self.tags = tags
+        self.accounts: dict[str, Account] = collections.defaultdict(Account)
+        self.lacks: list[tuple[Layer, str, Part]] = []  # roles that only the source's layer has
+        self.clashes: dict[str, list[str]] = {}  # a shared weight, and the source's for it
+        element = np.result_type(
+            np.float32, *(w.dtype for w in own.values() if w.dtype.kind == "f")
+        )
+        self.numbers = np.zeros(tags.count, element)
+        self._is_given = np.zeros(tags.count, bool)
+        self.weights, self.given = tags.split(self.numbers), tags.split(self._is_given)
+        for name, contents in own.items():
+            self.weights[name][...] = contents
+
+    def fill(self, ours: Layer, theirs: Layer) -> None:
+        offers = {role: (part, "") for role, part in theirs.parts.items()}
+        if ours.family == SCALE:
+            offers = _between_scales(ours, theirs) or offers
+        if "recurrent bias" in offers and not _resets_last(theirs):
+            offers = _with_biases(offers, 1 + self._holds(ours, "recurrent bias"))
+        if ours.norm is not None:
+            keeps_bias = self._holds(ours, "bias") or "bias" not in offers
+            self._fill_roles(
+                ours.norm,
+                _idle_norm(ours.norm) | ({} if keeps_bias else {"bias": offers.pop("bias")}),
+            )
+        self._fill_roles(ours, offers)
+
+    def _holds(self, layer: Layer, role: str) -> bool:
+        return role in layer.parts and bool(self.tags.names(layer.parts[role].array))
+
+    def _fill_roles(self, layer: Layer, offers: Offers) -> None:
+        for role, own in layer.parts.items():
+            if self._holds(layer, role) and (role in offers or role in _NEUTRAL):
+                absent = (
+                    _constant(own, _NEUTRAL.get(role, 0)),
+                    f"{_NEUTRAL.get(role, 0):g}: the source has no {role}",
+                )
+                self._write(own.array, *offers.get(role, absent))
+        for role, (part, _) in offers.items():
+            if not self._holds(layer, role):
+                fixed = layer.parts[role].array if role in layer.parts else _NEUTRAL.get(role, 0)
+                if not np.allclose(part.array.astype(np.float64), fixed, rtol=1e-5, atol=1e-12):
+                    self.lacks.append((layer, role, part))
+
+    def _write(self, tagged: np.ndarray, part: Part, remark: str) -> None:
+        places = self.tags.places(tagged)
+        numbers = np.broadcast_to(part.array, places.shape)[places != NONE].astype(
+            self.numbers.dtype
+        )
+        places = places[places != NONE]
+        again = self._is_given[places]
+        agrees = np.array_equal(self.numbers[places[again]], numbers[again], equal_nan=True)
+        self.numbers[places[~again]], self._is_given[places] = numbers[~again], True
+        for name in self.tags.names(tagged):
+            account = self.accounts[name]
+            if not agrees:
+                self.clashes[name] = list(dict.fromkeys([*account.sources, *part.names]))
+            account.sources |= dict.fromkeys(part.names)
+            account.remarks |= dict.fromkeys([remark] * bool(remark))
+
+    def complete_tables(self, stored: Arrays) -> None:
+        """Of a table of positions, a graph with fixed sizes shows only the rows that it reads."""
+        for name, account in self.accounts.items():
+            own, given = self.weights[name].squeeze(), self.given[name].squeeze()
+            tables = [stored[n].squeeze() for n in account.sources if n in stored]
+            if given.all() or len(tables) != 1 or tables[0].ndim != own.ndim:
+                continue
+            table = tables[0][: len(own)].astype(own.dtype)
+            if table.shape == own.shape and np.array_equal(table[given], own[given]):
+                own[...], given[...] = table, True
+                if len(table) < len(tables[0]):
+                    account.remarks[f"the first {len(table)} of {len(tables[0])} rows"] = None
+
+
+Offers = dict[str, tuple[Part, str]]  # by role, each with what was done to it
+
+
+def _constant(like: Part, number: float) -> Part:
+    return Part(np.full(like.array.shape, number), [])
+
+
+def _resets_last(layer: Layer) -> bool:
+    return layer.node is not None and bool(attribute(layer.node, "linear_before_reset"))
+
+
+def _with_biases(offers: Offers, count: int) -> Offers:
+    """A recurrent layer's two biases are only ever added, unless it is a GRU that resets last."""
+    (first, _), (second, _) = offers["bias"], offers["recurrent bias"]
+    rest = {role: offer for role, offer in offers.items() if role != "recurrent bias"}
+    if first.names == second.names and not second.array.any():  # the source has only one
+        return rest
+    total = Part(first.array + second.array, list(dict.fromkeys([*first.names, *second.names])))
+    return offers if count == 2 else rest | {"bias": (total, "summed")}
+
+
+def _epsilon(norm: Layer) -> float:
+    assert norm.node is not None
+    return attribute(norm.node, "epsilon", 1e-5)
+
+
+def _idle_norm(norm: Layer) -> Offers:
+    """The weights with which a BatchNorm changes nothing."""
+    numbers = {"scale": 1, "bias": 0, "mean": 0, "variance": 1 - _epsilon(norm)}
+    remark = "neutral: the source has this BatchNorm folded in"
+    return {role: (_constant(norm.main, number), remark) for role, number in numbers.items()}
+
+
+def _between_scales(ours: Layer, theirs: Layer) -> Offers | None:
+    """One side may have a BatchNorm as a plain Mul and Add."""
+    parts = theirs.parts
+    if ours.kind == BATCH_NORM and theirs.kind != BATCH_NORM:
+        return _idle_norm(ours) | {role: (part, "") for role, part in parts.items()}
+    if ours.kind == BATCH_NORM or theirs.kind != BATCH_NORM:
+        return None
+    gain, shift, mean, variance = (part.array.astype(np.float64) for part in parts.values())
+    scale = gain / np.sqrt(variance + _epsilon(theirs))
+    folded = {"scale": scale, "bias": shift - mean * scale}
+    return {role: (Part(item, theirs.weights), "BatchNorm folded") for role, item in folded.items()}

@@ -1,0 +1,112 @@
+"""Brings both models into one form: fixed sizes, channels first, and every weight as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv import backends
+from irconv.core import provenance, weights
+from irconv.core.builder import Builder
+from irconv.core.graph import array, is_float, kind, present, rank
+from irconv.core.names import is_made_up
+from irconv.core.ports import Labels
+from irconv.core.provenance import WeightOrigin
+from irconv.core.rewriting import replace
+from irconv.matching import movement
+from irconv.matching.tags import Tags
+from irconv.passes import manager
+from irconv.passes.enter.lift import lift
+from irconv.passes.enter.tidy import tidy
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# The first would keep the source's constants from folding. The others serve a printer.
+_LEFT_OUT = ("keep-trainable", "legalise", "raise-attention", "structure")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    model: ir.Model
+    stored: dict[str, np.ndarray]  # the float constants as they were before the passes
+    joined: dict[str, list[str]]  # by weight, all those that it is joined or computed with
+
+    @property
+    def labels(self) -> Labels:
+        return Labels.of(self.model)
+
+    def names(self, value: ir.Value) -> list[str]:
+        """The stored weights that a constant was made from."""
+        origin = provenance.weight_origin(value)
+        return [] if origin is None else self.joined.get(origin.name, [origin.name])
+
+
+def of_source(entered: ir.Model, shapes: Shapes) -> Lowered:
+    """`entered` is left as it is."""
+    model = _lifted(entered.clone(), shapes)
+    constants = model.graph.initializers.items()
+    lowered = Lowered(model, {n: array(v) for n, v in constants if is_float(v)}, _joined(model))
+    _run_passes(model)
+    return lowered
+
+
+def of_user(model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags) -> Lowered:
+    """`model` holds the tags. Marked as trained, they are moved but never computed with."""
+    tidy(model)
+    if {x.name for x in model.graph.inputs} != set(feed):  # a Sequential names its own when built
+        for value, name in zip(model.graph.inputs, feed, strict=True):
+            value.name = name
+    _lifted(model, {name: item.shape for name, item in feed.items()})
+    for name, value in model.graph.initializers.items():
+        if tags.names(array(value)):
+            provenance.set_weight_origin(value, WeightOrigin(name, trained=True))
+    _run_passes(model)
+    _spread_weights(model)
+    return Lowered(model, {}, {})
+
+
+def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:
+    model.meta.clear()
+    for value in model.graph.inputs:
+        value.shape = ir.Shape(shapes[str(value.name)])
+    return lift(model, strict=False)
+
+
+def _run_passes(model: ir.Model) -> None:
+    goal = manager.Goal(backends.target("torch"), trainable=True)
+    chosen = [item for item in manager.plan(goal) if item.name not in _LEFT_OUT]
+    for _ in manager.run(model, chosen, goal):
+        pass
+
+
+def _spread_weights(model: ir.Model) -> None:
+    """Repeat a class token for the batch, as folding has done in the source."""
+    for node in model.graph:
+        if node.inputs and provenance.is_trained(x := node.inputs[0]) and x is not None:
+            if any(y.is_graph_output() for y in node.outputs):
+                continue
+            if kind(node) != "Cast" and (results := movement.moved(node, array(x))) is not None:
+                constants = [weights.from_array(item, y.name) for y, item in results.items()]
+                for value in constants:
+                    provenance.set_weight_origin(value, WeightOrigin(str(value.name), trained=True))
+                replace(Builder(model, node), node, constants)
+
+
+def _joined(model: ir.Model) -> dict[str, list[str]]:
+    """A constant that is folded from several weights keeps the name of one only."""
+    behind = {
+        value: [name] * (is_float(value) and rank(value) > 0 and not is_made_up(name))
+        for name, value in model.graph.initializers.items()
+    }
+    groups: dict[str, list[str]] = {}
+    for node in model.graph:
+        known = [behind[value] for value in present(node) if value in behind]
+        if len(known) < len(present(node)) and kind(node) != "Shape":  # all sizes are fixed
+            groups = {name: names for names in known if names[1:] for name in names} | groups
+        else:
+            names = list(dict.fromkeys(name for names in known for name in names))
+            behind |= dict.fromkeys(node.outputs, names * (kind(node) != "Shape"))
+    return groups

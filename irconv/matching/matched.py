@@ -1,0 +1,75 @@
+"""Two lowered models side by side: their layers, the pairs, and the weights that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import provenance
+from irconv.core.graph import array
+from irconv.core.names import is_made_up
+from irconv.core.receiver import Arrays
+from irconv.matching import feature_order, layers, mapping_file, pairing, regrouping, wiring
+from irconv.matching.filling import Filling
+from irconv.matching.layers import PORT, Layer
+from irconv.matching.lowering import Lowered
+from irconv.matching.tags import NONE, Tags
+
+
+class Matched:
+    """Making one gives the user's graph its new weights, in place of the tags."""
+
+    def __init__(
+        self,
+        source: Lowered,
+        user: Lowered,
+        tags: Tags,
+        own: Arrays,
+        input_names: Sequence[str],
+        pins: Mapping[str, str],
+    ) -> None:
+        """`input_names` are those of the user's inputs, in the order of the source's."""
+        self.source, self.user = source, user
+        graph, other = user.model.graph, source.model.graph
+        held = filter(provenance.is_trained, graph.initializers.values())
+        names = {value: tags.names(array(value)) for value in held}
+        self.read = {name for found in names.values() for name in found}  # by the user's graph
+        ours = layers.find(graph, lambda value: names.get(value, []))
+        theirs = layers.find(other, source.names)
+        forms = {layer.signature for layer in ours}
+        self.constants = [x for x in theirs if not _may_be_weights(x, forms)]
+        theirs = [layer for layer in theirs if layer not in self.constants]
+        mapping_file.check_names(pins, ours, theirs)
+
+        feature_order.normalise(graph, ours)
+        feature_order.normalise(other, theirs)
+        regrouping.split_fused(ours, theirs)
+        regrouping.take_in_folded_norms(ours, theirs)
+        inputs = dict(zip((x.name for x in user.labels.inputs), graph.inputs, strict=True))
+        self.ours = wiring.connect(graph, ours, [inputs[name] for name in input_names])
+        self.theirs = wiring.connect(other, theirs, other.inputs)
+        self.pairing = pairing.pair(self.ours, self.theirs, pins)
+        mapping_file.check_followed(pins, self.pairing)
+        mapping_file.refuse_ties(self.pairing)
+
+        self.filling = Filling(tags, own)
+        for layer, partner in self.pairing.partners.items():
+            if layer.kind != PORT:
+                self.filling.fill(layer, partner)
+        self.filling.complete_tables(source.stored)
+        for value in names:
+            places, tagged = tags.places(array(value)), array(value)
+            filled = np.where(places == NONE, tagged, self.filling.numbers[places])
+            value.const_value = ir.tensor(
+                np.asarray(filled, tagged.dtype, order="C"), name=value.name
+            )
+
+
+def _may_be_weights(layer: Layer, forms: set[tuple[object, ...]]) -> bool:
+    """The source's plain constants count only where the user's model has weights of their form."""
+    if layer.is_stock:
+        return True
+    is_literal = layer.main.array.size == 1 and all(map(is_made_up, layer.weights))
+    return layer.signature in forms and not is_literal

@@ -1,0 +1,90 @@
+"""Evens out the ways in which two equal models may cut their weights into layers."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import attribute, kind, only_reader, static_shape
+from irconv.core.operators import LINEAR
+from irconv.matching import movement
+from irconv.matching.layers import BATCH_NORM, DENSE, SCALE, Layer
+
+
+def split_fused(ours: list[Layer], theirs: list[Layer]) -> None:
+    """A projection whose result is at once cut into query, key and value becomes three."""
+    fused = (layer for layer in (*ours, *theirs) if layer.family == DENSE)
+    for signature in sorted({layer.signature for layer in fused}, reverse=True):
+        sides = [
+            {x: _pieces(x) for x in side if x.signature == signature} for side in (ours, theirs)
+        ]
+        whole = [sum(not pieces for pieces in side.values()) for side in sides]
+        if len(sides[0]) == len(sides[1]) and whole[0] != whole[1]:
+            continue  # both are fused, and one is cut only further on
+        for layers, side in zip((ours, theirs), sides, strict=True):
+            layers[:] = [piece for layer in layers for piece in side.get(layer) or [layer]]
+
+
+def _pieces(layer: Layer) -> list[Layer]:
+    y, count = layer.outputs[0], len(layer.main.array)
+    shape = static_shape(y)
+    if not shape or layer.node is None or attribute(layer.node, "group", 1) != 1:
+        return []
+    axis = -1 if layer.kind == LINEAR else 1
+    if layer.kind == "Einsum" or shape[axis] != count or not _is_cut(y):
+        return []
+    pending, rows = [(y, movement.along(shape, axis))], {}
+    while pending:
+        value, labels = pending.pop()
+        if len(held := np.unique(labels)) < count:
+            rows[value] = held
+            continue
+        for reader, index in value.uses():
+            if index or (results := movement.moved(reader, labels)) is None:
+                return []
+            pending += results.items()
+    if not rows or not np.array_equal(np.sort(np.concatenate([*rows.values()])), range(count)):
+        return []
+    return [
+        dataclasses.replace(
+            layer,
+            parts={role: part.picked(held) for role, part in layer.parts.items()},
+            outputs=[value],
+        )
+        for value, held in sorted(rows.items(), key=lambda item: item[1][0])
+    ]
+
+
+def _is_cut(value: ir.Value) -> bool:
+    return any(
+        kind(node) in movement.PICK
+        or (kind(node) in movement.KEEP_ALL and _is_cut(node.outputs[0]))
+        for node in value.consumers()
+    )
+
+
+def take_in_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
+    """Exporters fold BatchNorm into the layer before, and then do so wherever they can."""
+    unfolded = {layer.kind for layer in _norms_after(theirs)}
+    spare = collections.Counter(layer.signature for layer in ours)
+    spare.subtract(layer.signature for layer in theirs)
+    for layer, norm in _norms_after(ours).items():
+        if norm.kind == BATCH_NORM and layer.kind not in unfolded and spare[norm.signature] > 0:
+            layer.norm, layer.outputs = norm, norm.outputs
+            ours.remove(norm)
+
+
+def _norms_after(layers: list[Layer]) -> dict[Layer, Layer]:
+    """Each layer that only a norm reads, with that norm."""
+    norms = {
+        layer.node: layer for layer in layers if layer.family == SCALE and "bias" in layer.parts
+    }
+    return {
+        layer: norms[reader]
+        for layer in layers
+        if layer.family in (DENSE, "ConvTranspose")
+        and (reader := only_reader(layer.outputs[0])) in norms
+    }

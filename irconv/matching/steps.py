@@ -1,0 +1,244 @@
+"""A transfer from end to end: lower both models, pair their layers, write, verify, publish."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv import importing
+from irconv.core.errors import SetupError, UsageError, VerificationError
+from irconv.core.graph import is_float, is_tensor
+from irconv.frontends import receivers
+from irconv.matching import (
+    accounts,
+    comparing,
+    explaining,
+    lowering,
+    mapping_file,
+    output_file,
+    running,
+)
+from irconv.matching.advice import Advice
+from irconv.matching.calling import Calling
+from irconv.matching.inner_tensors import Inner
+from irconv.matching.matched import Matched
+from irconv.matching.result import TransferReport
+from irconv.matching.tags import Tags
+from irconv.options import CheckOptions
+from irconv.verification import measures
+from irconv.verification.result import Undecided
+
+Progress = Callable[[str], object]
+
+MOST_DIFFERENCES, MOST_NAMES = 8, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`irconv.transfer` describes each field."""
+
+    source: object
+    into: object
+    options: CheckOptions
+    output: Path | None = None
+    into_arguments: Mapping[str, Any] = field(default_factory=dict)
+    mapping: Path | Mapping[str, str] | None = None
+
+
+def run(request: Request, progress: Progress = lambda step: None) -> TransferReport:
+    """Nothing is written or changed unless the report's status is "passed"."""
+    try:
+        with importing.machine_errors(), running.runner(request.options) as runner:
+            return _Transfer(request, runner, progress).run()
+    except Undecided as error:
+        advice = str(error).replace(", or build unchecked with --no-verify", "")
+        return TransferReport(status="inconclusive", message=advice.partition("\nTo build it")[0])
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise SetupError(
+            f"{place}{error.strerror or error}.\n"
+            "A transfer needs free space and write access in the folder of its output."
+        ) from error
+
+
+def require_pass(report: TransferReport) -> None:
+    if report.status != "passed":
+        raise VerificationError(report.message)
+
+
+class _Transfer:
+    def __init__(self, request: Request, runner: running.Runner, progress: Progress) -> None:
+        self.request, self.runner, self.progress = request, runner, progress
+        self.is_live = not isinstance(request.into, str | Path)
+        if request.output is None and not self.is_live:
+            raise UsageError("A model that is given by its class needs an output file.")
+        self.options = dataclasses.replace(request.options, trainable=True)
+        self.pins = mapping_file.read(request.mapping)
+        self.importer = importing.Importer(request.source, self.options)
+        self._check_output([])
+        progress("Making your model")
+        self.receiver, self.code = receivers.identify(request.into, request.into_arguments)
+        if request.output is not None:
+            self.receiver.check_file(request.output)
+        self.report = TransferReport()
+
+    def _check_output(self, code: list[Path]) -> None:
+        request, options = self.request, self.options
+        spared = dict.fromkeys(self.importer.source.files, "the source")
+        spared |= dict.fromkeys(code, "your model's code")
+        given = (options.weights, options.data, options.custom_objects, request.mapping)
+        flags = ("--weights", "--data", "--custom-objects", "--mapping")
+        spared |= {
+            x: f"the {flag} file"
+            for x, flag in zip(given, flags, strict=True)
+            if isinstance(x, Path)
+        }
+        if request.output is not None:
+            output_file.check(request.output, spared)
+
+    def run(self) -> TransferReport:
+        report, receiver, output = self.report, self.receiver, self.request.output
+        self.progress("Reading the source")
+        self.entered = self.importer.enter()
+        self._check_output(self.code)  # by now all the source's files are known
+        self.calling = Calling(receiver, self.entered)
+        self.progress("Running the source")
+        source = self.importer.source
+        self.expected = expected = running.Expected(self.runner, self.entered, source, self.options)
+        of_inference = (note for note in source.notes if not note.startswith("The built model"))
+        report.references, report.notes = expected.references, [*of_inference, *expected.notes]
+
+        matched = self._match(0)
+        report.weights = accounts.filled(matched)
+        report.unmatched = accounts.unmatched(matched, receiver.parameters(), source.weights())
+        self.progress("Verifying")
+        with contextlib.ExitStack() as stack:
+            draft = self.runner.scratch / "live.weights.h5"
+            if output is not None:
+                draft = stack.enter_context(output_file.draft(output))
+            receiver.save(matched.filling.weights, draft)
+            if self._verify(matched, draft):
+                if output is not None:
+                    output_file.publish(draft, output)
+                    report.file, report.usage = output, receiver.usage(output)
+                if self.is_live:
+                    receiver.adopt(output or draft)
+        return report
+
+    def _match(self, trial: int) -> Matched:
+        self.progress("Lowering both models")
+        feed, calling, receiver = self.expected.trials[trial].feed, self.calling, self.receiver
+        shapes = {x.name: array.shape for x, array in zip(self.expected.inputs, feed, strict=True)}
+        source = lowering.of_source(self.entered, shapes)
+        if not trial:
+            calling.find_layout(feed, source)
+        own, given = receiver.weights(), calling.feed(feed)
+        if not own:
+            raise UsageError("Your model has no weights to fill.")
+        tags = Tags(own)
+        user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags)
+        calling.align(source, user)
+        self.progress("Matching the layers")
+        return Matched(source, user, tags, own, list(given), self.pins)
+
+    def _verify(self, matched: Matched, draft: Path) -> bool:
+        report, expected = self.report, self.expected
+        feeds = [self.calling.feed(trial.feed) for trial in expected.trials]
+        results = self.receiver.run_saved(draft, feeds)
+        fault = comparing.first_mismatch(results, expected, self.calling, report)
+        if problem := None if fault else self._hidden_fault(matched):
+            fault = 0, problem
+        if fault is not None:
+            self._explain(matched if not fault[0] else self._match(fault[0]), *fault)
+        elif (name := comparing.silent_output(expected)) is not None:
+            report.status = "inconclusive"
+            report.message = (
+                f"The source's output {name!r} is constant or NaN on these inputs, so agreement "
+                "shows nothing.\nGive real inputs with --data FILE.npz."
+            )
+        else:
+            report.status = "passed"
+            report.notes += accounts.parted(matched) + self._slight_differences(matched)
+        return report.status == "passed"
+
+    def _hidden_fault(self, matched: Matched) -> str | None:
+        """What equal outputs do not excuse: weights left unset, and an error before a Softmax."""
+        filling, needed = matched.filling, matched.read & self.receiver.parameters()
+        if filling.clashes or not all(filling.given[name].all() for name in needed):
+            return "not all of its weights can be given a value"
+        if not self.expected.survey.probes or (self.report.tolerance or 0) > measures.TOLERANCE:
+            return None
+        partners = matched.pairing.partners
+        ends = (x for port in matched.ours if not port.outputs for x in port.parents)
+        last = {x: partners[x] for x in ends if x in partners and x.is_stock}
+        results = [[layer.outputs[0] for layer in side] for side in (last, last.values())]
+        inner = self._inner(matched, 0, *results)
+        for layer, *pair in zip(last, *results, strict=True):
+            if measures.TOLERANCE < (error := inner.error(*pair)) < math.inf:
+                return f"the result of {layer.name} is off by {error:.1e}, which the output hides"
+        return None
+
+    def _inner(
+        self, matched: Matched, trial: int, ours: list[ir.Value], theirs: list[ir.Value]
+    ) -> Inner:
+        feed = self.expected.trials[trial].feed
+        by_name = {x.name: array for x, array in zip(self.expected.inputs, feed, strict=True)}
+        try:
+            tensors = self.runner.tensors(matched.source, by_name, theirs)
+            return Inner(tensors | self.runner.tensors(matched.user, self.calling.feed(feed), ours))
+        except Undecided as error:
+            self.report.notes.append(f"Inner tensors were not compared: {error}")
+            return Inner({})
+
+    def _explain(self, matched: Matched, trial: int, problem: str) -> None:
+        self.progress("Finding the difference")
+        report, expected = self.report, self.expected
+        wanted = (
+            [y for node in side.model.graph for y in node.outputs if is_tensor(y) and is_float(y)]
+            for side in (matched.user, matched.source)
+        )
+        noise = explaining.HALF_NOISE if expected.survey.half else explaining.NOISE
+        inner = self._inner(matched, trial, *wanted)
+        report.differences = explaining.explain(
+            matched, inner, self.receiver.parameters(), self.receiver.framework, noise
+        )
+        lines = [f"Your model differs from the source, so nothing was written: {problem}."]
+        lines += [
+            f"  {_named(x.layers)}: {x.message}" for x in report.differences[:MOST_DIFFERENCES]
+        ]
+        if (more := len(report.differences) - MOST_DIFFERENCES) > 0:
+            lines.append(f"  --json lists {more} more.")
+        if not report.differences:
+            lines.append(
+                "No layer is at fault. Check the order and the layout of the outputs. If the error "
+                "is that of rounding, give real inputs with --data FILE.npz, or a --tolerance."
+            )
+        if any(isinstance(size, str) for x in expected.inputs for size in (x.shape or ())[1:]):
+            shapes = {
+                x.label: list(a.shape)
+                for x, a in zip(expected.inputs, expected.trials[trial].feed, strict=True)
+            }
+            lines.append(
+                f"This is at {comparing.sizes(shapes)}. To use one size only, give it with --input."
+            )
+        report.message = "\n".join(lines)
+
+    def _slight_differences(self, matched: Matched) -> list[str]:
+        advice, layers = Advice(self.receiver.framework), {}  # type: ignore[var-annotated]
+        for ours, theirs in matched.pairing.partners.items():
+            for item in explaining.differing_settings(ours, theirs, advice) if ours.node else ():
+                if item.setting == "epsilon":
+                    layers.setdefault(item.message, {})[item.layer] = None
+        return [f"Within the tolerance, {_named(list(x))}: {text}" for text, x in layers.items()]
+
+
+def _named(layers: list[str]) -> str:
+    more = len(layers) - MOST_NAMES
+    return ", ".join(layers[:MOST_NAMES]) + f" and {more} more" * (more > 0)
