@@ -19,6 +19,7 @@ from irconv.core.graph import (
     attribute,
     attributes,
     dims,
+    dtype,
     is_constant,
     is_float,
     is_used,
@@ -37,8 +38,9 @@ from irconv.core.graph import (
     unit_axes,
     walk,
 )
+from irconv.core.limits import PRIMITIVE_DTYPES
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
-from irconv.core.shapes import sizes
+from irconv.core.shapes import elements, sizes
 from irconv.core.windows import Window
 
 rules = Rules()
@@ -82,6 +84,10 @@ def cast_like(b: Builder, node: ir.Node) -> ir.Value:
 
 @rules.on("Cast")
 def idle_cast(b: Builder, node: ir.Node) -> ir.Value | None:
+    earlier = made_by(node.inputs[0], "Cast")
+    was_boolean = earlier is not None and required(earlier).dtype == ir.DataType.BOOL
+    if earlier and was_boolean and dtype(required(node)).name in PRIMITIVE_DTYPES:
+        return b.like(node, earlier.inputs[0])
     return node.inputs[0] if required(node).dtype == node.outputs[0].dtype else None
 
 
@@ -96,6 +102,17 @@ def transposes(b: Builder, node: ir.Node) -> ir.Value | None:
 @rules.on(*families.RESHAPES, "Expand", "Tile")
 def same_shape(b: Builder, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if dims(required(node)) == dims(node.outputs[0]) else None
+
+
+@rules.on("Reshape")
+def same_but_for_a_name(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Where all other sizes stay, so does the one that is left to be inferred."""
+    before, after = dims(required(node)), dims(node.outputs[0])
+    kept = [old for old, new in zip(before, after, strict=False) if old == new]
+    if len(before) != len(after) or len(kept) != len(before) - 1:
+        return None
+    is_inferred = -1 in (elements.as_dims(node.inputs[1]) or ())
+    return node.inputs[0] if is_inferred and 0 not in kept else None
 
 
 @rules.on(*families.RESHAPES)

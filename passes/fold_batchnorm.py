@@ -2,6 +2,7 @@
 
     y = BatchNormalization(Conv(x, w), ...)         ->  y = Conv(x, w', b')
     y = Add(Mul(BatchNormalization(x, ...), s), t)  ->  y = BatchNormalization(x, ...')
+    y = Conv(Add(Mul(HardSwish(x), s), t), w)       ->  y = Conv(HardSwish(x), w', b')
 
 The layer is a Conv, ConvTranspose, Linear or BatchNormalization that nothing else reads. Its
 weights are replaced, never changed, since other layers may share them.
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import provenance, weights, windows
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -25,16 +26,19 @@ from irconv.core.graph import (
     is_float,
     is_used,
     kind,
+    made_by,
     made_only_for,
     operand,
     present,
     rank,
     required,
+    scalar,
 )
-from irconv.core.operators import LINEAR
+from irconv.core.operators import LINEAR, SILU
 from irconv.core.rewriting import Rules
 
 rules = Rules()
+_ACTIVATIONS = "Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Relu", SILU
 _NORM = "BatchNormalization"
 
 
@@ -122,3 +126,38 @@ def _scaling(layer: ir.Node, scale: np.ndarray) -> Callable[[np.ndarray], np.nda
     else:
         factor = scale.reshape(-1, *ones)
     return lambda kernel: kernel * factor.astype(kernel.dtype)
+
+
+def _by_number(value: ir.Value | None, operator: str) -> tuple[ir.Value, ir.Value] | None:
+    """The tensor and the single number that the operator makes the value of."""
+    node = made_only_for(value, operator)
+    if node is None or value is None:
+        return None
+    x, amount = sorted(present(node), key=is_constant)
+    return (x, amount) if scalar(amount) is not None and x.shape == value.shape else None
+
+
+@rules.on("Conv", LINEAR)
+def affine_before(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Only after an activation: other data may be far from 0, and its offset would cancel badly."""
+    x, offset = _by_number(node.inputs[0], "Add") or (required(node), None)
+    x, factor = _by_number(x, "Mul") or (x, None)
+    if not (offset or factor) or not made_by(x, *_ACTIVATIONS) or not _is_frozen(node):
+        return None
+    scale, shift = scalar(factor) if factor else 1.0, scalar(offset) if offset else 0.0
+    weight, bias = required(node, 1), operand(node, 2)
+    if dtype(weight) == np.float16 or not (1e-4 < abs(scale) < 1e4 and abs(shift) < 100):
+        return None
+    if offset and kind(node) == "Conv" and windows.Window.of(node).is_padded:
+        if not factor:
+            return None
+        x = b.Add(x, shift / scale)  # the padding must not get it
+    elif offset:
+        sums = array(weight).reshape(dims(weight)[0], -1).sum(1, np.float64) * shift
+        if bias is None:
+            bias = b.constant(sums, weight)
+        else:
+            bias = weights.combine(bias, [offset], lambda own: own + sums)
+    if factor:
+        weight = weights.combine(weight, [factor], lambda own: own * scale)
+    return b.like(node, x, weight, bias)

@@ -23,7 +23,14 @@ from irconv.passes import (
     simplify_shapes,
     structure,
 )
-from irconv.passes.idioms import activations, attention, group_norm, layer_norm, linear
+from irconv.passes.idioms import (
+    activations,
+    attention,
+    group_norm,
+    layer_norm,
+    linear,
+    pixel_shuffle,
+)
 from irconv.passes.layout import channels_last, engine, move_ports
 
 
@@ -95,7 +102,17 @@ PASSES = {
             "Recognise a spelled-out LayerNorm or RMSNorm, for targets that have the layer",
             lambda model, goal: layer_norm.run(model, goal.target),
         ),
-        _simple("raise-attention", "Recognise scaled dot-product attention", attention.run),
+        Pass(
+            "raise-attention",
+            "Recognise scaled dot-product attention",
+            lambda model, goal: attention.run(model, goal.target),
+        ),
+        Pass(
+            "raise-pixel-shuffle",
+            "Recognise pixels that move between space and channels",
+            lambda model, goal: pixel_shuffle.run(model),
+            applies=lambda goal: goal.target.layout is not None,
+        ),
         _simple(
             "reshape-to-flatten", "A Reshape that flattens becomes one", reshape_to_flatten.run
         ),
@@ -139,6 +156,7 @@ DEFAULT_ORDER = (
     "raise-group-norm",
     "raise-layer-norm",
     "raise-attention",
+    "raise-pixel-shuffle",
     "simplify-shapes",
     "clean-up",
     "reshape-to-flatten",

@@ -3,19 +3,21 @@
 y = Reshape(x: [N, 4, 5], Concat(Shape(x)[:1], [-1]))   ->  y = Reshape(x, [0, 20])
 y = Where(Equal(s, -1), 1, s), with s = Shape(x)        ->  y = s
 y = Reshape(Transpose(Reshape(x, merged)), split)       ->  y = Transpose(x)
-y = x[Range(N)[:, None, None], Range(L)[None, None, :]] ->  y = Unsqueeze(x, 1)
 y = Add(x, Expand(m, Shape(x)))                         ->  y = Add(x, m)
 """
 
 from __future__ import annotations
+
+import contextlib
+import functools
 
 import onnx_ir as ir
 
 from irconv.core import axes, families
 from irconv.core.builder import Builder, fixed_target
 from irconv.core.graph import (
-    array,
     attribute,
+    attributes,
     constant,
     dims,
     is_constant,
@@ -25,11 +27,15 @@ from irconv.core.graph import (
     made_only_for,
     present,
     rank,
+    reduced_axes,
     required,
     transpose_perm,
+    walk,
 )
-from irconv.core.rewriting import Rules
-from irconv.core.shapes import elements
+from irconv.core.rewriting import Rules, attempt
+from irconv.core.shapes import ShapeError, elements, infer_node
+from irconv.core.shapes.symbols import is_minted
+from irconv.passes import fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
 
@@ -37,7 +43,26 @@ rules = Rules()
 
 
 def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+    """CastLike and ReduceProd hide constants and sizes, which fold once those are rewritten."""
+    hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
+    again = changed = _remeasure(model) | rules.apply(model)
+    while hiding and again:
+        again = fold_constants.run(model) | _remeasure(model) | rules.apply(model)
+    return simplify_indexing.rules.apply(model) | changed
+
+
+def _remeasure(model: ir.Model) -> bool:
+    """Build anew the shape arithmetic whose sizes are now better known, for its readers."""
+    changed = False
+    for node in walk(model.graph):
+        known = elements.as_dims(node.outputs[0])
+        with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
+            infer_node(model, node)
+        if known is not None and any(map(is_minted, known)):
+            elements.propagate(node)
+            if elements.as_dims(node.outputs[0]) != known:
+                changed |= attempt(model, node, lambda b, old: b.like(old, *old.inputs))
+    return changed
 
 
 @rules.on("Reshape")
@@ -68,55 +93,44 @@ def settled_choice(b: Builder, node: ir.Node) -> ir.Value | None:
     return chosen if dims(chosen) == dims(node.outputs[0]) else None
 
 
-@rules.on("Reshape")
+@rules.on("CastLike")
+def cast_like(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Cast(node.inputs[0], to=node.outputs[0].dtype, **attributes(node))
+
+
+@rules.on("ReduceProd")
+def product_of_sizes(b: Builder, node: ir.Node) -> ir.Value | None:
+    """As products of two, which inference and the printers follow."""
+    x, known = required(node), elements.as_dims(node.inputs[0])
+    if known is None or rank(x) != 1 or reduced_axes(node) != [0]:
+        return None
+    product = functools.reduce(b.Mul, (b.slice(x, 0, i, i + 1) for i in range(len(known))))
+    return product if attribute(node, "keepdims", 1) else b.Squeeze(product, [0])
+
+
+@rules.on("Reshape", "Squeeze")
 def around_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Axes that are merged only to be transposed as one, and then split again."""
+    """Axes that are merged or added only for a Transpose, and then split or dropped again."""
     transpose = made_only_for(node.inputs[0], "Transpose")
-    merge = made_by(transpose.inputs[0], "Reshape") if transpose else None
-    if transpose is None or merge is None or not is_ranked(merge):
+    first = made_by(transpose.inputs[0], "Reshape", "Unsqueeze") if transpose else None
+    if transpose is None or first is None or not is_ranked(first):
         return None
-    x, merged = required(merge), dims(merge.outputs[0])
-    if rank(x) <= len(merged) or 0 in merged:
+    x, between, shape = required(first), dims(required(node)), dims(node.outputs[0])
+    groups = groups_of(between, shape)
+    if 0 in between or any(len(own) != 1 or not parts for own, parts in groups):
         return None
-    groups = groups_of(dims(x), merged)
-    if any(len(theirs) != 1 for _, theirs in groups):
+    places = sorted(groups, key=lambda group: transpose_perm(transpose)[group[0][0]])
+    order = [axis for _, parts in places for axis in parts]
+    if len(order) + shape.count(1) != len(shape):
         return None
-    members = {theirs[0]: own for own, theirs in groups}
-    order = [axis for place in transpose_perm(transpose) for axis in members.get(place, ())]
-    shape = dims(node.outputs[0])
-    if len(shape) != rank(x) or list(axes.permute(dims(x), order)) != [s for s in shape if s != 1]:
-        return None
-    moved, units = iter(order), (axis for axis in range(rank(x)) if axis not in order)
-    return b.transpose(x, [next(units if size == 1 else moved) for size in shape])
-
-
-@rules.on("GatherND")
-def every_element(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Indices that count through each axis in turn take the tensor as it is."""
-    x, indices, shape = required(node), required(node, 1), dims(node.outputs[0])
-    if attribute(node, "batch_dims") or dims(indices)[-1] != rank(x):
-        return None
-    if is_constant(indices):
-        columns = [positions.of_array(array(indices)[..., i]) for i in range(rank(x))]
-    elif (join := made_by(indices, "Concat")) and attribute(join, "axis") in (-1, len(shape)):
-        columns = [positions.formula(part) for part in present(join)]
-    else:
-        return None
-    long = [axis for axis, size in enumerate(shape) if size != 1]
-    if len(columns) != rank(x) or [shape[i] for i in long] != [s for s in dims(x) if s != 1]:
-        return None
-    counted = iter(long)
-    for column, size in zip(columns, dims(x), strict=True):
-        own = None if size == 1 else next(counted)
-        if column is None or column.sides or column.offset != 0:
-            return None
-        if any(slope != (axis == own) for axis, slope in enumerate(column.slopes)):
-            return None
-    return b.Unsqueeze(b.Squeeze(x, _units(x)) if _units(x) else x, _units(node.outputs[0]))
-
-
-def _units(value: ir.Value) -> list[int]:
-    return [axis for axis, size in enumerate(dims(value)) if size == 1]
+    wanted = axes.permute(shape, order)
+    if len(shape) == rank(x) and wanted == tuple(size for size in dims(x) if size != 1):
+        moved, units = iter(order), (axis for axis, size in enumerate(shape) if size == 1)
+        return b.transpose(x, axes.inverse([next(units if s == 1 else moved) for s in dims(x)]))
+    merged = any(len(own) > 1 for own, _ in groups_of(dims(x), dims(first.outputs[0])))
+    if merged and 1 not in shape and fixed_target(dims(x), wanted) is not None:
+        return b.transpose(b.reshape(x, wanted), axes.inverse(order))
+    return None
 
 
 @rules.on("And", "Or")
@@ -148,9 +162,6 @@ def sizes_of_inputs(b: Builder, node: ir.Node) -> ir.Value | None:
     measured = all(kind(reader) == "Shape" for reader in x.consumers())
     if x.producer() is None or x.is_graph_output() or not measured:
         return None
-    ranked = [value for value in b.model.graph.inputs if value.shape is not None]
-    places = {size: (value, i) for value in ranked[::-1] for i, size in enumerate(dims(value))}
-    asked = dims(x)[attribute(node, "start") : attribute(node, "end")]
-    if not all(isinstance(size, int) or size in places for size in asked):
-        return None
-    return b.vector(*(size if isinstance(size, int) else b.size(*places[size]) for size in asked))
+    return simplify_indexing.input_sizes(
+        b, dims(x)[attribute(node, "start") : attribute(node, "end")]
+    )

@@ -8,7 +8,7 @@ from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, one_or_all, unless
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required
+from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required, scalar
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
 from irconv.core.support import limit
 
@@ -23,15 +23,21 @@ _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigm
 _FUSED["Gelu"] = "gelu"
 
 
+def _fused_name(node: ir.Node) -> str | None:
+    if kind(node) == "Clip":
+        return "relu6" if [scalar(bound) for bound in node.inputs[1:]] == [0, 6] else None
+    return None if attribute(node, "approximate") == "tanh" else _FUSED.get(kind(node))
+
+
 def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, object]:
     """A layer's result and its `activation` argument, which takes in the node that follows."""
     after = only_reader(node.outputs[0])
-    if after is None or kind(after) not in _FUSED or attribute(after, "approximate") == "tanh":
+    if after is None or (name := _fused_name(after)) is None:
         return node.outputs[0], unless(None, None)
     if shares_weights(node) or not p.prints(after) or after.outputs[0].is_graph_output():
         return node.outputs[0], unless(None, None)
     p.absorbed.add(after)
-    return after.outputs[0], repr(_FUSED[kind(after)])
+    return after.outputs[0], repr(name)
 
 
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.rank_outside(2, 32)])
@@ -123,7 +129,7 @@ def _OTHER_VALUES(node: ir.Node) -> bool:
         limits.HEADS_FIRST,
         limits.SHUT_ROWS,
     ],
-    reads=["scale", "length_first", "shut_rows"],
+    reads=["scale", "length_first", "shut_rows", "groups"],
 )
 def attention(
     p: Printer,

@@ -10,20 +10,24 @@ import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer import arguments
+from irconv.backends.printer.indexing import subscript
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.core import limits
 from irconv.core.graph import (
+    Dim,
     attribute,
     dims,
     dtype,
     is_constant,
     is_float,
     rank,
+    required,
     scalar,
     transpose_perm,
     unit_axes,
 )
+from irconv.core.shapes.symbols import may_be_empty
 
 
 @lowering("Shape", reads=["start", "end"])
@@ -96,11 +100,35 @@ def split(
     return call("ops.split", p[x], where, axis=axis)
 
 
+def _ones_along(p: Printer, size: Dim, like: ir.Value) -> str | None:
+    """A vector of ones as long as a free axis of an input, which needs no custom layer."""
+    for x in p.inputs:
+        if x.shape is not None and size in dims(x):
+            others = [axis for axis in range(rank(x)) if axis != dims(x).index(size)]
+            if not any(dims(x)[axis] == 0 or may_be_empty(dims(x)[axis]) for axis in others):
+                line = p[x] + subscript(rank(x), dict.fromkeys(others, 0))
+                return call("ops.ones_like", line, unless(dtype_name(like), dtype_name(x)))
+    return None
+
+
+def _stock_expand(p: Printer, node: ir.Node, sizes: list[Size | int | None]) -> str | None:
+    x, y = required(node), node.outputs[0]
+    grown = [axis for axis, size in enumerate(sizes) if size not in (None, 1)]
+    if len(grown) != 1 or dtype(x).name not in ("float16", "float32", "float64", "int32", "int64"):
+        return None
+    if (ones := _ones_along(p, dims(y)[grown[0]], x)) is None:
+        return None
+    shape = tuple_of(-1 if axis in grown else 1 for axis in range(rank(y)))
+    return f"{p[x]} * {ones if rank(y) == 1 else call('ops.reshape', ones, shape)}"
+
+
 @lowering("Expand")
 def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
     if sizes is not None and not any(isinstance(size, Size) for size in sizes):
         return f"ops.tile({p[x]}, {[1 if size is None else size for size in sizes]})"
+    if sizes is not None and (code := _stock_expand(p, node, sizes)):
+        return code
     own = [*[1] * (count - rank(x)), *(p.size(x, axis) for axis in range(rank(x)))]
     if sizes is None:
         wanted = [*[1] * count, *p.sizes(target)][-count:]
@@ -129,6 +157,10 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
         p.sizes(value)[0] if p.is_sizes(value) and not is_float(value) else p.number(value)
         for value in (start, stop, step)
     )
+    y = node.outputs[0]
+    if (first, stride) == (0, 1) and not is_float(y) and (ones := _ones_along(p, dims(y)[0], y)):
+        p.bind([y], f"ops.cumsum({ones}, axis=0) - 1")
+        return
     if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
         code = f"ops.cast(ops.arange({last}), {dtype_name(start)})"
     else:

@@ -5,11 +5,20 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.keras.layers import activation_after
-from irconv.backends.keras.printer import Printer, lowering
+from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
 from irconv.core import limits, resizing, weights, windows
-from irconv.core.graph import dims, is_constant, rank
+from irconv.core.graph import (
+    attribute,
+    dims,
+    is_constant,
+    only_reader,
+    operand,
+    present,
+    rank,
+    required,
+)
 from irconv.core.operators import plain_kind
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
@@ -18,6 +27,18 @@ from irconv.core.windows import Spread, Window
 
 def _padding(is_same: bool) -> object:
     return unless("'same'" if is_same else "'valid'", "'valid'")
+
+
+def _pointwise_after(p: Printer, depthwise: ir.Node) -> ir.Node | None:
+    """The convolution that makes a separable one of it."""
+    node = only_reader(depthwise.outputs[0])
+    if node is None or plain_kind(node) != "Conv" or not p.prints(node):
+        return None
+    if not all(map(is_constant, present(node)[1:])) or attribute(node, "group", 1) != 1:
+        return None
+    window = Window.of(node)
+    plain = max(window.kernel) == 1 and not (window.is_strided or window.is_padded)
+    return node if plain and not (shares_weights(node) or shares_weights(depthwise)) else None
 
 
 @lowering(
@@ -69,10 +90,16 @@ def convolution(
         settings["depth_multiplier"] = unless(outer // group, 1)
     else:
         settings["groups"] = unless(group, 1)
-    y, settings["activation"] = activation_after(p, node)
+    held, last = [kernel], node
+    if depthwise and not bias and (pointwise := _pointwise_after(p, node)):
+        p.absorbed.add(pointwise)
+        held.append(weights.transpose(required(pointwise, 1), order))
+        name, given = f"SeparableConv{geometry.rank}D", [dims(held[1])[-1], size]
+        last, bias = pointwise, operand(pointwise, 2)
+    y, settings["activation"] = activation_after(p, last)
     code = p.stock(x, name, *given, **settings, use_bias=unless(bool(bias), True))
     channels = outer if transposed else inner * group
-    p.bind([y], call(p.holding(node, "conv", code, kernel, bias), p.with_last_size(x, channels)))
+    p.bind([y], call(p.holding(node, "conv", code, *held, bias), p.with_last_size(x, channels)))
     return None
 
 
@@ -90,6 +117,17 @@ def pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p.layer(
         x, f"{plain_kind(node)}ing{window.rank}D", size, strides=strides, padding=padding
     )
+
+
+@lowering(
+    "DepthToSpace",
+    "SpaceToDepth",
+    unless=[limits.SINGLE_PIXEL_BLOCKS, limits.DEPTH_LAST],
+    reads=["mode"],
+)
+def blocks(p: Printer, node: ir.Node, x: ir.Value, *, blocksize: int) -> str:
+    name = "depth_to_space" if plain_kind(node) == "DepthToSpace" else "space_to_depth"
+    return call(f"ops.{name}", p[x], blocksize)
 
 
 @limit("sampling that Keras does not have")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
 from irconv.core import limits, resizing, weights, windows
-from irconv.core.graph import attribute, dims, is_constant, rank
+from irconv.core.graph import dims, is_constant, rank
 from irconv.core.operators import plain_kind
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
@@ -103,15 +103,10 @@ def local_response(
     return tf.nn.local_response_normalization(g[x], size // 2, bias, alpha / size, beta)
 
 
-@limit("blocks of one pixel")
-def _SINGLE(node: ir.Node) -> bool:
-    return attribute(node, "blocksize") == 1
-
-
 @lowering(
     "DepthToSpace",
     "SpaceToDepth",
-    unless=[_SINGLE, limits.attribute_outside("mode", "DCR")],
+    unless=[limits.SINGLE_PIXEL_BLOCKS, limits.DEPTH_LAST],
     reads=["mode"],
 )
 def blocks(g: Graph, node: ir.Node, x: ir.Value, *, blocksize: int) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core import limits
-from irconv.core.graph import dtype, is_constant, is_float, kind, rank, scalar
-from irconv.core.operators import SILU
+from irconv.core.graph import dims, dtype, is_constant, is_float, kind, made_only_for, rank, scalar
+from irconv.core.operators import ATTENTION, LINEAR, SILU
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Reciprocal Round
@@ -25,9 +26,16 @@ _OPERATORS = {
 }
 
 
+def _in_place(p: Printer, x: ir.Value) -> object:
+    """Whether the tensor is a new one that nothing else reads, not even its maker's gradient."""
+    maker = made_only_for(x, "Add", "BatchNormalization", "Conv", "ConvTranspose", LINEAR)
+    return unless(maker is not None and p.prints(maker) and is_float(x), False)
+
+
 @lowering(*_FUNCTIONS)
 def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    return f"{_FUNCTIONS[kind(node)]}({p[x]})"
+    in_place = _in_place(p, x) if kind(node) in ("HardSwish", "Relu", SILU) else None
+    return call(_FUNCTIONS[kind(node)], p[x], inplace=in_place)
 
 
 @lowering("Identity")
@@ -50,6 +58,9 @@ def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
 def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
+    is_size = p.is_sizes(b) and not is_constant(b) and set(dims(b)) <= {1}
+    if is_size and dtype(a).kind == "i" and rank(b) <= rank(a):
+        return f"{p[a]} {_OPERATORS[kind(node)]} {p.sizes(b)[0]}"
     left, right = (p[a], p[b]) if dtype(a).kind == "b" else p.operands(a, b)
     if kind(node) == "Div" and scalar(a) != 1:
         left = p[a]  # PyTorch multiplies a number by the reciprocal, so 41 / 41 is below 1
@@ -76,6 +87,13 @@ def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
 
 @lowering("Where")
 def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Value) -> str:
+    only_masks = all(kind(reader) == ATTENTION for reader in node.outputs[0].consumers())
+    if (
+        only_masks
+        and all(p.is_number(x) and not rank(x) for x in (a, b))
+        and dtype(a) == np.float32
+    ):
+        return call("torch.where", p[condition], p.number(a), p.number(b))  # its readers cast it
     return call("torch.where", p[condition], *p.operands(a, b))
 
 
@@ -88,7 +106,7 @@ def clip(
     high: ir.Value | None = None,
 ) -> str:
     if (scalar(low), scalar(high)) == (0, 6) and is_float(x):
-        return f"F.relu6({p[x]})"
+        return call("F.relu6", p[x], inplace=_in_place(p, x))
     bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
     code = (
         p.number if all(scalar(bound) is not None for bound in bounds.values()) else p.__getitem__

@@ -73,7 +73,8 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
 @lowering("GatherElements")
 def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     wide = "" if dtype(indices).name == "int64" else ".long()"
-    return f"{p[x]}.gather({axis}, {p.index(indices, p.size(x, axis))}{wide})"
+    places = p[indices] if _counts_from_start(indices, False) else p.index(indices, p.size(x, axis))
+    return f"{p[x]}.gather({axis}, {places}{wide})"
 
 
 def _columns(p: Printer, indices: ir.Value) -> str:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import dims, is_constant, rank, required, scalar
+from irconv.core.graph import dims, is_constant, is_float, rank, required, scalar
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
 from irconv.core.support import limit
 
@@ -154,6 +154,7 @@ def attention(
     mask: ir.Value | None = None,
     *,
     causal: int,
+    groups: int,
 ) -> str:
     scale = unusual_scale(node)
     return call(
@@ -161,9 +162,11 @@ def attention(
         p[q],
         p[k],
         p[v],
-        attn_mask=mask and p[mask],
+        attn_mask=mask
+        and p[mask] + f".to({p[q]}.dtype)" * (is_float(mask) and not is_constant(mask)),
         is_causal=unless(bool(causal), False),
         scale=unless(scale and number(scale), None),
+        enable_gqa=unless(groups > 1, False),
     )
 
 

@@ -52,6 +52,8 @@ def _by_axes(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
         parts, is_last = longer[axis : axis + count], axis == len(shorter) - 1
         if not same_product(parts, shorter[axis : axis + 1]):
             continue
+        if rank(y) > rank(x) and parts.count(1) == count - 1:
+            return _with_units(p, x, [axis + i for i, size in enumerate(parts) if size == 1])
         if rank(y) < rank(x):
             return call(f"{p[x]}.flatten", axis, None if is_last else axis + count - 1)
         sizes = [size if isinstance(size, int) else -1 for size in parts]
@@ -87,7 +89,10 @@ def squeeze(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None
 
 @lowering("Unsqueeze", unless=[limits.COMPUTED_AXES])
 def unsqueeze(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value) -> str:
-    added = unit_axes(node)
+    return _with_units(p, x, unit_axes(node))
+
+
+def _with_units(p: Printer, x: ir.Value, added: list[int]) -> str:
     if len(added) == 1:
         return f"{p[x]}.unsqueeze({added[0]})"
     parts = ("None" if axis in added else ":" for axis in range(max(added, default=-1) + 1))
@@ -121,6 +126,8 @@ def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     if sizes is None:
         both = f"{p[x]}.shape, {tuple_of(p.sizes(target))}"
         return f"{p[x]}.expand(torch.broadcast_shapes({both}))"
+    if all(size is None for size in sizes):
+        return p[x]
     return call(f"{p[x]}.expand", _listed([-1 if size is None else size for size in sizes]))
 
 

@@ -9,6 +9,7 @@ from irconv.backends.printer.literals import call, number, one_or_all, tuple_of,
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, resizing, weights, windows
 from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
+from irconv.core.operators import PIXEL_UNSHUFFLE
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
 from irconv.core.windows import Spread, Window
@@ -17,7 +18,7 @@ _CONV = [limits.FEATURE_MAP_RANK, limits.FREE_KERNEL, limits.UNEVEN_PADS]
 _POOL = [limits.FEATURE_MAP_RANK, limits.UNEVEN_PADS, limits.WIDE_PADS]
 
 
-@lowering("Conv", unless=_CONV, reads=windows.ATTRIBUTES)
+@lowering("Conv", unless=[*_CONV[:-1], limits.UNEVEN_BUT_NOT_SAME], reads=windows.ATTRIBUTES)
 @lowering("ConvTranspose", unless=_CONV, reads=windows.SPREAD_ATTRIBUTES)
 def convolution(
     p: Printer,
@@ -38,6 +39,8 @@ def convolution(
         "dilation": unless(one_or_all(geometry.dilations), 1),
         "groups": unless(group, 1),
     }
+    if not transposed and limits.UNEVEN_PADS.applies(node):
+        settings |= {"padding": "'same'", "output_padding": None}
     if not all(is_constant(value) for value in (kernel, bias) if value):
         name = f"F.conv{'_transpose' * transposed}{geometry.rank}d"
         return call(name, p[x], p[kernel], bias and p[bias], **settings)
@@ -93,14 +96,10 @@ def local_response(
     return call("F.local_response_norm", p[x], size, **given)
 
 
-@limit("the channel order DCR")
-def _DEPTH_FIRST(node: ir.Node) -> bool:
-    return attribute(node, "mode", "DCR") == "DCR"
-
-
-@lowering("DepthToSpace", "SpaceToDepth", unless=[_DEPTH_FIRST], reads=["mode"])
+@lowering("DepthToSpace", "SpaceToDepth", unless=[limits.DEPTH_FIRST], reads=["mode"])
+@lowering(PIXEL_UNSHUFFLE, reads=["channels"])
 def pixel_shuffle(p: Printer, node: ir.Node, x: ir.Value, *, blocksize: int) -> str:
-    return f"F.pixel_{'un' * (kind(node) == 'SpaceToDepth')}shuffle({p[x]}, {blocksize})"
+    return f"F.pixel_{'un' * (kind(node) != 'DepthToSpace')}shuffle({p[x]}, {blocksize})"
 
 
 @limit("sampling that F.interpolate does not have")

@@ -135,6 +135,12 @@ def UNEVEN_PADS(node: ir.Node) -> bool:
     return pads is None or any(before != after for before, after in pads)
 
 
+@limit("padding that differs between the two ends of an axis, other than 'same' with no stride")
+def UNEVEN_BUT_NOT_SAME(node: ir.Node) -> bool:
+    window = Window.of(node)
+    return UNEVEN_PADS.applies(node) and (window.is_strided or not window.is_same)
+
+
 @limit("padding of more than half the kernel")
 def WIDE_PADS(node: ir.Node) -> bool:
     window = Window.of(node)
@@ -298,3 +304,18 @@ def GROUPS_WITH_COMPUTED_WEIGHTS(node: ir.Node) -> bool:
     return (
         GROUPS.applies(node) and COMPUTED_WEIGHTS.applies(node) and dims(required(node, 1))[1] != 1
     )
+
+
+@limit("the channel order DCR")
+def DEPTH_FIRST(node: ir.Node) -> bool:
+    return attribute(node, "mode", "DCR") == "DCR"
+
+
+@limit("the channel order CRD")
+def DEPTH_LAST(node: ir.Node) -> bool:
+    return not DEPTH_FIRST.applies(node)
+
+
+@limit("blocks of one pixel")
+def SINGLE_PIXEL_BLOCKS(node: ir.Node) -> bool:
+    return attribute(node, "blocksize") == 1

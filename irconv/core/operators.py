@@ -3,10 +3,12 @@
 - `Linear(x, weight, bias?)`: `x @ weight.T + bias`, for `x` of any rank.
 - `Silu(x)`: `x * sigmoid(x)`.
 - `RmsNorm<epsilon>(x, gain)`: `x / sqrt(mean(x^2) + epsilon) * gain`, over the last axis.
-- `Attention<scale, causal>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
+- `Attention<scale, causal, groups>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
   boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
   A row of nothing else gives what `shut_rows` says, "zero" or "nan"; without that attribute it
-  does not matter. With `length_first` the tensors are (batch, length, heads, size).
+  does not matter. With `length_first` the tensors are (batch, length, heads, size). So many
+  `groups` of heads of `q` in a row share each head of `k` and `v`.
+- `PixelUnshuffle<blocksize, channels>(x)`: SpaceToDepth with each channel's pixels side by side.
 - `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
   their channels last. Its other inputs and its attributes keep ONNX's order.
 """
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 DOMAIN = "irconv"
 LINEAR, SILU = "irconv.Linear", "irconv.Silu"
 RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
+PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
 SWAP_HEADS = 0, 2, 1, 3
 _TWIN = "irconv.ChannelsLast"
 
@@ -83,6 +86,11 @@ def unusual_scale(node: ir.Node) -> float | None:
     return None if usual else scale
 
 
+def interleaving(runs: int, length: int) -> list[int]:
+    """The indices that take the first of each run of channels, then the second of each, ..."""
+    return [run * length + place for place in range(length) for run in range(runs)]
+
+
 def expand(b: Builder, node: ir.Node) -> ir.Value:
     """The body of the node's function, which serves every size and can hold no initializers."""
     if kind(node) == ATTENTION:
@@ -103,6 +111,10 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
     x = required(node)
     if kind(node) == ATTENTION:
         return _attention(b, node)
+    if kind(node) == PIXEL_UNSHUFFLE:
+        block = attribute(node, "blocksize")
+        order = interleaving(block**2, attribute(node, "channels"))
+        return b.Gather(b.SpaceToDepth(x, blocksize=block), order, axis=1)
     if kind(node) == RMS_NORM:
         wide = b.cast(x, np.promote_types(dtype(x), np.float32))
         power = b.Add(b.ReduceMean(b.Mul(wide, wide), [-1]), attribute(node, "epsilon"))
@@ -123,6 +135,9 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
 def _attention(b: Builder, node: ir.Node) -> ir.Value:
     (q, k, v), mask = present(node)[:3], operand(node, 3)
     order = SWAP_HEADS if attribute(node, "length_first") else axes.identity(rank(q))
+    if (groups := attribute(node, "groups")) > 1:
+        heads = b.Range(0, b.Squeeze(b.size(q, order[1])), 1)
+        k, v = (b.Gather(x, b.Div(heads, groups), axis=order[1]) for x in (k, v))
     q, v = b.transpose(q, order), b.transpose(v, order)
     k = b.transpose(k, (*order[:-2], order[-1], order[-2]))
     scores = b.MatMul(b.Mul(q, attribute(node, "scale")), k)

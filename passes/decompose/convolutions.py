@@ -17,7 +17,7 @@ from irconv.passes.decompose.registry import remedy
 MOST_BRANCHES = 4  # a transposed convolution with more groups is not split into one layer each
 
 
-@remedy(limits.EXPLICIT_PADS, limits.UNEVEN_PADS, limits.WIDE_PADS)
+@remedy(limits.EXPLICIT_PADS, limits.UNEVEN_PADS, limits.UNEVEN_BUT_NOT_SAME, limits.WIDE_PADS)
 def pad_apart(b: Builder, node: ir.Node) -> ir.Value | None:
     if kind(node) == "ConvTranspose":
         return _crop_apart(b, node)

@@ -13,7 +13,10 @@ from irconv.passes.decompose.registry import decomposition, remedy
 
 @decomposition(operators.LINEAR, operators.SILU)
 @decomposition(operators.RMS_NORM, reads=["epsilon"])
-@decomposition(operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first"])
+@decomposition(
+    operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first", "groups"]
+)
+@decomposition(operators.PIXEL_UNSHUFFLE, reads=["blocksize", "channels"])
 def spell_out(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
     return operators.spell_out(b, node)
 
@@ -33,10 +36,8 @@ def length_first(b: Builder, node: ir.Node) -> ir.Value:
 @remedy(limits.SHUT_ROWS, limits.NAN_ROWS)
 def fill_shut_rows(b: Builder, node: ir.Node) -> ir.Value:
     mask = required(node, 3)
-    if is_float(mask):
-        is_open = b.Not(b.Equal(b.ReduceMax(mask, [-1]), -np.inf))
-    else:
-        is_open = b.Greater(b.ReduceSum(b.cast(mask, np.int32), [-1]), 0)
+    highest = b.ReduceMax(mask, [-1])
+    is_open = b.Greater(highest, -np.inf) if is_float(mask) else highest
     if attribute(node, "length_first"):
         is_open = b.transpose(is_open, operators.SWAP_HEADS)
     fill = 0 if attribute(node, "shut_rows") == "zero" else np.nan

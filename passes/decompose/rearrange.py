@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from irconv.core import limits, weights
 from irconv.core.builder import Builder
-from irconv.passes.decompose.registry import decomposition
+from irconv.core.graph import attribute, dims, is_constant, kind, made_only_for, present, required
+from irconv.core.operators import PIXEL_UNSHUFFLE, interleaving
+from irconv.passes.decompose.registry import decomposition, remedy
 
 
 @decomposition("DepthToSpace")
@@ -32,3 +35,29 @@ def space_to_depth(
     x = b.Reshape(x, b.vector(batch, channels, height, blocksize, width, blocksize))
     x = b.Transpose(x, perm=[0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
     return b.Reshape(x, b.vector(batch, b.Mul(channels, blocksize**2), height, width))
+
+
+@remedy(limits.DEPTH_FIRST, limits.DEPTH_LAST)
+def other_order(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The operator in its other order, with the channels reordered to match."""
+    x, block = required(node), attribute(node, "blocksize")
+    channels, is_first = dims(x)[1], limits.DEPTH_FIRST.applies(node)
+    if not isinstance(channels, int) or not channels:
+        return None
+    if kind(node) == "DepthToSpace":
+        counts = block**2, channels // block**2
+        order = interleaving(*counts[:: 1 if is_first else -1])
+        return b.like(node, _reordered(b, x, order), mode="CRD" if is_first else "DCR")
+    y = b.op(PIXEL_UNSHUFFLE, x, blocksize=block, channels=channels)
+    return b.Gather(y, interleaving(channels, block**2), axis=1) if is_first else y
+
+
+def _reordered(b: Builder, x: ir.Value, order: list[int]) -> ir.Value:
+    """A convolution gives its channels in any order for free."""
+    conv = made_only_for(x, "Conv")
+    if conv and attribute(conv, "group", 1) == 1 and all(map(is_constant, present(conv)[1:])):
+        ranges = [(index, index + 1) for index in order]
+        return b.like(
+            conv, conv.inputs[0], *(weights.take(w, 0, ranges) for w in present(conv)[1:])
+        )
+    return b.Gather(x, order, axis=1)

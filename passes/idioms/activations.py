@@ -26,6 +26,7 @@ from irconv.core.graph import (
     made_by,
     made_only_for,
     operand,
+    rank,
     required,
 )
 from irconv.core.operators import SILU
@@ -76,7 +77,7 @@ def gated(b: Builder, node: ir.Node) -> ir.Value | None:
     gates = (made_by(value, *_GATES) for value in operands(y, 4)) if is_float(y) else ()
     for gate in filter(None, gates):
         for x in operands(required(gate)):
-            if is_constant(x) or x.shape != y.shape:
+            if is_constant(x) or len(x.shape or ()) != rank(y):
                 continue
             leaves = x, gate.outputs[0]
             for form in _spellings(gate, x):

@@ -15,36 +15,42 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes
+from irconv.core import axes, schemas
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
     attribute,
+    attributes,
     dims,
     dtype,
     is_float,
     is_ranked,
+    is_used,
     kind,
     made_by,
     made_only_for,
+    operand,
     present,
     rank,
     required,
     transpose_perm,
     walk,
 )
-from irconv.core.operators import ATTENTION, LINEAR
+from irconv.core.operators import ATTENTION, LINEAR, SWAP_HEADS
 from irconv.core.rewriting import Rules
+from irconv.core.target import Target
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number
 
-rules = Rules()
+rules, standard = Rules(), Rules()
 _ABSORBING = -1e30  # adding a score to this leaves it as it is
 
 
-def run(model: ir.Model) -> bool:
+def run(model: ir.Model, target: Target) -> bool:
     changed = rules.apply(model)
+    if target.layout is not None:  # the target that writes ONNX keeps ONNX's own operator
+        changed |= standard.apply(model)
     for node in [node for node in walk(model.graph) if kind(node) == ATTENTION]:
         _gather_projections(node)
     return changed
@@ -172,27 +178,52 @@ def _broadcasts(own: Sequence[Dim], full: Sequence[Dim]) -> bool:
     return len(own) <= len(full) and all(a == 1 or _agree([a], [b]) for a, b in pairs)
 
 
+def _groups(q: Sequence[Dim], k: Sequence[Dim]) -> int:
+    """How many heads of the queries share one of the keys."""
+    heads, fewer = q[1], k[1]
+    shared = len(q) == 4 and isinstance(heads, int) and isinstance(fewer, int) and fewer
+    return heads // fewer if shared and heads % fewer == 0 else 1  # type: ignore[operator]
+
+
+def _before_repeats(x: ir.Value) -> ir.Value | None:
+    """The tensor that `x` repeats each head of."""
+    merge = made_by(x, "Reshape")
+    expand = made_only_for(merge.inputs[0], "Expand") if merge else None
+    unit = made_by(expand.inputs[0], "Unsqueeze") if expand else None
+    if expand is None or unit is None or not is_ranked(unit) or rank(required(unit)) != 4:
+        return None
+    (batch, heads, *rest), repeated = dims(required(unit)), dims(expand.outputs[0])
+    if not isinstance(heads, int) or dims(unit.outputs[0]) != (batch, heads, 1, *rest):
+        return None
+    exact = repeated == (batch, heads, repeated[2], *rest)
+    return required(unit) if exact and dims(x) == (batch, repeated[2] * heads, *rest) else None
+
+
 def attend(
     b: Builder,
     tensors: Sequence[ir.Value],
     scale: float,
     added: Sequence[ir.Value],
     guarded: bool,
+    causal: bool = False,
 ) -> ir.Value | None:
     """`tensors` are the queries, keys and values. None unless the operator is exact for them."""
     q, k, v = map(dims, tensors)
-    shape = (*q[:-1], k[-2])
+    shape, groups = (*q[:-1], k[-2]), _groups(q, k)
+    if groups > 1 and v[1] == k[1]:
+        k, v = ((own[0], q[1], *own[2:]) for own in (k, v))
     if 0 in (*q, *k, *v) or not _agree((*q[:-2], k[-2], q[-1]), k) or not _agree(k[:-1], v[:-1]):
         return None
     if not all(_broadcasts(dims(tensor), shape) for tensor in added):
         return None
-    mask = masks.of(b, added, shape)
+    mask = masks.of(b, added, shape, causal)
+    if mask is None:
+        return None
     if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
         return None  # where all of a row is masked, the result rests on how the sum is rounded
     shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
-    return b.op(
-        ATTENTION, *tensors, mask.tensor, scale=scale, causal=int(mask.causal), shut_rows=shut_rows
-    )
+    settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
+    return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows)
 
 
 @rules.on("MatMul", "Einsum")
@@ -212,6 +243,12 @@ def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(b, x, perm) for x, perm in pair)
     v = b.transpose(required(node, 1 - index), into)
+    if (
+        (keys := _before_repeats(k))
+        and (few := _before_repeats(v))
+        and dims(keys)[1] == dims(few)[1]
+    ):
+        k, v = keys, few
     y = attend(b, [q, k, v], scale * q_scale * k_scale, added, guarded=softmax[1])
     return y and b.transpose(y, back)
 
@@ -228,3 +265,39 @@ def _queries_and_keys(product: ir.Node) -> list[tuple[ir.Value, Perm]] | None:
             return None
         found.append((required(product, index), perm))
     return found
+
+
+@standard.on("Attention")
+def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
+    """ONNX's operator, where it has no cache, window or cap."""
+    usual, tensors, mask = (
+        schemas.defaults("Attention", b.opset),
+        present(node)[:3],
+        operand(node, 3),
+    )
+    given = {name for name, value in attributes(node).items() if value != usual.get(name)}
+    if given - {"is_causal", "kv_num_heads", "q_num_heads", "scale"} or any(node.inputs[4:]):
+        return None
+    if any(map(is_used, node.outputs[1:])) or len({x.dtype for x in tensors}) > 1:
+        return None
+    if not all(isinstance(dims(x)[-1], int) for x in tensors):
+        return None
+    if packed := rank(tensors[0]) == 3:
+        heads = [attribute(node, f"{name}_num_heads") for name in ("q", "kv", "kv")]
+        split = (
+            b.Reshape(x, [0, 0, n, dims(x)[2] // n]) for x, n in zip(tensors, heads, strict=True)
+        )
+        tensors = [b.transpose(x, SWAP_HEADS) for x in split]
+    if mask is not None:
+        if dims(mask)[-1:] != dims(tensors[1])[2:3]:
+            return None  # a shorter one is padded
+        if mask.dtype == ir.DataType.BOOL:
+            mask = b.Where(mask, b.constant(0, tensors[0]), -np.inf)
+    scale = attribute(node, "scale", int(dims(tensors[0])[-1]) ** -0.5)
+    if scale <= 0 or (mask and mask.dtype != tensors[0].dtype):
+        return None
+    causal = bool(attribute(node, "is_causal"))
+    y = attend(b, tensors, scale, [mask] if mask else [], guarded=True, causal=causal)
+    if y is None or not packed:
+        return y
+    return b.Reshape(b.transpose(y, SWAP_HEADS), [0, 0, dims(y)[1] * dims(y)[3]])

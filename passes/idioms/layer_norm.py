@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, weights
+from irconv.core import axes, families, provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -38,6 +38,7 @@ from irconv.core.operators import RMS_NORM, is_placeholder
 from irconv.core.rewriting import Rules
 from irconv.core.target import Target
 from irconv.passes.idioms import polynomials
+from irconv.passes.idioms.masks import everywhere
 from irconv.passes.idioms.polynomials import Polynomial, Term, equals, number, operands, term
 
 _LAYER_NORM = "LayerNormalization"
@@ -47,6 +48,8 @@ def run(model: ir.Model, target: Target) -> bool:
     """Only for a target that has the layer: spelled out again, it would gain nothing."""
     rules = Rules()
     rules.on("Add", "Sub", "Mul", "Div")(functools.partial(spelled_out, target=target))
+    if _has(target, _LAYER_NORM):
+        rules.on("Reshape")(as_batch_norm)
     rules.on("Add", "Mul")(affine)
     rules.on("Cast")(in_single_precision)
     if _has(target, RMS_NORM):
@@ -98,6 +101,9 @@ def _spreads(root: ir.Node) -> Iterator[_Spread]:
             x, along = _mean(mean) or (mean, [])
             if along == over and _is_variance(variance, value, squares, x, mean):
                 yield _Spread(root, x, mean, over, epsilon)
+                shift = made_by(x, "Sub")  # data that is centred first has the same variance
+                if shift and _mean(required(shift, 1)) == (required(shift), over):
+                    yield _Spread(root, required(shift), required(shift, 1), over, epsilon)
         for x in operands(squares, 1) if value is variance else ():
             if equals(squares, [x], {term(x, x): 1}):
                 yield _Spread(root, x, None, over, epsilon)
@@ -118,7 +124,7 @@ def spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
     for root in filter(None, (made_by(value, "Sqrt", "Pow") for value in before)):
         for spread in _spreads(root):
             operator = RMS_NORM if spread.mean is None else _LAYER_NORM
-            if spread.x.shape == y.shape and _has(target, operator):
+            if rank(spread.x) == rank(y) and _has(target, operator):
                 found = polynomials.multiplied_out(y, [spread.x, root.outputs[0]])
                 if (held := _gain_and_shift(found, spread)) is not None:
                     return _layer(b, operator, spread, *held, may_move=target.layout is not None)
@@ -172,6 +178,33 @@ def _layer(
     held = gain, shift and weights.reshape(shift, shape)
     y = b.op(operator, b.transpose(x, perm), *held, epsilon=float(spread.epsilon), axis=axis)
     return b.transpose(y, axes.inverse(perm))
+
+
+def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Keras 2 makes each row a channel of one image, and takes that batch's statistics."""
+    norm, y = made_only_for(node.inputs[0], "BatchNormalization"), node.outputs[0]
+    split = made_by(norm.inputs[0], "Reshape") if norm else None
+    if norm is None or split is None or not is_ranked(norm) or attribute(norm, "training_mode"):
+        return None
+    x, (rows, gain, shift, mean, variance) = required(split), present(norm)
+    size = dims(y)[-1] if rank(y) else None
+    if x.shape != y.shape or not isinstance(size, int) or rank(rows) != 4:
+        return None
+    if axes.permute(dims(rows), (0, 2, 3)) != (1, size, 1) or everywhere(gain) != 1:
+        return None
+    while step := made_by(mean, *families.RESHAPES):
+        mean = required(step)
+    quotient = made_by(variance, "Div")
+    total = made_by(quotient.inputs[0], "ReduceSumSquare") if quotient else None
+    if quotient is None or total is None or number(quotient.inputs[1]) != size:
+        return None
+    if _mean(mean) != (rows, [0, 2, 3]) or reduced_axes(total) != [0, 2, 3]:
+        return None
+    if everywhere(shift) != 0 or not equals(required(total), [], {term(rows): 1, term(mean): -1}):
+        return None
+    b.origin = provenance.node_origin(norm)
+    ones = b.constant(np.ones(size), x)
+    return b.op(_LAYER_NORM, x, ones, epsilon=attribute(norm, "epsilon", 1e-5))
 
 
 def _only_norm(value: ir.Value | None) -> ir.Node | None:

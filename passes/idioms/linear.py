@@ -6,6 +6,9 @@ y = Reshape(Linear(Reshape(x: [N, L, 8], [-1, 8]), w), [N, L, 4])   ->  y = Line
 
 from __future__ import annotations
 
+import math
+import re
+
 import onnx_ir as ir
 
 from irconv.core import families, weights
@@ -57,6 +60,39 @@ def gemm(b: Builder, node: ir.Node) -> ir.Value | None:
     if bias is None or beta == 0:
         return y
     return b.Add(y, bias if beta == 1 else b.Mul(bias, beta))
+
+
+@rules.on("Einsum")
+def einsum(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The last axes of the data meet the first of the weights, as in Keras's EinsumDense."""
+    equation = attribute(node, "equation").replace(" ", "")
+    plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
+    if plain is None or not (is_constant(weight := required(node, 1)) and is_float(weight)):
+        return None
+    x, shape, letters = required(node), weights.shape_of(weight), "".join(plain.groups())
+    summed, new = shape[: len(plain[2])], shape[len(plain[2]) :]
+    kept = [0] * (rank(x) - len(summed))
+    distinct = len(set(letters) - {"."}) == len(letters.replace(".", ""))
+    if not distinct or not kept or dims(x)[len(kept) :] != summed or 0 in shape:
+        return None
+    rows = x if len(summed) == 1 else b.Reshape(x, [*kept, math.prod(summed)])
+    matrix = weights.reshape(weight, [math.prod(summed), -1])
+    y = b.op(LINEAR, rows, weights.transpose(matrix, (1, 0)))
+    return y if len(new) == 1 else b.Reshape(y, [*kept, *new])
+
+
+@rules.on("Add")
+def bias_of_heads(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A bias that is added once the features are split."""
+    split, offset = made_only_for(node.inputs[0], "Reshape"), required(node, 1)
+    linear = made_only_for(split.inputs[0], LINEAR) if split else None
+    if split is None or linear is None or operand(linear, 2) or not is_constant(offset):
+        return None
+    *leading, _ = dims(linear.outputs[0])
+    if dims(split.outputs[0]) != (*leading, *dims(offset)):
+        return None
+    y = b.like(linear, *linear.inputs, weights.reshape(offset, [-1]))
+    return b.like(split, y, split.inputs[1])
 
 
 @rules.on("Add")

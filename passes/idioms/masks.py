@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import families
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -18,11 +19,13 @@ from irconv.core.graph import (
     dtype,
     is_constant,
     is_float,
+    is_ranked,
     kind,
     made_by,
     present,
     rank,
     required,
+    scalar,
 )
 from irconv.passes.idioms import positions
 
@@ -47,14 +50,14 @@ def everywhere(value: ir.Value) -> object:
     return None if found is None else found.everywhere
 
 
-def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim]) -> Mask:
+def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim], causal: bool) -> Mask | None:
     """The simplest mask that does what adding these tensors to scores of `shape` does."""
     added = [tensor for tensor in added if everywhere(tensor) != 0]
-    if not added:
-        return Mask()
-    if len(added) == 1 and _is_causal(added[0], shape):
-        return Mask(causal=True)
-    total = functools.reduce(b.Add, added)
+    if not added or (len(added) == 1 and _is_causal(added[0], shape)):
+        return Mask(causal=causal or bool(added))
+    if causal:
+        return None
+    total = functools.reduce(b.Add, (_unexpanded(b, tensor) for tensor in added))
     may_shut_rows = any(map(_may_be_infinite, added))
     if is_constant(total):
         may_shut_rows = bool(np.isneginf(np.atleast_1d(array(total))).all(-1).any())
@@ -65,6 +68,40 @@ def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim]) -> Mask:
     if rank(total) < 2:
         total = b.Unsqueeze(total, list(range(2 - rank(total))))
     return Mask(total, may_shut_rows=may_shut_rows)
+
+
+def _unexpanded(b: Builder, value: ir.Value, depth: int = 8) -> ir.Value:
+    """The value but for repeats, which broadcasting against the scores brings back."""
+    node = made_by(value, "Expand", *families.RESHAPES, *families.ELEMENTWISE)
+    if is_constant(value) or value.shape is None:
+        return value
+    if (fill := everywhere(value)) is not None:
+        return b.constant(fill, value)
+    if node is None or not depth or not is_ranked(node):
+        return value
+    if kind(node) == "Expand":
+        return _unexpanded(b, required(node), depth - 1)
+    if kind(node) in families.RESHAPES:
+        return _reshaped(b, node, depth)
+    inputs = [x and _unexpanded(b, x, depth - 1) for x in node.inputs]
+    if kind(node) == "And" and True in (fills := [scalar(x) for x in inputs]):
+        return inputs[1 - fills.index(True)] or value
+    return value if inputs == list(node.inputs) else b.like(node, *inputs)
+
+
+def _reshaped(b: Builder, node: ir.Node, depth: int) -> ir.Value:
+    """A choice between two numbers comes last, where it can be told from its condition."""
+    x, y = required(node), node.outputs[0]
+    bare = _unexpanded(b, x, depth - 1)
+    if dims(bare) != dims(x):
+        if kind(node) != "Unsqueeze":
+            return y
+        missing = list(range(rank(x) - rank(bare)))
+        bare = b.Unsqueeze(bare, missing) if missing else bare
+    choice = made_by(bare, "Where")
+    if choice and not any(map(rank, present(choice)[1:])):
+        return b.like(choice, b.like(node, choice.inputs[0], *node.inputs[1:]), *choice.inputs[1:])
+    return y if bare is x else b.like(node, bare, *node.inputs[1:])
 
 
 def _is_causal(added: ir.Value, shape: Sequence[Dim]) -> bool:

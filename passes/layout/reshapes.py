@@ -46,12 +46,12 @@ def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -
     def build(b: Builder, inputs: list) -> list[ir.Value]:
         if kind(node) == "Flatten" and moved[0] == shape[0]:
             return [b.Flatten(inputs[0])]
-        return [by_unit_axes(b, inputs[0], moved, shape) or b.reshape(inputs[0], shape, moved)]
+        return [_by_unit_axes(b, inputs[0], moved, shape) or b.reshape(inputs[0], shape, moved)]
 
     return Move({0: before}, after, build)
 
 
-def by_unit_axes(
+def _by_unit_axes(
     b: Builder, x: ir.Value, own: tuple[Dim, ...], shape: Sequence[Dim]
 ) -> ir.Value | None:
     """A Squeeze or an Unsqueeze, which need no sizes, where one of them will do."""
@@ -68,8 +68,8 @@ def same_data_as(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     if sum(not isinstance(size, int) for size in shape[1:]) <= 1 and shape[0] == dims(x)[0]:
         return b.reshape(x, shape)
     sizes = tuple(size for size in shape if size != 1)
-    bare = by_unit_axes(b, x, dims(x), sizes) or x
-    return by_unit_axes(b, bare, sizes, shape) or bare
+    bare = _by_unit_axes(b, x, dims(x), sizes) or x
+    return _by_unit_axes(b, bare, sizes, shape) or bare
 
 
 def groups_of(a: tuple[Dim, ...], b: tuple[Dim, ...]) -> list[tuple[list[int], list[int]]]:

@@ -234,7 +234,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(families.REDUCTIONS, _reduce),
     **dict.fromkeys(["AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"], _sliding),
     **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], _global_pool),
-    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _blocks),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth", operators.PIXEL_UNSHUFFLE], _blocks),
     **dict.fromkeys(["BatchNormalization", "GroupNormalization"], _unchanged),
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
     operators.ATTENTION: _attention,

@@ -1,0 +1,126 @@
+"""Simplify the indexing that exporters leave around position ids, masks and heads.
+
+y = x[Range(N)[:, None, None], Range(L)[None, None, :]]     ->  y = Unsqueeze(x, 1)
+y = Squeeze(Slice(x, 1, 2), 0)                              ->  y = Gather(x, 1)
+y = e + Gather(table, Slice([0, 1, ..., 511], 0, L))        ->  y = e + Gather(table, Range(L))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    Dim,
+    array,
+    attribute,
+    dims,
+    ints,
+    is_constant,
+    is_embedding,
+    is_ranked,
+    kind,
+    made_by,
+    made_only_for,
+    only_reader,
+    present,
+    rank,
+    required,
+    scalar,
+    slice_axes,
+    slice_steps,
+    unit_axes,
+)
+from irconv.core.rewriting import Rules
+from irconv.core.shapes.elements import as_dims
+from irconv.passes.idioms import positions
+
+rules = Rules()
+
+
+def input_sizes(b: Builder, wanted: Sequence[Dim]) -> ir.Value | None:
+    """The sizes as a vector, if each is fixed or one of the model's inputs has it."""
+    ranked = [value for value in b.model.graph.inputs if value.shape is not None]
+    places = {size: (value, i) for value in ranked[::-1] for i, size in enumerate(dims(value))}
+    if not all(isinstance(size, int) or size in places for size in wanted):
+        return None
+    return b.vector(*(size if isinstance(size, int) else b.size(*places[size]) for size in wanted))
+
+
+def _counted_axes(indices: ir.Value) -> list[int | None] | None:
+    """For each place in the index tuples, the axis that it counts along, or None where it is 0."""
+    depth, join = dims(indices)[-1], made_by(indices, "Concat")
+    if is_constant(indices) and isinstance(depth, int):
+        columns = [positions.of_array(array(indices)[..., i]) for i in range(depth)]
+    elif join and len(join.inputs) == depth and attribute(join, "axis") in (-1, rank(indices) - 1):
+        columns = [positions.formula(part) for part in present(join)]
+    else:
+        return None
+    found: list[int | None] = []
+    for column in columns:
+        if column is None or column.sides or column.offset:
+            return None
+        if [slope for slope in column.slopes if slope] not in ([], [1]):
+            return None
+        found.append(column.slopes.index(1) if column.is_ramp else None)
+    return found
+
+
+@rules.on("GatherND")
+def every_element(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Indices that count through each axis in turn take the tensor's leading corner."""
+    x, shape, counted = required(node), dims(node.outputs[0]), _counted_axes(required(node, 1))
+    if attribute(node, "batch_dims") or counted is None or len(counted) != rank(x):
+        return None
+    if [i for i in counted if i is not None] != [i for i, size in enumerate(shape) if size != 1]:
+        return None
+    lengths = [1 if axis is None else shape[axis] for axis in counted]
+    if cut := [axis for axis, size in enumerate(dims(x)) if size != lengths[axis]]:
+        if (ends := input_sizes(b, [lengths[axis] for axis in cut])) is None:
+            return None
+        x = b.Slice(x, [0] * len(cut), ends, cut)
+    if idle := [axis for axis, size in enumerate(lengths) if size == 1]:
+        x = b.Squeeze(x, idle)
+    units = [axis for axis, size in enumerate(shape) if size == 1]
+    return b.Unsqueeze(x, units) if units else x
+
+
+@rules.on("Squeeze")
+def one_index(b: Builder, node: ir.Node) -> ir.Value | None:
+    maker = made_only_for(node.inputs[0], "Slice") or made_by(node.inputs[0], "Split")
+    if maker is None or not is_ranked(maker) or len(ints(node.inputs[-1]) or ()) != 1:
+        return None
+    x, dropped = required(maker), unit_axes(node)
+    if len(node.inputs) != 2 or not isinstance(size := dims(x)[dropped[0]], int):
+        return None
+    if kind(maker) == "Split":
+        unbinds = attribute(maker, "axis", 0) % rank(x) == dropped[0] and len(maker.outputs) == size
+        unbinds = unbinds and all(dims(part)[dropped[0]] == 1 for part in maker.outputs)
+        index = required(node).index() if unbinds else None
+    else:
+        start = scalar(maker.inputs[1])
+        plain = slice_axes(maker) == dropped and slice_steps(maker) == [1]
+        index = start if plain and start is not None and -size <= start < size else None
+    return None if index is None else b.Gather(x, index, axis=dropped[0])
+
+
+@rules.on("Gather")
+def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A stored count that is cut to the length. A longer input fits neither it nor the table."""
+    ids, total = required(node, 1), only_reader(node.outputs[0])
+    cut = made_by(ids, "Slice")
+    if cut is None or total is None or kind(total) != "Add" or not is_embedding(node):
+        return None
+    stored, ends = required(cut), as_dims(cut.inputs[2])
+    if not is_constant(stored) or dims(stored) != (*[1] * (rank(ids) - 1), dims(required(node))[0]):
+        return None
+    counts = positions.formula(ids) == positions.Formula((*[0] * (rank(ids) - 1), 1), 0)
+    if not counts or not is_ranked(total) or ends != [dims(total.outputs[0])[-2]]:
+        return None
+    if (length := input_sizes(b, ends or ())) is None or dims(stored)[-1] == 1:
+        return None
+    count = b.Range(0, b.Squeeze(length, [0]), 1)
+    units = list(range(rank(ids) - 1))
+    return b.like(node, node.inputs[0], b.Unsqueeze(count, units) if units else count)
