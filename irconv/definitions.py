@@ -120,7 +120,8 @@ class Definitions:
 
     def _problem(self, call: _Call, tensors: dict[str, Any], verifier: Verifier) -> str | None:
         def contents(value: ir.Value | None) -> Any:
-            return constant(value) if value is None or is_constant(value) else tensors[value.name]
+            is_stored = value is None or is_constant(value)
+            return constant(value) if is_stored else tensors[str(value and value.name)]
 
         function = plugins.current().references[call.operator]
         assert function is not None

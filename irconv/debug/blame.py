@@ -13,7 +13,7 @@ import onnx_ir as ir
 from irconv import backends
 from irconv.core import provenance, saving
 from irconv.core.graph import attributes, kind, present
-from irconv.core.ports import ports
+from irconv.core.ports import Port, ports
 from irconv.core.target import Emitted
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
@@ -65,7 +65,8 @@ def avoids_crash(name: str, rerun: Rerun) -> bool:
 
 def _search(report: Verification, verifier: Verifier, rerun: Rerun) -> tuple[Blame, str, list[str]]:
     """The stage, words for it, and the passes that may be involved, the likeliest first."""
-    model, unsure = rerun.graph(), []
+    model = rerun.graph()
+    unsure: list[str] = []  # the passes since the last graph that was seen to be right
     suspects: list[str] = []
     if _dump_agrees(model, verifier) is False:
         text = "The front end is at fault: the graph is wrong once it is lifted to a newer opset."
@@ -99,13 +100,11 @@ def _maker(model: ir.Model, tensor: str | None) -> object:
 
 
 def _dump_agrees(model: ir.Model, verifier: Verifier) -> bool | None:
-    graph = model.graph
-    emitted = Emitted(
-        *(
-            [dataclasses.replace(p, name=str(v.name)) for p, v in zip(side, values, strict=True)]
-            for side, values in zip(ports(model), (graph.inputs, graph.outputs), strict=True)
-        )
-    )
+    def named(side: list[Port], values: Sequence[ir.Value]) -> list[Port]:
+        return [dataclasses.replace(p, name=str(v.name)) for p, v in zip(side, values, strict=True)]
+
+    graph, (inputs, outputs) = model.graph, ports(model)
+    emitted = Emitted(named(inputs, list(graph.inputs)), named(outputs, list(graph.outputs)))
     for value in (value for node in graph for value in node.outputs if value.name):
         emitted.locate(value, value.name)
     with _scratch() as folder:

@@ -38,7 +38,7 @@ class Code:
         moves = spans.follow(old, new)
         places, self.tensors, self.unchanged = self.tensors, {}, {}
         for name, location in places.items():
-            if (moved := moves.get(tuple(location.place["span"]))) is None:
+            if (moved := moves.get(tuple(location.place.get("span", ())))) is None:
                 continue
             place = location.place | {"span": list(moved.span)}
             self.tensors[name] = dataclasses.replace(location, place=place)
@@ -52,6 +52,8 @@ class Code:
         if location and isinstance(location.place, dict) and "span" in location.place:
             divergence.line = location.place["span"][0]
             divergence.code = self.text.split("\n")[location.place["span"][0] - 1].strip()
+            if location.place.get("calls", 1) > 1:
+                divergence.call = location.place.get("call", 0) + 1
             divergence.line_is_certain = divergence.tensor not in self._doubtful
 
     def described_edits(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -63,12 +63,12 @@ def of(model: ir.Model) -> Part:
     return Part("Model", "", parts=(*inputs, *part(structure.find(model)).parts, *outputs))
 
 
-def shown(whole: Part, marked: Container[str]) -> Part:
-    """Without the arithmetic of sizes, unless it is marked, and with long rows of parts grouped."""
+def shown(whole: Part, marked: str | None) -> Part:
+    """Without the arithmetic of sizes, unless it gives `marked`, and with long rows of parts grouped."""
 
     def thinned(part: Part) -> Part | None:
         if not part.parts:
-            return part if part.varies or any(x in marked for x in part.results) else None
+            return part if part.varies or marked in part.results else None
         kept = [item for item in map(thinned, part.parts) if item]
         if len(kept) <= 1:
             return next(iter(kept), None)

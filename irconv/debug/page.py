@@ -59,7 +59,7 @@ class Page:
         first, views = report.first_divergence, []
         if self._outline is not None:
             compared = {item.name: item for item in self.trace}
-            views = picture.views(outline.shown(self._outline, [first]), compared, first)
+            views = picture.views(outline.shown(self._outline, first), compared, first)
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,

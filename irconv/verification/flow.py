@@ -87,8 +87,8 @@ class Flow:
         own = origins.pop() if origins else None
         return Divergence(
             tensor=name,
-            node=own and own.name,
-            operator=own and own.operator,
+            node=own.name if own else None,
+            operator=own.operator if own else None,
             error=item.error,
             problem=item.problem
             or f"the error leaps to {item.error:.1e} here, and passes the tolerance at {first!r}",

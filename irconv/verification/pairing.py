@@ -40,6 +40,7 @@ class _Side:
         }
         self.varying = {x: array for x, array in self.arrays.items() if x in flow.varying}
         self.keys: dict[str, str] = {}  # counterparts have the same
+        self.claimed: set[str] = set()  # by their values; a search does not pass them
         self.roots = {name: name for name in flow.readers}  # what a tensor is merely moved from
         for name, step in flow.steps.items():
             if step.origin.operator in _MOVES and (operands := self.operands(name)):
@@ -56,11 +57,15 @@ class _Side:
 
     def frontier(self, name: str) -> tuple[frozenset[str], int]:
         """The keys of the nearest paired tensors that it is made from, and how many lie between."""
-        keys, between, pending = set(), set(), self.operands(name)
+        keys: set[str] = set()
+        between: set[str] = set()
+        pending = self.operands(name)
         while pending and len(between) <= REACH:
             root = self.roots[pending.pop()]
             if root in self.keys:
                 keys.add(self.keys[root])
+            elif root in self.claimed:
+                return frozenset(), 0
             elif root not in between:
                 between.add(root)
                 pending += self.operands(root)
@@ -72,7 +77,8 @@ class _Side:
         limit = len(queue) + REACH
         for name in queue:
             for reader in self.flow.readers[name] if len(queue) < limit else ():
-                if reader in self.flow.varying and reader not in self.keys and reader not in queue:
+                is_free = reader not in self.keys and reader not in self.claimed
+                if is_free and reader in self.flow.varying and reader not in queue:
                     queue.append(reader)
         return [x for x in queue if x in self.varying and self.roots[x] == x and not self.key(x)]
 
@@ -83,7 +89,8 @@ def pairs(
     """`tensors` are those of one run of each model on the same inputs."""
     own, other = _Side(flows[0], tensors[0]), _Side(flows[1], tensors[1])
     alike = likeness.matches(own.varying, other.varying)
-    claimed = {other.roots[name] for name, _ in alike.values()}
+    own.claimed = {own.roots[name] for name in alike}
+    other.claimed = {other.roots[name] for name, _ in alike.values()}
     twins, found = _twins(own, other), dict(inputs)
 
     def join(name: str, counterpart: str) -> None:
@@ -100,7 +107,7 @@ def pairs(
                 found[name] = Pair(twin, axes.identity(other.arrays[twin].ndim), may_reshape=False)
             else:
                 found[name] = Pair(twin, likeness.nearest_layout(array, other.arrays[twin])[1])
-        elif view := alike.get(name) or _next_in_flow(own, other, name, alike, claimed):
+        elif view := alike.get(name) or _next_in_flow(own, other, name):
             found[name] = Pair(*view)
         if name in found and name in own.varying:
             join(name, found[name].other)
@@ -117,21 +124,19 @@ def _twins(own: _Side, other: _Side) -> dict[str, str]:
     return placed if same >= max(len(placed) - 2, 0.8 * len(placed)) else named
 
 
-def _next_in_flow(
-    own: _Side, other: _Side, name: str, alike: Mapping[str, View], claimed: set[str]
-) -> View | None:
+def _next_in_flow(own: _Side, other: _Side, name: str) -> View | None:
     """Another operator will do for a direct reader, unless that has a namesake of its own."""
     if name not in own.varying or own.roots[name] != name:
         return None
     (keys, depth), array = own.frontier(name), own.arrays[name]
-    rivals = {own.operator(x) for x in own.following(keys) if x not in alike}
+    rivals = {own.operator(x) for x in own.following(keys)}
     ranked = []
     for candidate in other.following(keys):
         its_keys, its_depth = other.frontier(candidate)
         is_akin = own.operator(name) == other.operator(candidate)
         is_direct = depth == its_depth == 0 and other.arrays[candidate].size == array.size
         fits = is_akin or (is_direct and other.operator(candidate) not in rivals)
-        if fits and its_keys == keys and candidate not in claimed:
+        if fits and its_keys == keys:
             distance, perm = likeness.nearest_layout(array, other.arrays[candidate])
             ranked.append(((its_depth, not is_akin, distance), (candidate, perm)))
     return min(ranked)[1] if ranked else None

@@ -59,6 +59,7 @@ class Divergence:
     counterpart: str | None = None  # its node in a second model
     line: int | None = None  # of model.py
     code: str | None = None
+    call: int | None = None  # which run of that line, from 1, where it runs several times
     line_is_certain: bool = True  # edits can leave it in doubt
 
     def __str__(self) -> str:
@@ -73,8 +74,9 @@ class Divergence:
         if self.counterpart:
             lines.append(f"In the other model it comes from {self.counterpart}.")
         if self.line:
+            run = f", in call {self.call} of its block" * bool(self.call)
             doubt = "" if self.line_is_certain else "probably "
-            lines.append(f"It is {doubt}computed in model.py, line {self.line}: {self.code}")
+            lines.append(f"It is {doubt}computed in model.py, line {self.line}{run}: {self.code}")
         return "\n".join(lines)
 
 
