@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SIZES, assert_close, build, check, feed_for, parse, run
+from helpers import SIZES, assert_close, build, feed_for, parse, run
 
 import irconv
-from irconv import backend, plugins
+from irconv import backend
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("IRCONV_MXNET_PYTHON")
@@ -218,11 +218,11 @@ def test_the_target_uses_the_public_interface_alone_and_all_of_it():
     assert used == set(backend.__all__)
 
 
-def test_the_target_in_the_manual_works(tmp_path):
+def test_the_target_in_the_manual_builds_and_is_verified(tmp_path):
     page = (ROOT / "docs/adding-a-target.md").read_text()
     plugin = tmp_path / "numpy_target.py"
     plugin.write_text(re.findall(r"(?s)python\n(.*?)```", page)[0])
     text = """(float[N,3] x) => (y) <float[3,4] w, float[4] c> {
         h = Gemm(x, w, c)  r = Relu(h)  y = Sum(r, h, h) }"""
-    with plugins.loaded(plugin):
-        check(text, "numpy", tmp_path)
+    built = build(parse(text), "numpy", tmp_path, verify=True, plugins=[plugin])
+    assert built.report.verification.status == "passed"

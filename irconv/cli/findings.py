@@ -1,0 +1,109 @@
+"""The results of inspect, diff and reduce, as people read them."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from irconv.cli import display
+from irconv.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from irconv.core.ports import Port
+    from irconv.debug.difference import Change, Difference
+    from irconv.debug.inspection import Inspection, Part
+    from irconv.debug.reduction import Reduction
+
+MOST_NAMES = 4  # in one line; --json has them all
+WIDTH = 86
+
+
+def inspection(result: Inspection) -> None:
+    rows = [("source", result.source)]
+    if likely := result.likely:
+        rows.append(("ports", "The graph does not tell them. Likely:"))
+        rows += _labelled("", [shlex.join(likely.flags()), *(likely.obstacle or "").splitlines()])
+    if result.parameters is not None:
+        rows += [("input", _port(port)) for port in result.inputs]
+        rows += [("output", _port(port)) for port in result.outputs]
+        counts = ", ".join(f"{count}\0{name}" for name, count in result.operators.items())
+        lines = textwrap.wrap(f"{sum(result.operators.values()):,} in all: {counts}", WIDTH)
+        rows += _labelled("operators", [line.replace("\0", " ") for line in lines])
+        rows.append(("parameters", f"{result.parameters:,} ({_si(result.parameter_bytes)}B)"))
+        sizes = ", ".join(f"{name}={size}" for name, size in result.flops_at.items())
+        lacking = f", without {result.flops_uncounted} nodes that only a run could count"
+        text = _si(result.flops).strip() + f" at {sizes}" * bool(sizes)
+        rows.append(("FLOPs", text + lacking * bool(result.flops_uncounted)))
+        rows += _labelled("blocks", _blocks(result.blocks))
+    if result.unsupported is not None:
+        lines = [
+            line
+            for item in result.unsupported
+            for line in f"{item.problem}{f': {_names(item.nodes)}' * bool(item.nodes)}".splitlines()
+        ]
+        rows += _labelled("unsupported", lines or [f"nothing, for {result.target}"])
+    display.table(rows)
+
+
+def _port(port: Port) -> str:
+    sizes = ["..."] if port.shape is None else ["?" if n is None else str(n) for n in port.shape]
+    return f"{port.name}: {port.dtype} ({', '.join(sizes)})"
+
+
+def _blocks(parts: Sequence[Part]) -> Iterator[str]:
+    """One line for each kind, and below it what all of that kind hold."""
+    kinds = collections.defaultdict(list)
+    for part in parts:
+        kinds[part.kind].append(part)
+    for kind, alike in kinds.items():
+        names = [part.name for part in alike if part.name]
+        size = sum(part.parameters for part in alike)
+        yield f"{len(alike)} {kind}, {size:,} parameters" + f": {_names(names)}" * bool(names)
+        yield from (f"  {line}" for line in _blocks([x for part in alike for x in part.blocks]))
+
+
+def difference(result: Difference) -> None:
+    lines = []
+    for sign, lone in (("-", result.removed), ("+", result.added)):
+        for item in lone:
+            reads = f", after {_names(item.reads)}" * bool(item.reads)
+            lines.append(f"{sign} {item.operator} {item.name!r}{reads}")
+    for node in result.changed:
+        renamed = f", now {node.new_name!r}" * (node.new_name != node.name)
+        lines += [f"~ {node.operator} {node.name!r}{renamed}", *map(_change, node.changes)]
+    counts = f"{len(result.removed)} removed, {len(result.added)} added, {len(result.changed)}"
+    summary = "The same graph and weights:" if result.same else f"{counts} changed,"
+    print("\n".join(map(printable, [*lines, f"{summary} {result.unchanged} nodes unchanged."])))
+
+
+def _change(change: Change) -> str:
+    if change.before != change.after:
+        return f"    {change.what}: {change.before or 'unset'} -> {change.after or 'unset'}"
+    size = change.largest_difference
+    return f"    {change.what}: {change.before} differs" + (f" by up to {size:.3g}" if size else "")
+
+
+def reduction(result: Reduction) -> None:
+    rows = [("wrote", ", ".join(str(path) for path in (result.file, result.data) if path))]
+    left = f"{result.nodes_before} -> {result.nodes_after}: {', '.join(result.operators)}"
+    rows.append(("nodes", textwrap.shorten(left, WIDTH, placeholder=" ...")))
+    rows += _labelled(result.failure, result.message.splitlines())
+    rows += [("note", note) for note in result.notes]
+    display.table([*rows, ("repeat", result.command)])
+
+
+def _labelled(label: str, lines: Iterable[str]) -> list[tuple[str, str]]:
+    return [(label * (index == 0), line) for index, line in enumerate(lines)]
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
+    return ", ".join(map(repr, names[:MOST_NAMES])) + more
+
+
+def _si(count: int | None) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{(count or 0) / 1000**power:.4g} {' kMGTP'[power].strip()}"

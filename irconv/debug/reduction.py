@@ -1,0 +1,231 @@
+"""Shrinks a model whose build fails, by delta debugging over its nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shlex
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from irconv import backends, importing, plugins
+from irconv.core.errors import SetupError, UsageError
+from irconv.debug import anonymity
+from irconv.debug.excerpts import Excerpt, Feed, Original, all_nodes
+from irconv.debug.failures import Attempts
+from irconv.debug.real_tensors import RealTensors
+from irconv.options import Options, check_choice
+from irconv.verification import sharing_workers
+
+MOST_BUILDS = 300  # after which the smallest model so far is the result
+SEEDS = 3  # of random weights, since a mismatch may not show with each
+
+Progress = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    file: Path
+    data: Path | None  # the inputs without which it does not fail
+    failure: str  # "refusal", "crash" or "mismatch"
+    message: str  # of the reduced model's build
+    command: str  # which fails so
+    nodes_before: int
+    nodes_after: int
+    operators: list[str]
+    builds: int
+    notes: list[str]  # with random weights, all that is left of the source
+
+    def to_json(self) -> dict[str, Any]:
+        paths = {"file": str(self.file), "data": self.data and str(self.data)}
+        return dataclasses.asdict(self) | paths
+
+
+def run(
+    given: object, options: Options, random_weights: bool, progress: Progress = lambda step: None
+) -> Reduction:
+    check_choice("--target", options.target, [name for name in backends.names() if name != "npy"])
+    file = Path(options.output or "reduced.onnx")
+    data = file.parent / f"{file.stem}.inputs.npz"
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(importing.machine_errors())
+            stack.enter_context(sharing_workers())
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="irconv-")))
+            attempts, importer = Attempts(options), importing.Importer(given, options)
+            importing.check_frameworks(attempts.target, build=True, verify=False)
+            progress("Reading the source")
+            original = Original(importer.enter(), folder)
+            own = options.data, options.weights, options.custom_objects, *plugins.current().files
+            _check_destinations([file, data], [*importer.source.files, *own])
+            search = _Search(original, attempts, folder, progress)
+            search.find_failure()
+            search.shrink()
+            search.finish(random_weights)
+            file.write_bytes(search.model.SerializeToString())
+            if search.feed is not None:
+                _save_feed(data, search.model, search.feed)
+    except OSError as error:
+        raise SetupError(f"{error.filename or file}: {error.strerror or error}.") from error
+    needed = None if search.feed is None else data
+    return Reduction(
+        file=file,
+        data=needed,
+        failure=search.failure.kind,
+        message=search.failure.message,
+        command=_command(file, needed, options),
+        nodes_before=original.whole.size,
+        nodes_after=search.best.size,
+        operators=[node.op_type for node in all_nodes(search.model.graph.node)],
+        builds=attempts.count,
+        notes=search.notes,
+    )
+
+
+class _Search:
+    """Holds the last model that failed in the right way, with its inputs if it was given any."""
+
+    def __init__(
+        self, original: Original, attempts: Attempts, folder: Path, progress: Progress
+    ) -> None:
+        self._original, self._attempts, self._progress = original, attempts, progress
+        self._path, self._data = folder / "attempt.onnx", folder / "attempt.npz"
+        self._tensors = RealTensors(folder, attempts.options.timeout)
+        self.best, self.model = original.whole, original.model(original.whole)
+        self.feed: Feed | None = None
+        self.notes: list[str] = []
+
+    def find_failure(self) -> None:
+        options = self._attempts.options
+        self._progress("Building the whole model")
+        self._path.write_bytes(self.model.SerializeToString())
+        found = self._attempts.failure(self._path, verify=False)
+        self._verifies = found is None and options.verify
+        if self._verifies:
+            importing.check_frameworks(self._attempts.target, build=True, verify=True)
+            found = self._attempts.failure(self._path, True, options.data)
+        if found is None:
+            check = self._attempts.last_check
+            raise UsageError(
+                f"The {options.target} build of the imported graph does not fail, so there is "
+                f"nothing to reduce.\n{check.message if check else 'It was not verified.'}"
+            )
+        self._wanted = self.failure = found
+        if self._verifies:
+            feeds = self._tensors.feeds(self.model, options.data)
+            any(self._fails(self.model, feed) for feed in feeds)
+
+    def shrink(self) -> None:
+        """Drop ever shorter runs of nodes, then go into a subgraph, until nothing helps."""
+        length = len(self.best.nodes)
+        while self._attempts.count < MOST_BUILDS:
+            length, before = (min(length, len(self.best.nodes)) + 1) // 2, self.best
+            for start in reversed(range(0, len(before.nodes), length)):
+                self._try(self.best.without(start, start + length))
+            if length == 1 and self.best is before:
+                if not any(map(self._try, self.best.bodies())):
+                    self._try(self.best.with_fewest_outputs())
+                    return
+                length = len(self.best.nodes)
+        self.notes.append(f"The search stopped after {MOST_BUILDS} builds. It may shrink further.")
+
+    def _try(self, excerpt: Excerpt) -> bool:
+        if not excerpt.outputs or excerpt == self.best or self._attempts.count >= MOST_BUILDS:
+            return False
+        self._progress(f"{self.best.size} nodes still fail; trying {excerpt.size}")
+        names = self._original.inputs(excerpt)
+        feed = None if self.feed is None else self._tensors.of(self.model, self.feed, names)
+        if fails := self._fails(self._original.model(excerpt, feed), feed):
+            self.best = excerpt
+        return fails
+
+    def _fails(self, model: onnx.ModelProto, feed: Feed | None) -> bool:
+        self._path.write_bytes(model.SerializeToString())
+        if feed is not None:
+            _save_feed(self._data, model, feed)
+        data = None if feed is None else self._data
+        found = self._attempts.failure(self._path, self._verifies, data)
+        if found is None or not found.repeats(self._wanted):
+            return False
+        self.model, self.feed, self.failure = model, feed, found
+        return True
+
+    def finish(self, random_weights: bool) -> None:
+        self._progress("Finishing")
+        onnx.load_external_data_for_model(self.model, str(self._path.parent))
+        if self.feed is not None:
+            self._fails(self.model, None)
+        if random_weights:
+            self._hide()
+
+    def _hide(self) -> None:
+        for number, name in anonymity.custom_attributes(self.model):
+            if not self._fails(anonymity.without_attribute(self.model, number, name), self.feed):
+                self.notes.append(f"The attribute {name!r} stays, as the failure needs it.")
+        plain = anonymity.without_notes(self.model)
+        nameless = anonymity.without_names(plain)
+        for model in (nameless, plain):
+            if (kept := self._randomise(model)) is not None:
+                self.notes += ["The names stay, as the failure needs them."] * (model is plain)
+                self.notes += [f"A constant stays: {text}." for text in kept]
+                return
+        raise UsageError(
+            "The failure does not show with random weights and inputs, so nothing was written.\n"
+            f"Without --random-weights, it takes {self.best.size} of the model's nodes."
+        )
+
+    def _randomise(self, model: onnx.ModelProto) -> list[str] | None:
+        """Gives the constants that stay, if it still fails."""
+        real = list((self.feed or {}).values())
+        for keep_scalars in (False, True):
+            for seed in range(SEEDS if self._verifies else 1):
+                hidden, kept = anonymity.with_random_weights(model, seed, keep_scalars)
+                rng = np.random.default_rng([seed, 1])
+                pairs = zip(hidden.graph.input, real, strict=False)
+                feed = {port.name: anonymity.random_like(x, rng) for port, x in pairs}
+                if self._fails(hidden, None) or (feed and self._fails(hidden, feed)):
+                    return kept
+        return None
+
+
+def _save_feed(path: Path, model: onnx.ModelProto, feed: Feed) -> None:
+    """`numpy.savez` would take an input called `file` for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for port in model.graph.input:
+            x = feed[port.name]
+            with archive.open(f"{port.name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, x.astype(str) if x.dtype == object else x)
+
+
+def _check_destinations(paths: Sequence[Path], read: Iterable[object]) -> None:
+    sources = [path for path in read if isinstance(path, Path) and path.exists()]
+    for path in paths:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. --output names the ONNX file to write.")
+        if path.exists() and any(map(path.samefile, sources)):
+            raise UsageError(f"{path} is one of the files being read. Choose another --output.")
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+
+
+def _command(file: Path, data: Path | None, options: Options) -> str:
+    flags = {
+        "--target": [options.target],
+        "--io-layout": ["keep"] * (options.io_layout == "keep"),
+        "--passes": [] if options.passes is None else [",".join(options.passes)],
+        "--skip-pass": options.skip_passes,
+        "--data": [data],
+        "--tolerance": [options.tolerance],
+        "--device": [options.device] * (options.device != "auto"),
+        "--timeout": [options.timeout],
+        "--plugin": plugins.current().files,
+    }
+    words = [w for flag, items in flags.items() for x in items if x is not None for w in (flag, x)]
+    words += ["--trainable"] * options.trainable
+    return shlex.join(["irconv", "build", str(file), *map(str, words)])
