@@ -55,7 +55,8 @@ class Graph:
         return self.tensors[value]
 
     def _constant(self, value: ir.Value) -> Tensor:
-        if self._hollow and math.prod(shape_of(value)) > SMALL:
+        # TensorFlow stores booleans as a list, and numbers as raw data.
+        if self._hollow and math.prod(shape_of(value)) > SMALL and dtype(value).kind != "b":
             return tf.compat.v1.placeholder(dtype(value), shape_of(value), weight_name(value))
         return tf.constant(array(value), dtype(value), name=weight_name(value))
 

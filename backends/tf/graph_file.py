@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import tf
 from irconv.core.graph import array
+from irconv.core.weights import contiguous
 
 
 def save(graph: Any, weights: Mapping[str, ir.Value], path: Path) -> None:
@@ -34,5 +35,5 @@ def _make_constant(node: Any, weight: ir.Value) -> None:
     tensor = node.attr["value"].tensor
     tensor.dtype = node.attr["dtype"].type
     tensor.tensor_shape.CopyFrom(node.attr["shape"].shape)
-    tensor.tensor_content = array(weight).tobytes()
+    tensor.tensor_content = contiguous(array(weight)).tobytes()
     del node.attr["shape"]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import array, dtype
-from irconv.core.weights import shape_of
+from irconv.core.weights import contiguous, shape_of
 
 # The format's name for each dtype. Wider ones are stored first, so that every tensor is aligned.
 _CODES = {
@@ -37,8 +37,8 @@ def save(weights: Mapping[str, ir.Value], path: Path) -> None:
     with path.open("wb") as file:
         file.write(_header({key: weights[key] for key in keys}))
         for key in keys:
-            little_endian = dtype(weights[key]).newbyteorder("<")
-            file.write(np.asarray(array(weights[key]), little_endian).ravel().view(np.uint8).data)
+            data = contiguous(array(weights[key]))
+            file.write(np.asarray(data, data.dtype.newbyteorder("<")).ravel().view(np.uint8).data)
 
 
 def _header(weights: Mapping[str, ir.Value]) -> bytes:

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from irconv.core.errors import SourceError
-from irconv.core.saving import root_cause
 from irconv.core.source import Source
 from irconv.frontends.onnx import encoding, structure, tensors, validity
 from irconv.frontends.onnx.stored import DataFile
@@ -81,4 +80,7 @@ def _import(proto: onnx.ModelProto, unread: Collection[str] = ()) -> ir.Model:
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        raise SourceError(f"The model is not valid ONNX: {root_cause(error)}") from error
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise SourceError(f"The model is not valid ONNX: {cause}") from error

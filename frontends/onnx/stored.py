@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import weights
 from irconv.core.errors import SourceError
 
 LARGEST_HELD = 4096  # bytes; a tensor up to this size is read once, and kept
@@ -32,15 +33,7 @@ class DataFile:
             little_endian = element.numpy().newbyteorder("<")
             return ir.Tensor(data.view(little_endian).reshape(shape.numpy()), element)
 
-        return ir.LazyTensor(
-            contents,
-            element,
-            shape,
-            cache=length <= LARGEST_HELD,
-            name=like.name,
-            doc_string=like.doc_string,
-            metadata_props=dict(like.metadata_props),
-        )
+        return weights.lazy_like(like, contents, keep=length <= LARGEST_HELD)
 
     def _read(self, offset: int, length: int) -> np.ndarray:
         try:

@@ -7,9 +7,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from irconv.core import operators, schemas
+from irconv.core import onnx_file, operators, schemas
 from irconv.core.builder import Builder
-from irconv.core.errors import IrconvError
 from irconv.core.graph import OPSET, attributes, present, walk
 from irconv.core.names import Namespace
 
@@ -20,37 +19,18 @@ def save(model: ir.Model, path: Path) -> None:
     """Weights go to `<path>.data` only if they do not fit in the file."""
     _define_own_operators(model)
     _name_nodes(model)
-    stated, held = model.opset_imports[""], dict(model.graph.initializers.tensor_items())
+    stated = model.opset_imports[""]
     model.opset_imports[""] = _oldest_equal_opset(model)
     for function in model.functions.values():
         function.opset_imports[""] = model.opset_imports[""]
     needed = onnx.helper.make_opsetid("", model.opset_imports[""])
     model.ir_version = max(10, onnx.helper.find_min_ir_version_for([needed]))
+    size = sum(tensor.nbytes for tensor in model.graph.initializers.tensors())
     try:
-        if sum(tensor.nbytes for tensor in held.values()) > LARGEST_INLINE:
-            ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
-        else:
-            for value in model.graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
-            ir.save(model, path, format="protobuf")
-    except ir.serde.SerdeError as error:
-        if isinstance(cause := root_cause(error), IrconvError):  # a lazy weight could not be read
-            raise cause from None
-        raise
+        onnx_file.write(model, path, external=size > LARGEST_INLINE)
     finally:
         model.opset_imports[""] = stated
-        for name, tensor in held.items():
-            model.graph.initializers[name].const_value = tensor
         model.functions.clear()
-
-
-def root_cause(error: ir.serde.SerdeError) -> BaseException:
-    """onnx_ir wraps an error once for each level of the model."""
-    cause: BaseException = error
-    while isinstance(cause, ir.serde.SerdeError) and cause.__cause__ is not None:
-        cause = cause.__cause__
-    return cause
 
 
 def _oldest_equal_opset(model: ir.Model) -> int:

@@ -12,6 +12,7 @@ from irconv.core import axes, provenance
 from irconv.core.graph import dtype, static_shape
 
 SMALL = 1024  # elements; a constant up to this size is computed at once
+_STRIP = 64  # columns
 
 
 def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
@@ -22,6 +23,31 @@ def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
 def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
     shape, element = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
     return ir.Value(name=name, shape=shape, type=element, const_value=tensor)
+
+
+def lazy_like(
+    like: ir.TensorProtocol, contents: Callable[[], ir.TensorProtocol], keep: bool = False
+) -> ir.TensorProtocol:
+    """`like`, with other contents. They are made at each use or, if `keep`, at the first."""
+    return ir.LazyTensor(
+        contents,
+        like.dtype,
+        ir.Shape(like.shape.numpy()),
+        cache=keep,
+        name=like.name,
+        doc_string=like.doc_string,
+        metadata_props=dict(like.metadata_props),
+    )
+
+
+def contiguous(contents: np.ndarray) -> np.ndarray:
+    """In C order. NumPy copies a transposed matrix several times faster in narrow strips."""
+    if contents.flags.c_contiguous:
+        return contents
+    result = np.empty(contents.shape, contents.dtype)
+    for start in range(0, contents.shape[-1], _STRIP):
+        result[..., start : start + _STRIP] = contents[..., start : start + _STRIP]
+    return result
 
 
 def shape_of(weight: ir.Value) -> tuple[int, ...]:

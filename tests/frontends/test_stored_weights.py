@@ -109,7 +109,7 @@ def test_a_source_that_changes_during_the_build_is_refused(harm, words, target, 
 
 
 @pytest.mark.parametrize("external", [False, True])
-@pytest.mark.parametrize("target", ["torch", "tf"])
+@pytest.mark.parametrize("target", ["onnx", "torch", "tf"])
 def test_a_build_holds_few_weights_at_a_time(target, external, tmp_path):
     count, side = 24, 512
     declared = ", ".join(f"float[{side},{side}] w{i}" for i in range(count))
