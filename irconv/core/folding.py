@@ -30,6 +30,7 @@ _FOLDABLE = (
     | {"Shape", "Size", "Slice", "Split", "Tile", "Trilu"}
 )
 _ONLY_MOVING = {"Cast", "Concat", "Gather", "Shape", "Size", "Slice", "Split"}
+_HELD_BY_FLOAT = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT)
 _SIZED_BY_DATA = {"Compress", "NonZero"}  # their results are never much larger than their inputs
 
 
@@ -48,6 +49,8 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         return [weights.reshape(inputs[0], shapes[0])]
     if operator == "Identity":
         return inputs
+    if operator == "Cast" and _is_exact(node):
+        return [_cast(inputs[0], node.outputs[0])]
     if operator not in _ONLY_MOVING and any(map(provenance.is_trained, inputs)):
         return None
     if operator not in _FOLDABLE or any(value.dtype is None for value in node.outputs):
@@ -57,6 +60,18 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         if any(shape is None or math.prod(shape) > most for shape in shapes):
             return None
     return _evaluate(node, opset)
+
+
+def _is_exact(cast: ir.Node) -> bool:
+    return required(cast).dtype in _HELD_BY_FLOAT and cast.outputs[0].dtype == ir.DataType.FLOAT
+
+
+def _cast(weight: ir.Value, result: ir.Value) -> ir.Value:
+    """Lazily, since a model may store all of its weights in half precision."""
+    step, shape = ("compute", ("Cast",)), weights.shape_of(weight)
+    value = weights.derive(weight, step, shape, lambda own: own, dtype(result))
+    value.name = result.name
+    return value
 
 
 def _evaluate(node: ir.Node, opset: int) -> list[ir.Value] | None:

@@ -57,6 +57,14 @@ def test_every_width_of_element(external, tmp_path):
         assert read[name].tobytes() == array.tobytes()
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_weight_stored_in_half_precision(half, tmp_path):
+    body = "{ c = Cast <to = 1> (w)  y = MatMul(x, c) }"
+    model = parse(f"(float[N,70] x) => (y) <{half}[70,90] w> {body}")
+    built, feed = build(saved(model, tmp_path), "torch", tmp_path), feed_for(model)
+    assert_close(built.runner()(feed)[0][0], run(model, feed)[0])
+
+
 def test_a_field_given_twice_means_what_protobuf_says(tmp_path):
     stale, late = (np.full(2000, number, np.float32) for number in (1, 2))
     tensor = numpy_helper.from_array(stale, "twice").SerializeToString() + field(9, late.tobytes())
@@ -108,12 +116,13 @@ def test_a_source_that_changes_during_the_build_is_refused(harm, words, target, 
         backends.target(target).emit(lift(model), tmp_path, "net")
 
 
-@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(("external", "stored"), [(False, "float"), (True, "float16")])
 @pytest.mark.parametrize("target", ["onnx", "torch", "tf"])
-def test_a_build_holds_few_weights_at_a_time(target, external, tmp_path):
+def test_a_build_holds_few_weights_at_a_time(target, external, stored, tmp_path):
     count, side = 24, 512
-    declared = ", ".join(f"float[{side},{side}] w{i}" for i in range(count))
-    body = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(count))
+    declared = ", ".join(f"{stored}[{side},{side}] w{i}" for i in range(count))
+    layer = "c{0} = Cast <to = 1> (w{0})  x{1} = MatMul(x{0}, c{0}) "
+    body = "".join(layer.format(i, i + 1) for i in range(count))
     model = parse(f"(float[N,{side}] x0) => (x{count}) <{declared}> {{ {body} }}")
     path = saved(model, tmp_path, external)
     build(parse(NET), target, tmp_path)  # imports all that the build needs
