@@ -36,13 +36,14 @@ class Code:
         old, new = ast.parse(written), ast.parse(self.text)
         self.is_edited = ast.dump(old) != ast.dump(new)
         moves = spans.follow(old, new)
+        counts_hold = spans.own_calls(old) == spans.own_calls(new)  # of a block's runs
         places, self.tensors, self.unchanged = self.tensors, {}, {}
         for name, location in places.items():
             if (moved := moves.get(tuple(location.place.get("span", ())))) is None:
                 continue
             place = location.place | {"span": list(moved.span)}
             self.tensors[name] = dataclasses.replace(location, place=place)
-            if not moved.is_certain:
+            if not moved.is_certain or (place.get("calls", 1) > 1 and not counts_hold):
                 self._doubtful.add(name)
             elif moved.is_same:
                 self.unchanged[name] = self.tensors[name]

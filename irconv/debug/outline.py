@@ -64,7 +64,7 @@ def of(model: ir.Model) -> Part:
 
 
 def shown(whole: Part, marked: str | None) -> Part:
-    """Without the arithmetic of sizes, unless it gives `marked`, and with long rows of parts grouped."""
+    """With long rows of parts grouped, and no arithmetic of sizes unless it gives `marked`."""
 
     def thinned(part: Part) -> Part | None:
         if not part.parts:

@@ -32,6 +32,12 @@ def follow(written: ast.Module, edited: ast.Module) -> dict[Span, Moved]:
     return found
 
 
+def own_calls(tree: ast.Module) -> collections.Counter[str]:
+    """How often the text calls each of its members, classes and functions."""
+    called = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return collections.Counter(x for x in called if x.isidentifier() or x.startswith("self."))
+
+
 def edited_lines(written: str, edited: str) -> list[range]:
     """The lines of the edited text that are new, or that follow what was deleted."""
     matcher = difflib.SequenceMatcher(None, written.splitlines(), edited.splitlines())

@@ -35,8 +35,8 @@ class _Side:
         self.flow = flow
         self.arrays = {
             name: array
-            for name, array in tensors.items()
-            if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" and name in flow.steps
+            for name in flow.steps
+            if isinstance(array := tensors[name], np.ndarray) and array.dtype.kind in "biuf"
         }
         self.varying = {x: array for x, array in self.arrays.items() if x in flow.varying}
         self.keys: dict[str, str] = {}  # counterparts have the same
