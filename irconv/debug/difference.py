@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from irconv.debug.alignment import align
 from irconv.debug.vertices import COMMUTATIVE, Setting, Vertex, Vertices
 from irconv.options import SourceOptions
 from irconv.passes.enter.lift import lift
+
+_OTHER_FORMAT = re.compile(r"--[\w-]+(: a .* keeps its own| is for )")
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,8 @@ class Difference:
 def run(a: object, b: object, options: SourceOptions) -> Difference:
     with importing.machine_errors():
         # Not strictly: an edit that broke the shapes is just what a user would look for.
-        models = [lift(item.enter(), strict=False) for item in _importers([a, b], options)]
-        return compare(*models)
+        models = _entered([a, b], options)
+        return compare(*(lift(model, strict=False) for model in models))
 
 
 def compare(old: ir.Model, new: ir.Model) -> Difference:
@@ -126,21 +129,25 @@ def _distance(old: Setting | None, new: Setting | None) -> float | None:
     return largest if np.isfinite(largest) else None
 
 
-def _importers(sources: list[object], options: SourceOptions) -> list[importing.Importer]:
+def _entered(sources: list[object], options: SourceOptions) -> list[ir.Model]:
     """An option of one format, such as --weights, is for whichever model has that format."""
     general = dataclasses.replace(options, weights=None, arguments={}, custom_objects={})
-    importers, errors = [], []
+    models, errors = [], []
     for given in map(_graph_of_dump, sources):
         try:
-            importer = importing.Importer(given, options)
+            models.append(_enter(given, options))
         except UsageError as error:
             errors.append(error)
-            importer = importing.Importer(given, general)
-        importer.source = _KeepingOwnOperators(importer.source)
-        importers.append(importer)
-    if len(errors) == len(sources):
-        raise errors[0]
-    return importers
+            if not _OTHER_FORMAT.match(str(error)) or len(errors) == len(sources):
+                raise
+            models.append(_enter(given, general))
+    return models
+
+
+def _enter(given: object, options: SourceOptions) -> ir.Model:
+    importer = importing.Importer(given, options)
+    importer.source = _KeepingOwnOperators(importer.source)
+    return importer.enter()
 
 
 def _graph_of_dump(given: object) -> object:

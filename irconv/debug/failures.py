@@ -45,7 +45,7 @@ class Attempts:
         self._passes = plugins.plan(self._goal, options.passes, options.skip_passes)
 
     def failure(self, path: Path, verify: bool, data: Path | None = None) -> Failure | None:
-        """None also where the file is no valid model, or the check shows nothing."""
+        """None also where the check shows nothing. Ports or data that do not fit raise."""
         self.count, self.last_check, options = self.count + 1, None, self.options
         settings = dataclasses.replace(options.settings, data=data)
         with contextlib.ExitStack() as stack:
@@ -65,18 +65,18 @@ class Attempts:
                     defined.check(verifier, self.last_check)
             except (SetupError, OSError, MemoryError, ModuleNotFoundError):
                 raise  # the machine's, not the model's
+            except UsageError as error:
+                if "--debug" not in str(error):
+                    raise  # else it is an exception in a plugin
+                return _crash(error.__cause__ or error)
+            except IrconvError as error:
+                return _refusal(error)
             except Exception as error:
-                return _raised(error)
+                return _crash(error)
         return _mismatch(self.last_check)
 
 
-def _raised(error: Exception) -> Failure | None:
-    if isinstance(error, UsageError):
-        # That is how an exception in a plugin arrives. Any other is about the cut, or the data.
-        is_plugins = "--debug" in str(error) and isinstance(error.__cause__, Exception)
-        return _crash(error.__cause__) if is_plugins and error.__cause__ else None
-    if not isinstance(error, IrconvError):
-        return _crash(error)
+def _refusal(error: IrconvError) -> Failure:
     lines = str(error).splitlines()
     listed = [line for line in lines if line.startswith("  ")]
     # In the list of a refusal, what precedes the names is the problem, numbers and all.

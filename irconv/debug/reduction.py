@@ -151,7 +151,10 @@ class _Search:
         if feed is not None:
             _save_feed(self._data, model, feed)
         data = None if feed is None else self._data
-        found = self._attempts.failure(self._path, self._verifies, data)
+        try:
+            found = self._attempts.failure(self._path, self._verifies, data)
+        except UsageError:  # the cut left an input whose type is not known
+            return False
         if found is None or not found.repeats(self._wanted):
             return False
         self.model, self.feed, self.failure = model, feed, found

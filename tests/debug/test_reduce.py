@@ -135,3 +135,9 @@ def test_a_sound_model_and_a_bad_destination_are_refused():
         with pytest.raises(irconv.UsageError, match=words):
             reduce("big.onnx", "onnx", output)
     assert Path("big.onnx").read_bytes() == before and not Path("small.onnx").exists()
+
+
+def test_data_that_does_not_fit_is_not_taken_for_a_sound_build():
+    np.savez("data.npz", other=np.zeros(3))
+    with pytest.raises(irconv.UsageError, match="lacks 'secret_x'"):
+        reduce(around("secret_b = Relu(secret_a)", count=1), "onnx", "small.onnx", data="data.npz")
