@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, kind, present, required, subgraphs, walk
-from irconv.core.operators import LINEAR
+from irconv.core.operators import ATTENTION, LINEAR
 from irconv.core.shapes.symbols import expression
 
 NOMINAL_SIZE = 256  # for a free size other than the batch; the usual strides divide it
@@ -17,7 +17,8 @@ NOMINAL_SIZE = 256  # for a free size other than the batch; the usual strides di
 _KERNELS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "QLinearConv": 3}
 _PRODUCTS = {"MatMul", "MatMulInteger", "QLinearMatMul", LINEAR}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
-_COUNTED = {*_KERNELS, *_PRODUCTS, *_RECURRENT, "Attention", "ConvTranspose", "Einsum", "Gemm"}
+_ATTENTION = {"Attention", ATTENTION}
+_COUNTED = {*_KERNELS, *_PRODUCTS, *_RECURRENT, *_ATTENTION, "ConvTranspose", "Einsum", "Gemm"}
 
 
 class _UnknownSize(Exception):
@@ -65,9 +66,10 @@ def _products(node: ir.Node, sizes: Mapping[str, int]) -> int:
     results = math.prod(shape(node.outputs[0]))
     if name in _KERNELS:
         return results * math.prod(shape(required(node, _KERNELS[name]))[1:])
-    if name == "Attention":
+    if name in _ATTENTION:
         keys = [required(node, 1), *filter(None, node.inputs[4:5])]
-        return (math.prod(x) + results) * sum(shape(part)[-2] for part in keys)
+        axis = 1 if attribute(node, "length_first") else -2
+        return (math.prod(x) + results) * sum(shape(part)[axis] for part in keys)
     if name == "Einsum":
         return _einsum(attribute(node, "equation"), list(map(shape, present(node))))
     return results * x[0 if attribute(node, "transA") else -1]
