@@ -10,14 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import snippets
-from irconv.backends.printer import body, literals
-from irconv.backends.printer.function import FunctionPrinter
+from irconv.backends.printer import literals, statements
+from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.printer.nesting import Member, NestingPrinter, Routine
 from irconv.backends.printer.sizes import Size
-from irconv.backends.printer.source_file import SourceFile
 from irconv.core import provenance, weights
+from irconv.core.blocks import Block
 from irconv.core.graph import array, dims, dtype, is_constant, is_float, present, rank
-from irconv.core.names import Namespace, layer_name, weight_name
+from irconv.core.names import Namespace, layer_path, weight_path
 from irconv.core.support import Table
 
 TABLE = Table()
@@ -47,12 +48,10 @@ def shares_weights(node: ir.Node) -> bool:
 class Script:
     def __init__(self, is_automatic: Callable[[str], bool]) -> None:
         """`is_automatic` tells the names that Keras may give to an operation of its own accord."""
-        self.file = SourceFile()
         self.helpers: dict[str, None] = {}
         self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
-        self.functions: list[str] = []
-        self.weights: dict[str, list[ir.Value]] = {}  # by layer, in Keras's order
-        self.definitions = Namespace(["build", "load"])
+        self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
+        self.definitions = Namespace([*RESERVED, "build", "load", "name"])
         self.is_eager = False
         self._is_automatic, self._layers = is_automatic, Namespace()
         self._computed: dict[str, str] = {}
@@ -60,6 +59,9 @@ class Script:
     def name(self, wanted: str) -> str:
         """A name for a layer."""
         return self._layers.claim(f"{wanted}_layer" if self._is_automatic(wanted) else wanted)
+
+    def is_free(self, name: str) -> bool:
+        return self._layers.is_free(name) and not self._is_automatic(name)
 
     def computed_class(self, wanted: str, parameters: Sequence[str], code: str) -> str:
         """A layer class that computes one expression. Equal expressions share one."""
@@ -71,7 +73,7 @@ class Script:
         return self._computed[method]
 
 
-class Printer(FunctionPrinter):
+class Printer(NestingPrinter):
     def __init__(
         self, script: Script, inputs: Sequence[ir.Value], names: Sequence[str] = ()
     ) -> None:
@@ -80,6 +82,13 @@ class Printer(FunctionPrinter):
         self.absorbed: set[ir.Node] = set()  # activations that a layer has taken in
         self._constants: dict[ir.Value, str] = {}
         self._layers: dict[object, str] = {}
+
+    def for_block(self, block: Block, first_input: ir.Value) -> Printer:
+        return Printer(self.script, [first_input])
+
+    def _named(self, path: str, usual: str, held: Sequence[ir.Value]) -> str:
+        """What stands for a layer's name."""
+        return self.add_member(Member(path, usual, weights={str(i): w for i, w in enumerate(held)}))
 
     def print_node(self, node: ir.Node) -> None:
         if node not in self.absorbed:
@@ -96,14 +105,14 @@ class Printer(FunctionPrinter):
     def compute(self, values: Sequence[ir.Value], code: str) -> None:
         """Bind the values to an expression that works on real tensors only."""
         tree = ast.parse(self.resolved(code), mode="eval")
-        read = list(body.variables(tree))
+        read = list(statements.variables(tree))
         arguments = list(dict.fromkeys(name.id for name in read)) or [self[self.inputs[0]]]
         parameters = [*"xyz", *(f"x{i}" for i in range(1, len(arguments)))][: len(arguments)]
         for name in read:
             name.id = parameters[arguments.index(name.id)]
         maker = values[0].producer()
         wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
-        layer = self.script.computed_class(wanted, parameters, ast.unparse(tree))
+        layer = self.script.computed_class(wanted, parameters, ast.unparse(literals.tidy(tree)))
         super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
 
     def layer(self, x: ir.Value, name: str, /, *arguments: object, **settings: object) -> str:
@@ -123,9 +132,8 @@ class Printer(FunctionPrinter):
         stored = [weight for weight in held if weight is not None]
         identity = code, *map(weights.identity, stored)
         if identity not in self._layers:
-            name = self.script.name(layer_name(node, usual))
-            self.script.weights[name] = stored
-            code = f"{code[:-1]}{', ' * (code[-2] != '(')}name={name!r})"
+            name = self._named(layer_path(node), usual, stored)
+            code = f"{code[:-1]}{', ' * (code[-2] != '(')}name={name})"
             if not shares_weights(node):
                 return code
             self._layers[identity] = self.let(code, may_inline=False)
@@ -161,15 +169,14 @@ class Printer(FunctionPrinter):
             self.compute([made], f"ops.convert_to_tensor({listed}.reshape({shape}))")
             return self[made]
         self.script.helpers[snippets.WEIGHT] = None
-        name = self.script.name(weight_name(value))
-        self.script.weights[name] = [weights.reshape(value, [1, -1])]
+        name = self._named(weight_path(value), "constant", [weights.reshape(value, [1, -1])])
         code = call(
             "weight",
             self[self.inputs[0]],
-            repr(name),
+            name,
             shape,
             unless(dtype_name(value), "'float32'"),
-            trainable=None if provenance.is_learned(value) else False,
+            trainable=unless(provenance.is_learned(value), True),
         )
         return self.let(code, may_inline=False)
 

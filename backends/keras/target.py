@@ -15,12 +15,15 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import models
+from irconv.backends.keras.functions import Functions, dissolve_unfit
 from irconv.backends.keras.printer import TABLE, Script
-from irconv.backends.printer import source_file
+from irconv.backends.printer import definitions, source_file
+from irconv.backends.printer.source_file import SourceFile
+from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
 from irconv.core.names import identifier
-from irconv.core.ports import Port, ports
+from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
 
 MODEL = "model.keras"
@@ -46,34 +49,46 @@ class KerasTarget(Target):
     table = TABLE
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
+    has_blocks = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        graph, script = model.graph, Script(_automatic_names())
+        graph, tree, is_automatic = model.graph, blocks.of(model), _automatic_names()
         if not graph.inputs:
             raise UnsupportedError("A Keras model needs an input, and this one has none.")
+        emitted, file = Emitted([], []), SourceFile()
 
-        def named(side: list[Port], usual: str) -> list[Port]:
-            return [
-                dataclasses.replace(p, name=script.name(identifier(p.name, usual))) for p in side
-            ]
+        def print_tree() -> Functions:
+            script = Script(is_automatic)
+            emitted.inputs, emitted.outputs = (
+                [dataclasses.replace(p, name=script.name(identifier(p.name, usual))) for p in side]
+                for side, usual in zip(ports(model), ("input", "output"), strict=True)
+            )
+            names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
+            models.function(
+                script,
+                "build",
+                tree.items,
+                graph.inputs,
+                graph.outputs,
+                ports=names,
+                runs_once=True,
+            )
+            return Functions(script, keeps_names=bool(model.meta.get("trainable")))
 
-        inputs, outputs = ports(model)
-        emitted = Emitted(named(inputs, "input"), named(outputs, "output"))
-        names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
-        models.function(
-            script, "build", list(graph), graph.inputs, graph.outputs, ports=names, locate=True
-        )
+        dissolve_unfit(tree)
+        functions = definitions.printed(tree, print_tree)
+        script = functions.script
         emitted.custom_layers = list(script.classes)
-        parts = [*script.helpers, *script.classes.values(), *script.functions, _LOAD]
+        parts = [*script.helpers, *script.classes.values(), *functions.text(file), _LOAD]
         if script.classes:  # two models' classes of one name must not replace each other
             digest = hashlib.sha256("".join(script.classes.values()).encode()).hexdigest()
             parts.insert(0, f"PACKAGE = 'model_{digest[:8]}'")
-        script.file.write(folder, title, _IMPORTS, parts, emitted)
+        file.write(folder, title, _IMPORTS, parts, emitted)
 
         with _default_settings():
             net = source_file.run(folder).build()
             for layer in _operations(net):
-                if held := script.weights.get(layer.name):
+                if held := functions.weights.get(layer.name):
                     for variable, weight in zip(layer.weights, held, strict=True):
                         variable.assign(np.asarray(array(weight), variable.dtype))
                         emitted.store(f"{layer.name}/{variable.name}", weight)

@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import ast
 import collections
-import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+
+from irconv.backends.printer import literals
+from irconv.backends.printer.statements import PREFIX, Statement, name_variables, variables
 
 LONGEST_LINE = 80  # of an expression that others are inlined into
 DEEPEST_CALL = 3
-PREFIX = "_v"  # of variables until they get their names
-
-
-@dataclass
-class _Statement:
-    tree: ast.stmt
-    may_inline: bool
-
-
-def variables(tree: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:
-    """The unnamed variables that a tree reads, or those that it stores to, from left to right."""
-    if isinstance(tree, ast.Name) and tree.id.startswith(PREFIX) and isinstance(tree.ctx, context):
-        yield tree
-    for child in ast.iter_child_nodes(tree):
-        yield from variables(child, context)
 
 
 class Body:
-    def __init__(self) -> None:
-        self._statements: list[_Statement] = []
+    def __init__(self, statements: Sequence[Statement] = ()) -> None:
+        self.statements = list(statements)
         self._count = 0
+        self._makers: dict[str, tuple[Statement, int]] = {}
 
     def variable(self) -> str:
         self._count += 1
@@ -40,33 +27,40 @@ class Body:
         """Add an assignment, and give its right side."""
         (tree,) = ast.parse(f"{', '.join(targets)} = {code}").body
         assert isinstance(tree, ast.Assign)
-        self._statements.append(_Statement(tree, may_inline and len(targets) == 1))
+        self.statements.append(Statement(tree, may_inline and len(targets) == 1))
+        self._makers |= {name: (self.statements[-1], i) for i, name in enumerate(targets)}
         return tree.value
+
+    def hint(self, variable: str, name: str) -> None:
+        """Call the variable `name`, if that is free then."""
+        if variable in self._makers:
+            statement, position = self._makers[variable]
+            statement.hints[position] = name
 
     def add(self, code: str) -> list[ast.stmt]:
         """Add any statements."""
         trees = ast.parse(code).body
-        self._statements += [_Statement(tree, False) for tree in trees]
+        self.statements += [Statement(tree, False) for tree in trees]
         return trees
 
-    def finish(self, parameters: Mapping[str, str]) -> list[ast.stmt]:
+    def finish(self, parameters: Mapping[str, str], taken: Iterable[str] = ()) -> list[ast.stmt]:
         """`parameters` gives the names of the variables that are not assigned."""
-        trees = self._inlined()
-        _name_variables(trees, parameters)
-        return trees
+        for statement in self.statements:
+            literals.tidy(statement.tree)
+        kept = self._inlined()
+        name_variables(kept, parameters, taken)
+        return _tidied([statement.tree for statement in kept])
 
-    def _inlined(self) -> list[ast.stmt]:
+    def _inlined(self) -> list[Statement]:
         reads, stores = (
             collections.Counter(
-                name.id for s in self._statements for name in variables(s.tree, kind)
+                name.id for s in self.statements for name in variables(s.tree, kind)
             )
             for kind in (ast.Load, ast.Store)
         )
-        kept: list[_Statement] = []
-        for statement in self._statements:
-            while (
-                kept and kept[-1].may_inline and isinstance(statement.tree, ast.Assign | ast.Return)
-            ):
+        kept: list[Statement] = []
+        for statement in self.statements:
+            while kept and _may_take(statement, kept[-1]):
                 earlier = kept[-1].tree
                 assert isinstance(earlier, ast.Assign)
                 name = next(variables(earlier, ast.Store)).id
@@ -76,17 +70,31 @@ class Body:
                     or not _inline(statement.tree, name, earlier.value)
                 ):
                     break
-                kept.pop()
+                taken = kept.pop()
+                statement.is_counted |= taken.is_counted
+                statement.calls_layer |= taken.calls_layer
             kept.append(statement)
-        return [statement.tree for statement in kept]
+        return kept
+
+
+def _may_take(statement: Statement, earlier: Statement) -> bool:
+    tree, made = statement.tree, earlier.tree
+    if isinstance(tree, ast.Return) and isinstance(tree.value, ast.Name):
+        return isinstance(made, ast.Assign) and isinstance(made.targets[0], ast.Name)
+    if earlier.hints or (statement.is_counted and earlier.is_counted):
+        return False
+    if statement.calls_layer and earlier.calls_layer and _call_depth(made, {}) > 1:
+        return False  # a layer and its activation keep a line of their own
+    return earlier.may_inline and isinstance(tree, ast.Assign | ast.Return)
 
 
 def _inline(tree: ast.stmt, name: str, value: ast.expr) -> bool:
     if all(read.id != name for read in variables(tree)) or _is_conditional(tree):
         return False
-    if len(ast.unparse(tree)) + len(ast.unparse(value)) > LONGEST_LINE:
+    is_bare = isinstance(tree, ast.Return) and isinstance(tree.value, ast.Name)
+    if not is_bare and len(ast.unparse(tree)) + len(ast.unparse(value)) > LONGEST_LINE:
         return False
-    if _call_depth(tree, {name: _call_depth(value, {})}) > DEEPEST_CALL:
+    if not is_bare and _call_depth(tree, {name: _call_depth(value, {})}) > DEEPEST_CALL:
         return False
 
     class Substitute(ast.NodeTransformer):
@@ -108,44 +116,21 @@ def _call_depth(tree: ast.AST, inlined: Mapping[str, int]) -> int:
     return below + isinstance(tree, ast.Call)
 
 
-def _name_variables(trees: Sequence[ast.stmt], parameters: Mapping[str, str]) -> None:
-    """A result takes the name of an operand that is not needed again, else the first free one."""
-    last_read = {name.id: i for i, tree in enumerate(trees) for name in variables(tree)}
-    names, slots = dict(parameters), dict[str, int]()
-    spare = _spare_names(set(parameters.values()) - {"x"})
-    pool = [next(spare)]
-    free = [] if "x" in parameters.values() else [0]
-    slots |= {variable: 0 for variable, name in parameters.items() if name == "x"}
-    for index, tree in enumerate(trees):
-        read, stored = list(variables(tree)), list(variables(tree, ast.Store))
-        ending = [v for v in dict.fromkeys(n.id for n in read) if last_read[v] == index]
-        reusable = [v for v in ending if v in slots] if isinstance(tree, ast.Assign) else []
-        reusable.sort(key=slots.__getitem__)
-        for variable in dict.fromkeys(name.id for name in stored):
-            if variable in names:
-                continue
-            if variable not in last_read:
-                names[variable] = "_"
-                continue
-            if reusable:
-                slots[variable] = slots.pop(reusable.pop(0))
-            elif free:
-                slots[variable] = heapq.heappop(free)
-            else:
-                slots[variable] = len(pool)
-                pool.append(next(spare))
-            names[variable] = pool[slots[variable]]
-        for variable in ending:
-            if variable in slots:
-                heapq.heappush(free, slots.pop(variable))
-        for name in (*read, *stored):
-            name.id = names[name.id]
-
-
-def _spare_names(taken: set[str]) -> Iterator[str]:
-    yield from (name for name in "xyz" if name not in taken)
-    number = 0
-    while True:
-        number += 1
-        if f"x{number}" not in taken:
-            yield f"x{number}"
+def _tidied(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """Without `x = x`, and with `x = f(x) if flag else x` as a statement."""
+    found: list[ast.stmt] = []
+    for tree in trees:
+        match tree:
+            case ast.Assign([ast.Name(target)], ast.Name(source)) if target == source:
+                pass
+            case ast.Assign([ast.Name(target)], ast.IfExp(test, code, ast.Name(source))) if (
+                target == source
+            ):
+                tree.value, last = code, found[-1] if found else None
+                if isinstance(last, ast.If) and ast.dump(last.test) == ast.dump(test):
+                    last.body.append(tree)
+                else:
+                    found.append(ast.If(test, [tree], []))
+            case _:
+                found.append(tree)
+    return found

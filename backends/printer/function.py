@@ -34,21 +34,8 @@ from irconv.core.support import Table
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
-_RESERVED = [
-    "F",
-    "PACKAGE",
-    "itertools",
-    "keras",
-    "layers",
-    "nn",
-    "np",
-    "ops",
-    "self",
-    "size",
-    "torch",
-    "weight",
-]
-_RESERVED += [name for name in dir(builtins) if name != "input"]
+_USED = "F PACKAGE itertools keras layer layers nn np ops self size stored torch weight"
+RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
 
 
 class FunctionPrinter(abc.ABC):
@@ -67,11 +54,12 @@ class FunctionPrinter(abc.ABC):
         self._axis_numbers: dict[Dim, int] = {}
         self._reading: list[ir.Value] = []
         self._nodes: dict[ir.Node, None] = {}
+        self._latest: dict[Dim, ir.Value] = {}  # the last tensor to have each free size
         wanted = [identifier(name) for name in names] or [
             "x",
             *(f"in{i}" for i in range(2, len(inputs) + 1)),
         ]
-        namespace = Namespace(_RESERVED)
+        namespace = Namespace(RESERVED)
         self.parameters = {
             v: namespace.claim(n) for v, n in zip(self._variables.values(), wanted, strict=False)
         }
@@ -130,6 +118,7 @@ class FunctionPrinter(abc.ABC):
         for index, (value, target) in enumerate(zip(values, targets, strict=True)):
             self._variables[value] = target
             self.expressions[value] = tree, index if len(values) > 1 else None
+            self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
 
     def let(self, code: str, count: int = 1, may_inline: bool = True) -> str:
         """A variable for a result that is no value of the graph; several are joined by commas."""
@@ -195,7 +184,7 @@ class FunctionPrinter(abc.ABC):
         def nearest(match: re.Match[str]) -> str:
             first, axis = self._axes[int(match[1])]
             dim = dims(first)[axis]
-            for value in (*self._reading, *self.inputs):
+            for value in (*self._reading, *self.inputs, self._latest.get(dim, first)):
                 if value in self._variables and value.shape is not None and dim in dims(value):
                     return self.axis_size(self[value], dims(value).index(dim))
             return self.axis_size(self[first], axis)

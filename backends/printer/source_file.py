@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import collections
 import subprocess
 import textwrap
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 from ruff import find_ruff_bin
 
 from irconv.backends.printer import literals
@@ -23,15 +25,27 @@ LINE_LENGTH = 100
 
 class SourceFile:
     def __init__(self) -> None:
-        self._printed: dict[str, tuple[FunctionPrinter, list[ast.stmt]]] = {}
+        self._printed: dict[tuple[str | None, str], list[ast.stmt]] = {}  # by class and function
+        self._places: list[tuple[ir.Value, ast.expr | None, dict[str, Any]]] = []
 
     def function(self, header: str, printer: FunctionPrinter, locate: bool = True) -> str:
         """The text of a finished function. With `locate`, its values get places."""
-        trees = printer.finish()
         if locate:
-            self._printed[header.removeprefix("def ").partition("(")[0]] = printer, trees
-        lines = "\n".join(ast.unparse(ast.fix_missing_locations(tree)) for tree in trees)
+            self.place(
+                (value, tree, {} if index is None else {"result": index})
+                for value, (tree, index) in printer.expressions.items()
+            )
+        return self.define(header, printer.finish(), None)
+
+    def define(self, header: str, trees: list[ast.stmt], owner: str | None = "") -> str:
+        """The text of a function of the class `owner`. None stands for any class."""
+        self._printed[owner, header.removeprefix("def ").partition("(")[0]] = trees
+        lines = "\n".join(map(_text, trees))
         return f"{header}\n{textwrap.indent(lines, '    ')}"
+
+    def place(self, places: Iterable[tuple[ir.Value, ast.expr | None, dict[str, Any]]]) -> None:
+        """Note the expression of each value, which is in a function that gets defined."""
+        self._places += places
 
     def write(
         self,
@@ -43,6 +57,8 @@ class SourceFile:
     ) -> None:
         """`imports` has, for each block of them, the statement that defines each name."""
         code = "\n\n\n".join(parts)
+        if f"{literals.USUAL}(" in code:
+            code = ast.unparse(literals.tidy(ast.parse(code)))
         used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
         blocks = (_imports(block, used) for block in imports)
         text = "\n\n".join(filter(None, [_header(title, emitted), *blocks, code]))
@@ -51,9 +67,32 @@ class SourceFile:
             command, input=text, capture_output=True, text=True, check=True
         ).stdout
         (folder / FILE).write_text(text, encoding="ascii", newline="\n")
-        for function in ast.walk(ast.parse(text)):
-            if isinstance(function, ast.FunctionDef) and function.name in self._printed:
-                _locate(*self._printed[function.name], function, emitted)
+        self._locate(ast.parse(text), emitted)
+
+    def _locate(self, written: ast.Module, emitted: Emitted) -> None:
+        """Formatting moves text but keeps the tree, so the two trees can be walked in step."""
+        twins: dict[ast.AST, Any] = {}
+        for item in written.body:
+            owner, inside = (
+                (item.name, item.body) if isinstance(item, ast.ClassDef) else ("", [item])
+            )
+            for function in (part for part in inside if isinstance(part, ast.FunctionDef)):
+                keys = (owner, function.name), (None, function.name)
+                trees = next(filter(None, map(self._printed.get, keys)), [])
+                for own, formatted in zip(trees[::-1], function.body[::-1], strict=False):
+                    twins.update(zip(ast.walk(own), ast.walk(formatted), strict=True))
+        for value, tree, details in self._places:
+            if twin := tree and twins[tree]:
+                span = [twin.lineno, twin.col_offset, twin.end_lineno, twin.end_col_offset]
+                details = {"span": span, **details}
+            emitted.locate(value, details)
+
+
+def _text(tree: ast.stmt) -> str:
+    ast.fix_missing_locations(tree)
+    if isinstance(tree, ast.Return) and isinstance(tree.value, ast.Tuple) and tree.value.elts[1:]:
+        return f"return {ast.unparse(tree.value)[1:-1]}"
+    return ast.unparse(tree)
 
 
 def _imports(block: Mapping[str, str], used: set[str]) -> str:
@@ -79,19 +118,6 @@ def _header(title: str, emitted: Emitted) -> str:
     return literals.docstring([part for parts in wrapped for part in parts])
 
 
-def _locate(
-    printer: FunctionPrinter, trees: Sequence[ast.stmt], written: ast.FunctionDef, emitted: Emitted
-) -> None:
-    """Formatting moves text but keeps the tree, so the two trees can be walked in step."""
-    twins: dict[ast.AST, Any] = {}
-    for own, formatted in zip(trees, written.body[-len(trees) :], strict=True):
-        twins.update(zip(ast.walk(own), ast.walk(formatted), strict=True))
-    for value, (tree, index) in printer.expressions.items():
-        twin = twins[tree]
-        span = [twin.lineno, twin.col_offset, twin.end_lineno, twin.end_col_offset]
-        emitted.locate(value, {"span": span} if index is None else {"span": span, "result": index})
-
-
 def run(
     folder: Path,
     watched: Mapping[str, Place] = {},
@@ -101,11 +127,15 @@ def run(
     path = folder / FILE
     keys: dict[tuple[int, ...], list[str]] = {}
     for key, place in watched.items():
-        keys.setdefault(tuple(place["span"]), []).append(key)
+        keys.setdefault(tuple(place.get("span", ())), []).append(key)
+    counts = collections.Counter[tuple[int, ...]]()
 
     def watch(span: tuple[int, ...], result: Any) -> Any:
         for key in keys[span]:
-            seen(key, result[watched[key]["result"]] if "result" in watched[key] else result)
+            place = watched[key]
+            if counts[span] % place.get("calls", 1) == place.get("call", 0):
+                seen(key, result[place["result"]] if "result" in place else result)
+        counts[span] += 1
         return result
 
     class Instrument(ast.NodeTransformer):

@@ -12,8 +12,7 @@ from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
     """Print the graph as a method, and give its call."""
     arguments = arguments | {value: p[value] for value in captures(graph)}
-    name = p.module.names.claim(wanted)
-    p.module.method(name, graph, list(arguments))
+    name = p.method(wanted, graph, list(arguments))
     return call(f"self.{name}", *arguments.values())
 
 

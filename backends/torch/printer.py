@@ -1,37 +1,31 @@
-"""The module being written, and the printer of its methods."""
+"""The printer of a module's methods."""
 
 from __future__ import annotations
 
+import ast
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import literals
-from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.printer.nesting import Member, NestingPrinter
 from irconv.backends.printer.sizes import Size
-from irconv.backends.printer.source_file import SourceFile
+from irconv.backends.torch.state import State
 from irconv.core import provenance, weights
-from irconv.core.graph import array, dtype, rank
-from irconv.core.names import Namespace, layer_name, weight_name
+from irconv.core.blocks import Block
+from irconv.core.graph import array, dtype, is_constant, is_float, present, rank, subgraphs, walk
+from irconv.core.names import is_weight_name, layer_path, weight_path
 from irconv.core.support import Table
 
 TABLE = Table()
 lowering = TABLE.on
 
 MOST_SPELLED_OUT = 8  # elements of a constant that stands in the source
-
-# What an `nn.Module` has already.
-_TAKEN = """
-    add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches
-    eval extra_repr float forward get_buffer get_extra_state get_parameter get_submodule half ipu
-    load_state_dict modules mtia named_buffers named_children named_modules named_parameters
-    parameters register_backward_hook register_buffer register_forward_hook
-    register_forward_pre_hook register_module register_parameter requires_grad set_extra_state
-    set_submodule share_memory state_dict T_destination to to_empty train training type xpu
-    zero_grad
-"""
+_OWN_DTYPE = "_own_dtype"  # stands for that of the layer which a statement calls
 
 
 def torch_dtype(value: ir.Value) -> str:
@@ -42,59 +36,147 @@ def unusual_dtype(value: ir.Value) -> object:
     return unless(torch_dtype(value), "torch.float32")
 
 
-class Module:
-    def __init__(self) -> None:
-        self.file = SourceFile()
-        self.members: dict[str, str] = {}  # the code of each layer, parameter and buffer
-        self.weights: dict[str, ir.Value] = {}  # by their keys in the state dict
-        self.methods: list[str] = []
-        self.names = Namespace(_TAKEN.split())
-        self.has_ties = False
-        self._holders: dict[object, str] = {}
-        self._shared: dict[object, str] = {}
+class Job:
+    """What all the printers of one model share."""
 
-    def member(
-        self, wanted: str, code: str, state: Mapping[str, ir.Value], identity: object
-    ) -> str:
-        """`self.<name>`. Members of one identity are one member."""
-        if identity not in self._shared:
-            name = self._shared[identity] = self.names.claim(wanted)
-            self.members[name] = code
-            for key, weight in state.items():
-                self._hold(f"{name}.{key}".rstrip("."), weight)
-        return f"self.{self._shared[identity]}"
+    def __init__(self, model: ir.Model) -> None:
+        self.state = State(model)
+        self.methods: dict[str, Printer] = {}  # of the outermost module, other than `forward`
+        self.constants: dict[str, ir.Value] = {}  # that are in no state dict, by their keys
+        self.unwanted: set[Block] = set()
+        self.unconverted = _unconverted(model.graph)
 
-    def _hold(self, key: str, weight: ir.Value) -> None:
-        """A trained weight that another member holds already is tied to that."""
-        first = self._holders.setdefault(weights.identity(weight), key)
-        if first != key and provenance.is_trained(weight) and ".running_" not in first + key:
-            self.members[key], self.has_ties = f"self.{first}", True
-        else:
-            self.weights[key] = weight
 
-    def method(
-        self, name: str, graph: ir.Graph, inputs: Sequence[ir.Value], names: Sequence[str] = ()
+def _unconverted(graph: ir.Graph) -> set[ir.Value]:
+    """The floats that owe nothing to an input's or a weight's dtype, so `half()` misses them."""
+    found: set[ir.Value] = set()
+    for node in walk(graph):
+        floats = [v for v in present(node) if is_float(v) and (rank(v) or not is_constant(v))]
+        if all(value in found or _is_one_number(value) for value in floats):
+            found.update(v for v in node.outputs if v.dtype == ir.DataType.FLOAT)
+    return found
+
+
+def _is_learned(value: ir.Value) -> bool:
+    origin = provenance.weight_origin(value)
+    is_number = origin and not origin.is_buffer and _is_learned_number(value)
+    return provenance.is_learned(value) or bool(is_number)
+
+
+def _is_learned_number(value: ir.Value) -> bool:
+    return (
+        weights.shape_of(value) == (1,) and is_float(value) and is_weight_name(weight_path(value))
+    )
+
+
+def _is_one_number(value: ir.Value) -> bool:
+    tensor = value.const_value
+    return tensor is not None and tensor.size == 1 and not provenance.is_trained(value)
+
+
+class _OtherKeys(Exception):
+    """A stock layer would not hold the weights as the source's state dict has them."""
+
+
+class Printer(NestingPrinter):
+    inlines_blocks = True
+
+    def __init__(
+        self, job: Job, block: Block, inputs: Sequence[ir.Value], names: Sequence[str] = ()
     ) -> None:
-        p = Printer(self, inputs, names)
-        p.print_nodes(graph)
-        p.body.add(f"return {', '.join([p[value] for value in graph.outputs])}")
-        parameters = "".join(f", {parameter}: torch.Tensor" for parameter in p.parameters.values())
-        result = ", ".join(["torch.Tensor"] * len(graph.outputs))
-        result = result if len(graph.outputs) == 1 else f"tuple[{result}]"
-        header = f"def {name}(self{parameters}) -> {result}:"
-        self.methods.append(self.file.function(header, p, locate=name == "forward"))
-
-
-class Printer(FunctionPrinter):
-    def __init__(self, module: Module, inputs: Sequence[ir.Value], names: Sequence[str]) -> None:
         super().__init__(TABLE, inputs, names)
-        self.module = module
+        self.job, self.block = job, block
+        self._shared: dict[object, str] = {}
+        self._operands: dict[ir.Value, ir.Value] = {}  # stand-ins that hide a weight from a layer
+        self._insists = False
+        self._weighted: str | None = None  # the first weight of the node being printed
+
+    def for_block(self, block: Block, first_input: ir.Value) -> Printer:
+        return Printer(self.job, block, [first_input])
+
+    def method(self, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value]) -> str:
+        """Print a subgraph as a method of this module, and give its name."""
+        name = self.job.state.names.claim(wanted)
+        inner = self.job.methods[name] = Printer(self.job, self.block, inputs)
+        inner.members, inner._shared = self.members, self._shared
+        inner.print_items(list(graph))
+        inner.print_return(graph.outputs)
+        return name
+
+    @property
+    def module(self) -> Printer:
+        return self
+
+    def member(self, usual: str, code: str, state: Mapping[str, ir.Value], node: ir.Node) -> str:
+        return self.layer(node, usual, code, **state)
+
+    def is_number(self, value: ir.Value) -> bool:
+        """A block's own learned number is a parameter, not an argument of its class."""
+        return super().is_number(value) and not (self.is_nested and _is_learned_number(value))
+
+    def print_node(self, node: ir.Node) -> None:
+        own = {v: self[v] for v in present(node) if self._needs_cast(node, v)}
+        typed = (v for v in present(node) if is_float(v) and v not in own and not is_constant(v))
+        like = next((f"{self[v]}.dtype" for v in typed if rank(v)), _OWN_DTYPE) if own else None
+        self._variables |= {value: f"{code}.to({like})" for value, code in own.items()}
+        self._weighted = None
+        self._print_with_own_keys(node)
+        self._variables |= own
+
+    def _needs_cast(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether a float that the code made up meets the model's own floats here."""
+        unconverted, result = self.job.unconverted, node.outputs[0]
+        meets = result.dtype == ir.DataType.FLOAT and result not in unconverted
+        return meets and value in unconverted and rank(value) > 0 and not subgraphs(node)
+
+    def _print_with_own_keys(self, node: ir.Node) -> None:
+        """Where a layer would rename or reorder weights, use its function on the source's own."""
+        self._insists = True
+        try:
+            super().print_node(node)
+        except _OtherKeys:
+            given, self._insists = list(node.inputs), False
+            for index, value in enumerate(given):
+                if value is not None and is_constant(value) and is_float(value):
+                    hidden = ir.Value(type=value.type, shape=value.shape)
+                    self._operands[hidden] = value
+                    node.replace_input_with(index, hidden)
+            if has_function := TABLE.objection(node) is None:
+                super().print_node(node)
+            for index, value in enumerate(given):
+                node.replace_input_with(index, value)
+            if not has_function:
+                super().print_node(node)
+
+    def __getitem__(self, value: ir.Value) -> str:
+        return super().__getitem__(self._operands.get(value, value))
+
+    def resolved(self, code: str) -> str:
+        cast = f".to({self._weighted}.dtype)" if self._weighted else ""
+        return super().resolved(code).replace(f".to({_OWN_DTYPE})", cast)
 
     def layer(self, node: ir.Node, usual: str, code: str, **state: ir.Value | None) -> str:
-        """A layer with weights. Layers that share all of them, and their settings, are one."""
+        """A submodule. Layers that share all their weights, and their settings, are one."""
         held = {key: weight for key, weight in state.items() if weight is not None}
-        identity = code, *map(weights.identity, held.values())
-        return self.module.member(layer_name(node, usual), code, held, identity)
+        key = self.job.state.layer_key(node, code, held)
+        if key is None and held and self.job.state.is_known and self._insists:
+            raise _OtherKeys
+        identity = key or ((code, *map(weights.identity, held.values())) if held else node)
+        return self._member(Member(layer_path(node), usual, _parsed(code), held), key, identity)
+
+    def _member(self, member: Member, key: str | None, identity: object) -> str:
+        """`key` is where the source's state dict has it, if that must stay so."""
+        if identity not in self._shared:
+            start = "".join(f"{part}." for part in self.block.path)
+            if key is not None and not key.startswith(start):
+                self.job.unwanted.add(self.block)
+            member.name = (key or "").removeprefix(start)
+            self._shared[identity] = self.add_member(member)
+        name = self._shared[identity]
+        floats = (key for key, weight in member.weights.items() if is_float(weight))
+        if self._weighted is None and (first := next(floats, None)) is not None:
+            self._weighted = f"{name}.{first}".rstrip(".")
+        return name
 
     @property
     def device(self) -> str | None:
@@ -102,22 +184,34 @@ class Printer(FunctionPrinter):
         return f"{self[self.inputs[0]]}.device" if self.inputs else None
 
     def constant(self, value: ir.Value) -> str:
-        shape, learned = weights.shape_of(value), provenance.is_learned(value)
-        state = {}
-        if not learned and 0 < np.prod(shape) <= MOST_SPELLED_OUT:
+        if (found := self.job.state.original(value)) is not None:
+            key, original, steps = found
+            return _with_steps(self.stored(original, key), steps)
+        shape, code = weights.shape_of(value), None
+        count = int(np.prod(shape))
+        if 0 < count <= MOST_SPELLED_OUT and not _is_learned(value):
             plain = dtype(value).name in ("bool", "float32", "int64")
-            contents = call(
-                "torch.tensor",
-                literals.nested(array(value)),
-                dtype=None if plain else torch_dtype(value),
-            )
-            code = f"nn.Buffer({contents}, persistent=False)"
-        else:
-            zeros = call("torch.zeros", *shape or ["()"], dtype=unusual_dtype(value))
-            code, state = f"nn.{'Parameter' if learned else 'Buffer'}({zeros})", {"": value}
-        return self.module.member(
-            weight_name(value), code, state, weights.identity(value) if state else code
-        )
+            element = None if plain else torch_dtype(value)
+            is_column = rank(value) > 1 and count > 1 and shape[-1] == 1
+            numbers = array(value).ravel() if is_column else array(value)
+            code = call("torch.tensor", literals.nested(numbers), dtype=element)
+            code += f".reshape{shape}" * is_column
+        elif dtype(value).name == "int64" and _counts_up(value):
+            code = f"torch.arange({count})" + f".reshape{shape}" * (len(shape) > 1)
+        elif self.job.state.is_known:
+            key = self.job.state.constant_key(value)
+            self.job.constants[key], code = value, f"stored({key!r})"
+        if code is None:
+            return self.stored(value, None)
+        made = _parsed(f"nn.Buffer({code}, persistent=False)")
+        return self._member(Member(weight_path(value), "constant", made), None, code)
+
+    def stored(self, value: ir.Value, key: str | None) -> str:
+        """A parameter or a buffer that is in the state dict."""
+        zeros = call("torch.zeros", *weights.shape_of(value) or ["()"], dtype=unusual_dtype(value))
+        code = f"nn.{'Parameter' if _is_learned(value) else 'Buffer'}({zeros})"
+        member = Member(weight_path(value), "constant", _parsed(code), {"": value})
+        return self._member(member, key, key or weights.identity(value))
 
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
         listed = f"[{', '.join(map(str, elements.flat))}]" if rank(value) else elements.item()
@@ -126,7 +220,7 @@ class Printer(FunctionPrinter):
         return f"{code}.reshape{tuple_of(elements.shape)}" if rank(value) > 1 else code
 
     def axis_size(self, tensor: str, axis: int) -> str:
-        return f"{tensor}.shape[{axis}]"
+        return f"{re.sub(r'[.]to[(].*[)]$', '', tensor)}.shape[{axis}]"
 
     def element(self, tensor: str) -> str:
         return f"int({tensor})"
@@ -140,3 +234,27 @@ class Printer(FunctionPrinter):
         if self.is_never_negative(indices):
             return code
         return f"torch.where({code} < 0, {code} + {size}, {code})"
+
+
+def _parsed(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
+
+
+def _counts_up(value: ir.Value) -> bool:
+    numbers = array(value).ravel()
+    return numbers.size > 0 and bool((numbers == np.arange(numbers.size)).all())
+
+
+def _with_steps(code: str, steps: Sequence[tuple[str, Any]]) -> str:
+    """Do at run time what passes did to a weight."""
+    for step, detail in steps:
+        if step == "transpose":
+            code += ".T" if len(detail) == 2 else f".permute{detail}"
+        elif step == "reshape":
+            code += f".reshape({', '.join(map(str, detail[1])) or '()'})"
+        else:
+            axis, ranges = detail
+            parts = [f"{code}[{':, ' * axis}{start or ''}:{stop}]" for start, stop in ranges]
+            joined = call("torch.cat", f"[{', '.join(parts)}]", dim=unless(axis, 0))
+            code = joined if parts[1:] else parts[0]
+    return code

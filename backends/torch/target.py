@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import textwrap
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer import source_file
+from irconv.backends.printer import definitions, source_file
+from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.torch import weights_file
-from irconv.backends.torch.printer import TABLE, Module
+from irconv.backends.torch.classes import Classes
+from irconv.backends.torch.printer import TABLE
+from irconv.core import blocks, modules
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
 
-WEIGHTS = "weights.safetensors"
+WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 _IMPORTS = (
     {"itertools": "import itertools", "Path": "from pathlib import Path"},
     {
@@ -27,6 +30,11 @@ _IMPORTS = (
     },
 )
 _PATH = f'Path(__file__).with_name("{WEIGHTS}")'
+_STORED = f'''
+def stored(name: str) -> torch.Tensor:
+    """A constant that is no part of the state dict."""
+    return load_file(Path(__file__).with_name("{CONSTANTS}"))[name]
+'''
 _LOAD = '''
 def load() -> Model:
     """The model with its weights, in eval mode."""
@@ -42,26 +50,26 @@ class TorchTarget(Target):
     table = TABLE
     extra = "torch"
     run_modules = ("torch",)
+    has_blocks = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        emitted, module = Emitted(*ports(model)), Module()
-        graph = model.graph
-        module.method("forward", graph, graph.inputs, [port.name for port in emitted.inputs])
-        members = "".join(f"\n    self.{name} = {code}" for name, code in module.members.items())
-        methods = [
-            f"def __init__(self) -> None:\n    super().__init__(){members}",
-            *module.methods[::-1],
+        emitted, file = Emitted(*ports(model)), SourceFile()
+        tree = blocks.of(model, every_module=modules.keeps_keys(model))
+        names = [port.name for port in emitted.inputs]
+        classes = definitions.printed(tree, lambda: Classes(model, tree, names))
+        (stored, ties), constants = classes.weights(), classes.job.constants
+        fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
+        parts = [
+            *[_STORED] * bool(constants),
+            *classes.text(file),
+            _LOAD.format(fill.format(_PATH)),
         ]
-        definition = "class Model(nn.Module):\n" + textwrap.indent("\n\n".join(methods), "    ")
-        fill = (
-            f"load_model(model, {_PATH})"
-            if module.has_ties
-            else f"model.load_state_dict(load_file({_PATH}))"
-        )
-        module.file.write(folder, title, _IMPORTS, [definition, _LOAD.format(fill)], emitted)
-        for key, weight in module.weights.items():
+        file.write(folder, title, _IMPORTS, parts, emitted)
+        for key, weight in stored.items():
             emitted.store(key, weight)
-        weights_file.save(module.weights, folder / WEIGHTS)
+        weights_file.save(stored, folder / WEIGHTS)
+        if constants:
+            weights_file.save(constants, folder / CONSTANTS)
         return emitted
 
     def load(
@@ -76,7 +84,16 @@ class TorchTarget(Target):
         def keep(key: str, tensor: Any) -> None:
             seen[key] = tensor.numpy(force=True).copy()
 
-        return runner(source_file.run(folder, inner, keep).load(), seen)
+        def keep_first(key: str, layer: Any, arguments: Any, result: Any) -> None:
+            if key not in seen:
+                keep(key, result)
+
+        net = source_file.run(folder, inner, keep).load()
+        layers = dict(net.named_modules(remove_duplicate=False))
+        for key, place in inner.items():
+            if (layer := layers.get(place.get("layer"))) is not None:
+                layer.register_forward_hook(functools.partial(keep_first, key))
+        return runner(net, seen)
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnx_ir as ir
 @dataclass(eq=False)
 class Block:
     kind: str  # what it is, such as `Bottleneck`; blocks of one kind are alike
-    path: tuple[str, ...]  # what it is called, outermost part first; any text
+    path: tuple[str, ...]  # its module in the source, if that is known; any text
     items: list[ir.Node | Block]  # in an order in which they can run
 
     def nodes(self) -> Iterator[ir.Node]:
@@ -25,7 +25,20 @@ class Block:
                 yield from item.blocks()
                 yield item
 
+    def dissolve(self, unwanted: Callable[[Block], object]) -> None:
+        """Put the items of each unwanted block inside it in that block's place."""
+        items: list[ir.Node | Block] = []
+        for item in self.items:
+            if isinstance(item, Block):
+                item.dissolve(unwanted)
+            items += item.items if isinstance(item, Block) and unwanted(item) else [item]
+        self.items = items
 
-def of(model: ir.Model) -> Block:
-    """What the `structure` pass found, or one block of all the nodes."""
-    return model.meta.get("blocks") or Block("Model", (), list(model.graph))
+
+def of(model: ir.Model, every_module: bool = False) -> Block:
+    """What the `structure` pass found, or one block of all the nodes.
+
+    Where `modules.keeps_keys`, it has also found a block for each of the source's modules.
+    """
+    found = model.meta.get("modules" if every_module else "blocks")
+    return found or Block("Model", (), list(model.graph))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from irconv.core import provenance
+from irconv.core import modules, provenance
 from irconv.core.graph import present
 
 LONGEST = 64
@@ -29,6 +29,9 @@ class Namespace:
         self._taken = {name.lower() for name in taken}
         self._counts: dict[str, int] = {}
 
+    def is_free(self, name: str) -> bool:
+        return name.lower() not in self._taken
+
     def claim(self, wanted: str) -> str:
         """`wanted` if it is free, else `wanted_2`, `wanted_3`, ..."""
         name = wanted
@@ -43,7 +46,11 @@ _WEIGHT_SUFFIX = re.compile(
     r"([./_](weights?|kernel|w|gamma|scale|s|bias|b|embeddings|depthwise_(kernel|weights)))"
     r"([./_:]\d+)?(/read|/ReadVariableOp.*)?(:0)?$"
 )
-_MADE_UP = re.compile(r"(onnx::|val_|const|_v_|node_|n\d|lifted_).*|.*/Const(ant)?[^/]*|[\W\d_]*")
+# What TensorFlow puts between a layer's name and a tensor's.
+_OPERATION = re.compile(r"/(convolution|depthwise)$|[./](batchnorm|BiasAdd|Conv\dD|MatMul)\b.*")
+_MADE_UP = re.compile(
+    r"(onnx::|val_|const|_v_|node_|n\d|lifted_|p2o\.).*|.*/Const(ant)?[^/]*|\w+__\d+(:0)?|[\W\d_]*"
+)
 
 
 def is_made_up(name: str) -> bool:
@@ -51,21 +58,29 @@ def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.fullmatch(name))
 
 
-def layer_name(node: ir.Node, usual: str) -> str:
-    """What the source called the layer, going by its weights, scope or name; else `usual`."""
+def is_weight_name(name: str) -> bool:
+    return bool(_WEIGHT_SUFFIX.search(name))
+
+
+def layer_path(node: ir.Node) -> str:
+    """What the source called the layer, going by its weights, scope or name; else nothing."""
     origin = provenance.node_origin(node)
-    held = (provenance.weight_origin(value) for value in present(node))
-    stems = [_WEIGHT_SUFFIX.sub("", w.name) for w in held if w and _WEIGHT_SUFFIX.search(w.name)]
-    for text in (*stems, ".".join(origin.scope), origin.name):
-        if len(text) > 2 and not is_made_up(text):
-            return identifier(text, usual)
-    return usual
+    held = [w.name for w in map(provenance.weight_origin, present(node)) if w]
+    stems = [_WEIGHT_SUFFIX.sub("", name) for name in held if _WEIGHT_SUFFIX.search(name)]
+    folders = [name.rpartition("/")[0] for name in held]
+    texts = (*stems, ".".join(modules.path(node)), *folders, origin.name)
+    path = next((text for text in texts if len(text) > 2 and not is_made_up(text)), "")
+    return _OPERATION.sub("", path).replace("/", ".")
+
+
+def weight_path(value: ir.Value) -> str:
+    origin = provenance.weight_origin(value)
+    return "" if origin is None or is_made_up(origin.name) else origin.name.replace("/", ".")
+
+
+def layer_name(node: ir.Node, usual: str) -> str:
+    return identifier(layer_path(node), usual)
 
 
 def weight_name(value: ir.Value) -> str:
-    origin = provenance.weight_origin(value)
-    return (
-        "constant"
-        if origin is None or is_made_up(origin.name)
-        else identifier(origin.name, "constant")
-    )
+    return identifier(weight_path(value), "constant")

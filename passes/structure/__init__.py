@@ -1,16 +1,59 @@
-"""Find the blocks that the model's author wrote. The graph stays flat; see `core.blocks`."""
+"""Find the blocks that the model's author wrote. The graph stays flat; see `core.blocks`.
+
+    Conv Relu Conv Add  Conv Relu Conv Add  ->  ResidualBlock[Conv Relu Conv Add] twice
+
+Any grouping of nodes that stand in a row gives a correct model, so all here is a matter of taste.
+"""
 
 from __future__ import annotations
 
+import collections
+
 import onnx_ir as ir
 
+from irconv.core import modules
 from irconv.core.blocks import Block
+from irconv.passes.structure import order, scopes, wiring, worth
+from irconv.passes.structure.forms import form, lines
 
 
 def run(model: ir.Model) -> None:
     model.meta["blocks"] = find(model)
+    if modules.keeps_keys(model):
+        model.meta["modules"] = _every_module(model)
 
 
 def find(model: ir.Model) -> Block:
-    """The tree of blocks of a model whose shapes are inferred."""
-    return Block("Model", (), list(model.graph))
+    """The tree of repeated blocks of a model whose shapes are inferred."""
+    nodes = list(model.graph)
+    aside = order.aside(nodes)
+    main = [node for node in nodes if node not in aside]
+    tree = scopes.find(main, modules.classes(model))
+    worth.prune(tree)
+    if (saved := _saved(tree)) < 0.7 * lines(main):
+        wired = wiring.find([node for node in order.by_wiring(model.graph) if node not in aside])
+        worth.prune(wired)
+        tree = wired if 0.8 * _saved(wired) > saved else tree
+    if not any(tree.blocks()):
+        return Block("Model", (), list(nodes))
+    order.put_back(tree, aside)
+    return tree
+
+
+def _every_module(model: ir.Model) -> Block:
+    nodes = list(model.graph)
+    aside = order.aside(nodes, spare_weights=True)
+    tree = scopes.find([node for node in nodes if node not in aside], modules.classes(model))
+    tree.dissolve(lambda block: scopes.is_no_class(block, modules.classes(model)))
+    order.put_back(tree, aside)
+    return tree
+
+
+def _saved(tree: Block) -> float:
+    """About how many lines the outermost blocks save."""
+    alike = collections.defaultdict(list)
+    for block in tree.items:
+        if isinstance(block, Block):
+            nodes = list(block.nodes())
+            alike[form(nodes)].append(lines(nodes))
+    return sum(sum(sizes[1:]) for sizes in alike.values())

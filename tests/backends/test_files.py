@@ -39,7 +39,7 @@ def test_pytorch_source_reads_as_written_by_hand(tmp_path):
     source = check(CNN, "torch", tmp_path).source
     assert "nn.Conv2d(3, 4, 3, stride=2, padding=1)" in source
     assert "nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False)" in source
-    assert "x = F.relu(self.conv(x))" in source
+    assert "x = F.relu(self.conv1(x)" in source
 
 
 def test_changing_a_result_leaves_the_pytorch_model_as_it_was(tmp_path):
@@ -54,7 +54,7 @@ def test_changing_a_result_leaves_the_pytorch_model_as_it_was(tmp_path):
 
 def test_keras_source_is_stock_layers_and_no_transpose(tmp_path):
     built = check(CNN, "keras", tmp_path)
-    assert 'layers.Conv2D(4, 3, strides=2, activation="relu", name="conv")' in built.source
+    assert 'layers.Conv2D(4, 3, strides=2, activation="relu", name="conv1")' in built.source
     assert "layers.DepthwiseConv2D(3" in built.source
     assert "transpose" not in built.source
     assert not built.report.custom_layers

@@ -1,0 +1,160 @@
+"""Prints a model as functions: one for each kind of block, and `build`."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from irconv.backends.keras import models
+from irconv.backends.keras.printer import Script
+from irconv.backends.printer import naming, progressions
+from irconv.backends.printer.definitions import Definition, Outliner
+from irconv.backends.printer.nesting import MEMBER, Member, Routine
+from irconv.backends.printer.source_file import SourceFile
+from irconv.core import provenance, weights
+from irconv.core.blocks import Block
+from irconv.core.graph import is_constant, present
+from irconv.core.names import LONGEST, identifier
+
+_ARGUMENTS = {
+    r"(Separable)?Conv\dD(Transpose)?": ("filters", "kernel_size"),
+    r"DepthwiseConv\dD": ("kernel_size",),
+    r"Dense|LSTM|GRU|SimpleRNN": ("units",),
+    r"Embedding": ("count", "dim"),
+    r"GroupNormalization": ("groups",),
+    r"Dropout": ("dropout",),
+    r"\w+Pooling\dD": ("pool",),
+    r"ZeroPadding\dD": ("pads",),
+    r"Activation": ("activation",),
+}
+
+
+def dissolve_unfit(tree: Block) -> None:
+    """A function makes new layers at each call, so it cannot share them, nor be cut in two."""
+    readers = collections.defaultdict(set)
+    for node in tree.nodes():
+        for value in filter(is_constant, present(node)):
+            assert value.const_value is not None
+            if provenance.is_trained(value) or value.const_value.size > weights.SMALL:
+                readers[weights.identity(value)].add(node)
+
+    def is_unfit(block: Block) -> bool:
+        nodes = dict.fromkeys(block.nodes())
+        held = (weights.identity(v) for node in nodes for v in present(node) if is_constant(v))
+        shares = any(not nodes.keys() >= readers.get(weight, set()) for weight in held)
+        return shares or models.depth(nodes, {}) > models.DEEPEST
+
+    tree.dissolve(is_unfit)
+
+
+class Functions(Outliner):
+    argument_names = _ARGUMENTS
+
+    def __init__(self, script: Script, keeps_names: bool) -> None:
+        """With `keeps_names`, every layer has its full name in the source."""
+        super().__init__()
+        self.script, self._keeps_names = script, keeps_names
+        self.weights: dict[str, list[ir.Value]] = {}  # by layer, in Keras's order
+        self._roots = [self.outline(routine, name) for name, routine in script.models.items()]
+        for routine in script.models.values():
+            for member in routine.members.values():
+                self._register(member, member.name, None)
+
+    def claim(self, kind: str) -> str:
+        return self.script.definitions.claim(naming.snake_case(kind))
+
+    def prepare(self, routine: Routine) -> None:
+        for statement in routine.statements:
+            match statement.tree:
+                case ast.Assign(value=ast.Call(ast.Name(key), tensors)) if key in routine.members:
+                    inner = routine.members[key].routine
+                    assert inner is not None and inner.definition is not None
+                    given = map(ast.unparse, tensors)
+                    statement.tree.value = inner.definition.call(inner, *given, name=key)
+
+    def name_members(self, definition: Definition, is_root: bool) -> None:
+        for group in definition.members.values() if self._keeps_names else ():
+            own = [naming.relative(member.path, routine.path) for routine, member in group.items()]
+            for member in group.values():
+                member.name = (
+                    identifier(own[0], member.usual) * bool(own[0])
+                    if is_root
+                    else naming.words(own[0])
+                )
+        super().name_members(definition, is_root)
+        for key in definition.members if is_root else ():
+            definition.member(key).name = self.script.name(definition.member(key).name)
+
+    def _register(self, member: Member, name: str, outermost: Block | None) -> None:
+        """Note the weights under their layers' whole names, which must be new."""
+        if outermost is not None:
+            wanted = identifier(member.path, name)
+            is_renamed = (
+                self._keeps_names and member.weights and name != wanted and len(name) < LONGEST
+            )
+            if is_renamed or not self.script.is_free(name):
+                self.unwanted.add(outermost)
+            self.script.name(name)
+        if member.routine is None:
+            self.weights[name] = list(member.weights.values())
+            return
+        for inner in member.routine.members.values():
+            self._register(inner, f"{name}_{inner.name}", outermost or member.routine.block)
+
+    def text(self, file: SourceFile) -> Iterator[str]:
+        names = [definition.name for definition in (*self.definitions, *self._roots)]
+        for definition in self.definitions:
+            tensors = [
+                f"{p}: keras.KerasTensor" for p in definition.routines[0].parameters.values()
+            ]
+            listed = ", ".join([*tensors, *definition.parameters(), "*", "name: str"])
+            returned = definition.statements[-1].tree.value  # type: ignore[attr-defined]
+            several = isinstance(returned, ast.Tuple)
+            result = "tuple[keras.KerasTensor, ...]" if several else "keras.KerasTensor"
+            header = f"def {definition.name}({listed}) -> {result}:"
+            yield _function(file, header, definition, "f'{{name}}_{}'".format, names)
+        for definition in self._roots:
+            yield _function(
+                file, f"def {definition.name}() -> keras.Model:", definition, repr, names
+            )
+
+
+def _function(
+    file: SourceFile,
+    header: str,
+    definition: Definition,
+    spelled: Callable[[str], str],
+    functions: Sequence[str],
+) -> str:
+    def code(key: str) -> str:
+        if key.startswith(MEMBER):
+            return spelled(definition.member(key).name)
+        return definition.settings[key].name
+
+    file.place(list(definition.places()))
+    taken = [*functions, "name", "i", *(setting.name for setting in definition.settings.values())]
+    trees = _with_loops(definition.finish(code, taken), functions)
+    return file.define(header, [*ast.parse("\n".join(definition.preamble())).body, *trees])
+
+
+def _with_loops(trees: Sequence[ast.stmt], functions: Sequence[str]) -> Iterator[ast.stmt]:
+    def is_block(tree: ast.stmt) -> bool:
+        match tree:
+            case ast.Assign(value=ast.Call(ast.Name(function))):
+                return function in functions
+        return False
+
+    names = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    variable = next(
+        name for name in (f"i{n or ''}" for n in itertools.count()) if name not in names
+    )
+    for are_blocks, group in itertools.groupby(trees, is_block):
+        row = list(group)
+        codes = [ast.unparse(ast.fix_missing_locations(tree)) for tree in row if are_blocks]
+        yield from () if are_blocks else row
+        for run in progressions.find(codes, 2, variable):
+            yield ast.parse(f"{run.header}: {run.code}").body[0] if run.header else row[run.start]

@@ -1,0 +1,98 @@
+"""Short names for a routine's members, from the source's long ones."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from irconv.core.names import LONGEST, Namespace, identifier
+
+SHORT = 12  # characters of a name that needs no shortening
+_ABBREVIATIONS = {"convolution": "conv", "normalization": "norm", "batch_normalization": "norm"}
+# A last part that says too little alone, and an earlier one that adds nothing.
+_VAGUE = re.compile(r"(conv|dense|linear|norm|bn|fc|proj|weight|bias|scale)")
+_FILLER = re.compile(r"(self|model|module|layers?|blocks?|\d+)(_\d+)*")
+_AUTOMATIC = re.compile(
+    r"((depthwise_|separable_)?conv\dd(_transpose)?|dense|linear|\w+_norm(alization)?)(_\d+)?"
+)
+
+
+def is_automatic(path: str) -> bool:
+    """Whether Keras or Paddle named the layer, after its class and by counting."""
+    return bool(_AUTOMATIC.fullmatch(path))
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def words(path: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]+", "_", path)[-LONGEST:].strip("_")
+
+
+def common_path(paths: Iterable[str]) -> str:
+    """The words that the paths start with, short of any whole path."""
+    named = [path for path in paths if path and not is_automatic(path)]
+    start = os.path.commonprefix(named) if len(named) > 1 else ""  # noqa: RUF071  (not files)
+    found = re.match(r".*(?=[\W_])", start)
+    return found[0] if found else ""
+
+
+def relative(path: str, start: str) -> str:
+    inside = start and path.startswith(start) and not path[len(start) :][:1].isalnum()
+    return path[len(start) + 1 :] if inside else path
+
+
+def agreed(paths: Sequence[str]) -> str:
+    """What most instances call a member, if need be without its numbers."""
+    if len(paths) > 1 and is_automatic(paths[0]):
+        return ""
+    for texts in (paths, [re.sub(r"[._]?\d+\b", "", path) for path in paths]):
+        text, count = collections.Counter(texts).most_common(1)[0]
+        if 2 * count > len(texts):
+            return text
+    return ""
+
+
+def shorten(wanted: Sequence[tuple[str, str]], taken: Namespace) -> list[str]:
+    """A name for each (path, usual name). Those that would be equal get more of their paths."""
+    options = [_options(path, usual) for path, usual in wanted]
+    families = collections.defaultdict(list)
+    for index, names in enumerate(options):
+        families[re.sub(r"_?\d+", "", names[0])].append(index)
+    chosen = [""] * len(wanted)
+    for family in families.values():
+        depths = range(max(len(options[index]) for index in family))
+        tried = [[options[i][min(depth, len(options[i]) - 1)] for i in family] for depth in depths]
+        names = next((names for names in tried if len(set(names)) == len(names)), [])
+        for index, name in zip(family, names or _numbered(tried[0]), strict=True):
+            chosen[index] = name
+    return [taken.claim(name) for name in chosen]
+
+
+def _options(path: str, usual: str) -> list[str]:
+    """From the shortest to the longest."""
+    parts: list[str] = []
+    for part in filter(None, snake_case(path.removesuffix(":0")).split(".")):
+        if part.isdigit() and parts:
+            parts[-1] += f"_{part}"
+        else:
+            parts.append(_ABBREVIATIONS.get(part, part))
+    if not any(part[:1].isalpha() for part in parts):
+        return [identifier("_".join(parts), usual) if re.search("[a-z]", path) else usual]
+    parts = [part for part in parts[:-1] if not _FILLER.fullmatch(part)] + parts[-1:]
+    needs_two = _VAGUE.fullmatch(parts[-1]) or len("_".join(parts)) <= SHORT
+    fewest = min(len(parts), 1 + bool(needs_two))
+    names = ["_".join(parts[-count:]) for count in range(fewest, len(parts) + 1)]
+    return [identifier(name, usual) for name in (*names, f"{names[0]}_{usual}")]
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    counts, seen = collections.Counter(names), collections.Counter[str]()
+    found = []
+    for name in names:
+        seen[name] += 1
+        found.append(f"{name}{'_' * name[-1].isdigit()}{seen[name]}" if counts[name] > 1 else name)
+    return found

@@ -1,0 +1,194 @@
+"""Prints each block as a routine of its own, which the routine around it calls."""
+
+from __future__ import annotations
+
+import abc
+import ast
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from irconv.backends.printer.function import FunctionPrinter
+from irconv.backends.printer.statements import Statement
+from irconv.core.blocks import Block
+from irconv.core.graph import dtype, is_constant, present
+from irconv.core.names import Namespace
+from irconv.core.support import Table
+
+if TYPE_CHECKING:
+    from irconv.backends.printer.definitions import Definition
+
+MEMBER = "_m"  # starts what stands for a member until it has its name
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Member:
+    """Something in a routine that needs a name: a layer, a stored tensor or a block."""
+
+    path: str  # what the source calls it, if anything
+    usual: str  # what it is
+    code: ast.expr | None = None  # makes it, in a language that does so apart from its use
+    weights: dict[str, ir.Value] = field(default_factory=dict)
+    routine: Routine | None = None
+    parts: list[Member] = field(default_factory=list)  # of a list of members
+    name: str = ""
+    results: list[ir.Value] = field(default_factory=list)  # which no statement shows, in a list
+
+    @property
+    def is_module(self) -> bool:
+        return "" not in self.weights and self.usual != "constant"
+
+    def inside(self) -> Iterator[tuple[str, Member]]:
+        """The members within it, under their dotted names."""
+        own = self.routine.members.values() if self.routine else ()
+        for name, member in (*enumerate(self.parts), *((m.name, m) for m in own)):
+            yield str(name), member
+            yield from ((f"{name}.{key}", inner) for key, inner in member.inside())
+
+
+def add_member(members: dict[str, Member], member: Member) -> str:
+    """Gives what stands for it, which nothing has stood for before."""
+    key = f"{MEMBER}{next(_numbers)}"
+    members[key] = member
+    return key
+
+
+@dataclass(eq=False)
+class Routine:
+    """One block's code, before it is merged with that of the blocks like it."""
+
+    block: Block
+    parameters: dict[str, str]  # the name of each variable that it is called with
+    statements: list[Statement]
+    members: dict[str, Member]  # by what stands for each in the code
+    expressions: dict[ir.Value, tuple[ast.expr, int | None]]
+    children: list[Routine]  # in the order in which they run
+    member: Member  # what it is to the routine that calls it
+    path: str = ""  # what the paths of its members start with
+    definition: Definition | None = None
+
+    def descendants(self) -> Iterator[Routine]:
+        """In the order in which they end."""
+        for child in self.children:
+            yield from child.descendants()
+            yield child
+
+
+class NestingPrinter(FunctionPrinter):
+    """A block's parameters and results are the tensors that turn out to be asked for."""
+
+    inlines_blocks = False  # whether a block's call may stand inside another expression
+
+    def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
+        super().__init__(table, inputs, names)
+        self.members: dict[str, Member] = {}
+        self.is_nested = False
+        self._results: list[ir.Value] = []
+        self._calls: list[_Call] = []
+        self._makers: dict[ir.Node, _Call] = {}
+
+    @abc.abstractmethod
+    def for_block(self, block: Block, first_input: ir.Value) -> NestingPrinter:
+        """A printer for a block inside this one."""
+
+    def add_member(self, member: Member) -> str:
+        return add_member(self.members, member)
+
+    def print_items(self, items: Sequence[ir.Node | Block]) -> None:
+        self._nodes = dict.fromkeys(item for item in items if isinstance(item, ir.Node))
+        for item in items:
+            if isinstance(item, Block):
+                self._print_block(item)
+            else:
+                self._reading = present(item)
+                self.print_node(item)
+                self._reading = []
+                for value, name in zip(present(item), _roles(item), strict=False):
+                    self.body.hint(self._variables.get(value, ""), name)
+
+    def _print_block(self, block: Block) -> None:
+        nodes = list(block.nodes())
+        made = {value for node in nodes for value in node.outputs}
+        read = (value for node in nodes for value in present(node) if value not in made)
+        inner = self.for_block(
+            block, next((v for v in read if not self.is_sizes(v)), self.inputs[0])
+        )
+        inner.is_nested = True
+        inner._elements, inner._axes = self._elements, self._axes
+        inner._axis_numbers = self._axis_numbers
+        inner.print_items(block.items)
+        member = Member(".".join(block.path), block.kind)
+        code = f"{self.add_member(member)}({', '.join([self[value] for value in inner.inputs])})"
+        for value, name in zip(inner.inputs, inner.parameters.values(), strict=True):
+            if name == "mask":
+                self.body.hint(self[value], name)
+        self.body.assign(["_"], code, self.inlines_blocks)
+        self.body.statements[-1].is_counted = True
+        self._calls.append(_Call(block, inner, member, self.body.statements[-1]))
+        self._makers |= dict.fromkeys(nodes, self._calls[-1])
+
+    def __getitem__(self, value: ir.Value) -> str:
+        if is_constant(value) or value in self._variables or value in self._elements:
+            return super().__getitem__(value)
+        variable = self._variables[value] = self.body.variable()
+        if (made := self._makers.get(value.producer())) is not None:  # type: ignore[arg-type]
+            made.printer._results.append(value)
+            made.targets.append(variable)
+        else:
+            assert self.is_nested, f"{value.name} is read before it is made"
+            self.inputs.append(value)
+            taken = Namespace(self.parameters.values())
+            self.parameters[variable] = taken.claim("mask" if _is_mask(value) else "other")
+        return variable
+
+    def print_return(self, results: Sequence[ir.Value]) -> None:
+        self.body.add(f"return {', '.join([self[value] for value in results])}")
+
+    def routine(self, block: Block, member: Member | None = None) -> Routine:
+        """What was printed, once the function has its last statement."""
+        children = []
+        for made in self._calls:
+            inner = made.printer
+            inner.print_return(inner._results or inner.inputs[:1])
+            (assignment,) = ast.parse(f"{', '.join(made.targets) or '_'} = None").body
+            made.statement.tree.targets = assignment.targets  # type: ignore[attr-defined]
+            made.statement.may_inline &= len(made.targets) == 1
+            children.append(inner.routine(made.block, made.member))
+        own = member or Member("", block.kind)
+        own.routine = Routine(
+            block,
+            self.parameters,
+            self.body.statements,
+            self.members,
+            self.expressions,
+            children,
+            own,
+        )
+        return own.routine
+
+
+@dataclass
+class _Call:
+    block: Block
+    printer: NestingPrinter
+    member: Member
+    statement: Statement
+    targets: list[str] = field(default_factory=list)
+
+
+def _roles(node: ir.Node) -> Sequence[str]:
+    """Names for a node's inputs, where x, y and z would be hard to follow."""
+    if "Attention" in node.op_type:
+        return "q", "k", "v", "mask"
+    is_wide = node.op_type == "Concat" and 2 < len(node.inputs) < 9
+    return [f"branch{number}" for number in range(1, 9)] if is_wide else ()
+
+
+def _is_mask(value: ir.Value) -> bool:
+    """Whether it is true or false, or goes into attention scores."""
+    attended = (index > 2 and "Attention" in node.op_type for node, index in value.uses())
+    return "mask" in str(value.name).lower() or dtype(value).kind == "b" or any(attended)

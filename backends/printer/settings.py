@@ -1,0 +1,157 @@
+"""Turns the literals that differ between a template's routines into named arguments."""
+
+from __future__ import annotations
+
+import ast
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from irconv.backends.printer.nesting import Routine
+from irconv.backends.printer.steps import ArgumentNames, Hole
+from irconv.backends.printer.variants import Slot, Template
+
+SETTING = "_s"  # starts what stands for an argument until it has its name
+_RELATED = {"padding": "dilation"}
+_SIZES = ("channels", "features", "filters", "groups", "size", "units", "width", "dim")
+_RESULT_SIZES = ("out_channels", "out_features", "filters", "units")
+
+
+@dataclass(eq=False)
+class Setting:
+    """An argument of a class or a function."""
+
+    name: str
+    values: dict[Routine, str]
+    default: str | None = None
+    holes: list[tuple[Hole, str]] = field(default_factory=list)  # each with its code, around `{}`
+    slots: list[Slot] = field(default_factory=list)  # the optional ones that it turns on
+    formula: tuple[Setting, str] | None = None  # for one that is no argument but follows from one
+
+    @property
+    def annotation(self) -> str:
+        kinds = (type(ast.literal_eval(text)).__name__ for text in set(self.values.values()))
+        names = {name.replace("NoneType", "None") for name in kinds}
+        return " | ".join(sorted(names, key=lambda name: (name == "None", name)))
+
+
+def find(template: Template, known: ArgumentNames) -> list[Setting]:
+    """Those without a default come first, each group in the order of use."""
+    varying: list[tuple[Hole, str, dict[Routine, Hole]]] = []
+    for slot in template.slots:
+        for index, hole in enumerate(slot.step.holes):
+            holes = {routine: step.holes[index] for routine, (_, step) in slot.steps.items()}
+            if len({(item.text, item.is_usual) for item in holes.values()}) > 1:
+                varying.append((hole, hole.name(known), holes))
+
+    settings: list[Setting] = []
+    homes: dict[int, tuple[Setting, str]] = {}
+    for index in sorted(range(len(varying)), key=lambda i: _urgency(*varying[i][1:])):
+        hole, name, holes = varying[index]
+        values = {routine: item.text for routine, item in holes.items()}
+        ways = ((s, code) for s in settings if (code := _derived(s, name, values)))
+        if (home := next(ways, None)) is None:
+            usual = next((item.text for item in holes.values() if item.is_usual), None)
+            home = Setting(name, values, usual), "{}"
+            settings.append(home[0])
+        home[0].holes.append((hole, home[1]))
+        homes[index] = home
+    in_order = [(varying[index][1], *homes[index]) for index in sorted(homes)]
+    settings = list(dict.fromkeys(setting for _, setting, _ in in_order))
+    _name_sizes(in_order)
+    for setting in settings:
+        if len(setting.values) < len(template.routines) or setting.default is not None:
+            counts = collections.Counter(
+                [*[setting.default] * bool(setting.default), *setting.values.values()]
+            )
+            setting.default = counts.most_common(1)[0][0]
+    given = sorted([*settings, *_flags(template)], key=lambda item: item.default is not None)
+    return [*given, *(named for setting in settings for named in _named_formulas(setting))]
+
+
+def _named_formulas(setting: Setting) -> Iterator[Setting]:
+    """A formula that stands in many places gets a variable."""
+    for code, count in collections.Counter(code for _, code in setting.holes).items():
+        if code != "{}" and count > 3:
+            holes = [(hole, "{}") for hole, own in setting.holes if own == code]
+            setting.holes = [item for item in setting.holes if item[1] != code]
+            yield Setting("hidden", {}, holes=holes, formula=(setting, code))
+
+
+def _urgency(name: str, holes: dict[Routine, Hole]) -> tuple[int, bool, int]:
+    """What others can be derived from goes first: it is everywhere, and small."""
+    first = next(iter(holes.values())).text
+    return -len(holes), name in (*_RELATED, "size"), int(first) if first.isdigit() else 0
+
+
+def _derived(setting: Setting, name: str, values: dict[Routine, str]) -> str | None:
+    """How `values` follow from the setting's, if they do in a way that a person would write."""
+    if not values.keys() <= setting.values.keys():
+        return None
+    pairs = {(setting.values[routine], text) for routine, text in values.items()}
+    are_sizes = all(
+        word.endswith(_SIZES) and not word.startswith("kernel") for word in (setting.name, name)
+    )
+    is_kin = are_sizes or setting.name in (name, _RELATED.get(name))
+    if is_kin and all(own == text for own, text in pairs):
+        return "{}"
+    if not all(own.isdigit() and text.isdigit() and own != "0" for own, text in pairs):
+        return None
+    numbers = [(int(own), int(text)) for own, text in pairs]
+    if (setting.name, name) == ("kernel_size", "padding"):
+        return "{} // 2" if all(own // 2 == number for own, number in numbers) else None
+    ratios = {Fraction(number, own) for own, number in numbers}
+    if not are_sizes or len(ratios) > 1:
+        return None
+    factor, divisor = ratios.pop().as_integer_ratio()
+    if divisor == 1:
+        return f"{factor} * {{}}" if factor > 1 else None
+    return f"{{}} // {divisor}" if factor == 1 else None
+
+
+def _name_sizes(uses: Sequence[tuple[str, Setting, str]]) -> None:
+    """A size is named after its first use. Only the last layer's result has the block's size."""
+    for name, setting, code in reversed(uses):
+        if (
+            code == "{}"
+            and name != "size"
+            and name.endswith(_SIZES)
+            and setting.name != "kernel_size"
+        ):
+            setting.name = name
+    results = [(setting, code) for name, setting, code in uses if name in _RESULT_SIZES]
+    are_many = len({setting for setting, _ in results}) > 3
+    for setting, _ in results:
+        if setting.name in _RESULT_SIZES and (are_many or (setting, "{}") != results[-1]):
+            setting.name = "width"
+    for setting, _ in results[-1:]:
+        if setting.name == "in_channels" and (setting, "{}") == results[-1]:
+            setting.name = "channels"
+
+
+def _flags(template: Template) -> list[Setting]:
+    flags: dict[frozenset[Routine], Setting] = {}
+    for slot in template.slots:
+        if slot.bypass is not None:
+            values = {routine: str(routine in slot.steps) for routine in template.routines}
+            flags.setdefault(frozenset(slot.steps), Setting("", values, "False")).slots.append(slot)
+    return list(flags.values())
+
+
+def flag_name(slot: Slot, inputs: Sequence[str], member_name: Callable[[str], str | None]) -> str:
+    """What turning the slot on does."""
+    code = slot.statement.tree.value  # type: ignore[attr-defined]
+    function = ast.unparse(code.func).partition("(")[0] if isinstance(code, ast.Call) else ""
+    word = function.rpartition(".")[2].strip("_").lower()
+    if word == "add" or (isinstance(code, ast.BinOp) and isinstance(code.op, ast.Add)):
+        return "residual"
+    if "pad" in word:
+        return "pad"
+    if member := next(filter(None, map(member_name, slot.names)), None):
+        is_aside = slot.names[slot.bypass or 0] in inputs
+        return "project" if is_aside and member.startswith(_SHORTCUTS) else f"use_{member}"
+    return f"use_{word}" if word.isidentifier() else "scaled"
+
+
+_SHORTCUTS = ("shortcut", "downsample", "proj", "skip")

@@ -1,0 +1,323 @@
+"""Prints a model as `nn.Module` classes: one for each kind of block, and `Model`."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import keyword
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from irconv.backends.printer.definitions import Definition, Outliner, substitute
+from irconv.backends.printer.function import RESERVED
+from irconv.backends.printer.literals import tidy
+from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
+from irconv.backends.printer.source_file import SourceFile
+from irconv.backends.printer.statements import Statement
+from irconv.backends.torch import containers
+from irconv.backends.torch.containers import ITSELF, Containers
+from irconv.backends.torch.printer import Job, Printer
+from irconv.backends.torch.state import TAKEN, State, is_usable
+from irconv.core import modules, provenance, weights
+from irconv.core.blocks import Block
+from irconv.core.names import Namespace
+
+_ARGUMENTS = {
+    r"Conv(Transpose)?\dd": ("in_channels", "out_channels", "kernel_size"),
+    r"Linear": ("in_features", "out_features"),
+    r"Embedding": ("count", "dim"),
+    r"GroupNorm": ("groups", "channels"),
+    r"(Batch|Instance)Norm\dd|PReLU": ("channels",),
+    r"(Layer|RMS)Norm": ("dim",),
+    r"LSTM|GRU|RNN": ("input_size", "hidden_size"),
+    r"Dropout": ("dropout",),
+    r"(Max|Avg)Pool\dd": ("pool",),
+    r"(max|avg)_pool\dd": ("x", "pool"),
+    r"pad": ("x", "pads"),
+    r"range": ("depth",),
+    r"tensor|stored": ("values",),
+}
+
+
+class Classes(Outliner):
+    argument_names, member_names = _ARGUMENTS, TAKEN
+
+    def __init__(self, model: ir.Model, tree: Block, input_names: Sequence[str]) -> None:
+        super().__init__()
+        self.job = Job(model)
+        self.unwanted = self.job.unwanted
+        self._tree, self._names = tree, Namespace([*RESERVED, "Model", "Path", "None", "load"])
+        self._printer = Printer(self.job, tree, model.graph.inputs, input_names)
+        self._printer.print_items(tree.items)
+        self._printer.print_return(model.graph.outputs)
+        self.root = self._printer.routine(tree)
+        if not self.unwanted:
+            self.outline(self.root, "Model")
+
+    def claim(self, kind: str) -> str:
+        return self._names.claim(kind).replace("_", "")
+
+    def is_required(self, routine: Routine) -> bool:
+        return self.job.state.keeps_keys
+
+    def can_skip(self, statement: Statement) -> bool:
+        """TorchScript compiles both sides of a condition, so only a module may be absent."""
+        return not _members_in(statement.tree) or _is_plain_call(statement)
+
+    def prepare(self, routine: Routine) -> None:
+        is_root = routine is self.root
+        for member in routine.members.values():
+            if member.routine and member.routine.definition:
+                member.code = member.routine.definition.call(member.routine)
+                if self.job.state.keeps_keys:
+                    member.name = ".".join(member.routine.block.path[len(routine.block.path) :])
+        self._join_twins(routine)
+        others = [s for p in self.job.methods.values() for s in p.body.statements if is_root]
+        if not self.job.state.keeps_keys:
+            Containers(routine, others).gather_runs()
+            return
+        _make_modules(routine)
+        if is_root:
+            self._add_idle_state()
+        Containers(routine, others).gather_numbered(is_root)
+
+    def _join_twins(self, routine: Routine) -> None:
+        """A block that runs twice, on the same weights, is one module."""
+        firsts: dict[object, str] = {}
+        renamed: dict[str, str] = {}
+        for key, member in routine.members.items():
+            if member.routine and member.code:
+                held = tuple(State.identity(weight) for _, weight in _weights(member))
+                what = ast.dump(member.code), held or key
+                first = firsts.setdefault(member.name or what, key)
+                other = routine.members[first]
+                if first != key and member.name and not _is_same(member, other):
+                    self.unwanted |= {m.routine.block for m in (member, other) if m.routine}
+                elif first != key:
+                    renamed[key] = first
+        for statement in routine.statements if renamed else ():
+            substitute(statement.tree, lambda key: renamed.get(key, key))
+        for key in renamed:
+            del routine.members[key]
+
+    def _add_idle_state(self) -> None:
+        """A strict load wants a place for the entries that the outputs do not depend on.
+
+        Floats that went into another tensor get none: loading them would seem to work.
+        """
+        held, members = dict(_weights(self.root.member)), dict(self.root.member.inside())
+        present = set(map(State.identity, held.values()))
+        for key, entry in self.job.state.entries.items():
+            layer, _, last = key.rpartition(".")
+            is_lost = entry.is_read and (entry.weight, ()) not in present
+            if is_lost and entry.tensor.dtype.is_floating_point():
+                continue
+            if key not in held and not (last == "num_batches_tracked" and layer in members):
+                self._printer.stored(self.job.state.value(key), key)
+
+    def text(self, file: SourceFile) -> list[str]:
+        """Ask for `weights` first."""
+        assert self.root.definition is not None
+        return [self._class(file, item) for item in (*self.definitions, self.root.definition)]
+
+    def weights(self) -> tuple[dict[str, ir.Value], dict[str, str]]:
+        """What the file stores, and the keys that are tied to another."""
+        stored: dict[str, ir.Value] = {}
+        ties: dict[str, str] = {}
+        holders: dict[object, str] = {}
+        for key, weight in _weights(self.root.member):
+            first = holders.setdefault(State.identity(weight), key)
+            is_worth = provenance.is_trained(weight) or _size(weight) > weights.SMALL
+            if first != key and is_worth and ".running_" not in first + key:
+                ties[key] = first
+            else:
+                stored[key] = weight
+        return stored, ties
+
+    def _class(self, file: SourceFile, definition: Definition) -> str:
+        is_root, routine = definition is self.root.definition, definition.routines[0]
+        access = _Access(routine, definition)
+        optional = {}
+        for statement in [s for s in definition.conditions if _is_plain_call(s)]:
+            (key,) = _members_in(statement.tree)
+            optional[key] = definition.settings[definition.conditions.pop(statement)[0]].name
+        file.place(list(definition.places()))
+
+        kept: dict[str, None] = {}
+
+        def in_forward(key: str) -> str:
+            if key.startswith(MEMBER):
+                return access.code(definition.member(key).name)
+            kept[definition.settings[key].name] = None
+            return f"self.{definition.settings[key].name}"
+
+        methods = [_method(file, "forward", definition, in_forward, definition.name)]
+        for name, printer in reversed(self.job.methods.items()) if is_root else ():
+            inner = Definition.of(name, printer.routine(self._tree))
+            methods.append(_method(file, name, inner, in_forward, None))
+        if is_root:
+            self._place_layers(file)
+
+        base, lines = "nn.Module", ["super().__init__()", *definition.preamble()]
+        for key in sorted(
+            definition.members, key=lambda key: access.depth(definition.member(key).name)
+        ):
+            member = definition.member(key)
+            assert member.code is not None
+            code = ast.unparse(tidy(substitute(member.code, lambda k: definition.settings[k].name)))
+            if member.name == ITSELF:
+                base, lines[0] = (
+                    "nn.Sequential",
+                    code.replace("nn.Sequential", "super().__init__", 1),
+                )
+            elif key in optional:
+                lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
+            else:
+                lines += access.assign(member.name, code)
+        lines += [f"self.{name} = {name}" for name in kept]
+        for key, first in self.weights()[1].items() if is_root else ():
+            lines.append(access.assignment(key, access.code(first)))
+        header = f"def __init__({', '.join(['self', *definition.parameters()])}) -> None:"
+        start = "\n    ".join([header, *lines])
+        return f"class {definition.name}({base}):\n" + textwrap.indent(
+            "\n\n".join([start, *methods]), "    "
+        )
+
+    def _place_layers(self, file: SourceFile) -> None:
+        """What a layer in a list gives has no expression of its own, so a hook must fetch it."""
+        file.place(
+            (value, None, {"layer": key.removeprefix(f"{ITSELF}.")})
+            for key, member in self.root.member.inside()
+            for value in member.results
+        )
+
+
+def _method(
+    file: SourceFile,
+    name: str,
+    definition: Definition,
+    code: Callable[[str], str],
+    owner: str | None,
+) -> str:
+    returned = definition.statements[-1].tree.value  # type: ignore[attr-defined]
+    count = len(returned.elts) if isinstance(returned, ast.Tuple) else 1
+    result = "torch.Tensor" if count == 1 else f"tuple[{', '.join(['torch.Tensor'] * count)}]"
+    tensors = "".join(f", {p}: torch.Tensor" for p in definition.routines[0].parameters.values())
+    return file.define(f"def {name}(self{tensors}) -> {result}:", definition.finish(code), owner)
+
+
+class _Access:
+    """The code for a module's dotted names, and for the plain modules that they pass through."""
+
+    def __init__(self, routine: Routine, definition: Definition) -> None:
+        own = Member(
+            "",
+            "",
+            routine=dataclasses.replace(
+                routine, members={key: definition.member(key) for key in definition.members}
+            ),
+        )
+        inside = [(key.removeprefix(f"{ITSELF}."), member) for key, member in own.inside()]
+        self._lists = {key.removeprefix(ITSELF) for key, member in inside if member.parts}
+        self._own = {definition.member(key).name for key in definition.members}
+        self._present: set[str] = set()
+        for key in definition.members:
+            member = definition.member(key)
+            start = "" if member.name == ITSELF else f"{member.name}."
+            for name, inner in [("", member), *member.inside()]:
+                whole = f"{start}{name}".rstrip(".")
+                self._present |= {f"{whole}.{weight}" for weight in inner.weights if weight}
+                if name:
+                    self._present |= {p for p in _prefixes(whole) if p.startswith(start)}
+
+    def depth(self, name: str) -> int:
+        """How many other members must be made before this one."""
+        return sum(start in self._own for start in _prefixes(name)[:-1]) - (name == ITSELF)
+
+    def code(self, name: str) -> str:
+        start, _, last = name.rpartition(".")
+        if not last:
+            return "self"
+        if start in self._lists and last.isdigit():
+            return f"{self.code(start)}[{last}]"
+        return (
+            f"{self.code(start)}.{last}"
+            if _is_attribute(last)
+            else f"getattr({self.code(start)}, {last!a})"
+        )
+
+    def assignment(self, name: str, code: str) -> str:
+        start, _, last = name.rpartition(".")
+        if self.code(name).endswith(f", {last!a})"):
+            return f"setattr({self.code(start)}, {last!a}, {code})"
+        return f"{self.code(name)} = {code}"
+
+    def assign(self, name: str, code: str) -> Iterator[str]:
+        for start in _prefixes(name):
+            if start not in self._present:
+                self._present.add(start)
+                yield self.assignment(start, code if start == name else "nn.Module()")
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def _is_attribute(name: str) -> bool:
+    """Python would mangle a name with two underscores in front."""
+    return (
+        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name[:2] != "__"
+    )
+
+
+def _size(weight: ir.Value) -> int:
+    return math.prod(weights.shape_of(weight))
+
+
+def _weights(member: Member) -> Iterator[tuple[str, ir.Value]]:
+    for name, inner in member.inside():
+        for key, weight in inner.weights.items():
+            yield f"{name}.{key}".removeprefix(f"{ITSELF}.").removesuffix("."), weight
+
+
+def _is_same(a: Member, b: Member) -> bool:
+    return bool(a.code and b.code and ast.dump(a.code) == ast.dump(b.code))
+
+
+def _members_in(tree: ast.AST) -> list[str]:
+    return [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and n.id.startswith(MEMBER)]
+
+
+def _is_plain_call(statement: Statement) -> bool:
+    match statement.tree:
+        case ast.Assign([ast.Name()], ast.Call(ast.Name(), [ast.Name()], [])):
+            return len(_members_in(statement.tree)) == 1
+    return False
+
+
+def _make_modules(routine: Routine) -> None:
+    """An activation or a pool that stood in a Sequential stands there again."""
+    nodes = {
+        id(tree): value.producer() for value, (tree, _) in reversed(routine.expressions.items())
+    }
+    taken = {start for member in routine.members.values() for start in _prefixes(member.name)}
+    for statement in routine.statements:
+        code = getattr(statement.tree, "value", None)
+        if code is None or (node := nodes.get(id(code))) is None:
+            continue
+        path, depth = modules.path(node), len(routine.block.path)
+        name = ".".join(path[depth:])
+        is_listed = name and path[-1].isdigit() and path[:depth] == routine.block.path
+        if (
+            is_listed
+            and name not in taken
+            and is_usable(name)
+            and (found := containers.as_module(code))
+        ):
+            key = add_member(routine.members, Member("", "layer", found[0], name=name))
+            code.func, code.args, code.keywords = ast.Name(key, ast.Load()), [found[1]], []
+            taken.add(name)

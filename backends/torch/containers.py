@@ -1,0 +1,244 @@
+"""Gathers members into Sequentials and ModuleLists, and their calls into one call or a loop."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from irconv.backends.printer import naming, progressions
+from irconv.backends.printer.definitions import substitute
+from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
+from irconv.backends.printer.statements import Statement, variables
+
+ITSELF = "."  # the name of a list that is the module itself
+LONGEST_GAP = 16  # indices without a member, which Identity modules fill
+
+# The module that each function of one tensor has for a twin, which takes the same arguments.
+_MODULES = {
+    **{
+        name.lower(): name
+        for name in ("CELU", "ELU", "GELU", "Mish", "ReLU", "ReLU6", "SELU", "SiLU")
+    },
+    **{
+        name: name.title()
+        for name in (
+            "hardsigmoid",
+            "hardswish",
+            "sigmoid",
+            "softmax",
+            "softplus",
+            "softsign",
+            "tanh",
+        )
+    },
+    **{f"{kind}_pool{n}d": f"{kind.title()}Pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)},
+    **{f"adaptive_avg_pool{n}d": f"AdaptiveAvgPool{n}d" for n in (1, 2, 3)},
+    "interpolate": "Upsample",
+    "leaky_relu": "LeakyReLU",
+    "log_softmax": "LogSoftmax",
+    "pixel_shuffle": "PixelShuffle",
+    "pixel_unshuffle": "PixelUnshuffle",
+}
+_METHODS = {
+    "flatten(1)": "nn.Flatten()",
+    "mean((2, 3), keepdim=True)": "nn.AdaptiveAvgPool2d(1)",
+}
+
+
+def _parsed(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
+
+
+def as_module(code: ast.expr) -> tuple[ast.expr, ast.Name] | None:
+    """A module that does what the code does, and the one variable to call it on."""
+    read = list(variables(code))
+    if len(read) != 1 or not isinstance(code, ast.Call) or MEMBER in _names(code):
+        return None
+    match code:
+        case ast.Call(ast.Attribute(ast.Name("F" | "torch"), name), [ast.Name(), *rest]) if (
+            name in _MODULES
+        ):
+            return ast.Call(_parsed(f"nn.{_MODULES[name]}"), rest, code.keywords), read[0]
+    text = re.sub(r", \w+=_usual\([^()]*\)", "", ast.unparse(code)).removeprefix(f"{read[0].id}.")
+    return (_parsed(_METHODS[text]), read[0]) if text in _METHODS else None
+
+
+def _names(tree: ast.AST) -> set[str]:
+    return {node.id[:2] for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _call(statement: Statement) -> tuple[str, str, list[str]] | None:
+    """The result, the member and the arguments of `y = member(x, ...)`."""
+    match statement.tree:
+        case ast.Assign([ast.Name(result)], ast.Call(ast.Name(member), arguments, [])):
+            names = [item.id for item in arguments if isinstance(item, ast.Name)]
+            if member.startswith(MEMBER) and 0 < len(names) == len(arguments):
+                return result, member, names
+    return None
+
+
+class Containers:
+    def __init__(self, routine: Routine, others: Sequence[Statement] = ()) -> None:
+        """`others` are the statements of further methods."""
+        self._routine = routine
+        self._uses: dict[str, list[ast.Name]] = collections.defaultdict(list)
+        for statement in (*routine.statements, *others):
+            for node in ast.walk(statement.tree):
+                if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+                    self._uses[node.id].append(node)
+        self._others, self._indexed = others, dict[str, str]()
+        self._made = collections.defaultdict(list)
+        for value, (tree, _) in routine.expressions.items():
+            self._made[id(tree)].append(value)
+
+    def _chains(self, belong: Callable[[Member, Member], bool]) -> Iterator[list[Statement]]:
+        """Calls in a row, where each takes the last one's result and the same other arguments."""
+        members, chain = self._routine.members, list[Statement]()
+        for statement in self._routine.statements:
+            found, last = _call(statement), chain and _call(chain[-1])
+            if found and len(self._uses[found[1]]) > 1:
+                found = None
+            follows = (
+                found
+                and last
+                and found[2] == [last[0], *last[2][1:]]
+                and len(self._uses[last[0]]) == 1
+                and belong(members[last[1]], members[found[1]])
+            )
+            if chain and not follows:
+                yield chain
+                chain = []
+            chain += [statement] if found else []
+
+    def gather_runs(self) -> None:
+        """Blocks of one kind in a row become a list."""
+
+        def stem(member: Member) -> str:
+            return re.sub(r"[._]*\d+$", "", member.path)
+
+        def belong(a: Member, b: Member) -> bool:
+            return bool(a.routine and b.routine) and (a.usual, stem(a)) == (b.usual, stem(b))
+
+        replaced: dict[Statement, list[Statement]] = {}
+        for chain in self._chains(belong):
+            if len(chain) > 1:
+                parts = [
+                    self._routine.members.pop(found[1]) for found in map(_call, chain) if found
+                ]
+                path = re.sub(r"\b(block|layer)$", r"\1s", stem(parts[0]))
+                others = [member.path for member in self._routine.members.values() if member.path]
+                if len(others) > 1 and all(other.startswith(path) for other in others):
+                    path = ""  # it is the whole model's name
+                usual = (
+                    "layers" if naming.snake_case(parts[0].usual).endswith("layer") else "blocks"
+                )
+                replaced |= self._chained(chain, Member(path, usual, parts=parts))
+        self._replace(replaced)
+
+    def gather_numbered(self, may_be_root: bool) -> None:
+        """Members with keys such as `features.0` become the list that those keys speak of."""
+        done: set[str] = set()
+        members = self._routine.members
+        while (
+            starts := {m.name.rpartition(".")[0] for m in members.values() if _index(m) is not None}
+            - done
+        ):
+            depth = max(start.count(".") + bool(start) for start in starts)
+            chains = {}
+            for chain in self._chains(_is_next):
+                chains[frozenset(found[1] for found in map(_call, chain) if found)] = chain
+            replaced: dict[Statement, list[Statement]] = {}
+            for start in sorted(s for s in starts if s.count(".") + bool(s) == depth):
+                done.add(start)
+                inside = {
+                    key: m
+                    for key, m in members.items()
+                    if m.name.startswith(f"{start}.")
+                    or m.name == start
+                    or (not start and m.is_module)
+                }
+                if start or may_be_root:
+                    replaced |= self._numbered(start, inside, chains.get(frozenset(inside)))
+            self._replace(replaced)
+
+    def _numbered(
+        self, start: str, inside: dict[str, Member], chain: list[Statement] | None
+    ) -> dict[Statement, list[Statement]]:
+        own = {
+            _index(m): m
+            for m in inside.values()
+            if m.is_module and m.name.rpartition(".")[0] == start
+        }
+        indices = [index for index in own if index is not None]
+        if len(indices) != len(inside) or max(indices) >= len(indices) + LONGEST_GAP:
+            return {}
+        parts = [
+            own.get(i) or Member("", "identity", _parsed("nn.Identity()"))
+            for i in range(max(indices) + 1)
+        ]
+        whole = Member(start, "layers", parts=parts, name=start or ITSELF)
+        for key in inside:
+            del self._routine.members[key]
+        found = chain and _call(chain[0])
+        if chain and found and (len(found[2]) == 1 or len(parts) == len(inside)):
+            return self._chained(chain, whole)
+        name = self._add(whole, "nn.ModuleList")
+        for key, member in inside.items():
+            self._indexed[key] = f"{name}[{parts.index(member)}]"
+        return {}
+
+    def _add(self, whole: Member, container: str) -> str:
+        codes = [ast.unparse(part.code) for part in whole.parts if part.code]
+        definition = whole.parts[0].routine and whole.parts[0].routine.definition
+        names = [setting.name for setting in definition.arguments()] if definition else []
+        found = list(progressions.find(codes, 3, names[0] if len(names) == 1 else "i"))
+        items = [f"*[{run.code} {run.header}]" if run.header else run.code for run in found]
+        if container == "nn.Sequential" or whole.name == ITSELF:
+            code = f"nn.Sequential({', '.join(items)})"
+        elif found[0].count == len(codes) > 1:
+            code = f"{container}({items[0].removeprefix('*')})"
+        else:
+            code = f"{container}([{', '.join(items)}])"
+        whole.code = _parsed(code)
+        return add_member(self._routine.members, whole)
+
+    def _chained(
+        self, chain: Sequence[Statement], whole: Member
+    ) -> dict[Statement, list[Statement]]:
+        calls = [found for found in map(_call, chain) if found]
+        result, (first, *rest) = calls[-1][0], calls[0][2]
+        is_loop = bool(rest) or whole.name == ITSELF
+        name = self._add(whole, "nn.ModuleList" if is_loop else "nn.Sequential")
+        code = f"{result} = {name}({first})"
+        if is_loop:
+            step = f"{result} = layer({', '.join([result, *rest])})"
+            code = f"{result} = {first}\nfor layer in {name}: {step}"
+        new = [Statement(tree, may_inline=not is_loop) for tree in ast.parse(code).body]
+        new[-1].calls_layer = new[-1].is_counted = True
+        for node in ast.walk(new[-1].tree):
+            if isinstance(node, ast.Name) and node.id == name:
+                self._uses[name].append(node)
+        kept = [part for part in whole.parts if part.usual != "identity"]
+        for statement, part in zip(chain, kept, strict=True):
+            part.results += self._made.pop(id(statement.tree.value), ())  # type: ignore[attr-defined]
+        return {statement: [] for statement in chain} | {chain[-1]: new}
+
+    def _replace(self, replaced: dict[Statement, list[Statement]]) -> None:
+        statements = self._routine.statements
+        statements[:] = [new for old in statements for new in replaced.get(old, [old])]
+        for statement in (*statements, *self._others) if self._indexed else ():
+            substitute(statement.tree, lambda name: self._indexed.get(name, name))
+        self._indexed.clear()
+
+
+def _index(member: Member) -> int | None:
+    last = member.name.rpartition(".")[2]
+    return int(last) if re.fullmatch(r"0|[1-9]\d{0,5}", last) else None
+
+
+def _is_next(a: Member, b: Member) -> bool:
+    first, second = _index(a), _index(b)
+    is_kin = a.name.rpartition(".")[0] == b.name.rpartition(".")[0]
+    return is_kin and first is not None and second is not None and first < second

@@ -1,0 +1,105 @@
+"""Where each weight belongs, so that the source's own checkpoints load into the result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core import modules, provenance, weights
+from irconv.core.graph import is_float
+from irconv.core.names import Namespace, is_made_up, weight_name
+from irconv.core.provenance import WeightOrigin
+
+# What an `nn.Module` has already.
+TAKEN = """
+    add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches
+    eval extra_repr float forward get_buffer get_extra_state get_parameter get_submodule half ipu
+    load_state_dict modules mtia named_buffers named_children named_modules named_parameters
+    parameters register_backward_hook register_buffer register_forward_hook
+    register_forward_pre_hook register_module register_parameter requires_grad set_extra_state
+    set_submodule share_memory state_dict T_destination to to_empty train training type xpu
+    zero_grad
+""".split()  # noqa: SIM905
+
+
+class State:
+    """A front end may give the whole state dict. An exported file has only its weights' names."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.keeps_keys = modules.keeps_keys(model)
+        self.entries = modules.state(model) if self.keeps_keys else {}
+        self.is_known = bool(self.entries)
+        self.names = Namespace([*TAKEN, *(key.partition(".")[0] for key in self.entries)])
+        self._layers: dict[str, object] = {}  # what stands at each key
+        self._constants: dict[object, str] = {}
+        self._constant_names = Namespace()
+
+    def layer_key(self, node: ir.Node, code: str, held: Mapping[str, ir.Value]) -> str | None:
+        """The path of the source's module that the layer is."""
+        if not self.keeps_keys:
+            return None
+        origins = {name: provenance.weight_origin(weight) for name, weight in held.items()}
+        stems = [
+            o.name.removesuffix(f".{n}")
+            for n, o in origins.items()
+            if o and o.name.endswith(f".{n}")
+        ]
+        own = [".".join(modules.path(node))]
+        for key in filter(is_usable, own + stems if self.is_known else stems + own):
+            fits = all(self._holds(f"{key}.{name}", origin) for name, origin in origins.items())
+            what = code, *map(self.identity, held.values())
+            if (
+                fits
+                and (held or not self._is_taken(key))
+                and self._layers.setdefault(key, what) == what
+            ):
+                return key
+        return None
+
+    def _holds(self, key: str, origin: WeightOrigin | None) -> bool:
+        if not self.is_known:
+            return True
+        entry = self.entries.get(key)
+        return bool(origin and entry and entry.weight == origin.name and not origin.steps)
+
+    def _is_taken(self, key: str) -> bool:
+        return any(name.startswith(f"{key}.") for name in (*self.entries, *self._layers))
+
+    def original(self, value: ir.Value) -> tuple[str, ir.Value, Sequence[tuple[str, Any]]] | None:
+        """The key and the tensor that a constant was made from, and the steps since."""
+        origin = provenance.weight_origin(value)
+        if origin is None or not origin.is_exact or not self.keeps_keys:
+            return None
+        if origin.name in self.entries:
+            return origin.name, self.value(origin.name), origin.steps
+        is_own = not self.is_known and not origin.steps and not is_made_up(origin.name)
+        return (origin.name, value, ()) if is_own and is_usable(origin.name) else None
+
+    def value(self, key: str) -> ir.Value:
+        entry = self.entries[key]
+        value = weights.from_tensor(entry.tensor, key)
+        origin = WeightOrigin(entry.weight, trained=is_float(value), is_buffer=entry.is_buffer)
+        provenance.set_weight_origin(value, origin)
+        return value
+
+    def constant_key(self, value: ir.Value) -> str:
+        """For a tensor that must stay out of the state dict."""
+        identity = weights.identity(value)
+        if identity not in self._constants:
+            self._constants[identity] = self._constant_names.claim(weight_name(value))
+        return self._constants[identity]
+
+    @staticmethod
+    def identity(weight: ir.Value) -> object:
+        """Equal for the weights that are one tensor."""
+        found = weights.identity(weight)
+        return (found.name, found.steps) if isinstance(found, WeightOrigin) else found
+
+
+def is_usable(key: str) -> bool:
+    """The names in a file may be any text."""
+    parts = key.split(".")
+    return all(re.fullmatch(r"[\w -]+", part, re.ASCII) and part not in TAKEN for part in parts)

@@ -1,0 +1,77 @@
+"""What a model that came from PyTorch says of its modules and its state dict."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from irconv.core import provenance
+
+_HIERARCHY = ("pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor of the state dict."""
+
+    tensor: ir.TensorProtocol
+    weight: str  # its name in the graph, which tied entries have in common
+    is_buffer: bool
+    is_read: bool  # by the graph
+
+
+def record(model: ir.Model) -> None:
+    """After `provenance.record`. The exporter notes classes on nodes, which passes replace."""
+    _fill_scopes(list(model.graph))
+    found = model.meta["classes"] = {}
+    for texts in dict.fromkeys(tuple(map(n.metadata_props.get, _HIERARCHY)) for n in model.graph):
+        with contextlib.suppress(TypeError, ValueError, SyntaxError, AttributeError):
+            paths, names = (ast.literal_eval(text or "()") for text in texts)
+            for path, name in zip(paths[:-1], names, strict=False):
+                found[tuple(path.split("."))] = name.rpartition(".")[2]
+
+
+def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
+    """The optimiser's nodes have no module. They get the one that holds both their neighbours."""
+    noted = [index for index, node in enumerate(nodes) if _HIERARCHY[0] in node.metadata_props]
+    for before, after in itertools.pairwise(noted):
+        pairs = (
+            zip(path(nodes[before]), path(nodes[after]), strict=False) if after - before > 1 else ()
+        )
+        common = tuple(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        for node in nodes[before + 1 : after]:
+            provenance.set_node_origin(node, replace(provenance.node_origin(node), scope=common))
+
+
+def classes(model: ir.Model) -> dict[tuple[str, ...], str]:
+    """The name of each module's class, by its path."""
+    return model.meta.get("classes", {})
+
+
+def path(node: ir.Node) -> tuple[str, ...]:
+    """The attributes and indices that lead to the node's module."""
+    parts: list[str] = []
+    for part in provenance.node_origin(node).scope:
+        if parts and part.startswith(f"{parts[-1]}."):  # TorchScript's `features/features.0`
+            parts.pop()
+        parts.append(part)
+    return tuple(filter(None, ".".join(parts).split(".")))
+
+
+def keeps_keys(model: ir.Model) -> bool:
+    """Whether a PyTorch result must have the source's state dict keys."""
+    return bool(model.meta.get("trainable")) and model.producer_name == "pytorch"
+
+
+def set_state(model: ir.Model, entries: dict[str, Entry]) -> None:
+    model.meta["state"] = entries
+
+
+def state(model: ir.Model) -> dict[str, Entry]:
+    """Empty for an exported file, which has lost or changed some of it."""
+    return model.meta.get("state", {})

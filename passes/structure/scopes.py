@@ -1,0 +1,75 @@
+"""Blocks from the modules that the exporter noted."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from irconv.core import modules, weights
+from irconv.core.blocks import Block
+from irconv.core.graph import is_constant, present
+from irconv.core.names import identifier
+from irconv.passes.structure.forms import described, is_layer
+
+DEEPEST = 24  # modules within one another
+Path = tuple[str, ...]
+_VAGUE = re.compile(
+    r"(layer|block|stage|unit|module|feature|model|net|sequential|modulelist)s?|self|.?"
+)
+
+
+def find(nodes: Sequence[ir.Node], classes: Mapping[Path, str]) -> Block:
+    """A block for each stretch of nodes in one module."""
+    paths = [modules.path(node)[:DEEPEST] for node in nodes]
+
+    def items(indices: Sequence[int], depth: int) -> list[ir.Node | Block]:
+        found: list[ir.Node | Block] = []
+        for path, group in itertools.groupby(indices, lambda index: paths[index][: depth + 1]):
+            if len(path) <= depth:
+                found += [nodes[index] for index in group]
+                continue
+            for inside in _calls(list(group), nodes):
+                kind = _kind(path, classes, [nodes[index] for index in inside])
+                found.append(Block(kind, path, items(inside, depth + 1)))
+        return found
+
+    return Block("Model", (), items(range(len(nodes)), 0))
+
+
+def _calls(indices: Sequence[int], nodes: Sequence[ir.Node]) -> list[Sequence[int]]:
+    """A module that runs twice in a row reads its weights twice, at even distances."""
+    read = [
+        [
+            weights.identity(value)
+            for value in present(node)
+            if is_constant(value) and is_layer(node)
+        ]
+        for node in map(nodes.__getitem__, indices)
+    ]
+    count = read.count(next(filter(None, read), None))  # type: ignore[arg-type]
+    length = len(indices) // max(count, 1)
+    if count < 2 or read != read[:length] * count:
+        return [indices]
+    return [indices[start : start + length] for start in range(0, len(indices), length)]
+
+
+def _kind(path: Path, classes: Mapping[Path, str], nodes: Sequence[ir.Node]) -> str:
+    name = classes.get(path) or re.sub(r"\d+", "", path[-1]).strip("_")
+    if _VAGUE.fullmatch(name.lower()) and not (path in classes and name in ("Block", "Layer")):
+        return described(nodes)
+    return "".join(word[:1].upper() + word[1:] for word in identifier(name, "Block").split("_"))
+
+
+def is_no_class(block: Block, classes: Mapping[Path, str]) -> bool:
+    """Whether a module is a container, a stock layer, or too little for a class of its own."""
+    nodes = list(block.nodes())
+    below = [modules.path(node)[len(block.path) :] for node in nodes]
+    if (classes and block.path not in classes) or any(p and p[0].isdigit() for p in below):
+        return True
+    if not any(below) and sum(map(is_layer, nodes)) == 1:
+        return True
+    # A class keeps a Sequential whole, where its steps would otherwise break the chain.
+    return not any(map(is_layer, nodes)) and (len(nodes) == 1 or not block.path[-1].isdigit())

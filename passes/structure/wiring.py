@@ -1,0 +1,197 @@
+"""Blocks from the wiring alone: regions that recur, and the chains that recur between them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from irconv.core import families
+from irconv.core.blocks import Block
+from irconv.core.graph import kind
+from irconv.core.operators import plain_kind
+from irconv.passes.structure import regions
+from irconv.passes.structure.forms import described, form, label, lines, mixers
+from irconv.passes.structure.order import reads
+
+LONGEST_PERIOD = 16
+MOST_MODELS = 32  # recurring regions that a single one is compared with
+Item = ir.Node | Block
+_PER_ELEMENT = families.UNARY | {"Add", "BatchNormalization", "Clip", "Mul", "PRelu"}
+
+
+def find(nodes: Sequence[ir.Node]) -> Block:
+    tree = Block("Model", (), regions.find(nodes))
+    _Recurring(tree, set(nodes)).arrange(tree, is_outermost=True)
+    _group_gaps(tree)
+    return tree
+
+
+def _nodes(items: Sequence[Item]) -> list[ir.Node]:
+    return list(Block("", (), list(items)).nodes())
+
+
+def _block(items: Sequence[Item]) -> Block:
+    return Block(described(_nodes(items)), (), list(items))
+
+
+class _Recurring:
+    def __init__(self, tree: Block, main: set[ir.Node]) -> None:
+        self._main = main
+        self._forms = {region: form(list(region.nodes())) for region in tree.blocks()}
+        self._counts = collections.Counter(self._forms.values())
+        common = (shape for shape, count in self._counts.most_common(MOST_MODELS) if count > 1)
+        self._models = [_labels(shape) for shape in common if len(shape) > 3]
+
+    def arrange(self, block: Block, is_outermost: bool = False) -> None:
+        items = _with_activations(list(self._kept(block.items, is_outermost)))
+        for item in items:
+            if isinstance(item, Block):
+                item.kind = described(list(item.nodes()))
+        if is_outermost:
+            items = _with_plain_variants(items)
+        block.items = _with_periods(items, is_outermost)
+
+    def _kept(self, items: Sequence[Item], is_outermost: bool) -> Iterator[Item]:
+        for item in items:
+            if not isinstance(item, Block):
+                yield item
+            elif self._recurs(item) and self._inputs(item) <= 1 + is_outermost:
+                self.arrange(item)
+                yield item
+            else:
+                yield from self._kept(item.items, is_outermost)
+
+    def _recurs(self, region: Block) -> bool:
+        """A projection more or less makes no other block."""
+        if len(shape := self._forms[region]) < 3:
+            return False
+        own = _labels(shape)
+        near = (((own - other) + (other - own)).total() <= 2 for other in self._models)
+        return bool(mixers(region.nodes())) and (self._counts[shape] > 1 or any(near))
+
+    def _inputs(self, region: Block) -> int:
+        nodes = set(region.nodes())
+        makers = {value.producer() for node in nodes for value in reads(node)}
+        return len((makers & self._main) - nodes)
+
+
+def _labels(shape: Sequence[object]) -> collections.Counter[object]:
+    return collections.Counter(step[0] for step in shape)  # type: ignore[index]
+
+
+def _follows(item: Item, earlier: Item) -> bool:
+    """Whether the item is a node that works on each element of the earlier one's result."""
+    if isinstance(item, Block) or plain_kind(item) not in _PER_ELEMENT:
+        return False
+    last = earlier
+    while isinstance(last, Block):
+        last = last.items[-1]
+    return reads(item) == [last.outputs[0]] and len(last.outputs[0].consumers()) == 1
+
+
+def _with_activations(items: Sequence[Item]) -> list[Item]:
+    """A region takes in the activation after it."""
+    found: list[Item] = []
+    for item in items:
+        is_activation = not isinstance(item, Block) and kind(item) in {*families.UNARY, "Clip"}
+        if is_activation and found and isinstance(found[-1], Block) and _follows(item, found[-1]):
+            found[-1].items.append(item)
+        else:
+            found.append(item)
+    return found
+
+
+def _units(items: Sequence[Item]) -> list[list[Item]]:
+    """A layer with the padding before it and the normalisation and activation after it."""
+    units: list[list[Item]] = []
+    for item in items:
+        last = units[-1][-1] if units else None
+        if isinstance(last, ir.Node) and isinstance(item, ir.Node):
+            is_padded = label(last) == "Pad" and last.outputs[0] in item.inputs
+            if is_padded or _follows(item, last):
+                units[-1].append(item)
+                continue
+        units.append([item])
+    return units
+
+
+def _with_plain_variants(items: Sequence[Item]) -> list[Item]:
+    """A block that changes sizes has no shortcut, so it is a mere chain of the same layers."""
+    kinds = {mixers(item.nodes()): item.kind for item in items if isinstance(item, Block)}
+    kinds = {layers: name for layers, name in kinds.items() if len(set(layers)) > 1}
+    units, start = _units(items), 0
+    layers = [mixers(_nodes(unit)) for unit in units]
+    found: list[Item] = []
+    while start < len(units):
+        seen: tuple[str, ...] = ()
+        stop = start + 1
+        is_loose = layers[start] and not isinstance(units[start][0], Block)
+        for index in range(start, min(start + LONGEST_PERIOD, len(units)) if is_loose else 0):
+            seen += layers[index]
+            if layers[index] in kinds:
+                break
+            if layers[index] and seen in kinds:
+                stop = index + 1
+                found.append(Block(kinds[seen], (), [*itertools.chain(*units[start:stop])]))
+                break
+        if stop == start + 1:
+            found += units[start]
+        start = stop
+    return found
+
+
+def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
+    """What repeats back to back becomes a block, such as an attention and a feed-forward part."""
+
+    def likeness(unit: Sequence[Item]) -> object:
+        return unit[0].kind if isinstance(unit[0], Block) else form(_nodes(unit))
+
+    runs = [list(run) for _, run in itertools.groupby(_units(items), likeness)]
+    tokens = [(likeness(run[0]), len(run)) for run in runs]
+    found: list[Item] = []
+    start = 0
+    while start < len(runs):
+        unit = runs[start][0]
+        period, count = _period(tokens, start) if mixers(_nodes(unit)) else (1, 1)
+        for first in range(start, start + period * count, period):
+            units = [*itertools.chain(*runs[first : first + period])]
+            if period > 1:
+                inside = _with_periods([*itertools.chain(*units)], is_outermost=False)
+                found.append(_block(inside))
+            elif is_outermost and mixers(_nodes(unit)) and len(unit) > (1 if len(units) > 5 else 2):
+                found += map(_block, units)
+            else:
+                found += itertools.chain(*units)
+        start += period * count
+    return found
+
+
+def _period(tokens: Sequence[object], start: int) -> tuple[int, int]:
+    """The length and the count of the repetition that reaches furthest."""
+    best = 1, 1
+    for period in range(2, LONGEST_PERIOD + 1):
+        end = start + period
+        while end < len(tokens) and tokens[end] == tokens[end - period]:
+            end += 1
+        count = (end - start) // period
+        if count > 1 and period * count > best[0] * best[1]:
+            best = period, count
+    return best
+
+
+def _group_gaps(tree: Block) -> None:
+    """What recurs between blocks, or between the nodes where tensors join, is a block too."""
+
+    def is_loose(item: Item) -> bool:
+        return isinstance(item, ir.Node) and len(set(reads(item))) == 1
+
+    gaps = [(loose, list(run)) for loose, run in itertools.groupby(tree.items, is_loose)]
+    forms = [form(_nodes(run)) if loose else None for loose, run in gaps]
+    counts = collections.Counter(forms)
+    tree.items = []
+    for shape, (_, run) in zip(forms, gaps, strict=True):
+        recurs = shape and counts[shape] > 1 and lines(_nodes(run)) > 4
+        tree.items += [_block(run)] if recurs else run

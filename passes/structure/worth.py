@@ -1,0 +1,58 @@
+"""Keeps the blocks that make the source shorter or plainer."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+
+import onnx_ir as ir
+
+from irconv.core.blocks import Block
+from irconv.passes.structure.forms import lines
+
+CLASS_LINES = 9  # what a definition costs
+FEWEST_LINES, FEWEST_NESTED = 2.5, 6
+SHARES = 0.8, 0.5  # of an outermost parent and of a nested one, that a block may take up
+
+
+def prune(tree: Block) -> None:
+    sizes = {block: lines(block.nodes()) for block in tree.blocks()}
+    alike = collections.defaultdict(list)
+    for block, size in sizes.items():
+        alike[block.kind, _scale(size)].append(size)
+    summaries = {key: (len(found), min(found)) for key, found in alike.items()}
+
+    def kept(items: list[ir.Node | Block], room: float | None, outer: str) -> list[ir.Node | Block]:
+        found: list[ir.Node | Block] = []
+        for item in items:
+            if not isinstance(item, Block):
+                found.append(item)
+                continue
+            near = ((item.kind, _scale(sizes[item]) + step) for step in (-1, 0, 1))
+            counts, smallest = zip(*filter(None, map(summaries.get, near)), strict=True)
+            size = min(smallest)  # so that the variants of a block fare alike
+            fits = size >= FEWEST_LINES if room is None else FEWEST_NESTED <= size <= room
+            pays = (sum(counts) - 1) * size > CLASS_LINES
+            if fits and pays and item.kind != outer and not _is_list(item):
+                item.items = kept(item.items, size * SHARES[room is not None], item.kind)
+                found.append(item)
+            else:
+                found += kept(item.items, room, outer)
+        return found
+
+    tree.items = kept(tree.items, None, tree.kind)
+
+
+def _scale(size: float) -> int:
+    return round(math.log(size, 1.4))
+
+
+def _is_list(block: Block) -> bool:
+    """Whether it holds only blocks of one kind, which print as a Sequential or a loop."""
+    kinds = (item.kind if isinstance(item, Block) else None for item in block.items)
+    runs = [name for name, _ in itertools.groupby(kinds)]
+    if len(runs) > 1 or runs[0] is None:
+        return False
+    inner = [item for item in block.items if isinstance(item, Block)]
+    return all(lines(item.nodes()) >= FEWEST_NESTED for item in inner)
