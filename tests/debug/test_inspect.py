@@ -107,3 +107,16 @@ def test_bad_arguments_are_refused(tmp_path):
     (tmp_path / "cut.onnx").write_bytes(onnx.ModelProto.SerializeToString(parse(CNN))[:300])
     with pytest.raises(irconv.SourceError, match="truncated"):
         inspect(tmp_path / "cut.onnx")
+
+
+def test_repeated_blocks_are_found_with_their_parameters(capsys):
+    weights = ", ".join(f"float[2,2,1,1] {side}{i}" for i in range(4) for side in "vw")
+    body = "".join(
+        f"a{i} = Conv(t{i}, v{i})  r{i} = Relu(a{i})  b{i} = Conv(r{i}, w{i}) "
+        f"s{i} = Add(t{i}, b{i})  t{i + 1} = Tanh(s{i}) "
+        for i in range(4)
+    )
+    found = inspect(parse(f"(float[N,2,4,4] t0) => (t4) <{weights}> {{ {body} }}"))
+    assert [(part.nodes, part.parameters) for part in found.blocks] == [(5, 8)] * 4
+    findings.inspection(found)
+    assert f"4 {found.blocks[0].kind}, 32 parameters" in capsys.readouterr().out
