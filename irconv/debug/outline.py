@@ -83,9 +83,10 @@ def _grouped(parts: list[Part]) -> tuple[Part, ...]:
     inner = [part for part in parts if not part.is_port]
     if len(inner) <= MOST_PARTS:
         return tuple(parts)
-    size = math.ceil(len(inner) / min(math.ceil(len(inner) / MOST_PARTS), MOST_PARTS))
+    levels = math.ceil(math.log(len(inner), MOST_PARTS))
+    size = math.ceil(len(inner) ** (1 - 1 / levels))
     runs = [inner[start : start + size] for start in range(0, len(inner), size)]
-    groups = [Part("From", run[0].name or run[0].kind, parts=_grouped(run)) for run in runs]
+    groups = [Part("Nodes from", run[0].name or run[0].kind, parts=_grouped(run)) for run in runs]
     return (*inputs, *groups, *outputs)
 
 

@@ -29,6 +29,7 @@ class Subject(Protocol):
 
     noun: str  # in messages
     label: str  # in the report
+    is_guessed: bool  # whether an inner tensor may be taken for the wrong one
 
     def holds(self, name: str) -> bool: ...
 
@@ -45,6 +46,7 @@ def profile(target: Target | None) -> Profile:
 
 class Built:
     noun, label = "built model", "built files"
+    is_guessed = False
 
     def __init__(
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float

@@ -93,6 +93,7 @@ class Flow:
             problem=item.problem
             or f"the error leaps to {item.error:.1e} here, and passes the tolerance at {first!r}",
             unseen=list(dict.fromkeys(str(origin) for origin in origins if origin != own)),
+            module=".".join(own.scope) if own and "/" not in own.name and own.scope else None,
         )
 
     def _onset(self, compared: Compared, first: str, noise: float) -> str:

@@ -56,6 +56,7 @@ class Divergence:
     error: float | None
     problem: str
     unseen: list[str]  # the nodes just before it whose results could not be compared
+    module: str | None = None  # the node's, where its name does not say
     counterpart: str | None = None  # its node in a second model
     line: int | None = None  # of model.py
     code: str | None = None
@@ -64,6 +65,7 @@ class Divergence:
 
     def __str__(self) -> str:
         maker = f", from {self.operator} {self.node!r}" * bool(self.operator)
+        maker += f" in the module {self.module!r}" * bool(self.module)
         lines = [f"The first tensor that differs is {self.tensor!r}{maker}: {self.problem}."]
         if self.unseen:
             more = f" and {len(self.unseen) - 4} more" * (len(self.unseen) > 4)

@@ -17,9 +17,12 @@ from irconv.verification import pairing, reference
 from irconv.verification.built import Results, arranged, restored
 from irconv.verification.flow import Flow
 from irconv.verification.judge import Judge, retyped
+from irconv.verification.original import Original
 from irconv.verification.pairing import Pair
 from irconv.verification.reference import Reference, Tensors
 from irconv.verification.result import Undecided
+from irconv.verification.survey import survey
+from irconv.verification.trials import Trial
 from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError, ChildTimedOut
 
@@ -36,6 +39,7 @@ class Second:
     """Its outputs come from its own framework, if that can run it, and all else from its graph."""
 
     noun = label = "other model"
+    is_guessed = True
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Second:
         self._shapes: dict[str, tuple[tuple[int, ...], ...]] = {}  # from and to, where they differ
         self._like: Tensors = {}  # an empty array of each output's dtype in the source
         self._flow = Flow(other.model)
+        self._own_judge = Judge(survey(other.model.graph), judge.tolerance)
         runner.prepare(other.model)
         reference.save(other.model, path, ())
 
@@ -75,7 +80,7 @@ class Second:
     def run(self, feed: Feed) -> Results:
         given = self._feed(feed)
         tensors = self._runner.run(given)
-        outputs = self._in_its_framework(given) or [tensors[name] for name in self._outputs]
+        outputs = self._in_its_framework(given, tensors) or [tensors[x] for x in self._outputs]
         return self._results(outputs, tensors, self._watched)
 
     def _load(self, names: Iterable[str]) -> None:
@@ -90,9 +95,12 @@ class Second:
             for array, port in zip(feed, self._other.inputs, strict=True)
         }
 
-    def _in_its_framework(self, feed: Tensors) -> list[np.ndarray] | None:
+    def _in_its_framework(self, feed: Tensors, imported: Tensors) -> list[np.ndarray] | None:
         source = self._other.source
         if source.framework is None:
+            return None
+        if self._own_judge.survey.forks:  # a replay needs outputs that fit the inner tensors
+            self._check_import(feed, imported)
             return None
         try:
             results = source.run({name: x.copy() for name, x in feed.items()}, self._outputs)
@@ -102,6 +110,18 @@ class Second:
         note = f"{source.framework} cannot run the other model between these ports: its import ran."
         self.notes += [note] * (results is None and note not in self.notes)
         return results and [np.asarray(array) for array in results]
+
+    def _check_import(self, feed: Tensors, imported: Tensors) -> None:
+        original = Original(self._other.source, list(feed), self._own_judge)
+        ran = original.run([Trial(list(feed.values()), imported)])
+        for item in original.compare([imported])[0] if ran else ():
+            if item.problem:
+                raise Undecided(
+                    f"The other model's import differs from {self._other.source.framework} in "
+                    f"{item.name!r}, so it cannot stand for it: {item.problem}."
+                )
+        notes = (f"Of the other model: {note}" for note in original.notes)
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _results(self, outputs: Sequence[Any], tensors: Tensors, pairs: dict[str, Pair]) -> Results:
         inner = {}
@@ -144,15 +164,15 @@ class Second:
         self, flow: Flow, pairs: dict[str, Pair], got: Results, want: Tensors
     ) -> list[str]:
         """A pair that differs to no effect is a wrong one, unless saturation hides the effect."""
-        judge, survey = self._judge.of_all(list(pairs)), self._judge.survey
+        judge, known = self._judge.of_all(list(pairs)), self._judge.survey
         compared = {item.name: item for item in reversed(judge.results(got, want))}
         doubtful = flow.healed(compared, judge.noise)
-        for name, operator in survey.probes.items():
+        for name, operator in known.probes.items():
             if name in pairs and compared[name].problem:
                 after = [pairs[name].other, *self._flow.readers[pairs[name].other]]
                 readers = (self._flow.steps[y] for x in after for y in self._flow.readers[x])
                 if any(step.origin.operator == operator for step in readers):
                     doubtful.discard(name)
-        at_forks = {name for fork in survey.forks for name in (*fork.operands, *fork.results)}
+        at_forks = {name for fork in known.forks for name in (*fork.operands, *fork.results)}
         doubtful |= at_forks & set(self._shapes)  # a replay needs them at every size
         return [name for name in pairs if name not in doubtful]

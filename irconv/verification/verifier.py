@@ -192,7 +192,8 @@ class Verifier:
             if not compared[item.name].problem:  # it fails on other inputs
                 compared[item.name] = item
         report.divergence = flow.divergence(compared, {x.name for x in faulty}, judge.noise)
-        return [compared[name] for name in flow.readers if name in compared]
+        mistaken = flow.healed(compared, judge.noise) if files.is_guessed else ()
+        return [compared[x] for x in flow.readers if x in compared and x not in mistaken]
 
     def _found_trials(self) -> Trials:
         assert self._trials is not None
