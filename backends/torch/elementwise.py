@@ -8,7 +8,17 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core import limits
-from irconv.core.graph import dims, dtype, is_constant, is_float, kind, made_only_for, rank, scalar
+from irconv.core.graph import (
+    dims,
+    dtype,
+    is_constant,
+    is_float,
+    kind,
+    made_by,
+    made_only_for,
+    rank,
+    scalar,
+)
 from irconv.core.operators import ATTENTION, LINEAR, SILU
 
 _SAME_NAME = """
@@ -58,6 +68,10 @@ def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
 def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
+    if kind(node) == "Add" and dims(a) == dims(b) and not (is_constant(a) or is_constant(b)):
+        for fresh, shortcut in ((a, b), (b, a)):
+            if made_by(fresh, "BatchNormalization", "Conv") and _in_place(p, fresh):
+                return f"{p[fresh]}.add_({p[shortcut]})"
     is_size = p.is_sizes(b) and not is_constant(b) and set(dims(b)) <= {1}
     if is_size and dtype(a).kind == "i" and rank(b) <= rank(a):
         return f"{p[a]} {_OPERATORS[kind(node)]} {p.sizes(b)[0]}"

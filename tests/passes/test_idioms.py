@@ -203,9 +203,9 @@ def test_an_activation_overwrites_only_what_nothing_else_needs(tmp_path):
     import torch
 
     body = """a = Relu(x)  c = Conv(a, w)  r = Relu(c)  d = Conv(r, w)  s = Relu(d)  t = Tanh(s)
-        u = Relu(t)  y = Add(u, d)"""
+        u = Relu(t)  e = Add(u, d)  f = Conv(e, w)  y = Add(x, f)"""
     built = check(text(body, "float[3,3,1] w", "N,3,L"), "torch", tmp_path)
-    assert built.source.count("inplace=True") == 1
+    assert built.source.count("inplace=True") == built.source.count(".add_(") == 1
     x = torch.randn(2, 3, 5, requires_grad=True)
     source_file.run(built.folder).load()(x).sum().backward()
     assert x.grad.abs().sum() > 0
