@@ -134,10 +134,24 @@ def unit_axes_at_once(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Unsqueeze(earlier.inputs[0], added)
 
 
+@rules.on("Transpose")
+def transposes_around_unit_axes(b: Builder, node: ir.Node) -> ir.Value | None:
+    unit = made_by(node.inputs[0], "Unsqueeze")
+    first = made_by(unit.inputs[0], "Transpose") if unit else None
+    if unit is None or first is None or not is_constant(unit.inputs[1]):
+        return None
+    sources, added = iter(transpose_perm(first)), unit_axes(unit)
+    order = [-1 if axis in added else next(sources) for axis in range(rank(required(node)))]
+    final = axes.permute(order, transpose_perm(node))
+    if not axes.is_identity([axis for axis in final if axis >= 0]):
+        return None
+    return b.Unsqueeze(first.inputs[0], [place for place, axis in enumerate(final) if axis < 0])
+
+
 @rules.on("Not")
 def double_negation(b: Builder, node: ir.Node) -> ir.Value | None:
     earlier = made_by(node.inputs[0], "Not")
-    return earlier and earlier.inputs[0]
+    return earlier.inputs[0] if earlier else None
 
 
 @rules.on("Slice")

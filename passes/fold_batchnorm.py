@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights, windows
+from irconv.core import families, provenance, weights, windows
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -55,7 +55,11 @@ def _is_frozen(node: ir.Node) -> bool:
 
 
 def _layer(value: ir.Value) -> ir.Node | None:
+    """TensorFlow convolves a sequence as an image, and drops the extra axis before the bias."""
     node = made_only_for(value, "Conv", "ConvTranspose", LINEAR, _NORM)
+    if view := made_only_for(value, *families.RESHAPES):
+        node = made_only_for(view.inputs[0], "Conv", "ConvTranspose")
+        node = node if node and dims(node.outputs[0])[:2] == dims(value)[:2] else None
     return node if node and is_float(value) and _is_frozen(node) else None
 
 
@@ -72,7 +76,7 @@ def batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     gain, shift, mean, variance = (array(value).astype(np.float64) for value in statistics)
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-    return _absorb(b, layer, scale, shift - mean * scale, statistics)
+    return _absorb(b, layer, required(node), scale, shift - mean * scale, statistics)
 
 
 @rules.on("Add", "Sub", "Mul", "Div")
@@ -96,13 +100,18 @@ def arithmetic(b: Builder, node: ir.Node) -> ir.Value | None:
             "Div": (1 / amount, 0),
         }
     scale, offset = (np.broadcast_to(part, [channels]) for part in effects[kind(node)])  # type: ignore[call-overload]
-    return _absorb(b, layer, scale, offset, [other])
+    return _absorb(b, layer, x, scale, offset, [other])
 
 
 def _absorb(
-    b: Builder, layer: ir.Node, scale: np.ndarray, offset: np.ndarray, used: Sequence[ir.Value]
+    b: Builder,
+    layer: ir.Node,
+    x: ir.Value,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    used: Sequence[ir.Value],
 ) -> ir.Value | None:
-    """The layer, changed to give `its result * scale + offset`."""
+    """`x * scale + offset`, from a change to the layer that makes `x`."""
     weight, bias = required(layer, 1), operand(layer, 2)
     largest = np.finfo(dtype(weight)).max
     if not (np.abs([scale, offset]) < np.sqrt(largest)).all():
@@ -115,7 +124,9 @@ def _absorb(
         bias = b.constant(offset, weight)
         origin = provenance.weight_origin(used[min(1, len(used) - 1)])
         provenance.set_weight_origin(bias, origin and origin.then("compute", ()))
-    return b.like(layer, layer.inputs[0], weight, bias, *layer.inputs[3:])
+    y = b.like(layer, layer.inputs[0], weight, bias, *layer.inputs[3:])
+    view = made_by(x, *families.RESHAPES)
+    return b.like(view, y, *view.inputs[1:]) if view else y
 
 
 def _scaling(layer: ir.Node, scale: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -153,7 +164,7 @@ def affine_before(b: Builder, node: ir.Node) -> ir.Value | None:
             return None
         x = b.Add(x, shift / scale)  # the padding must not get it
     elif offset:
-        sums = array(weight).reshape(dims(weight)[0], -1).sum(1, np.float64) * shift
+        sums = array(weight).reshape(weights.shape_of(weight)[0], -1).sum(1, np.float64) * shift
         if bias is None:
             bias = b.constant(sums, weight)
         else:

@@ -13,6 +13,7 @@ from irconv.core.graph import walk
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
 from irconv.passes import (
+    carry_biases,
     clean_up,
     fold_batchnorm,
     fold_constants,
@@ -30,6 +31,7 @@ from irconv.passes.idioms import (
     layer_norm,
     linear,
     pixel_shuffle,
+    reductions,
 )
 from irconv.passes.layout import channels_last, engine, move_ports
 
@@ -122,6 +124,13 @@ PASSES = {
             lambda model, goal: fold_batchnorm.run(model),
             applies=lambda goal: not goal.trainable,
         ),
+        Pass(
+            "carry-biases",
+            "Move a linear bottleneck's bias into the next convolution, for Keras",
+            lambda model, goal: carry_biases.run(model),
+            applies=lambda goal: goal.target.name == "keras" and not goal.trainable,
+        ),
+        _simple("raise-reductions", "Recognise a spelled-out mean or Softmax", reductions.run),
         _simple("fuse-pad", "Fuse Pad into convolutions and pools", fuse_pad.run),
         Pass(
             "legalise",
@@ -154,6 +163,7 @@ DEFAULT_ORDER = (
     "move-ports",
     "raise-linear",
     "raise-group-norm",
+    "raise-reductions",
     "raise-layer-norm",
     "raise-attention",
     "raise-pixel-shuffle",
@@ -164,6 +174,7 @@ DEFAULT_ORDER = (
     "raise-activations",
     "fold-batchnorm",
     "fuse-pad",
+    "carry-biases",
     "legalise",
     "channels-last",
     "layout",

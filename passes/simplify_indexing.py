@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -31,6 +32,7 @@ from irconv.core.graph import (
     scalar,
     slice_axes,
     slice_steps,
+    transpose_perm,
     unit_axes,
 )
 from irconv.core.rewriting import Rules
@@ -124,3 +126,16 @@ def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
     count = b.Range(0, b.Squeeze(length, [0]), 1)
     units = list(range(rank(ids) - 1))
     return b.like(node, node.inputs[0], b.Unsqueeze(count, units) if units else count)
+
+
+@rules.on("Transpose")
+def index_first(b: Builder, node: ir.Node) -> ir.Value | None:
+    """An index between two Transposes, as where queries, keys and values are made at once."""
+    gather = made_only_for(node.inputs[0], "Gather")
+    first = made_by(gather.inputs[0], "Transpose") if gather else None
+    if gather is None or first is None or not is_ranked(gather) or rank(required(gather, 1)):
+        return None
+    order = list(transpose_perm(first))
+    axis = order.pop(attribute(gather, "axis", 0))
+    perm = axes.permute([place - (place > axis) for place in order], transpose_perm(node))
+    return b.transpose(b.like(gather, first.inputs[0], gather.inputs[1], axis=axis), perm)

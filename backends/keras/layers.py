@@ -18,12 +18,16 @@ _FIXED = [
     limits.rank_outside(2, 5),
     limits.FREE_CHANNELS,
 ]
-# Verification looks at what enters a saturating activation, so those stay layers of their own.
+# Verification looks at what enters a saturating activation, so those stay layers of their own,
+# unless they are gates.
 _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigmoid", "Tanh")}
 _FUSED["Gelu"] = "gelu"
 
 
 def _fused_name(node: ir.Node) -> str | None:
+    if kind(node) in ("HardSigmoid", "Sigmoid"):
+        gates = (reader := only_reader(node.outputs[0])) is not None and kind(reader) == "Mul"
+        return {"HardSigmoid": "hard_sigmoid"}.get(kind(node), "sigmoid") if gates else None
     if kind(node) == "Clip":
         return "relu6" if [scalar(bound) for bound in node.inputs[1:]] == [0, 6] else None
     return None if attribute(node, "approximate") == "tanh" else _FUSED.get(kind(node))

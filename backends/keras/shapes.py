@@ -27,7 +27,6 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
-from irconv.core.shapes.symbols import may_be_empty
 
 
 @lowering("Shape", reads=["start", "end"])
@@ -105,7 +104,7 @@ def _ones_along(p: Printer, size: Dim, like: ir.Value) -> str | None:
     for x in p.inputs:
         if x.shape is not None and size in dims(x):
             others = [axis for axis in range(rank(x)) if axis != dims(x).index(size)]
-            if not any(dims(x)[axis] == 0 or may_be_empty(dims(x)[axis]) for axis in others):
+            if 0 not in dims(x) and not limits.emptied_axes(x):
                 line = p[x] + subscript(rank(x), dict.fromkeys(others, 0))
                 return call("ops.ones_like", line, unless(dtype_name(like), dtype_name(x)))
     return None

@@ -76,6 +76,8 @@ def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if is_size and dtype(a).kind == "i" and rank(b) <= rank(a):
         return f"{p[a]} {_OPERATORS[kind(node)]} {p.sizes(b)[0]}"
     left, right = (p[a], p[b]) if dtype(a).kind == "b" else p.operands(a, b)
+    if kind(node) == "Pow" and right in ("(2.0)", "(3.0)"):
+        right = right[1]
     if kind(node) == "Div" and scalar(a) != 1:
         left = p[a]  # PyTorch multiplies a number by the reciprocal, so 41 / 41 is below 1
     return f"{left} {_OPERATORS[kind(node)]} {right}"

@@ -39,6 +39,7 @@ from irconv.core.graph import (
 )
 from irconv.core.operators import ATTENTION, LINEAR, SWAP_HEADS
 from irconv.core.rewriting import Rules
+from irconv.core.shapes.symbols import expression
 from irconv.core.target import Target
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number
@@ -88,8 +89,9 @@ def _order(own: str, wanted: str) -> Perm | None:
 
 def _factor(node: ir.Node | None) -> tuple[ir.Value, float] | None:
     """The tensor that the node scales, and by how much."""
-    for index in () if node is None else (0, 1) if kind(node) == "Mul" else (0,):
-        assert node is not None
+    if node is None:
+        return None
+    for index in (0, 1) if kind(node) == "Mul" else (0,):
         x, amount = required(node, index), number(node.inputs[1 - index])
         if amount and 0 < amount < math.inf and x.shape == node.outputs[0].shape:
             return x, amount if kind(node) == "Mul" else 1 / amount
@@ -146,7 +148,7 @@ def _scores(
     for index in {"Add": (0, 1), "Sub": (0,), "Where": (1, 2)}[kind(node)]:
         if (inner := _scores(b, required(node, index), depth - 1)) is not None:
             added = _addend(b, node, index, is_alone=depth == 3 and not inner[2])
-            return added and (inner[0], inner[1], [*inner[2], added])
+            return (inner[0], inner[1], [*inner[2], added]) if added else None
     return None
 
 
@@ -181,8 +183,9 @@ def _broadcasts(own: Sequence[Dim], full: Sequence[Dim]) -> bool:
 def _groups(q: Sequence[Dim], k: Sequence[Dim]) -> int:
     """How many heads of the queries share one of the keys."""
     heads, fewer = q[1], k[1]
-    shared = len(q) == 4 and isinstance(heads, int) and isinstance(fewer, int) and fewer
-    return heads // fewer if shared and heads % fewer == 0 else 1  # type: ignore[operator]
+    if len(q) != 4 or not (isinstance(heads, int) and isinstance(fewer, int)) or not fewer:
+        return 1
+    return max(heads // fewer, 1) if heads % fewer == 0 else 1
 
 
 def _before_repeats(x: ir.Value) -> ir.Value | None:
@@ -280,7 +283,7 @@ def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     if any(map(is_used, node.outputs[1:])) or len({x.dtype for x in tensors}) > 1:
         return None
-    if not all(isinstance(dims(x)[-1], int) for x in tensors):
+    if not all(isinstance(dims(x)[-1], int) and dims(x)[-1] != 0 for x in tensors):
         return None
     if packed := rank(tensors[0]) == 3:
         heads = [attribute(node, f"{name}_num_heads") for name in ("q", "kv", "kv")]
@@ -293,7 +296,7 @@ def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
             return None  # a shorter one is padded
         if mask.dtype == ir.DataType.BOOL:
             mask = b.Where(mask, b.constant(0, tensors[0]), -np.inf)
-    scale = attribute(node, "scale", int(dims(tensors[0])[-1]) ** -0.5)
+    scale = attribute(node, "scale", float(expression(dims(tensors[0])[-1])) ** -0.5)
     if scale <= 0 or (mask and mask.dtype != tensors[0].dtype):
         return None
     causal = bool(attribute(node, "is_causal"))

@@ -127,8 +127,16 @@ def spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
             if rank(spread.x) == rank(y) and _has(target, operator):
                 found = polynomials.multiplied_out(y, [spread.x, root.outputs[0]])
                 if (held := _gain_and_shift(found, spread)) is not None:
-                    return _layer(b, operator, spread, *held, may_move=target.layout is not None)
+                    return _layer(b, operator, spread, *held, may_move=_may_move(spread, target))
     return None
+
+
+def _may_move(spread: _Spread, target: Target) -> bool:
+    """Whether the Transposes are mere views, or likely to cancel those of a convolution."""
+    is_feature_map = rank(spread.x) > 3 or made_by(spread.x, "Conv") is not None
+    return target.layout == "first" or (
+        target.layout == "last" and spread.over == [1] and is_feature_map
+    )
 
 
 def _gain_and_shift(

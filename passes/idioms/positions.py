@@ -109,15 +109,15 @@ def of_array(contents: np.ndarray) -> Formula | None:
     first, count = contents.flat[0], contents.ndim
     if (contents == first).all():
         return _uniform(count, first)
-    places = np.indices(contents.shape, sparse=True)
+    places = list(np.indices(contents.shape, sparse=True))
     if contents.dtype.kind == "i":
         seconds = (contents.take(1, axis, mode="clip").flat[0] for axis in range(count))
         slopes = tuple(int(second) - int(first) for second in seconds)
-        if (contents == int(first) + sum(map(operator.mul, slopes, places))).all():
+        if np.all(contents == int(first) + sum(map(operator.mul, slopes, places))):
             return Formula(slopes, first)
     if count > 1:
         above = contents[..., -1].flat[0]
-        if (contents == np.where(places[-2] >= places[-1], first, above)).all():
+        if np.all(contents == np.where(places[-2] >= places[-1], first, above)):
             return Formula((*[0] * (count - 2), 1, -1), 0, (above, first))
     return None
 

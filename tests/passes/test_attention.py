@@ -179,3 +179,16 @@ def test_a_mask_that_is_gathered_whole_is_just_the_mask(tmp_path, step, plain):
     feed = feed_for(model, {"N": 2, "L": 3, "M": 3, "K": 5})
     np.testing.assert_array_equal(built.runner()(feed)[0][0], run(model, feed)[0])
     assert ("arange" not in built.source) == plain
+
+
+def test_heads_that_are_made_at_once_need_no_transpose_in_keras(tmp_path):
+    parts = "\n".join(
+        f"{name}5 = Slice(t, a{i}, a{i + 1}, a0)  {name} = Squeeze({name}5, a0)"
+        for i, name in enumerate("qkv")
+    )
+    bounds = ", ".join(f"int64[1] a{i} = {{{i}}}" for i in range(4))
+    text = f"""(float[N,L,3,2,4] x) => (float[] y) <{bounds}> {{
+        t = Transpose <perm = [2,0,3,1,4]> (x)  {parts}  kt = Transpose <perm = [0,1,3,2]> (k)
+        s = MatMul(q, kt)  p = Softmax(s)  o = MatMul(p, v)
+        y = Transpose <perm = [0,2,1,3]> (o) }}"""
+    assert "transpose" not in check(text, "keras", tmp_path).source

@@ -9,6 +9,14 @@ def operators(text, folder, **options):
     return [node.op_type for node in check(text, "onnx", folder, **options).graph.node]
 
 
+@pytest.mark.parametrize(("second", "left"), [("0,2,1,3", 0), ("2,0,1,3", 2)])
+def test_transposes_cancel_across_an_added_axis(tmp_path, second, left):
+    text = f"""(float[N,3,L] x) => (float[] y) <int64[1] last = {{3}}> {{
+        t = Transpose <perm = [0,2,1]> (x)  u = Unsqueeze(t, last)
+        y = Transpose <perm = [{second}]> (u) }}"""
+    assert check(text, "onnx", tmp_path).operators()["Transpose"] == left
+
+
 def test_constants_and_fixed_shapes_fold(tmp_path):
     text = """(float[2,3] x) => (float[2,3] y) <float[3,3] w> {
         s = Shape(x)  n = ReduceProd(s)  f = Cast <to = 1> (n)  t = Transpose(w)  e = Exp(t)

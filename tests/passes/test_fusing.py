@@ -34,6 +34,13 @@ def test_a_result_that_another_node_reads_is_not_folded_into(tmp_path):
     assert "BatchNormalization" in fused(body, f"float[4,4,1,1] w, {STATISTICS}", tmp_path)
 
 
+@pytest.mark.parametrize(("shape", "left"), [("0,4,-1", []), ("0,2,-1", ["Add"])])
+def test_a_bias_folds_across_a_reshape_that_keeps_the_channels(tmp_path, shape, left):
+    weights = f"float[4,4,1,2] w, float[{shape[2]},1] b, int64[3] shape = {{{shape}}}"
+    found = fused("c = Conv(x, w)  r = Reshape(c, shape)  y = Add(r, b)", weights, tmp_path)
+    assert found == ["Conv", "Reshape", *left]
+
+
 def test_only_per_channel_constants_fold(tmp_path):
     body = "c = Conv(x, w)  a = Mul(k, c)  b = Sub(a, k)  d = Div(b, k)  y = Mul(d, columns)"
     weights = "float[4,4,1,1] w, float[4,1,1] k, float[4] columns"

@@ -36,6 +36,18 @@ SPELLINGS = {
         z = Sub(p, w)  v = Max(z, zero)  {ROOT}  d = Sub(x, m)  n = Div(d, r)  y = Mul(gain, n)""",
         "bias=False",
     ),
+    "flax": (
+        f"""s = ReduceSum <keepdims = 0> (x, last)  m = Div(s, six)  q = Mul(x, x)
+        t = ReduceSum <keepdims = 0> (q, last)  p = Div(t, six)  w = Mul(m, m)  z = Sub(p, w)
+        c = Max(zero, z)  v = Unsqueeze(c, last)  {ROOT}  i = Reciprocal(r)  f = Mul(i, gain)
+        u = Unsqueeze(m, last)  d = Sub(x, u)  n = Mul(d, f)  y = Add(n, shift)""",
+        "nn.LayerNorm(6, eps=0.01)",
+    ),
+    "softmax": (
+        """m = ReduceMax(x, first)  d = Sub(x, m)  e = Exp(d)
+        s = ReduceSum <keepdims = 0> (e, first)  u = Unsqueeze(s, first)  y = Div(e, u)""",
+        "F.softmax(x, dim=1)",
+    ),
     "channels": (
         f"{MOMENTS.replace('last', 'first')} {ROOT}  n = Div(d, r)  y = Mul(n, rows)",
         "nn.LayerNorm(4,",
@@ -77,14 +89,15 @@ def test_a_spelling_becomes_one_call(tmp_path, name):
         f"{MOMENTS} {ROOT}  y = Div(x, r)",  # not centred
         f"q = Pow(x, three)  a = Abs(q)  v = ReduceMean(a, last) {ROOT}  y = Div(x, r)",
         f"{POWER} {ROOT}  y = Mul(x, r)",
+        f"q = Mul(x, x)  s = ReduceSum(q, last)  v = Div(s, three) {ROOT}  y = Div(x, r)",
+        "m = ReduceMax(x, last)  d = Sub(x, m)  e = Exp(d)  s = ReduceSum(e, first)  y = Div(e, s)",
         f"p = Pow(x, two)  c = Mul(p, cubic)  a = Add(x, c)  s = Mul(a, slope)  {TANH}",
         "s = Mul(x, root)  e = Erf(s)  c = Sub(one, e)  h = Mul(half, x)  y = Mul(h, c)",
     ],
 )
 def test_a_near_miss_stays_spelled_out(tmp_path, body):
     source = check(text(body), "torch", tmp_path).source
-    assert "Norm(" not in source
-    assert "gelu" not in source
+    assert not any(call in source for call in ("Norm(", "gelu", "softmax"))
 
 
 def test_a_gain_along_another_axis_stays_outside_the_layer(tmp_path):
@@ -180,10 +193,10 @@ def test_pytorch_says_same_only_for_its_own_uneven_padding(tmp_path, pads, same)
     assert ('padding="same"' in check(model, "torch", tmp_path).source) == same
 
 
-@pytest.mark.parametrize(("bias", "separable"), [("", True), (", b", False)])
-def test_keras_joins_a_separable_convolution_and_its_activation(tmp_path, bias, separable):
-    body = f"""d = Conv <group = 3, pads = [1,1,1,1]> (x, w{bias})  p = Conv(d, k, c)
-        r = Clip(p, zero, six)  y = Neg(r)"""
+@pytest.mark.parametrize(("stride", "separable"), [(1, True), (2, False)])
+def test_keras_joins_a_separable_convolution_and_its_activation(tmp_path, stride, separable):
+    body = f"""d = Conv <group = 3, pads = [1,1,1,1]> (x, w, b)
+        p = Conv <strides = [{stride},{stride}]> (d, k, c)  r = Clip(p, zero, six)  y = Neg(r)"""
     weights = "float[6,1,3,3] w, float[6] b, float[4,6,1,1] k, float[4] c"
     source = check(text(body, weights, "N,3,H,W"), "keras", tmp_path).source
     assert ("SeparableConv2D" in source) == separable
@@ -197,6 +210,23 @@ def test_a_scale_after_an_activation_folds_into_the_next_layer(tmp_path, pads, l
     )
     built = check(text(body, "float[2,3,3,3] w", "N,3,H,W"), "onnx", tmp_path)
     assert [node.op_type for node in built.graph.node] == ["HardSwish", *left, "Conv"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "carried"),
+    [
+        ("s = Add(x, a)  y = Conv(s, v, c)", True),
+        ("s = Add(a, a)  y = Conv(s, v, c)", False),
+        ("s = Add(x, a)  y = Conv <pads = [1,1,1,1]> (s, v, c)", False),
+        ("s = Add(x, a)  t = Conv(s, w, c)  y = Mul(t, s)", False),
+    ],
+)
+def test_keras_is_spared_a_bias_that_only_unpadded_convolutions_see(tmp_path, rest, carried):
+    weights = "float[3,3,1,1] w, float[3] b, float[3,3,2,2] v, float[3] c"
+    model = parse(text(f"a = Conv(x, w, b)  {rest}", weights, "N,3,H,W"))
+    built = check(model, "keras", tmp_path)
+    assert ("use_bias=False" in built.source) == carried
+    assert ("s" in built.provenance["tensors"]) != carried
 
 
 def test_an_activation_overwrites_only_what_nothing_else_needs(tmp_path):

@@ -1,0 +1,104 @@
+"""Recognise the means and the Softmax that JAX spells out.
+
+y = ReduceSum(x: [N, 8], 1) * 0.125                 ->  y = ReduceMean(x, 1)
+y = Unsqueeze(f(ReduceMean<keepdims = 0>(x, 1)), 1) ->  y = f(ReduceMean(x, 1))
+e = Exp(x - ReduceMax(x)); y = e / ReduceSum(e)     ->  y = Softmax(x)
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from irconv.core import axes, families
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    Dim,
+    attribute,
+    dims,
+    is_constant,
+    is_float,
+    is_ranked,
+    kind,
+    made_by,
+    made_only_for,
+    present,
+    rank,
+    reduced_axes,
+    required,
+)
+from irconv.core.rewriting import Rules
+from irconv.passes import clean_up
+from irconv.passes.idioms.polynomials import number
+
+rules = Rules()
+
+
+def run(model: ir.Model) -> bool:
+    """Two readers of one reduction each get it built anew, so the copies are merged."""
+    changed = rules.apply(model)
+    if changed:
+        clean_up.run(model)
+        rules.apply(model)
+    return changed
+
+
+@rules.on("Mul", "Div")
+def mean(b: Builder, node: ir.Node) -> ir.Value | None:
+    total, amount = made_only_for(node.inputs[0], "ReduceSum"), number(node.inputs[1])
+    if total is None or not amount or not is_ranked(total) or not is_float(required(total)):
+        return None
+    sizes = axes.permute(dims(required(total)), reduced_axes(total) or ())
+    count = math.prod(size if isinstance(size, int) else 0 for size in sizes)
+    fits = math.isclose(count, 1 / amount if kind(node) == "Mul" else amount, rel_tol=1e-7)
+    if not sizes or not fits or rank(node.outputs[0]) != rank(total.outputs[0]):
+        return None
+    return b.ReduceMean(*total.inputs, keepdims=attribute(total, "keepdims"))
+
+
+@rules.on("Reshape", "Unsqueeze")
+def kept_axes(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, shape = required(node), dims(node.outputs[0])
+    return _keeping(b, x, shape, 4) if is_float(x) and rank(x) < len(shape) else None
+
+
+def _keeping(b: Builder, value: ir.Value, shape: tuple[Dim, ...], depth: int) -> ir.Value | None:
+    """The value in `shape`, if it is made of reductions that give that by keeping their axes."""
+    if is_constant(value):
+        return value if rank(value) == 0 else None
+    node = made_by(value, *families.REDUCTIONS, *families.ELEMENTWISE)
+    if node is None or not is_ranked(node):
+        return None
+    if kind(node) in families.REDUCTIONS:
+        reduced = reduced_axes(node) or ()
+        kept = tuple(1 if i in reduced else size for i, size in enumerate(dims(required(node))))
+        return b.like(node, *node.inputs, keepdims=1) if reduced and kept == shape else None
+    if not depth or None in node.inputs:
+        return None
+    inputs = [_keeping(b, x, shape, depth - 1) for x in present(node)]
+    return None if None in inputs else b.like(node, *inputs)
+
+
+def _over_one_axis(value: ir.Value, operator: str, x: ir.Value) -> int | None:
+    node = made_by(value, operator)
+    if node is None or node.inputs[0] is not x or not attribute(node, "keepdims", 1):
+        return None
+    reduced = reduced_axes(node) or ()
+    return reduced[0] if len(reduced) == 1 else None
+
+
+@rules.on("Div")
+def softmax(b: Builder, node: ir.Node) -> ir.Value | None:
+    power = made_by(node.inputs[0], "Exp")
+    shift = made_by(power.inputs[0], "Sub") if power else None
+    if shift is None or not is_ranked(shift):
+        return None
+    x, highest = present(shift)
+    if (floor := made_by(highest, "Max")) and len(floor.inputs) == 2:
+        inner, bound = sorted(present(floor), key=is_constant)
+        highest = inner if number(bound) == -math.inf else highest
+    axis = _over_one_axis(required(node, 1), "ReduceSum", required(node))
+    if axis is None or axis != _over_one_axis(highest, "ReduceMax", x):
+        return None
+    return b.Softmax(x, axis=axis) if rank(x) == rank(node.outputs[0]) else None
