@@ -109,7 +109,7 @@ def of_array(contents: np.ndarray) -> Formula | None:
     first, count = contents.flat[0], contents.ndim
     if (contents == first).all():
         return _uniform(count, first)
-    places = list(np.indices(contents.shape, sparse=True))
+    places: list[np.ndarray] = list(np.indices(contents.shape, sparse=True))
     if contents.dtype.kind == "i":
         seconds = (contents.take(1, axis, mode="clip").flat[0] for axis in range(count))
         slopes = tuple(int(second) - int(first) for second in seconds)
