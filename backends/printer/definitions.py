@@ -26,6 +26,7 @@ from irconv.core.graph import subgraphs
 from irconv.core.names import Namespace
 
 MOST_SETTINGS = 8
+LONG = 16  # statements
 DEFINITION_LINES = 6  # what a definition must save
 
 
@@ -144,8 +145,8 @@ class Outliner(abc.ABC):
         return True
 
     def is_required(self, routine: Routine) -> bool:
-        """Whether the block stays even if it saves nothing."""
-        return False
+        """Whether the block stays even if it saves nothing: a module with much code of its own."""
+        return bool(routine.block.path) and len(routine.statements) > LONG
 
     def outline(self, root: Routine, name: str) -> Definition:
         pending = list(root.descendants())

@@ -66,6 +66,7 @@ def shorten(wanted: Sequence[tuple[str, str]], taken: Namespace) -> list[str]:
     for family in families.values():
         depths = range(max(len(options[index]) for index in family))
         tried = [[options[i][min(depth, len(options[i]) - 1)] for i in family] for depth in depths]
+        tried.append([f"{options[index][0]}_{wanted[index][1]}" for index in family])
         names = next((names for names in tried if len(set(names)) == len(names)), [])
         for index, name in zip(family, names or _numbered(tried[0]), strict=True):
             chosen[index] = name
@@ -85,8 +86,7 @@ def _options(path: str, usual: str) -> list[str]:
     parts = [part for part in parts[:-1] if not _FILLER.fullmatch(part)] + parts[-1:]
     needs_two = _VAGUE.fullmatch(parts[-1]) or len("_".join(parts)) <= SHORT
     fewest = min(len(parts), 1 + bool(needs_two))
-    names = ["_".join(parts[-count:]) for count in range(fewest, len(parts) + 1)]
-    return [identifier(name, usual) for name in (*names, f"{names[0]}_{usual}")]
+    return [identifier("_".join(parts[-count:]), usual) for count in range(fewest, len(parts) + 1)]
 
 
 def _numbered(names: Sequence[str]) -> list[str]:

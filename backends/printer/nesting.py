@@ -14,7 +14,7 @@ import onnx_ir as ir
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.statements import Statement
 from irconv.core.blocks import Block
-from irconv.core.graph import dtype, is_constant, present
+from irconv.core.graph import dtype, is_constant, is_float, made_by, only_reader, present
 from irconv.core.names import Namespace
 from irconv.core.support import Table
 
@@ -102,7 +102,7 @@ class NestingPrinter(FunctionPrinter):
         self._nodes = dict.fromkeys(item for item in items if isinstance(item, ir.Node))
         for item in items:
             if isinstance(item, Block):
-                self._print_block(item)
+                self.print_block(item)
             else:
                 self._reading = present(item)
                 self.print_node(item)
@@ -110,7 +110,7 @@ class NestingPrinter(FunctionPrinter):
                 for value, name in zip(present(item), _roles(item), strict=False):
                     self.body.hint(self._variables.get(value, ""), name)
 
-    def _print_block(self, block: Block) -> None:
+    def print_block(self, block: Block) -> None:
         nodes = list(block.nodes())
         made = {value for node in nodes for value in node.outputs}
         read = (value for node in nodes for value in present(node) if value not in made)
@@ -185,10 +185,13 @@ def _roles(node: ir.Node) -> Sequence[str]:
     if "Attention" in node.op_type:
         return "q", "k", "v", "mask"
     is_wide = node.op_type == "Concat" and 2 < len(node.inputs) < 9
+    is_wide = is_wide and all(is_float(v) and only_reader(v) for v in present(node))
     return [f"branch{number}" for number in range(1, 9)] if is_wide else ()
 
 
 def _is_mask(value: ir.Value) -> bool:
     """Whether it is true or false, or goes into attention scores."""
     attended = (index > 2 and "Attention" in node.op_type for node, index in value.uses())
+    while step := made_by(value, "Cast", "Expand", "Reshape", "Unsqueeze"):
+        value = present(step)[0]
     return "mask" in str(value.name).lower() or dtype(value).kind == "b" or any(attended)

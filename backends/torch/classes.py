@@ -23,6 +23,7 @@ from irconv.backends.torch.printer import Job, Printer
 from irconv.backends.torch.state import TAKEN, State, is_usable
 from irconv.core import modules, provenance, weights
 from irconv.core.blocks import Block
+from irconv.core.graph import rank
 from irconv.core.names import Namespace
 
 _ARGUMENTS = {
@@ -45,14 +46,20 @@ _ARGUMENTS = {
 class Classes(Outliner):
     argument_names, member_names = _ARGUMENTS, TAKEN
 
-    def __init__(self, model: ir.Model, tree: Block, input_names: Sequence[str]) -> None:
+    def __init__(
+        self, model: ir.Model, tree: Block, input_names: Sequence[str], is_channels_last: bool
+    ) -> None:
         super().__init__()
         self.job = Job(model)
         self.unwanted = self.job.unwanted
         self._tree, self._names = tree, Namespace([*RESERVED, "Model", "Path", "None", "load"])
         self._printer = Printer(self.job, tree, model.graph.inputs, input_names)
         self._printer.print_items(tree.items)
-        self._printer.print_return(model.graph.outputs)
+        results = (
+            self._printer[value] + ".contiguous()" * (is_channels_last and rank(value) > 2)
+            for value in model.graph.outputs
+        )
+        self._printer.body.add(f"return {', '.join(results)}")
         self.root = self._printer.routine(tree)
         if not self.unwanted:
             self.outline(self.root, "Model")
@@ -61,7 +68,7 @@ class Classes(Outliner):
         return self._names.claim(kind).replace("_", "")
 
     def is_required(self, routine: Routine) -> bool:
-        return self.job.state.keeps_keys
+        return self.job.state.keeps_keys or super().is_required(routine)
 
     def can_skip(self, statement: Statement) -> bool:
         """TorchScript compiles both sides of a condition, so only a module may be absent."""

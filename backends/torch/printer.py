@@ -14,10 +14,11 @@ from irconv.backends.printer import literals
 from irconv.backends.printer.literals import call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter
 from irconv.backends.printer.sizes import Size
+from irconv.backends.torch import precision
 from irconv.backends.torch.state import State
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
-from irconv.core.graph import array, dtype, is_constant, is_float, present, rank, subgraphs, walk
+from irconv.core.graph import array, dtype, is_constant, is_float, present, rank
 from irconv.core.names import is_weight_name, layer_path, weight_path
 from irconv.core.support import Table
 
@@ -44,17 +45,7 @@ class Job:
         self.methods: dict[str, Printer] = {}  # of the outermost module, other than `forward`
         self.constants: dict[str, ir.Value] = {}  # that are in no state dict, by their keys
         self.unwanted: set[Block] = set()
-        self.unconverted = _unconverted(model.graph)
-
-
-def _unconverted(graph: ir.Graph) -> set[ir.Value]:
-    """The floats that owe nothing to an input's or a weight's dtype, so `half()` misses them."""
-    found: set[ir.Value] = set()
-    for node in walk(graph):
-        floats = [v for v in present(node) if is_float(v) and (rank(v) or not is_constant(v))]
-        if all(value in found or _is_one_number(value) for value in floats):
-            found.update(v for v in node.outputs if v.dtype == ir.DataType.FLOAT)
-    return found
+        self.unconverted = precision.unconverted(model.graph)
 
 
 def _is_learned(value: ir.Value) -> bool:
@@ -67,11 +58,6 @@ def _is_learned_number(value: ir.Value) -> bool:
     return (
         weights.shape_of(value) == (1,) and is_float(value) and is_weight_name(weight_path(value))
     )
-
-
-def _is_one_number(value: ir.Value) -> bool:
-    tensor = value.const_value
-    return tensor is not None and tensor.size == 1 and not provenance.is_trained(value)
 
 
 class _OtherKeys(Exception):
@@ -89,10 +75,13 @@ class Printer(NestingPrinter):
         self._shared: dict[object, str] = {}
         self._operands: dict[ir.Value, ir.Value] = {}  # stand-ins that hide a weight from a layer
         self._insists = False
+        self._cast: set[ir.Value] = set()  # which have been given the module's dtype
         self._weighted: str | None = None  # the first weight of the node being printed
 
     def for_block(self, block: Block, first_input: ir.Value) -> Printer:
-        return Printer(self.job, block, [first_input])
+        inner = Printer(self.job, block, [first_input])
+        inner._cast = set(self._cast)
+        return inner
 
     def method(self, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value]) -> str:
         """Print a subgraph as a method of this module, and give its name."""
@@ -115,19 +104,29 @@ class Printer(NestingPrinter):
         return super().is_number(value) and not (self.is_nested and _is_learned_number(value))
 
     def print_node(self, node: ir.Node) -> None:
-        own = {v: self[v] for v in present(node) if self._needs_cast(node, v)}
-        typed = (v for v in present(node) if is_float(v) and v not in own and not is_constant(v))
-        like = next((f"{self[v]}.dtype" for v in typed if rank(v)), _OWN_DTYPE) if own else None
-        self._variables |= {value: f"{code}.to({like})" for value, code in own.items()}
+        fixed, read = self.job.unconverted, present(node)
+        due = [v for v in dict.fromkeys(read) if precision.must_follow(node, v, fixed)]
+        like = precision.example(read, fixed) if due else None
+        self._cast_once(due, like)
+        own = {value: self[value] for value in due if value not in self._cast}
+        element = f"{self[like]}.dtype" if like and own else _OWN_DTYPE
+        self._variables |= {value: f"{code}.to({element})" for value, code in own.items()}
         self._weighted = None
         self._print_with_own_keys(node)
         self._variables |= own
 
-    def _needs_cast(self, node: ir.Node, value: ir.Value) -> bool:
-        """Whether a float that the code made up meets the model's own floats here."""
-        unconverted, result = self.job.unconverted, node.outputs[0]
-        meets = result.dtype == ir.DataType.FLOAT and result not in unconverted
-        return meets and value in unconverted and rank(value) > 0 and not subgraphs(node)
+    def print_block(self, block: Block) -> None:
+        fixed = self.job.unconverted
+        made = {value for node in block.nodes() for value in node.outputs} if fixed else set()
+        given = [v for node in block.nodes() if fixed for v in present(node) if v not in made]
+        self._cast_once([v for v in given if v in fixed], precision.example(given, fixed))
+        super().print_block(block)
+
+    def _cast_once(self, values: Sequence[ir.Value], like: ir.Value | None) -> None:
+        for value in values if like else ():
+            if value not in self._cast and precision.always_follows(value, self.job.unconverted):
+                self._variables[value] = self.let(f"{self[value]}.to({self[like]}.dtype)")  # type: ignore[index]
+                self._cast.add(value)
 
     def _print_with_own_keys(self, node: ir.Node) -> None:
         """Where a layer would rename or reorder weights, use its function on the source's own."""

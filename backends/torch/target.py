@@ -16,6 +16,7 @@ from irconv.backends.torch import weights_file
 from irconv.backends.torch.classes import Classes
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
+from irconv.core.graph import rank, required, walk
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
 
@@ -30,6 +31,7 @@ _IMPORTS = (
     },
 )
 _PATH = f'Path(__file__).with_name("{WEIGHTS}")'
+_CHANNELS_LAST = ".to(memory_format=torch.channels_last)"
 _STORED = f'''
 def stored(name: str) -> torch.Tensor:
     """A constant that is no part of the state dict."""
@@ -40,7 +42,7 @@ def load() -> Model:
     """The model with its weights, in eval mode."""
     model = Model()
     {}
-    return model.eval()
+    return model{}.eval()
 '''
 
 
@@ -56,13 +58,14 @@ class TorchTarget(Target):
         emitted, file = Emitted(*ports(model)), SourceFile()
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
-        classes = definitions.printed(tree, lambda: Classes(model, tree, names))
+        is_channels_last = _prefers_channels_last(model)
+        classes = definitions.printed(tree, lambda: Classes(model, tree, names, is_channels_last))
         (stored, ties), constants = classes.weights(), classes.job.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
         parts = [
             *[_STORED] * bool(constants),
             *classes.text(file),
-            _LOAD.format(fill.format(_PATH)),
+            _LOAD.format(fill.format(_PATH), _CHANNELS_LAST * is_channels_last),
         ]
         file.write(folder, title, _IMPORTS, parts, emitted)
         for key, weight in stored.items():
@@ -97,6 +100,17 @@ class TorchTarget(Target):
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
+
+
+def _prefers_channels_last(model: ir.Model) -> bool:
+    """Convolutions run faster in that memory format. PyTorch has it for four axes only.
+
+    A model for fine-tuning keeps the usual one, which every way of saving weights takes.
+    """
+    convolutions = (node for node in walk(model.graph) if node.op_type.startswith("Conv"))
+    count = sum(rank(required(node)) == 4 for node in convolutions)
+    has_volumes = any(rank(weight) == 5 for weight in model.graph.initializers.values())
+    return count > 2 and not has_volumes and not model.meta.get("trainable")
 
 
 def runner(net: Any, seen: dict[str, np.ndarray]) -> Runner:

@@ -37,8 +37,12 @@ def record(model: ir.Model) -> None:
 
 
 def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
-    """The optimiser's nodes have no module. They get the one that holds both their neighbours."""
-    noted = [index for index, node in enumerate(nodes) if _HIERARCHY[0] in node.metadata_props]
+    """Nodes that an optimiser made have no module. They get the one that holds both their neighbours."""
+    noted = [
+        index
+        for index, node in enumerate(nodes)
+        if _HIERARCHY[0] in node.metadata_props or (node.name or "").startswith("/")
+    ]
     for before, after in itertools.pairwise(noted):
         pairs = (
             zip(path(nodes[before]), path(nodes[after]), strict=False) if after - before > 1 else ()

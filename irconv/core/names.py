@@ -70,7 +70,7 @@ def layer_path(node: ir.Node) -> str:
     folders = [name.rpartition("/")[0] for name in held]
     texts = (*stems, ".".join(modules.path(node)), *folders, origin.name)
     path = next((text for text in texts if len(text) > 2 and not is_made_up(text)), "")
-    return _OPERATION.sub("", path).replace("/", ".")
+    return _OPERATION.sub("", path.partition(";")[0]).replace("/", ".")
 
 
 def weight_path(value: ir.Value) -> str:

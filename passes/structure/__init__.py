@@ -30,6 +30,9 @@ def find(model: ir.Model) -> Block:
     main = [node for node in nodes if node not in aside]
     tree = scopes.find(main, modules.classes(model))
     worth.prune(tree)
+    if any(tree.blocks()):
+        wiring.add_periods(tree)
+        worth.prune(tree)
     if (saved := _saved(tree)) < 0.7 * lines(main):
         wired = wiring.find([node for node in order.by_wiring(model.graph) if node not in aside])
         worth.prune(wired)
@@ -50,10 +53,14 @@ def _every_module(model: ir.Model) -> Block:
 
 
 def _saved(tree: Block) -> float:
-    """About how many lines the outermost blocks save."""
-    alike = collections.defaultdict(list)
-    for block in tree.items:
-        if isinstance(block, Block):
-            nodes = list(block.nodes())
-            alike[form(nodes)].append(lines(nodes))
-    return sum(sum(sizes[1:]) for sizes in alike.values())
+    """About how many lines the blocks save."""
+    seen: set[object] = set()
+
+    def saved(block: Block) -> float:
+        nodes = list(block.nodes())
+        if (shape := form(nodes)) in seen:
+            return lines(nodes)
+        seen.add(shape)
+        return sum(saved(item) for item in block.items if isinstance(item, Block))
+
+    return saved(tree)

@@ -29,6 +29,12 @@ def find(nodes: Sequence[ir.Node]) -> Block:
     return tree
 
 
+def add_periods(tree: Block) -> None:
+    """A module's loop over several lists of layers has no module for its body."""
+    for block in (*tree.blocks(), tree):
+        block.items = _with_periods(block.items, is_outermost=False)
+
+
 def _nodes(items: Sequence[Item]) -> list[ir.Node]:
     return list(Block("", (), list(items)).nodes())
 
@@ -147,7 +153,9 @@ def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
     """What repeats back to back becomes a block, such as an attention and a feed-forward part."""
 
     def likeness(unit: Sequence[Item]) -> object:
-        return unit[0].kind if isinstance(unit[0], Block) else form(_nodes(unit))
+        if isinstance(unit[0], Block):
+            return unit[0].kind
+        return mixers(_nodes(unit)) or form(_nodes(unit))
 
     runs = [list(run) for _, run in itertools.groupby(_units(items), likeness)]
     tokens = [(likeness(run[0]), len(run)) for run in runs]
@@ -161,10 +169,11 @@ def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
             if period > 1:
                 inside = _with_periods([*itertools.chain(*units)], is_outermost=False)
                 found.append(_block(inside))
-            elif is_outermost and mixers(_nodes(unit)) and len(unit) > (1 if len(units) > 5 else 2):
-                found += map(_block, units)
             else:
-                found += itertools.chain(*units)
+                least = 2 if len(units) > 5 else 3
+                for own in units:
+                    is_block = is_outermost and len(own) >= least and mixers(_nodes(own))
+                    found += [_block(own)] if is_block else own
         start += period * count
     return found
 

@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from irconv.core.blocks import Block
 from irconv.passes.structure.forms import lines
+from irconv.passes.structure.order import reads
 
 CLASS_LINES = 9  # what a definition costs
+LARGE = 60  # lines of a module that gets a class although it stands once
 FEWEST_LINES, FEWEST_NESTED = 2.5, 6
 SHARES = 0.8, 0.5  # of an outermost parent and of a nested one, that a block may take up
 
@@ -22,6 +24,12 @@ def prune(tree: Block) -> None:
     for block, size in sizes.items():
         alike[block.kind, _scale(size)].append(size)
     summaries = {key: (len(found), min(found)) for key, found in alike.items()}
+
+    main, whole = set(tree.nodes()), lines(tree.nodes())
+
+    def is_part(module: Block) -> bool:
+        """Whether a module that stands once is a large part of a model with several."""
+        return LARGE <= sizes[module] <= 0.6 * whole and len(module.items) > 2
 
     def kept(items: list[ir.Node | Block], room: float | None, outer: str) -> list[ir.Node | Block]:
         found: list[ir.Node | Block] = []
@@ -34,8 +42,12 @@ def prune(tree: Block) -> None:
             size = min(smallest)  # so that the variants of a block fare alike
             fits = size >= FEWEST_LINES if room is None else FEWEST_NESTED <= size <= room
             pays = (sum(counts) - 1) * size > CLASS_LINES
-            if fits and pays and item.kind != outer and not _is_list(item):
+            is_whole = not _is_list(item) and (fits or item.path) and _is_closed(item, size, main)
+            if is_whole and fits and pays and item.kind != outer:
                 item.items = kept(item.items, size * SHARES[room is not None], item.kind)
+                found.append(item)
+            elif is_whole and room is None and item.path and is_part(item):
+                item.items = kept(item.items, None, item.kind)
                 found.append(item)
             else:
                 found += kept(item.items, room, outer)
@@ -48,6 +60,24 @@ def _scale(size: float) -> int:
     return round(math.log(size, 1.4))
 
 
+def _is_closed(block: Block, size: float, main: set[ir.Node]) -> bool:
+    """Whether few tensors go in and out, masks and sizes aside. Otherwise the cut is arbitrary."""
+    nodes = set(block.nodes())
+    inputs = {
+        v
+        for node in nodes
+        for v in reads(node)
+        if v.producer() in main and v.producer() not in nodes
+    }
+    made = (value for node in nodes for value in node.outputs)
+    outputs = [
+        v
+        for v in made
+        if v.is_graph_output() or any(n in main and n not in nodes for n in v.consumers())
+    ]
+    return len(inputs) + len(outputs) <= 2 + size // 6
+
+
 def _is_list(block: Block) -> bool:
     """Whether it holds only blocks of one kind, which print as a Sequential or a loop."""
     kinds = (item.kind if isinstance(item, Block) else None for item in block.items)
@@ -55,4 +85,4 @@ def _is_list(block: Block) -> bool:
     if len(runs) > 1 or runs[0] is None:
         return False
     inner = [item for item in block.items if isinstance(item, Block)]
-    return all(lines(item.nodes()) >= FEWEST_NESTED for item in inner)
+    return len(inner) == 1 or all(lines(item.nodes()) >= FEWEST_NESTED for item in inner)
