@@ -1,9 +1,10 @@
 """Compiles neural networks to PyTorch, Keras and TensorFlow, and checks the numbers.
 
-The names in `__all__` are the whole public interface. Every submodule is internal.
+The public interface is the names in `__all__`, and `irconv.plugins` and `irconv.backend` for
+extensions. Every other submodule is internal.
 """
 
-from irconv.api import build, list_ops, list_passes
+from irconv.api import build, list_ops, list_passes, verify
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -12,6 +13,8 @@ from irconv.core.errors import (
     UsageError,
     VerificationError,
 )
+from irconv.debug.api import diff, inspect, reduce
+from irconv.matching.api import transfer
 from irconv.report import Report
 
 __all__ = [
@@ -23,6 +26,11 @@ __all__ = [
     "UsageError",
     "VerificationError",
     "build",
+    "diff",
+    "inspect",
     "list_ops",
     "list_passes",
+    "reduce",
+    "transfer",
+    "verify",
 ]

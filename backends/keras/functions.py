@@ -18,7 +18,7 @@ from irconv.backends.printer.source_file import SourceFile
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import is_constant, present
-from irconv.core.names import LONGEST, identifier
+from irconv.core.names import LONGEST, identifier, words
 
 _ARGUMENTS = {
     r"(Separable)?Conv\dD(Transpose)?": ("filters", "kernel_size"),
@@ -81,9 +81,7 @@ class Functions(Outliner):
             own = [naming.relative(member.path, routine.path) for routine, member in group.items()]
             for member in group.values():
                 member.name = (
-                    identifier(own[0], member.usual) * bool(own[0])
-                    if is_root
-                    else naming.words(own[0])
+                    identifier(own[0], member.usual) * bool(own[0]) if is_root else words(own[0])
                 )
         super().name_members(definition, is_root)
         for key in definition.members if is_root else ():

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from irconv.core.names import LONGEST, Namespace, identifier
+from irconv.core.names import Namespace, identifier
 
 SHORT = 12  # characters of a name that needs no shortening
 _ABBREVIATIONS = {"convolution": "conv", "normalization": "norm", "batch_normalization": "norm"}
@@ -26,10 +26,6 @@ def is_automatic(path: str) -> bool:
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
-
-
-def words(path: str) -> str:
-    return re.sub(r"[^0-9A-Za-z]+", "_", path)[-LONGEST:].strip("_")
 
 
 def common_path(paths: Iterable[str]) -> str:

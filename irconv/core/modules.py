@@ -44,9 +44,9 @@ def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
         if _HIERARCHY[0] in node.metadata_props or (node.name or "").startswith("/")
     ]
     for before, after in itertools.pairwise(noted):
-        pairs = (
-            zip(path(nodes[before]), path(nodes[after]), strict=False) if after - before > 1 else ()
-        )
+        if after - before == 1:
+            continue
+        pairs = zip(path(nodes[before]), path(nodes[after]), strict=False)
         common = tuple(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         for node in nodes[before + 1 : after]:
             provenance.set_node_origin(node, replace(provenance.node_origin(node), scope=common))

@@ -14,9 +14,17 @@ from irconv.core.graph import present
 LONGEST = 64
 
 
+def words(text: str) -> str:
+    """The last ASCII words of the text, joined by underscores."""
+    joined = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
+    if len(joined) <= LONGEST:
+        return joined
+    return joined[-LONGEST - 1 :].partition("_")[2] or joined[-LONGEST:]
+
+
 def identifier(text: str, fallback: str = "x") -> str:
     """An ASCII identifier that recalls `text`, with no underscore at either end."""
-    name = re.sub(r"[^0-9A-Za-z]+", "_", text)[-LONGEST:].strip("_")
+    name = words(text)
     if not name:
         return fallback
     return f"{fallback}_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name

@@ -7,8 +7,6 @@ Any grouping of nodes that stand in a row gives a correct model, so all here is 
 
 from __future__ import annotations
 
-import collections
-
 import onnx_ir as ir
 
 from irconv.core import modules

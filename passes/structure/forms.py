@@ -82,6 +82,8 @@ def described(nodes: Sequence[ir.Node]) -> str:
         return "DenseLayer"
     if layers[:2] == ("Conv", "Depthwise") and layers[-1] == "Conv":
         return "InvertedResidual"
+    if layers == ("Depthwise", "Conv") and not joins:
+        return "SeparableBlock"
     if _adds_branches(nodes):
         return "Bottleneck" if _narrows(nodes) else "ResidualBlock"
     if count["AveragePool"] + count["MaxPool"]:

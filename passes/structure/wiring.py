@@ -164,6 +164,8 @@ def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
     while start < len(runs):
         unit = runs[start][0]
         period, count = _period(tokens, start) if mixers(_nodes(unit)) else (1, 1)
+        if [token[0] for token in tokens[start : start + period]] == [("Conv",), ("Depthwise",)]:
+            period = count = 1  # a separable convolution starts with its depthwise half
         for first in range(start, start + period * count, period):
             units = [*itertools.chain(*runs[first : first + period])]
             if period > 1:
