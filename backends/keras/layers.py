@@ -87,7 +87,7 @@ def group_norm(
 ) -> str:
     settings, held = _affine(gain, shift)
     code = p.stock(x, "GroupNormalization", num_groups, epsilon=_epsilon(epsilon), **settings)
-    return call(p.holding(node, "norm", code, *held), p[x])
+    return call(p.holding(node, "norm", code, *held) if held else code, p[x])
 
 
 @lowering(
@@ -108,7 +108,7 @@ def layer_norm(
     axes = unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1)
     settings, held = _affine(gain, shift)
     code = p.stock(x, "LayerNormalization", axis=axes, epsilon=_epsilon(epsilon), **settings)
-    return call(p.holding(node, "norm", code, *held), p[x])
+    return call(p.holding(node, "norm", code, *held) if held else code, p[x])
 
 
 @lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])

@@ -18,10 +18,9 @@ def _epsilon(epsilon: float) -> object:
     return unless(number(epsilon), 1e-5)
 
 
-def _held(gain: ir.Value, shift: ir.Value | None) -> dict[str, ir.Value | None]:
-    """A norm's parameters. One that had none in the source gets none to train."""
-    idle = is_placeholder(gain, 1) and is_placeholder(shift, 0)
-    return {} if idle else {"weight": gain, "bias": shift}
+def _is_bare(gain: ir.Value, shift: ir.Value | None = None) -> bool:
+    """A norm that had no parameters in the source gets none to train."""
+    return is_placeholder(gain, 1) and is_placeholder(shift, 0)
 
 
 @lowering(LINEAR)
@@ -74,11 +73,11 @@ def _NO_SAMPLES(node: ir.Node) -> bool:
 def instance_norm(
     p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, shift: ir.Value, *, epsilon: float
 ) -> str:
+    if _is_bare(gain, shift):
+        return call("F.instance_norm", p[x], eps=_epsilon(epsilon))
     name = f"nn.InstanceNorm{rank(x) - 2}d"
-    held = _held(gain, shift)
-    settings = {"eps": _epsilon(epsilon), "affine": unless(bool(held), False)}
-    code = call(name, *dims(gain), **settings, dtype=unusual_dtype(x))
-    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+    code = call(name, *dims(gain), eps=_epsilon(epsilon), affine=True, dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
 
 
 @lowering("GroupNormalization", unless=[*_FIXED, _SINGLE_PIXEL], reads=["stash_type"])
@@ -92,10 +91,12 @@ def group_norm(
     epsilon: float,
     num_groups: int,
 ) -> str:
-    held = _held(gain, shift)
-    settings = {"eps": _epsilon(epsilon), "affine": unless(bool(held), True)}
-    code = call("nn.GroupNorm", num_groups, *dims(gain), **settings, dtype=unusual_dtype(x))
-    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+    if _is_bare(gain, shift):
+        return call("F.group_norm", p[x], num_groups, eps=_epsilon(epsilon))
+    code = call(
+        "nn.GroupNorm", num_groups, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x)
+    )
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
 
 
 @lowering("LayerNormalization", unless=[limits.BROADCAST_GAIN], reads=["axis", "stash_type"])
@@ -109,6 +110,8 @@ def layer_norm(
     epsilon: float,
 ) -> str:
     shape = weights.shape_of(gain)
+    if _is_bare(gain, shift):
+        return call("F.layer_norm", p[x], tuple_of(shape), eps=_epsilon(epsilon))
     if not all(is_constant(value) for value in (gain, shift) if value):
         return call(
             "F.layer_norm",
@@ -119,29 +122,17 @@ def layer_norm(
             eps=_epsilon(epsilon),
         )
     size = one_or_all(shape) if len(shape) == 1 else tuple_of(shape)
-    held = _held(gain, shift)
-    code = call(
-        "nn.LayerNorm",
-        size,
-        eps=_epsilon(epsilon),
-        elementwise_affine=unless(bool(held), True),
-        bias=unless(bool(shift or not held), True),
-        dtype=unusual_dtype(x),
-    )
-    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+    bias = unless(bool(shift), True)
+    code = call("nn.LayerNorm", size, eps=_epsilon(epsilon), bias=bias, dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
 
 
 @lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])
 def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon: float) -> str:
-    held = _held(gain, None)
-    code = call(
-        "nn.RMSNorm",
-        *dims(gain),
-        eps=number(epsilon),
-        elementwise_affine=unless(bool(held), True),
-        dtype=unusual_dtype(x),
-    )
-    return f"{p.layer(node, 'norm', code, **held)}({p[x]})"
+    if _is_bare(gain):
+        return call("F.rms_norm", p[x], tuple_of(dims(gain)), eps=number(epsilon))
+    code = call("nn.RMSNorm", *dims(gain), eps=number(epsilon), dtype=unusual_dtype(x))
+    return f"{p.layer(node, 'norm', code, weight=gain)}({p[x]})"
 
 
 @lowering(ATTENTION, unless=[limits.NAN_ROWS], reads=["scale", "shut_rows"])

@@ -81,8 +81,8 @@ def is_placeholder(value: ir.Value | None, fill: int) -> bool:
 def unusual_scale(node: ir.Node) -> float | None:
     """An Attention's scale, unless it is one over the root of the heads' size."""
     scale, q = attribute(node, "scale"), required(node)
-    size, slack = dims(q)[-1], 4 * float(np.finfo(dtype(q)).eps)
-    usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= max(slack, 2e-7)
+    size, slack = dims(q)[-1], 1e-3 if dtype(q) == np.float16 else 5e-7  # two rounded factors
+    usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= slack
     return None if usual else scale
 
 

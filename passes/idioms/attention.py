@@ -211,6 +211,8 @@ def attend(
     causal: bool = False,
 ) -> ir.Value | None:
     """`tensors` are the queries, keys and values. None unless the operator is exact for them."""
+    if dtype(tensors[0]).name not in ("float16", "float32", "float64"):
+        return None
     q, k, v = map(dims, tensors)
     shape, groups = (*q[:-1], k[-2]), _groups(q, k)
     if groups > 1 and v[1] == k[1]:

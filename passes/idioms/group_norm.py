@@ -2,6 +2,9 @@
 
 y = Reshape(InstanceNormalization(Reshape(x, [0, groups, -1]), 1, 0), Shape(x)) * gain + shift
     ->  y = GroupNormalization(x, gain, shift)
+
+TensorFlow splits the last axis instead, and takes the moments itself. Moments over each channel's
+own pixels are an InstanceNorm.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import axes, provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -23,6 +26,7 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.rewriting import Rules
+from irconv.passes.idioms.spreads import spans, standardised
 
 rules = Rules()
 
@@ -55,11 +59,49 @@ def groups(b: Builder, node: ir.Node) -> ir.Value | None:
     )
 
 
+@rules.on("Add", "Sub", "Mul", "Div")
+def by_moments(b: Builder, node: ir.Node) -> ir.Value | None:
+    found = standardised(node.outputs[0])
+    if found is None or found[0].mean is None or len(found[0].over) < 2:
+        return None
+    spread, *held = found
+    x, last, split = spread.x, rank(spread.x) - 1, made_by(spread.x, "Reshape")
+    kept = [axis for axis in range(1, last + 1) if axis not in spread.over]
+    if 0 in spread.over or len(kept) != 1:
+        return None
+    is_grouped = (
+        split and kept == [last - 1] and dims(x)[:-2] == tuple(required(split).shape or ())[:-1]
+    )
+    if split and is_grouped and rank(required(split)) == last:
+        data, perm, channel_axes = required(split), axes.to_first(last), [last - 1, last]
+    elif kept in ([1], [last]):
+        data, perm, channel_axes = x, axes.moving(last + 1, kept[0], 1), kept
+    else:
+        return None
+    channels, count = dims(data)[perm[1]], dims(x)[kept[0]]
+    if not (isinstance(channels, int) and isinstance(count, int) and 3 <= rank(data) <= 5):
+        return None
+    if not all(spans(weight, x, channel_axes) for weight in held if weight):
+        return None
+    gain, shift = (
+        weights.reshape(weight, [-1]) if weight else b.constant(np.full(channels, number), x)
+        for weight, number in zip(held, (1, 0), strict=True)
+    )
+    b.origin = provenance.node_origin(spread.root)
+    operator, groups = (
+        ("InstanceNormalization", None) if data is x else ("GroupNormalization", count)
+    )
+    inputs = b.transpose(data, perm), gain, shift
+    y = b.op(operator, *inputs, num_groups=groups, epsilon=float(spread.epsilon))
+    y = b.transpose(y, axes.inverse(perm))
+    return b.like(split, y, split.inputs[1]) if split and data is not x else y
+
+
 @rules.on("Mul", "Add")
 def affine(b: Builder, node: ir.Node) -> ir.Value | None:
     index = int(is_constant(node.inputs[0]))
     norm, weight = (
-        made_only_for(node.inputs[index], "GroupNormalization"),
+        made_only_for(node.inputs[index], "GroupNormalization", "InstanceNormalization"),
         required(node, 1 - index),
     )
     if norm is None or not is_constant(weight):

@@ -9,8 +9,6 @@ One over another axis than the last, such as the channels, stands between two Tr
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +20,6 @@ from irconv.core.graph import (
     dims,
     dtype,
     is_constant,
-    is_float,
     is_ranked,
     kind,
     made_by,
@@ -37,9 +34,9 @@ from irconv.core.graph import (
 from irconv.core.operators import RMS_NORM, is_placeholder
 from irconv.core.rewriting import Rules
 from irconv.core.target import Target
-from irconv.passes.idioms import polynomials
 from irconv.passes.idioms.masks import everywhere
-from irconv.passes.idioms.polynomials import Polynomial, Term, equals, number, operands, term
+from irconv.passes.idioms.polynomials import equals, number, term
+from irconv.passes.idioms.spreads import Spread, mean_of, spans, standardised
 
 _LAYER_NORM = "LayerNormalization"
 
@@ -57,81 +54,17 @@ def run(model: ir.Model, target: Target) -> bool:
     return rules.apply(model)
 
 
-@dataclass(frozen=True)
-class _Spread:
-    """`Sqrt(variance + epsilon)`, or its inverse."""
-
-    root: ir.Node
-    x: ir.Value
-    mean: ir.Value | None  # None where `x` is not centred
-    over: list[int]
-    epsilon: float
-
-    def dividing(self, *factors: ir.Value) -> Term:
-        y = self.root.outputs[0]
-        return (
-            term(*factors, y) if number(operand(self.root, 1)) == -0.5 else term(*factors, over=y)
-        )
-
-
-def _mean(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
-    """What the value is the mean of, and over which axes, if it keeps them."""
-    node = made_by(value, "ReduceMean", "GlobalAveragePool")
-    if node is None or not is_ranked(node) or not attribute(node, "keepdims", 1):
-        return None
-    over = reduced_axes(node) if kind(node) == "ReduceMean" else list(range(2, rank(value)))
-    return (required(node), over) if over else None
-
-
-def _spreads(root: ir.Node) -> Iterator[_Spread]:
-    total = made_by(root.inputs[0], "Add")
-    if total is None or (kind(root) == "Pow" and number(root.inputs[1]) not in (0.5, -0.5)):
-        return
-    variance, small = sorted((required(total), required(total, 1)), key=is_constant)
-    if (epsilon := number(small)) is None or epsilon < 0:
-        return
-    floor = made_by(variance, "Max")
-    if floor and [*map(number, floor.inputs)] in ([0, None], [None, 0]):
-        variance = min(present(floor), key=is_constant)
-    for value in operands(variance, 1):
-        if (found := _mean(value)) is None:
-            continue
-        squares, over = found
-        for mean in (*operands(squares, 3), *operands(variance, 2)):
-            x, along = _mean(mean) or (mean, [])
-            if along == over and _is_variance(variance, value, squares, x, mean):
-                yield _Spread(root, x, mean, over, epsilon)
-                shift = made_by(x, "Sub")  # data that is centred first has the same variance
-                if shift and _mean(required(shift, 1)) == (required(shift), over):
-                    yield _Spread(root, required(shift), required(shift, 1), over, epsilon)
-        for x in operands(squares, 1) if value is variance else ():
-            if equals(squares, [x], {term(x, x): 1}):
-                yield _Spread(root, x, None, over, epsilon)
-
-
-def _is_variance(
-    variance: ir.Value, mean_square: ir.Value, squares: ir.Value, x: ir.Value, mean: ir.Value
-) -> bool:
-    if variance is mean_square:
-        return equals(squares, [x], {term(x, x): 1, term(x, mean): -2, term(mean, mean): 1})
-    difference = {term(mean_square): 1.0, term(mean, mean): -1.0}
-    return equals(squares, [x], {term(x, x): 1}) and equals(variance, [], difference)
-
-
 def spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
-    y = node.outputs[0]
-    before = list(operands(y, 5)) if is_float(y) else []
-    for root in filter(None, (made_by(value, "Sqrt", "Pow") for value in before)):
-        for spread in _spreads(root):
-            operator = RMS_NORM if spread.mean is None else _LAYER_NORM
-            if rank(spread.x) == rank(y) and _has(target, operator):
-                found = polynomials.multiplied_out(y, [spread.x, root.outputs[0]])
-                if (held := _gain_and_shift(found, spread)) is not None:
-                    return _layer(b, operator, spread, *held, may_move=_may_move(spread, target))
-    return None
+    if (found := standardised(node.outputs[0])) is None:
+        return None
+    spread, gain, shift = found
+    operator = RMS_NORM if spread.mean is None else _LAYER_NORM
+    if not _has(target, operator):
+        return None
+    return _layer(b, operator, spread, gain, shift, may_move=_may_move(spread, target))
 
 
-def _may_move(spread: _Spread, target: Target) -> bool:
+def _may_move(spread: Spread, target: Target) -> bool:
     """Whether the Transposes are mere views, or likely to cancel those of a convolution."""
     is_feature_map = rank(spread.x) > 3 or made_by(spread.x, "Conv") is not None
     return target.layout == "first" or (
@@ -139,32 +72,10 @@ def _may_move(spread: _Spread, target: Target) -> bool:
     )
 
 
-def _gain_and_shift(
-    found: Polynomial, spread: _Spread
-) -> tuple[ir.Value | None, ir.Value | None] | None:
-    """TensorFlow takes them in before it multiplies: `x * f + (shift - mean * f)`."""
-    stored = [None, *{value for part in found for value, _ in part if is_constant(value)}]
-    for gain in stored:
-        factors = [gain] if gain else []
-        wanted = {spread.dividing(spread.x, *factors): 1.0}
-        if spread.mean is not None:
-            wanted[spread.dividing(spread.mean, *factors)] = -1.0
-        for shift in stored if spread.mean else [None]:
-            if found == wanted | ({term(shift): 1.0} if shift else {}):
-                return gain, shift
-    return None
-
-
-def _spans(weight: ir.Value, x: ir.Value, over: list[int]) -> bool:
-    """Whether a constant has one value for each place on these axes of `x`, and no more."""
-    wanted = [size if axis in over else 1 for axis, size in enumerate(dims(x))]
-    return is_constant(weight) and [*[1] * (rank(x) - rank(weight)), *dims(weight)] == wanted
-
-
 def _layer(
     b: Builder,
     operator: str,
-    spread: _Spread,
+    spread: Spread,
     gain: ir.Value | None,
     shift: ir.Value | None,
     may_move: bool,
@@ -176,9 +87,11 @@ def _layer(
         return None
     if len(over) > 1 and (operator == RMS_NORM or not axes.is_identity(perm)):
         return None
+    if len(over) > 1 and over[0] == 2:
+        return None  # each channel on its own: an InstanceNorm
     if not (may_move or axes.is_identity(perm)):
         return None
-    if not all(_spans(weight, x, over) for weight in (gain, shift) if weight):
+    if not all(spans(weight, x, over) for weight in (gain, shift) if weight):
         return None
     b.origin = provenance.node_origin(spread.root)
     gain = weights.reshape(gain, shape) if gain else b.constant(np.ones(shape), x)
@@ -206,7 +119,7 @@ def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     total = made_by(quotient.inputs[0], "ReduceSumSquare") if quotient else None
     if quotient is None or total is None or number(quotient.inputs[1]) != size:
         return None
-    if _mean(mean) != (rows, [0, 2, 3]) or reduced_axes(total) != [0, 2, 3]:
+    if mean_of(mean) != (rows, [0, 2, 3]) or reduced_axes(total) != [0, 2, 3]:
         return None
     if everywhere(shift) != 0 or not equals(required(total), [], {term(rows): 1, term(mean): -1}):
         return None
@@ -230,7 +143,7 @@ def affine(b: Builder, node: ir.Node) -> ir.Value | None:
     x, gain = required(norm), required(norm, 1)
     perm = transpose_perm(back) if back else axes.identity(rank(x))
     over = [perm.index(axis) for axis in range(attribute(norm, "axis", -1) % rank(x), rank(x))]
-    if over != sorted(over) or not _spans(weight, y, over):
+    if over != sorted(over) or not spans(weight, y, over):
         return None
     weight = weights.reshape(weight, [dims(y)[axis] for axis in over])  # type: ignore[misc]
     if kind(node) == "Mul" and is_placeholder(gain, 1):
@@ -256,7 +169,7 @@ def in_single_precision(b: Builder, node: ir.Node) -> ir.Value | None:
 def standard_rms_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     x, gain, last = required(node), required(node, 1), rank(required(node)) - 1
     plain = attribute(node, "axis", -1) in (-1, last) and x.dtype == gain.dtype
-    if not plain or not _spans(gain, x, [last]):
+    if not plain or not spans(gain, x, [last]):
         return None
     return b.op(RMS_NORM, x, weights.reshape(gain, [-1]), epsilon=attribute(node, "epsilon", 1e-5))
 

@@ -30,6 +30,8 @@ from irconv.core.graph import (
 from irconv.passes.idioms import positions
 
 SHUT = -1e9  # a score this low has no share beside any that a network computes
+MOST_STEPS = 200  # of a mask that is followed back
+_INFINITE = 2
 _MAY_BE_INFINITE = {"If", "Log", "Loop", "Scan"}
 _NEVER_INFINITE = {"Conv", "Einsum", "Gemm", "MatMul", "irconv.Linear"}
 
@@ -58,7 +60,7 @@ def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim], causal: bool
     if causal:
         return None
     total = functools.reduce(b.Add, (_unexpanded(b, tensor) for tensor in added))
-    may_shut_rows = any(map(_may_be_infinite, added))
+    may_shut_rows = sum(_depth_of(tensor, {}) for tensor in added) >= _INFINITE
     if is_constant(total):
         may_shut_rows = bool(np.isneginf(np.atleast_1d(array(total))).all(-1).any())
     if choice := made_by(total, "Where"):
@@ -118,23 +120,30 @@ def _is_causal(added: ir.Value, shape: Sequence[Dim]) -> bool:
     return bool(earlier == 0 and later <= shut_level(added))
 
 
-def _may_be_infinite(added: ir.Value) -> bool:
-    """Whether -inf may be there by design: as a constant, a logarithm or the caller's own mask.
+def _depth_of(added: ir.Value, known: dict[object, int], is_scaled: bool = False) -> int:
+    """How low a mask goes by design: 1 is near the lowest number, and two of those make -inf.
 
-    An input that is multiplied first is a mask of zeros and ones.
+    The caller's own mask may hold -inf, unless it is multiplied first: then it is zeros and ones.
     """
-    pending, seen = [(added, False)], set()
-    while pending:
-        value, is_scaled = item = pending.pop()
-        if item in seen or not is_float(value):
-            continue
-        seen.add(item)
-        node = value.producer()
-        if node is None:
-            if np.isinf(array(value)).any() if is_constant(value) else not is_scaled:
-                return True
-        elif kind(node) in _MAY_BE_INFINITE or np.isinf(attribute(node, "value", 0)).any():
-            return True
-        elif kind(node) not in _NEVER_INFINITE:
-            pending += [(x, is_scaled or kind(node) == "Mul") for x in present(node)]
-    return False
+    if not is_float(added):
+        return 0
+    if is_constant(added):
+        return _depth_of_numbers(array(added), added)
+    node = added.producer()
+    if node is None:
+        return 0 if is_scaled else _INFINITE
+    if kind(node) == "ConstantOfShape":
+        return _depth_of_numbers(attribute(node, "value", 0), added)
+    if kind(node) in _MAY_BE_INFINITE or len(known) > MOST_STEPS:
+        return _INFINITE
+    if (key := (added, is_scaled)) not in known:
+        known[key], scaled = 0, is_scaled or kind(node) == "Mul"
+        sources = [] if kind(node) in _NEVER_INFINITE else present(node)
+        depths = [_depth_of(x, known, scaled) for x in sources]
+        known[key] = sum(depths) if kind(node) in ("Add", "Sub", "Sum") else max(depths, default=0)
+    return known[key]
+
+
+def _depth_of_numbers(numbers: np.ndarray, like: ir.Value) -> int:
+    largest = np.abs(numbers).max(initial=0)
+    return _INFINITE if np.isinf(largest) else int(largest > np.finfo(dtype(like)).max / 4)

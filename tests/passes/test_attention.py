@@ -53,6 +53,10 @@ MASKS = {
     "filled": ("t = Where(seen, s, large)", SHARES),
     "zero rows": ("b = Where(seen, zero, never)  t = Add(s, b)", GUARDED),
     "nan rows": ("hidden = Not(seen)  t = Where(hidden, never, s)", SHARES),
+    "masks that overflow": (
+        "b = Where(seen, zero, low)  w = Add(s, b)  t = Add(w, b)",
+        GUARDED,
+    ),
     "two masks": (
         "c = LessOrEqual(j, i)  w = Where(c, s, low)  b = Where(seen, zero, never)  t = Add(w, b)",
         GUARDED,

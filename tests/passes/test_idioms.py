@@ -25,7 +25,7 @@ SPELLINGS = {
         f"{MOMENTS} {ROOT}  n = Div(d, r)  g = Mul(n, gain)  y = Add(g, shift)",
         "nn.LayerNorm(6, eps=0.01)",
     ),
-    "no weights": (f"{MOMENTS} {ROOT}  y = Div(d, r)", "elementwise_affine=False"),
+    "no weights": (f"{MOMENTS} {ROOT}  y = Div(d, r)", "F.layer_norm(x, (6,), eps=0.01)"),
     "tensorflow": (
         f"""{MOMENTS} {ROOT}  i = Reciprocal(r)  f = Mul(i, gain)  a = Mul(x, f)  c = Mul(m, f)
         o = Sub(shift, c)  y = Add(a, o)""",
@@ -97,12 +97,12 @@ def test_a_spelling_becomes_one_call(tmp_path, name):
 )
 def test_a_near_miss_stays_spelled_out(tmp_path, body):
     source = check(text(body), "torch", tmp_path).source
-    assert not any(call in source for call in ("Norm(", "gelu", "softmax"))
+    assert not any(call in source for call in ("Norm(", "_norm(", "gelu", "softmax"))
 
 
 def test_a_gain_along_another_axis_stays_outside_the_layer(tmp_path):
     body = f"{MOMENTS} {ROOT}  n = Div(d, r)  y = Mul(n, rows)"
-    assert "elementwise_affine=False" in check(text(body), "torch", tmp_path).source
+    assert "F.layer_norm(" in check(text(body), "torch", tmp_path).source
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,26 @@ def test_a_gain_along_another_axis_stays_outside_the_layer(tmp_path):
 )
 def test_keras_has_the_norms_too(tmp_path, name, call):
     assert call in check(text(SPELLINGS[name][0]), "keras", tmp_path).source
+
+
+@pytest.mark.parametrize(
+    ("shape", "over", "weight", "call"),
+    [
+        ("0,0,0,2,3", "1,2,4", "2,3", "nn.GroupNorm(2, 6, eps=0.01)"),
+        ("0,0,0,6", "1,2", "6", "nn.InstanceNorm2d(6, eps=0.01, affine=True)"),
+        ("0,0,0,2,3", "1,2,3", "2,3", ".mean("),
+        ("0,0,0,2,3", "1,2,4", "2,1", ".mean("),
+    ],
+)
+def test_tensorflows_moments_over_groups_or_pixels(tmp_path, shape, over, weight, call):
+    vectors = {"shape": shape, "over": over}
+    weights = ", ".join(f"int64[{v.count(',') + 1}] {k} = {{{v}}}" for k, v in vectors.items())
+    body = f"""z = Reshape(x, shape)  {MOMENTS.replace("x", "z").replace("last", "over")} {ROOT}
+        i = Reciprocal(r)  f = Mul(i, g)  a = Mul(z, f)  c = Mul(m, f)  o = Sub(s, c)  n = Add(a, o)
+        whole = Shape(x)  y = Reshape(n, whole)"""
+    model = text(body, f"{weights}, float[{weight}] g, float[{weight}] s", "N,H,W,6")
+    assert call in check(model, "torch", tmp_path).source
+    assert ("GroupNormalization" in check(model, "keras", tmp_path).source) == ("Norm" in call)
 
 
 def test_a_trained_norm_keeps_its_weights_and_its_module(tmp_path):

@@ -84,7 +84,11 @@ def _linear(node: ir.Node, symbols: Symbols) -> Shape:
 
 
 def _attention(node: ir.Node, symbols: Symbols) -> Shape:
-    return [*dims(required(node))[:-1], dims(required(node, 2))[-1]]
+    order = operators.SWAP_HEADS if attribute(node, "length_first") else range(rank(required(node)))
+    q, k, v = (axes.permute(dims(x), order) for x in present(node)[:3])
+    rows = [q[:-1], *(dims(mask)[:-1] for mask in present(node)[3:])]
+    rows += [(own[0], 1, 1) if attribute(node, "groups") > 1 else (*own[:-2], 1) for own in (k, v)]
+    return axes.permute([*_broadcast(symbols, *rows), v[-1]], order)
 
 
 def _sliding(node: ir.Node, symbols: Symbols) -> Shape:

@@ -1,0 +1,120 @@
+"""Finds the data that a graph divides by its own spread, which every normalisation does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from irconv.core.graph import (
+    attribute,
+    dims,
+    is_constant,
+    is_float,
+    is_ranked,
+    kind,
+    made_by,
+    operand,
+    present,
+    rank,
+    reduced_axes,
+    required,
+)
+from irconv.passes.idioms import polynomials
+from irconv.passes.idioms.polynomials import Polynomial, Term, equals, number, operands, term
+
+
+@dataclass(frozen=True)
+class Spread:
+    """`Sqrt(variance + epsilon)`, or its inverse."""
+
+    root: ir.Node
+    x: ir.Value
+    mean: ir.Value | None  # None where `x` is not centred
+    over: list[int]
+    epsilon: float
+
+    def dividing(self, *factors: ir.Value) -> Term:
+        y = self.root.outputs[0]
+        return (
+            term(*factors, y) if number(operand(self.root, 1)) == -0.5 else term(*factors, over=y)
+        )
+
+
+def mean_of(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
+    """What the value is the mean of, and over which axes, if it keeps them."""
+    node = made_by(value, "ReduceMean", "GlobalAveragePool")
+    if node is None or not is_ranked(node) or not attribute(node, "keepdims", 1):
+        return None
+    over = reduced_axes(node) if kind(node) == "ReduceMean" else list(range(2, rank(value)))
+    return (required(node), over) if over else None
+
+
+def _spreads(root: ir.Node) -> Iterator[Spread]:
+    total = made_by(root.inputs[0], "Add")
+    if total is None or (kind(root) == "Pow" and number(root.inputs[1]) not in (0.5, -0.5)):
+        return
+    variance, small = sorted((required(total), required(total, 1)), key=is_constant)
+    if (epsilon := number(small)) is None or epsilon < 0:
+        return
+    floor = made_by(variance, "Max")
+    if floor and [*map(number, floor.inputs)] in ([0, None], [None, 0]):
+        variance = min(present(floor), key=is_constant)
+    for value in operands(variance, 1):
+        if (found := mean_of(value)) is None:
+            continue
+        squares, over = found
+        for mean in (*operands(squares, 3), *operands(variance, 2)):
+            x, along = mean_of(mean) or (mean, [])
+            if along == over and _is_variance(variance, value, squares, x, mean):
+                yield Spread(root, x, mean, over, epsilon)
+                shift = made_by(x, "Sub")  # data that is centred first has the same variance
+                if shift and mean_of(required(shift, 1)) == (required(shift), over):
+                    yield Spread(root, required(shift), required(shift, 1), over, epsilon)
+        for x in operands(squares, 1) if value is variance else ():
+            if equals(squares, [x], {term(x, x): 1}):
+                yield Spread(root, x, None, over, epsilon)
+
+
+def _is_variance(
+    variance: ir.Value, mean_square: ir.Value, squares: ir.Value, x: ir.Value, mean: ir.Value
+) -> bool:
+    if variance is mean_square:
+        return equals(squares, [x], {term(x, x): 1, term(x, mean): -2, term(mean, mean): 1})
+    difference = {term(mean_square): 1.0, term(mean, mean): -1.0}
+    return equals(squares, [x], {term(x, x): 1}) and equals(variance, [], difference)
+
+
+def standardised(y: ir.Value) -> tuple[Spread, ir.Value | None, ir.Value | None] | None:
+    """The spread, the gain and the shift of `y = (x - mean) / spread * gain + shift`."""
+    before = list(operands(y, 5)) if is_float(y) else []
+    for root in filter(None, (made_by(value, "Sqrt", "Pow") for value in before)):
+        for spread in _spreads(root):
+            found = polynomials.multiplied_out(y, [spread.x, root.outputs[0]])
+            held = _gain_and_shift(found, spread)
+            if held is not None and rank(spread.x) == rank(y):
+                return spread, *held
+    return None
+
+
+def _gain_and_shift(
+    found: Polynomial, spread: Spread
+) -> tuple[ir.Value | None, ir.Value | None] | None:
+    """TensorFlow takes them in before it multiplies: `x * f + (shift - mean * f)`."""
+    stored = [None, *{value for part in found for value, _ in part if is_constant(value)}]
+    for gain in stored:
+        factors = [gain] if gain else []
+        wanted = {spread.dividing(spread.x, *factors): 1.0}
+        if spread.mean is not None:
+            wanted[spread.dividing(spread.mean, *factors)] = -1.0
+        for shift in stored if spread.mean else [None]:
+            if found == wanted | ({term(shift): 1.0} if shift else {}):
+                return gain, shift
+    return None
+
+
+def spans(weight: ir.Value, x: ir.Value, over: list[int]) -> bool:
+    """Whether a constant has one value for each place on these axes of `x`, and no more."""
+    wanted = [size if axis in over else 1 for axis, size in enumerate(dims(x))]
+    return is_constant(weight) and [*[1] * (rank(x) - rank(weight)), *dims(weight)] == wanted
