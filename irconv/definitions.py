@@ -67,7 +67,8 @@ def expand(model: ir.Model, target: Target | None = None) -> list[_Call]:
         for node in _defined(model):
             is_lacking = target is None or target.objection(node) is not None
             if node.graph and is_lacking and DECOMPOSITIONS.objection(node) is None:
-                attempt(model, node, rule)
+                with plugins.blamed(f"The decomposition of {kind(node)}"):
+                    attempt(model, node, rule)
                 infer_model(model)
         if len(calls) == count:
             break

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from irconv import backends, definitions, importing, weight_export
-from irconv.core.errors import IrconvError, UsageError, VerificationError
+from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 from irconv.core.ports import Port
 from irconv.core.target import Emitted, Target
 from irconv.debug import folders, other_model, ports
@@ -112,7 +112,7 @@ class _Check:
                 if code.is_edited and _KERAS_FILE in folder.hashes:
                     notes.append(f"The edited model.py was checked, and not {_KERAS_FILE}.")
                     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="irconv-")))
-                    shutil.copytree(folder.path, path, dirs_exist_ok=True)
+                    _copy(folder.path, path)
                     verifier.files(path, Emitted([], [])).save_from_source(_KERAS_FILE)
                 else:
                     _drop_lost_places(code, verifier, folder)
@@ -173,6 +173,13 @@ class _Check:
                     if record != then:
                         break
                     page.add_dump(model)
+
+
+def _copy(folder: Path, scratch: Path) -> None:
+    try:
+        shutil.copytree(folder, scratch, dirs_exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"{folder} cannot be copied to {scratch.parent}: {error}") from error
 
 
 def _drop_lost_places(code: Code, verifier: Verifier, folder: Folder) -> None:

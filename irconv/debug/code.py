@@ -36,25 +36,34 @@ class Code:
         old, new = ast.parse(written), ast.parse(self.text)
         self.is_edited = ast.dump(old) != ast.dump(new)
         moves = spans.follow(old, new)
-        counts_hold = spans.own_calls(old) == spans.own_calls(new)  # of a block's runs
+        same_calls = spans.own_calls(old) == spans.own_calls(new)  # so blocks run as often
         places, self.tensors, self.unchanged = self.tensors, {}, {}
         for name, location in places.items():
-            if (moved := moves.get(tuple(location.place.get("span", ())))) is None:
-                continue
-            place = location.place | {"span": list(moved.span)}
+            place, is_same = location.place, False
+            is_certain = same_calls or ("span" in place and place.get("calls", 1) == 1)
+            if "span" in place:
+                if (moved := moves.get(tuple(place["span"]))) is None:
+                    continue
+                place, is_same = place | {"span": list(moved.span)}, moved.is_same
+                is_certain &= moved.is_certain
             self.tensors[name] = dataclasses.replace(location, place=place)
-            if not moved.is_certain or (place.get("calls", 1) > 1 and not counts_hold):
+            if not is_certain:
                 self._doubtful.add(name)
-            elif moved.is_same:
+            elif is_same or not self.is_edited:
                 self.unchanged[name] = self.tensors[name]
 
     def point_out(self, divergence: Divergence) -> None:
         location = self.tensors.get(divergence.tensor)
-        if location and isinstance(location.place, dict) and "span" in location.place:
-            divergence.line = location.place["span"][0]
-            divergence.code = self.text.split("\n")[location.place["span"][0] - 1].strip()
-            if location.place.get("calls", 1) > 1:
-                divergence.call = location.place.get("call", 0) + 1
+        if location is None or not self.text or not isinstance(place := location.place, dict):
+            return
+        if "span" in place:
+            divergence.line = place["span"][0]
+            divergence.call = place.get("call", 0) + 1 if place.get("calls", 1) > 1 else None
+        elif "layer" in place:
+            divergence.layer = place["layer"]
+            divergence.line = _definition(ast.parse(self.text), place["layer"])
+        if divergence.line is not None:
+            divergence.code = self.text.split("\n")[divergence.line - 1].strip()
             divergence.line_is_certain = divergence.tensor not in self._doubtful
 
     def described_edits(self) -> str:
@@ -62,3 +71,23 @@ class Code:
         more = f" and {len(ranges) - 8} more places" * (len(ranges) > 8)
         plural = "s" * (sum(map(len, self.edits)) > 1)
         return f"{SOURCE_FILE} was edited at line{plural} {', '.join(ranges[:8])}{more}."
+
+
+def _definition(tree: ast.Module, layer: str) -> int | None:
+    """The line that makes a layer such as `features.3`, or its list, if only one can."""
+    *_, owner, index = "", *layer.split(".")
+    if not index.isdigit():
+        owner, index = index, ""
+    values = [
+        node.value
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"self.{owner}"
+    ]
+    if not owner:  # the model itself is the list
+        calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
+        values = [call for call in calls if ast.unparse(call.func) == "super().__init__"]
+    if len(values) != 1:
+        return None
+    items = getattr(values[0], "args", [])[: int(index) + 1] if index else []
+    is_listed = index and len(items) > int(index) and ast.Starred not in map(type, items)
+    return (items[-1] if is_listed else values[0]).lineno

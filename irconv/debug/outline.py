@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -44,7 +45,9 @@ def of(model: ir.Model) -> Part:
 
     def part(item: ir.Node | Block) -> Part:
         if isinstance(item, Block):
-            return Part(item.kind, ".".join(item.path), parts=tuple(map(part, item.items)))
+            scopes = [provenance.node_origin(node).scope for node in item.nodes()]
+            path = item.path or [a for a, *_ in takewhile(_all_equal, zip(*scopes, strict=False))]
+            return Part(item.kind, ".".join(path), parts=tuple(map(part, item.items)))
         read = [*present(item), *(value for body in subgraphs(item) for value in captures(body))]
         origin, varies = provenance.node_origin(item), not varying.isdisjoint(item.outputs)
         operands, results = (
@@ -88,6 +91,10 @@ def _grouped(parts: list[Part]) -> tuple[Part, ...]:
     runs = [inner[start : start + size] for start in range(0, len(inner), size)]
     groups = [Part("Nodes from", run[0].name or run[0].kind, parts=_grouped(run)) for run in runs]
     return (*inputs, *groups, *outputs)
+
+
+def _all_equal(items: tuple[str, ...]) -> bool:
+    return len(set(items)) == 1
 
 
 def _names(value: ir.Value) -> tuple[str, ...]:

@@ -58,6 +58,7 @@ class Divergence:
     unseen: list[str]  # the nodes just before it whose results could not be compared
     module: str | None = None  # the node's, where its name does not say
     counterpart: str | None = None  # its node in a second model
+    layer: str | None = None  # in model.py, where it has no expression of its own
     line: int | None = None  # of model.py
     code: str | None = None
     call: int | None = None  # which run of that line, from 1, where it runs several times
@@ -75,6 +76,8 @@ class Divergence:
             )
         if self.counterpart:
             lines.append(f"In the other model it comes from {self.counterpart}.")
+        if self.layer:
+            lines.append(f"It is the result of the layer {self.layer}.")
         if self.line:
             run = f", in call {self.call} of its block" * bool(self.call)
             doubt = "" if self.line_is_certain else "probably "

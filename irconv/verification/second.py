@@ -173,6 +173,8 @@ class Second:
                 readers = (self._flow.steps[y] for x in after for y in self._flow.readers[x])
                 if any(step.origin.operator == operator for step in readers):
                     doubtful.discard(name)
+                elif not any(compared[output.name].problem for output in known.outputs):
+                    doubtful.add(name)
         at_forks = {name for fork in known.forks for name in (*fork.operands, *fork.results)}
         doubtful |= at_forks & set(self._shapes)  # a replay needs them at every size
         return [name for name in pairs if name not in doubtful]

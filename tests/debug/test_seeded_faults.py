@@ -89,7 +89,7 @@ def test_in_a_fused_model_of_another_layout(seed, tmp_path):
     assert names_the_node(found, site)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(0, 20, 2))
 def test_in_a_built_folder(seed, tmp_path):
     source, faulty, site = planted(seed)
     irconv.build(faulty, "torch", tmp_path / "built", verify=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from debug_sources import cnn, mismatch, node_of, set_attribute
+from debug_sources import change_constant, cnn, mismatch, node_of, set_attribute
 from helpers import parse
 
 import irconv
@@ -93,6 +93,29 @@ def test_an_edited_layer_is_found_where_it_is_called(edited):
 def test_code_that_does_not_run_fails(edited, change, words):
     with pytest.raises(irconv.VerificationError, match=words):
         verify(parse(NET), edited(change))
+
+
+def test_a_fault_in_a_block_that_runs_several_times(tmp_path):
+    faulty = cnn(4)
+    change_constant(faulty, "wb2", lambda w: w.fill(0.1))
+    irconv.build(faulty, "torch", tmp_path / "out", verify=False)
+    path = tmp_path / "out/model.py"
+    path.write_text("# moved down\n" + path.read_text())
+    found = mismatch(cnn(4), tmp_path / "out").divergence
+    assert (found.tensor, found.call, found.line_is_certain) == ("conv_b2", 3, True)
+    assert found.line == line_with(tmp_path / "out", found.code)
+
+
+def test_a_layer_in_a_sequential_is_found_where_it_is_made(tmp_path):
+    from torch import nn
+
+    net = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    irconv.build(net, "torch", tmp_path / "out", inputs=["input:Nx4"], verify=False, trainable=True)
+    path = tmp_path / "out/model.py"
+    path.write_text(path.read_text().replace("nn.Tanh()", "\nnn.Sigmoid()"))
+    found = mismatch(net, tmp_path / "out").divergence
+    assert (found.operator, found.layer) == ("Tanh", "3")
+    assert found.line == line_with(tmp_path / "out", "Sigmoid")
 
 
 WRITTEN = """
