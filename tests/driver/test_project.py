@@ -72,9 +72,11 @@ def test_an_installed_copy_builds_outside_the_checkout(form, tmp_path):
         "-t",
         "onnx",
         "--json",
+        "--html=page.html",
     ]
     report = json.loads(run(*command, cwd=tmp_path, env=environment))
     assert report["verification"]["status"] == "passed"
+    assert "<style>\n:root" in (tmp_path / "page.html").read_text()
 
 
 def test_the_demo_keeps_its_accuracy(tmp_path):
