@@ -23,14 +23,15 @@ from irconv.importing import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
-from irconv.verification.result import Verified
-from irconv.verification.second import Other
+from irconv.verification.result import Comparison, Undecided, Verified
+from irconv.verification.second import Other, Second
 from irconv.verification.workers import ChildError
 
 if TYPE_CHECKING:
     from irconv.debug.page import Page
 
 _KERAS_FILE, _ONNX_FILE, _TF_FILE = "model.keras", "model.onnx", "model.pb"
+_COMPILED = {"tflite": "model.tflite", "torchscript": "model.pt"}
 
 
 def run(
@@ -88,10 +89,8 @@ class _Check:
         return report
 
     def folder(self, given: object, folder: Folder) -> Verification:
-        self.options, self.ports = (
-            folders.as_built(self.options, folder),
-            (folder.inputs, folder.outputs),
-        )
+        self.options = folders.as_built(self.options, folder)
+        self.ports = folder.inputs, folder.outputs
         if folder.target == "onnx" and folder.has_changed(_ONNX_FILE):  # its names may be gone
             return self.second(given, folder.path / _ONNX_FILE, SourceOptions())
         self.importer = Importer(given, self.options)
@@ -124,7 +123,12 @@ class _Check:
                 for places in (code.unchanged, code.tensors)
             )
             report = verifier.judge(sure)
-            self._conclude(report, verifier, lambda: locate(report, verifier, all_places, code))
+
+            def trace() -> list[Comparison]:
+                subject = _read_back(folder, verifier, model) if report.tensors else None
+                return locate(report, verifier, subject or all_places, code)
+
+            self._conclude(report, verifier, trace)
             if self.page is not None:
                 self.page.code, self.page.edits = code.text, code.edits
                 self._redo_passes(self.page, model, target, folder)
@@ -150,7 +154,7 @@ class _Check:
         self.progress("Verifying")
 
     def _conclude(
-        self, report: Verification, verifier: Verifier, trace: Callable[[], list]
+        self, report: Verification, verifier: Verifier, trace: Callable[[], list[Comparison]]
     ) -> None:
         self.defined.check(verifier, report)
         report.notes[:0] = self.importer.notes
@@ -173,6 +177,24 @@ class _Check:
                     if record != then:
                         break
                     page.add_dump(model)
+
+
+def _read_back(folder: Folder, verifier: Verifier, source: ir.Model) -> Second | None:
+    """A compiled file has no places for inner tensors, but it can be imported like any model."""
+    if folder.target not in _COMPILED:
+        return None
+    options = SourceOptions()
+    if folder.target == "torchscript":  # it states no shapes, and its code has just run
+        shapes = (",".join(str(d or "?") for d in p.shape or ()) or "scalar" for p in folder.inputs)
+        specs = [f"{p.name}:{x}:{p.dtype}" for p, x in zip(folder.inputs, shapes, strict=True)]
+        options = SourceOptions(inputs=specs, trust=True)
+    with contextlib.suppress(IrconvError, ChildError, Undecided):  # the outputs are still compared
+        importer = Importer(folder.path / _COMPILED[folder.target], options)
+        graph = importer.enter()
+        second = verifier.second(Other(graph, importer.source, *ports.paired(source, graph)))
+        second.load(())
+        return second
+    return None
 
 
 def _copy(folder: Path, scratch: Path) -> None:

@@ -170,6 +170,12 @@ def test_an_edited_onnx_file_is_a_second_model(tmp_path):
     assert mismatch(cnn(1), tmp_path / "out").first_divergence == "gate0"
 
 
+@pytest.mark.parametrize("target", ["tflite", "torchscript"])
+def test_a_compiled_file_is_imported_to_look_inside(target, tmp_path):
+    irconv.build(parse(NET.replace("Tanh", "Sigmoid")), target, tmp_path / "out", verify=False)
+    assert mismatch(parse(NET), tmp_path / "out").first_divergence == "t"
+
+
 def test_a_folder_of_weights(tmp_path):
     irconv.build(parse(NET), "npy", tmp_path / "out")
     assert verify(parse(NET), tmp_path / "out").status == "passed"
