@@ -22,13 +22,16 @@ from irconv.core.graph import (
     dtype,
     is_constant,
     is_float,
+    is_ranked,
     is_used,
     kind,
     made_by,
+    made_only_for,
     operand,
     pad_pairs,
     present,
     rank,
+    reduced_axes,
     required,
     scalar,
     slice_steps,
@@ -122,6 +125,17 @@ def reshapes(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     merges = kind(node) == "Reshape" and fixed_target(dims(x), shape) is not None
     return b.reshape(x, shape) if merges or dims(x) == shape else None
+
+
+@rules.on("Flatten", "Reshape", "Squeeze")
+def reduced_axes_dropped(b: Builder, node: ir.Node) -> ir.Value | None:
+    reduction = made_only_for(node.inputs[0], *families.REDUCTIONS)
+    if reduction is None or not is_ranked(reduction) or not attribute(reduction, "keepdims", 1):
+        return None
+    reduced = reduced_axes(reduction) or ()
+    left = tuple(size for axis, size in enumerate(dims(required(node))) if axis not in reduced)
+    fits = reduced and left == dims(node.outputs[0])
+    return b.like(reduction, *reduction.inputs, keepdims=0) if fits else None
 
 
 @rules.on("Unsqueeze")

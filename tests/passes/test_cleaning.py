@@ -24,6 +24,13 @@ def test_constants_and_fixed_shapes_fold(tmp_path):
     assert operators(text, tmp_path) == ["Add"]
 
 
+@pytest.mark.parametrize(("over", "left"), [("2, 3", 0), ("1, 2", 0), ("0, 3", 1)])
+def test_a_reduction_drops_the_axes_that_a_flatten_would(tmp_path, over, left):
+    text = f"""(float[N,3,4,4] x) => (float[] y) <int64[2] over = {{{over}}}> {{
+        m = ReduceMean(x, over)  y = Flatten(m) }}"""
+    assert check(text, "onnx", tmp_path).operators()["Flatten"] == left
+
+
 def test_a_huge_constant_is_left_to_run_time(tmp_path):
     text = """(float[2] x) => (float[2] y) <int64[2] size = {100000, 100000}> {
         big = ConstantOfShape(size)  total = ReduceSum <keepdims = 0> (big)  y = Add(x, total) }"""
