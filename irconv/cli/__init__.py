@@ -8,7 +8,7 @@ from irconv.cli.commands import app
 def main() -> None:
     # A graph is many small objects that live long. By default Python would look for garbage among
     # them every 700 allocations, and again as it exits.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     try:
         app(prog_name="irconv")
     finally:

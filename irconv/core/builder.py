@@ -14,6 +14,7 @@ from irconv.core import axes, folding, operators, provenance, schemas, weights
 from irconv.core.graph import Dim, attributes, dims, dtype, is_constant, kind, rank
 from irconv.core.names import Namespace
 from irconv.core.shapes import ShapeError, elements, infer_node
+from irconv.core.shapes.inference import disconnect
 from irconv.core.shapes.symbols import may_be_empty
 
 Operand = Any  # a value, None for an absent input, or a Python or numpy literal
@@ -67,7 +68,7 @@ class Builder:
         with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
             infer_node(self.model, node)
         if (folded := folding.fold(node, self.opset) or known_sizes(node)) is not None:
-            node.resize_inputs(0)
+            disconnect(node)
             return folded
         self._insert(node)
         return list(node.outputs)

@@ -20,7 +20,7 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
-from irconv.core.shapes.inference import merge
+from irconv.core.shapes.inference import disconnect, merge
 
 Results = ir.Value | Sequence[ir.Value | None]
 # Gives the values that take the place of the node's outputs, or None to leave the node.
@@ -107,7 +107,7 @@ def prune(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
         inner = [child for body in subgraphs(node) for child in walk(body)]
         read = [value for dead in (node, *inner) for value in present(dead)]
         for dead in (node, *inner):
-            dead.resize_inputs(0)
+            disconnect(dead)
         node.graph.remove(node)
         for value in read:
             if (producer := value.producer()) is not None:

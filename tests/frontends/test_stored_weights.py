@@ -1,5 +1,6 @@
 """Weights that stay in the source's file until they are used."""
 
+import gc
 import tracemalloc
 from pathlib import Path
 
@@ -27,6 +28,17 @@ def saved(model, folder, external=False):
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     onnx.save(copy, folder / "net.onnx", save_as_external_data=external, size_threshold=0)
     return folder / "net.onnx"
+
+
+def peak_of_second_build(source, target, folder):
+    """In bytes. The first build does the imports."""
+    build(source, target, folder)
+    tracemalloc.start()
+    try:
+        build(source, target, folder)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def field(number, data):
@@ -125,11 +137,15 @@ def test_a_build_holds_few_weights_at_a_time(target, external, stored, tmp_path)
     body = "".join(layer.format(i, i + 1) for i in range(count))
     model = parse(f"(float[N,{side}] x0) => (x{count}) <{declared}> {{ {body} }}")
     path = saved(model, tmp_path, external)
-    build(parse(NET), target, tmp_path)  # imports all that the build needs
-    tracemalloc.start()
+    assert peak_of_second_build(path, target, tmp_path) < count * side**2 * 4 / 4
+
+
+def test_a_folded_constant_is_freed_without_the_garbage_collector(tmp_path):
+    count, size = 40, 2**18
+    body = " ".join(f"w{i + 1} = Neg(w{i})" for i in range(count))
+    model = parse(f"(float[{size}] x) => (y) <float[{size}] w0> {{ {body} y = Add(x, w{count}) }}")
+    gc.disable()  # the command line seldom lets it run
     try:
-        build(path, target, tmp_path)
-        peak = tracemalloc.get_traced_memory()[1]
+        assert peak_of_second_build(model, "onnx", tmp_path) < count * size * 4 / 4
     finally:
-        tracemalloc.stop()
-    assert peak < count * side**2 * 4 / 4
+        gc.enable()

@@ -83,6 +83,12 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
     elements.propagate(node)
 
 
+def disconnect(node: ir.Node) -> None:
+    """Let go of a dead node's inputs, which may be large. The node lingers until a collection."""
+    node.resize_inputs(0)
+    node.meta.pop("inferred_from", None)
+
+
 def _facts(value: ir.Value) -> tuple:
     shape = None if value.shape is None else value.shape.dims
     return value, value.type, shape, "elements" in value.meta
