@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, TensorArgument
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET
+from irconv.frontends.pytorch import recurrent
 from irconv.frontends.pytorch.calls import Call, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
@@ -79,7 +80,10 @@ def to_onnx(program: ExportedProgram) -> ir.Model:
             optimize=False,  # which would fold BatchNorm, and merge and rename weights
             verbose=False,
             opset_version=OPSET,
-            custom_translation_table={torch.ops.irconv.idle_dropout.default: _dropout_node},
+            custom_translation_table={
+                torch.ops.irconv.idle_dropout.default: _dropout_node,
+                **recurrent.TRANSLATIONS,
+            },
         )
     assert exported is not None and exported.exported_program is not None
     signature = exported.exported_program.graph_signature

@@ -82,17 +82,25 @@ def _of_source(matched: Matched, all_stored: Arrays) -> list[Unmatched]:
         idle = (name for name in partner.weights if not is_made_up(name) and name not in reasons)
         reasons |= dict.fromkeys(idle, f"it changes nothing, and {layer.name} has no place for it")
 
-    seen = {_fingerprint(item) for item in stored.values()}  # front ends rename and transpose
     for name, item in all_stored.items():
         is_weight = "float" in item.dtype.name and not is_made_up(name)
-        if is_weight and name not in stored and _fingerprint(item) not in seen:
-            reasons[name] = "the graph of the chosen outputs does not read it"
+        if is_weight and name not in stored and not _is_among(item, stored):
+            reasons[name] = "the imported graph lacks it, as unused or folded into others"
     used = {name for account in matched.filling.accounts.values() for name in account.sources}
     return [Unmatched("source", name, why) for name, why in reasons.items() if name not in used]
 
 
-def _fingerprint(item: np.ndarray) -> tuple[int, float, float]:
-    return item.size, float(item.min(initial=np.inf)), float(item.max(initial=-np.inf))
+def _is_among(weight: np.ndarray, stored: Arrays) -> bool:
+    """By its numbers, since front ends rename, transpose and join weights."""
+    if not weight.size:
+        return True
+    marks = weight.min(), weight.max(), weight.flat[0], weight.flat[-1]
+    fitting = (
+        item
+        for item in stored.values()
+        if item.size in (weight.size, 2 * weight.size, 4 * weight.size)
+    )
+    return any(all(mark in item for mark in marks) for item in fitting)
 
 
 def parted(matched: Matched) -> list[str]:

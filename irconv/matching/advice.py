@@ -10,7 +10,9 @@ from irconv.core.graph import attribute, is_ranked, kind, required, static_shape
 from irconv.core.operators import LINEAR, SILU
 from irconv.core.windows import Spread, Window
 from irconv.matching import settings
-from irconv.matching.layers import BATCH_NORM, DENSE, RECURRENT, Layer
+from irconv.matching.layers import BATCH_NORM, DENSE, RECURRENT, SCALE, Layer
+from irconv.matching.result import Difference
+from irconv.matching.settings import Settings
 
 # By operator or setting: its name in PyTorch, and in Keras.
 _OPERATORS = {
@@ -35,6 +37,7 @@ _OPERATORS = {
     "Pad": ("F.pad", "keras.ops.pad"),
     "PRelu": ("nn.PReLU", "PReLU"),
     "Relu": ("nn.ReLU", "ReLU"),
+    "RNN": ("nn.RNN", "SimpleRNN"),
     "Resize": ("nn.Upsample", "UpSampling{rank}D"),
     "Selu": ("nn.SELU", 'Activation("selu")'),
     "Sigmoid": ("nn.Sigmoid", 'Activation("sigmoid")'),
@@ -59,9 +62,11 @@ class Advice:
     def __init__(self, framework: str) -> None:
         self.is_keras = framework == "keras"
 
-    def operator(self, node: ir.Node) -> str:
-        """As the user would write it, with its settings."""
+    def operator(self, node: ir.Node, epsilon: float | None = None) -> str:
+        """As the user would write it. With `epsilon`, the node is a spelled-out BatchNorm."""
         operator, found = settings.summary(node)
+        if epsilon is not None:
+            operator, found = BATCH_NORM, {"epsilon": epsilon}
         shape = static_shape(node.outputs[0]) or ()
         rank = len(static_shape(required(node)) or shape) - 2
         name = _OPERATORS[operator][self.is_keras] if operator in _OPERATORS else node.op_type
@@ -72,18 +77,31 @@ class Advice:
 
     def layer(self, layer: Layer) -> str:
         assert layer.node is not None
-        return f"{self.operator(layer.node)} {size_of(layer)}"
+        return f"{self.operator(layer.node, layer.epsilon)} {size_of(layer)}"
 
-    def bias(self) -> str:
-        return f"Set {'use_bias' if self.is_keras else 'bias'}=True."
-
-    def scale(self, layer: Layer, role: str) -> str:
+    def weight(self, layer: Layer, role: str) -> str:
+        """What gives the user's layer a bias or a scale."""
+        if layer.family != SCALE:
+            return f"Set {'use_bias' if self.is_keras else 'bias'}=True."
+        if not layer.is_stock:
+            return "Add one."
         if self.is_keras:
             return f"Set {'scale' if role == 'scale' else 'center'}=True."
-        return f"Set {'elementwise_affine' if 'Layer' in layer.kind else 'affine'}=True."
+        if "Layer" in layer.kind:
+            return f"Set {'elementwise_affine' if role == 'scale' else 'bias'}=True."
+        return "Set affine=True."
 
-    def change(self, setting: str, wanted: Any, theirs: ir.Node) -> str:
-        """What gives the user's layer the setting of the source's node."""
+    def differences(
+        self, name: str, own: Settings, wanted: Settings, theirs: ir.Node
+    ) -> list[Difference]:
+        """`theirs` is the source's node, which has the wanted settings."""
+        found = []
+        for setting, (a, b) in settings.differences(own, wanted).items():
+            fact = f"{setting} is {shown(setting, a)}, and in the source {shown(setting, b)}"
+            found.append(Difference([name], setting, f"{fact}. {self._change(setting, b, theirs)}"))
+        return found
+
+    def _change(self, setting: str, wanted: Any, theirs: ir.Node) -> str:
         if setting == "padding":
             return self._crop(theirs) if kind(theirs) == "ConvTranspose" else self._pad(theirs)
         if kind(theirs) == "Resize" and setting != "size":
@@ -114,7 +132,7 @@ class Advice:
         flat = tuple(amount for pair in reversed(pairs) for amount in pair)
         if kind(node) == "MaxPool":
             return f"Set padding=0, and pad before it with F.pad(x, {flat}, value=-math.inf)."
-        return f"Set padding=0, and put nn.ZeroPad{window.rank}d({flat}) before it."
+        return f"Set padding=0, and pad before it with nn.ZeroPad{window.rank}d({flat}) alone."
 
     def _crop(self, node: ir.Node) -> str:
         spread = Spread.of(node)

@@ -28,7 +28,7 @@ def normalise(graph: ir.Graph, layers: Sequence[Layer]) -> None:
     after_maps, before_maps = _forwards(graph), _backwards(graph)
     for layer in layers:
         x, y, parts = layer.input, layer.outputs[0], layer.parts
-        axis = 1 if layer.kind == BATCH_NORM else -1
+        axis = 1 if layer.node and kind(layer.node) == BATCH_NORM else -1
         if layer.kind == LINEAR or layer.family in RECURRENT:
             role, count = next(iter(parts)), layer.main.array.shape[1]
             if (order := _order(after_maps, x, axis, count)) is not None:

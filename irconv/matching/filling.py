@@ -122,7 +122,7 @@ def _with_biases(offers: Offers, count: int) -> Offers:
 
 def _epsilon(norm: Layer) -> float:
     assert norm.node is not None
-    return attribute(norm.node, "epsilon", 1e-5)
+    return attribute(norm.node, "epsilon", 1e-5) if norm.epsilon is None else norm.epsilon
 
 
 def _idle_norm(norm: Layer) -> Offers:

@@ -71,6 +71,7 @@ class Layer:
     parents: dict[Layer, Path] = field(default_factory=dict)
     children: dict[Layer, Path] = field(default_factory=dict)
     label: str = ""  # of a port
+    epsilon: float | None = None  # of a BatchNorm that the graph spells as a Mul and an Add
 
     @property
     def main(self) -> Part:
@@ -78,6 +79,8 @@ class Layer:
 
     @property
     def kind(self) -> str:
+        if self.epsilon is not None:
+            return BATCH_NORM
         return PORT if self.node is None else kind(self.node)
 
     @property
@@ -109,11 +112,20 @@ class Layer:
 
 def find(graph: ir.Graph, names: Names) -> list[Layer]:
     """In the order of the graph."""
-    finder, found = _Finder(graph, names), []
+    finder, found, idle = _Finder(graph, names), [], set(constant_nodes(graph))
     for node in graph:
-        if node not in finder.absorbed and not all(map(is_constant, present(node))):
+        if node not in finder.absorbed and node not in idle:
             found += finder.layers_of(node)
     return found
+
+
+def constant_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Those that depend on no input. In the user's graph, they compute with weights."""
+    known: set[ir.Value] = set()
+    for node in graph:
+        if all(is_constant(value) or value in known for value in present(node)):
+            known.update(node.outputs)
+            yield node
 
 
 class _Finder:

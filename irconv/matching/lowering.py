@@ -15,10 +15,11 @@ from irconv.core.graph import array, is_float, kind, present, rank
 from irconv.core.names import is_made_up
 from irconv.core.ports import Labels
 from irconv.core.provenance import WeightOrigin
-from irconv.core.rewriting import replace
+from irconv.core.rewriting import attempt, replace
 from irconv.matching import movement
 from irconv.matching.tags import Tags
 from irconv.passes import manager
+from irconv.passes.decompose import DECOMPOSITIONS
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
 
@@ -78,8 +79,18 @@ def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:
 def _run_passes(model: ir.Model) -> None:
     goal = manager.Goal(backends.target("torch"), trainable=True)
     chosen = [item for item in manager.plan(goal) if item.name not in _LEFT_OUT]
-    for _ in manager.run(model, chosen, goal):
-        pass
+    for record in manager.run(model, chosen, goal):
+        if record.name == "expand-composites":
+            _resolve_sequences(model)
+
+
+def _resolve_sequences(model: ir.Model) -> None:
+    """PyTorch exports `split` and `chunk` as a sequence, through which nothing can be followed."""
+    for node in model.graph:
+        if kind(node) in ("ConcatFromSequence", "SequenceAt") and not DECOMPOSITIONS.objection(
+            node
+        ):
+            attempt(model, node, DECOMPOSITIONS.call)
 
 
 def _spread_weights(model: ir.Model) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.core import provenance
-from irconv.core.graph import array
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import array, present
 from irconv.core.names import is_made_up
 from irconv.core.receiver import Arrays
+from irconv.core.specs import listed
 from irconv.matching import feature_order, layers, mapping_file, pairing, regrouping, wiring
 from irconv.matching.filling import Filling
 from irconv.matching.layers import PORT, Layer
@@ -27,6 +29,7 @@ class Matched:
         user: Lowered,
         tags: Tags,
         own: Arrays,
+        parameters: Collection[str],
         input_names: Sequence[str],
         pins: Mapping[str, str],
     ) -> None:
@@ -36,8 +39,10 @@ class Matched:
         held = filter(provenance.is_trained, graph.initializers.values())
         names = {value: tags.names(array(value)) for value in held}
         self.read = {name for found in names.values() for name in found}  # by the user's graph
+        _refuse_computed(graph, names, parameters)
         ours = layers.find(graph, lambda value: names.get(value, []))
         theirs = layers.find(other, source.names)
+        regrouping.unfold_norms(theirs, source.stored)
         forms = {layer.signature for layer in ours}
         self.constants = [x for x in theirs if not _may_be_weights(x, forms)]
         theirs = [layer for layer in theirs if layer not in self.constants]
@@ -65,6 +70,19 @@ class Matched:
             value.const_value = ir.tensor(
                 np.asarray(filled, tagged.dtype, order="C"), name=value.name
             )
+
+
+def _refuse_computed(
+    graph: ir.Graph, names: Mapping[ir.Value, list[str]], parameters: Collection[str]
+) -> None:
+    operands = (value for node in layers.constant_nodes(graph) for value in present(node))
+    found = (name for value in operands for name in names.get(value, ()) if name in parameters)
+    if computed := dict.fromkeys(found):
+        raise UnsupportedError(
+            f"Your model computes with {listed(computed)} before any input meets them, as weight "
+            "normalisation does, and a transfer cannot undo that.\n"
+            "Transfer into the model without it, and apply it afterwards."
+        )
 
 
 def _may_be_weights(layer: Layer, forms: set[tuple[object, ...]]) -> bool:

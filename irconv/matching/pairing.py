@@ -176,4 +176,4 @@ def _traits(layer: Layer) -> Traits:
 
 
 def _own(layer: Layer) -> list[object]:
-    return [] if layer.node is None else list(settings.of(layer.node).items())
+    return list(settings.of_layer(layer).items())

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, kind, only_reader, static_shape
 from irconv.core.operators import LINEAR
+from irconv.core.receiver import Arrays
 from irconv.matching import movement
-from irconv.matching.layers import BATCH_NORM, DENSE, SCALE, Layer
+from irconv.matching.layers import BATCH_NORM, DENSE, SCALE, Layer, Part
 
 
 def split_fused(ours: list[Layer], theirs: list[Layer]) -> None:
@@ -64,6 +66,35 @@ def _is_cut(value: ir.Value) -> bool:
         or (kind(node) in movement.KEEP_ALL and _is_cut(node.outputs[0]))
         for node in value.consumers()
     )
+
+
+def unfold_norms(theirs: list[Layer], stored: Arrays) -> None:
+    """TensorFlow spells a BatchNorm as arithmetic on its weights, which lowering has folded."""
+    for layer in theirs:
+        if layer.family != SCALE or layer.is_stock or len(layer.weights) != 4:
+            continue
+        if "bias" not in layer.parts or len(layer.main.names) != 2:
+            continue
+        others = [name for name in layer.weights if name not in layer.main.names]
+        for gain, variance in itertools.permutations(layer.main.names):
+            for shift, mean in itertools.permutations(others):
+                roles = {"scale": gain, "bias": shift, "mean": mean, "variance": variance}
+                parts = {role: Part(stored[name].ravel(), [name]) for role, name in roles.items()}
+                if layer.epsilon is None and (epsilon := _epsilon(layer, parts)) is not None:
+                    layer.parts, layer.epsilon = parts, epsilon
+
+
+def _epsilon(folded: Layer, parts: dict[str, Part]) -> float | None:
+    """With which the parts give the folded scale and bias, if they do."""
+    scale, offset = (part.array.astype(np.float64) for part in folded.parts.values())
+    gain, shift, mean, variance = (part.array.astype(np.float64) for part in parts.values())
+    if {item.shape for item in (gain, shift, mean, variance)} != {scale.shape}:
+        return None
+    with np.errstate(all="ignore"):
+        epsilon = float(f"{np.nanmedian((gain / scale) ** 2 - variance):.2g}")
+        fits = np.allclose(gain / np.sqrt(variance + epsilon), scale, rtol=1e-5, atol=0)
+    fits &= np.allclose(shift - mean * scale, offset, rtol=1e-4, atol=1e-5 * np.abs(offset).max())
+    return epsilon if fits and 0 <= epsilon < 1 else None
 
 
 def take_in_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:

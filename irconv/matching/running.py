@@ -83,7 +83,7 @@ class Expected:
         self.inputs, self.survey = roles.describe(entered), survey(entered.graph)
         given = None if options.data is None else data.read(options.data, self.inputs)
         runtime, path = runner.runtime, runner.scratch / "source.onnx"
-        runtime.flaw = reference.evaluator_flaw(entered)
+        runtime.prepare(entered)
         reference.save(entered, path, self.survey.names)
         runtime.load(path, self.survey.names)
         search = Search(runtime, self.inputs, self.survey)

@@ -24,6 +24,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.resizing import Resizing
+from irconv.matching.layers import Layer
 
 Settings = dict[str, Any]
 
@@ -67,7 +68,7 @@ def of(node: ir.Node) -> Settings:
                 attribute(node, "alpha", _ALPHAS[operator])
             )
         }
-    if operator in families.BROADCASTING:
+    if operator in families.BROADCASTING - {"PRelu"}:
         numbers = [scalar(x) for x in present(node) if is_constant(x) and is_float(x)]
         return {"constant": _rounded(numbers[0])} if numbers and numbers[0] is not None else {}
     given = attributes(node).items()
@@ -80,14 +81,24 @@ def summary(node: ir.Node) -> tuple[str, Settings]:
     for word, spellings in _GLOBAL_POOLS.items():
         if operator in spellings:
             before, after = static_shape(present(node)[0]) or (), static_shape(node.outputs[0])
-            if len(before) > 2 and after is not None and math.prod(after) == before[0] * before[1]:
+            if (
+                len(before) > 2
+                and before[-1] > 1
+                and after is not None
+                and math.prod(after) == before[0] * before[1]
+            ):
                 return word, {}
     return operator, of(node)
 
 
-def differences(ours: ir.Node, theirs: ir.Node) -> dict[str, tuple[Any, Any]]:
-    """By setting, what each node has."""
-    a, b = of(ours), of(theirs)
+def of_layer(layer: Layer) -> Settings:
+    if layer.epsilon is not None:
+        return {"epsilon": layer.epsilon}
+    return {} if layer.node is None else of(layer.node)
+
+
+def differences(a: Settings, b: Settings) -> dict[str, tuple[Any, Any]]:
+    """By setting, what each has."""
     pairs = {
         name: (a.get(name, DEFAULTS.get(name)), b.get(name, DEFAULTS.get(name))) for name in b | a
     }

@@ -29,7 +29,7 @@ from irconv.matching.advice import Advice
 from irconv.matching.calling import Calling
 from irconv.matching.inner_tensors import Inner
 from irconv.matching.matched import Matched
-from irconv.matching.result import TransferReport
+from irconv.matching.result import Difference, TransferReport
 from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
 from irconv.verification import measures
@@ -87,7 +87,7 @@ class _Transfer:
         self.receiver, self.code = receivers.identify(request.into, request.into_arguments)
         if request.output is not None:
             self.receiver.check_file(request.output)
-        self.report = TransferReport()
+        self.report, self.advice = TransferReport(), Advice(self.receiver.framework)
 
     def _check_output(self, code: list[Path]) -> None:
         request, options = self.request, self.options
@@ -146,7 +146,7 @@ class _Transfer:
         user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags)
         calling.align(source, user)
         self.progress("Matching the layers")
-        return Matched(source, user, tags, own, list(given), self.pins)
+        return Matched(source, user, tags, own, receiver.parameters(), list(given), self.pins)
 
     def _verify(self, matched: Matched, draft: Path) -> bool:
         report, expected = self.report, self.expected
@@ -165,7 +165,9 @@ class _Transfer:
             )
         else:
             report.status = "passed"
-            report.notes += accounts.parted(matched) + self._slight_differences(matched)
+            slight = explaining.other_epsilons(matched, self.advice)
+            report.notes += [f"Within the tolerance, {_told(item)}" for item in slight]
+            report.notes += accounts.parted(matched)
         return report.status == "passed"
 
     def _hidden_fault(self, matched: Matched) -> str | None:
@@ -207,12 +209,10 @@ class _Transfer:
         noise = explaining.HALF_NOISE if expected.survey.half else explaining.NOISE
         inner = self._inner(matched, trial, *wanted)
         report.differences = explaining.explain(
-            matched, inner, self.receiver.parameters(), self.receiver.framework, noise
+            matched, inner, self.receiver.parameters(), self.advice, noise
         )
         lines = [f"Your model differs from the source, so nothing was written: {problem}."]
-        lines += [
-            f"  {_named(x.layers)}: {x.message}" for x in report.differences[:MOST_DIFFERENCES]
-        ]
+        lines += [f"  {_told(x)}" for x in report.differences[:MOST_DIFFERENCES]]
         if (more := len(report.differences) - MOST_DIFFERENCES) > 0:
             lines.append(f"  --json lists {more} more.")
         if not report.differences:
@@ -230,15 +230,9 @@ class _Transfer:
             )
         report.message = "\n".join(lines)
 
-    def _slight_differences(self, matched: Matched) -> list[str]:
-        advice, layers = Advice(self.receiver.framework), {}  # type: ignore[var-annotated]
-        for ours, theirs in matched.pairing.partners.items():
-            for item in explaining.differing_settings(ours, theirs, advice) if ours.node else ():
-                if item.setting == "epsilon":
-                    layers.setdefault(item.message, {})[item.layer] = None
-        return [f"Within the tolerance, {_named(list(x))}: {text}" for text, x in layers.items()]
 
-
-def _named(layers: list[str]) -> str:
-    more = len(layers) - MOST_NAMES
-    return ", ".join(layers[:MOST_NAMES]) + f" and {more} more" * (more > 0)
+def _told(item: Difference) -> str:
+    more = len(item.layers) - MOST_NAMES
+    return (
+        f"{', '.join(item.layers[:MOST_NAMES])}{f' and {more} more' * (more > 0)}: {item.message}"
+    )

@@ -1,0 +1,56 @@
+"""`nn.RNN` as ONNX's own operator. The exporter does so for LSTM and GRU, but unrolls this one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnxscript
+import torch
+
+
+def _translation(activation: str) -> Callable[..., Any]:
+    def rnn(
+        input: onnxscript.FLOAT,
+        hx: onnxscript.FLOAT,
+        params: Sequence[onnxscript.FLOAT],
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> Any:
+        op: Any = onnxscript.opset18
+        count, each = 1 + bidirectional, 4 if has_biases else 2
+
+        def stacked(parts: Sequence[Any]) -> Any:
+            return op.Concat(*(op.Unsqueeze(part, [0]) for part in parts), axis=0)
+
+        x, finals = op.Transpose(input, perm=[1, 0, 2]) if batch_first else input, []
+        for layer in range(num_layers):
+            own: Any = params[layer * count * each : (layer + 1) * count * each]
+            pairs = zip(own[2::each], own[3::each], strict=True) if has_biases else ()
+            biases = [op.Concat(*pair, axis=0) for pair in pairs]
+            steps, final = op.RNN(
+                x,
+                stacked(own[::each]),
+                stacked(own[1::each]),
+                stacked(biases) if biases else None,
+                None,
+                op.Slice(hx, [layer * count], [(layer + 1) * count], [0]),
+                activations=[activation] * count,
+                direction="bidirectional" if bidirectional else "forward",
+                hidden_size=own[1].shape[1],
+            )
+            x = op.Reshape(op.Transpose(steps, perm=[0, 2, 1, 3]), [0, 0, count * own[1].shape[1]])
+            finals.append(final)
+        return op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, op.Concat(*finals, axis=0)
+
+    return rnn
+
+
+TRANSLATIONS = {
+    torch.ops.aten.rnn_tanh.input: _translation("Tanh"),
+    torch.ops.aten.rnn_relu.input: _translation("Relu"),
+}
