@@ -87,8 +87,9 @@ def keras_cnn():
 
 
 class TorchCnn(nn.Module):
-    def __init__(self, eps=1e-3):
+    def __init__(self, eps=1e-3, pads=(0, 1, 0, 1)):
         super().__init__()
+        self.pads = pads
         self.head = nn.Linear(160, 5)
         self.flat_norm = nn.BatchNorm1d(160, eps)
         self.up = nn.ConvTranspose2d(8, 2, 2, stride=2)
@@ -98,6 +99,6 @@ class TorchCnn(nn.Module):
         self.stem = nn.Conv2d(3, 4, 3, stride=2, bias=False)
 
     def forward(self, image):
-        x = self.depthwise(self.norm(self.stem(F.pad(image, (0, 1, 0, 1)))).relu())
+        x = self.depthwise(self.norm(self.stem(F.pad(image, self.pads))).relu())
         x = self.up(x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid())
         return self.head(self.flat_norm(x.reshape(x.shape[0], -1)))
