@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -71,10 +72,9 @@ class TorchReceiver(Receiver):
         return {name: loading.array(item).copy() for name, item in _floats(self._module).items()}
 
     def parameters(self) -> set[str]:
+        trained = dict(self._module.named_parameters(remove_duplicate=False))
         return {
-            name
-            for name, item in _floats(self._module).items()
-            if isinstance(item, nn.Parameter) or name.endswith(_STATISTICS)
+            name for name in _floats(self._module) if name in trained or name.endswith(_STATISTICS)
         }
 
     def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
@@ -148,5 +148,13 @@ def _run(module: nn.Module, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
         with quietly():
             results = call.apply(module, {name: _tensor(x) for name, x in feed.items()})
     except Exception as error:
-        return DoesNotRun(cause(error))
+        return DoesNotRun(_place(module, error) + cause(error))
     return [loading.array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)]
+
+
+def _place(module: nn.Module, error: Exception) -> str:
+    """The innermost submodule that was running."""
+    names = {id(part): name for name, part in module.named_modules()}
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    found = [name for owner in owners if (name := names.get(id(owner)))]
+    return f"in {found[-1]}, " if found else ""

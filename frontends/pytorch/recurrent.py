@@ -50,7 +50,7 @@ def _translation(activation: str) -> Callable[..., Any]:
     return rnn
 
 
-TRANSLATIONS = {
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.rnn_tanh.input: _translation("Tanh"),
     torch.ops.aten.rnn_relu.input: _translation("Relu"),
 }

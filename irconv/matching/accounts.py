@@ -69,7 +69,7 @@ def _of_model(matched: Matched, parameters: Collection[str]) -> list[Unmatched]:
 
 def _of_source(matched: Matched, all_stored: Arrays) -> list[Unmatched]:
     pairing, stored = matched.pairing, matched.source.stored
-    reasons = {}
+    reasons: dict[str, str] = {}
     for layer in (*matched.constants, *pairing.missing, *pairing.misfits.values()):
         if layer.is_stock:
             reasons |= dict.fromkeys(layer.weights, "your model has no place for it")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,10 +26,12 @@ def transfer(
     inputs: Sequence[str] = (),
     output_tensors: Sequence[str] = (),
     fix: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
     weights: str | Path | None = None,
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
     data: str | Path | None = None,
     tolerance: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -57,10 +59,12 @@ def transfer(
         inputs=inputs,
         output_tensors=output_tensors,
         fix=fix,
+        rename=rename,
         weights=weights,
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        edit=edit,
         data=data,
         tolerance=tolerance,
         device=device,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from irconv.core import axes, families
 from irconv.core.axes import Perm
-from irconv.core.errors import UsageError
+from irconv.core.errors import UsageError, VerificationError
 from irconv.core.graph import dims, is_tensor, kind, rank, required
 from irconv.core.ports import Label, Port
 from irconv.core.receiver import DoesNotRun, Receiver
@@ -60,9 +60,10 @@ class Calling:
             except DoesNotRun as error:
                 shapes = (f"{name} {array.shape}" for name, array in self.feed(feed).items())
                 failures.append(f"{', '.join(shapes)}: {error}")
-        raise UsageError(
+        raise VerificationError(
             f"Your model does not run on the source's inputs, {failures[0]}\n"
-            "If it takes one size only, give that with --input NAME:SHAPE, in the source's layout."
+            "Check its padding, strides and sizes up to there. If it takes one size only, give "
+            "that with --input NAME:SHAPE, in the source's layout."
         )
 
     def _candidates(self, source: Lowered) -> Iterator[list[Perm]]:
@@ -72,23 +73,15 @@ class Calling:
         graph = source.model.graph
         layers = (node for node in graph if kind(node) in families.CONVOLUTIONS | families.POOLS)
         ranks = {rank(required(node)) for node in layers if is_tensor(required(node))}
-        first = list(map(_to_first, source.labels.inputs, graph.inputs))
+        first = [_to_first(*port) for port in source.inputs.values()]
         last = [axes.permute(p, axes.to_last(len(p))) if len(p) in ranks else p for p in first]
         habit = [last, first] if self._receiver.channels_last else [first, last]
         yield from habit[: 1 if first == last else 2]
 
     def align(self, source: Lowered, user: Lowered) -> None:
         """Both graphs are now channels first, and know which of their ports that has moved."""
-        own = dict(
-            zip(
-                (x.name for x in user.labels.inputs),
-                zip(user.labels.inputs, user.model.graph.inputs, strict=True),
-                strict=True,
-            )
-        )
-        for index, (label, value) in enumerate(
-            zip(source.labels.inputs, source.model.graph.inputs, strict=True)
-        ):
+        own = user.inputs
+        for index, (label, value) in enumerate(source.inputs.values()):
             own_label, own_value = own[self.ports[index].name]
             if dims(own_value) == dims(value):
                 back = axes.inverse(_to_first(own_label, own_value))
@@ -100,13 +93,12 @@ class Calling:
 
     def restored(self, index: int, got: np.ndarray, want: np.ndarray) -> np.ndarray:
         """An output in the source's layout and dtype, as far as it can be put so."""
-        perm = self._output_perms[index]
-        if (
-            perm
-            and len(perm) == got.ndim
-            and (got.transpose(perm).shape == want.shape or got.shape != want.shape)
-        ):
-            got = got.transpose(perm)
+        known = self._output_perms[index]
+        layouts = [axes.to_last(got.ndim), axes.to_first(got.ndim)] if got.ndim > 2 else []
+        for perm in filter(None, (known, axes.identity(got.ndim), *layouts)):
+            if len(perm) == got.ndim and axes.permute(got.shape, perm) == want.shape:
+                got = got.transpose(perm)
+                break
         if got.squeeze().shape == want.squeeze().shape:
             got = got.reshape(want.shape)
         with contextlib.suppress(TypeError):

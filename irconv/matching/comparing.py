@@ -11,8 +11,6 @@ from irconv.core.receiver import DoesNotRun
 from irconv.matching.calling import Calling
 from irconv.matching.result import TransferReport
 from irconv.matching.running import Expected
-from irconv.verification import measures
-from irconv.verification.result import Comparison
 from irconv.verification.trials import has_numbers, is_telling
 
 Results = Sequence[list[np.ndarray] | DoesNotRun]
@@ -26,12 +24,12 @@ def first_mismatch(
     runs: dict[int, dict[str, np.ndarray]] = {}
     judge = expected.judge
     for number, (trial, outputs) in enumerate(zip(expected.trials, results, strict=True)):
-        shapes = {x.label: list(a.shape) for x, a in zip(expected.inputs, trial.feed, strict=True)}
+        shapes = expected.shapes(number)
         if isinstance(outputs, DoesNotRun):
             if not number:
-                return number, f"with the file loaded it raises {outputs}"
+                return number, f"with the file loaded it fails: {outputs}"
             report.notes.append(
-                f"Not compared at {sizes(shapes)}, where your model raises {outputs}"
+                f"Not compared at {sizes(shapes)}, where your model fails: {outputs}"
             )
             continue
         if len(outputs) != len(names):
@@ -40,8 +38,8 @@ def first_mismatch(
                 f"it has {len(outputs)} outputs, and the source {len(names)} ({', '.join(names)})",
             )
         report.input_shapes.append(shapes)
-        if judge.tolerance is None and any("float16" in item.dtype.name for item in outputs):
-            judge = dataclasses.replace(judge, tolerance=measures.HALF_TOLERANCE)
+        if any("float16" in item.dtype.name for item in outputs):
+            judge = dataclasses.replace(judge, against_half=True)
         runs[number] = {
             name: calling.restored(index, outputs[index], trial.expected[name])
             for index, name in enumerate(names)
@@ -53,23 +51,19 @@ def first_mismatch(
         ]
         for number, got in runs.items()
     }
-    if expected.original is not None and judge is expected.judge:
+    if expected.original is not None and not judge.against_half:
         everything = [
             runs.get(number, trial.expected) for number, trial in enumerate(expected.trials)
         ]
         for number, items in enumerate(expected.original.compare(everything)):
             compared.get(number, []).extend(items)
-    record(report, [item for items in compared.values() for item in items])
-    faults = (
-        (number, item) for number, items in compared.items() for item in items if item.problem
-    )
-    number, item = next(faults, (0, None))
-    return item and (number, f"in the output {item.name!r}, {item.problem}")
-
-
-def record(report: TransferReport, items: Sequence[Comparison]) -> None:
-    report.max_error = max((item.error or 0.0 for item in items), default=0.0)
-    report.tolerance = max((item.tolerance or 0.0 for item in items), default=measures.TOLERANCE)
+    measured = [item for items in compared.values() for item in items]
+    report.max_error = max(item.error or 0.0 for item in measured)
+    report.tolerance = max(item.tolerance or 0.0 for item in measured)
+    for number, items in compared.items():
+        if fault := next((item for item in items if item.problem), None):
+            return number, f"in the output {fault.name!r}, {fault.problem}"
+    return None
 
 
 def silent_output(expected: Expected) -> str | None:

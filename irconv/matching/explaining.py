@@ -97,7 +97,7 @@ class _Explainer:
                 message = "it gets no value, since the source has no weight there. Remove it."
                 yield Difference([name], "no value", message)
             elif name in needed and not given.all():
-                sources = filling.accounts[name].sources
+                sources = list(filling.accounts[name].sources)
                 shapes = (
                     f"{x} {getattr(self._matched.source.stored.get(x), 'shape', '')}"
                     for x in sources
@@ -161,6 +161,10 @@ class _Explainer:
     def _of_wiring(self, ours: Layer, theirs: Layer) -> list[Difference]:
         own = self._parents(ours)
         wanted = {self._counterparts[x]: offset for x, offset in self._parents(theirs).items()}
+        if own.keys() != wanted.keys() and ours.kind == PORT:
+            made = ", ".join(x.name for x in self._matched.ours if x in wanted)
+            message = f"in this place the source returns what {made} gives. Use the source's order."
+            return [Difference([ours.name], "order", message)]
         if own.keys() != wanted.keys():
             changes = [
                 f"{verb} {', '.join(x.name for x in self._matched.ours if x in layers)}"

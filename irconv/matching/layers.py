@@ -112,7 +112,8 @@ class Layer:
 
 def find(graph: ir.Graph, names: Names) -> list[Layer]:
     """In the order of the graph."""
-    finder, found, idle = _Finder(graph, names), [], set(constant_nodes(graph))
+    finder, idle = _Finder(graph, names), set(constant_nodes(graph))
+    found: list[Layer] = []
     for node in graph:
         if node not in finder.absorbed and node not in idle:
             found += finder.layers_of(node)
@@ -148,8 +149,8 @@ class _Finder:
             family = "ConvTranspose" if operator == "ConvTranspose" else DENSE
             layer = Layer(family, node, parts, x, [y])
             yield self._with_bias(layer, -1 if operator == LINEAR else 1)
-        elif operator == "Einsum" and has_weights and (layer := self._einsum(node)):
-            yield layer
+        elif operator == "Einsum" and has_weights and (dense := self._einsum(node)):
+            yield dense
         elif operator in NORMS and has_weights:
             parts = self._parts(node, scale=1, bias=2, mean=3, variance=4)
             yield self._with_shift(Layer(SCALE, node, parts, x, [y]))
@@ -219,7 +220,8 @@ class _Finder:
 
     def _with_bias(self, layer: Layer, axis: int, features: int | None = None) -> Layer:
         """Take in an Add of one number for each feature, even if reshapes come between."""
-        value, shape, between = layer.outputs[0], static_shape(layer.outputs[0]), []
+        value, shape = layer.outputs[0], static_shape(layer.outputs[0])
+        between: list[ir.Node] = []
         while (reader := only_reader(value)) and kind(reader) in movement.KEEP_ALL:
             value, between = reader.outputs[0], [*between, reader]
         if "bias" in layer.parts or not shape or not reader or not (bias := self._added(reader)):
@@ -229,7 +231,7 @@ class _Finder:
             reader.outputs[0]
         ):
             return layer
-        labels = movement.along(shape, axis).reshape(static_shape(layer.outputs[0]))  # type: ignore[arg-type]
+        labels = movement.along(shape, axis).reshape(static_shape(layer.outputs[0]))
         for node in between:
             labels = (movement.moved(node, labels) or {}).get(node.outputs[0], labels)
         spots = np.broadcast_to(np.arange(shape[axis]).reshape(array(bias).shape), labels.shape)

@@ -11,9 +11,19 @@ import onnx_ir as ir
 from irconv import backends
 from irconv.core import provenance, weights
 from irconv.core.builder import Builder
-from irconv.core.graph import array, is_float, kind, present, rank
+from irconv.core.graph import (
+    array,
+    attribute,
+    dtype,
+    is_float,
+    kind,
+    present,
+    rank,
+    required,
+    static_shape,
+)
 from irconv.core.names import is_made_up
-from irconv.core.ports import Labels
+from irconv.core.ports import Label, Labels
 from irconv.core.provenance import WeightOrigin
 from irconv.core.rewriting import attempt, replace
 from irconv.matching import movement
@@ -38,6 +48,12 @@ class Lowered:
     @property
     def labels(self) -> Labels:
         return Labels.of(self.model)
+
+    @property
+    def inputs(self) -> dict[str, tuple[Label, ir.Value]]:
+        """In order, by the names that they had before the passes."""
+        pairs = zip(self.labels.inputs, self.model.graph.inputs, strict=True)
+        return {label.name: (label, value) for label, value in pairs}
 
     def names(self, value: ir.Value) -> list[str]:
         """The stored weights that a constant was made from."""
@@ -96,14 +112,19 @@ def _resolve_sequences(model: ir.Model) -> None:
 def _spread_weights(model: ir.Model) -> None:
     """Repeat a class token for the batch, as folding has done in the source."""
     for node in model.graph:
-        if node.inputs and provenance.is_trained(x := node.inputs[0]) and x is not None:
-            if any(y.is_graph_output() for y in node.outputs):
-                continue
-            if kind(node) != "Cast" and (results := movement.moved(node, array(x))) is not None:
-                constants = [weights.from_array(item, y.name) for y, item in results.items()]
-                for value in constants:
-                    provenance.set_weight_origin(value, WeightOrigin(str(value.name), trained=True))
-                replace(Builder(model, node), node, constants)
+        if not (node.inputs and node.inputs[0]) or any(y.is_graph_output() for y in node.outputs):
+            continue
+        x, y = required(node), node.outputs[0]
+        if kind(node) == "ConstantOfShape" and static_shape(y) == ():  # which folding leaves
+            fill = np.reshape(attribute(node, "value", np.float32(0)), ())
+            replace(Builder(model, node), node, weights.from_array(fill, y.name))
+        elif provenance.is_trained(x) and (results := movement.moved(node, array(x))) is not None:
+            constants = [
+                weights.from_array(np.asarray(results[y], dtype(y)), y.name) for y in node.outputs
+            ]
+            for value in constants:
+                provenance.set_weight_origin(value, WeightOrigin(str(value.name), trained=True))
+            replace(Builder(model, node), node, constants)
 
 
 def _joined(model: ir.Model) -> dict[str, list[str]]:

@@ -36,8 +36,8 @@ class Runner:
         """`feed` is in the model's own layout, by its own names."""
         graph, path = lowered.model.graph, self.scratch / "lowered.onnx"
         given = {}
-        for label, x in zip(lowered.labels.inputs, graph.inputs, strict=True):
-            array = feed[label.source_name]
+        for name, (label, x) in lowered.inputs.items():
+            array = feed[name]
             given[x] = np.asarray(
                 array.transpose(label.perm) if label.perm else array, dtype(x), order="C"
             )
@@ -78,7 +78,7 @@ class Expected:
     """What the source gives, as an imported graph and in its own framework."""
 
     def __init__(
-        self, runner: Runner, entered: ir.Model, source: Source, options: CheckOptions
+        self, runner: Runner, entered: ir.Model, source: Source | None, options: CheckOptions
     ) -> None:
         self.inputs, self.survey = roles.describe(entered), survey(entered.graph)
         given = None if options.data is None else data.read(options.data, self.inputs)
@@ -91,9 +91,13 @@ class Expected:
         self.trials, self.notes, self.references = trials.runs, trials.notes, [str(runtime.name)]
         self.judge = Judge(self.survey, options.tolerance)
         self.original: Original | None = None
-        if source.framework:
+        if source is not None and source.framework:
             original = Original(source, [item.name for item in self.inputs], self.judge)
             if original.run(self.trials):
                 self.original = original
                 self.references.append(source.framework)
             self.notes += original.notes
+
+    def shapes(self, trial: int) -> dict[str, list[int]]:
+        pairs = zip(self.inputs, self.trials[trial].feed, strict=True)
+        return {item.label: list(array.shape) for item, array in pairs}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,15 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv import importing
-from irconv.core.errors import SetupError, UsageError, VerificationError
+from irconv.core.errors import (
+    SetupError,
+    SourceError,
+    UnsupportedError,
+    UsageError,
+    VerificationError,
+)
 from irconv.core.graph import is_float, is_tensor
+from irconv.definitions import Definitions
 from irconv.frontends import receivers
 from irconv.matching import (
     accounts,
@@ -32,7 +40,6 @@ from irconv.matching.matched import Matched
 from irconv.matching.result import Difference, TransferReport
 from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
-from irconv.verification import measures
 from irconv.verification.result import Undecided
 
 Progress = Callable[[str], object]
@@ -76,7 +83,7 @@ def require_pass(report: TransferReport) -> None:
 class _Transfer:
     def __init__(self, request: Request, runner: running.Runner, progress: Progress) -> None:
         self.request, self.runner, self.progress = request, runner, progress
-        self.is_live = not isinstance(request.into, str | Path)
+        self.is_live = not isinstance(request.into, str | os.PathLike)
         if request.output is None and not self.is_live:
             raise UsageError("A model that is given by its class needs an output file.")
         self.options = dataclasses.replace(request.options, trainable=True)
@@ -106,18 +113,20 @@ class _Transfer:
     def run(self) -> TransferReport:
         report, receiver, output = self.report, self.receiver, self.request.output
         self.progress("Reading the source")
-        self.entered = self.importer.enter()
+        self.entered = Definitions(self.importer.enter()).reference
         self._check_output(self.code)  # by now all the source's files are known
         self.calling = Calling(receiver, self.entered)
         self.progress("Running the source")
-        source = self.importer.source
-        self.expected = expected = running.Expected(self.runner, self.entered, source, self.options)
-        of_inference = (note for note in source.notes if not note.startswith("The built model"))
+        importer = self.importer
+        expected = running.Expected(self.runner, self.entered, importer.original, self.options)
+        self.expected = expected
+        of_inference = (note for note in importer.notes if not note.startswith("The built model"))
         report.references, report.notes = expected.references, [*of_inference, *expected.notes]
 
         matched = self._match(0)
         report.weights = accounts.filled(matched)
-        report.unmatched = accounts.unmatched(matched, receiver.parameters(), source.weights())
+        stored = importer.source.weights()
+        report.unmatched = accounts.unmatched(matched, receiver.parameters(), stored)
         self.progress("Verifying")
         with contextlib.ExitStack() as stack:
             draft = self.runner.scratch / "live.weights.h5"
@@ -143,7 +152,10 @@ class _Transfer:
         if not own:
             raise UsageError("Your model has no weights to fill.")
         tags = Tags(own)
-        user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags)
+        try:
+            user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags)
+        except (SourceError, UnsupportedError) as error:
+            raise type(error)(f"In your model: {error}") from error
         calling.align(source, user)
         self.progress("Matching the layers")
         return Matched(source, user, tags, own, receiver.parameters(), list(given), self.pins)
@@ -175,7 +187,7 @@ class _Transfer:
         filling, needed = matched.filling, matched.read & self.receiver.parameters()
         if filling.clashes or not all(filling.given[name].all() for name in needed):
             return "not all of its weights can be given a value"
-        if not self.expected.survey.probes or (self.report.tolerance or 0) > measures.TOLERANCE:
+        if not self.expected.survey.probes:
             return None
         partners = matched.pairing.partners
         ends = (x for port in matched.ours if not port.outputs for x in port.parents)
@@ -183,7 +195,7 @@ class _Transfer:
         results = [[layer.outputs[0] for layer in side] for side in (last, last.values())]
         inner = self._inner(matched, 0, *results)
         for layer, *pair in zip(last, *results, strict=True):
-            if measures.TOLERANCE < (error := inner.error(*pair)) < math.inf:
+            if (self.report.tolerance or 0) < (error := inner.error(*pair)) < math.inf:
                 return f"the result of {layer.name} is off by {error:.1e}, which the output hides"
         return None
 
@@ -221,18 +233,12 @@ class _Transfer:
                 "is that of rounding, give real inputs with --data FILE.npz, or a --tolerance."
             )
         if any(isinstance(size, str) for x in expected.inputs for size in (x.shape or ())[1:]):
-            shapes = {
-                x.label: list(a.shape)
-                for x, a in zip(expected.inputs, expected.trials[trial].feed, strict=True)
-            }
-            lines.append(
-                f"This is at {comparing.sizes(shapes)}. To use one size only, give it with --input."
-            )
+            sizes = comparing.sizes(expected.shapes(trial))
+            lines.append(f"This is at {sizes}. To use one size only, give it with --input.")
         report.message = "\n".join(lines)
 
 
 def _told(item: Difference) -> str:
     more = len(item.layers) - MOST_NAMES
-    return (
-        f"{', '.join(item.layers[:MOST_NAMES])}{f' and {more} more' * (more > 0)}: {item.message}"
-    )
+    names = ", ".join(item.layers[:MOST_NAMES]) + f" and {more} more" * (more > 0)
+    return f"{names}: {item.message}"

@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from transfer_models import outputs, trained
 
-from irconv import VerificationError
-from irconv.matching.api import transfer
+from irconv import VerificationError, transfer
 
 RNG = np.random.default_rng(3)
 IMAGE = RNG.normal(size=(3, 10, 8, 3)).astype(np.float32)
@@ -121,6 +120,11 @@ def test_tied_weights_stay_tied_and_a_table_is_filled_past_the_rows_read(tmp_pat
         assert torch.equal(model.places.weight, source.places.weight)
         assert torch.equal(model.token, source.token)
         assert torch.equal(model.project[2].weight, source.project[0].weight[:4])
+
+
+def test_a_port_that_does_not_run_names_the_layer():
+    with pytest.raises(VerificationError, match=r"does not run .*\(2, 3, 10, 8\): in flat_norm, "):
+        transfer(models.keras_cnn(), models.TorchCnn(pads=(0, 0, 0, 0)))
 
 
 def test_a_wrong_port_in_pytorch_is_told_its_changes_and_left_as_it_was():

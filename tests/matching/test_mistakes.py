@@ -7,8 +7,7 @@ from helpers import assert_close, feed_for, parse, run
 from keras import layers, ops
 from transfer_models import keras_transformer, outputs, trained
 
-from irconv import VerificationError
-from irconv.matching.api import transfer
+from irconv import VerificationError, transfer
 
 SOURCE = parse("""(float[2,3,8,8] image) => (float[2,3] y)
     <float[4,3,3,3] w1, float[4] b1, float[4] gain, float[4] shift, float[4] mean, float[4] var,
