@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from irconv import api, backends
-from irconv.cli import display, examining, flags, terminal, transferring
+from irconv.cli import batching, display, examining, flags, terminal, transferring
 from irconv.cli.flags import Debug, Json, Repeated, repeated
 from irconv.core.errors import VerificationError
 from irconv.options import CheckOptions, Options, SourceOptions
@@ -26,6 +26,7 @@ app = typer.Typer(
 
 app.add_typer(examining.app)
 app.add_typer(transferring.app)
+app.add_typer(batching.app)
 
 
 @app.command()

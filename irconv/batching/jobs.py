@@ -1,0 +1,70 @@
+"""One build of a batch, and the check that no two get in each other's way."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from irconv.core.errors import UsageError
+
+# The keywords that name files.
+READ = ("source", "weights", "custom_objects", "data", "edit", "plugins")
+WRITTEN = ("output", "dump_passes", "html")
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int  # of its [[build]], from 1
+    keywords: dict[str, Any]  # for `irconv.build`, run in the manifest's folder
+
+    def __str__(self) -> str:
+        return f"build {self.number} ({self.keywords['source']} to {self.keywords['target']})"
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.keywords, sort_keys=True).encode()).hexdigest()[:16]
+
+    def reads(self, folder: Path) -> Iterator[tuple[str, Path]]:
+        for key in READ:
+            item = self.keywords.get(key, [])
+            for text in [item] if isinstance(item, str) else item:
+                place = text.rpartition(":")[0]
+                yield key, folder / (place if place.endswith(".py") else text)
+
+    def writes(self, folder: Path) -> Iterator[tuple[str, Path]]:
+        yield from ((key, folder / self.keywords[key]) for key in WRITTEN if key in self.keywords)
+        yield "folder for a failure", folder / f"{Path(self.keywords['output'])}.failed"
+
+
+def check_apart(jobs: Sequence[Job], manifest: Path, summaries: Mapping[str, Path]) -> None:
+    """Builds run in any order, so none may replace what another reads or writes."""
+    folder = manifest.parent
+    written = [(f"the {key} of {job}", path) for job in jobs for key, path in job.writes(folder)]
+    owners: dict[Path, str] = {}
+    for role, path in [*written, *summaries.items()]:
+        if (real := _real(path)) in owners:
+            raise UsageError(
+                f"{path} is {owners[real]}, and also {role}.\n"
+                'Give each its own, as with output = "built/{stem}_{target}".'
+            )
+        owners[real] = role
+    # Dumps replace single files, and leave the rest of their folder alone.
+    dumps = {_real(folder / j.keywords["dump_passes"]) for j in jobs if "dump_passes" in j.keywords}
+    read = [(f"the {key} of {job}", path) for job in jobs for key, path in job.reads(folder)]
+    for role, path in [*written, *summaries.items(), *read, ("the manifest", manifest)]:
+        real = _real(path)
+        for outer in (real, *real.parents):
+            if owners.get(outer, role) != role and outer not in dumps:
+                raise UsageError(
+                    f"{path} is {role}, and would be replaced by {owners[outer]}.\n"
+                    "Keep them apart. A build that reads another's output needs a later batch."
+                )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises on a loop of links

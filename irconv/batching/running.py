@@ -1,0 +1,137 @@
+"""A batch from end to end: read the manifest, run the builds, keep the summaries current."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from irconv.batching import junit, manifest, pools, process, summary
+from irconv.batching.jobs import Job, check_apart
+from irconv.batching.summary import BatchReport, BuildResult
+from irconv.core.errors import IrconvError, SetupError, UsageError
+from irconv.matching import output_file
+from irconv.report import REPORT
+
+Progress = Callable[[BatchReport, BuildResult | None], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`irconv.batch` describes each field."""
+
+    manifest: Path
+    jobs: int | None = None
+    rerun_failed: bool = False
+    summary: Path | None = None
+    junit: Path | None = None
+    scheduler: str | None = None
+    debug: bool = False
+
+
+def run(request: Request, progress: Progress = lambda report, finished: None) -> BatchReport:
+    """`progress` is called before the first build, and then with each that ends."""
+    if request.jobs is not None and request.jobs < 1:
+        raise UsageError(f"--jobs takes a number from 1 up, not {request.jobs}.")
+    if request.scheduler == "":  # to Dask, that can mean a new cluster
+        raise UsageError("--scheduler is empty. It takes an address such as tcp://HOST:8786.")
+    jobs = manifest.read(request.manifest)
+    with _writing():
+        report = _plan(request, jobs)
+    waiting = [index for index, build in enumerate(report.builds) if build.status == "pending"]
+    # Paths with links resolved are the likeliest to be the same on every machine.
+    path = request.manifest.parent.resolve() / request.manifest.name
+    width = request.jobs or (len(jobs) if request.scheduler else 1)
+    with pools.cluster(request.scheduler) if request.scheduler else pools.local(width) as submit:
+        _save(report, request)
+        progress(report, None)
+        running: dict[concurrent.futures.Future[process.Outcome], int] = {}
+        while waiting or running:
+            while waiting and len(running) < width:
+                index = waiting.pop(0)
+                running[submit(jobs[index].keywords, path, request.debug)] = index
+            # With a limit, since a signal that another thread receives does not end the wait.
+            for future in concurrent.futures.wait(running, 1, "FIRST_COMPLETED").done:
+                index = running.pop(future)
+                report.builds[index] = replace(report.builds[index], **pools.outcome(future))
+                _save(report, request)
+                progress(report, report.builds[index])
+    return report
+
+
+def failures(report: BatchReport) -> str:
+    lines = [f"{len(report.failed)} of {len(report.builds)} builds failed."]
+    for build in report.failed:
+        lines.append(f"{build.source} to {build.target}, exit {build.exit_code}:")
+        lines += [f"  {line}" for line in build.message.splitlines()]
+    return "\n".join([*lines, "To run only these again, add --rerun-failed."])
+
+
+def require_success(report: BatchReport) -> None:
+    """Raise the exception that stands for the batch's exit code."""
+    if report.failed:
+        kinds = {kind.exit_code: kind for kind in IrconvError.__subclasses__()}
+        raise kinds.get(report.exit_code, RuntimeError)(failures(report))
+
+
+def _plan(request: Request, jobs: Sequence[Job]) -> BatchReport:
+    file = request.summary or request.manifest.with_suffix(".summary.json")
+    files = {"the summary": file} | ({"the JUnit summary": request.junit} if request.junit else {})
+    check_apart(jobs, request.manifest, files)
+    for role, path in files.items():
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is no plain file, so it cannot be {role}.")
+    if request.junit and _head(request.junit) and b"<testsuite" not in _head(request.junit):
+        raise UsageError(f"--junit would replace {request.junit}, which is no JUnit file.")
+    earlier = summary.read(file) if _head(file) else []
+    built = {x.fingerprint: x for x in earlier if x.status == "built" and request.rerun_failed}
+    builds = []
+    for job in jobs:
+        if job.fingerprint in built and _is_current(job, request.manifest.parent):
+            builds.append(replace(built[job.fingerprint], reused=True))
+        else:
+            names = {key: job.keywords[key] for key in ("source", "target", "output")}
+            builds.append(BuildResult(**names, fingerprint=job.fingerprint))
+    return BatchReport(builds, file)
+
+
+def _head(path: Path) -> bytes:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(1000)
+    return b""
+
+
+def _is_current(job: Job, folder: Path) -> bool:
+    """Whether its output is still there, and no older than the files that it names."""
+    report = folder / job.keywords["output"] / REPORT
+    files = (file for _, path in job.reads(folder) for file in (path, *path.rglob("*")))
+    return report.is_file() and all(
+        file.stat().st_mtime <= report.stat().st_mtime for file in files if file.is_file()
+    )
+
+
+def _save(report: BatchReport, request: Request) -> None:
+    """After every build, so that a batch that is killed can be taken up again."""
+    texts = {report.file: json.dumps(report.to_json(), indent=2) + "\n"}
+    if request.junit:
+        texts[request.junit] = junit.document(report.builds, request.manifest.stem)
+    for path, text in texts.items():
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with output_file.draft(path) as draft:
+                draft.write_text(text, encoding="utf-8")
+                output_file.publish(draft, path)
+
+
+@contextlib.contextmanager
+def _writing(path: Path | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"{path or error.filename}: {error.strerror}.\n"
+            "The summaries need free space and write access. --summary and --junit place them."
+        ) from error
