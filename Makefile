@@ -11,7 +11,7 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test lint types demo bench docs format setup mxnet chromium
+.PHONY: test lint types demo bench docs format setup mxnet chromium gpu
 
 test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
@@ -46,6 +46,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
 	touch $@
+
+# Both packages own the same files, so removing one of them breaks the other.
+gpu: setup
+	$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt "onnxruntime-gpu[cuda,cudnn]"
 
 mxnet: $(MXNET_VENV)/.installed
 

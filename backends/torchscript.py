@@ -23,6 +23,7 @@ FILE = "model.pt"
 
 class TorchScriptTarget(TorchTarget):
     name = "torchscript"
+    runs_on_gpu = False
     build_modules = ("torch",)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

@@ -53,6 +53,7 @@ class TorchTarget(Target):
     extra = "torch"
     run_modules = ("torch",)
     has_blocks = True
+    runs_on_gpu = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         emitted, file = Emitted(*ports(model)), SourceFile()
@@ -82,6 +83,23 @@ class TorchTarget(Target):
         outputs: Sequence[str],
         inner: Mapping[str, Place],
     ) -> Runner:
+        return self._load(folder, inner, "cpu")
+
+    def load_on(
+        self,
+        device: str,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        import torch
+
+        # TF32, which cuDNN uses by default, alone errs by 1e-3.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        return self._load(folder, inner, device)
+
+    def _load(self, folder: Path, inner: Mapping[str, Place], device: str) -> Runner:
         seen: dict[str, np.ndarray] = {}
 
         def keep(key: str, tensor: Any) -> None:
@@ -91,12 +109,12 @@ class TorchTarget(Target):
             if key not in seen:
                 keep(key, result)
 
-        net = source_file.run(folder, inner, keep).load()
+        net = source_file.run(folder, inner, keep).load().to(device)
         layers = dict(net.named_modules(remove_duplicate=False))
         for key, place in inner.items():
             if (layer := layers.get(place.get("layer"))) is not None:
                 layer.register_forward_hook(functools.partial(keep_first, key))
-        return runner(net, seen)
+        return runner(net, seen, device)
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
@@ -113,14 +131,14 @@ def _prefers_channels_last(model: ir.Model) -> bool:
     return count > 2 and not has_volumes and not model.meta.get("trainable")
 
 
-def runner(net: Any, seen: dict[str, np.ndarray]) -> Runner:
+def runner(net: Any, seen: dict[str, np.ndarray], device: str = "cpu") -> Runner:
     """`seen` is where a call of `net` leaves its inner tensors."""
     import torch
 
     def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
         seen.clear()
         with torch.no_grad():
-            results = net(*(torch.from_numpy(np.array(x, order="C")) for x in arrays))
+            results = net(*(torch.from_numpy(np.array(x, order="C")).to(device) for x in arrays))
         results = results if isinstance(results, tuple) else (results,)
         return [y.numpy(force=True) for y in results], dict(seen)
 

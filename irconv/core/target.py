@@ -64,6 +64,7 @@ class Target(abc.ABC):
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
     has_blocks = False  # whether `emit` prints `blocks.of(model)`
+    runs_on_gpu = False  # whether it has `load_on`
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
@@ -96,6 +97,17 @@ class Target(abc.ABC):
         inner: Mapping[str, Place],
     ) -> Runner:
         """Load the files as a user would, given the names of their ports."""
+
+    def load_on(
+        self,
+        device: str,
+        folder: Path,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        inner: Mapping[str, Place],
+    ) -> Runner:
+        """As `load`, to run on a device such as "cuda". The arrays stay NumPy's."""
+        raise NotImplementedError(f"the {self.name} target runs on the CPU alone")
 
     @abc.abstractmethod
     def usage(self, folder: Path, emitted: Emitted) -> str:

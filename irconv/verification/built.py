@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,21 +39,29 @@ class Subject(Protocol):
     def run(self, feed: Feed) -> Results: ...
 
 
-def profile(target: Target | None) -> Profile:
+def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
     if target is None:
         return Profile(("irconv.core.runtime",))
-    return Profile((type(target).__module__, *target.run_modules))
+    return Profile((type(target).__module__, *target.run_modules), sees_gpu)
 
 
 class Built:
     noun, label = "built model", "built files"
     is_guessed = False
+    device: str | None = None  # if not the CPU
 
     def __init__(
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
     ) -> None:
         self._worker, self._target, self._folder = worker, target.name, folder.resolve()
         self._emitted, self._seconds = emitted, seconds
+
+    def on(self, device: str, worker: Worker) -> Built:
+        """The same files, in a child that sees that device."""
+        moved = copy.copy(self)
+        moved.device, moved._worker = device, worker
+        moved.noun, moved.label = f"{self.noun} on {device}", f"{self.label} on {device}"
+        return moved
 
     def holds(self, name: str) -> bool:
         """Whether the source's tensor is still there, after all the passes."""
@@ -68,6 +77,7 @@ class Built:
             "load_built",
             self._target,
             plugins.current().files,
+            self.device,
             self._folder,
             [port.name for port in emitted.inputs],
             [port.name for port in emitted.outputs],

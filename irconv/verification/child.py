@@ -7,6 +7,7 @@ pickles on the standard streams.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import pickle
@@ -49,7 +50,9 @@ class Host:
             for item in evaluator.run(outputs, feed)
         ]
 
-    def load_built(self, name: str, plugin_files: list[Path], folder: Path, *rest: Any) -> None:
+    def load_built(
+        self, name: str, plugin_files: list[Path], device: str | None, folder: Path, *rest: Any
+    ) -> None:
         from irconv import backends, plugins
         from irconv.core import user_code
 
@@ -57,7 +60,8 @@ class Host:
         with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
             target = backends.target(name)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
-            self._run = target.load(folder, *rest)
+            load = functools.partial(target.load_on, device) if device else target.load
+            self._run = load(folder, *rest)
 
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""

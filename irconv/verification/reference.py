@@ -15,6 +15,7 @@ from irconv.core import schemas
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
 from irconv.core.runtime import CPU, CUDA
+from irconv.verification import cuda
 from irconv.verification.result import ALLOW_MORE_TIME, Device, Undecided
 from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
 
@@ -89,9 +90,8 @@ def require_cuda(worker: Worker, scratch: Path) -> None:
         worker.ask("run", {"x": np.ones(1, np.float32)}, seconds=60)
     except ChildError as error:
         raise SetupError(
-            f"--device cuda needs a working CUDA provider: {error}.\n"
-            "On a machine with an NVIDIA GPU, run `pip uninstall onnxruntime` and "
-            "`pip install onnxruntime-gpu`. Or use --device cpu."
+            f"--device cuda needs a working CUDA provider: {cuda.cause(error, worker.printed())}.\n"
+            f"{cuda.advice()} Or use --device cpu."
         ) from error
 
 
@@ -103,6 +103,7 @@ class Reference:
         self.provider: str | None = None
         self.flaw: str | None = None  # why the evaluator may not stand in
         self.prefers_evaluator = False
+        self.cuda_failure: str | None = None  # why `auto` went on to the CPU
         self._worker, self._device, self._seconds = worker, device, seconds
 
     def prepare(self, model: ir.Model) -> None:
@@ -137,9 +138,10 @@ class Reference:
             try:
                 self.provider = self._ask_to_load("load_onnxruntime", provider, self._inner)
                 break
-            except ChildError:
+            except ChildError as error:
                 if provider == providers[-1]:
                     raise
+                self.cuda_failure = cuda.cause(error, self._worker.printed())
         self.name = "onnxruntime"
 
     def _ask_to_load(self, method: str, *arguments: Any) -> Any:

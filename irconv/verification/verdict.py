@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from irconv.verification.built import Subject
-from irconv.verification.result import ASK_FOR_DATA, Comparison, Pairing, Verification
+from irconv.verification.result import ASK_FOR_DATA, Blame, Comparison, Pairing, Verification
 from irconv.verification.survey import Survey
 from irconv.verification.trials import Trial, has_numbers, is_telling
 
@@ -80,6 +80,16 @@ def against_framework(
             )
             break
     return agrees
+
+
+def add_gpu(report: Verification, on_gpu: Verification) -> None:
+    """Add the verdict on the same files on a GPU to their pass on the CPU."""
+    report.compared += on_gpu.compared
+    report.max_error = max(report.max_error or 0.0, on_gpu.max_error or 0.0)
+    if on_gpu.status == "failed":
+        # A search for the guilty pass would run on the CPU, where nothing is wrong.
+        report.status, report.at_fault, report.blame = "failed", "build", Blame("unknown")
+        report.message = f"{on_gpu.message}\nIt matches on the CPU, which --device cpu settles for."
 
 
 def too_sensitive(noun: str, built: Comparison, own: Comparison) -> str:

@@ -13,9 +13,20 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core.runtime import CUDA
 from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
-from irconv.verification import built, data, reference, replay, roles, values, verdict, workers
+from irconv.verification import (
+    built,
+    cuda,
+    data,
+    reference,
+    replay,
+    roles,
+    values,
+    verdict,
+    workers,
+)
 from irconv.verification.built import Built, Subject
 from irconv.verification.flow import Flow
 from irconv.verification.judge import Judge
@@ -23,6 +34,7 @@ from irconv.verification.original import Original
 from irconv.verification.reference import Reference, Tensors
 from irconv.verification.result import (
     ALLOW_MORE_TIME,
+    Blame,
     Comparison,
     Settings,
     Undecided,
@@ -35,6 +47,7 @@ from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 RUN_SECONDS = 75
+GPU = "cuda"  # as PyTorch calls it
 _PLAIN_PASS = "passed", "direct"
 
 
@@ -122,12 +135,16 @@ class Verifier:
             report.notes += trials.notes
             report.input_shapes = [self._shapes(trial) for trial in trials.runs]
             self._check_all(report, files, trials.runs, failure)
+            if report.status == "passed" and self._reference.provider == CUDA:
+                self._check_on_gpu(report, files, trials.runs)
         except Undecided as error:
             report.status, report.message, report.at_fault = "inconclusive", str(error), None
         except _Broken as error:
             report.message, report.at_fault = str(error), "build"
             self.gave_up = isinstance(error.__cause__, ChildTimedOut)
         report.reference, report.provider = self._reference.name, self._reference.provider
+        if self._settings.device != "cpu":
+            report.notes += cuda.notes(self._reference.cuda_failure)
         return report
 
     def agrees(self, files: Subject) -> bool | None:
@@ -232,6 +249,28 @@ class Verifier:
                 verdict.against_framework(report, files.label, original.compare(outputs))
         finally:
             report.notes += original.notes if original else []
+
+    def _check_on_gpu(self, report: Verification, files: Subject, trials: list[Trial]) -> None:
+        """Files that have passed on the CPU, once more, if their target can."""
+        if not (isinstance(files, Built) and self._target and self._target.runs_on_gpu):
+            return
+        worker = workers.acquire(built.profile(self._target, sees_gpu=True))
+        moved = files.on(GPU, worker)
+        again = Verification("failed", data=report.data, input_shapes=report.input_shapes)
+        try:
+            moved.load(self._survey.probes)
+            compared, _ = self._compare(again, moved, trials)
+        except (ChildError, _Broken) as error:
+            if isinstance(error, _Broken) and self._settings.device == "cuda":
+                report.status, report.blame = "failed", Blame("unknown")
+                raise
+            cause = str(error).partition("\n")[0]
+            report.notes.append(f"The {files.label} were checked on the CPU alone: {cause}")
+        else:
+            verdict.conclude(again, self._survey, trials, compared, moved)
+            verdict.add_gpu(report, again)
+        finally:
+            workers.release(worker)
 
     def _cannot_load(self, files: Subject, error: ChildError) -> Exception:
         cause = f"The {files.label} cannot be loaded: {error}"

@@ -112,14 +112,20 @@ class Worker:
             raise ChildError(_one_line(answer))
         return answer
 
+    def printed(self) -> str:
+        """The end of what the child has logged."""
+        with self._lock:
+            if self._log.closed:
+                return ""
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4000))
+            return self._log.read().decode(errors="replace")
+
     def _cause_of_death(self) -> str:
         code = self._process.returncode
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        with self._lock:
-            if self._log.closed:
-                return "the process was stopped"
-            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
+        if self._closed:
+            return "the process was stopped"
+        lines = self.printed().strip().splitlines()
         return f"the process died ({how})" + (f" after: {_one_line(lines[-1])}" if lines else "")
 
     def _reap(self) -> None:

@@ -1,6 +1,7 @@
 """The reference, the devices and the child processes."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -141,7 +142,7 @@ def test_cuda_without_its_provider_is_refused_on_entry():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not HAS_CUDA, reason="needs onnxruntime-gpu")
+@pytest.mark.skipif(not (HAS_CUDA and shutil.which("nvidia-smi")), reason="needs a GPU")
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 def test_the_reference_runs_on_cuda_without_tf32(verify, device):
     text = "(float[256,512] x) => (float[256,512] y) <float[512,512] w> { y = MatMul(x, w) }"
