@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -23,7 +24,9 @@ def local(size: int) -> Iterator[Submit]:
     stop = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(size) as threads:
         try:
-            yield lambda *arguments: threads.submit(process.run, *arguments, stop)
+            yield lambda *arguments: threads.submit(
+                functools.partial(process.run, stop=stop), *arguments
+            )
         finally:
             stop.set()
 

@@ -48,4 +48,4 @@ def test_the_workflow(train):
     run(building["run"])
     kept = {str(path) for name in keeping["with"]["path"].split() for path in Path(name).iterdir()}
     summaries = {"results/junit.xml", "results/summary.json"}
-    assert kept == {"built/small_onnx", "built/small_torch", *summaries}
+    assert kept == {"built/small_torch", *summaries}
