@@ -85,11 +85,14 @@ class Functions(Outliner):
                 )
         super().name_members(definition, is_root)
         for key in definition.members if is_root else ():
-            definition.member(key).name = self.script.name(definition.member(key).name)
+            member = definition.member(key)
+            member.name = (self.script.layers.claim if member.routine else self.script.name)(
+                member.name
+            )
 
     def _register(self, member: Member, name: str, outermost: Block | None) -> None:
         """Note the weights under their layers' whole names, which must be new."""
-        if outermost is not None:
+        if outermost is not None and member.routine is None:
             wanted = identifier(member.path, name)
             is_renamed = (
                 self._keeps_names and member.weights and name != wanted and len(name) < LONGEST

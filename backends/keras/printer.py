@@ -53,15 +53,15 @@ class Script:
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
         self.definitions = Namespace([*RESERVED, "build", "load", "name"])
         self.is_eager = False
-        self._is_automatic, self._layers = is_automatic, Namespace()
+        self._is_automatic, self.layers = is_automatic, Namespace()
         self._computed: dict[str, str] = {}
 
     def name(self, wanted: str) -> str:
         """A name for a layer."""
-        return self._layers.claim(f"{wanted}_layer" if self._is_automatic(wanted) else wanted)
+        return self.layers.claim(f"{wanted}_layer" if self._is_automatic(wanted) else wanted)
 
     def is_free(self, name: str) -> bool:
-        return self._layers.is_free(name) and not self._is_automatic(name)
+        return self.layers.is_free(name) and not self._is_automatic(name)
 
     def computed_class(self, wanted: str, parameters: Sequence[str], code: str) -> str:
         """A layer class that computes one expression. Equal expressions share one."""

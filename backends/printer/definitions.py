@@ -166,7 +166,7 @@ class Outliner(abc.ABC):
     def _templates(self, routines: Sequence[Routine]) -> list[Template]:
         def fits(template: Template) -> bool:
             count = len(settings.find(template, self._known))
-            return count <= min(MOST_SETTINGS, len(template.slots) + 1)
+            return count <= min(MOST_SETTINGS, len(template.slots) + 2)
 
         alike = [
             part

@@ -25,7 +25,7 @@ def is_automatic(path: str) -> bool:
 
 
 def snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    return re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def common_path(paths: Iterable[str]) -> str:
@@ -80,7 +80,10 @@ def _options(path: str, usual: str) -> list[str]:
     if not any(part[:1].isalpha() for part in parts):
         return [identifier("_".join(parts), usual) if re.search("[a-z]", path) else usual]
     parts = [part for part in parts[:-1] if not _FILLER.fullmatch(part)] + parts[-1:]
-    needs_two = _VAGUE.fullmatch(parts[-1]) or len("_".join(parts)) <= SHORT
+    is_numbered = parts[-1][-1:].isdigit() and _FILLER.fullmatch(parts[-1])
+    needs_two = _VAGUE.fullmatch(parts[-1]) or (
+        not is_numbered and len(re.sub(r"\d+", "0", "_".join(parts))) <= SHORT
+    )
     fewest = min(len(parts), 1 + bool(needs_two))
     return [identifier("_".join(parts[-count:]), usual) for count in range(fewest, len(parts) + 1)]
 

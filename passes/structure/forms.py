@@ -101,8 +101,13 @@ def _adds_branches(nodes: Sequence[ir.Node]) -> bool:
     return any(label(node) == "Add" and not any(map(is_constant, node.inputs)) for node in nodes)
 
 
+def are_wide(nodes: Iterable[ir.Node]) -> tuple[bool, ...]:
+    """For each plain convolution, whether it is more than pointwise."""
+    kernels = (present(node)[1] for node in nodes if label(node) == "Conv" and is_ranked(node))
+    return tuple(any(size != 1 for size in dims(kernel)[2:]) for kernel in kernels)
+
+
 def _narrows(nodes: Sequence[ir.Node]) -> bool:
     """Whether a wide convolution stands between pointwise ones."""
-    kernels = (present(node)[1] for node in nodes if label(node) == "Conv" and is_ranked(node))
-    wide = [any(size != 1 for size in dims(kernel)[2:]) for kernel in kernels]
+    wide = are_wide(nodes)
     return len(wide) > 2 and sum(wide) == 1 and not wide[0]

@@ -13,7 +13,7 @@ from irconv.core.blocks import Block
 from irconv.core.graph import kind
 from irconv.core.operators import plain_kind
 from irconv.passes.structure import regions
-from irconv.passes.structure.forms import described, form, label, lines, mixers
+from irconv.passes.structure.forms import are_wide, described, form, label, lines, mixers
 from irconv.passes.structure.order import reads
 
 LONGEST_PERIOD = 16
@@ -128,6 +128,7 @@ def _with_plain_variants(items: Sequence[Item]) -> list[Item]:
     """A block that changes sizes has no shortcut, so it is a mere chain of the same layers."""
     kinds = {mixers(item.nodes()): item.kind for item in items if isinstance(item, Block)}
     kinds = {layers: name for layers, name in kinds.items() if len(set(layers)) > 1}
+    widths = {are_wide(item.nodes()) for item in items if isinstance(item, Block)}
     units, start = _units(items), 0
     layers = [mixers(_nodes(unit)) for unit in units]
     found: list[Item] = []
@@ -139,9 +140,10 @@ def _with_plain_variants(items: Sequence[Item]) -> list[Item]:
             seen += layers[index]
             if layers[index] in kinds:
                 break
-            if layers[index] and seen in kinds:
+            chain = [*itertools.chain(*units[start : index + 1])]
+            if layers[index] and seen in kinds and are_wide(_nodes(chain)) in widths:
                 stop = index + 1
-                found.append(Block(kinds[seen], (), [*itertools.chain(*units[start:stop])]))
+                found.append(Block(kinds[seen], (), chain))
                 break
         if stop == start + 1:
             found += units[start]
