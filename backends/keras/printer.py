@@ -13,12 +13,12 @@ from irconv.backends.keras import snippets
 from irconv.backends.printer import literals, statements
 from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.literals import call, tuple_of, unless
-from irconv.backends.printer.nesting import Member, NestingPrinter, Routine
+from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import array, dims, dtype, is_constant, is_float, present, rank
-from irconv.core.names import Namespace, layer_path, weight_path
+from irconv.core.names import Namespace, layer_path
 from irconv.core.support import Table
 
 TABLE = Table()
@@ -86,10 +86,6 @@ class Printer(NestingPrinter):
     def for_block(self, block: Block, first_input: ir.Value) -> Printer:
         return Printer(self.script, [first_input])
 
-    def _named(self, path: str, usual: str, held: Sequence[ir.Value]) -> str:
-        """What stands for a layer's name."""
-        return self.add_member(Member(path, usual, weights={str(i): w for i, w in enumerate(held)}))
-
     def print_node(self, node: ir.Node) -> None:
         if node not in self.absorbed:
             super().print_node(node)
@@ -132,7 +128,8 @@ class Printer(NestingPrinter):
         stored = [weight for weight in held if weight is not None]
         identity = code, *map(weights.identity, stored)
         if identity not in self._layers:
-            name = self._named(layer_path(node), usual, stored)
+            by_place = {str(index): weight for index, weight in enumerate(stored)}
+            name = self.add_member(Member(layer_path(node), usual, weights=by_place))
             code = f"{code[:-1]}{', ' * (code[-2] != '(')}name={name})"
             if not shares_weights(node):
                 return code
@@ -169,7 +166,7 @@ class Printer(NestingPrinter):
             self.compute([made], f"ops.convert_to_tensor({listed}.reshape({shape}))")
             return self[made]
         self.script.helpers[snippets.WEIGHT] = None
-        name = self._named(weight_path(value), "constant", [weights.reshape(value, [1, -1])])
+        name = self.add_member(stored_tensor(value, weights={"": weights.reshape(value, [1, -1])}))
         code = call(
             "weight",
             self[self.inputs[0]],

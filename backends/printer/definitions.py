@@ -73,8 +73,10 @@ class Definition:
 
     def call(self, routine: Routine, *tensors: str, **more: object) -> ast.expr:
         given = {s: s.values.get(routine, s.default) for s in self.arguments()}
-        placed = [text for item, text in given.items() if item.default is None]
-        named = {s.name: unless(text, s.default) for s, text in given.items() if s.default}
+        placed = [text for item, text in given.items() if item.is_positional]
+        named = {
+            s.name: unless(text, s.default) for s, text in given.items() if not s.is_positional
+        }
         return ast.parse(call(self.name, *tensors, *placed, **named, **more), mode="eval").body
 
     def places(self) -> Iterator[tuple[ir.Value, ast.expr, dict[str, Any]]]:
@@ -102,7 +104,7 @@ class Definition:
             tree = statement.tree
             named = (getattr(node, "id", "") for node in ast.walk(tree))
             used = [self.member(key) for key in named if key in self.members]
-            statement.calls_layer |= any(member.is_module for member in used)
+            statement.calls_layer |= any(member.is_layer for member in used)
             if statement in self.conditions:
                 assert isinstance(tree, ast.Assign)
                 flag, bypass = (ast.Name(name, ast.Load()) for name in self.conditions[statement])
@@ -239,7 +241,7 @@ class Outliner(abc.ABC):
         names = naming.shorten([("", setting.name.replace(".", "_")) for setting in found], taken)
         for setting, name in zip(found, names, strict=True):
             setting.name = name
-        placed = [setting.name for setting in definition.arguments() if setting.default is None]
+        placed = [setting.name for setting in definition.arguments() if setting.is_positional]
         self._known[definition.name] = [*inputs.values(), *placed][
             len(inputs) * bool(self.member_names) :
         ]
@@ -263,7 +265,7 @@ def _ready(pending: Sequence[Routine]) -> list[Routine]:
 
 def _find_path(routine: Routine) -> None:
     """A block that was found by its wiring is called what its members' names start with."""
-    paths = [member.path for member in routine.members.values()]
+    paths = [member.path for member in routine.members.values() if member.is_layer]
     scopes = {".".join(modules.path(i)) for i in routine.block.items if isinstance(i, ir.Node)}
     common = naming.common_path(paths)
     around = [scope for scope in scopes if scope and common.startswith(scope)]

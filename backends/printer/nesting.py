@@ -7,7 +7,7 @@ import ast
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -15,7 +15,7 @@ from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.statements import Statement
 from irconv.core.blocks import Block
 from irconv.core.graph import dtype, is_constant, is_float, made_by, only_reader, present
-from irconv.core.names import Namespace
+from irconv.core.names import Namespace, weight_path
 from irconv.core.support import Table
 
 if TYPE_CHECKING:
@@ -36,11 +36,8 @@ class Member:
     routine: Routine | None = None
     parts: list[Member] = field(default_factory=list)  # of a list of members
     name: str = ""
+    is_layer: bool = True  # or a block; not a stored tensor
     results: list[ir.Value] = field(default_factory=list)  # which no statement shows, in a list
-
-    @property
-    def is_module(self) -> bool:
-        return "" not in self.weights and self.usual != "constant"
 
     def inside(self) -> Iterator[tuple[str, Member]]:
         """The members within it, under their dotted names."""
@@ -48,6 +45,15 @@ class Member:
         for name, member in (*enumerate(self.parts), *((m.name, m) for m in own)):
             yield str(name), member
             yield from ((f"{name}.{key}", inner) for key, inner in member.inside())
+
+
+def stored_tensor(value: ir.Value, **facts: Any) -> Member:
+    """Without a name of its own it is called after what it does."""
+    uses = {"Add": "offset", "Sub": "offset", "Mul": "scale", "Gather": "indices"}
+    usual = next((uses.get(node.op_type) for node in value.consumers()), None) or "constant"
+    if usual == "indices" and is_float(value):
+        usual = "table"
+    return Member(weight_path(value), usual, is_layer=False, **facts)
 
 
 def add_member(members: dict[str, Member], member: Member) -> str:

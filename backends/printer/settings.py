@@ -30,6 +30,10 @@ class Setting:
     formula: tuple[Setting, str] | None = None  # for one that is no argument but follows from one
 
     @property
+    def is_positional(self) -> bool:
+        return self.default is None and all(text.isdigit() for text in self.values.values())
+
+    @property
     def annotation(self) -> str:
         kinds = (type(ast.literal_eval(text)).__name__ for text in set(self.values.values()))
         names = {name.replace("NoneType", "None") for name in kinds}
@@ -66,8 +70,13 @@ def find(template: Template, known: ArgumentNames) -> list[Setting]:
                 [*[setting.default] * bool(setting.default), *setting.values.values()]
             )
             setting.default = counts.most_common(1)[0][0]
-    given = sorted([*settings, *_flags(template)], key=lambda item: item.default is not None)
+    given = sorted([*settings, *_flags(template)], key=_place)
     return [*given, *(named for setting in settings for named in _named_formulas(setting))]
+
+
+def _place(setting: Setting) -> tuple[bool, ...]:
+    is_window = setting.name in ("kernel_size", "pool")
+    return setting.default is not None, not setting.is_positional, is_window
 
 
 def _named_formulas(setting: Setting) -> Iterator[Setting]:

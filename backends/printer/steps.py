@@ -62,7 +62,7 @@ class Step:
         self.names: list[ast.Name] = []  # of variables and members, from left to right
         self.holes: list[Hole] = []
         self._members, self._tokens = members, list[object]()
-        self._walk(tree, None, "index")
+        self._walk(tree, None, "number")
         self.shape = tuple(self._tokens)
 
     def _walk(self, tree: ast.AST, caller: ast.Call | None, position: int | str) -> None:

@@ -157,7 +157,7 @@ class Containers:
                     for key, m in members.items()
                     if m.name.startswith(f"{start}.")
                     or m.name == start
-                    or (not start and m.is_module)
+                    or (not start and m.is_layer)
                 }
                 if start or may_be_root:
                     replaced |= self._numbered(start, inside, chains.get(frozenset(inside)))
@@ -169,7 +169,7 @@ class Containers:
         own = {
             _index(m): m
             for m in inside.values()
-            if m.is_module and m.name.rpartition(".")[0] == start
+            if m.is_layer and m.name.rpartition(".")[0] == start
         }
         indices = [index for index in own if index is not None]
         if len(indices) != len(inside) or max(indices) >= len(indices) + LONGEST_GAP:

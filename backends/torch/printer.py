@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer import literals
 from irconv.backends.printer.literals import call, tuple_of, unless
-from irconv.backends.printer.nesting import Member, NestingPrinter
+from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch import precision
 from irconv.backends.torch.state import State
@@ -101,7 +101,8 @@ class Printer(NestingPrinter):
 
     def is_number(self, value: ir.Value) -> bool:
         """A block's own learned number is a parameter, not an argument of its class."""
-        return super().is_number(value) and not (self.is_nested and _is_learned_number(value))
+        is_learned = self.is_nested and is_constant(value) and _is_learned_number(value)
+        return super().is_number(value) and not is_learned
 
     def print_node(self, node: ir.Node) -> None:
         fixed, read = self.job.unconverted, present(node)
@@ -203,13 +204,13 @@ class Printer(NestingPrinter):
         if code is None:
             return self.stored(value, None)
         made = _parsed(f"nn.Buffer({code}, persistent=False)")
-        return self._member(Member(weight_path(value), "constant", made), None, code)
+        return self._member(stored_tensor(value, code=made), None, code)
 
     def stored(self, value: ir.Value, key: str | None) -> str:
         """A parameter or a buffer that is in the state dict."""
         zeros = call("torch.zeros", *weights.shape_of(value) or ["()"], dtype=unusual_dtype(value))
         code = f"nn.{'Parameter' if _is_learned(value) else 'Buffer'}({zeros})"
-        member = Member(weight_path(value), "constant", _parsed(code), {"": value})
+        member = stored_tensor(value, code=_parsed(code), weights={"": value})
         return self._member(member, key, key or weights.identity(value))
 
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:

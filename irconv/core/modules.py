@@ -37,7 +37,7 @@ def record(model: ir.Model) -> None:
 
 
 def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
-    """Nodes that an optimiser made have no module. They get the one that holds both their neighbours."""
+    """An optimiser's nodes have no module. They get the one that holds both their neighbours."""
     noted = [
         index
         for index, node in enumerate(nodes)

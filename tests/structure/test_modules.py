@@ -1,0 +1,103 @@
+"""The generated module behaves like one that was written by hand."""
+
+import importlib.util
+import sys
+import uuid
+
+import pytest
+import torch
+from structure import networks
+
+import irconv
+
+INPUTS = {
+    "ResNet": "x:Nx3x20x20",
+    "Encoder": "ids:Nx7:int64",
+    "Siamese": "x:Nx3x6x6",
+    "Stock": "x:2x5x8",
+    "chain": "input:Nx3x6x6",
+}
+
+
+def example(name):
+    _, shape, *dtype = INPUTS[name].split(":")
+    sizes = [2 if size == "N" else int(size) for size in shape.split("x")]
+    generator = torch.Generator().manual_seed(0)
+    return (
+        torch.randint(20, sizes, generator=generator)
+        if dtype
+        else torch.randn(sizes, generator=generator)
+    )
+
+
+def converted(name, folder, **options):
+    """The source, and `model.py` imported as a user would."""
+    net = networks.seeded(getattr(networks, name)())
+    irconv.build(net, "torch", folder, inputs=[INPUTS[name]], verify=False, **options)
+    spec = importlib.util.spec_from_file_location(f"m{uuid.uuid4().hex}", folder / "model.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return net, module
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_checkpoints_go_both_ways(name, tmp_path):
+    net, module = converted(name, tmp_path / "built", trainable=True)
+    x, loaded = example(name), module.load()
+    torch.testing.assert_close(loaded(x), net(x))
+    torch.testing.assert_close(dict(loaded.state_dict()), dict(net.state_dict()), rtol=0, atol=0)
+    assert {key for key, _ in loaded.named_buffers()} >= set(net.state_dict()) - {
+        key for key, _ in net.named_parameters(remove_duplicate=False)
+    }
+
+    other, bare = networks.seeded(getattr(networks, name)(), seed=1), module.Model().eval()
+    bare.load_state_dict(other.state_dict())
+    torch.testing.assert_close(torch.jit.script(bare)(x), other(x))
+    for model in (bare, other):
+        model(x).square().sum().backward()
+    own = dict(bare.named_parameters(remove_duplicate=False))
+    for key, parameter in other.named_parameters():
+        torch.testing.assert_close(own[key].grad, parameter.grad, rtol=1e-3, atol=1e-4, msg=key)
+
+
+@pytest.fixture(scope="module", params=["ResNet", "Encoder"])
+def case(request, tmp_path_factory):
+    net, module = converted(request.param, tmp_path_factory.mktemp("case") / "built")
+    x = example(request.param)
+    return module, x, net(x).detach()
+
+
+def test_it_moves_to_another_device(case):
+    """`meta` is the second device that every machine has. It refuses tensors left on the CPU."""
+    module, x, want = case
+    got = module.load().to("meta")(x.to("meta"))
+    assert (got.device.type, got.shape) == ("meta", want.shape)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.half, 2e-2), (torch.double, 1e-5)])
+def test_it_takes_another_precision(case, dtype, error):
+    module, x, want = case
+    got = module.load().to(dtype)(x.to(dtype) if x.is_floating_point() else x)
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.float(), want, rtol=0, atol=error * want.abs().max())
+
+
+def test_it_compiles_as_one_graph(case):
+    """Without the code generator, which needs a C++ compiler and half a minute."""
+    module, x, want = case
+    torch.testing.assert_close(
+        torch.compile(module.load(), fullgraph=True, backend="aot_eager")(x), want
+    )
+
+
+def test_it_exports_with_a_free_batch(case):
+    module, x, want = case
+    program = torch.export.export(
+        module.load(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    )
+    torch.testing.assert_close(program.module()(x.repeat(2, *[1] * (x.dim() - 1)))[2:], want)
+
+
+def test_it_scripts(case):
+    module, x, want = case
+    torch.testing.assert_close(torch.jit.script(module.load())(x), want)
