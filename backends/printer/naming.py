@@ -31,7 +31,7 @@ def snake_case(name: str) -> str:
 def common_path(paths: Iterable[str]) -> str:
     """The words that the paths start with, short of any whole path."""
     named = [path for path in paths if path and not is_automatic(path)]
-    start = os.path.commonprefix(named) if len(named) > 1 else ""  # noqa: RUF071  (not files)
+    start = os.path.commonprefix(named)  # noqa: RUF071  (not files)
     found = re.match(r".*(?=[\W_])", start)
     return found[0] if found else ""
 

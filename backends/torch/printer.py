@@ -14,7 +14,7 @@ from irconv.backends.printer import literals
 from irconv.backends.printer.literals import call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
-from irconv.backends.torch import precision
+from irconv.backends.torch import precision, stacks
 from irconv.backends.torch.state import State
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
@@ -74,6 +74,7 @@ class Printer(NestingPrinter):
         self.job, self.block = job, block
         self._shared: dict[object, str] = {}
         self._operands: dict[ir.Value, ir.Value] = {}  # stand-ins that hide a weight from a layer
+        self.stacks: dict[ir.Node, stacks.Stack] = {}
         self._insists = False
         self._cast: set[ir.Value] = set()  # which have been given the module's dtype
         self._weighted: str | None = None  # the first weight of the node being printed
@@ -104,8 +105,14 @@ class Printer(NestingPrinter):
         is_learned = self.is_nested and is_constant(value) and _is_learned_number(value)
         return super().is_number(value) and not is_learned
 
+    def print_items(self, items: Sequence[ir.Node | Block]) -> None:
+        self.stacks, covered = stacks.find([item for item in items if isinstance(item, ir.Node)])
+        super().print_items([item for item in items if item not in covered])
+
     def print_node(self, node: ir.Node) -> None:
         fixed, read = self.job.unconverted, present(node)
+        if stack := self.stacks.get(node):
+            read = [stack.input, *(value for state in stack.states for value in state or ())]
         due = [v for v in dict.fromkeys(read) if precision.must_follow(node, v, fixed)]
         like = precision.example(read, fixed) if due else None
         self._cast_once(due, like)
@@ -161,6 +168,8 @@ class Printer(NestingPrinter):
         key = self.job.state.layer_key(node, code, held)
         if key is None and held and self.job.state.is_known and self._insists:
             raise _OtherKeys
+        if key is not None and self.job.state.is_known:
+            held = {name: self.job.state.value(f"{key}.{name}") for name in held}
         identity = key or ((code, *map(weights.identity, held.values())) if held else node)
         return self._member(Member(layer_path(node), usual, _parsed(code), held), key, identity)
 

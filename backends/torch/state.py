@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import modules, provenance, weights
-from irconv.core.graph import is_float
+from irconv.core.graph import array, is_float
 from irconv.core.names import Namespace, is_made_up, weight_name
 from irconv.core.provenance import WeightOrigin
 
@@ -49,7 +50,7 @@ class State:
         ]
         own = [".".join(modules.path(node))]
         for key in filter(is_usable, own + stems if self.is_known else stems + own):
-            fits = all(self._holds(f"{key}.{name}", origin) for name, origin in origins.items())
+            fits = all(self._holds(f"{key}.{name}", weight, node) for name, weight in held.items())
             what = code, *map(self.identity, held.values())
             if (
                 fits
@@ -59,11 +60,14 @@ class State:
                 return key
         return None
 
-    def _holds(self, key: str, origin: WeightOrigin | None) -> bool:
-        if not self.is_known:
-            return True
-        entry = self.entries.get(key)
-        return bool(origin and entry and entry.weight == origin.name and not origin.steps)
+    def _holds(self, key: str, weight: ir.Value, node: ir.Node) -> bool:
+        """The exporter joins and reorders a recurrent layer's weights, and printing undoes that."""
+        entry, origin = self.entries.get(key), provenance.weight_origin(weight)
+        if entry is None or origin is None:
+            return not self.is_known
+        if node.op_type in ("GRU", "LSTM", "RNN"):
+            return np.array_equal(entry.tensor.numpy(), array(weight))
+        return entry.weight == origin.name and not origin.steps
 
     def _is_taken(self, key: str) -> bool:
         return any(name.startswith(f"{key}.") for name in (*self.entries, *self._layers))

@@ -12,7 +12,7 @@ from irconv.core import modules, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import is_constant, present
 from irconv.core.names import identifier
-from irconv.passes.structure.forms import described, is_layer
+from irconv.passes.structure.forms import described, is_layer, label
 
 DEEPEST = 24  # modules within one another
 Path = tuple[str, ...]
@@ -69,7 +69,8 @@ def is_no_class(block: Block, classes: Mapping[Path, str]) -> bool:
     below = [modules.path(node)[len(block.path) :] for node in nodes]
     if (classes and block.path not in classes) or any(p and p[0].isdigit() for p in below):
         return True
-    if not any(below) and sum(map(is_layer, nodes)) == 1:
+    layers = [label(node) for node in nodes if is_layer(node)]
+    if not any(below) and (len(layers) == 1 or set(layers) in ({"GRU"}, {"LSTM"}, {"RNN"})):
         return True
     # A class keeps a Sequential whole, where its steps would otherwise break the chain.
-    return not any(map(is_layer, nodes)) and (len(nodes) == 1 or not block.path[-1].isdigit())
+    return not layers and (len(nodes) == 1 or not block.path[-1].isdigit())
