@@ -178,4 +178,4 @@ def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
 @lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
 def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
     code = call("nn.Dropout", ratio and number(scalar(ratio)))
-    return f"{p.module.member('dropout', code, {}, node)}({p[x]})"
+    return f"{p.layer(node, 'dropout', code)}({p[x]})"

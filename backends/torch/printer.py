@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -92,13 +92,6 @@ class Printer(NestingPrinter):
         inner.print_items(list(graph))
         inner.print_return(graph.outputs)
         return name
-
-    @property
-    def module(self) -> Printer:
-        return self
-
-    def member(self, usual: str, code: str, state: Mapping[str, ir.Value], node: ir.Node) -> str:
-        return self.layer(node, usual, code, **state)
 
     def is_number(self, value: ir.Value) -> bool:
         """A block's own learned number is a parameter, not an argument of its class."""

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.backends.torch.stacks import Stack
 from irconv.core import recurrent
-from irconv.core.graph import attribute, dims, is_used, kind
+from irconv.core.graph import attribute, dims, is_used, kind, operand, required
 from irconv.core.support import limit
 
 _GATES = {"LSTM": "ifco", "GRU": "rzh", "RNN": "h"}
@@ -31,41 +32,63 @@ def layer(
     hidden: ir.Value | None = None,
     cell: ir.Value | None = None,
 ) -> None:
-    directions, is_lstm = recurrent.directions(node, _GATES[kind(node)]), kind(node) == "LSTM"
-    state: dict[str, ir.Value] = {}
-    for weights, suffix in zip(directions, ("l0", "l0_reverse"), strict=False):
-        state |= {
-            f"weight_ih_{suffix}": weights.kernel,
-            f"weight_hh_{suffix}": weights.recurrent_kernel,
-        }
-        if bias:
-            state |= {
-                f"bias_ih_{suffix}": weights.bias,
-                f"bias_hh_{suffix}": weights.recurrent_bias,
-            }
+    stack, is_lstm = p.stacks[node], kind(node) == "LSTM"
+    count = len(recurrent.directions(node, _GATES[kind(node)]))
     code = call(
         f"nn.{kind(node)}",
-        dims(kernel)[2],
+        dims(required(stack.layers[0], 1))[2],
         recurrent.hidden_size(node),
+        num_layers=unless(len(stack.layers), 1),
         bias=unless(bool(bias), True),
-        bidirectional=unless(len(directions) == 2, False),
+        batch_first=unless(stack.batch_first, False),
+        bidirectional=unless(count == 2, False),
         dtype=unusual_dtype(x),
     )
-    start = None
-    if given := hidden or cell:
-        first, second = (p[s] if s else f"torch.zeros_like({p[given]})" for s in (hidden, cell))
-        start = f"({first}, {second})" if is_lstm else first
-    steps = p[x]
+    module = p.layer(node, kind(node).lower(), code, **_state(stack))
+    steps, order = p[stack.input], {"batch_first": unless(stack.batch_first, False)}
     if lengths:
-        steps = p.let(
-            f"nn.utils.rnn.pack_padded_sequence({steps}, {p[lengths]}.cpu(), enforce_sorted=False)"
+        pack, sizes = "nn.utils.rnn.pack_padded_sequence", f"{p[lengths]}.cpu()"
+        steps = p.let(call(pack, steps, sizes, **order, enforce_sorted=False))
+    steps, last = p.let(call(module, steps, _start(p, stack, is_lstm)), 2).split(", ")
+    if lengths:
+        total = p.size(stack.input, int(stack.batch_first))
+        steps = call("nn.utils.rnn.pad_packed_sequence", steps, **order, total_length=total) + "[0]"
+    if stack.output is not None:
+        p.bind([stack.output], steps + ".transpose(0, 1)" * stack.swaps_output)
+    elif is_used(node.outputs[0]):
+        split = ".unsqueeze(1)" if count == 1 else ".unflatten(2, (2, -1)).transpose(1, 2)"
+        p.bind(node.outputs[:1], steps + ".transpose(0, 1)" * stack.batch_first + split)
+    for index, whole in enumerate([f"{last}[0]", f"{last}[1]"] if is_lstm else [last], 1):
+        if index in stack.finals:
+            p.bind([stack.finals[index]], whole)
+            continue
+        for number, own in enumerate(stack.layers):
+            if index < len(own.outputs) and is_used(own.outputs[index]):
+                part = f"[{number * count or ''}:{(number + 1) * count}]" * (len(stack.layers) > 1)
+                p.bind([own.outputs[index]], whole + part)
+
+
+def _state(stack: Stack) -> dict[str, ir.Value]:
+    state: dict[str, ir.Value] = {}
+    for number, node in enumerate(stack.layers):
+        directions = recurrent.directions(node, _GATES[kind(node)])
+        for weights, end in zip(directions, (f"l{number}", f"l{number}_reverse"), strict=False):
+            state[f"weight_ih_{end}"] = weights.kernel
+            state[f"weight_hh_{end}"] = weights.recurrent_kernel
+            if operand(node, 3):
+                state[f"bias_ih_{end}"] = weights.bias
+                state[f"bias_hh_{end}"] = weights.recurrent_bias
+    return state
+
+
+def _start(p: Printer, stack: Stack, is_lstm: bool) -> str | None:
+    def joined(parts: list[ir.Value]) -> str:
+        return (
+            f"torch.cat([{', '.join([p[part] for part in parts])}])" if parts[1:] else p[parts[0]]
         )
-    module = p.layer(node, kind(node).lower(), code, **state)
-    steps, last = p.let(call(module, steps, start), 2).split(", ")
-    if lengths:
-        steps = f"nn.utils.rnn.pad_packed_sequence({steps}, total_length={p.size(x, 0)})[0]"
-    split = ".unsqueeze(1)" if len(directions) == 1 else ".unflatten(2, (2, -1)).transpose(1, 2)"
-    results = [steps + split, f"{last}[0]" if is_lstm else last, f"{last}[1]"]
-    for value, result in zip(node.outputs, results, strict=False):
-        if is_used(value):
-            p.bind([value], result)
+
+    hidden, cell = (parts and joined(parts) for parts in stack.states)
+    if not (is_lstm and (hidden or cell)):
+        return hidden or None
+    zeros = f"torch.zeros_like({hidden or cell})"
+    return f"({hidden or zeros}, {cell or zeros})"

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from irconv.core.blocks import Block
-from irconv.passes.structure.forms import lines
+from irconv.passes.structure.forms import lines, mixers
 from irconv.passes.structure.order import reads
 
 CLASS_LINES = 9  # what a definition costs
@@ -42,7 +42,12 @@ def prune(tree: Block) -> None:
             size = min(smallest)  # so that the variants of a block fare alike
             fits = size >= FEWEST_LINES if room is None else FEWEST_NESTED <= size <= room
             pays = (sum(counts) - 1) * size > CLASS_LINES
-            is_whole = not _is_list(item) and (fits or item.path) and _is_closed(item, size, main)
+            is_stack = item.kind == "RecurrentBlock" and len(mixers(item.nodes())) == 1
+            is_whole = (
+                not (_is_list(item) or is_stack)
+                and (fits or item.path)
+                and _is_closed(item, size, main)
+            )
             if is_whole and fits and pays and item.kind != outer:
                 item.items = kept(item.items, size * SHARES[room is not None], item.kind)
                 found.append(item)
