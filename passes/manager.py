@@ -69,7 +69,7 @@ PASSES = {
         Pass(
             "keep-trainable",
             "Mark the weights and Dropout that later passes must leave",
-            lambda model, goal: keep_trainable.run(model),
+            lambda model, goal: keep_trainable.run(model, goal.target.name.startswith("torch")),
             required=True,
             applies=lambda goal: goal.trainable,
         ),

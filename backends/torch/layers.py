@@ -49,11 +49,11 @@ def batch_norm(
     momentum: float,
 ) -> str:
     name = f"nn.BatchNorm{max(rank(x) - 2, 1)}d"
-    update = unless(round(1 - momentum, 6) if provenance.is_trained(gain) else 0.1, 0.1)
-    code = call(name, *dims(gain), eps=_epsilon(epsilon), momentum=update, dtype=unusual_dtype(x))
-    layer = p.layer(
-        node, "norm", code, weight=gain, bias=shift, running_mean=mean, running_var=variance
-    )
+    update = unless(round(1 - momentum, 6) if provenance.is_trained(mean) else 0.1, 0.1)
+    held = {} if _is_bare(gain, shift) else {"weight": gain, "bias": shift}
+    settings = {"eps": _epsilon(epsilon), "momentum": update, "affine": unless(bool(held), True)}
+    code = call(name, *dims(gain), **settings, dtype=unusual_dtype(x))
+    layer = p.layer(node, "norm", code, **held, running_mean=mean, running_var=variance)
     return f"{layer}({p[x]})"
 
 

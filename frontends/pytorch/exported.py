@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.source import Reading
 from irconv.core.specs import parse_input
-from irconv.frontends.pytorch import calls, naming, programs, repairs, scripts, sizes
+from irconv.frontends.pytorch import calls, naming, programs, repairs, scripts, sizes, state_dict
 from irconv.frontends.pytorch.calls import Tensors
 from irconv.frontends.pytorch.loading import array
 from irconv.frontends.pytorch.modules import Runnable
@@ -59,6 +59,7 @@ def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
     repairs.simplify(model)
     if reading.trainable:
         repairs.mark_buffers(model, dict(runnable.named_parameters()))
+        state_dict.record(model, runnable)
 
 
 def _of_module(module: nn.Module, reading: Reading) -> Exported:

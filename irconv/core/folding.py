@@ -49,6 +49,9 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         return [weights.reshape(inputs[0], shapes[0])]
     if operator == "Identity":
         return inputs
+    origins = filter(None, map(provenance.weight_origin, inputs))
+    if operator not in ("Shape", "Size") and any(origin.is_whole for origin in origins):
+        return None
     if operator == "Cast" and _is_exact(node):
         return [_cast(inputs[0], node.outputs[0])]
     if operator not in _ONLY_MOVING and any(map(provenance.is_trained, inputs)):

@@ -36,6 +36,7 @@ class WeightOrigin:
     steps: tuple[tuple[str, Any], ...] = ()
     trained: bool = False  # whether it must stay a parameter, for fine-tuning
     is_buffer: bool = False  # the source says that no gradient changes it
+    is_whole: bool = False  # whether it must not even be cut or joined, to fit a state dict
 
     @property
     def is_exact(self) -> bool:

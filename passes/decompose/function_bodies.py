@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from irconv.core import schemas
+from irconv.core import provenance, schemas
 from irconv.core.builder import Builder
 from irconv.core.graph import is_ranked
 from irconv.core.rewriting import inline
@@ -30,6 +30,8 @@ def expand(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
     defaults = (item.default_value for item in schema.attributes.values())
     settings = {item.name: ir.serde.deserialize_attribute(item) for item in defaults if item.name}
     _bind(function.graph, settings | dict(node.attributes))
+    for step in function.graph.all_nodes():
+        provenance.set_node_origin(step, b.origin)
     absent = [None] * (len(function.inputs) - len(node.inputs))
     results = iter(inline(b, function.graph, [*node.inputs, *absent][: len(function.inputs)]))
     return [next(results) if name in made else None for name in declared]

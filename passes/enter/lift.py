@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import provenance
+from irconv.core import modules, provenance
 from irconv.core.builder import Builder, value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import OPSET, kind, walk
@@ -25,6 +25,7 @@ def lift(model: ir.Model, strict: bool = True) -> ir.Model:
     Labels.of(model)
     declared = DeclaredOutputs.of(model)
     provenance.record(model)
+    modules.record(model)
     opset, nodes = model.opset_imports.get("", OPSET), list(walk(model.graph))
     model.opset_imports[""] = max(opset, OPSET)
     _refuse_obstacles(nodes, opset)

@@ -68,6 +68,15 @@ def _expand(node: ir.Node, symbols: Symbols) -> Shape | None:
     return _broadcast(symbols, dims(required(node)), wanted)
 
 
+def _filled(node: ir.Node, symbols: Symbols) -> Shape | None:
+    wanted, length = as_dims(node.inputs[0]), static_shape(required(node))
+    if wanted is None:
+        return None if length is None else [symbols.unknown() for _ in range(math.prod(length))]
+    if any(isinstance(size, int) and size < 0 for size in wanted):
+        raise ShapeError(f"a size cannot be negative, as in {wanted}")
+    return wanted
+
+
 def _require_equal(a: Dim, b: Dim, what: str) -> None:
     if isinstance(a, int) and isinstance(b, int) and a != b:
         raise ShapeError(f"it takes {b} {what} and gets {a}")
@@ -227,6 +236,9 @@ def dtype_of(node: ir.Node, index: int) -> ir.DataType | None:
         return ir.DataType.BOOL
     if name == "Cast":
         return ir.DataType(attribute(node, "to"))
+    if name == "ConstantOfShape":
+        fill = node.attributes.get("value")
+        return ir.DataType.FLOAT if fill is None else fill.value.dtype
     if name == "MaxPool" and index == 1:
         return ir.DataType.INT64
     return required(node, 1 if name == "Where" else 0).dtype
@@ -244,6 +256,7 @@ RULES: dict[str, Rule] = {
     operators.ATTENTION: _attention,
     operators.LINEAR: _linear,
     operators.RMS_NORM: _unchanged,
+    "ConstantOfShape": _filled,
     "Expand": _expand,
     "MatMul": _matmul,
     "Pad": _pad,

@@ -9,7 +9,8 @@ import sympy
 
 from irconv.core.graph import Dim
 
-_UNKNOWN, _BROADCAST = "_size", "_wider"
+_UNKNOWN, _BROADCAST = "_size", "_wider"  # no input's size starts with an underscore
+_HAS_UNKNOWN, _HAS_BROADCAST = (re.compile(rf"\b{start}\d").search for start in (_UNKNOWN, _BROADCAST))
 
 
 class Symbols:
@@ -57,12 +58,12 @@ def _is_capped(capped: Dim, size: Dim) -> bool:
 
 def is_minted(dim: Dim) -> bool:
     """Whether the size rests on a symbol that is not one of the inputs' own."""
-    return may_be_empty(dim) or _BROADCAST in str(dim)
+    return may_be_empty(dim) or bool(_HAS_BROADCAST(str(dim)))
 
 
 def may_be_empty(dim: Dim) -> bool:
     """Whether nothing is known of the size, which may depend on the data and be 0."""
-    return not isinstance(dim, int) and (dim.value is None or _UNKNOWN in dim.value)
+    return not isinstance(dim, int) and (dim.value is None or bool(_HAS_UNKNOWN(dim.value)))
 
 
 def expression(dim: Dim) -> sympy.Expr:
@@ -71,13 +72,13 @@ def expression(dim: Dim) -> sympy.Expr:
 
 def assuming(size: sympy.Expr, **facts: bool) -> sympy.Expr:
     """With other facts about the symbols that may be 0. `expression` takes all as positive."""
-    unknown = [symbol for symbol in size.free_symbols if _UNKNOWN in symbol.name]
+    unknown = [symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name)]
     return size.xreplace({old: sympy.Symbol(old.name, integer=True, **facts) for old in unknown})
 
 
 def is_nonnegative(size: sympy.Expr) -> bool:
     """Also where the symbols that may be 0 are."""
-    unknown = (symbol for symbol in size.free_symbols if _UNKNOWN in symbol.name)
+    unknown = (symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name))
     emptied = (size.xreplace({symbol: sympy.Integer(0)}) for symbol in unknown)
     try:
         return bool(size.is_nonnegative) and all(map(is_nonnegative, emptied))
