@@ -99,12 +99,18 @@ def _follows(item: Item, earlier: Item) -> bool:
 
 
 def _with_activations(items: Sequence[Item]) -> list[Item]:
-    """A region takes in the activation after it."""
+    """A region takes in the activation after it, unless it is the only one to have that."""
+    after = {
+        item: label(item)
+        for region, item in itertools.pairwise(items)
+        if isinstance(region, Block) and _follows(item, region) and isinstance(item, ir.Node)
+        if kind(item) in {*families.UNARY, "Clip"}
+    }
+    counts = collections.Counter(after.values())
     found: list[Item] = []
     for item in items:
-        is_activation = not isinstance(item, Block) and kind(item) in {*families.UNARY, "Clip"}
-        if is_activation and found and isinstance(found[-1], Block) and _follows(item, found[-1]):
-            found[-1].items.append(item)
+        if item in after and counts[after[item]] > 1:  # type: ignore[index]
+            found[-1].items.append(item)  # type: ignore[union-attr]
         else:
             found.append(item)
     return found

@@ -117,7 +117,7 @@ def test_keras_keeps_the_names_of_layers_in_blocks_for_fine_tuning(tmp_path):
         net = keras.saving.load_model(built.folder / "model.keras")
         wanted = [names.format(i=i).strip('"').removesuffix("/kernel") for i in range(6)]
         assert [layer.name for layer in net.layers if layer.weights] == wanted
-        assert ("for i in range(6)" in built.source) == ("stage" in names)
+        assert ("for i in range(1, 6)" in built.source) == ("stage" in names)
 
 
 @pytest.mark.parametrize("target", ["torch", "keras"])

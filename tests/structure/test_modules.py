@@ -4,11 +4,14 @@ import importlib.util
 import sys
 import uuid
 
+import onnx
 import pytest
 import torch
+from helpers import check
 from structure import networks
 
 import irconv
+from irconv.backends.printer import source_file
 
 INPUTS = {
     "ResNet": "x:Nx3x20x20",
@@ -101,3 +104,42 @@ def test_it_exports_with_a_free_batch(case):
 def test_it_scripts(case):
     module, x, want = case
     torch.testing.assert_close(torch.jit.script(module.load())(x), want)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)
+        self.gru = torch.nn.GRU(6, 2, 3)
+
+    def forward(self, x, start):
+        y, (hidden, cell) = self.lstm(x)
+        z, last = self.gru(y.transpose(0, 1), start)
+        return z, hidden, cell[1:3], last[0]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_stacked_recurrent_layers_are_one_module(dynamo, tmp_path):
+    example, path = (torch.zeros(2, 5, 4), torch.zeros(3, 2, 2)), tmp_path / "model.onnx"
+    torch.onnx.export(networks.seeded(Recurrent()), example, path, dynamo=dynamo)
+    source = check(onnx.load(path), "torch", tmp_path).source
+    assert "nn.LSTM(4, 3, num_layers=2, batch_first=True, bidirectional=True)" in source
+    assert "nn.GRU(6, 2, num_layers=3)" in source
+    assert "zeros" not in source
+
+
+def test_a_number_in_the_state_dict_is_loaded_too(tmp_path):
+    class Tempered(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor(2.0))
+            self.register_buffer("order", torch.arange(20))
+
+        def forward(self, x):
+            return x[:, self.order[:18]] * self.scale.exp()
+
+    net, x = Tempered(), torch.arange(40.0).reshape(2, 20)
+    irconv.build(net, "torch", tmp_path / "built", inputs=["x:Nx20"], trainable=True, verify=False)
+    net.load_state_dict({"scale": torch.tensor(-1.0), "order": torch.arange(20).flip(0)})
+    (bare := source_file.run(tmp_path / "built").Model()).load_state_dict(net.state_dict())
+    torch.testing.assert_close(bare(x), net(x))
