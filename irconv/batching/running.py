@@ -115,9 +115,10 @@ def _is_current(job: Job, folder: Path) -> bool:
 
 def _save(report: BatchReport, request: Request) -> None:
     """After every build, so that a batch that is killed can be taken up again."""
-    texts = {report.file: json.dumps(report.to_json(), indent=2) + "\n"}
-    if request.junit:
+    texts = {}
+    if request.junit:  # first: if it cannot be written, the last run's summary stays
         texts[request.junit] = junit.document(report.builds, request.manifest.stem)
+    texts[report.file] = json.dumps(report.to_json(), indent=2) + "\n"
     for path, text in texts.items():
         with _writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,10 +8,10 @@ import pytest
 from helpers import build, feed_for, parse
 from onnx_sources import CNN
 
-from irconv import SetupError
+from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
 from irconv.core import runtime
-from irconv.verification import cuda, verifier
+from irconv.verification import cuda, reference, verifier
 
 HAS_PROVIDER = runtime.CUDA in runtime.onnxruntime.get_available_providers()
 HAS_DRIVER = shutil.which("nvidia-smi") is not None
@@ -66,6 +66,14 @@ def test_a_device_that_pytorch_cannot_use_is_noted(verify, stand_in, device):
     assert any("checked on the CPU alone" in note for note in result.notes)
 
 
+def test_with_device_cuda_a_model_that_does_not_run_there_fails(stand_in, monkeypatch, tmp_path):
+    stand_in("meta")
+    monkeypatch.setattr(reference, "CUDA", runtime.CPU)
+    with pytest.raises(VerificationError, match="built model on meta fails") as caught:
+        build(parse(CNN), "torch", tmp_path, verify=True, device="cuda")
+    assert caught.value.report.verification.status == "failed"
+
+
 def test_a_moved_model_leaves_no_tensor_behind(tmp_path):
     """PyTorch's meta device refuses to mix with the CPU, as a GPU does."""
     import torch
@@ -100,7 +108,7 @@ def test_the_missing_library_is_read_from_the_log():
 
 @pytest.mark.skipif(not HAS_PROVIDER or HAS_DRIVER, reason="needs onnxruntime-gpu, and no GPU")
 def test_onnxruntime_gpu_on_a_machine_without_cuda(verify):
-    cause = "cannot load a CUDA library: lib|CUDA failure"
+    cause = "cannot load a CUDA library: lib|CUDA failure"  # the second with a driver and no card
     with pytest.raises(SetupError, match=cause):
         verify(CNN, device="cuda")
     result = verify(CNN)
