@@ -115,14 +115,11 @@ class KerasReceiver(Receiver):
         keras = self._keras
         given = inputs.of(keras, model, input_flags(feed))
         # A Sequential gets its Input, and that its name, on the first call.
-        arrays = (
-            [feed[name] for name in given.names] if set(given.names) == set(feed) else feed.values()
-        )
+        names = given.names if set(given.names) == set(feed) else feed
+        arguments = given.arguments([keras.to_tensor(feed[name]) for name in names])
         try:
             with warnings.catch_warnings(action="ignore"):
-                results = model(
-                    *given.arguments(list(map(keras.to_tensor, arrays))), training=False
-                )
+                results = model(*arguments, training=False)
         except Exception as error:  # the model's own code may raise anything
             return DoesNotRun(" ".join(str(error).replace("\x1b[1m", "").split())[:400])
         return [keras.to_numpy(item) for item in keras.tree.flatten(results) if item is not None]

@@ -9,6 +9,7 @@ import numpy as np
 
 from irconv.core.names import is_made_up
 from irconv.core.receiver import Arrays
+from irconv.core.specs import listed
 from irconv.matching.layers import RECURRENT
 from irconv.matching.matched import Matched
 from irconv.matching.result import Filled, Unmatched
@@ -101,6 +102,23 @@ def _is_among(weight: np.ndarray, stored: Arrays) -> bool:
         if item.size in (weight.size, 2 * weight.size, 4 * weight.size)
     )
     return any(all(mark in item for mark in marks) for item in fitting)
+
+
+def neutral(matched: Matched) -> list[str]:
+    """A note of the layers and biases that the source lacks, which a long table would bury."""
+    norms = [layer.norm.name for layer in matched.ours if layer.norm]
+    zeros = [
+        name
+        for layer in matched.pairing.partners
+        if layer.family not in RECURRENT and "bias" in layer.parts and layer.norm is None
+        for name in layer.parts["bias"].names
+        if not matched.filling.accounts[name].sources
+    ]
+    notes = {
+        "The source has no BatchNorm here, as if folded, so these only pass values on": norms,
+        "The source lacks these biases, so they are zero": zeros,
+    }
+    return [f"{text}: {listed(dict.fromkeys(names))}." for text, names in notes.items() if names]
 
 
 def parted(matched: Matched) -> list[str]:

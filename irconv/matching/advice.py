@@ -147,7 +147,7 @@ class Advice:
 
     def _resize(self, node: ir.Node) -> str:
         found = settings.of(node)
-        mode, coordinates = found.get("mode"), found.get("coordinates")
+        mode, coordinates = found.get("resize mode"), found.get("resize alignment")
         rank = len(static_shape(node.outputs[0]) or ()) - 2 if is_ranked(node) else 2
         name = {
             "linear": {1: "", 2: "bi", 3: "tri"}.get(rank, "") + "linear",
@@ -183,6 +183,8 @@ def size_of(layer: Layer) -> str:
     sizes = shape[0], shape[1] * attribute(layer.node, "group", 1)
     inputs, outputs = sizes[::-1] if layer.family == DENSE else sizes
     kernel = " x ".join(map(str, (static_shape(required(layer.node, 1)) or ())[2:]))
-    return f"from {inputs} to {outputs} features" + f" with a kernel of size {kernel}" * bool(
-        kernel
+    groups = attribute(layer.node, "group", 1)
+    details = f" with a kernel of size {kernel}" * bool(kernel) + f" in {groups} groups" * (
+        groups > 1
     )
+    return f"from {inputs} to {outputs} features{details}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 from collections.abc import Callable, Sequence
@@ -50,7 +51,10 @@ class Between:
         for action, i, j, k, m in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
             if action != "equal":
                 name = self._name(own[i] if i < j else own[i - 1] if i else None, last)
-                return self._told(name, name != last.name, own[i:j], other[k:m])
+                is_own = name != last.name
+                place = f"{f'between {last.name} and' if is_own else 'before'} {ours.name}"
+                told = self._told(name, is_own, own[i:j], other[k:m])
+                return [dataclasses.replace(item, place=place) for item in told]
         return []
 
     def _span(self, start: ir.Value | None, is_right: Callable[[ir.Value], bool]) -> Span:

@@ -38,10 +38,11 @@ def other_epsilons(matched: Matched, advice: Advice) -> list[Difference]:
 
 def _merged(found: Iterable[Difference]) -> list[Difference]:
     """Layers that differ in the same way are named together."""
-    layers: dict[tuple[str, str], dict[str, None]] = {}
+    firsts: dict[tuple[str, str], Difference] = {}
     for item in found:
-        layers.setdefault((item.setting, item.message), {}).update(dict.fromkeys(item.layers))
-    return [Difference(list(names), *key) for key, names in layers.items()]
+        first = firsts.setdefault((item.setting, item.message), item)
+        first.layers.extend(name for name in item.layers if name not in first.layers)
+    return list(firsts.values())
 
 
 def _of_settings(ours: Layer, theirs: Layer, advice: Advice) -> list[Difference]:
@@ -88,10 +89,11 @@ class _Explainer:
 
     def _of_weights(self, needed: Collection[str]) -> Iterator[Difference]:
         filling = self._matched.filling
-        for name, sources in filling.clashes.items():
-            fact = f"several layers share it, where the source has {' and '.join(sources)}"
-            change = "Check which input goes through which layer, or stop sharing it."
-            yield Difference([name], "sharing", f"{fact}. {change}")
+        if filling.clashes:
+            sources = next(iter(filling.clashes.values()))
+            fact = f"shared by layers that differ in the source, as {' and '.join(sources)} do"
+            change = "Check which input goes through which layer, or stop sharing."
+            yield Difference(list(filling.clashes), "sharing", f"{fact}. {change}")
         for name, given in filling.given.items():
             if name in needed and not given.any():
                 message = "it gets no value, since the source has no weight there. Remove it."

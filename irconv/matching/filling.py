@@ -29,10 +29,8 @@ class Filling:
         self.accounts: dict[str, Account] = collections.defaultdict(Account)
         self.lacks: list[tuple[Layer, str, Part]] = []  # roles that only the source's layer has
         self.clashes: dict[str, list[str]] = {}  # a shared weight, and the source's for it
-        element = np.result_type(
-            np.float32, *(w.dtype for w in own.values() if w.dtype.kind == "f")
-        )
-        self.numbers = np.zeros(tags.count, element)
+        is_wide = any(item.dtype == np.float64 for item in own.values())
+        self.numbers = np.zeros(tags.count, np.float64 if is_wide else np.float32)
         self._is_given = np.zeros(tags.count, bool)
         self.weights, self.given = tags.split(self.numbers), tags.split(self._is_given)
         for name, contents in own.items():
@@ -45,11 +43,10 @@ class Filling:
         if "recurrent bias" in offers and not _resets_last(theirs):
             offers = _with_biases(offers, 1 + self._holds(ours, "recurrent bias"))
         if ours.norm is not None:
-            keeps_bias = self._holds(ours, "bias") or "bias" not in offers
-            self._fill_roles(
-                ours.norm,
-                _idle_norm(ours.norm) | ({} if keeps_bias else {"bias": offers.pop("bias")}),
-            )
+            idle = _idle_norm(ours.norm)
+            if "bias" in offers and not self._holds(ours, "bias"):
+                idle["bias"] = offers.pop("bias")
+            self._fill_roles(ours.norm, idle)
         self._fill_roles(ours, offers)
 
     def _holds(self, layer: Layer, role: str) -> bool:
@@ -57,12 +54,11 @@ class Filling:
 
     def _fill_roles(self, layer: Layer, offers: Offers) -> None:
         for role, own in layer.parts.items():
-            if self._holds(layer, role) and (role in offers or role in _NEUTRAL):
-                absent = (
-                    _constant(own, _NEUTRAL.get(role, 0)),
-                    f"{_NEUTRAL.get(role, 0):g}: the source has no {role}",
-                )
-                self._write(own.array, *offers.get(role, absent))
+            if role in offers and offers[role][0].array.shape == own.array.shape:
+                self._write(own.array, *offers[role])
+            elif role not in offers and (number := _NEUTRAL.get(role)) is not None:
+                remark = f"{number:g}: the source has no {role}"
+                self._write(own.array, _constant(own, number), remark)
         for role, (part, _) in offers.items():
             if not self._holds(layer, role):
                 fixed = layer.parts[role].array if role in layer.parts else _NEUTRAL.get(role, 0)
@@ -71,9 +67,7 @@ class Filling:
 
     def _write(self, tagged: np.ndarray, part: Part, remark: str) -> None:
         places = self.tags.places(tagged)
-        numbers = np.broadcast_to(part.array, places.shape)[places != NONE].astype(
-            self.numbers.dtype
-        )
+        numbers = part.array[places != NONE].astype(self.numbers.dtype)
         places = places[places != NONE]
         again = self._is_given[places]
         agrees = np.array_equal(self.numbers[places[again]], numbers[again], equal_nan=True)

@@ -227,9 +227,8 @@ class _Finder:
         if "bias" in layer.parts or not shape or not reader or not (bias := self._added(reader)):
             return layer
         shape = shape if features is None else (math.prod(shape) // features, features)
-        if array(bias).size != shape[axis] or static_shape(value) != static_shape(
-            reader.outputs[0]
-        ):
+        grows = static_shape(value) != static_shape(reader.outputs[0])
+        if grows or array(bias).size != shape[axis]:
             return layer
         labels = movement.along(shape, axis).reshape(static_shape(layer.outputs[0]))
         for node in between:

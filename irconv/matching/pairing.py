@@ -23,10 +23,8 @@ from irconv.matching.layers import PORT, Layer
 Traits = collections.Counter[object]
 
 _NEAR = 8  # how much more a layer's own surroundings count than what lies beyond
-_SHARED, _PINNED = (
-    10**7,
-    10**10,
-)  # the costs of parting shared weights, and those that the user paired
+_SHARED = 10**7  # the cost of giving one shared weight two of the source's
+_PINNED = 10**10  # of going against the mapping file
 
 
 @dataclass
@@ -143,7 +141,8 @@ class _Walk:
 
 
 def _is_kin(a: Layer, b: Layer) -> bool:
-    return a.family == b.family or a.parts.keys() & b.parts.keys() & {"kernel", "weight"} != set()
+    """Whether one could have been written for the other: their main tensors have one role."""
+    return next(iter(a.parts)) == next(iter(b.parts))
 
 
 def _differ(a: Layer, b: Layer) -> bool:

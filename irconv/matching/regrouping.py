@@ -98,12 +98,18 @@ def _epsilon(folded: Layer, parts: dict[str, Part]) -> float | None:
 
 
 def take_in_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
-    """Exporters fold BatchNorm into the layer before, and then do so wherever they can."""
-    unfolded = {layer.kind for layer in _norms_after(theirs)}
+    """Exporters fold BatchNorm into the layer before, and then do so wherever they can.
+
+    One that follows only a few of the user's layers is more likely a mistake, and is left for one.
+    """
+    normed, counts = _norms_after(ours), collections.Counter(layer.kind for layer in ours)
+    usual = collections.Counter(layer.kind for layer in normed)
+    folded = {operator for operator in usual if 2 * usual[operator] >= counts[operator]}
+    folded -= {layer.kind for layer in _norms_after(theirs)}
     spare = collections.Counter(layer.signature for layer in ours)
     spare.subtract(layer.signature for layer in theirs)
-    for layer, norm in _norms_after(ours).items():
-        if norm.kind == BATCH_NORM and layer.kind not in unfolded and spare[norm.signature] > 0:
+    for layer, norm in normed.items():
+        if norm.kind == BATCH_NORM and layer.kind in folded and spare[norm.signature] > 0:
             layer.norm, layer.outputs = norm, norm.outputs
             ours.remove(norm)
 

@@ -31,6 +31,7 @@ class Difference:
     layers: list[str]  # the user's, that differ in this one way
     setting: str
     message: str  # what differs, and the change that would make the models equal
+    place: str = ""  # of the first, such as "between bn1 and conv2", if it has no weights
 
 
 @dataclass

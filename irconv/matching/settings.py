@@ -133,9 +133,9 @@ def _window(node: ir.Node) -> Settings:
 
 
 def _resize(resizing: Resizing) -> Settings:
-    found = {"mode": resizing.mode, "size": resizing.after}
+    found = {"resize mode": resizing.mode, "size": resizing.after}
     if resizing.mode != "nearest":
-        return found | {"coordinates": resizing.coordinates}
+        return found | {"resize alignment": resizing.coordinates}
     rule = (
         "asymmetric, floor" if resizing.repeats else f"{resizing.coordinates}, {resizing.rounding}"
     )

@@ -179,7 +179,7 @@ class _Transfer:
             report.status = "passed"
             slight = explaining.other_epsilons(matched, self.advice)
             report.notes += [f"Within the tolerance, {_told(item)}" for item in slight]
-            report.notes += accounts.parted(matched)
+            report.notes += accounts.neutral(matched) + accounts.parted(matched)
         return report.status == "passed"
 
     def _hidden_fault(self, matched: Matched) -> str | None:
@@ -240,5 +240,6 @@ class _Transfer:
 
 def _told(item: Difference) -> str:
     more = len(item.layers) - MOST_NAMES
-    names = ", ".join(item.layers[:MOST_NAMES]) + f" and {more} more" * (more > 0)
+    first = item.layers[0] + f" ({item.place})" * bool(item.place)
+    names = ", ".join([first, *item.layers[1:MOST_NAMES]]) + f" and {more} more" * (more > 0)
     return f"{names}: {item.message}"

@@ -76,6 +76,7 @@ def test_other_spellings_are_no_difference():
     assert_close(outputs(model, feed["image"].transpose(0, 2, 3, 1)), run(SOURCE, feed)[0])
     assert not report.unmatched
     zeros = [row.weight for row in report.weights if row.how == "0: the source has no bias"]
+    assert "lacks these biases" in report.notes[0]
     assert sorted(zeros) == ["a/bias", "b/bias", "head/bias"]
 
 
@@ -104,11 +105,11 @@ MISTAKES = {
     ),
     "activation": (
         lambda: {"act": layers.ReLU(name="act")},
-        "act: the activation is ReLU, and in the source LeakyReLU (slope 0.2).",
+        "act (between norm and second): the activation is ReLU, and in the source LeakyReLU",
     ),
     "resize mode": (
         lambda: {"up": layers.UpSampling2D(name="up")},
-        'up: mode is nearest, and in the source linear. Set interpolation="bilinear".',
+        'resize mode is nearest, and in the source linear. Set interpolation="bilinear".',
     ),
     "missing layer": (
         lambda: {"norm": chain()},
@@ -128,7 +129,7 @@ MISTAKES = {
     ),
     "logits": (
         lambda: {"last": chain()},
-        "head: an activation is missing after it: the source has Softmax",
+        "head (before the output head): an activation is missing after it: the source has Softmax",
     ),
 }
 
@@ -155,7 +156,7 @@ def test_an_error_that_a_saturated_output_hides():
     source = parse("""(float[2,3] x) => (y) <float[3,2] w, float[2,2] v, float[2] far = {40, -40}> {
         a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, v)  d = Add(c, far)  y = Sigmoid(d) }""")
     dense = [layers.Dense(2, "elu", name="inner"), layers.Dense(2, "sigmoid")]
-    with pytest.raises(VerificationError, match=r"(?s)output hides.*inner: the activation"):
+    with pytest.raises(VerificationError, match=r"(?s)output hides.*inner .*: the activation"):
         transfer(source, keras.Sequential([keras.Input((3,)), *dense]))
 
 
@@ -168,7 +169,9 @@ def towers(*order):
 
 def test_sharing_on_either_side():
     source = trained(towers("a", "a", "b"))
-    with pytest.raises(VerificationError, match="q/kernel: several layers share it"):
+    with pytest.raises(
+        VerificationError, match="q/kernel, q/bias: shared by .* a/kernel and b/kernel"
+    ):
         transfer(source, towers("p", "q", "q"))
     (note,) = transfer(source, apart := towers("p", "q", "r")).notes
     assert "shares a/kernel" in note and "p/kernel, q/kernel" in note
@@ -190,6 +193,14 @@ def test_a_batch_norm_that_the_source_does_not_have_as_such(form):
     assert_close(outputs(model, feed["x"]), run(source, feed)[0])
     (row,) = (row for row in report.weights if row.weight == "norm/moving_variance")
     assert row.sources == ["var"] if form == "spelled" else "folded in" in row.how
+
+
+def test_a_lone_batch_norm_is_not_taken_for_a_folded_one():
+    def stack(*more):
+        return keras.Sequential([keras.Input((3,)), *(layers.Dense(3) for _ in "123"), *more])
+
+    with pytest.raises(VerificationError, match=r"spare: the source has no BatchNorm.*extra layer"):
+        transfer(trained(stack()), stack(layers.BatchNormalization(name="spare")))
 
 
 def test_what_is_left_over_on_either_side_is_listed():
