@@ -170,7 +170,7 @@ def towers(*order):
 def test_sharing_on_either_side():
     source = trained(towers("a", "a", "b"))
     with pytest.raises(
-        VerificationError, match="q/kernel, q/bias: shared by .* a/kernel and b/kernel"
+        VerificationError, match=r"q/kernel, q/bias: shared by .* a/kernel and b/kernel"
     ):
         transfer(source, towers("p", "q", "q"))
     (note,) = transfer(source, apart := towers("p", "q", "r")).notes
