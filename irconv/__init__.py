@@ -5,6 +5,7 @@ extensions. Every other submodule is internal.
 """
 
 from irconv.api import build, list_ops, list_passes, verify
+from irconv.batching.api import batch
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "VerificationError",
+    "batch",
     "build",
     "diff",
     "inspect",

@@ -21,7 +21,6 @@ from irconv.core.ports import Labels
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
-from irconv.passes.decompose import DECOMPOSITIONS
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.lift import lift
 from irconv.verification.result import Blame, Undecided, Verification
@@ -54,6 +53,10 @@ def _defined(model: ir.Model) -> list[ir.Node]:
 
 def expand(model: ir.Model, target: Target | None = None) -> list[_Call]:
     """Spell out those that the target lacks, at once, since they hide the shapes after them."""
+    if not _defined(model):
+        return []
+    from irconv.passes.decompose import DECOMPOSITIONS  # slow to import, and seldom needed
+
     calls: list[_Call] = []
 
     def rule(b: Builder, node: ir.Node) -> Results | None:

@@ -130,7 +130,7 @@ class NestingPrinter(FunctionPrinter):
         member = Member(".".join(block.path), block.kind)
         code = f"{self.add_member(member)}({', '.join([self[value] for value in inner.inputs])})"
         for value, name in zip(inner.inputs, inner.parameters.values(), strict=True):
-            if name == "mask":
+            if name == _role(value) != "other":
                 self.body.hint(self[value], name)
         self.body.assign(["_"], code, self.inlines_blocks)
         self.body.statements[-1].is_counted = True
@@ -148,7 +148,7 @@ class NestingPrinter(FunctionPrinter):
             assert self.is_nested, f"{value.name} is read before it is made"
             self.inputs.append(value)
             taken = Namespace(self.parameters.values())
-            self.parameters[variable] = taken.claim("mask" if _is_mask(value) else "other")
+            self.parameters[variable] = taken.claim(_role(value))
         return variable
 
     def print_return(self, results: Sequence[ir.Value]) -> None:
@@ -195,9 +195,12 @@ def _roles(node: ir.Node) -> Sequence[str]:
     return [f"branch{number}" for number in range(1, 9)] if is_wide else ()
 
 
-def _is_mask(value: ir.Value) -> bool:
-    """Whether it is true or false, or goes into attention scores."""
-    attended = (index > 2 and "Attention" in node.op_type for node, index in value.uses())
+def _role(value: ir.Value) -> str:
+    """A name for a further input of a block."""
+    is_attended = any(i > 2 and "Attention" in node.op_type for node, i in value.uses())
     while step := made_by(value, "Cast", "Expand", "Reshape", "Unsqueeze"):
         value = present(step)[0]
-    return "mask" in str(value.name).lower() or dtype(value).kind == "b" or any(attended)
+    if is_attended or "mask" in str(value.name).lower() or dtype(value).kind == "b":
+        return "mask"
+    wave = made_by(value, "Cos", "Sin")
+    return wave.op_type.lower() if wave else "other"

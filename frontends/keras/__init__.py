@@ -7,12 +7,18 @@ from pathlib import Path
 
 from irconv.core.source import Reading, Source
 from irconv.frontends.keras import files, versions
-from irconv.frontends.keras.source import KerasFile, KerasObject
 
 
 def identify(given: object, reading: Reading) -> Source | None:
-    """None for what is not Keras's. No framework is imported."""
+    """None for what is not Keras's. No framework is imported, and the reader only if needed."""
     if isinstance(given, str | os.PathLike):
-        suffix = files.proper_suffix(Path(given))
-        return None if suffix is None else KerasFile(Path(given), suffix, reading)
-    return KerasObject(given, reading) if versions.derives_from(given, "Model") else None
+        if (suffix := files.proper_suffix(Path(given))) is None:
+            return None
+        from irconv.frontends.keras.source import KerasFile
+
+        return KerasFile(Path(given), suffix, reading)
+    if not versions.derives_from(given, "Model"):
+        return None
+    from irconv.frontends.keras.source import KerasObject
+
+    return KerasObject(given, reading)

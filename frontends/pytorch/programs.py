@@ -103,10 +103,21 @@ def _prepared(program: ExportedProgram) -> ExportedProgram:
             node.target, node.args = torch.ops.irconv.idle_dropout.default, node.args[:2]
         elif node.target in _MAX_POOLS:
             _pool_globally(node)
+        elif node.target is aten.scaled_dot_product_attention.default:
+            _fix_strides(node)
     root.recompile()
     prepared = copy.copy(program)
     prepared._graph_module = root
     return prepared
+
+
+def _fix_strides(attention: torch.fx.Node) -> None:
+    """The exporter plans views for one kernel's strides, then fails on another's."""
+    with attention.graph.inserting_after(attention):
+        plain = {"memory_format": torch.contiguous_format}
+        copied = attention.graph.call_function(aten.clone.default, (attention,), plain)
+    copied.meta = dict(attention.meta)
+    attention.replace_all_uses_with(copied, lambda user: user is not copied)
 
 
 def _pool_globally(pool: torch.fx.Node) -> None:

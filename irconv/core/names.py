@@ -75,8 +75,11 @@ def layer_path(node: ir.Node) -> str:
     origin = provenance.node_origin(node)
     held = [w.name for w in map(provenance.weight_origin, present(node)) if w]
     stems = [_WEIGHT_SUFFIX.sub("", name) for name in held if _WEIGHT_SUFFIX.search(name)]
+    scope = ".".join(modules.path(node))
+    if scope and "/" not in origin.name:  # a tied weight is named after another module
+        stems = [stem for stem in stems if stem.rpartition(".")[0] == scope.rpartition(".")[0]]
     folders = [name.rpartition("/")[0] for name in held]
-    texts = (*stems, ".".join(modules.path(node)), *folders, origin.name)
+    texts = (*stems, scope, *folders, origin.name)
     path = next((text for text in texts if len(text) > 2 and not is_made_up(text)), "")
     return _OPERATION.sub("", path.partition(";")[0]).replace("/", ".")
 

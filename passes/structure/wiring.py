@@ -109,7 +109,7 @@ def _with_activations(items: Sequence[Item]) -> list[Item]:
     counts = collections.Counter(after.values())
     found: list[Item] = []
     for item in items:
-        if item in after and counts[after[item]] > 1:  # type: ignore[index]
+        if item in after and counts[after[item]] > 1:
             found[-1].items.append(item)  # type: ignore[union-attr]
         else:
             found.append(item)

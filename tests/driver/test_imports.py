@@ -36,4 +36,4 @@ def test_onnx_to_pytorch_never_imports_tensorflow(tmp_path):
 def test_a_plain_unchecked_build_imports_no_runtime(tmp_path):
     modules = imported_by_build(tmp_path, "--no-verify")
     assert "onnx_ir" in modules
-    assert not modules & {"torch", "onnxruntime", "scipy"}
+    assert not modules & {"torch", "onnxruntime", "scipy", "irconv.passes.decompose"}

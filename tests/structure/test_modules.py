@@ -143,3 +143,19 @@ def test_a_number_in_the_state_dict_is_loaded_too(tmp_path):
     net.load_state_dict({"scale": torch.tensor(-1.0), "order": torch.arange(20).flip(0)})
     (bare := source_file.run(tmp_path / "built").Model()).load_state_dict(net.state_dict())
     torch.testing.assert_close(bare(x), net(x))
+
+
+def test_attention_with_a_learned_bias_is_exported(tmp_path):
+    class Biased(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.zeros(1, 2, 5, 5))
+
+        def forward(self, x):
+            heads = x.view(-1, 5, 2, 4).transpose(1, 2)
+            y = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias)
+            return y.transpose(1, 2).contiguous().reshape(-1, 5, 8)
+
+    net, x = networks.seeded(Biased()), example("Stock")
+    irconv.build(net, "torch", tmp_path / "built", inputs=["x:Nx5x8"], verify=False)
+    torch.testing.assert_close(source_file.run(tmp_path / "built").load()(x), net(x))

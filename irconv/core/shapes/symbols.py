@@ -10,7 +10,9 @@ import sympy
 from irconv.core.graph import Dim
 
 _UNKNOWN, _BROADCAST = "_size", "_wider"  # no input's size starts with an underscore
-_HAS_UNKNOWN, _HAS_BROADCAST = (re.compile(rf"\b{start}\d").search for start in (_UNKNOWN, _BROADCAST))
+_HAS_UNKNOWN, _HAS_BROADCAST = (
+    re.compile(rf"\b{start}\d").search for start in (_UNKNOWN, _BROADCAST)
+)
 
 
 class Symbols:
