@@ -183,13 +183,16 @@ class FunctionPrinter(abc.ABC):
 
         def nearest(match: re.Match[str]) -> str:
             first, axis = self._axes[int(match[1])]
-            dim = dims(first)[axis]
-            for value in (*self._reading, *self.inputs, self._latest.get(dim, first)):
-                if value in self._variables and value.shape is not None and dim in dims(value):
-                    return self.axis_size(self[value], dims(value).index(dim))
-            return self.axis_size(self[first], axis)
+            value = self.holder(dims(first)[axis]) or first
+            return self.axis_size(self[value], dims(value).index(dims(first)[axis]))
 
         return _AXIS.sub(nearest, code)
+
+    def holder(self, dim: Dim) -> ir.Value | None:
+        """A tensor at hand that has the size."""
+        near = (*self._reading, *self.inputs, self._latest.get(dim))
+        known = (v for v in near if v is not None and v in self._variables and v.shape is not None)
+        return next((value for value in known if dim in dims(value)), None)
 
     def _known_elements(self, value: ir.Value) -> np.ndarray | None:
         return sizes.of_constant(value) if is_constant(value) else self._elements.get(value)

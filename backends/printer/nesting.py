@@ -14,7 +14,7 @@ import onnx_ir as ir
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.statements import Statement
 from irconv.core.blocks import Block
-from irconv.core.graph import dtype, is_constant, is_float, made_by, only_reader, present
+from irconv.core.graph import Dim, dtype, is_constant, is_float, made_by, only_reader, present
 from irconv.core.names import Namespace, weight_path
 from irconv.core.support import Table
 
@@ -92,7 +92,7 @@ class NestingPrinter(FunctionPrinter):
     def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
         super().__init__(table, inputs, names)
         self.members: dict[str, Member] = {}
-        self.is_nested = False
+        self.outer: NestingPrinter | None = None
         self._results: list[ir.Value] = []
         self._calls: list[_Call] = []
         self._makers: dict[ir.Node, _Call] = {}
@@ -119,11 +119,11 @@ class NestingPrinter(FunctionPrinter):
     def print_block(self, block: Block) -> None:
         nodes = list(block.nodes())
         made = {value for node in nodes for value in node.outputs}
-        read = (value for node in nodes for value in present(node) if value not in made)
-        inner = self.for_block(
-            block, next((v for v in read if not self.is_sizes(v)), self.inputs[0])
-        )
-        inner.is_nested = True
+        read = [
+            v for node in nodes for v in present(node) if v not in made and not self.is_sizes(v)
+        ]
+        inner = self.for_block(block, [*filter(is_float, read), *read, *self.inputs][0])
+        inner.outer = self
         inner._elements, inner._axes = self._elements, self._axes
         inner._axis_numbers = self._axis_numbers
         inner.print_items(block.items)
@@ -144,12 +144,16 @@ class NestingPrinter(FunctionPrinter):
         if (made := self._makers.get(value.producer())) is not None:  # type: ignore[arg-type]
             made.printer._results.append(value)
             made.targets.append(variable)
+            self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
         else:
-            assert self.is_nested, f"{value.name} is read before it is made"
+            assert self.outer, f"{value.name} is read before it is made"
             self.inputs.append(value)
             taken = Namespace(self.parameters.values())
             self.parameters[variable] = taken.claim(_role(value))
         return variable
+
+    def holder(self, dim: Dim) -> ir.Value | None:
+        return super().holder(dim) or (self.outer.holder(dim) if self.outer else None)
 
     def print_return(self, results: Sequence[ir.Value]) -> None:
         self.body.add(f"return {', '.join([self[value] for value in results])}")

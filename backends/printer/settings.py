@@ -15,6 +15,7 @@ from irconv.backends.printer.variants import Slot, Template
 SETTING = "_s"  # starts what stands for an argument until it has its name
 _RELATED = {"padding": "dilation"}
 _SIZES = ("channels", "features", "filters", "groups", "size", "units", "width", "dim")
+_BOTH_SIZES = {"in_channels": "channels", "in_features": "dim"}
 _RESULT_SIZES = ("out_channels", "out_features", "filters", "units")
 
 
@@ -85,7 +86,9 @@ def _named_formulas(setting: Setting) -> Iterator[Setting]:
         if code != "{}" and count > 3:
             holes = [(hole, "{}") for hole, own in setting.holes if own == code]
             setting.holes = [item for item in setting.holes if item[1] != code]
-            yield Setting("hidden", {}, holes=holes, formula=(setting, code))
+            yield Setting(
+                "parts" if "//" in code else "hidden", {}, holes=holes, formula=(setting, code)
+            )
 
 
 def _urgency(name: str, holes: dict[Routine, Hole]) -> tuple[int, bool, int]:
@@ -135,8 +138,8 @@ def _name_sizes(uses: Sequence[tuple[str, Setting, str]]) -> None:
         if setting.name in _RESULT_SIZES and (are_many or (setting, "{}") != results[-1]):
             setting.name = "width"
     for setting, _ in results[-1:]:
-        if setting.name == "in_channels" and (setting, "{}") == results[-1]:
-            setting.name = "channels"
+        if (setting, "{}") == results[-1]:
+            setting.name = _BOTH_SIZES.get(setting.name, setting.name)
 
 
 def _flags(template: Template) -> list[Setting]:

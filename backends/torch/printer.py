@@ -95,7 +95,7 @@ class Printer(NestingPrinter):
 
     def is_number(self, value: ir.Value) -> bool:
         """A block's own learned number is a parameter, not an argument of its class."""
-        is_learned = self.is_nested and is_constant(value) and _is_learned_number(value)
+        is_learned = self.outer and is_constant(value) and _is_learned_number(value)
         return super().is_number(value) and not is_learned
 
     def print_items(self, items: Sequence[ir.Node | Block]) -> None:
