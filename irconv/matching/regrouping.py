@@ -104,7 +104,7 @@ def take_in_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
     """
     normed, counts = _norms_after(ours), collections.Counter(layer.kind for layer in ours)
     usual = collections.Counter(layer.kind for layer in normed)
-    folded = {operator for operator in usual if 2 * usual[operator] >= counts[operator]}
+    folded = {operator for operator in usual if 3 * usual[operator] >= counts[operator]}
     folded -= {layer.kind for layer in _norms_after(theirs)}
     spare = collections.Counter(layer.signature for layer in ours)
     spare.subtract(layer.signature for layer in theirs)

@@ -197,7 +197,7 @@ def test_a_batch_norm_that_the_source_does_not_have_as_such(form):
 
 def test_a_lone_batch_norm_is_not_taken_for_a_folded_one():
     def stack(*more):
-        return keras.Sequential([keras.Input((3,)), *(layers.Dense(3) for _ in "123"), *more])
+        return keras.Sequential([keras.Input((3,)), *(layers.Dense(3) for _ in "1234"), *more])
 
     with pytest.raises(VerificationError, match=r"spare: the source has no BatchNorm.*extra layer"):
         transfer(trained(stack()), stack(layers.BatchNormalization(name="spare")))
