@@ -88,11 +88,13 @@ class GluonTarget(b.Target):
         inner: Mapping[str, b.Place],
     ) -> b.Runner:
         def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-            with tempfile.TemporaryDirectory(prefix="irconv-") as scratch:
-                exchange, script = Path(scratch, "arrays.npz"), Path(__file__).with_name("child.py")
+            with tempfile.TemporaryFile() as exchange:  # nameless, so never left behind
                 np.savez(exchange, *arrays)
+                exchange.flush()
+                words = [Path(__file__).with_name("child.py"), folder / "model.py"]
                 places = json.dumps(list(inner.values()))
-                _call(os.environ[PYTHON], script, folder / "model.py", exchange, given=places)
+                _call(os.environ[PYTHON], words, places, [exchange.fileno()])
+                exchange.seek(0)
                 with np.load(exchange) as found:
                     seen = {k: found[str(i)] for i, k in enumerate(inner) if str(i) in found}
                     return [found[name] for name in found if not name.isdigit()], seen
@@ -115,10 +117,20 @@ def _save(weights: Mapping[str, ir.Value], path: Path) -> None:
         file.writelines(struct.pack("<Q", len(key)) + key.encode() for key in weights)
 
 
-def _call(python: str, *arguments: str | Path, given: str = "") -> None:
+def _call(
+    python: str, words: Sequence[str | Path], given: str = "", files: Sequence[int] = ()
+) -> None:
     """-E keeps this Python's path, which has another numpy, from MXNet's."""
-    command = [python, "-E", "-B", *arguments]
-    done = subprocess.run(command, input=given, capture_output=True, text=True, check=False)
+    lifeline, held = os.pipe()  # it closes however this process ends
+    passed = [*files, lifeline]
+    command = [python, "-E", "-B", *words, *map(str, passed)]
+    try:
+        done = subprocess.run(
+            command, input=given, capture_output=True, text=True, check=False, pass_fds=passed
+        )
+    finally:
+        os.close(lifeline)
+        os.close(held)
     if done.returncode:
         raise RuntimeError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
 
@@ -132,6 +144,6 @@ def _check_python(python: str) -> None:
     if not python:
         raise b.SetupError(f"Verifying a Gluon model needs MXNet.\n{advice}")
     try:
-        _call(python, "-c", "import mxnet")
+        _call(python, ["-c", "import mxnet"])
     except (OSError, RuntimeError) as error:
         raise b.SetupError(f"{python} cannot import MXNet: {error}\n{advice}") from error
