@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -18,19 +17,30 @@ _OTHERS = {
     ),
     rb"\s*\{\s*\"": "is JSON, not a model. If it was downloaded, it may be the server's error.",
     rb"PK\x03\x04": (
-        "is a zip archive, but no whole Keras or PyTorch file. If it holds a model, unpack it."
+        "is a zip archive, but no whole Keras or PyTorch file. If it holds a model, unpack it. "
+        "If it is one, it is truncated: fetch it again."
     ),
     rb"\x89HDF": "is an HDF5 file, but holds no Keras model, or is truncated.",
     rb"\x93NUMPY": "is a NumPy array, not a model.",
     rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    rb"BZh[1-9]": "is compressed with bzip2. Unpack it first.",
+    rb"\xfd7zXZ": "is compressed with xz. Unpack it first.",
+    rb"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
+    rb"7z\xbc\xaf|Rar!": "is a 7z or RAR archive. Unpack it first.",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar archive. Unpack it first.",
+    rb"GGUF": "is a GGUF file, which irconv does not read. Give the model that it was made from.",
+    rb"\x00{64}": "starts with zeros, as a download does that did not finish. Fetch it again.",
 }
 
 
 def refuse_stream(path: Path) -> None:
     """Looking at its first bytes would use them up, or wait for ever."""
-    with contextlib.suppress(OSError):  # `head` reports it
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise SourceError(f"{path} is a pipe or a device. Save the model to a file first.")
+    try:
+        is_stream = path.exists() and not (path.is_file() or path.is_dir())
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+    if is_stream:
+        raise SourceError(f"{path} is a pipe or a device. Save the model to a file first.")
 
 
 def head(path: Path) -> bytes:

@@ -31,7 +31,7 @@ def check_and_densify(model: onnx.ModelProto, unread: Collection[str]) -> None:
             for item in node.attribute:
                 if node.op_type == "Constant" and item.HasField("sparse_tensor"):
                     item.CopyFrom(onnx.helper.make_attribute("value", _dense(item.sparse_tensor)))
-                if item.HasField("t"):
+                if item.HasField("t") or (item.type == item.TENSOR and not item.ref_attr_name):
                     _check(item.t, next(iter(node.output), ""))
 
 

@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 
 from irconv.core import schemas
 from irconv.core.errors import SourceError
-from irconv.frontends.onnx.structure import all_bodies, bodies, describe
+from irconv.frontends.onnx import choices
+from irconv.frontends.onnx.structure import all_bodies, bodies, describe, subgraphs
 
 OLDEST_OPSET = 7
 # Models had these before the standard did, with the same meaning: the opset that adopted each.
@@ -64,6 +65,8 @@ def check_header(model: onnx.ModelProto) -> None:
             raise SourceError("One of its inputs has no name.")
         if value.type.tensor_type.elem_type not in onnx.TensorProto.DataType.values():
             raise SourceError(f"The input {value.name!r} has a dtype that onnx does not know.")
+        if value.type.HasField("tensor_type") and not value.type.tensor_type.elem_type:
+            value.type.tensor_type.ClearField("elem_type")  # 0 says no more than its absence
 
 
 def _opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
@@ -113,8 +116,22 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
             return f"its attribute {name!r} must be of type {item.AttributeType.Name(wanted)}"
         elif item.s.decode(errors="ignore").encode() != item.s and node.op_type != "Constant":
             return f"its attribute {name!r} is not text"
+        elif not item.ref_attr_name and (problem := choices.problem(node.op_type, item)):
+            return problem
+    if problem := _problem_of_subgraphs(node):
+        return problem
     missing = [name for name, item in known.items() if item.required and name not in given]
     return f"its attribute {missing[0]!r} is missing" if missing else _problem_of_values(given)
+
+
+def _problem_of_subgraphs(node: onnx.NodeProto) -> str | None:
+    is_loop = node.op_type == "Loop"  # whose body also gives the condition
+    for body in subgraphs(node):
+        if len(body.output) != (wanted := len(node.output) + is_loop):
+            return f"its subgraph has {len(body.output)} outputs, and needs {wanted}"
+        if is_loop and len(body.input) < (wanted := len(node.input)):
+            return f"its subgraph has {len(body.input)} inputs, and needs {wanted}"
+    return None
 
 
 def _problem_of_values(given: dict[str, onnx.AttributeProto]) -> str | None:

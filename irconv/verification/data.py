@@ -40,7 +40,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
                 arrays = dict(archive)
     except OSError as error:
         raise UsageError(f"--data {path} cannot be read: {error.strerror or error}.") from error
-    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         cause = "holds pickled objects, which can run code" * ("pickle" in str(error))
         raise UsageError(f"--data {path} {cause or f'is damaged: {error}'}. {_HOW}") from error
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):

@@ -1,5 +1,11 @@
 """Ordinary files build, and bad ones are refused with their cause."""
 
+import bz2
+import gzip
+import lzma
+import random
+import tarfile
+
 import numpy as np
 import onnx
 import pytest
@@ -49,6 +55,19 @@ BAD = {
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d\nsize 9\n",
     "web page": b"\n<!DOCTYPE html><html></html>",
     "zip archive": b"PK\x03\x04....",
+    "gzip": gzip.compress(model_of(CNN).SerializeToString()),
+    "with xz": lzma.compress(b"model"),
+    "bzip2": bz2.compress(b"model"),
+    "tar archive": tarfile.TarInfo("model.onnx").tobuf(),
+    "starts with zeros": bytes(5000),
+    "'mirror', and not one of": encoded(
+        '<int64[4] p = {0,0,0,0}> { y = Pad <mode = "mirror"> (x, p) }'
+    ),
+    "43, which is no dtype": encoded("{ y = Cast <to = 43> (x) }"),
+    "subgraph has 0 outputs": encoded(
+        "<bool go = {1}> { y = If <then_branch = a () => () {}, else_branch = b () => () {}> (go) }"
+    ),
+    "scales": encoded('<float[2] s = {1, inf}> { y = Resize(x, "", s) }'),
     "not an ONNX model": b"just some words\n",
     "cycle: 'a' -> 'b'": encoded("{ a = Add(x, b)  b = Relu(a)  y = Neg(b) }"),
     "Add 'y' needs the tensor 'ghost'": encoded("{ y = Add(x, ghost) }"),
@@ -80,6 +99,23 @@ def test_a_bad_file_is_refused(words, tmp_path):
     with pytest.raises(irconv.SourceError, match=words):
         built_model(tmp_path / "model.onnx", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_damaged_file_builds_or_is_refused(tmp_path):
+    body = """<float[2] s = {1, 2}, int64[4] p = {0,1,0,1}> { a = Pad <mode = "reflect"> (x, p)
+        b = Resize(a, "", s)  k = Constant <value = float {2}> ()  c = Mul(b, k)
+        y = Cast <to = 1> (c) }"""
+    whole, dice, outcomes = encoded(body), random.Random(0), set()
+    for place in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << dice.randrange(8)
+        (tmp_path / "model.onnx").write_bytes(damaged if place % 10 else whole[:place])
+        try:
+            irconv.build(tmp_path / "model.onnx", "onnx", tmp_path / "built", verify=False)
+            outcomes.add(0)
+        except irconv.IrconvError as error:
+            outcomes.add(error.exit_code)
+    assert {0, 3} <= outcomes <= {0, 2, 3, 4}
 
 
 @pytest.mark.parametrize(("name", "words"), [("absent", "No such file"), (".", "is a folder")])

@@ -18,6 +18,7 @@ from irconv.core import axes, families, operators, resizing, windows
 from irconv.core.graph import (
     Dim,
     attribute,
+    constant,
     dims,
     ints,
     operand,
@@ -132,6 +133,12 @@ def _blocks(node: ir.Node, symbols: Symbols) -> Shape:
 
 
 def _resize(node: ir.Node, symbols: Symbols) -> Shape:
+    for listed in filter(None, (resizing.given(node, 2), resizing.given(node, 3))):
+        if static_shape(listed) not in (None, (count := len(resizing.listed_axes(node)),)):
+            raise ShapeError(f"it takes {count} scales or sizes, one for each axis")
+    scales = constant(resizing.given(node, 2))
+    if scales is not None and not all(0 < scale < 2**31 for scale in scales.tolist()):
+        raise ShapeError(f"its scales are {scales.tolist()}")
     return resizing.output_shape(node)
 
 
