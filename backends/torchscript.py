@@ -52,7 +52,8 @@ class TorchScriptTarget(TorchTarget):
                     ) from error
             finally:
                 del sys.modules[name]
-            scripted.save(folder / FILE)
+            with (folder / FILE).open("wb") as file:  # given a name, PyTorch reports no OSError
+                torch.jit.save(scripted, file)
         return dataclasses.replace(emitted, tensors={})
 
     def load(

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from irconv.core import provenance, saving
-from irconv.core.errors import UsageError
+from irconv.core.errors import SetupError, UsageError
 from irconv.core.graph import attribute, is_constant, kind
 from irconv.core.shapes.symbols import is_minted
 from irconv.passes.manager import PASSES
@@ -35,8 +35,16 @@ class Dumps:
     def write(self, name: str, model: ir.Model) -> None:
         stem = f"{self._count:02}-{name}"
         self._count += 1
-        (self._folder / f"{stem}.txt").write_text(text(model), encoding="utf-8")
-        saving.save(model, self._folder / f"{stem}.onnx")
+        try:
+            (self._folder / f"{stem}.txt").write_text(text(model), encoding="utf-8")
+            saving.save(model, self._folder / f"{stem}.onnx")
+        except OSError as error:
+            for ending in ("txt", "onnx", "onnx.data"):  # half a dump would mislead
+                (self._folder / f"{stem}.{ending}").unlink(missing_ok=True)
+            raise SetupError(
+                f"--dump-passes {self._folder} cannot be written: {error.strerror or error}.\n"
+                "Each pass's dump takes as much room as the model."
+            ) from error
 
 
 def text(model: ir.Model) -> str:

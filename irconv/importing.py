@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from irconv import frontends
+from irconv import frontends, plugins
 from irconv.core import user_code
-from irconv.core.errors import SetupError, SourceError, UsageError
+from irconv.core.errors import NO_ROOM, IrconvError, SetupError, SourceError, UsageError
 from irconv.core.shapes import ShapeError
 from irconv.core.source import Reading, Source
 from irconv.core.target import Target
@@ -25,6 +26,7 @@ _EXTRAS = {
     **dict.fromkeys(("torch", "onnxscript"), "torch"),
     **dict.fromkeys(("tensorflow", "keras", "tf_keras", "tf2onnx", "h5py"), "tensorflow"),
 }
+_PAGE_MODULES = ("jinja2", "pygments", "pygraphviz")
 
 
 class Importer:
@@ -34,11 +36,22 @@ class Importer:
         self.options = options
         self.source = frontends.identify(given, _reading(options))
         self._edit = None
+        self._edit_files: list[Path] = []
         if options.edit is not None:
             from irconv import editing
 
-            self._edit, files = editing.function(options.edit)
-            self.source.files += files
+            self._edit, self._edit_files = editing.function(options.edit)
+            self.source.files += self._edit_files
+
+    @property
+    def roles(self) -> dict[Path, str]:
+        """The files that the graph comes from, as far as they are known yet."""
+        roles = dict.fromkeys(self.source.files, "model")
+        roles |= dict.fromkeys(self._edit_files, "edit")
+        for role in ("weights", "custom_objects"):
+            if isinstance(path := getattr(self.options, role), Path):
+                roles.setdefault(path, role)
+        return dict.fromkeys(plugins.current().files, "plugin") | roles
 
     @property
     def original(self) -> Source | None:
@@ -96,7 +109,7 @@ class Importer:
 
 @contextlib.contextmanager
 def machine_errors() -> Iterator[None]:
-    """Turn the lack of a framework or of memory into a `SetupError`."""
+    """Turn the lack of a framework, of memory or of disk space into a `SetupError`."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -107,6 +120,19 @@ def machine_errors() -> Iterator[None]:
         ) from error
     except MemoryError as error:
         raise SetupError("The machine ran out of memory.") from error
+    except (OSError, IrconvError):
+        raise
+    except Exception as error:  # frameworks have exceptions of their own for it
+        if cause := next((x for x in map(os.strerror, NO_ROOM) if x in str(error)), None):
+            raise SetupError(f"{cause}.\nFree some space, or write to another disk.") from error
+        raise
+
+
+def check_page_libraries() -> None:
+    if missing := [name for name in _PAGE_MODULES if importlib.util.find_spec(name) is None]:
+        raise SetupError(
+            f"--html needs {' and '.join(missing)}, which this Python lacks.\n{_install('html')}"
+        )
 
 
 def check_frameworks(target: Target, build: bool, verify: bool) -> None:

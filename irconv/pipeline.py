@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from irconv import backends, definitions, importing, plugins, report
+from irconv import backends, definitions, importing, lineage, plugins, report
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -47,15 +47,19 @@ _EXTEND = (
 def run(given: object, options: Options, progress: Progress = lambda step: None) -> report.Report:
     """`progress` is told of each step as it starts."""
     check_choice("--target", options.target, backends.names())
+    if options.html is not None:
+        importing.check_page_libraries()
     try:
-        with importing.machine_errors():
+        with importing.machine_errors(), lineage.SourceHashes() as hashes:
+            if options.verify and options.data is not None:
+                hashes.add({options.data: "data"})
             if options.target == "npy":
-                return _export_weights(given, options, progress)
-            return _Build(given, options, progress).run()
+                return _export_weights(given, options, hashes, progress)
+            return _Build(given, options, progress).run(hashes)
     except OSError as error:  # front ends turn their own into SourceError
         place = f"{error.filename}: " if error.filename else ""
         raise SetupError(
-            f"{place}{error.strerror or error}.\n"
+            f"{place}{error.strerror or f'Writing failed: {error}'}.\n"
             "The build needs free space and write access in the folder above its output."
         ) from error
 
@@ -75,9 +79,10 @@ class _Build:
 
             self.page = page.Page(options.html, f"{self.source.title} to {self.target.name}")
 
-    def run(self) -> report.Report:
+    def run(self, hashes: lineage.SourceHashes) -> report.Report:
         options = self.options
         _output_folder(self.source, options).check()
+        hashes.add(self.importer.roles)
         with contextlib.ExitStack() as stack:
             verifier = None
             if options.verify:
@@ -88,7 +93,9 @@ class _Build:
             self.progress("Reading the source")
             with _noting("In the front end."):
                 model = self.importer.enter()
+                self.target.check_size(model)
                 folder = _output_folder(self.source, options)  # by now all its files are known
+                hashes.add(self.importer.roles)
                 scratch = stack.enter_context(folder.scratch())
                 self.declared, self.defined = DeclaredOutputs.of(model), Definitions(model)
                 if verifier is not None:
@@ -102,9 +109,8 @@ class _Build:
             self.progress(f"Writing the {self.target.name} model")
             with _noting(f"In the {self.target.name} back end."):
                 emitted = self.target.emit(model, scratch, self.source.title)
-            report.write_provenance(emitted, scratch)
             recipe = Recipe.of(options, self.defined.operators, scratch)
-            recipe.add_to(scratch)
+            report.write_provenance(emitted, recipe, scratch)
             verification = Verification.skipped()
             if verifier is not None:
                 verification = self._verify(verifier, scratch, emitted, recipe)
@@ -114,6 +120,7 @@ class _Build:
                 self.page.passes, self.page.code = records, recipe.code
                 self.page.write(verification)
 
+            self.progress("Writing the report")
             result = report.Report(
                 irconv_version=importlib.metadata.version("irconv"),
                 target=self.target.name,
@@ -122,7 +129,10 @@ class _Build:
                 custom_layers=emitted.custom_layers,
                 passes=records,
                 verification=verification,
+                options=lineage.options_of(options),
+                libraries=lineage.libraries(),
                 files=report.hash_files(scratch),
+                sources=hashes.results(),  # last, so that the thread has had the most time
                 folder=folder.path,
                 usage=self.target.usage(folder.path, emitted),
             )
@@ -214,16 +224,20 @@ def _noting(stage: str) -> Iterator[None]:
         raise
 
 
-def _export_weights(given: object, options: Options, progress: Progress) -> report.Report:
+def _export_weights(
+    given: object, options: Options, hashes: lineage.SourceHashes, progress: Progress
+) -> report.Report:
     from irconv import weight_export
 
-    source = importing.Importer(given, options).source
+    importer = importing.Importer(given, options)
+    source = importer.source
     _output_folder(source, options).check()
     progress("Reading the source")
     weights = source.weights()
     folder = _output_folder(source, options)  # by now all its files are known
+    hashes.add(importer.roles)
     with folder.scratch() as scratch:
-        result = weight_export.export(source, weights, options, scratch, folder.path)
+        result = weight_export.export(source, weights, options, hashes, scratch, folder.path)
         folder.publish(scratch)
     return result
 

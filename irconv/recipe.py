@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from irconv import report
 from irconv.options import Options
 
 SOURCE_FILE = "model.py"
@@ -41,9 +40,11 @@ class Recipe:
             path.read_text(encoding="utf-8") if path.is_file() else None,
         )
 
-    def add_to(self, folder: Path) -> None:
-        path = folder / report.PROVENANCE
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"recipe": asdict(self)}) + "\n")
+    @staticmethod
+    def read(stored: dict[str, Any]) -> Recipe:
+        """Another version of irconv may have stored more keys, or fewer."""
+        known = {item.name for item in fields(Recipe)}
+        return Recipe(**{key: value for key, value in stored.items() if key in known})
 
 
 def _listed(item: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from irconv.core.ports import Port
     from irconv.core.target import Emitted
     from irconv.passes.manager import PassRecord
+    from irconv.recipe import Recipe
     from irconv.verification import Verification
 
 REPORT, PROVENANCE = "report.json", "provenance.json"
 SCHEMA = 1
+_CHUNK = 2**23  # bytes; after each, a thread waits for its turn in the interpreter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,9 @@ class Report:
     custom_layers: list[str]
     passes: list[PassRecord]
     verification: Verification
+    sources: list[dict[str, Any]]  # the `role`, `name` and `sha256` of each file that was read
+    options: dict[str, Any]  # by the keywords of `build`
+    libraries: dict[str, str]  # their versions
     files: dict[str, str]  # SHA-256 by path within the folder
     folder: Path
     usage: str
@@ -45,6 +50,9 @@ class Report:
             "custom_layers": self.custom_layers,
             "passes": [asdict(record) for record in self.passes],
             "verification": self.verification.to_json(),
+            "sources": self.sources,
+            "options": self.options,
+            "libraries": self.libraries,
             "files": self.files,
         }
         plain = json.loads(json.dumps(fields))
@@ -55,18 +63,19 @@ def write_report(report: Report, folder: Path) -> None:
     (folder / REPORT).write_text(json.dumps(report.to_json(), indent=2) + "\n")
 
 
-def write_provenance(emitted: Emitted, folder: Path) -> None:
+def write_provenance(emitted: Emitted, recipe: Recipe, folder: Path) -> None:
     fields = {
         "schema": SCHEMA,
         "tensors": {name: asdict(location) for name, location in emitted.tensors.items()},
         "weights": {name: asdict(origin) for name, origin in emitted.weights.items()},
+        "recipe": asdict(recipe),
     }
     text = json.dumps(fields, sort_keys=True, default=lambda item: item.tolist())  # numpy's ints
     (folder / PROVENANCE).write_text(text + "\n")
 
 
 def hash_files(folder: Path) -> dict[str, str]:
-    return {name: _sha256(folder / name) for name in _file_names(folder)}
+    return {name: sha256(folder / name) for name in _file_names(folder)}
 
 
 def user_files(folder: Path) -> list[str]:
@@ -77,7 +86,7 @@ def user_files(folder: Path) -> list[str]:
         path = folder / name
         if written is None or path.is_symlink() or not path.is_file():
             return False
-        return name == REPORT or (name in written and written[name] == _sha256(path))
+        return name == REPORT or (name in written and written[name] == sha256(path))
 
     return [name for name in _file_names(folder) if not is_ours(name)]
 
@@ -99,9 +108,12 @@ def _file_names(folder: Path, prefix: str = "") -> Iterator[str]:
             yield from _file_names(path, f"{prefix}{path.name}/")
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def sha256(path: Path, is_cancelled: Callable[[], bool] = lambda: False) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while not is_cancelled() and (chunk := file.read(_CHUNK)):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _checksum(fields: dict[str, Any]) -> str:

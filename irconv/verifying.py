@@ -41,6 +41,8 @@ def run(
     other_options: SourceOptions,
     progress: Callable[[str], object] = lambda step: None,
 ) -> Verified:
+    if options.html is not None:
+        importing.check_page_libraries()
     check = _Check(options, progress)
     with importing.machine_errors():
         if folders.is_built(other):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from irconv import dumps, report
+from irconv import dumps, lineage, report
 from irconv.backends import npy
 from irconv.core.errors import SourceError, VerificationError
 from irconv.core.provenance import WeightOrigin
@@ -41,7 +41,12 @@ def compare(weights: dict[str, np.ndarray], names: dict[str, str], folder: Path)
 
 
 def export(
-    source: Source, weights: dict[str, np.ndarray], options: Options, scratch: Path, folder: Path
+    source: Source,
+    weights: dict[str, np.ndarray],
+    options: Options,
+    hashes: lineage.SourceHashes,
+    scratch: Path,
+    folder: Path,
 ) -> report.Report:
     """Write into `scratch`, which will become `folder`."""
     if not weights:
@@ -51,8 +56,9 @@ def export(
         dumps.Dumps(options.dump_passes, source.files).write(dumps.FIRST, lift(model))
     paths = npy.write(weights, scratch)
     origins = {path: WeightOrigin(name) for name, path in paths.items()}
-    report.write_provenance(Emitted([], [], weights=origins), scratch)
-    Recipe.of(options, (), scratch).add_to(scratch)
+    report.write_provenance(
+        Emitted([], [], weights=origins), Recipe.of(options, (), scratch), scratch
+    )
     verification = Verification.skipped()
     if options.verify:
         verification = compare(weights, {path: name for name, path in paths.items()}, scratch)
@@ -66,7 +72,10 @@ def export(
         custom_layers=[],
         passes=[],
         verification=verification,
+        options=lineage.options_of(options),
+        libraries=lineage.libraries(),
         files=report.hash_files(scratch),
+        sources=hashes.results(),
         folder=folder,
         usage=npy.usage(folder),
     )

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from irconv.backends.tf import graph_file
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import dtype
+from irconv.core.graph import dtype, is_used
 from irconv.core.ports import Port, ports
 from irconv.core.saving import LARGEST_INLINE
 from irconv.core.target import Emitted, Place, Runner, Target
@@ -29,6 +29,9 @@ class TensorFlowTarget(Target):
     table = TABLE
     extra = "tensorflow"
     build_modules = run_modules = ("tensorflow",)
+
+    def check_size(self, model: ir.Model) -> None:
+        _refuse_past_limit(model)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         with _plain_control_flow():
@@ -70,11 +73,7 @@ def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, 
 def _build(
     model: ir.Model, spelling: Callable[[str], str], hollow: bool
 ) -> tuple[Any, Emitted, dict[str, ir.Value]]:
-    if sum(tensor.nbytes for tensor in model.graph.initializers.tensors()) > LARGEST_INLINE:
-        raise UnsupportedError(
-            "A frozen graph holds 2 GB of weights at most.\n"
-            "The torch, keras and onnx targets hold more."
-        )
+    _refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
     with tf.Graph().as_default() as graph:
         inputs, outputs = (
             [_reserved(graph, port, spelling) for port in side] for side in ports(model)
@@ -93,6 +92,15 @@ def _build(
     for name, weight in g.constants.items():
         emitted.store(name, weight)
     return graph, emitted, g.constants
+
+
+def _refuse_past_limit(model: ir.Model) -> None:
+    used = (value.const_value for value in model.graph.initializers.values() if is_used(value))
+    if (size := sum(tensor.nbytes for tensor in used if tensor is not None)) > LARGEST_INLINE:
+        raise UnsupportedError(
+            f"The model has {size / 1e9:.2f} GB of weights, and the files of the tf, savedmodel "
+            "and tflite targets hold 2 GB at most.\nThe torch, onnx and keras targets hold more."
+        )
 
 
 def _allowed(name: str) -> str:

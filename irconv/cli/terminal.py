@@ -10,10 +10,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from irconv.core.errors import IrconvError
+from irconv.core.errors import NO_ROOM, IrconvError, SetupError
 
 BUG = 70
 LONGEST_LINE = 2000  # characters; a model's names can be of any length
+
+_received: list[int] = []  # the signals that told the running command to stop
 
 
 def printable(text: str) -> str:
@@ -24,20 +26,41 @@ def printable(text: str) -> str:
 @contextlib.contextmanager
 def failures(debug: bool) -> Iterator[None]:
     """Turn an exception into a few lines and an exit code, once all clean-up has run."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    _received.clear()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
     try:
-        yield
+        try:
+            yield
+            sys.stdout.flush()
+        except Exception:
+            _heed_signals()  # a library may have made an error of its own out of the interruption
+            raise
     except KeyboardInterrupt:
-        _exit("Interrupted.", 128 + signal.SIGINT, debug)
+        _exit("Interrupted.", 128 + (_received[0] if _received else signal.SIGINT), debug)
     except BrokenPipeError:
         raise  # Typer ends quietly when the reader has gone
     except IrconvError as error:
         _exit(f"error: {error}", error.exit_code, debug)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:  # as for standard output
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+            _exit(f"error: {error.strerror}.", SetupError.exit_code, debug)
         cause = f"{type(error).__name__}: {error}".splitlines()[:5]
         advice = "This is a bug in irconv. Please report it with the output of --debug."
         lines = ["internal error:", *cause, *getattr(error, "__notes__", ()), advice]
         _exit("\n".join(lines).replace("\n", " ", 1), BUG, debug)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    _received.append(number)
+    raise KeyboardInterrupt
+
+
+def _heed_signals() -> None:
+    if _received:
+        raise KeyboardInterrupt
 
 
 def _exit(message: str, code: int, debug: bool) -> NoReturn:
@@ -58,7 +81,7 @@ def working(debug: bool) -> Iterator[Callable[[str], object]]:
         for descriptor in (1, 2):
             stack.enter_context(_redirected(descriptor, sink.fileno()))
         if debug or not screen.isatty():
-            yield lambda step: None
+            yield lambda step: _heed_signals()  # a finaliser or a bare `except` can swallow one
             return
 
         from rich.console import Console
@@ -74,7 +97,12 @@ def working(debug: bool) -> Iterator[Callable[[str], object]]:
             redirect_stderr=False,
         )
         stack.enter_context(live)
-        yield lambda step: spinner.update(text=step)
+
+        def show(step: str) -> None:
+            _heed_signals()
+            spinner.update(text=step)
+
+        yield show
 
 
 @contextlib.contextmanager

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 from typing import Any
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # how a full disk shows
 
 
 class IrconvError(Exception):

@@ -81,6 +81,9 @@ class Target(abc.ABC):
     def check_machine(self, verify: bool) -> None:  # noqa: B027  (most need only their modules)
         """Raise a `SetupError` before the work starts, if something else is missing."""
 
+    def check_size(self, model: ir.Model) -> None:  # noqa: B027  (most formats have no limit)
+        """Raise an `UnsupportedError` before the passes, if the files cannot hold the weights."""
+
     @abc.abstractmethod
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         """Write a model that raises no objection into the empty `folder`.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +40,7 @@ class Folder:
                 for item in told["passes"]
             ]
             self.hashes: dict[str, str] = dict(told["files"])
-            self.recipe = Recipe(**kept.get("recipe", {}))
+            self.recipe = Recipe.read(kept.get("recipe", {}))
             self.weights: dict[str, str] = {x: item["name"] for x, item in kept["weights"].items()}
             self.tensors = {
                 name: Location(item["place"], item["perm"] and tuple(item["perm"]))
@@ -56,8 +55,7 @@ class Folder:
     def has_changed(self, name: str) -> bool:
         if name not in self.hashes or not (self.path / name).is_file():
             return False
-        with (self.path / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() != self.hashes[name]
+        return report.sha256(self.path / name) != self.hashes[name]
 
 
 def _port(fields: dict[str, Any]) -> Port:

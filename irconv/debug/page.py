@@ -18,6 +18,7 @@ from pygments.lexers import PythonLexer
 from irconv import dumps
 from irconv.core.errors import SetupError
 from irconv.debug import outline, picture
+from irconv.matching import output_file
 from irconv.passes.manager import PassRecord
 from irconv.verification.result import Comparison, Verification
 
@@ -82,7 +83,9 @@ class Page:
         )
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(text, encoding="utf-8", errors="backslashreplace")
+            with output_file.draft(self._path) as draft:
+                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+                output_file.publish(draft, self._path)
         except OSError as error:
             raise SetupError(f"--html {self._path} cannot be written: {error.strerror}.") from error
 

@@ -21,6 +21,7 @@ from irconv.debug import anonymity
 from irconv.debug.excerpts import Excerpt, Feed, Original, all_nodes
 from irconv.debug.failures import Attempts
 from irconv.debug.real_tensors import RealTensors
+from irconv.matching import output_file
 from irconv.options import Options, check_choice
 from irconv.verification import sharing_workers
 
@@ -69,11 +70,17 @@ def run(
             search.find_failure()
             search.shrink()
             search.finish(random_weights)
-            file.write_bytes(search.model.SerializeToString())
+            draft = stack.enter_context(output_file.draft(file))
+            draft.write_bytes(search.model.SerializeToString())
             if search.feed is not None:
-                _save_feed(data, search.model, search.feed)
+                _save_feed(draft.with_name(data.name), search.model, search.feed)
+                output_file.publish(draft.with_name(data.name), data)
+            output_file.publish(draft, file)
     except OSError as error:
-        raise SetupError(f"{error.filename or file}: {error.strerror or error}.") from error
+        raise SetupError(
+            f"{error.filename or file}: {error.strerror or error}.\n"
+            "A reduction needs free space and write access in TMPDIR and beside its output."
+        ) from error
     needed = None if search.feed is None else data
     return Reduction(
         file=file,

@@ -8,15 +8,35 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.graph import dims, is_constant, rank, required, scalar
+from irconv.core.graph import dims, is_constant, operand, rank, required, scalar
 from irconv.core.support import limit
 from irconv.passes.decompose import computed_axes, idioms
 from irconv.passes.decompose.registry import decomposition
+
+LONGEST = 2**14  # points; a table takes their number squared, which is 1 GB of float32 here
 
 
 @limit("a signal that is neither real nor complex")
 def ODD_SIGNAL(node: ir.Node) -> bool:
     return dims(required(node))[-1] not in (1, 2)
+
+
+@limit(f"a length past the limit of {LONGEST:,} points")
+def TOO_LONG(node: ir.Node) -> bool:
+    """As far as it is known before the model runs."""
+    shape = dims(required(node))
+    if node.op_type == "STFT":
+        window, length = operand(node, 2), operand(node, 3)
+        size = dims(window or required(node))[0 if window else 1]
+    else:
+        length, axis = operand(node, 1), operand(node, 2)
+        size = shape[scalar(axis) if axis else -2] if not axis or is_constant(axis) else 0
+    if length is not None:
+        size = scalar(length) if is_constant(length) else 0
+    return isinstance(size, int) and size > LONGEST
+
+
+_LIMITS = idioms.UNRANKED_INPUTS, ODD_SIGNAL, TOO_LONG
 
 
 def _transform(
@@ -46,7 +66,7 @@ def _transform(
     return b.cast(b.Div(y, b.cast(length, y)) if inverse else y, x)
 
 
-@decomposition("DFT", unless=[idioms.UNRANKED_INPUTS, ODD_SIGNAL], needs_ranks=False)
+@decomposition("DFT", unless=_LIMITS, needs_ranks=False)
 def fourier(
     b: Builder,
     node: ir.Node,
@@ -72,7 +92,7 @@ def fourier(
     return idioms.reshape(b, y, shape, b.size(y, -1))
 
 
-@decomposition("STFT", unless=[idioms.UNRANKED_INPUTS, ODD_SIGNAL], needs_ranks=False)
+@decomposition("STFT", unless=_LIMITS, needs_ranks=False)
 def short_time_fourier(
     b: Builder,
     node: ir.Node,

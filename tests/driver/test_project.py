@@ -58,6 +58,7 @@ def test_an_installed_copy_builds_outside_the_checkout(form, tmp_path):
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package)
     shutil.rmtree(clone)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "irconv"}
+    assert (site / "irconv/report.schema.json").is_file()
 
     # Without site.py, the editable install of the checkout cannot stand in for a missing file.
     libraries = [path for path in sys.path if path.endswith("site-packages")]
