@@ -1,7 +1,7 @@
 """Compiles neural networks to PyTorch, Keras and TensorFlow, and checks the numbers.
 
-The public interface is the names in `__all__`, and `irconv.plugins` and `irconv.backend` for
-extensions. Every other submodule is internal.
+The public interface is the names in `__all__`, and `irconv.backend` for targets of your own.
+Every other submodule is internal.
 """
 
 from irconv.api import build, list_ops, list_passes, verify

@@ -106,12 +106,23 @@ def _run_saver(
     body: Body, saved: Saved, starts: list[str], names: Collection[str]
 ) -> dict[str, np.ndarray]:
     feed = {saved.filename: str(saved.prefix.absolute()), **saved.assets}
-    reads = {name: _read(body, body.nodes[name]) for name in names}
+    copies = _restored_copies(body, saved)
+    reads = {name: _read(body, body.nodes[copies.get(name, name)]) for name in names}
     needed = body.upstream([saved.restore, *starts, *feed, *reads.values()], control=True)
     with session(body.imported(needed.values())) as running:
         for step in (saved.restore, *starts):
             running.run(step, feed)
         return {name: np.asarray(contents) for name, contents in running.run(reads).items()}
+
+
+def _restored_copies(body: Body, saved: Saved) -> dict[str, str]:
+    """`tf.saved_model.save` of a Keras 3 model restores a copy of each variable that it reads."""
+    restored, copies = body.upstream([saved.restore], control=True), {}
+    for start in body.find("AssignVariableOp"):
+        copy, read = (body.maker(tensor) for tensor in start.input[:2])
+        if read.name == f"{copy.name}/Initializer/ReadVariableOp" and copy.name in restored:
+            copies[body.maker(read.input[0]).name] = copy.name
+    return {name: copy for name, copy in copies.items() if name not in restored}
 
 
 def _read(body: Body, variable: NodeDef) -> str:

@@ -33,6 +33,7 @@ _IDLE_REWRITERS = (
     "rewrite_gemm",
     "rewrite_layer_normalization",
 )
+_TRANSPOSED = ("TFL_TRANSPOSE_CONV", "TFL_CONV_3D_TRANSPOSE")
 _HANDLERS: dict[str, Handler] = {}
 _add_padding = nn.add_padding
 
@@ -88,9 +89,9 @@ def _recording(convert: Callable[..., Any], problems: Problems) -> Callable[...,
 
     def run(graph: Any, mapping: dict[str, Any], *args: Any, **options: Any) -> Any:
         is_tflite = options.get("is_tflite", False)
-        own: dict[str, Any] = (
-            {} if is_tflite else {name: (item, {}) for name, item in _HANDLERS.items()}
-        )
+        own: dict[str, Any] = {name: (item, {}) for name, item in _HANDLERS.items()}
+        if is_tflite:
+            own = {name: (_with_bias(mapping[name][0]), mapping[name][1]) for name in _TRANSPOSED}
         mapping = {name: (watched(f, name), more) for name, (f, more) in (mapping | own).items()}
         mapped, unmapped, errors = convert(graph, mapping, *args, **options)
         if not is_tflite:
@@ -98,6 +99,18 @@ def _recording(convert: Callable[..., Any], problems: Problems) -> Callable[...,
         return mapped, unmapped, errors
 
     return run
+
+
+def _with_bias(convert: Handler) -> Handler:
+    """TFLite's transposed convolutions may hold a bias, which TensorFlow's have no place for."""
+
+    def call(graph: Any, node: Any, **options: Any) -> None:
+        convert(graph, node, **options)
+        for bias in filter(None, node.input[3:]):
+            graph.insert_new_node_on_output("Add", node.output[0], inputs=[node.output[0], bias])
+        graph.replace_inputs(node, node.input[:3])
+
+    return call
 
 
 def _folding(fold: Callable[..., Any]) -> Callable[..., Any]:

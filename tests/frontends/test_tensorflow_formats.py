@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import helpers
 import keras
 import numpy as np
 import onnx
@@ -171,3 +172,17 @@ def test_a_tflite_file(exported, tmp_path):
     path.write_bytes(contents[:200])
     with pytest.raises(SourceError, match="truncated"):
         source(path).lower()
+
+
+@pytest.mark.parametrize("form", ["tflite", "saved_model"])
+def test_a_keras_decoder_as_people_save_it(form, tmp_path):
+    spread = keras.layers.Conv2DTranspose(3, 3, strides=2, padding="same", activation="relu")
+    model = keras.Sequential([keras.Input((4, 5, 2)), spread, keras.layers.BatchNormalization()])
+    model.set_weights([np.abs(normal(*w.shape)) + i for i, w in enumerate(model.weights)])
+    if form == "tflite":
+        (tmp_path / form).write_bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+    else:
+        tf.saved_model.save(model, str(tmp_path / form))
+    built, x = helpers.build(tmp_path / form, "onnx", tmp_path), normal(1, 4, 5, 2) * 5
+    (got,), _ = built.runner()({built.report.inputs[0].source_name: x})
+    helpers.assert_close(got, model(x).numpy())
