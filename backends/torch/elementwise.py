@@ -95,8 +95,8 @@ def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str
 
 @lowering("Min", "Max", unless=[limits.VARIADIC])
 def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
-    x, bound = sorted(inputs, key=lambda value: scalar(value) is not None)
-    if scalar(bound) is not None and rank(bound) <= rank(x):
+    x, bound = sorted(inputs, key=p.is_number)
+    if p.is_number(bound) and rank(bound) <= rank(x):
         return f"{p[x]}.clamp({'max' if kind(node) == 'Min' else 'min'}={p.number(bound)})"
     return f"torch.{kind(node).lower()}imum({p[x]}, {p[bound]})"
 
@@ -121,12 +121,11 @@ def clip(
     low: ir.Value | None = None,
     high: ir.Value | None = None,
 ) -> str:
-    if (scalar(low), scalar(high)) == (0, 6) and is_float(x):
-        return call("F.relu6", p[x], inplace=_in_place(p, x))
     bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
-    code = (
-        p.number if all(scalar(bound) is not None for bound in bounds.values()) else p.__getitem__
-    )
+    are_numbers = all(map(p.is_number, bounds.values()))
+    if are_numbers and (scalar(low), scalar(high)) == (0, 6) and is_float(x):
+        return call("F.relu6", p[x], inplace=_in_place(p, x))
+    code = p.number if are_numbers else p.__getitem__
     return (
         call(f"{p[x]}.clamp", **{name: code(v) for name, v in bounds.items()}) if bounds else p[x]
     )

@@ -9,6 +9,7 @@ scores or the shares.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -147,26 +148,29 @@ def _scores(
         return None
     for index in {"Add": (0, 1), "Sub": (0,), "Where": (1, 2)}[kind(node)]:
         if (inner := _scores(b, required(node, index), depth - 1)) is not None:
-            added = _addend(b, node, index, is_alone=depth == 3 and not inner[2])
-            return (inner[0], inner[1], [*inner[2], added]) if added else None
+            added = _addends(b, node, index, inner[2], is_last=depth == 3)
+            return (inner[0], inner[1], added) if added else None
     return None
 
 
-def _addend(b: Builder, node: ir.Node, index: int, is_alone: bool) -> ir.Value | None:
-    """What the node adds to its input `index`, as far as a Softmax can tell."""
+def _addends(
+    b: Builder, node: ir.Node, index: int, earlier: list[ir.Value], is_last: bool
+) -> list[ir.Value] | None:
+    """All that is added once the node has worked on its input `index`, as a Softmax sees it."""
     if kind(node) != "Where":
         other = required(node, 1 - index)
-        return other if kind(node) == "Add" else b.Neg(other)
+        return [*earlier, other if kind(node) == "Add" else b.Neg(other)]
     y, filler = node.outputs[0], required(node, 3 - index)
     fill = masks.everywhere(filler)
     if fill is None or not _broadcasts(dims(filler), dims(required(node, index))):
         return None
-    if is_alone and _ABSORBING < float(fill) <= masks.SHUT:  # type: ignore[arg-type]
+    if is_last and not earlier and _ABSORBING < float(fill) <= masks.SHUT:  # type: ignore[arg-type]
         fill = np.finfo(dtype(y)).min  # so that a row without keys is still shared out evenly
     if not float(fill) <= _ABSORBING:  # type: ignore[arg-type]
         return None
-    sides = b.constant(0, y), b.constant(fill, y)
-    return b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])
+    # The fill takes the place of earlier masks. Added to them, it could overflow.
+    sides = functools.reduce(b.Add, earlier) if earlier else b.constant(0, y), b.constant(fill, y)
+    return [b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])]
 
 
 def _agree(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
@@ -252,6 +256,7 @@ def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
         (keys := _before_repeats(k))
         and (few := _before_repeats(v))
         and dims(keys)[1] == dims(few)[1]
+        and dims(q)[1] == dims(k)[1]
     ):
         k, v = keys, few
     y = attend(b, [q, k, v], scale * q_scale * k_scale, added, guarded=softmax[1])

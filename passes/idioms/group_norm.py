@@ -36,7 +36,8 @@ def run(model: ir.Model) -> bool:
 
 
 def _is_all(value: ir.Value | None, number: int) -> bool:
-    known = constant(value)
+    """Whether it is that number throughout, and stays so in training."""
+    known = None if provenance.is_trained(value) else constant(value)
     return known is not None and bool((known == number).all())
 
 
@@ -110,9 +111,8 @@ def affine(b: Builder, node: ir.Node) -> ir.Value | None:
     per_channel = (1, dims(x)[1], *[1] * (rank(x) - 2))
     if dims(weight) not in (per_channel, per_channel[1:]):
         return None
-    if not _is_all(shift, 0) or provenance.is_trained(shift):
+    if not _is_all(shift, 0):
         return None
     if kind(node) == "Add":
         return b.like(norm, x, gain, weights.reshape(weight, [-1]))
-    unused = _is_all(gain, 1) and not provenance.is_trained(gain)
-    return b.like(norm, x, weights.reshape(weight, [-1]), shift) if unused else None
+    return b.like(norm, x, weights.reshape(weight, [-1]), shift) if _is_all(gain, 1) else None

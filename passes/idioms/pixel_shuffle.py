@@ -26,6 +26,8 @@ def run(model: ir.Model) -> bool:
 
 
 def _is_multiple(long: Dim, short: Dim, block: int) -> bool:
+    if isinstance(long, int) and long % block:
+        return False
     return expression(short) in (expression(long) / block, expression(long) // block)
 
 

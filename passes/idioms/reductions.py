@@ -52,7 +52,7 @@ def mean(b: Builder, node: ir.Node) -> ir.Value | None:
     sizes = axes.permute(dims(required(total)), reduced_axes(total) or ())
     count = math.prod(size if isinstance(size, int) else 0 for size in sizes)
     fits = math.isclose(count, 1 / amount if kind(node) == "Mul" else amount, rel_tol=1e-7)
-    if not sizes or not fits or rank(node.outputs[0]) != rank(total.outputs[0]):
+    if not (sizes and count and fits) or rank(node.outputs[0]) != rank(total.outputs[0]):
         return None
     return b.ReduceMean(*total.inputs, keepdims=attribute(total, "keepdims"))
 
@@ -60,7 +60,8 @@ def mean(b: Builder, node: ir.Node) -> ir.Value | None:
 @rules.on("Reshape", "Unsqueeze")
 def kept_axes(b: Builder, node: ir.Node) -> ir.Value | None:
     x, shape = required(node), dims(node.outputs[0])
-    return _keeping(b, x, shape, 4) if is_float(x) and rank(x) < len(shape) else None
+    kept = _keeping(b, x, shape, 4) if is_float(x) and rank(x) < len(shape) else None
+    return kept if kept and rank(kept) else None  # of trained numbers alone, it stays a number
 
 
 def _keeping(b: Builder, value: ir.Value, shape: tuple[Dim, ...], depth: int) -> ir.Value | None:

@@ -57,6 +57,11 @@ MASKS = {
         "b = Where(seen, zero, low)  w = Add(s, b)  t = Add(w, b)",
         GUARDED,
     ),
+    "filled after padding": (
+        """b = Where(seen, zero, low)  w = Add(s, b)  c = LessOrEqual(j, i)
+        t = Where(c, w, low)""",
+        SHARES,
+    ),
     "two masks": (
         "c = LessOrEqual(j, i)  w = Where(c, s, low)  b = Where(seen, zero, never)  t = Add(w, b)",
         GUARDED,
@@ -168,6 +173,15 @@ def test_onnxs_operator_shared_heads_and_a_single_head(tmp_path, target, inputs,
     if target == "torch":
         assert CALLS[target] in built.source
         assert "expand" not in built.source
+
+
+def test_one_head_of_queries_still_meets_every_repeated_head(tmp_path):
+    text = """(float[N,1,5,4] q, float[N,1,5,4] x) => (float[] y)
+        <int64[1] a = {2}, int64[5] n = {1,1,2,1,1}, int64[4] z = {0,2,5,4}> {
+        u = Unsqueeze(x, a)  e = Expand(u, n)  v = Reshape(e, z)
+        k = Transpose <perm = [0,1,3,2]> (v)  s = MatMul(q, k)  p = Softmax(s)
+        y = MatMul(p, v) }"""
+    check(text, "torch", tmp_path)
 
 
 @pytest.mark.parametrize(("step", "plain"), [(1, True), (2, False)])

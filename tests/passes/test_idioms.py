@@ -249,6 +249,21 @@ def test_keras_is_spared_a_bias_that_only_unpadded_convolutions_see(tmp_path, re
     assert ("s" in built.provenance["tensors"]) != carried
 
 
+@pytest.mark.parametrize(
+    ("x", "weights", "body"),
+    [
+        ("N,L", "float far = {inf}", "s = ReduceSum(x, last)  y = Mul(s, far)"),
+        (
+            "4,1,5,4",
+            "int64[6] split = {5,1,2,2,2,2}, int64[4] to = {5,4,2,2}",
+            "s = Reshape(x, split)  t = Transpose <perm = [0,1,3,5,2,4]> (s)  y = Reshape(t, to)",
+        ),
+    ],
+)
+def test_what_only_has_the_form_of_a_mean_or_a_pixel_shuffle_stays(tmp_path, x, weights, body):
+    check(text(body, weights, x), "torch", tmp_path)
+
+
 def test_an_activation_overwrites_only_what_nothing_else_needs(tmp_path):
     import torch
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import check, parse
+from helpers import build, check, parse
 
 from irconv.backends.printer import source_file
 
@@ -51,3 +51,35 @@ def test_an_embedding_tied_to_the_head_stays_tied(tmp_path):
         e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }""")
     built = check(model, "torch", tmp_path, feeds=[{"ids": [0, 5, -1]}], trainable=True)
     assert len(list(source_file.run(built.folder).load().parameters())) == 1
+
+
+def test_an_instance_norm_between_reshapes_keeps_its_fresh_weights(tmp_path):
+    text = """(float[N,4,3,3] x) => (float[] y) <float[2] gain = {1, 1}, float[2] shift = {0, 0},
+        int64[3] split = {0, 2, 18}, int64[4] back = {0, 4, 3, 3}> {
+        s = Reshape(x, split)  n = InstanceNormalization(s, gain, shift)  y = Reshape(n, back) }"""
+    built = check(text, "torch", tmp_path, trainable=True)
+    assert len(list(source_file.run(built.folder).load().parameters())) == 2
+
+
+def test_a_single_trained_number_follows_a_checkpoint(tmp_path):
+    import torch
+
+    class Learned(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.low, self.top, self.floor, self.heat = (
+                torch.nn.Parameter(torch.tensor(number)) for number in (0.0, 6.0, 0.5, 0.1)
+            )
+
+        def forward(self, x):
+            bounded = x.clamp(self.low, self.top) + torch.maximum(x, self.floor)
+            return torch.cat([bounded.flatten(), self.heat.exp().unsqueeze(0)])
+
+    source, x = Learned().eval(), torch.linspace(-9, 9, 12).reshape(3, 4)
+    built = build(source, "torch", tmp_path, trainable=True, inputs=["x:3x4"])
+    with torch.no_grad():
+        for parameter in source.parameters():
+            parameter += 1
+    net = source_file.run(built.folder).Model()
+    net.load_state_dict(source.state_dict())
+    torch.testing.assert_close(net(x), source(x))
