@@ -60,7 +60,7 @@ def read_header(path: Path, suffix: str) -> Header:
         header = _archive_header(path) if suffix == ".keras" else _hdf5_header(path)
         if not isinstance(header.config, dict):
             raise ValueError("it describes no model")
-    except (*_DAMAGE, AttributeError, TypeError) as error:
+    except (*_DAMAGE, AttributeError, SystemError, TypeError) as error:  # h5py raises them all
         raise SourceError(
             f"{path} is truncated or corrupt ({error}). Save or download it again."
         ) from error

@@ -60,7 +60,7 @@ def convert(
 def reading_errors() -> Iterator[None]:
     try:
         yield
-    except (tf.errors.OpError, ValueError) as error:
+    except (tf.errors.OpError, TypeError, ValueError) as error:
         raise SourceError(f"TensorFlow rejects the graph: {brief(error)}") from error
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from irconv import output_file
 from irconv.batching import junit, manifest, pools, process, summary
 from irconv.batching.jobs import Job, check_apart
 from irconv.batching.summary import BatchReport, BuildResult
 from irconv.core.errors import IrconvError, SetupError, UsageError
-from irconv.matching import output_file
 from irconv.report import REPORT
 
 Progress = Callable[[BatchReport, BuildResult | None], object]

@@ -1,11 +1,14 @@
 """The `irconv` command. Nothing heavy is imported until a command runs."""
 
 import gc
-
-from irconv.cli.commands import app
+import signal
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback before a command takes it over
+    from irconv.cli.commands import app
+
     # A graph is many small objects that live long. By default Python would look for garbage among
     # them every 700 allocations, and again as it exits.
     gc.set_threshold(1_000_000)

@@ -15,10 +15,9 @@ import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from irconv import dumps
+from irconv import dumps, output_file
 from irconv.core.errors import SetupError
 from irconv.debug import outline, picture
-from irconv.matching import output_file
 from irconv.passes.manager import PassRecord
 from irconv.verification.result import Comparison, Verification
 

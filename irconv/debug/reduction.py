@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from irconv import backends, importing, plugins
+from irconv import backends, importing, output_file, plugins
 from irconv.core.errors import SetupError, UsageError
 from irconv.debug import anonymity
 from irconv.debug.excerpts import Excerpt, Feed, Original, all_nodes
 from irconv.debug.failures import Attempts
 from irconv.debug.real_tensors import RealTensors
-from irconv.matching import output_file
 from irconv.options import Options, check_choice
 from irconv.verification import sharing_workers
 

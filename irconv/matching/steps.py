@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv import importing
+from irconv import importing, output_file
 from irconv.core.errors import (
     SetupError,
     SourceError,
@@ -30,7 +30,6 @@ from irconv.matching import (
     explaining,
     lowering,
     mapping_file,
-    output_file,
     running,
 )
 from irconv.matching.advice import Advice

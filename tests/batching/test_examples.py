@@ -11,7 +11,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from irconv.cli import app
+from irconv.cli.commands import app
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -52,6 +52,14 @@ def test_a_long_signal_in_short_frames_is_within_the_limit():
     assert irconv.build(parse(text), "torch").verification.status == "passed"
 
 
+def test_an_input_of_no_dtype_asks_for_one():
+    model = parse(NEGATION)
+    model.graph.input[0].type.tensor_type.elem_type = 0
+    with pytest.raises(irconv.IrconvError, match="type"):
+        irconv.build(model, "torch", verify=False)
+    assert irconv.build(model, "torch", inputs=["x:2:int32"]).outputs[0].dtype == "int32"
+
+
 @pytest.mark.parametrize("module", ["jinja2", "pygments", "pygraphviz"])
 def test_only_html_needs_its_extra(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)

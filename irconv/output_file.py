@@ -1,4 +1,4 @@
-"""The file that a transfer writes: whole or not at all, and never over one of its inputs."""
+"""A single file that a command writes: whole or not at all, and never over one of its inputs."""
 
 from __future__ import annotations
 
