@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx
 
-_REDUCTIONS = "none add mul max min"
+_REDUCTIONS = "none add mul max min mean"
 # By attribute, or by operator and attribute: the words that some opset allows.
 _WORDS = {
     "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
