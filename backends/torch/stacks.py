@@ -70,11 +70,11 @@ def _grow(first: ir.Node, places: dict[ir.Node, int], covered: set[ir.Node]) -> 
         after = stack.output and only_reader(stack.output)
         if not (order == _TIME_FIRST and after in places and _continues(stack, after, places)):
             break
-        stack.layers.append(after)  # type: ignore[arg-type]
+        stack.layers.append(after)
     swap = made_only_for(stack.input, "Transpose")
-    if swap in places and swap not in covered and transpose_perm(swap) == (1, 0, 2):  # type: ignore[arg-type]
-        stack.input, stack.batch_first = required(swap), True  # type: ignore[arg-type]
-        covered.add(swap)  # type: ignore[arg-type]
+    if swap in places and swap not in covered and transpose_perm(swap) == (1, 0, 2):
+        stack.input, stack.batch_first = required(swap), True
+        covered.add(swap)
     stack.swaps_output = stack.batch_first != (order == _BATCH_FIRST)
     return stack
 
@@ -93,7 +93,7 @@ def _joined(layer: ir.Node, places: Collection[ir.Node]) -> tuple[list[ir.Node],
             kind(node) in families.RESHAPES and "D" in order and (directions == 1 or "DH" in order)
         ):
             sizes = dict(zip(order, dims(value), strict=True))
-            sizes["H"] = recurrent.hidden_size(layer) * directions  # type: ignore[operator]
+            sizes["H"] = recurrent.hidden_size(layer) * directions
             order = order.replace("D", "")
             if dims(node.outputs[0]) != tuple(sizes[axis] for axis in order):
                 break
@@ -169,9 +169,9 @@ def _sliced_from(parts: Sequence[ir.Value], stack: Stack) -> ir.Value | None:
     for index, node in enumerate(slices):
         start, axes, steps = (ints(operand(node, i)) for i in (1, 3, 4))
         is_plain = axes == [0] and (operand(node, 4) is None or steps == [1])
-        if not is_plain or start != [index * count]:  # type: ignore[operator]
+        if not is_plain or start != [index * count]:
             return None
-    return whole if dims(whole)[0] == len(slices) * count else None  # type: ignore[operator]
+    return whole if dims(whole)[0] == len(slices) * count else None
 
 
 def _cover_unread(
