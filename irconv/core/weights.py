@@ -13,6 +13,7 @@ from irconv.core.graph import dtype, static_shape
 
 SMALL = 1024  # elements; a constant up to this size is computed at once
 _STRIP = 64  # columns
+_Step = tuple[Callable[[np.ndarray], np.ndarray], np.dtype]  # and the dtype of its result
 
 
 def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
@@ -56,6 +57,22 @@ def shape_of(weight: ir.Value) -> tuple[int, ...]:
     return shape
 
 
+class _Derived(ir.LazyTensor):
+    """Holds all steps since a stored tensor. A tensor for each would nest too many calls."""
+
+    def __init__(
+        self, root: ir.TensorProtocol, steps: Sequence[_Step], shape: Sequence[int]
+    ) -> None:
+        def contents() -> ir.TensorProtocol:
+            held = root.numpy()
+            for compute, element in steps:
+                held = np.asarray(compute(held), element)
+            return ir.Tensor(held)
+
+        super().__init__(contents, ir.DataType.from_numpy(steps[-1][1]), ir.Shape(shape))
+        self.root, self.steps = root, steps
+
+
 def derive(
     weight: ir.Value,
     step: tuple[str, Any],
@@ -66,12 +83,9 @@ def derive(
     """`compute(weight)`, which has `shape` and, unless told otherwise, the weight's dtype."""
     source, element = weight.const_value, dtype(weight) if new_dtype is None else new_dtype
     assert source is not None
-
-    def contents() -> ir.TensorProtocol:
-        return ir.Tensor(np.asarray(compute(source.numpy()), element))
-
-    lazy = ir.LazyTensor(contents, ir.DataType.from_numpy(element), ir.Shape(shape))
-    value = from_tensor(contents() if lazy.size <= SMALL else lazy, weight.name)
+    root, earlier = (source.root, source.steps) if isinstance(source, _Derived) else (source, ())
+    lazy = _Derived(root, (*earlier, (compute, element)), shape)
+    value = from_tensor(ir.Tensor(lazy.numpy()) if lazy.size <= SMALL else lazy, weight.name)
     origin = provenance.weight_origin(weight)
     provenance.set_weight_origin(value, origin and origin.then(*step))
     return value

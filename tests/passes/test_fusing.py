@@ -93,3 +93,9 @@ NUMBERS = """float zero = {0}, float half = {0.5}, float one = {1}, float three 
 def test_spelled_out_activations_are_recognised(tmp_path, body, call):
     text = f"(float[N,9] x) => (float[N,9] y) <{NUMBERS}> {{ {body} }}"
     assert call in check(text, "torch", tmp_path).source
+
+
+def test_more_folds_than_python_can_nest_calls(tmp_path):
+    steps = "  ".join(f"c{i + 1} = Mul(c{i}, k)" for i in range(600))
+    body = f"c0 = Conv(x, w)  {steps}  y = Relu(c600)"
+    assert fused(body, "float[40,4,3,3] w, float k = {1.001}", tmp_path) == ["Conv", "Relu"]
