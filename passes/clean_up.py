@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 from collections import ChainMap
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import axes, families, provenance, weights
@@ -272,4 +273,9 @@ def _operand_key(value: ir.Value | None) -> object:
 
 
 def _settings(node: ir.Node) -> object:
-    return len(node.outputs), repr(sorted(attributes(node).items()))
+    """NumPy prints an array rounded, to as few digits as its user likes."""
+    exact = {
+        name: (item.dtype, item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
+        for name, item in attributes(node).items()
+    }
+    return len(node.outputs), repr(sorted(exact.items()))

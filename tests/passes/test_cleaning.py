@@ -104,3 +104,10 @@ def test_a_build_needs_no_optional_pass(tmp_path, target):
         c = Conv(x, w)  d = Dropout(c)  e = CastLike(d, x)  n = Shape <end = 1> (e)
         s = Concat <axis = 0> (n, rest)  f = Reshape(e, s)  y = Gemm <transB = 1> (f, m) }"""
     check(text, target, tmp_path, passes=[])
+
+
+def test_fills_that_print_alike_are_not_one(tmp_path):
+    text = """(double[N,3] x) => (bool[] y) { s = Shape(x)
+        a = ConstantOfShape <value = double[1] {1.0000000001}> (s)
+        b = ConstantOfShape <value = double[1] {1.0000000002}> (s)  y = Less(a, b) }"""
+    check(text, "onnx", tmp_path)
