@@ -11,7 +11,7 @@ from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
 from irconv.core import limits
-from irconv.core.graph import dims, is_embedding, is_used, rank
+from irconv.core.graph import dims, is_embedding, is_float, is_used, rank
 
 
 def _as_tuple(brackets: str) -> str:
@@ -88,7 +88,8 @@ def top_k(p: Printer, node: ir.Node, x: ir.Value, k: ir.Value, *, axis: int, lar
         return code if axis % rank(x) == rank(x) - 1 else f"ops.swapaxes({code}, {axis}, -1)"
 
     values, indices = node.outputs
-    keys = swapped(p[x] if largest else f"-{p[x]}")
+    mirror = "-" if is_float(x) else "-1 - "  # the lowest integer has no negative
+    keys = swapped(p[x] if largest else f"{mirror}{p[x]}")
     p.bind([indices], f"ops.cast({swapped(f'ops.top_k({keys}, {p.sizes(k)[0]})[1]')}, 'int64')")
     if is_used(values):
         p.bind([values], call("ops.take_along_axis", p[x], p[indices], axis=axis))

@@ -121,10 +121,16 @@ def _stock_expand(p: Printer, node: ir.Node, sizes: list[Size | int | None]) -> 
     return f"{p[x]} * {ones if rank(y) == 1 else call('ops.reshape', ones, shape)}"
 
 
+def _only_repeats(x: ir.Value, sizes: list[Size | int | None]) -> bool:
+    """A free axis may be 1, or have the wanted size already."""
+    pairs = zip((*[1] * (len(sizes) - rank(x)), *dims(x)), sizes, strict=True)
+    return all(size is None or (has == 1 and isinstance(size, int)) for has, size in pairs)
+
+
 @lowering("Expand")
 def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
-    if sizes is not None and not any(isinstance(size, Size) for size in sizes):
+    if sizes is not None and _only_repeats(x, sizes):
         return f"ops.tile({p[x]}, {[1 if size is None else size for size in sizes]})"
     if sizes is not None and (code := _stock_expand(p, node, sizes)):
         return code

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
 from irconv.core import limits
-from irconv.core.graph import constant, dims, ints, rank, slice_axes, slice_steps
+from irconv.core.graph import constant, dims, ints, is_float, rank, slice_axes, slice_steps
 from irconv.core.shapes.rules import FAR
 
 _SCATTERS = {"none": "update", "add": "add", "max": "max", "min": "min"}
@@ -96,7 +96,9 @@ def top_k(
     def swapped(tensor: Tensor) -> Tensor:
         return tensor if swap == sorted(swap) else tf.transpose(tensor, swap)
 
-    values, indices = tf.math.top_k(
-        swapped(g[x] if largest else -g[x]), tf.cast(g.sizes(k)[0], tf.int32)
-    )
-    return [swapped(values if largest else -values), swapped(tf.cast(indices, tf.int64))]
+    def ranked(tensor: Tensor) -> Tensor:
+        """Its own inverse. The lowest integer has no negative."""
+        return tensor if largest else -tensor if is_float(x) else -1 - tensor
+
+    values, indices = tf.math.top_k(swapped(ranked(g[x])), tf.cast(g.sizes(k)[0], tf.int32))
+    return [swapped(ranked(values)), swapped(tf.cast(indices, tf.int64))]

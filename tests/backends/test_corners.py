@@ -94,3 +94,17 @@ def test_instance_norm_of_no_detections(tmp_path):
     text = """(float[2,3,4] x, bool[2] keep) => (float[] y) <float[3] gain, float[3] shift> {
         found = Compress <axis = 0> (x, keep)  y = InstanceNormalization(found, gain, shift) }"""
     check(text, "torch", tmp_path, [{"keep": [0, 0]}, {"keep": [1, 0]}])
+
+
+@pytest.mark.parametrize("target", ["torch", "keras", "tf"])
+def test_a_free_axis_expands_whether_or_not_it_is_one(tmp_path, target):
+    text = "(float[N,1] x) => (float[] y) <int64[3] shape = {2,3,4}> { y = Expand(x, shape) }"
+    check(text, target, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["torch", "keras", "tf"])
+@pytest.mark.parametrize("element", ["int32", "int64"])
+def test_the_lowest_integer_is_among_the_smallest(tmp_path, target, element):
+    text = f"""({element}[4] x) => ({element}[] y, int64[] places) <int64[1] k = {{3}}> {{
+        y, places = TopK <largest = 0> (x, k) }}"""
+    check(text, target, tmp_path, [{"x": [3, np.iinfo(element).min, 3, 0]}])
