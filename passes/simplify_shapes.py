@@ -17,7 +17,6 @@ from irconv.core import axes, families
 from irconv.core.builder import Builder, fixed_target
 from irconv.core.graph import (
     attribute,
-    attributes,
     constant,
     dims,
     is_constant,
@@ -35,7 +34,7 @@ from irconv.core.graph import (
 from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import ShapeError, elements, infer_node
 from irconv.core.shapes.symbols import is_minted
-from irconv.passes import fold_constants, simplify_indexing
+from irconv.passes import clean_up, fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
 
@@ -93,9 +92,7 @@ def settled_choice(b: Builder, node: ir.Node) -> ir.Value | None:
     return chosen if dims(chosen) == dims(node.outputs[0]) else None
 
 
-@rules.on("CastLike")
-def cast_like(b: Builder, node: ir.Node) -> ir.Value:
-    return b.Cast(node.inputs[0], to=node.outputs[0].dtype, **attributes(node))
+rules.on("CastLike")(clean_up.cast_like)
 
 
 @rules.on("ReduceProd")

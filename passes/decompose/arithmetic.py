@@ -10,7 +10,7 @@ import onnx_ir as ir
 from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dtype, is_float, kind, rank, reduced_axes, required
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import computed_axes, idioms
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -57,16 +57,9 @@ def is_infinite(
 @remedy(limits.EMPTY)
 def empty_extreme(b: Builder, node: ir.Node) -> ir.Value:
     """The largest of no numbers is the lowest that there is."""
-    x, reduced, highest = required(node), reduced_axes(node) or [], kind(node) == "ReduceMin"
-    if dtype(x).kind == "b":
-        fill: float = highest
-    else:
-        bounds = (
-            (-np.inf, np.inf) if is_float(x) else (np.iinfo(dtype(x)).min, np.iinfo(dtype(x)).max)
-        )
-        fill = bounds[highest]
+    x, reduced = required(node), reduced_axes(node) or []
     kept = (
         range(rank(x)) if attribute(node, "keepdims", 1) else sorted({*range(rank(x))} - {*reduced})
     )
     shape = b.vector(*(1 if axis in reduced else b.size(x, axis) for axis in kept))
-    return b.ConstantOfShape(shape, value=np.array([fill], dtype(x)))
+    return b.ConstantOfShape(shape, value=np.array([computed_axes.neutral(node)], dtype(x)))

@@ -7,15 +7,9 @@ import onnx_ir as ir
 
 from irconv.core import limits
 from irconv.core.builder import Builder
-from irconv.core.graph import dims, dtype, is_float, rank, required
-from irconv.core.support import limit
+from irconv.core.graph import dims, dtype, is_float, rank
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
-
-
-@limit("index tuples of free length")
-def FREE_TUPLES(node: ir.Node) -> bool:
-    return not isinstance(dims(required(node, 1))[-1], int)
 
 
 @decomposition("Size")
@@ -36,7 +30,7 @@ def split(
     return parts
 
 
-@decomposition("GatherND", unless=[FREE_TUPLES])
+@decomposition("GatherND", unless=[limits.FREE_DEPTH])
 def gather_in_batches(
     b: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, *, batch_dims: int
 ) -> ir.Value | None:
