@@ -17,6 +17,7 @@ from irconv.frontends.onnx.stored import DataFile
 from irconv.frontends.onnx.structure import all_bodies
 
 LARGEST_SPARSE = 2**28  # elements, once dense
+_TYPED_FIELDS = [f"{x}_data" for x in ("float", "double", "int32", "int64", "uint64", "string")]
 
 
 def check_and_densify(model: onnx.ModelProto, unread: Collection[str]) -> None:
@@ -41,6 +42,10 @@ def _check(tensor: onnx.TensorProto, name: str, unread: bool = False) -> None:
         raise SourceError(f"The weight {name!r} has no valid dtype and shape.")
     if unread or tensor.data_location == onnx.TensorProto.EXTERNAL:
         return
+    own = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+    stray = [field for field in _TYPED_FIELDS if field != own and getattr(tensor, field)]
+    if stray and not tensor.HasField("raw_data"):
+        raise SourceError(f"The weight {name!r} is corrupt: its dtype takes no {stray[0]}.")
     try:
         numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:

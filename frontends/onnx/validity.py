@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from irconv.core import schemas
 from irconv.core.errors import SourceError
 from irconv.frontends.onnx import choices
-from irconv.frontends.onnx.structure import all_bodies, bodies, describe, subgraphs
+from irconv.frontends.onnx.structure import all_bodies, bodies, describe
 
 OLDEST_OPSET = 7
 # Models had these before the standard did, with the same meaning: the opset that adopted each.
@@ -126,7 +126,8 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
 
 def _problem_of_subgraphs(node: onnx.NodeProto) -> str | None:
     is_loop = node.op_type == "Loop"  # whose body also gives the condition
-    for body in subgraphs(node):
+    graphs = (item for item in node.attribute if item.type == item.GRAPH)
+    for body in (item.g for item in graphs if not item.ref_attr_name):
         if len(body.output) != (wanted := len(node.output) + is_loop):
             return f"its subgraph has {len(body.output)} outputs, and needs {wanted}"
         if is_loop and len(body.input) < (wanted := len(node.input)):

@@ -67,6 +67,8 @@ BAD = {
     "subgraph has 0 outputs": encoded(
         "<bool go = {1}> { y = If <then_branch = a () => () {}, else_branch = b () => () {}> (go) }"
     ),
+    "neither scales nor sizes": encoded("{ y = Resize(x) }"),
+    "lacks a batch": encoded("<float[3] w> { y = MaxPool <kernel_shape = [1]> (w) }"),
     "scales": encoded('<float[2] s = {1, inf}> { y = Resize(x, "", s) }'),
     "not an ONNX model": b"just some words\n",
     "cycle: 'a' -> 'b'": encoded("{ a = Add(x, b)  b = Relu(a)  y = Neg(b) }"),

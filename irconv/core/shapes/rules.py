@@ -102,6 +102,8 @@ def _attention(node: ir.Node, symbols: Symbols) -> Shape:
 
 
 def _sliding(node: ir.Node, symbols: Symbols) -> Shape:
+    if rank(required(node)) < 2:
+        raise ShapeError("its input lacks a batch or a channel axis")
     batch, channels, *sizes = operators.channels_first_dims(node, required(node))
     name, group = operators.plain_kind(node), attribute(node, "group", 1)
     if name in ("Conv", "ConvTranspose"):
@@ -133,7 +135,9 @@ def _blocks(node: ir.Node, symbols: Symbols) -> Shape:
 
 
 def _resize(node: ir.Node, symbols: Symbols) -> Shape:
-    for listed in filter(None, (resizing.given(node, 2), resizing.given(node, 3))):
+    if not (given := [x for index in (2, 3) if (x := resizing.given(node, index))]):
+        raise ShapeError("it has neither scales nor sizes")
+    for listed in given:
         if static_shape(listed) not in (None, (count := len(resizing.listed_axes(node)),)):
             raise ShapeError(f"it takes {count} scales or sizes, one for each axis")
     scales = constant(resizing.given(node, 2))
