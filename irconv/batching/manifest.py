@@ -7,12 +7,11 @@ import glob
 import importlib.metadata
 import json
 import re
-import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from irconv import backends, plugins
+from irconv import backends, plugins, toml_file
 from irconv.batching.jobs import READ, WRITTEN, Job
 from irconv.core.errors import UsageError
 from irconv.options import Options, check_choice
@@ -52,14 +51,9 @@ KEYS = {key: (fits, kind) for kind, (fits, keys) in _KINDS.items() for key in ke
 
 def read(path: Path) -> list[Job]:
     """All that is wrong with the text is refused here. A missing model fails only its own build."""
+    document = toml_file.read(path, f"The manifest {path}", _FORM)
     try:
-        return list(_jobs(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent))
-    except OSError as error:
-        raise UsageError(f"The manifest {path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not text in UTF-8. Save it in that encoding.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not TOML: {error}.\n{_FORM}") from error
+        return list(_jobs(document, path.parent))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from irconv import toml_file
 from irconv.core.errors import UsageError
 from irconv.core.specs import unknown_name
 from irconv.matching.layers import Layer
@@ -22,14 +22,7 @@ def read(given: Path | Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(given, Path):
         return dict(_pairs(given or {}, "mapping"))
     where = f"--mapping {given}"
-    try:
-        document = tomllib.loads(given.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"{where} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{where} is not in UTF-8. Save it in that encoding.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{where} is not TOML: {error}.\n{_FORM}") from error
+    document = toml_file.read(given, where, _FORM)
     if list(document) != [_TABLE] or not isinstance(document[_TABLE], dict):
         found = ", ".join(map(repr, document)) or "nothing"
         raise UsageError(f"{where} must hold one table, [{_TABLE}], but holds {found}.\n{_FORM}")
