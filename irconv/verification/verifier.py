@@ -16,30 +16,14 @@ import onnx_ir as ir
 from irconv.core.runtime import CUDA
 from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
-from irconv.verification import (
-    built,
-    cuda,
-    data,
-    reference,
-    replay,
-    roles,
-    values,
-    verdict,
-    workers,
-)
+from irconv.verification import built, cuda, data, reference, replay, roles, verdict, workers
 from irconv.verification.built import Built, Subject
+from irconv.verification.comparer import Broken, Comparer
 from irconv.verification.flow import Flow
 from irconv.verification.judge import Judge
 from irconv.verification.original import Original
 from irconv.verification.reference import Reference, Tensors
-from irconv.verification.result import (
-    ALLOW_MORE_TIME,
-    Blame,
-    Comparison,
-    Settings,
-    Undecided,
-    Verification,
-)
+from irconv.verification.result import Blame, Comparison, Settings, Undecided, Verification
 from irconv.verification.second import Other, Second
 from irconv.verification.survey import survey
 from irconv.verification.trials import Search, Trial, Trials
@@ -133,13 +117,13 @@ class Verifier:
                 failure = error
             trials = self._found_trials()  # a source that cannot run excuses the files
             report.notes += trials.notes
-            report.input_shapes = [self._shapes(trial) for trial in trials.runs]
+            report.input_shapes = [self._comparer.shapes(trial) for trial in trials.runs]
             self._check_all(report, files, trials.runs, failure)
             if report.status == "passed" and self._reference.provider == CUDA:
                 self._check_on_gpu(report, files, trials.runs)
         except Undecided as error:
             report.status, report.message, report.at_fault = "inconclusive", str(error), None
-        except _Broken as error:
+        except Broken as error:
             report.message, report.at_fault = str(error), "build"
             self.gave_up = isinstance(error.__cause__, ChildTimedOut)
         report.reference, report.provider = self._reference.name, self._reference.provider
@@ -151,10 +135,11 @@ class Verifier:
         """After a verdict: whether these too match the imported graph. None if it cannot tell."""
         try:
             files.load(self._survey.probes)
-            compared, _ = self._compare(Verification("failed"), files, self._found_trials().runs)
+            trials = self._found_trials().runs
+            compared, _ = self._comparer.compare(Verification("failed"), files, trials)
         except ChildError as error:
             return None if reference.is_beyond_onnxruntime(error) else False
-        except _Broken:
+        except Broken:
             return False
         except Undecided:
             return None
@@ -199,7 +184,7 @@ class Verifier:
                 want = self.tensors(trial.feed, judge.survey.probes)
                 items = judge.results(files.run(trial.feed), want)
             else:
-                (items,) = self._replayer(files, judge).compare([trial])
+                (items,) = self._comparer.replayer(files, judge).compare([trial])
         except (ChildError, Undecided, replay.Diverged) as error:
             report.notes.append(f"The inner tensors could not be compared: {error}")
             items = []
@@ -211,6 +196,10 @@ class Verifier:
         report.divergence = flow.divergence(compared, {x.name for x in faulty}, judge.noise)
         mistaken = flow.healed(compared, judge.noise) if files.is_guessed else ()
         return [compared[x] for x in flow.readers if x in compared and x not in mistaken]
+
+    @property
+    def _comparer(self) -> Comparer:
+        return Comparer(self._reference, self._path, self._inputs, self._judge)
 
     def _found_trials(self) -> Trials:
         assert self._trials is not None
@@ -238,12 +227,12 @@ class Verifier:
                     return original.excuse_noise(trials, compared)
             if failure:
                 raise self._cannot_load(files, failure) from failure
-            compared, outputs = self._compare(report, files, trials)
+            compared, outputs = self._comparer.compare(report, files, trials)
             verdict.conclude(report, self._survey, trials, compared, files)
             faulty = (i for i, run in enumerate(compared) if any(item.problem for item in run))
             self._faulty = next(faulty, 0)
             if report.status == "failed" and not self._survey.forks:
-                self._excuse_noise(files, trials, compared)
+                self._comparer.excuse_noise(files, trials, compared)
             # After a replay the files are known to have parted from the source, and rightly.
             if original and report.framework and (report.status, report.method) == _PLAIN_PASS:
                 verdict.against_framework(report, files.label, original.compare(outputs))
@@ -259,9 +248,9 @@ class Verifier:
         again = Verification("failed", data=report.data, input_shapes=report.input_shapes)
         try:
             moved.load(self._survey.probes)
-            compared, _ = self._compare(again, moved, trials)
-        except (ChildError, _Broken) as error:
-            if isinstance(error, _Broken) and self._settings.device == "cuda":
+            compared, _ = self._comparer.compare(again, moved, trials)
+        except (ChildError, Broken) as error:
+            if isinstance(error, Broken) and self._settings.device == "cuda":
                 report.status, report.blame = "failed", Blame("unknown")
                 raise
             cause = str(error).partition("\n")[0]
@@ -279,79 +268,4 @@ class Verifier:
                 f"{cause}\nThis onnxruntime cannot load the source either. "
                 "To build for another runtime, use --no-verify."
             )
-        return _Broken(cause)
-
-    def _shapes(self, trial: Trial) -> dict[str, list[int]]:
-        pairs = zip(self._inputs, trial.feed, strict=True)
-        return {item.label: list(array.shape) for item, array in pairs}
-
-    def _compare(
-        self, report: Verification, files: Subject, trials: list[Trial]
-    ) -> tuple[list[list[Comparison]], list[Tensors]]:
-        """Each trial's comparisons with the reference, and the files' outputs."""
-        names = [output.name for output in self._survey.outputs]
-        compared, outputs = [], []
-        for trial in trials:
-            try:
-                results = files.run(trial.feed)
-            except ChildError as error:
-                raise _cannot_run(files, error, verdict.described(self._shapes(trial))) from error
-            compared.append(self._judge.results(results, trial.expected))
-            outputs.append(dict(zip(names, results.outputs, strict=False)))
-        if self._survey.forks and any(item.problem for run in compared for item in run):
-            compared = self._replay(report, files, trials) or compared
-        return compared, outputs
-
-    def _replay(
-        self, report: Verification, files: Subject, trials: list[Trial]
-    ) -> list[list[Comparison]] | None:
-        forks = self._survey.forks
-        try:
-            replayed = self._replayer(files, self._judge).compare(trials)
-        except (ChildError, replay.Diverged) as error:
-            report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
-            return None
-        report.method = replay.method(forks)
-        if lost := sum(not all(map(files.holds, (*f.operands, *f.results))) for f in forks):
-            report.notes.append(
-                f"At {lost} of {len(forks)} operators that choose, round or draw, the "
-                f"{files.noun} lacks a tensor to replay. A flip there would show as a mismatch."
-            )
-        return replayed
-
-    def _replayer(self, files: Subject, judge: Judge) -> replay.Replay:
-        names = [item.name for item in self._inputs]
-        return replay.Replay(self._reference, files, judge, self._path, names)
-
-    def _excuse_noise(
-        self, files: Subject, trials: list[Trial], compared: list[list[Comparison]]
-    ) -> None:
-        """A mismatch proves nothing where the source differs as much from itself."""
-        judge, names = self._judge, [item.name for item in self._inputs]
-        noisy = []
-        for trial, run in zip(trials, compared, strict=True):
-            try:
-                again = self._reference.run(
-                    dict(zip(names, values.jitter(trial.feed), strict=True))
-                )
-            except ChildError:
-                return
-            for item in (item for item in run if item.problem):
-                own = judge.tensor(
-                    item.name, item.role, again[item.name], trial.expected[item.name]
-                )
-                if not (item.error and own.error and own.error > item.error / 10):
-                    return
-                noisy.append((item, own))
-        raise Undecided(verdict.too_sensitive(files.noun, *noisy[0]))
-
-
-class _Broken(Exception):
-    """The written files do not load or do not run."""
-
-
-def _cannot_run(files: Subject, error: ChildError, inputs: str) -> _Broken:
-    if isinstance(error, ChildTimedOut):
-        return _Broken(f"Gave up on the {files.noun}: {error}.\n{inputs}\n{ALLOW_MORE_TIME}")
-    cause = f"The {files.noun} fails where the source runs: {error}"
-    return _Broken(f"{cause}\n{inputs}")
+        return Broken(cause)
