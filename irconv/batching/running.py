@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from irconv import output_file
-from irconv.batching import junit, manifest, pools, process, summary
+from irconv.batching import freshness, junit, manifest, pools, process, summary
 from irconv.batching.jobs import Job, check_apart
 from irconv.batching.summary import BatchReport, BuildResult
-from irconv.core.errors import IrconvError, SetupError, UsageError
-from irconv.report import REPORT
+from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 
 Progress = Callable[[BatchReport, BuildResult | None], object]
 
@@ -72,6 +71,8 @@ def failures(report: BatchReport) -> str:
 
 def require_success(report: BatchReport) -> None:
     """Raise the exception that stands for the batch's exit code."""
+    if report.exit_code == VerificationError.exit_code:
+        raise VerificationError(failures(report), report)
     if report.failed:
         kinds = {kind.exit_code: kind for kind in IrconvError.__subclasses__()}
         raise kinds.get(report.exit_code, RuntimeError)(failures(report))
@@ -90,7 +91,7 @@ def _plan(request: Request, jobs: Sequence[Job]) -> BatchReport:
     built = {x.fingerprint: x for x in earlier if x.status == "built" and request.rerun_failed}
     builds = []
     for job in jobs:
-        if job.fingerprint in built and _is_current(job, request.manifest.parent):
+        if job.fingerprint in built and freshness.is_current(job, request.manifest.parent):
             builds.append(replace(built[job.fingerprint], reused=True))
         else:
             names = {key: job.keywords[key] for key in ("source", "target", "output")}
@@ -102,15 +103,6 @@ def _head(path: Path) -> bytes:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         return file.read(1000)
     return b""
-
-
-def _is_current(job: Job, folder: Path) -> bool:
-    """Whether its output is still there, and no older than the files that it names."""
-    report = folder / job.keywords["output"] / REPORT
-    files = (file for _, path in job.reads(folder) for file in (path, *path.rglob("*")))
-    return report.is_file() and all(
-        file.stat().st_mtime <= report.stat().st_mtime for file in files if file.is_file()
-    )
 
 
 def _save(report: BatchReport, request: Request) -> None:

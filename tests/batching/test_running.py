@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -9,9 +10,9 @@ import pytest
 from onnx_sources import assert_same_numbers
 
 import irconv
-from irconv.batching import junit, manifest, summary
+from irconv.batching import junit, manifest, running, summary
 from irconv.batching.api import batch
-from irconv.batching.summary import BuildResult
+from irconv.batching.summary import BatchReport, BuildResult
 
 
 def statuses(project):
@@ -51,7 +52,7 @@ def test_no_failure_stops_the_rest_and_only_those_run_again(project):
     assert statuses(project) == ("built", ["built", "built"])
 
 
-@pytest.mark.parametrize("change", [None, "source", "option", "output"])
+@pytest.mark.parametrize("change", [None, "source", "old source", "no source", "option", "output"])
 def test_a_success_is_reused_only_while_it_holds(change, project):
     """With a plugin that ends the build at once, so that running it again shows as a failure."""
     (job,) = manifest.read(project.write('plugins = ["kill.py"]'))
@@ -60,10 +61,18 @@ def test_a_success_is_reused_only_while_it_holds(change, project):
     text = json.dumps({"schema": 1, "builds": [earlier]})
     (project.folder / "models.summary.json").write_text(text)
     (report := project.folder / "net_onnx/report.json").parent.mkdir()
+    source = project.folder / "net.onnx"
+    read = [{"name": source.name, "sha256": hashlib.sha256(source.read_bytes()).hexdigest()}]
+    report.write_text(json.dumps({"target": "onnx", "files": {"model.onnx": ""}, "sources": read}))
     if change != "output":
-        report.touch()
+        report.with_name("model.onnx").touch()
+    if change == "old source":
+        source.write_text("another model")
+        os.utime(source, (0, 0))
+    if change == "no source":
+        source.unlink()
     if change == "source":
-        os.utime(project.folder / "net.onnx", (0, report.stat().st_mtime + 1))
+        os.utime(source, (0, report.stat().st_mtime + 1))
     if change == "option":
         project.write('plugins = ["kill.py"]\ntrainable = true')
     (build,) = batch(project.manifest, rerun_failed=True, check=False).builds
@@ -94,6 +103,14 @@ def test_a_signal_leaves_nothing_running(number, code, project):
     assert (project.folder / "cleared up").exists()
     assert statuses(project) == ("pending", ["pending", "pending"])
     assert ElementTree.parse("junit.xml").getroot()[0].get("errors") == "2"
+
+
+def test_a_mismatch_raises_with_the_report(tmp_path):
+    names = dict.fromkeys(("source", "target", "output", "fingerprint"), "x")
+    report = BatchReport([BuildResult(**names, status="failed", exit_code=1)], tmp_path)
+    with pytest.raises(irconv.VerificationError) as caught:
+        running.require_success(report)
+    assert caught.value.report is report
 
 
 def test_junit_takes_any_text():
