@@ -32,6 +32,7 @@ def transfer(
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
     edit: str | Callable[[Any], object] | None = None,
+    plugins: Sequence[str | Path] = (),
     data: str | Path | None = None,
     tolerance: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -52,7 +53,8 @@ def transfer(
     The other options are those of `build`.
 
     Raises:
-        VerificationError: The models differ. The message names the layer and the setting.
+        VerificationError: The models differ. The message names the layer and the setting, and so
+            do the `differences` of its `report`.
         IrconvError: Another of its subclasses. In every case nothing is written or changed.
     """
     options = CheckOptions.of(
@@ -71,6 +73,7 @@ def transfer(
         timeout=timeout,
     )
     from irconv.matching import steps
+    from irconv.plugins import loaded
 
     request = steps.Request(
         source=source,
@@ -80,5 +83,6 @@ def transfer(
         into_arguments=into_arguments or {},
         mapping=Path(mapping) if isinstance(mapping, str | os.PathLike) else mapping,
     )
-    steps.require_pass(report := steps.run(request))
+    with loaded(plugins):
+        steps.require_pass(report := steps.run(request))
     return report

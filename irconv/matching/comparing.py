@@ -26,7 +26,7 @@ def first_mismatch(
     for number, (trial, outputs) in enumerate(zip(expected.trials, results, strict=True)):
         shapes = expected.shapes(number)
         if isinstance(outputs, DoesNotRun):
-            if not number:
+            if shapes == expected.shapes(0):  # only another size may be refused
                 return number, f"with the file loaded it fails: {outputs}"
             report.notes.append(
                 f"Not compared at {sizes(shapes)}, where your model fails: {outputs}"
@@ -57,6 +57,8 @@ def first_mismatch(
         ]
         for number, items in enumerate(expected.original.compare(everything)):
             compared.get(number, []).extend(items)
+    else:
+        report.references = expected.references[:1]
     measured = [item for items in compared.values() for item in items]
     report.max_error = max(item.error or 0.0 for item in measured)
     report.tolerance = max(item.tolerance or 0.0 for item in measured)
@@ -66,11 +68,14 @@ def first_mismatch(
     return None
 
 
-def silent_output(expected: Expected) -> str | None:
-    """An output on which any two models would agree, and the tensors before it too."""
+def silent_output(expected: Expected, results: Results, saw_inside: bool) -> str | None:
+    """An output on which any two models would agree, unless the layers before it were compared."""
+    pairs = zip(expected.trials, results, strict=True)
+    trials = [trial for trial, outputs in pairs if not isinstance(outputs, DoesNotRun)]
     for output in expected.survey.outputs:
-        has_any = any(has_numbers(trial.expected[output.name]) for trial in expected.trials)
-        tells = any(is_telling(expected.trials, name) for name in (output.name, *output.probes))
+        has_any = any(has_numbers(trial.expected[output.name]) for trial in trials)
+        names = output.name, *(output.probes if saw_inside else ())
+        tells = any(is_telling(trials, name) for name in names)
         if not has_any or (output.varies and not tells):
             return output.name
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 SCHEMA = 1
 
@@ -21,7 +21,7 @@ class Filled:
 
 @dataclass(frozen=True)
 class Unmatched:
-    side: str  # "model" or "source"
+    side: Literal["model", "source"]
     weight: str
     reason: str
 
@@ -41,7 +41,7 @@ class TransferReport:
     weights: list[Filled] = field(default_factory=list)
     unmatched: list[Unmatched] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
-    status: str = "failed"  # or "passed", or "inconclusive"
+    status: Literal["passed", "failed", "inconclusive"] = "failed"
     message: str = ""
     max_error: float | None = None
     tolerance: float | None = None

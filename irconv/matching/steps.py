@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv import importing, output_file
+from irconv import importing, output_file, plugins
 from irconv.core.errors import (
     SetupError,
     SourceError,
@@ -76,7 +76,7 @@ def run(request: Request, progress: Progress = lambda step: None) -> TransferRep
 
 def require_pass(report: TransferReport) -> None:
     if report.status != "passed":
-        raise VerificationError(report.message)
+        raise VerificationError(report.message, report)
 
 
 class _Transfer:
@@ -99,6 +99,7 @@ class _Transfer:
         request, options = self.request, self.options
         spared = dict.fromkeys(self.importer.source.files, "the source")
         spared |= dict.fromkeys(code, "your model's code")
+        spared |= dict.fromkeys(plugins.current().files, "a plugin")
         given = (options.weights, options.data, options.custom_objects, request.mapping)
         flags = ("--weights", "--data", "--custom-objects", "--mapping")
         spared |= {
@@ -112,7 +113,8 @@ class _Transfer:
     def run(self) -> TransferReport:
         report, receiver, output = self.report, self.receiver, self.request.output
         self.progress("Reading the source")
-        self.entered = Definitions(self.importer.enter()).reference
+        defined = Definitions(self.importer.enter())
+        self.entered = defined.reference
         self._check_output(self.code)  # by now all the source's files are known
         self.calling = Calling(receiver, self.entered)
         self.progress("Running the source")
@@ -121,6 +123,7 @@ class _Transfer:
         self.expected = expected
         of_inference = (note for note in importer.notes if not note.startswith("The built model"))
         report.references, report.notes = expected.references, [*of_inference, *expected.notes]
+        report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
         matched = self._match(0)
         report.weights = accounts.filled(matched)
@@ -164,11 +167,12 @@ class _Transfer:
         feeds = [self.calling.feed(trial.feed) for trial in expected.trials]
         results = self.receiver.run_saved(draft, feeds)
         fault = comparing.first_mismatch(results, expected, self.calling, report)
-        if problem := None if fault else self._hidden_fault(matched):
+        last = {} if fault else self._errors_of_last_layers(matched)
+        if problem := None if fault else self._hidden_fault(matched, last):
             fault = 0, problem
         if fault is not None:
             self._explain(matched if not fault[0] else self._match(fault[0]), *fault)
-        elif (name := comparing.silent_output(expected)) is not None:
+        elif (name := comparing.silent_output(expected, results, bool(last))) is not None:
             report.status = "inconclusive"
             report.message = (
                 f"The source's output {name!r} is constant or NaN on these inputs, so agreement "
@@ -181,22 +185,30 @@ class _Transfer:
             report.notes += accounts.neutral(matched) + accounts.parted(matched)
         return report.status == "passed"
 
-    def _hidden_fault(self, matched: Matched) -> str | None:
+    def _hidden_fault(self, matched: Matched, last: Mapping[str, float]) -> str | None:
         """What equal outputs do not excuse: weights left unset, and an error before a Softmax."""
         filling, needed = matched.filling, matched.read & self.receiver.parameters()
         if filling.clashes or not all(filling.given[name].all() for name in needed):
             return "not all of its weights can be given a value"
+        for name, error in last.items():
+            if error > (self.report.tolerance or 0):
+                return f"the result of {name} is off by {error:.1e}, which the output hides"
+        return None
+
+    def _errors_of_last_layers(self, matched: Matched) -> dict[str, float]:
+        """By name, of those before a saturating operator that can be compared."""
         if not self.expected.survey.probes:
-            return None
+            return {}
         partners = matched.pairing.partners
         ends = (x for port in matched.ours if not port.outputs for x in port.parents)
         last = {x: partners[x] for x in ends if x in partners and x.is_stock}
         results = [[layer.outputs[0] for layer in side] for side in (last, last.values())]
         inner = self._inner(matched, 0, *results)
+        errors: dict[str, float] = {}
         for layer, *pair in zip(last, *results, strict=True):
-            if (self.report.tolerance or 0) < (error := inner.error(*pair)) < math.inf:
-                return f"the result of {layer.name} is off by {error:.1e}, which the output hides"
-        return None
+            if pair[0] in inner and (error := inner.error(*pair)) < math.inf:
+                errors[layer.name] = max(error, errors.get(layer.name, 0.0))
+        return errors
 
     def _inner(
         self, matched: Matched, trial: int, ours: list[ir.Value], theirs: list[ir.Value]

@@ -6,9 +6,10 @@ import keras
 import numpy as np
 import onnx
 import pytest
-from helpers import parse
+from helpers import assert_close, feed_for, parse, run
 from typer.testing import CliRunner
 
+import irconv
 from irconv.cli.commands import app
 
 NET = """
@@ -106,3 +107,19 @@ def test_a_refusal_changes_no_file(changes, code, words, folder):
     done = command(**changes)
     assert done.exit_code == code and words in done.stderr, done.stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_plugin_defines_an_operator_of_the_source(folder):
+    (folder / "plugin.py").write_text(
+        "def register(plugin):\n"
+        "    plugin.decomposition('acme.Squash')(lambda b, node, x: b.Tanh(x))\n"
+    )
+    source = parse("(float[2,4] x) => (y) <float[4,3] w> { a = MatMul(x, w)  y = Tanh(a) }")
+    feed = feed_for(source)
+    (want,) = run(source, feed)
+    source.graph.node[-1].op_type, source.graph.node[-1].domain = "Squash", "acme"
+    source.opset_import.add(domain="acme", version=1)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "tanh", False)])
+    report = irconv.transfer(source, model, plugins=["plugin.py"])
+    assert_close(np.asarray(model(feed["x"])), want)
+    assert any("acme.Squash" in note for note in report.notes)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import torch
 from helpers import assert_close, feed_for, parse, run
 from keras import layers, ops
 from transfer_models import keras_transformer, outputs, trained
@@ -143,6 +144,7 @@ def test_a_mistake_is_named_first_and_nothing_changes(name, tmp_path):
     with pytest.raises(VerificationError) as caught:
         transfer(SOURCE, model, file)
     assert any(words in line for line in str(caught.value).splitlines()[1:3]), caught.value
+    assert caught.value.report.differences
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "earlier"
     assert all(map(np.array_equal, model.get_weights(), before))
 
@@ -221,3 +223,31 @@ def test_what_is_left_over_on_either_side_is_listed():
     assert left == [("model", "idle/kernel"), ("model", "idle/bias"), ("source", "other")]
     with pytest.raises(VerificationError, match="it has 1 outputs, and the source 2"):
         transfer(source, model)
+
+
+def test_a_constant_output_with_nothing_compared_before_it_shows_nothing():
+    source = parse("""(float[2,3] x) => (y) <float[3,2] w, float[2] slope, float far = {10000}> {
+        a = MatMul(x, w)  b = Relu(a)  c = PRelu(b, slope)  d = Add(c, far)  y = Sigmoid(d) }""")
+    steps = layers.Dense(2, "elu"), layers.PReLU(), layers.Rescaling(1, 10000)
+    model = keras.Sequential([keras.Input((3,)), *steps, layers.Activation("sigmoid")])
+    with pytest.raises(VerificationError, match="shows nothing") as caught:
+        transfer(source, model)
+    assert caught.value.report.status == "inconclusive"
+
+
+def test_a_model_that_raises_on_some_values_fails():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense = torch.nn.Linear(3, 2)
+
+        def forward(self, x, flag):
+            is_filled = not torch.compiler.is_compiling() and not self.dense.bias.any()
+            if is_filled and not flag:
+                raise NotImplementedError("only with the flag")
+            return self.dense(x) * flag
+
+    source = parse("""(float[2,3] x, bool[1] flag) => (y) <float[3,2] w> {
+        a = MatMul(x, w)  on = Cast<to = 1>(flag)  y = Mul(a, on) }""")
+    with pytest.raises(VerificationError, match=r"it fails: .*only with the flag"):
+        transfer(source, Net())
