@@ -65,7 +65,12 @@ class Functions(Outliner):
                 self._register(member, member.name, None)
 
     def claim(self, kind: str) -> str:
-        return self.script.definitions.claim(naming.snake_case(kind))
+        wanted = identifier(naming.snake_case(kind), "block")
+        ports = (
+            name for model in self.script.models.values() for name in model.parameters.values()
+        )
+        is_hidden = wanted in (*ports, "mask", "other")
+        return self.script.definitions.claim(f"{wanted}_block" if is_hidden else wanted)
 
     def prepare(self, routine: Routine) -> None:
         for statement in routine.statements:

@@ -23,7 +23,7 @@ from irconv.backends.printer.variants import Template
 from irconv.core import modules
 from irconv.core.blocks import Block
 from irconv.core.graph import subgraphs
-from irconv.core.names import Namespace
+from irconv.core.names import Namespace, words
 
 MOST_SETTINGS = 8
 LONG = 16  # statements
@@ -75,7 +75,9 @@ class Definition:
         given = {s: s.values.get(routine, s.default) for s in self.arguments()}
         placed = [text for item, text in given.items() if item.is_positional]
         named = {
-            s.name: unless(text, s.default) for s, text in given.items() if not s.is_positional
+            s.name: text if s.default is None else unless(text, s.default)
+            for s, text in given.items()
+            if not s.is_positional
         }
         return ast.parse(call(self.name, *tensors, *placed, **named, **more), mode="eval").body
 
@@ -237,8 +239,9 @@ class Outliner(abc.ABC):
                 setting.name = settings.flag_name(setting.slots[0], list(inputs), member_name)
         own = [definition.member(key).name for key in definition.members] * bool(self.member_names)
         reserved = [name for name in RESERVED if name != "size" or not self.member_names]
+        own += [other.name for other in self.definitions if not self.member_names]
         taken = Namespace([*reserved, *self.member_names, *own, *inputs.values(), "name"])
-        names = naming.shorten([("", setting.name.replace(".", "_")) for setting in found], taken)
+        names = naming.shorten([("", words(setting.name)) for setting in found], taken)
         for setting, name in zip(found, names, strict=True):
             setting.name = name
         placed = [setting.name for setting in definition.arguments() if setting.is_positional]

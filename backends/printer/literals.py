@@ -68,6 +68,10 @@ def call(function: str, /, *arguments: object, **keywords: object) -> str:
     return f"{function}({', '.join([*placed, *named])})"
 
 
+def parsed(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
+
+
 def usual_code(tree: ast.AST) -> ast.expr | None:
     """What a marked argument's default is."""
     is_marked = isinstance(tree, ast.Call) and getattr(tree.func, "id", None) == USUAL

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
+import itertools
 import keyword
 import math
 import textwrap
@@ -20,7 +22,7 @@ from irconv.backends.printer.statements import Statement
 from irconv.backends.torch import containers
 from irconv.backends.torch.containers import ITSELF, Containers
 from irconv.backends.torch.printer import Job, Printer
-from irconv.backends.torch.state import TAKEN, State, is_usable
+from irconv.backends.torch.state import TAKEN, State, is_usable, prefixes
 from irconv.core import modules, provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import rank
@@ -51,7 +53,7 @@ class Classes(Outliner):
     ) -> None:
         super().__init__()
         self.job = Job(model)
-        self.unwanted = self.job.unwanted
+        self.unwanted, self._reused = self.job.unwanted, set[str]()
         self._tree, self._names = tree, Namespace([*RESERVED, "Model", "Path", "None", "load"])
         self._printer = Printer(self.job, tree, model.graph.inputs, input_names)
         self._printer.print_items(tree.items)
@@ -61,18 +63,25 @@ class Classes(Outliner):
         )
         self._printer.body.add(f"return {', '.join(results)}")
         self.root = self._printer.routine(tree)
+        self.member_names = [*TAKEN, *self.job.methods]
         if not self.unwanted:
             self.outline(self.root, "Model")
 
     def claim(self, kind: str) -> str:
-        return self._names.claim(kind).replace("_", "")
+        numbered = (f"{kind}{number}" for number in itertools.count(2))
+        free = filter(self._names.is_free, itertools.chain([kind], numbered))
+        return self._names.claim(next(free))
 
     def is_required(self, routine: Routine) -> bool:
         return self.job.state.keeps_keys or super().is_required(routine)
 
     def can_skip(self, statement: Statement) -> bool:
-        """TorchScript compiles both sides of a condition, so only a module may be absent."""
-        return not _members_in(statement.tree) or _is_plain_call(statement)
+        """TorchScript compiles both sides of a condition, so only a module may be absent.
+
+        Identity then stands for it, so nothing else may call it.
+        """
+        keys = _members_in(statement.tree)
+        return not keys or (_is_plain_call(statement) and keys[0] not in self._reused)
 
     def prepare(self, routine: Routine) -> None:
         is_root = routine is self.root
@@ -82,6 +91,8 @@ class Classes(Outliner):
                 if self.job.state.keeps_keys:
                     member.name = ".".join(member.routine.block.path[len(routine.block.path) :])
         self._join_twins(routine)
+        uses = collections.Counter(k for s in routine.statements for k in _members_in(s.tree))
+        self._reused |= {key for key, count in uses.items() if count > 1}
         others = [s for p in self.job.methods.values() for s in p.body.statements if is_root]
         if not self.job.state.keeps_keys:
             Containers(routine, others).gather_runs()
@@ -93,7 +104,8 @@ class Classes(Outliner):
 
     def _join_twins(self, routine: Routine) -> None:
         """A block that runs twice, on the same weights, is one module."""
-        firsts: dict[object, str] = {}
+        layers = {m.name: key for key, m in routine.members.items() if m.name and not m.routine}
+        firsts = dict[object, str](layers.items())  # a block cannot stand where a layer does
         renamed: dict[str, str] = {}
         for key, member in routine.members.items():
             if member.routine and member.code:
@@ -238,11 +250,11 @@ class _Access:
                 whole = f"{start}{name}".rstrip(".")
                 self._present |= {f"{whole}.{weight}" for weight in inner.weights if weight}
                 if name:
-                    self._present |= {p for p in _prefixes(whole) if p.startswith(start)}
+                    self._present |= {p for p in prefixes(whole) if p.startswith(start)}
 
     def depth(self, name: str) -> int:
         """How many other members must be made before this one."""
-        return sum(start in self._own for start in _prefixes(name)[:-1]) - (name == ITSELF)
+        return sum(start in self._own for start in prefixes(name)[:-1]) - (name == ITSELF)
 
     def code(self, name: str) -> str:
         start, _, last = name.rpartition(".")
@@ -263,15 +275,10 @@ class _Access:
         return f"{self.code(name)} = {code}"
 
     def assign(self, name: str, code: str) -> Iterator[str]:
-        for start in _prefixes(name):
+        for start in prefixes(name):
             if start not in self._present:
                 self._present.add(start)
                 yield self.assignment(start, code if start == name else "nn.Module()")
-
-
-def _prefixes(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
 
 def _is_attribute(name: str) -> bool:
@@ -292,7 +299,8 @@ def _weights(member: Member) -> Iterator[tuple[str, ir.Value]]:
 
 
 def _is_same(a: Member, b: Member) -> bool:
-    return bool(a.code and b.code and ast.dump(a.code) == ast.dump(b.code))
+    own, other = ([State.identity(weight) for _, weight in _weights(m)] for m in (a, b))
+    return bool(a.code and b.code and ast.dump(a.code) == ast.dump(b.code)) and own == other
 
 
 def _members_in(tree: ast.AST) -> list[str]:
@@ -311,7 +319,7 @@ def _make_modules(routine: Routine) -> None:
     nodes = {
         id(tree): value.producer() for value, (tree, _) in reversed(routine.expressions.items())
     }
-    taken = {start for member in routine.members.values() for start in _prefixes(member.name)}
+    taken = {start for member in routine.members.values() for start in prefixes(member.name)}
     for statement in routine.statements:
         code = getattr(statement.tree, "value", None)
         if code is None or (node := nodes.get(id(code))) is None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from irconv.backends.printer import naming, progressions
 from irconv.backends.printer.definitions import substitute
+from irconv.backends.printer.literals import parsed
 from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
 from irconv.backends.printer.statements import Statement, variables
 
@@ -47,10 +48,6 @@ _METHODS = {
 }
 
 
-def _parsed(code: str) -> ast.expr:
-    return ast.parse(code, mode="eval").body
-
-
 def as_module(code: ast.expr) -> tuple[ast.expr, ast.Name] | None:
     """A module that does what the code does, and the one variable to call it on."""
     read = list(variables(code))
@@ -60,9 +57,9 @@ def as_module(code: ast.expr) -> tuple[ast.expr, ast.Name] | None:
         case ast.Call(ast.Attribute(ast.Name("F" | "torch"), name), [ast.Name(), *rest]) if (
             name in _MODULES
         ):
-            return ast.Call(_parsed(f"nn.{_MODULES[name]}"), rest, code.keywords), read[0]
+            return ast.Call(parsed(f"nn.{_MODULES[name]}"), rest, code.keywords), read[0]
     text = re.sub(r", \w+=_usual\([^()]*\)", "", ast.unparse(code)).removeprefix(f"{read[0].id}.")
-    return (_parsed(_METHODS[text]), read[0]) if text in _METHODS else None
+    return (parsed(_METHODS[text]), read[0]) if text in _METHODS else None
 
 
 def _names(tree: ast.AST) -> set[str]:
@@ -175,7 +172,7 @@ class Containers:
         if len(indices) != len(inside) or max(indices) >= len(indices) + LONGEST_GAP:
             return {}
         parts = [
-            own.get(i) or Member("", "identity", _parsed("nn.Identity()"))
+            own.get(i) or Member("", "identity", parsed("nn.Identity()"))
             for i in range(max(indices) + 1)
         ]
         whole = Member(start, "layers", parts=parts, name=start or ITSELF)
@@ -201,7 +198,7 @@ class Containers:
             code = f"{container}({items[0].removeprefix('*')})"
         else:
             code = f"{container}([{', '.join(items)}])"
-        whole.code = _parsed(code)
+        whole.code = parsed(code)
         return add_member(self._routine.members, whole)
 
     def _chained(

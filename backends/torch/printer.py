@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import literals
-from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.printer.literals import call, parsed, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch import precision, stacks
@@ -164,7 +163,7 @@ class Printer(NestingPrinter):
         if key is not None and self.job.state.is_known:
             held = {name: self.job.state.value(f"{key}.{name}") for name in held}
         identity = key or ((code, *map(weights.identity, held.values())) if held else node)
-        return self._member(Member(layer_path(node), usual, _parsed(code), held), key, identity)
+        return self._member(Member(layer_path(node), usual, parsed(code), held), key, identity)
 
     def _member(self, member: Member, key: str | None, identity: object) -> str:
         """`key` is where the source's state dict has it, if that must stay so."""
@@ -205,14 +204,14 @@ class Printer(NestingPrinter):
             self.job.constants[key], code = value, f"stored({key!r})"
         if code is None:
             return self.stored(value, None)
-        made = _parsed(f"nn.Buffer({code}, persistent=False)")
+        made = parsed(f"nn.Buffer({code}, persistent=False)")
         return self._member(stored_tensor(value, code=made), None, code)
 
     def stored(self, value: ir.Value, key: str | None) -> str:
         """A parameter or a buffer that is in the state dict."""
         zeros = call("torch.zeros", *weights.shape_of(value) or ["()"], dtype=unusual_dtype(value))
         code = f"nn.{'Parameter' if _is_learned(value) else 'Buffer'}({zeros})"
-        member = stored_tensor(value, code=_parsed(code), weights={"": value})
+        member = stored_tensor(value, code=parsed(code), weights={"": value})
         return self._member(member, key, key or weights.identity(value))
 
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
@@ -236,10 +235,6 @@ class Printer(NestingPrinter):
         if self.is_never_negative(indices):
             return code
         return f"torch.where({code} < 0, {code} + {size}, {code})"
-
-
-def _parsed(code: str) -> ast.expr:
-    return ast.parse(code, mode="eval").body
 
 
 def _counts_up(value: ir.Value) -> bool:

@@ -22,7 +22,9 @@ TAKEN = """
     parameters register_backward_hook register_buffer register_forward_hook
     register_forward_pre_hook register_module register_parameter requires_grad set_extra_state
     set_submodule share_memory state_dict T_destination to to_empty train training type xpu
-    zero_grad
+    zero_grad _buffers _modules _parameters register_full_backward_hook
+    register_full_backward_pre_hook register_load_state_dict_post_hook
+    register_load_state_dict_pre_hook register_state_dict_post_hook register_state_dict_pre_hook
 """.split()  # noqa: SIM905
 
 
@@ -33,7 +35,10 @@ class State:
         self.keeps_keys = modules.keeps_keys(model)
         self.entries = modules.state(model) if self.keeps_keys else {}
         self.is_known = bool(self.entries)
-        self.names = Namespace([*TAKEN, *(key.partition(".")[0] for key in self.entries)])
+        keys = [*self.entries, *model.graph.initializers] * self.keeps_keys
+        keys += [".".join(modules.path(node)) for node in model.graph if self.keeps_keys]
+        self.names = Namespace([*TAKEN, *(key.partition(".")[0] for key in keys)])
+        self._parents = {start for key in self.entries for start in prefixes(key)[:-1]}
         self._layers: dict[str, object] = {}  # what stands at each key
         self._constants: dict[object, str] = {}
         self._constant_names = Namespace()
@@ -54,9 +59,10 @@ class State:
             what = code, *map(self.identity, held.values())
             if (
                 fits
-                and (held or not self._is_taken(key))
+                and (held or key not in self._parents)
                 and self._layers.setdefault(key, what) == what
             ):
+                self._parents.update(prefixes(key)[:-1])
                 return key
         return None
 
@@ -68,9 +74,6 @@ class State:
         if node.op_type in ("GRU", "LSTM", "RNN"):
             return np.array_equal(entry.tensor.numpy(), array(weight))
         return entry.weight == origin.name and not origin.steps
-
-    def _is_taken(self, key: str) -> bool:
-        return any(name.startswith(f"{key}.") for name in (*self.entries, *self._layers))
 
     def original(self, value: ir.Value) -> tuple[str, ir.Value, Sequence[tuple[str, Any]]] | None:
         """The key and the tensor that a constant was made from, and the steps since."""
@@ -107,3 +110,8 @@ def is_usable(key: str) -> bool:
     """The names in a file may be any text."""
     parts = key.split(".")
     return all(re.fullmatch(r"[\w -]+", part, re.ASCII) and part not in TAKEN for part in parts)
+
+
+def prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: count + 1]) for count in range(len(parts))]

@@ -114,7 +114,7 @@ def _prepared(program: ExportedProgram) -> ExportedProgram:
 def _fix_strides(attention: torch.fx.Node) -> None:
     """The exporter plans views for one kernel's strides, then fails on another's."""
     with attention.graph.inserting_after(attention):
-        plain = {"memory_format": torch.contiguous_format}
+        plain: dict[str, Any] = {"memory_format": torch.contiguous_format}
         copied = attention.graph.call_function(aten.clone.default, (attention,), plain)
     copied.meta = dict(attention.meta)
     attention.replace_all_uses_with(copied, lambda user: user is not copied)
