@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST_FLAGS ?=
+PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # MXNet, which the gluon target is tested in, needs an older numpy than irconv does.
 MXNET_VENV ?= .venv-mxnet
