@@ -63,7 +63,7 @@ class Target(abc.ABC):
     extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
-    has_blocks = False  # whether `emit` prints `blocks.of(model)`
+    has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
     runs_on_gpu = False  # whether it has `load_on`
 
     def objection(self, node: ir.Node) -> Limit | None:
