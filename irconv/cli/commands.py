@@ -85,13 +85,13 @@ def build(
             fix=flags.pairs("--fix", fix),
             rename=flags.pairs("--rename", rename),
             weights=weights,
-            arguments=flags.literals(arguments),
+            arguments=flags.literals("--argument", arguments),
             custom_objects=custom_objects or {},
             trust=trust,
             trainable=trainable,
             io_layout=io_layout,
-            passes=None if passes is None else _split([passes]),
-            skip_passes=_split(skip_passes or []),
+            passes=None if passes is None else flags.names([passes]),
+            skip_passes=flags.names(skip_passes),
             dump_passes=dump_passes,
             data=data,
             tolerance=tolerance,
@@ -166,7 +166,7 @@ def verify(
                 fix=flags.pairs("--fix", fix),
                 rename=flags.pairs("--rename", rename),
                 weights=weights,
-                arguments=flags.literals(arguments),
+                arguments=flags.literals("--argument", arguments),
                 custom_objects=custom_objects,
                 trust=trust,
                 data=data,
@@ -181,7 +181,7 @@ def verify(
                 output_tensors=other_outputs,
                 fix=flags.pairs("--other-fix", other_fix),
                 weights=other_weights,
-                arguments=flags.literals(other_arguments),
+                arguments=flags.literals("--other-argument", other_arguments),
             )
             from irconv import plugins, verifying
 
@@ -236,7 +236,3 @@ def _json_of_failure(as_json: bool) -> Iterator[None]:
         if as_json and error.report is not None:
             print(json.dumps(error.report.to_json(), indent=2))
         raise
-
-
-def _split(lists: list[str]) -> list[str]:
-    return [name.strip() for text in lists for name in text.split(",") if name.strip()]

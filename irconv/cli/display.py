@@ -50,7 +50,7 @@ def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:
         rows.append(
             ("verified", f"{measured}, on {result.provider}" if result.provider else measured)
         )
-        if result.framework:
+        if result.framework or len(result.compared) > 1:
             rows += [("", _pairing(pair)) for pair in result.compared]
         if result.method != "direct":
             rows.append(("method", str(result.method)))

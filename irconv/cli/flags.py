@@ -89,17 +89,17 @@ Timeout = Annotated[
 ]
 
 
-def literals(texts: Repeated) -> dict[str, Any]:
+def literals(flag: str, texts: Repeated) -> dict[str, Any]:
     """A bare word is a string, since the shell has eaten its quotes."""
     values = {}
-    for name, text in pairs("--argument", texts, str.partition).items():
+    for name, text in pairs(flag, texts, str.partition).items():
         if text in ("true", "false", "none", "null"):  # as strings, all would count as true
-            raise UsageError(f"--argument {name}: write True, False or None, or \"'{text}'\".")
+            raise UsageError(f"{flag} {name}: write True, False or None, or \"'{text}'\".")
         try:
             values[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError) as error:
             if not re.fullmatch(r"[\w./-]+", text):
-                raise UsageError(f"--argument {name}: {text!r} is no Python literal.") from error
+                raise UsageError(f"{flag} {name}: {text!r} is no Python literal.") from error
             values[name] = text
     return values
 
@@ -116,3 +116,8 @@ def pairs(
             raise UsageError(f"{flag} names {name!r} twice.")
         found[name] = value
     return found
+
+
+def names(texts: Repeated) -> list[str]:
+    """Each text may list several, with commas."""
+    return [name.strip() for text in texts or () for name in text.split(",") if name.strip()]

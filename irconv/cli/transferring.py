@@ -2,13 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from irconv.cli import display, flags, terminal
-from irconv.core.errors import UsageError
 from irconv.matching.result import TransferReport
 from irconv.options import CheckOptions
 
@@ -48,6 +47,7 @@ def transfer(
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
     edit: flags.Edit = None,
+    plugin_files: flags.Plugins = None,
     data: flags.Data = None,
     tolerance: flags.Tolerance = None,
     device: flags.Device = "auto",
@@ -63,7 +63,7 @@ def transfer(
             fix=flags.pairs("--fix", fix),
             rename=flags.pairs("--rename", rename),
             weights=weights,
-            arguments=flags.literals(arguments),
+            arguments=flags.literals("--argument", arguments),
             custom_objects=custom_objects,
             trust=trust,
             edit=edit,
@@ -72,8 +72,9 @@ def transfer(
             device=device,
             timeout=timeout,
         )
-        given = _literals(into_arguments)
+        given = flags.literals("--into-argument", into_arguments)
         with terminal.working(debug) as progress:
+            from irconv import plugins
             from irconv.matching import steps
 
             request = steps.Request(
@@ -84,19 +85,13 @@ def transfer(
                 into_arguments=given,
                 mapping=mapping,
             )
-            report = steps.run(request, progress)
+            with plugins.loaded(plugin_files):
+                report = steps.run(request, progress)
         if as_json:
             print(json.dumps(report.to_json(), indent=2))
         else:
             _show(report)
         steps.require_pass(report)
-
-
-def _literals(texts: flags.Repeated) -> dict[str, Any]:
-    try:
-        return flags.literals(texts)
-    except UsageError as error:
-        raise UsageError(str(error).replace("--argument", "--into-argument", 1)) from error
 
 
 def _show(report: TransferReport) -> None:

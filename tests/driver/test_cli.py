@@ -145,3 +145,8 @@ def test_help_imports_nothing_heavy():
     assert "build" in done.stdout
     assert "irconv" in imported
     assert not imported & {"numpy", "onnx", "onnx_ir", "rich.console"}
+
+
+def test_a_bad_literal_is_told_by_its_own_flag():
+    done = run(IRCONV, "verify", "net.onnx", "net.onnx", "--other-argument", "deep=true")
+    assert done.returncode == 2 and "--other-argument deep: write True" in done.stderr

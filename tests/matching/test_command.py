@@ -97,6 +97,8 @@ def test_a_bad_mapping(text, words, folder):
         ({"-o": "nowhere/net.weights.h5"}, 2, "there is no folder"),
         ({"--into": "net.py"}, 2, "as in net.py:Net"),
         ({"--into": "net.py:mike"}, 2, "It defines: make"),
+        ({"--into-argument": "width=true"}, 2, "--into-argument width: write True"),
+        ({"--plugin": "none.py"}, 2, "--plugin: there is no file"),
         ({"--into-argument": None}, 2, "Give each argument as --into-argument"),
         ({"--into": "net.py:nothing", "--into-argument": None}, 2, "not int"),
         ({"--into": "net.py:weight_norm", "--into-argument": None, "-o": "w.pt"}, 4, "computes"),

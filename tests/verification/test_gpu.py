@@ -10,8 +10,10 @@ from onnx_sources import CNN
 
 from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
+from irconv.cli import display
 from irconv.core import runtime
 from irconv.verification import cuda, reference, verifier
+from irconv.verification.result import Verified
 
 HAS_PROVIDER = runtime.CUDA in runtime.onnxruntime.get_available_providers()
 HAS_DRIVER = shutil.which("nvidia-smi") is not None
@@ -34,11 +36,13 @@ def subjects(result):
     return [(pair.subject, pair.agrees) for pair in result.compared]
 
 
-def test_a_pytorch_model_is_checked_on_the_second_device_too(verify, stand_in):
+def test_a_pytorch_model_is_checked_on_the_second_device_too(verify, stand_in, capsys):
     stand_in("cpu")
     result = verify(CNN, target="torch")
     assert result.status == "passed"
     assert subjects(result) == [("built files", True), ("built files on cpu", True)]
+    display.verdict(Verified(**vars(result)), None)
+    assert "built files on cpu against imported graph" in capsys.readouterr().out
     assert subjects(verify(CNN, target="onnx")) == [("built files", True)]
 
 
