@@ -28,6 +28,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Files = str | Path | Iterable[str | Path] | None
 
 
+class UserCodeFailed(UsageError):
+    """A plugin or an edit raised the exception that is this one's cause."""
+
+
 @dataclass
 class Loaded:
     """What the plugins of the running command have added, beyond irconv's own tables."""
@@ -164,6 +168,6 @@ def blamed(what: str) -> Iterator[None]:
     except IrconvError:
         raise
     except Exception as error:
-        raise UsageError(
+        raise UserCodeFailed(
             f"{what} failed: {type(error).__name__}: {error}\n--debug shows where."
         ) from error

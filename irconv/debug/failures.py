@@ -65,10 +65,10 @@ class Attempts:
                     defined.check(verifier, self.last_check)
             except (SetupError, OSError, MemoryError, ModuleNotFoundError):
                 raise  # the machine's, not the model's
-            except UsageError as error:
-                if "--debug" not in str(error):
-                    raise  # else it is an exception in a plugin
+            except plugins.UserCodeFailed as error:
                 return _crash(error.__cause__ or error)
+            except UsageError:
+                raise
             except IrconvError as error:
                 return _refusal(error)
             except Exception as error:

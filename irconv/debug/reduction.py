@@ -81,6 +81,8 @@ def run(
             "A reduction needs free space and write access in TMPDIR and beside its output."
         ) from error
     needed = None if search.feed is None else data
+    if needed is None and data.exists():  # it may hold the real tensors of a private model
+        search.notes.append(f"{data} is not from this run, and does not belong with {file.name}.")
     return Reduction(
         file=file,
         data=needed,

@@ -124,6 +124,14 @@ def test_a_custom_operator_loses_its_attributes_and_keeps_its_settings():
     assert found.notes == ["A constant stays: [2, 3] for Frobnicate."]
 
 
+def test_the_inputs_of_an_earlier_run_are_kept_and_disowned():
+    Path("small.inputs.npz").write_text("private")
+    model = around("secret_b = acme.Frobnicate(secret_a)", count=1)
+    (note,) = reduce(model, "onnx", "small.onnx", random_weights=True).notes
+    assert "small.inputs.npz is not from this run" in note
+    assert Path("small.inputs.npz").read_text() == "private"
+
+
 def test_a_sound_model_and_a_bad_destination_are_refused():
     onnx.save(around("secret_b = Relu(secret_a)", count=1), "big.onnx")
     before = Path("big.onnx").read_bytes()
