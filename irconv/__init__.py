@@ -4,8 +4,12 @@ The public interface is the names in `__all__`, and `irconv.backend` for targets
 Every other submodule is internal.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from irconv.api import build, list_ops, list_passes, verify
 from irconv.batching.api import batch
+from irconv.batching.summary import BatchReport
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -16,16 +20,49 @@ from irconv.core.errors import (
 )
 from irconv.debug.api import diff, inspect, reduce
 from irconv.matching.api import transfer
+from irconv.matching.result import TransferReport
+from irconv.plugins import Plugin
 from irconv.report import Report
+from irconv.verification.result import Verification, VerifyReport
+
+# Their modules import onnx, so they are loaded when first named.
+_ON_DEMAND = {
+    "DiffReport": "debug.difference",
+    "InspectReport": "debug.inspection",
+    "Port": "core.ports",
+    "ReduceReport": "debug.reduction",
+}
+
+if _typing.TYPE_CHECKING:
+    from irconv.core.ports import Port
+    from irconv.debug.difference import DiffReport
+    from irconv.debug.inspection import InspectReport
+    from irconv.debug.reduction import ReduceReport
+else:
+
+    def __getattr__(name):
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'irconv' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"irconv.{_ON_DEMAND[name]}"), name)
+
 
 __all__ = [
+    "BatchReport",
+    "DiffReport",
+    "InspectReport",
     "IrconvError",
+    "Plugin",
+    "Port",
+    "ReduceReport",
     "Report",
     "SetupError",
     "SourceError",
+    "TransferReport",
     "UnsupportedError",
     "UsageError",
+    "Verification",
     "VerificationError",
+    "VerifyReport",
     "batch",
     "build",
     "diff",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from irconv import backends
 from irconv.options import CheckOptions, Options, SourceOptions, check_choice
@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     import onnx
     import torch
 
-    from irconv.verification.result import Verified
+    from irconv.verification.result import VerifyReport
+
+    AnyModel: TypeAlias = (
+        str | Path | onnx.ModelProto | keras.Model | torch.nn.Module | torch.export.ExportedProgram
+    )
 
 
 def build(
-    source: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
+    source: AnyModel,
     target: str,
     output: str | Path | None = None,
     *,
@@ -52,7 +56,7 @@ def build(
         source: A model's file or folder, a PyTorch class or factory as `"net.py:Net"` or
             `"package.module:factory"`, or a live model. It is never changed.
         target: `"torch"`, `"keras"`, `"tf"`, `"onnx"`, `"torchscript"`, `"savedmodel"`,
-            `"tflite"` or `"npy"`.
+            `"tflite"`, `"gluon"` or `"npy"`.
         output: The folder, replaced whole or not at all. By default `<source stem>_<target>`.
         inputs: The inputs in order, each as `NAME[:SHAPE[:DTYPE]]`, such as `"x:Nx3x200x200"`.
         output_tensors: The outputs in order.
@@ -115,8 +119,8 @@ def build(
 
 
 def verify(
-    source: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
-    other: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
+    source: AnyModel,
+    other: AnyModel,
     *,
     inputs: Sequence[str] = (),
     output_tensors: Sequence[str] = (),
@@ -138,7 +142,7 @@ def verify(
     edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
     html: str | Path | None = None,
-) -> Verified:
+) -> VerifyReport:
     """Check a built folder, edited or not, or a second model of any format against the source.
 
     The keywords are those of `build`, and those that start with `other_` are for a second model.

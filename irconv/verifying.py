@@ -23,7 +23,7 @@ from irconv.importing import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
-from irconv.verification.result import Comparison, Undecided, Verified
+from irconv.verification.result import Comparison, Undecided, VerifyReport
 from irconv.verification.second import Other, Second
 from irconv.verification.workers import ChildError
 
@@ -40,7 +40,7 @@ def run(
     options: CheckOptions,
     other_options: SourceOptions,
     progress: Callable[[str], object] = lambda step: None,
-) -> Verified:
+) -> VerifyReport:
     if options.html is not None:
         importing.check_page_libraries()
     check = _Check(options, progress)
@@ -51,7 +51,7 @@ def run(
             report = check.folder(given, Folder(Path(str(other))))
         else:
             report = check.second(given, other, other_options)
-    report = Verified(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
+    report = VerifyReport(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
     if check.page is not None:
         check.page.write(report)
     if report.status != "passed":

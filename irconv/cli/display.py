@@ -11,7 +11,7 @@ from irconv.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
-    from irconv.verification.result import Pairing, Verification, Verified
+    from irconv.verification.result import Pairing, Verification, VerifyReport
 
 MOST_PORTS = 8  # a side; ports that moved are all listed
 
@@ -29,7 +29,7 @@ def summary(report: Report, page: Path | None = None) -> None:
     table(rows)
 
 
-def verdict(result: Verified, page: Path | None) -> None:
+def verdict(result: VerifyReport, page: Path | None) -> None:
     table([*_ports(result.inputs, result.outputs, "--json"), *_verified(result, page)])
 
 

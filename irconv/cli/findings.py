@@ -13,15 +13,15 @@ from irconv.cli.terminal import printable
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
-    from irconv.debug.difference import Change, Difference
-    from irconv.debug.inspection import Inspection, Part
-    from irconv.debug.reduction import Reduction
+    from irconv.debug.difference import Change, DiffReport
+    from irconv.debug.inspection import InspectReport, Part
+    from irconv.debug.reduction import ReduceReport
 
 MOST_NAMES = 4  # in one line; --json has them all
 WIDTH = 86
 
 
-def inspection(result: Inspection) -> None:
+def inspection(result: InspectReport) -> None:
     rows = [("source", result.source)]
     if likely := result.likely:
         rows.append(("ports", "The graph does not tell them. Likely:"))
@@ -65,7 +65,7 @@ def _blocks(parts: Sequence[Part]) -> Iterator[str]:
         yield from (f"  {line}" for line in _blocks([x for part in alike for x in part.blocks]))
 
 
-def difference(result: Difference) -> None:
+def difference(result: DiffReport) -> None:
     lines = []
     for sign, lone in (("-", result.removed), ("+", result.added)):
         for item in lone:
@@ -86,7 +86,7 @@ def _change(change: Change) -> str:
     return f"    {change.what}: {change.before} differs" + (f" by up to {size:.3g}" if size else "")
 
 
-def reduction(result: Reduction) -> None:
+def reduction(result: ReduceReport) -> None:
     rows = [("wrote", ", ".join(str(path) for path in (result.file, result.data) if path))]
     left = f"{result.nodes_before} -> {result.nodes_after}: {', '.join(result.operators)}"
     rows.append(("nodes", textwrap.shorten(left, WIDTH, placeholder=" ...")))

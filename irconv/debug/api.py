@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,73 +10,146 @@ from irconv.options import Options, SourceOptions
 from irconv.plugins import loaded
 
 if TYPE_CHECKING:
-    from irconv.debug.difference import Difference
-    from irconv.debug.inspection import Inspection
-    from irconv.debug.reduction import Reduction
+    from irconv.api import AnyModel
+    from irconv.debug.difference import DiffReport
+    from irconv.debug.inspection import InspectReport
+    from irconv.debug.reduction import ReduceReport
 
 
 def inspect(
-    source: object,
+    source: AnyModel,
     target: str | None = None,
     *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    trainable: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
-    **options: Any,
-) -> Inspection:
+) -> InspectReport:
     """A model's ports, operators, parameters, FLOPs and blocks.
 
     Args:
-        source: As for `build`.
+        source: Anything that `build` takes.
         target: Also find all that this target cannot take.
-        plugins: As for `build`.
-        options: Those of `build` that say how to read a source: `inputs`, `output_tensors`,
-            `fix`, `weights`, `arguments`, `custom_objects`, `trust`, `edit` and `trainable`.
+
+    The keywords are those of `build`.
     """
+    options = SourceOptions.of(
+        inputs=inputs,
+        output_tensors=output_tensors,
+        fix=fix,
+        weights=weights,
+        arguments=arguments,
+        custom_objects=custom_objects,
+        trust=trust,
+        trainable=trainable,
+        edit=edit,
+    )
     from irconv.debug import inspection
 
     with loaded(plugins):
-        return inspection.run(source, target, SourceOptions.of(**options))
+        return inspection.run(source, target, options)
 
 
-def diff(a: object, b: object, **options: Any) -> Difference:
+def diff(
+    a: AnyModel,
+    b: AnyModel,
+    *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+) -> DiffReport:
     """The nodes that were added, removed or changed from `a` to `b`. Names and order do not count.
 
     Args:
-        a: A source as for `build`, or a dump of a pass.
+        a: Anything that `build` takes, or a dump of a pass.
         b: Another.
-        options: As for `inspect`. They apply to both models.
+
+    The keywords are those of `build`, and apply to both models.
     """
+    options = SourceOptions.of(
+        inputs=inputs,
+        output_tensors=output_tensors,
+        fix=fix,
+        weights=weights,
+        arguments=arguments,
+        custom_objects=custom_objects,
+        trust=trust,
+    )
     from irconv.debug import difference
 
-    return difference.run(a, b, SourceOptions.of(**options))
+    return difference.run(a, b, options)
 
 
 def reduce(
-    source: object,
+    source: AnyModel,
     target: str,
     output: str | Path,
     *,
     random_weights: bool = False,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    trainable: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
     io_layout: Literal["native", "keep"] = "native",
+    passes: Sequence[str] | None = None,
+    skip_passes: Sequence[str] = (),
+    data: str | Path | None = None,
+    tolerance: float | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    verify: bool = True,
+    timeout: float | None = None,
     plugins: Sequence[str | Path] = (),
-    **options: Any,
-) -> Reduction:
+) -> ReduceReport:
     """Shrink a model whose build is refused, crashes or mismatches to few nodes that still do.
 
     Args:
-        source: As for `build`.
+        source: Anything that `build` takes.
         target: The one whose build fails.
         output: The ONNX file to write. Inputs that the failure needs go beside it.
         random_weights: Replace weights, inputs and names, so that the file can be shared.
-        io_layout: As for `build`.
-        plugins: As for `build`.
-        options: Those of `inspect`, and `passes`, `skip_passes`, `data`, `tolerance`, `device`,
-            `timeout` and `verify`, as the failing build had them.
+
+    The other keywords are those of `build`. Give them as the failing build had them.
 
     Raises:
         UsageError: The build does not fail, or does not with random weights.
     """
+    options = Options.of(
+        target=target,
+        output=output,
+        inputs=inputs,
+        output_tensors=output_tensors,
+        fix=fix,
+        weights=weights,
+        arguments=arguments,
+        custom_objects=custom_objects,
+        trust=trust,
+        trainable=trainable,
+        edit=edit,
+        io_layout=io_layout,
+        passes=passes,
+        skip_passes=skip_passes,
+        data=data,
+        tolerance=tolerance,
+        device=device,
+        verify=verify,
+        timeout=timeout,
+    )
     from irconv.debug import reduction
 
-    chosen = Options.of(target=target, output=output, io_layout=io_layout, **options)
     with loaded(plugins):
-        return reduction.run(source, chosen, random_weights)
+        return reduction.run(source, options, random_weights)

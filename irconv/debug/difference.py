@@ -52,7 +52,7 @@ class Changed:
 
 
 @dataclass(frozen=True)
-class Difference:
+class DiffReport:
     """The lists are in the order in which their nodes run."""
 
     removed: list[Lone]
@@ -68,14 +68,14 @@ class Difference:
         return {"same": self.same, **dataclasses.asdict(self)}
 
 
-def run(a: object, b: object, options: SourceOptions) -> Difference:
+def run(a: object, b: object, options: SourceOptions) -> DiffReport:
     with importing.machine_errors():
         # Not strictly: an edit that broke the shapes is just what a user would look for.
         models = _entered([a, b], options)
         return compare(*(lift(model, strict=False) for model in models))
 
 
-def compare(old: ir.Model, new: ir.Model) -> Difference:
+def compare(old: ir.Model, new: ir.Model) -> DiffReport:
     """Of two lifted models."""
     a, b = Vertices(old), Vertices(new)
     partners = align(a, b)
@@ -84,7 +84,7 @@ def compare(old: ir.Model, new: ir.Model) -> Difference:
     changed = [Changed(v.kind, v.name, partners[v].name, c) for v, c in changes.items() if c]
     ports = {*a.inputs, *a.outputs}
     unchanged = sum(not found and v not in ports for v, found in changes.items())
-    return Difference(removed, added, changed, unchanged)
+    return DiffReport(removed, added, changed, unchanged)
 
 
 def _lone(v: Vertex) -> Lone:

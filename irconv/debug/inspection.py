@@ -47,7 +47,7 @@ class Obstacle:
 
 
 @dataclass
-class Inspection:
+class InspectReport:
     source: str
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
@@ -66,13 +66,13 @@ class Inspection:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
-def run(given: object, target: str | None, options: SourceOptions) -> Inspection:
+def run(given: object, target: str | None, options: SourceOptions) -> InspectReport:
     if target is not None:
         check_choice("--target", target, backends.names())
     with importing.machine_errors():
         importer = importing.Importer(given, options)
         model, likely = likely_ports.read(given, importer)
-        result = Inspection(importer.source.title, target=target, likely=likely)
+        result = InspectReport(importer.source.title, target=target, likely=likely)
         if model is None:
             return result
         result.operators = dict(collections.Counter(map(kind, walk(model.graph))).most_common())

@@ -31,7 +31,7 @@ Progress = Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Reduction:
+class ReduceReport:
     file: Path
     data: Path | None  # the inputs without which it does not fail
     failure: str  # "refusal", "crash" or "mismatch"
@@ -50,7 +50,7 @@ class Reduction:
 
 def run(
     given: object, options: Options, random_weights: bool, progress: Progress = lambda step: None
-) -> Reduction:
+) -> ReduceReport:
     check_choice("--target", options.target, [name for name in backends.names() if name != "npy"])
     file = Path(options.output or "reduced.onnx")
     data = file.parent / f"{file.stem}.inputs.npz"
@@ -83,7 +83,7 @@ def run(
     needed = None if search.feed is None else data
     if needed is None and data.exists():  # it may hold the real tensors of a private model
         search.notes.append(f"{data} is not from this run, and does not belong with {file.name}.")
-    return Reduction(
+    return ReduceReport(
         file=file,
         data=needed,
         failure=search.failure.kind,

@@ -12,12 +12,13 @@ from irconv.options import CheckOptions
 
 if TYPE_CHECKING:
     import keras
-    import onnx
     import torch
+
+    from irconv.api import AnyModel
 
 
 def transfer(
-    source: str | Path | onnx.ModelProto | keras.Model | torch.nn.Module,
+    source: AnyModel,
     into: str | Path | keras.Model | torch.nn.Module,
     output: str | Path | None = None,
     *,

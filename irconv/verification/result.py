@@ -129,7 +129,7 @@ class Verification:
 
 
 @dataclass
-class Verified(Verification):
+class VerifyReport(Verification):
     """What `irconv.verify` gives: the verdict, and the ports of what was checked."""
 
     inputs: list[Port] = field(default_factory=list)

@@ -13,7 +13,7 @@ from irconv.backends.printer import source_file
 from irconv.cli import display
 from irconv.core import runtime
 from irconv.verification import cuda, reference, verifier
-from irconv.verification.result import Verified
+from irconv.verification.result import VerifyReport
 
 HAS_PROVIDER = runtime.CUDA in runtime.onnxruntime.get_available_providers()
 HAS_DRIVER = shutil.which("nvidia-smi") is not None
@@ -41,7 +41,7 @@ def test_a_pytorch_model_is_checked_on_the_second_device_too(verify, stand_in, c
     result = verify(CNN, target="torch")
     assert result.status == "passed"
     assert subjects(result) == [("built files", True), ("built files on cpu", True)]
-    display.verdict(Verified(**vars(result)), None)
+    display.verdict(VerifyReport(**vars(result)), None)
     assert "built files on cpu against imported graph" in capsys.readouterr().out
     assert subjects(verify(CNN, target="onnx")) == [("built files", True)]
 
