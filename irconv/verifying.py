@@ -14,6 +14,7 @@ import onnx_ir as ir
 from irconv import backends, definitions, importing, weight_export
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 from irconv.core.ports import Port
+from irconv.core.specs import listed
 from irconv.core.target import Emitted, Target
 from irconv.debug import folders, other_model, ports
 from irconv.debug.code import Code
@@ -23,7 +24,7 @@ from irconv.importing import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
-from irconv.verification.result import Comparison, Undecided, VerifyReport
+from irconv.verification.result import Comparison, Undecided, VerifyReport, without_no_verify
 from irconv.verification.second import Other, Second
 from irconv.verification.workers import ChildError
 
@@ -52,6 +53,7 @@ def run(
         else:
             report = check.second(given, other, other_options)
     report = VerifyReport(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
+    report.message = without_no_verify(report.message)
     if check.page is not None:
         check.page.write(report)
     if report.status != "passed":
@@ -77,12 +79,16 @@ class _Check:
                 graph = definitions.Definitions(second.enter()).reference
                 other_model.cut_alike(graph, model, self.options, own)
             inputs, outputs = ports.paired(model, graph)
+            spare = {y.name for y in graph.graph.outputs} - {port.name for port in outputs}
             pinned = ports.pin_sizes(model, inputs)
             self._set_reference(verifier, model)
             subject = verifier.second(Other(graph, second.source, inputs, outputs))
             report = verifier.judge(subject)
             report.at_fault = "other" if report.at_fault == "build" else report.at_fault
             self._conclude(report, verifier, lambda: locate(report, verifier, subject))
+        if spare:
+            names = listed(sorted(map(str, spare)))
+            report.notes.append(f"Not compared, as only the other model returns them: {names}.")
         if pinned:
             sizes = ", ".join(f"{name}={size}" for name, size in pinned.items())
             report.notes.append(f"Run only at {sizes}, as the other model takes nothing else.")

@@ -39,7 +39,7 @@ from irconv.matching.matched import Matched
 from irconv.matching.result import Difference, TransferReport
 from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
-from irconv.verification.result import Undecided
+from irconv.verification.result import Undecided, without_no_verify
 
 Progress = Callable[[str], object]
 
@@ -64,8 +64,7 @@ def run(request: Request, progress: Progress = lambda step: None) -> TransferRep
         with importing.machine_errors(), running.runner(request.options) as runner:
             return _Transfer(request, runner, progress).run()
     except Undecided as error:
-        advice = str(error).replace(", or build unchecked with --no-verify", "")
-        return TransferReport(status="inconclusive", message=advice.partition("\nTo build it")[0])
+        return TransferReport(status="inconclusive", message=without_no_verify(str(error)))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         raise SetupError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -138,3 +139,10 @@ class VerifyReport(Verification):
 
 class Undecided(Exception):
     """The check can show nothing. The text says why, and what to do."""
+
+
+def without_no_verify(message: str) -> str:
+    """For the commands that lack that flag."""
+    return re.sub(
+        r", or [\w ]+ --no-verify(?=\.)|\sTo build [\w ]+, use --no-verify\.", "", message
+    )

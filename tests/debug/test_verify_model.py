@@ -97,3 +97,15 @@ def test_models_that_cannot_be_compared(tmp_path):
         verify(cnn(1), tmp_path / "absent.onnx")
     unknown = parse("(float[N,3,8,8] x) => (float[N,5] y) { y = acme.Net(x) }")
     assert "other model cannot be loaded" in mismatch(cnn(1), unknown).message
+
+
+def test_an_output_that_only_the_other_has_is_noted():
+    source = parse("(float[4] x) => (y) { y = Neg(x) }")
+    report = irconv.verify(source, parse("(float[4] x) => (y, z) { y = Neg(x)  z = Abs(x) }"))
+    assert report.notes == ["Not compared, as only the other model returns them: 'z'."]
+
+
+def test_the_advice_names_no_flag_that_verify_lacks():
+    model = parse("(string[2] x) => (y) { y = Identity(x) }")
+    with pytest.raises(irconv.VerificationError, match=r"with --data FILE\.npz\.$"):
+        irconv.verify(model, model)
