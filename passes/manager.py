@@ -20,6 +20,7 @@ from irconv.passes import (
     fuse_pad,
     keep_trainable,
     legalise,
+    pointwise_to_dense,
     reshape_to_flatten,
     simplify_shapes,
     structure,
@@ -146,6 +147,12 @@ PASSES = {
             applies=lambda goal: goal.target.layout == "last",
         ),
         Pass(
+            "pointwise-to-dense",
+            "A Keras model's many pointwise convolutions become Dense layers, which run sooner",
+            lambda model, goal: pointwise_to_dense.run(model),
+            applies=lambda goal: goal.target.name == "keras" and not goal.trainable,
+        ),
+        Pass(
             "structure",
             "Find repeated blocks, which become classes or functions",
             lambda model, goal: structure.run(model),
@@ -179,6 +186,7 @@ DEFAULT_ORDER = (
     "channels-last",
     "layout",
     "clean-up",
+    "pointwise-to-dense",
     "structure",
 )
 
@@ -206,6 +214,7 @@ def plan(
 def _completed(names: list[str]) -> list[str]:
     """Add the required passes. `legalise` follows whatever could make a node that it must see."""
     harmless = {"fold-constants", "simplify-shapes", "clean-up", "layout", "channels-last"}
+    harmless.add("pointwise-to-dense")
     start = [name for name in ("keep-trainable", "move-ports") if name not in names]
     cut = max((i + 1 for i, name in enumerate(names) if name not in harmless), default=len(names))
     early = [name for name in names[:cut] if name != "channels-last"]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from irconv.core.graph import attribute, dims, is_constant, is_embedding, is_ranked, present
 from irconv.core.operators import plain_kind
+from irconv.core.provenance import node_origin
 
 _MIXERS = frozenset({"Conv", "ConvTranspose", "Depthwise", "Embedding", "Linear"})
 _MIXERS |= {"GRU", "LSTM", "RNN"}
@@ -18,6 +19,8 @@ def label(node: ir.Node) -> str:
     name = plain_kind(node).rpartition(".")[2]
     if name == "Conv" and attribute(node, "group", 1) > 1 and is_ranked(node):
         return "Depthwise" if dims(present(node)[1])[1] == 1 else name
+    if name == "Linear" and node_origin(node).operator == "Conv":
+        return "Conv"
     if name == "Gather" and is_ranked(node) and is_embedding(node):
         return "Embedding"
     if name in ("Gemm", "MatMul") and is_constant(node.inputs[1]):

@@ -159,3 +159,13 @@ def test_a_loop_makes_the_calls_that_it_stands_for(codes):
     runs = list(progressions.find(codes, fewest=3))
     made = [call for run in runs for call in eval(f"[{run.code} {run.header}]", scope)]
     assert made == [eval(code, scope) for code in codes]
+
+
+@pytest.mark.parametrize(("stride", "options"), [(1, {}), (2, {}), (1, {"trainable": True})])
+def test_many_pointwise_convolutions_are_dense_layers_in_keras(stride, options, tmp_path):
+    model = chain(16, RESIDUAL % "w{i}", "float[4,4,1,1] w{i}")
+    last = onnx.helper.make_node("Conv", ["t16", "w0"], ["y"], strides=[stride] * 2)
+    model.graph.node[-1].CopyFrom(last)
+    source = check(model, "keras", tmp_path, **options).source
+    is_dense = stride == 1 and not options
+    assert ("Dense(" in source, "Conv2D(" in source) == (is_dense, not is_dense)
