@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 REPORT, PROVENANCE = "report.json", "provenance.json"
 SCHEMA = 1
-_CHUNK = 2**23  # bytes; after each, a thread waits for its turn in the interpreter
+_CHUNK = 2**23  # bytes at most; after each, a thread waits for its turn in the interpreter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +110,10 @@ def _file_names(folder: Path, prefix: str = "") -> Iterator[str]:
 
 def sha256(path: Path, is_cancelled: Callable[[], bool] = lambda: False) -> str:
     digest = hashlib.sha256()
+    buffer = memoryview(bytearray(min(_CHUNK, path.stat().st_size // 16 + 2**12)))
     with path.open("rb", buffering=0) as file:
-        while not is_cancelled() and (chunk := file.read(_CHUNK)):
-            digest.update(chunk)
+        while not is_cancelled() and (count := file.readinto(buffer)):
+            digest.update(buffer[:count])
     return digest.hexdigest()
 
 
