@@ -131,6 +131,7 @@ class Outliner(abc.ABC):
 
     argument_names: ArgumentNames
     member_names: Sequence[str] = ()  # that no member may have
+    makes_classes = False  # which take settings apart from tensors, and keep them beside members
 
     def __init__(self) -> None:
         self.definitions: list[Definition] = []  # each after those that it uses
@@ -237,17 +238,17 @@ class Outliner(abc.ABC):
         for setting in found:
             if setting.slots:
                 setting.name = settings.flag_name(setting.slots[0], list(inputs), member_name)
-        own = [definition.member(key).name for key in definition.members] * bool(self.member_names)
-        reserved = [name for name in RESERVED if name != "size" or not self.member_names]
-        own += [other.name for other in self.definitions if not self.member_names]
-        taken = Namespace([*reserved, *self.member_names, *own, *inputs.values(), "name"])
+        if self.makes_classes:
+            reserved = [*self.member_names, *(name for name in RESERVED if name != "size")]
+            reserved += [definition.member(key).name for key in definition.members]
+        else:
+            reserved = [*RESERVED, *(other.name for other in self.definitions)]
+        taken = Namespace([*reserved, *inputs.values(), "name"])
         names = naming.shorten([("", words(setting.name)) for setting in found], taken)
         for setting, name in zip(found, names, strict=True):
             setting.name = name
         placed = [setting.name for setting in definition.arguments() if setting.is_positional]
-        self._known[definition.name] = [*inputs.values(), *placed][
-            len(inputs) * bool(self.member_names) :
-        ]
+        self._known[definition.name] = placed if self.makes_classes else [*inputs.values(), *placed]
 
 
 Printed = TypeVar("Printed", bound=Outliner)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ast
 import collections
-import dataclasses
 import itertools
-import keyword
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -20,6 +18,7 @@ from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.printer.statements import Statement
 from irconv.backends.torch import containers
+from irconv.backends.torch.attributes import Attributes
 from irconv.backends.torch.containers import ITSELF, Containers
 from irconv.backends.torch.printer import Job, Printer
 from irconv.backends.torch.state import TAKEN, State, is_usable, prefixes
@@ -46,7 +45,7 @@ _ARGUMENTS = {
 
 
 class Classes(Outliner):
-    argument_names, member_names = _ARGUMENTS, TAKEN
+    argument_names, member_names, makes_classes = _ARGUMENTS, TAKEN, True
 
     def __init__(
         self, model: ir.Model, tree: Block, input_names: Sequence[str], is_channels_last: bool
@@ -157,8 +156,8 @@ class Classes(Outliner):
         return stored, ties
 
     def _class(self, file: SourceFile, definition: Definition) -> str:
-        is_root, routine = definition is self.root.definition, definition.routines[0]
-        access = _Access(routine, definition)
+        is_root = definition is self.root.definition
+        access = Attributes([definition.member(key) for key in definition.members])
         optional = {}
         for statement in [s for s in definition.conditions if _is_plain_call(s)]:
             (key,) = _members_in(statement.tree)
@@ -180,30 +179,14 @@ class Classes(Outliner):
         if is_root:
             self._place_layers(file)
 
-        base, lines = "nn.Module", ["super().__init__()", *definition.preamble()]
-        for key in sorted(
-            definition.members, key=lambda key: access.depth(definition.member(key).name)
-        ):
-            member = definition.member(key)
-            assert member.code is not None
-            code = ast.unparse(tidy(substitute(member.code, lambda k: definition.settings[k].name)))
-            if member.name == ITSELF:
-                base, lines[0] = (
-                    "nn.Sequential",
-                    code.replace("nn.Sequential", "super().__init__", 1),
-                )
-            elif key in optional:
-                lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
-            else:
-                lines += access.assign(member.name, code)
-        lines += [f"self.{name} = {name}" for name in kept]
+        lines = [*_members(definition, access, optional), *(f"self.{n} = {n}" for n in kept)]
         for key, first in self.weights()[1].items() if is_root else ():
             lines.append(access.assignment(key, access.code(first)))
         header = f"def __init__({', '.join(['self', *definition.parameters()])}) -> None:"
-        start = "\n    ".join([header, *lines])
-        return f"class {definition.name}({base}):\n" + textwrap.indent(
-            "\n\n".join([start, *methods]), "    "
-        )
+        body = "\n\n".join(["\n    ".join([header, *lines]), *methods])
+        is_list = any(definition.member(key).name == ITSELF for key in definition.members)
+        base = "nn.Sequential" if is_list else "nn.Module"
+        return f"class {definition.name}({base}):\n{textwrap.indent(body, '    ')}"
 
     def _place_layers(self, file: SourceFile) -> None:
         """What a layer in a list gives has no expression of its own, so a hook must fetch it."""
@@ -212,6 +195,22 @@ class Classes(Outliner):
             for key, member in self.root.member.inside()
             for value in member.results
         )
+
+
+def _members(definition: Definition, access: Attributes, optional: Mapping[str, str]) -> list[str]:
+    """The statements that make the members. `optional` has the flag of those that have one."""
+    lines = ["super().__init__()", *definition.preamble()]
+    members = {key: definition.member(key) for key in definition.members}
+    for key, member in sorted(members.items(), key=lambda item: access.depth(item[1].name)):
+        assert member.code is not None
+        code = ast.unparse(tidy(substitute(member.code, lambda k: definition.settings[k].name)))
+        if member.name == ITSELF:
+            lines[0] = code.replace("nn.Sequential", "super().__init__", 1)
+        elif key in optional:
+            lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
+        else:
+            lines += access.assign(member.name, code)
+    return lines
 
 
 def _method(
@@ -226,66 +225,6 @@ def _method(
     result = "torch.Tensor" if count == 1 else f"tuple[{', '.join(['torch.Tensor'] * count)}]"
     tensors = "".join(f", {p}: torch.Tensor" for p in definition.routines[0].parameters.values())
     return file.define(f"def {name}(self{tensors}) -> {result}:", definition.finish(code), owner)
-
-
-class _Access:
-    """The code for a module's dotted names, and for the plain modules that they pass through."""
-
-    def __init__(self, routine: Routine, definition: Definition) -> None:
-        own = Member(
-            "",
-            "",
-            routine=dataclasses.replace(
-                routine, members={key: definition.member(key) for key in definition.members}
-            ),
-        )
-        inside = [(key.removeprefix(f"{ITSELF}."), member) for key, member in own.inside()]
-        self._lists = {key.removeprefix(ITSELF) for key, member in inside if member.parts}
-        self._own = {definition.member(key).name for key in definition.members}
-        self._present: set[str] = set()
-        for key in definition.members:
-            member = definition.member(key)
-            start = "" if member.name == ITSELF else f"{member.name}."
-            for name, inner in [("", member), *member.inside()]:
-                whole = f"{start}{name}".rstrip(".")
-                self._present |= {f"{whole}.{weight}" for weight in inner.weights if weight}
-                if name:
-                    self._present |= {p for p in prefixes(whole) if p.startswith(start)}
-
-    def depth(self, name: str) -> int:
-        """How many other members must be made before this one."""
-        return sum(start in self._own for start in prefixes(name)[:-1]) - (name == ITSELF)
-
-    def code(self, name: str) -> str:
-        start, _, last = name.rpartition(".")
-        if not last:
-            return "self"
-        if start in self._lists and last.isdigit():
-            return f"{self.code(start)}[{last}]"
-        return (
-            f"{self.code(start)}.{last}"
-            if _is_attribute(last)
-            else f"getattr({self.code(start)}, {last!a})"
-        )
-
-    def assignment(self, name: str, code: str) -> str:
-        start, _, last = name.rpartition(".")
-        if self.code(name).endswith(f", {last!a})"):
-            return f"setattr({self.code(start)}, {last!a}, {code})"
-        return f"{self.code(name)} = {code}"
-
-    def assign(self, name: str, code: str) -> Iterator[str]:
-        for start in prefixes(name):
-            if start not in self._present:
-                self._present.add(start)
-                yield self.assignment(start, code if start == name else "nn.Module()")
-
-
-def _is_attribute(name: str) -> bool:
-    """Python would mangle a name with two underscores in front."""
-    return (
-        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name[:2] != "__"
-    )
 
 
 def _size(weight: ir.Value) -> int:
