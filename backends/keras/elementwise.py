@@ -57,7 +57,8 @@ def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p[x]
 
 
-@lowering(*ACTIVATIONS)
+@lowering(*(name for name in ACTIVATIONS if name != "HardSwish"))
+@lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS])
 def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
     if not is_float(x):
         return f"ops.maximum({p[x]}, 0)"

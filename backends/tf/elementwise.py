@@ -81,7 +81,7 @@ def leaky_relu(g: Graph, node: ir.Node, x: ir.Value, *, alpha: float) -> Tensor:
     )
 
 
-@lowering("HardSwish")
+@lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS])
 def hard_swish(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     return g[x] * tf.nn.relu6(g[x] + 3) * (1 / 6)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from irconv.core import windows
+from irconv.core import families, windows
 from irconv.core.graph import (
     attribute,
     dims,
@@ -232,6 +232,22 @@ COMPUTED_WEIGHTS = computed("weights", 1, 2, 3, 4)
 MEAN_REDUCTION = attribute_outside("reduction", "none", "add", "mul", "max", "min")
 FEATURE_MAP_RANK = rank_outside(3, 5)
 IMAGE_RANK = rank_outside(4, 4)
+
+
+@limit("a result that is then multiplied by a number")
+def SCALED_AFTERWARDS(node: ir.Node) -> bool:
+    """TensorFlow merges that number with a hard swish's 1/6.
+
+    If the product is still near 1/6, its oneDNN fusion takes it for that, and so drops the number.
+    """
+    pending = list(node.successors())
+    while pending:
+        reader = pending.pop()
+        if kind(reader) in ("Div", "Mul") and any(scalar(v) is not None for v in reader.inputs):
+            return True
+        if kind(reader) in ("Dropout", "Identity", "Transpose", *families.RESHAPES):
+            pending += reader.successors()
+    return False
 
 
 @limit("a slope other than 1/6 or an offset other than 1/2")

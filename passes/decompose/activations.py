@@ -13,6 +13,12 @@ def hard_sigmoid(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float, beta: 
     return b.Clip(b.Add(b.Mul(x, alpha), beta), 0, 1)
 
 
+@decomposition("HardSwish")
+def hard_swish(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Without ReLU6, which TensorFlow's optimiser would take for a hard swish again."""
+    return b.Mul(x, hard_sigmoid(b, node, x, alpha=1 / 6, beta=0.5))
+
+
 @decomposition("PRelu")
 def prelu(b: Builder, node: ir.Node, x: ir.Value, slope: ir.Value) -> ir.Value:
     return b.Where(b.Less(x, 0), b.Mul(x, slope), x)

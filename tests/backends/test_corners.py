@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import TARGETS, build, check, parse
+from helpers import TARGETS, assert_close, build, check, feed_for, parse, run
 
 import irconv
+from irconv.backends.printer import source_file
 
 
 def test_a_slice_of_nothing_is_empty(tmp_path):
@@ -108,3 +109,16 @@ def test_the_lowest_integer_is_among_the_smallest(tmp_path, target, element):
     text = f"""({element}[4] x) => ({element}[] y, int64[] places) <int64[1] k = {{3}}> {{
         y, places = TopK <largest = 0> (x, k) }}"""
     check(text, target, tmp_path, [{"x": [3, np.iinfo(element).min, 3, 0]}])
+
+
+@pytest.mark.parametrize("step", ["Mul", "Div"])
+@pytest.mark.parametrize("target", ["keras", "tf"])
+def test_a_scale_after_hard_swish_survives_tensorflows_optimiser(tmp_path, target, step):
+    model = parse(f"""(float[N,3,H,W] x) => (float[] y)
+        <float[4,3,1,1] w, float[4] b, float scale = {{0.97}}> {{
+        c = Conv(x, w, b)  h = HardSwish(c)  y = {step}(h, scale) }}""")
+    built, feed = check(model, target, tmp_path), feed_for(model)
+    if target == "keras":  # `predict` goes through the optimiser, and a plain call does not
+        net = source_file.run(built.folder).load()
+        got = net.predict(feed["x"].transpose(0, 2, 3, 1), verbose=0)
+        assert_close(got.transpose(0, 3, 1, 2), run(model, feed)[0])
