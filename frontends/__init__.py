@@ -8,7 +8,8 @@ from types import ModuleType
 
 from onnx import ModelProto
 
-from irconv.core.errors import UsageError
+from irconv.core import paths
+from irconv.core.errors import SourceError, UsageError
 from irconv.core.source import Reading, Source
 from irconv.frontends import keras, onnx, pytorch, signatures, tensorflow
 
@@ -33,7 +34,7 @@ def _recognise(given: object, reading: Reading) -> tuple[ModuleType, Source]:
     if isinstance(given, ModelProto):
         return onnx, onnx.OnnxObject(given)
     if isinstance(given, str | os.PathLike):
-        given = Path(given)
+        given = paths.usable(given, SourceError)
         signatures.refuse_stream(given)
     for front_end in (keras, tensorflow, pytorch):  # a pickle has the least telling first bytes
         if (source := front_end.identify(given, reading)) is not None:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from irconv import plugins
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import walk
+from irconv.core.paths import usable
 from irconv.core.saving import LARGEST_INLINE
 from irconv.frontends.onnx import OnnxObject
 from irconv.passes.enter.declared import DeclaredOutputs
@@ -28,7 +29,7 @@ def function(edit: str | Edit) -> tuple[Edit, list[Path]]:
     file, _, name = str(edit).rpartition(":")
     if not file or not name.isidentifier():
         raise UsageError(f"--edit takes FILE.py:FUNCTION, not {str(edit)!r}.")
-    return plugins.function_in(Path(file), name, "--edit"), [Path(file)]
+    return plugins.function_in(usable(file), name, "--edit"), [Path(file)]
 
 
 def apply(edit: Edit, model: ir.Model) -> ir.Model:

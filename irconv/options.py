@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from irconv.core import paths
 from irconv.core.errors import UsageError
 from irconv.verification.result import Settings
 
@@ -38,7 +39,7 @@ class SourceOptions:
             if key in _NAMES:
                 fields[key] = (item,) if isinstance(item, str) else tuple(item)
             elif key in _PATHS and not isinstance(item, Mapping):
-                fields[key] = Path(item)
+                fields[key] = paths.usable(item)
         return cls(**fields)
 
     def __post_init__(self) -> None:

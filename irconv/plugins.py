@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from irconv import backends
 from irconv.core import user_code
 from irconv.core.errors import IrconvError, UsageError
+from irconv.core.paths import usable
 
 if TYPE_CHECKING:
     from irconv.core.target import Target
@@ -53,7 +54,7 @@ def loaded(files: Files = ()) -> Iterator[None]:
     """Within it, the installed plugins and those in `files` are in force. It may be nested."""
     outer = current()
     given = [files] if isinstance(files, str | Path) else files or ()
-    paths = [Path(file) for file in given if Path(file).resolve() not in outer.files]
+    paths = [path for path in map(usable, given) if path.resolve() not in outer.files]
     state = Loaded(list(outer.files), dict(outer.places), dict(outer.references))
     with contextlib.ExitStack() as undo:
         installed = () if _stack else importlib.metadata.entry_points(group=GROUP)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from irconv.batching.summary import BatchReport
+from irconv.core.paths import usable
 
 
 def batch(
@@ -36,11 +37,11 @@ def batch(
     from irconv.batching import running
 
     request = running.Request(
-        manifest=Path(manifest),
+        manifest=usable(manifest),
         jobs=jobs,
         rerun_failed=rerun_failed,
-        summary=None if summary is None else Path(summary),
-        junit=None if junit is None else Path(junit),
+        summary=None if summary is None else usable(summary),
+        junit=None if junit is None else usable(junit),
         scheduler=scheduler,
     )
     report = running.run(request)

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ import onnx_ir as ir
 
 from irconv import importing
 from irconv.core import operators
-from irconv.core.errors import UsageError
+from irconv.core.errors import SourceError, UsageError
+from irconv.core.paths import usable
 from irconv.core.source import Source
 from irconv.debug.alignment import align
 from irconv.debug.vertices import COMMUTATIVE, Setting, Vertex, Vertices
@@ -152,7 +152,10 @@ def _enter(given: object, options: SourceOptions) -> ir.Model:
 
 def _graph_of_dump(given: object) -> object:
     """A dump's text has no weights, so the graph beside it is read."""
-    if isinstance(given, str | os.PathLike) and (path := Path(given)).suffix == ".txt":
+    if (
+        isinstance(given, str | os.PathLike)
+        and (path := usable(given, SourceError)).suffix == ".txt"
+    ):
         if path.with_suffix(".onnx").is_file():
             return path.with_suffix(".onnx")
         if path.is_file():

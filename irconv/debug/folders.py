@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from irconv import backends, plugins, report
 from irconv.core.errors import SourceError, UsageError
+from irconv.core.paths import usable
 from irconv.core.ports import Labels, Port
 from irconv.core.target import Location
 from irconv.options import CheckOptions
@@ -22,7 +23,8 @@ def is_built(other: object) -> bool:
     """Else it is a second model, which may be a folder too."""
     if not isinstance(other, str | Path):
         return False
-    return any(Path(other, name).is_file() for name in (report.PROVENANCE, SOURCE_FILE))
+    path = usable(other, SourceError)
+    return any((path / name).is_file() for name in (report.PROVENANCE, SOURCE_FILE))
 
 
 class Folder:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from irconv.core.paths import usable
 from irconv.matching.result import TransferReport
 from irconv.options import CheckOptions
 
@@ -80,9 +81,9 @@ def transfer(
         source=source,
         into=into,
         options=options,
-        output=None if output is None else Path(output),
+        output=None if output is None else usable(output),
         into_arguments=into_arguments or {},
-        mapping=Path(mapping) if isinstance(mapping, str | os.PathLike) else mapping,
+        mapping=usable(mapping) if isinstance(mapping, str | os.PathLike) else mapping,
     )
     with loaded(plugins):
         steps.require_pass(report := steps.run(request))

@@ -70,3 +70,24 @@ def test_only_html_needs_its_extra(module, monkeypatch):
     with pytest.raises(irconv.SetupError, match=words):
         irconv.verify("absent.onnx", "absent", html="page.html")
     irconv.build(parse(NEGATION), "onnx", verify=False)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("loop", "symbolic links"), ("a\0b", "null"), ("n" * 300, "too long")],
+    ids=["loop", "null", "long"],
+)
+def test_a_path_at_which_no_file_can_be_is_refused(path, cause):
+    Path("loop").symlink_to("loop")
+    model = parse(NEGATION)
+    for option in ("output", "data", "html", "dump_passes", "weights", "plugins"):
+        with pytest.raises(irconv.UsageError, match=cause):
+            irconv.build(model, "onnx", **{option: path})
+    with pytest.raises(irconv.UsageError, match=cause):
+        irconv.batch(path)
+    with pytest.raises(irconv.SourceError, match=cause):
+        irconv.build(path, "onnx")
+    for call in (irconv.verify, irconv.diff):
+        with pytest.raises(irconv.SourceError, match=cause):
+            call(model, path)
+    assert list(Path().iterdir()) == [Path("loop")]
