@@ -49,7 +49,7 @@ class KerasTarget(Target):
     table = TABLE
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
-    has_blocks = True
+    has_blocks = predicts = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         graph, tree, is_automatic = model.graph, blocks.of(model), _automatic_names()
@@ -118,16 +118,29 @@ class KerasTarget(Target):
 
         def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
             seen.clear()
-            tensors = [keras.ops.convert_to_tensor(x, x.dtype.name) for x in arrays]
-            results = keras.tree.flatten(net(tensors[0] if len(tensors) == 1 else tensors))
-            return [np.asarray(keras.ops.convert_to_numpy(y)) for y in results], dict(seen)
+            return _outputs(net, arrays), dict(seen)
 
         return run
+
+    def load_to_predict(self, folder: Path, *unused: object) -> Runner:
+        import keras
+
+        source_file.run(folder)  # which registers the custom layers
+        net = keras.saving.load_model(folder / MODEL)
+        return lambda arrays: (_outputs(net.predict_on_batch, arrays), {})
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         line = f"net = keras.saving.load_model({str(folder / MODEL)!r})"
         first = f"import model  # from {str(folder)!r}: it registers the custom layers\n"
         return first + line if emitted.custom_layers else line
+
+
+def _outputs(call: Callable[[Any], Any], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    import keras
+
+    tensors = [keras.ops.convert_to_tensor(x, x.dtype.name) for x in arrays]
+    results = keras.tree.flatten(call(tensors[0] if len(tensors) == 1 else tensors))
+    return [np.asarray(keras.ops.convert_to_numpy(y)) for y in results]
 
 
 def _watch(operation: Any, index: int, key: str, seen: dict[str, np.ndarray]) -> None:

@@ -65,6 +65,7 @@ class Target(abc.ABC):
     run_modules: tuple[str, ...] = ()  # what `load` imports
     has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
     runs_on_gpu = False  # whether it has `load_on`
+    predicts = False  # internal: whether it has `load_to_predict`
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
@@ -111,6 +112,10 @@ class Target(abc.ABC):
     ) -> Runner:
         """As `load`, to run on a device such as "cuda". The arrays stay NumPy's."""
         raise NotImplementedError(f"the {self.name} target runs on the CPU alone")
+
+    def load_to_predict(self, folder: Path, *unused: object) -> Runner:
+        """Internal: as `load`, for Keras's `predict`, which optimises and shows no inner tensor."""
+        raise NotImplementedError(f"the {self.name} target has one way to run")
 
     @abc.abstractmethod
     def usage(self, folder: Path, emitted: Emitted) -> str:

@@ -48,20 +48,28 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
 class Built:
     noun, label = "built model", "built files"
     is_guessed = False
-    device: str | None = None  # if not the CPU
+    _loader: tuple[str, ...] = ("load",)
 
     def __init__(
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
     ) -> None:
         self._worker, self._target, self._folder = worker, target.name, folder.resolve()
-        self._emitted, self._seconds = emitted, seconds
+        self._emitted, self._seconds, self.predicts = emitted, seconds, target.predicts
 
     def on(self, device: str, worker: Worker) -> Built:
         """The same files, in a child that sees that device."""
-        moved = copy.copy(self)
-        moved.device, moved._worker = device, worker
-        moved.noun, moved.label = f"{self.noun} on {device}", f"{self.label} on {device}"
+        moved = self._loaded_by(("load_on", device), f"on {device}")
+        moved._worker = worker
         return moved
+
+    def in_predict(self) -> Built:
+        """The same files, run by Keras's `predict`."""
+        return self._loaded_by(("load_to_predict",), "in predict")
+
+    def _loaded_by(self, loader: tuple[str, ...], how: str) -> Built:
+        other = copy.copy(self)
+        other._loader, other.noun, other.label = loader, f"{self.noun} {how}", f"{self.label} {how}"
+        return other
 
     def holds(self, name: str) -> bool:
         """Whether the source's tensor is still there, after all the passes."""
@@ -77,7 +85,7 @@ class Built:
             "load_built",
             self._target,
             plugins.current().files,
-            self.device,
+            self._loader,
             self._folder,
             [port.name for port in emitted.inputs],
             [port.name for port in emitted.outputs],

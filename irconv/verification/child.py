@@ -7,7 +7,6 @@ pickles on the standard streams.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import pickle
@@ -16,7 +15,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -51,8 +50,9 @@ class Host:
         ]
 
     def load_built(
-        self, name: str, plugin_files: list[Path], device: str | None, folder: Path, *rest: Any
+        self, name: str, plugin_files: list[Path], loader: Sequence[str], folder: Path, *rest: Any
     ) -> None:
+        """`loader` is a method of the target, then its arguments before the folder."""
         from irconv import backends, plugins
         from irconv.core import user_code
 
@@ -60,8 +60,7 @@ class Host:
         with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
             target = backends.target(name)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
-            load = functools.partial(target.load_on, device) if device else target.load
-            self._run = load(folder, *rest)
+            self._run = getattr(target, loader[0])(*loader[1:], folder, *rest)
 
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""

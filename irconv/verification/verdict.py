@@ -45,7 +45,7 @@ def conclude(
             return
     names = {item.name for item in report.tensors}
     if lost := [name for name in survey.probes if name not in names]:
-        report.notes.append(f"Not compared, as the {subject.noun} lacks them: {_listed(lost)}.")
+        report.notes.append(f"Not compared, as the {subject.noun} lacks them: {listed(lost)}.")
     if cause := _blind_spot(report, survey, trials, names):
         report.status, report.message = "inconclusive", cause
     else:
@@ -82,14 +82,14 @@ def against_framework(
     return agrees
 
 
-def add_gpu(report: Verification, on_gpu: Verification) -> None:
-    """Add the verdict on the same files on a GPU to their pass on the CPU."""
-    report.compared += on_gpu.compared
-    report.max_error = max(report.max_error or 0.0, on_gpu.max_error or 0.0)
-    if on_gpu.status == "failed":
-        # A search for the guilty pass would run on the CPU, where nothing is wrong.
+def add_rerun(report: Verification, rerun: Verification, advice: str) -> None:
+    """Add the verdict on the same files, run in another way, to their pass."""
+    report.compared += rerun.compared
+    report.max_error = max(report.max_error or 0.0, rerun.max_error or 0.0)
+    if rerun.status == "failed":
+        # A search for the guilty pass would run them in the first way, where nothing is wrong.
         report.status, report.at_fault, report.blame = "failed", "build", Blame("unknown")
-        report.message = f"{on_gpu.message}\nIt matches on the CPU, which --device cpu settles for."
+        report.message = f"{rerun.message}\n{advice}"
 
 
 def too_sensitive(noun: str, built: Comparison, own: Comparison) -> str:
@@ -109,7 +109,7 @@ def _badness(item: Comparison) -> tuple[bool, float]:
     return item.problem is not None, item.error or 0.0
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
@@ -123,7 +123,7 @@ def _blind_spot(
     if void and (not is_given or len(void) == len(varying)):
         advice = "Check that the source works on them." if is_given else ASK_FOR_DATA
         return (
-            f"The source gives only NaN or infinity for {_listed(void)} on "
+            f"The source gives only NaN or infinity for {listed(void)} on "
             f"{'the inputs of --data' if is_given else 'every input tried'}, "
             f"so the comparison shows nothing.\n{advice}"
         )
@@ -136,10 +136,10 @@ def _blind_spot(
     ]
     if unseen and not is_given:
         return (
-            f"The source gives one constant value, or none, for {_listed(unseen)} on every input "
+            f"The source gives one constant value, or none, for {listed(unseen)} on every input "
             f"tried, so the comparison shows nothing.\n{ASK_FOR_DATA}"
         )
     if flat:
-        names = _listed([output.name for output in flat])
+        names = listed([output.name for output in flat])
         report.notes.append(f"Constant or empty on the inputs used: {names}.")
     return None

@@ -16,7 +16,17 @@ import onnx_ir as ir
 from irconv.core.runtime import CUDA
 from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
-from irconv.verification import built, cuda, data, reference, replay, roles, verdict, workers
+from irconv.verification import (
+    built,
+    cuda,
+    data,
+    predicting,
+    reference,
+    replay,
+    roles,
+    verdict,
+    workers,
+)
 from irconv.verification.built import Built, Subject
 from irconv.verification.comparer import Broken, Comparer
 from irconv.verification.flow import Flow
@@ -33,6 +43,7 @@ from irconv.verification.workers import ChildError, ChildTimedOut
 RUN_SECONDS = 75
 GPU = "cuda"  # as PyTorch calls it
 _PLAIN_PASS = "passed", "direct"
+_ON_THE_CPU = "It matches on the CPU, which --device cpu settles for."
 
 
 class Verifier:
@@ -119,6 +130,8 @@ class Verifier:
             report.notes += trials.notes
             report.input_shapes = [self._comparer.shapes(trial) for trial in trials.runs]
             self._check_all(report, files, trials.runs, failure)
+            if report.status == "passed" and isinstance(files, Built) and files.predicts:
+                predicting.check(report, files, trials.runs, self._judge, self._comparer)
             if report.status == "passed" and self._reference.provider == CUDA:
                 self._check_on_gpu(report, files, trials.runs)
         except Undecided as error:
@@ -257,7 +270,7 @@ class Verifier:
             report.notes.append(f"The {files.label} were checked on the CPU alone: {cause}")
         else:
             verdict.conclude(again, self._survey, trials, compared, moved)
-            verdict.add_gpu(report, again)
+            verdict.add_rerun(report, again, _ON_THE_CPU)
         finally:
             workers.release(worker)
 
