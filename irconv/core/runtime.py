@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+
+from irconv.core import unsigned_products
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -17,7 +20,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class Session:
-    """Runs a file as it stands, with no graph optimisation, on `provider` or not at all."""
+    """Runs a file with no graph optimisation, on `provider` or not at all."""
 
     def __init__(self, path: Path, extra_outputs: Sequence[str] = (), provider: str = CPU) -> None:
         if provider not in onnxruntime.get_available_providers():
@@ -35,7 +38,7 @@ class Session:
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
             providers.insert(0, (CUDA, {"use_tf32": "0"}))  # TF32 alone errs by 1e-3
         self._session = onnxruntime.InferenceSession(
-            _with_outputs(path, extra_outputs), options, providers, enable_fallback=0
+            _prepared(path, extra_outputs), options, providers, enable_fallback=0
         )
         self.provider: str = self._session.get_providers()[0]
         if self.provider != provider:  # onnxruntime only warns
@@ -45,14 +48,11 @@ class Session:
         return self._session.run(list(names), dict(feed))
 
 
-def _with_outputs(path: Path, names: Sequence[str]) -> str | bytes:
-    if not names:
-        return str(path)
-    import onnx  # takes several times as long to import as onnxruntime
-
+def _prepared(path: Path, names: Sequence[str]) -> str | bytes:
+    """The model with these outputs too, and with exact integer products."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     returned = {value.name for value in model.graph.output}
     for name in dict.fromkeys(names):
         if name not in returned:
             model.graph.output.add(name=name)
-    return model.SerializeToString()
+    return model.SerializeToString() if unsigned_products.rewrite(model) or names else str(path)
