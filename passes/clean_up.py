@@ -95,6 +95,16 @@ def idle_cast(b: Builder, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if required(node).dtype == node.outputs[0].dtype else None
 
 
+@rules.on("Cast")
+def there_and_back(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A quantised operator's decomposition marks a cast whose floats are such integers already."""
+    earlier = made_by(node.inputs[0], "Cast")
+    if earlier is None or not earlier.meta.get("is_lossless") or not is_float(node.outputs[0]):
+        return None
+    provenance.inherit(required(earlier), required(node))  # verification replays from there
+    return b.cast(required(earlier), node.outputs[0])
+
+
 @rules.on("Transpose")
 def transposes(b: Builder, node: ir.Node) -> ir.Value | None:
     x, perm = required(node), transpose_perm(node)
@@ -210,10 +220,11 @@ def pair_sum(b: Builder, node: ir.Node) -> ir.Value | None:
 def neutral_operand(b: Builder, node: ir.Node) -> ir.Value | None:
     neutral = 0 if kind(node) in ("Add", "Sub") else 1
     for index in (1, 0) if kind(node) in ("Add", "Mul") else (1,):
-        x = required(node, 1 - index)
-        idle = scalar(node.inputs[index]) == neutral and not provenance.is_trained(
-            node.inputs[index]
-        )
+        x, other = required(node, 1 - index), required(node, index)
+        if (filled := made_by(other, "ConstantOfShape")) and dims(other) == dims(x):
+            idle = attribute(filled, "value", 0) == neutral
+        else:
+            idle = scalar(other) == neutral and not provenance.is_trained(other)
         if idle and dims(x) == dims(node.outputs[0]):
             return x
     return None

@@ -182,8 +182,10 @@ class Classes(Outliner):
         lines = [*_members(definition, access, optional), *(f"self.{n} = {n}" for n in kept)]
         for key, first in self.weights()[1].items() if is_root else ():
             lines.append(access.assignment(key, access.code(first)))
-        header = f"def __init__({', '.join(['self', *definition.parameters()])}) -> None:"
-        body = "\n\n".join(["\n    ".join([header, *lines]), *methods])
+        parameters = ", ".join(["self", *definition.parameters()])
+        if (parameters, lines) != ("self", ["super().__init__()"]):
+            methods.insert(0, "\n    ".join([f"def __init__({parameters}) -> None:", *lines]))
+        body = "\n\n".join(methods)
         is_list = any(definition.member(key).name == ITSELF for key in definition.members)
         base = "nn.Sequential" if is_list else "nn.Module"
         return f"class {definition.name}({base}):\n{textwrap.indent(body, '    ')}"

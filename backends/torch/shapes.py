@@ -149,6 +149,10 @@ def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | Non
     )
 
 
+def _is_nonnegative(size: object) -> bool:
+    return size.is_nonnegative if isinstance(size, Size) else isinstance(size, int) and size >= 0
+
+
 @lowering("Range", reads=["stash_type"])
 def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.Value) -> str:
     def bound(value: ir.Value) -> object:
@@ -157,10 +161,12 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
         return f"float({p[value]})" if scalar(value) is None else p.number(value)
 
     first, last, stride = map(bound, (start, stop, step))
-    if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
-        bounds: list[object] = [last]
-    else:  # PyTorch refuses a range that is empty because it runs the wrong way
-        bounds = [first, f"({last} if ({last} - {first}) * {stride} > 0 else {first})", stride]
+    # PyTorch refuses a range that is empty because it runs the wrong way.
+    if (direction := scalar(step)) is None:
+        last = f"({last} if ({last} - {first}) * {stride} > 0 else {first})"
+    elif not (first == 0 and direction > 0 and _is_nonnegative(last)):
+        last = call("max" if direction > 0 else "min", first, last)
+    bounds = [last] if (scalar(start), direction) == (0, 1) else [first, last, stride]
     return call(
         "torch.arange", *bounds, dtype=unless(torch_dtype(start), "torch.int64"), device=p.device
     )

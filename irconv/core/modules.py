@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from irconv.core import provenance
+from irconv.core.graph import kind
 
 _HIERARCHY = ("pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy")
 
@@ -28,6 +29,9 @@ class Entry:
 def record(model: ir.Model) -> None:
     """After `provenance.record`. The exporter notes classes on nodes, which passes replace."""
     _fill_scopes(list(model.graph))
+    for node in model.graph:
+        if kind(node) == "DynamicQuantizeLinear" and (readers := node.successors()):
+            _place_among(node, readers)  # it is named after the module that made its operand
     found = model.meta["classes"] = {}
     for texts in dict.fromkeys(tuple(map(n.metadata_props.get, _HIERARCHY)) for n in model.graph):
         with contextlib.suppress(TypeError, ValueError, SyntaxError, AttributeError):
@@ -44,12 +48,15 @@ def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
         if _HIERARCHY[0] in node.metadata_props or (node.name or "").startswith("/")
     ]
     for before, after in itertools.pairwise(noted):
-        if after - before == 1:
-            continue
-        pairs = zip(path(nodes[before]), path(nodes[after]), strict=False)
-        common = tuple(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         for node in nodes[before + 1 : after]:
-            provenance.set_node_origin(node, replace(provenance.node_origin(node), scope=common))
+            _place_among(node, [nodes[before], nodes[after]])
+
+
+def _place_among(node: ir.Node, others: Sequence[ir.Node]) -> None:
+    """In the innermost module that holds them all."""
+    levels = zip(*map(path, others), strict=False)
+    common = tuple(names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
+    provenance.set_node_origin(node, replace(provenance.node_origin(node), scope=common))
 
 
 def classes(model: ir.Model) -> dict[tuple[str, ...], str]:

@@ -39,7 +39,10 @@ def bounds(element: ir.DataType) -> tuple[int, int]:
 def saturate(b: Builder, x: ir.Value, zero: ir.Value | None, element: ir.DataType) -> ir.Value:
     """Round to even, add the zero point and clip to the integer type."""
     levels = b.Round(x) if zero is None else b.Add(b.Round(x), _levels(b, zero))
-    result = b.Cast(b.Clip(levels, *bounds(element)), to=element)
+    return _lossless(b.Cast(b.Clip(levels, *bounds(element)), to=element))
+
+
+def _lossless(result: ir.Value) -> ir.Value:
     if cast := made_by(result, "Cast"):
         cast.meta["is_lossless"] = True
     return result
@@ -163,7 +166,7 @@ def _exact_sums(
         return b.cast(b.Round(product(x, w)), np.int32)  # fast convolutions are not quite exact
 
     if 255 * gain <= EXACT:
-        return rounded(x, w)
+        return _lossless(rounded(x, w))
     if 17 * gain <= EXACT:  # four bits at a time
         high = b.Floor(b.Div(x, 16))
         return b.Add(b.Mul(rounded(high, w), 16), rounded(b.Sub(x, b.Mul(high, 16)), w))

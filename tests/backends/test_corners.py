@@ -122,3 +122,13 @@ def test_a_scale_after_hard_swish_survives_tensorflows_optimiser(tmp_path, targe
         net = source_file.run(built.folder).load()
         got = net.predict(feed["x"].transpose(0, 2, 3, 1), verbose=0)
         assert_close(got.transpose(0, 3, 1, 2), run(model, feed)[0])
+
+
+@pytest.mark.parametrize("element", ["int64", "float"])
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (2, 3), (0, -1), (2, -2)])
+def test_a_range_that_runs_the_wrong_way_is_empty(tmp_path, element, start, step):
+    text = f"""({element} stop) => ({element}[] y)
+        <{element} start = {{{start}}}, {element} step = {{{step}}}> {{
+        y = Range(start, stop, step) }}"""
+    built = check(text, "torch", tmp_path, [{"stop": 7}, {"stop": -5}, {"stop": start}])
+    assert " if " not in built.source

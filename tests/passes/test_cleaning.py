@@ -111,3 +111,14 @@ def test_fills_that_print_alike_are_not_one(tmp_path):
         a = ConstantOfShape <value = double[1] {1.0000000001}> (s)
         b = ConstantOfShape <value = double[1] {1.0000000002}> (s)  y = Less(a, b) }"""
     check(text, "onnx", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("step", "fill", "like", "stays"),
+    [("Add", 0, "x", 0), ("Mul", 1, "x", 0), ("Add", 1, "x", 1), ("Add", 0, "wide", 1)],
+)
+def test_a_neutral_tensor_of_the_same_shape_is_not_made(tmp_path, step, fill, like, stays):
+    text = f"""(float[N,1] x, float[N,L] wide) => (float[] y) {{
+        s = Shape({like})  c = ConstantOfShape <value = float[1] {{{fill}}}> (s)
+        r = Relu(x)  y = {step}(c, r) }}"""
+    assert operators(text, tmp_path).count(step) == stays

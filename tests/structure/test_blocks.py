@@ -84,6 +84,30 @@ def test_an_encoder_is_a_loop_over_nested_blocks(exports, form, tmp_path):
     assert_clean(built.folder)
 
 
+def test_a_dynamic_quantiser_joins_the_module_that_reads_it(exports, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    onnx.save(exports["encoder", "script"], tmp_path / "floats.onnx")
+    quantize_dynamic(tmp_path / "floats.onnx", tmp_path / "int8.onnx")
+    built = build(tmp_path / "int8.onnx", "torch", tmp_path, verify=True)
+    assert built.report.verification.status == "passed"
+    assert "for layer in self.layers:" in built.source
+    assert "-> tuple" not in built.source  # no block hands on a scale and a zero point
+    assert ".to(torch.uint8)" not in built.source
+    assert ".to(torch.int32)" not in built.source
+
+
+def test_a_class_without_members_has_no_constructor(tmp_path):
+    class Gate(torch.nn.Module):
+        def forward(self, x):
+            return torch.tanh(x[:, :2]) * torch.sigmoid(x[:, 2:])
+
+    net = torch.nn.Sequential(torch.nn.Linear(3, 4), Gate(), torch.nn.Linear(2, 4))
+    model = exported(net, torch.zeros(2, 3), tmp_path, dynamo=True)
+    built = check(model, "torch", tmp_path, trainable=True)
+    assert "class Gate(nn.Module):\n    def forward(" in built.source
+
+
 @pytest.mark.parametrize(("name", "feeds"), [("resnet", [{}]), ("encoder", IDS)])
 def test_keras_gets_functions_and_loops(exports, name, feeds, tmp_path):
     built = check(exports[name, "dynamo"], "keras", tmp_path, feeds=feeds)
