@@ -33,6 +33,7 @@ class OnnxTarget(Target):
                 emitted.locate(value, value.name)
         for name, value in model.graph.initializers.items():
             emitted.store(name, value)
+        model.opset_imports.pop("com.microsoft", None)  # its operators are all decomposed
         saving.save(model, folder / FILE)
         return emitted
 

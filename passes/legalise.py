@@ -41,11 +41,11 @@ def _is_composite(node: ir.Node) -> bool:
 def _rewrite(model: ir.Model, target: Target, chosen: Callable[[ir.Node], bool]) -> None:
     for _ in range(MOST_ROUNDS):
         changed = False
-        for node in filter(chosen, walk(model.graph)):
+        for node in walk(model.graph):
             if not is_ranked(node):  # what was just rewritten may have told the missing ranks
                 with contextlib.suppress(ShapeError):
                     infer_node(model, node)
-            if (objection := target.objection(node)) is not None:
+            if chosen(node) and (objection := target.objection(node)) is not None:
                 changed |= attempt(model, node, functools.partial(_lower, objection=objection))
         if not changed:
             break

@@ -132,3 +132,19 @@ def test_a_range_that_runs_the_wrong_way_is_empty(tmp_path, element, start, step
         y = Range(start, stop, step) }}"""
     built = check(text, "torch", tmp_path, [{"stop": 7}, {"stop": -5}, {"stop": start}])
     assert " if " not in built.source
+
+
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "com.microsoft.QLinearGlobalAveragePool(q, step, zero, step, zero)",
+        "com.microsoft.QLinearAveragePool <kernel_shape = [2,2]> (q, step, zero, step, zero)",
+        "com.microsoft.FusedMatMul <transA = 1, transBatchA = 1, transBatchB = 1> (x, x)",
+        "Unique <axis = 1> (x)",
+    ],
+)
+def test_the_sizes_after_a_rare_operator_are_the_real_ones(tmp_path, target, node):
+    text = f"""(float[N,3,4,5] x) => (int64[] y) <float step = {{0.1}}, uint8 zero = {{128}}> {{
+        q = QuantizeLinear(x, step, zero)  r = {node}  y = Shape(r) }}"""
+    check(text, target, tmp_path)

@@ -111,6 +111,17 @@ def _outputs(model: onnx.ModelProto | ir.Model) -> Sequence[Any]:
     return model.graph.outputs if isinstance(model, ir.Model) else model.graph.output
 
 
+def _assert_shapes_foreseen(source: onnx.ModelProto, wanted: Sequence[Sequence[Any]]) -> None:
+    """What is inferred before a decomposition may be folded into the nodes after it."""
+    tidy(model := ir.from_proto(source))
+    outputs = lift(model).graph.outputs
+    for sizes, arrays in zip(SIZES, wanted, strict=True):
+        for value, array in zip(outputs, arrays, strict=True):
+            if value.shape is not None:
+                said = [dim if isinstance(dim, int) else sizes.get(str(dim)) for dim in value.shape]
+                assert all(a in (b, None) for a, b in zip(said, array.shape, strict=True)), said
+
+
 def compare(
     source: onnx.ModelProto, levels: int = 0, by_definition: bool = False, **given: Any
 ) -> ir.Model:
@@ -123,6 +134,7 @@ def compare(
         wanted = [ReferenceEvaluator(source).run(None, feed) for feed in feeds]
     else:
         wanted = run(source, feeds)
+    _assert_shapes_foreseen(source, wanted)
     model = legalised(source)
     for results, expected in zip(run(model, feeds), wanted, strict=True):
         for got, want in zip(results, expected, strict=True):

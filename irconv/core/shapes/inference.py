@@ -28,6 +28,10 @@ from irconv.core.shapes.symbols import Symbols, is_minted, may_be_empty, to_dim
 
 library.registry.collect()
 _ONNX_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
+_MISJUDGED = {
+    *("CausalConvWithState", "MelWeightMatrix", "Unique"),
+    *("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearReduceMean"),
+}
 
 
 class _Context(library.ShapeInferenceContext):
@@ -161,7 +165,8 @@ def _by_libraries(model: ir.Model, node: ir.Node) -> None:
             _by_onnx(model, node, version)
         if all(static_shape(value) is not None for value in node.outputs if value.name != ""):
             return
-    if infer := library.registry.get(node.domain, node.op_type, version=version):
+    infer = library.registry.get(node.domain, node.op_type, version=version)
+    if infer and not _is_misjudged(node):
         try:
             infer(_Context(model), node)
         except Exception as error:  # its rules raise whatever their arithmetic does
@@ -172,6 +177,12 @@ def _by_libraries(model: ir.Model, node: ir.Node) -> None:
         except _ONNX_ERRORS as error:
             if complaint:
                 raise ShapeError(complaint) from error
+
+
+def _is_misjudged(node: ir.Node) -> bool:
+    """Whether the library gives a wrong shape. Then onnx says, or the node's decomposition."""
+    moves_batch = attribute(node, "transBatchA") or attribute(node, "transBatchB")
+    return bool(moves_batch) or node.op_type in _MISJUDGED
 
 
 def _by_onnx(model: ir.Model, node: ir.Node, version: int) -> None:
