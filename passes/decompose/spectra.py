@@ -16,9 +16,19 @@ from irconv.passes.decompose.registry import decomposition
 LONGEST = 2**14  # points; a table takes their number squared, which is 1 GB of float32 here
 
 
+def _lacks_parts_axis(node: ir.Node) -> bool:
+    """PyTorch exports a real signal so, and onnxruntime takes it."""
+    return node.op_type == "STFT" and rank(required(node)) == 2
+
+
+def _parts(node: ir.Node) -> object:
+    """1 for a real signal, and 2 for a complex one."""
+    return 1 if _lacks_parts_axis(node) else dims(required(node))[-1]
+
+
 @limit("a signal that is neither real nor complex")
 def ODD_SIGNAL(node: ir.Node) -> bool:
-    return dims(required(node))[-1] not in (1, 2)
+    return _parts(node) not in (1, 2)
 
 
 @limit(f"a length past the limit of {LONGEST:,} points")
@@ -58,7 +68,7 @@ def _transform(
         read = b.Mul(read, b.Where(alone, b.constant(1, read), 2))
     first = b.Gather(read, 0, axis=-1)
     real, imaginary = b.MatMul(first, cos), b.MatMul(first, sin)
-    if dims(required(node))[-1] == 2:
+    if _parts(node) == 2:
         second = b.Gather(read, 1, axis=-1)
         real = b.Sub(real, b.MatMul(second, sin))
         imaginary = b.Add(imaginary, b.MatMul(second, cos))
@@ -103,6 +113,7 @@ def short_time_fourier(
     *,
     onesided: int,
 ) -> ir.Value:
+    signal = b.Unsqueeze(signal, [2]) if _lacks_parts_axis(node) else signal
     step, total = idioms.as_size(b, step), b.size(signal, 1)
     length = b.size(window, 0) if window else idioms.as_size(b, length or total)
     starts = b.Mul(idioms.arange(b, b.Add(b.Div(b.Sub(total, length), step), 1)), step)

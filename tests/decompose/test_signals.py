@@ -54,8 +54,9 @@ def test_fourier(parts, form, length, constant):
     check(text, constant, by_definition=True, n=6, a=1)
 
 
-def test_short_time_fourier():
-    text = "(float[N,M,1] x, int64 step, float[4] window) => (y) { y = STFT(x, step, window) }"
+@pytest.mark.parametrize("shape", ["N,M,1", "N,M"])
+def test_short_time_fourier(shape):
+    text = f"(float[{shape}] x, int64 step, float[4] window) => (y) {{ y = STFT(x, step, window) }}"
     check(text, "step window", step=2)
 
 
