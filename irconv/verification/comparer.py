@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from irconv.verification import replay, values, verdict
@@ -52,9 +52,9 @@ class Comparer:
     def _replay(
         self, report: Verification, files: Subject, trials: list[Trial]
     ) -> list[list[Comparison]] | None:
-        forks = self._survey.forks
+        forks, replayer = self._survey.forks, self.replayer(files, self._judge)
         try:
-            replayed = self.replayer(files, self._judge).compare(trials)
+            replayed = replayer.compare(trials)
         except (ChildError, replay.Diverged) as error:
             report.notes.append(f"Ties and rounding could not be ruled out as the cause: {error}")
             return None
@@ -64,32 +64,42 @@ class Comparer:
                 f"At {lost} of {len(forks)} operators that choose, round or draw, the "
                 f"{files.noun} lacks a tensor to replay. A flip there would show as a mismatch."
             )
+        # A fork's results have no error of their own: they tip with their operands.
+        measured = [[x for x in run if not x.role.startswith("result of")] for run in replayed]
+        self.excuse_noise(files, trials, measured, replayer.run_again)
         return replayed
 
     def replayer(self, files: Subject, judge: Judge) -> replay.Replay:
         return replay.Replay(self._reference, files, judge, self._path, self._names)
 
     def excuse_noise(
-        self, files: Subject, trials: list[Trial], compared: list[list[Comparison]]
+        self,
+        files: Subject,
+        trials: list[Trial],
+        compared: list[list[Comparison]],
+        replayed: Callable[[int, values.Feed], Tensors] | None = None,
     ) -> None:
         """A mismatch proves nothing where the source differs as much from itself."""
-        judge, names = self._judge, self._names
         noisy = []
-        for trial, run in zip(trials, compared, strict=True):
+        for index, (trial, run) in enumerate(zip(trials, compared, strict=True)):
+            if not (faulty := [item for item in run if item.problem]):
+                continue
+            moved = values.jitter(trial.feed)
             try:
-                again = self._reference.run(
-                    dict(zip(names, values.jitter(trial.feed), strict=True))
-                )
+                if replayed:
+                    before, again = replayed(index, trial.feed), replayed(index, moved)
+                else:
+                    before = trial.expected
+                    again = self._reference.run(dict(zip(self._names, moved, strict=True)))
             except ChildError:
                 return
-            for item in (item for item in run if item.problem):
-                own = judge.tensor(
-                    item.name, item.role, again[item.name], trial.expected[item.name]
-                )
+            for item in faulty:
+                own = self._judge.tensor(item.name, item.role, again[item.name], before[item.name])
                 if not (item.error and own.error and own.error > item.error / 10):
                     return
                 noisy.append((item, own))
-        raise Undecided(verdict.too_sensitive(files.noun, *noisy[0]))
+        if noisy:
+            raise Undecided(verdict.too_sensitive(files.noun, *noisy[0]))
 
 
 def _cannot_run(files: Subject, error: ChildError, inputs: str) -> Broken:

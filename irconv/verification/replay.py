@@ -21,6 +21,7 @@ from irconv.verification.reference import Reference, Tensors
 from irconv.verification.result import Comparison, Undecided
 from irconv.verification.survey import STEPS, Fork
 from irconv.verification.trials import Trial
+from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError
 
 MOST_CROSSINGS = 0.05  # the share of values that may lie within rounding of a threshold
@@ -51,6 +52,7 @@ class Replay:
         self._path, self._inputs, self._forks = path, inputs, judge.survey.forks
         self._handed: dict[str, str] = {}  # the new input that stands for each tensor
         self._twins: dict[str, str] = {}  # a step's result, had it read the reference's operands
+        self._feeds: list[Tensors] = []  # of each trial, with what was handed over
 
     def compare(self, trials: Sequence[Trial]) -> list[list[Comparison]]:
         """Raises ChildError if the built model fails."""
@@ -68,6 +70,12 @@ class Replay:
         dtypes = self._dtypes(names, trials[0])
         self._load(dtypes)
         return [self._compare(trial, dtypes) for trial in trials]
+
+    def run_again(self, index: int, inputs: Feed) -> Tensors:
+        """After `compare`: the reference on other inputs, with what that trial handed over."""
+        return self._reference.run(
+            self._feeds[index] | dict(zip(self._inputs, inputs, strict=True))
+        )
 
     def _dtypes(self, names: list[str], trial: Trial) -> dict[str, np.dtype]:
         """The source states no inner types, so a run tells them."""
@@ -120,6 +128,7 @@ class Replay:
         feed = dict(zip(self._inputs, trial.feed, strict=True))
         for name, dtype in dtypes.items():
             feed[self._handed[name]] = np.asarray(got.inner[name], dtype, order="C")
+        self._feeds.append(feed)
         want = self._run(feed)
         found: dict[str, Comparison] = {}
         for fork in self._forks:  # in the graph's order, so the first problem is the cause

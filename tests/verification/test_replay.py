@@ -124,3 +124,13 @@ def test_noise_that_the_data_turns_off_needs_no_replay(verify):
         noise = RandomNormalLike <seed = 1.0> (x)  n = Mul(noise, level)  y = Add(x, n) }"""
     result = verify(text, RESEEDED, data={"x": np.arange(9.0), "level": np.array(0.0)})
     assert (result.status, result.method) == ("passed", "direct")
+
+
+def test_noise_before_a_choice_is_inconclusive_and_a_fault_there_fails(verify):
+    text = """(float[8,50] x) => (y) <float fast = {100000}, float zero = {0}, float gain = {1}> {
+        a = Mul(x, fast)  s = Sin(a)  g = Mul(s, gain)  up = Greater(g, zero)
+        y = Where(up, g, x) }"""
+    result = verify(text, ("100000", "100000.01"))  # the next float
+    assert result.status == "inconclusive"
+    assert "last bit" in result.message
+    assert verify(text.replace("100000", "3"), ("{1}", "{1.01}")).status == "failed"
