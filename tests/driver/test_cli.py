@@ -1,6 +1,5 @@
 """The command, run as a user runs it."""
 
-import functools
 import json
 import os
 import pty
@@ -120,9 +119,7 @@ def test_a_missing_framework_gives_the_install_command():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_build_leaves_nothing_for_long(number, tmp_path):
     onnx.save(model_of(ENDLESS), "net.onnx")
-    # A suite that runs in the background ignores SIGINT, and so would its children.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(BUILD, stderr=subprocess.PIPE, process_group=0, preexec_fn=heed) as job:
+    with subprocess.Popen(BUILD, stderr=subprocess.PIPE, process_group=0) as job:
         while job.poll() is None and not list(tmp_path.glob(".*/new/provenance.json")):
             time.sleep(0.02)
         os.killpg(job.pid, number)

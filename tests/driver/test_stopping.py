@@ -1,7 +1,6 @@
 """A command that is stopped, or that runs out of room, loses nothing and leaves nothing."""
 
 import contextlib
-import functools
 import os
 import resource
 import signal
@@ -44,9 +43,8 @@ def stopped(number, *words):
     """Signal the command alone once the file `started` exists, and see its descendants end."""
     Path("tmp").mkdir()
     environment = os.environ | {"TMPDIR": str(Path("tmp").resolve())}
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        [IRCONV, *words], stderr=subprocess.PIPE, text=True, env=environment, preexec_fn=heed
+        [IRCONV, *words], stderr=subprocess.PIPE, text=True, env=environment
     ) as job:
         while not Path("started").exists():
             assert job.poll() is None, job.stderr.read()
