@@ -109,7 +109,10 @@ class _Check:
             )
         target = backends.target(folder.target)
         importing.check_frameworks(target, build=False, verify=True)
-        with Verifier(target, self.options.settings) as verifier, contextlib.ExitStack() as stack:
+        with (
+            Verifier(target, self.options.settings, is_edited=True) as verifier,
+            contextlib.ExitStack() as stack,
+        ):
             model = self._enter(str(folder.path))
             tensors = folder.tensors if folders.is_its_source(model, folder) else {}
             code = Code(folder.path, folder.recipe.code, tensors)

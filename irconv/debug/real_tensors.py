@@ -14,7 +14,7 @@ from irconv.debug.excerpts import Feed
 from irconv.definitions import Definitions
 from irconv.importing import Importer
 from irconv.options import SourceOptions
-from irconv.verification import data, reference, roles, workers
+from irconv.verification import data, pool, reference, roles, workers
 from irconv.verification.reference import Reference
 from irconv.verification.result import Undecided
 from irconv.verification.survey import survey
@@ -66,11 +66,11 @@ class RealTensors:
     @contextlib.contextmanager
     def _loaded(self, model: ir.Model, names: Sequence[str]) -> Iterator[Reference]:
         reference.save(model, self._path, names)
-        worker = workers.acquire(reference.PROFILE)
+        worker = pool.acquire(reference.PROFILE)
         try:
             runner = Reference(worker, "cpu", self._seconds)
             runner.prepare(model)
             runner.load(self._path, names)
             yield runner
         finally:
-            workers.release(worker)
+            pool.release(worker)

@@ -15,7 +15,7 @@ from irconv.core.graph import dtype
 from irconv.core.source import Source
 from irconv.matching.lowering import Lowered
 from irconv.options import CheckOptions
-from irconv.verification import data, reference, roles, workers
+from irconv.verification import data, pool, reference, roles
 from irconv.verification.judge import Judge
 from irconv.verification.original import Original
 from irconv.verification.reference import Reference
@@ -64,14 +64,14 @@ class Runner:
 @contextlib.contextmanager
 def runner(options: CheckOptions) -> Iterator[Runner]:
     with tempfile.TemporaryDirectory(prefix="irconv-", ignore_cleanup_errors=True) as scratch:
-        worker = workers.acquire(reference.PROFILE)
+        worker = pool.acquire(reference.PROFILE)
         try:
             if options.device == "cuda":
                 reference.require_cuda(worker, Path(scratch))
             seconds = options.timeout or RUN_SECONDS
             yield Runner(Reference(worker, options.device, seconds), Path(scratch))
         finally:
-            workers.release(worker)
+            pool.release(worker)
 
 
 class Expected:

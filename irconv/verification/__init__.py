@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from irconv.verification.result import Settings, Verification
 
 if TYPE_CHECKING:
+    from irconv.verification.pool import sharing_workers
     from irconv.verification.verifier import Verifier
-    from irconv.verification.workers import sharing_workers
 
 __all__ = ["Settings", "Verification", "Verifier", "sharing_workers"]
 
-_ON_DEMAND = {"Verifier": "verifier", "sharing_workers": "workers"}  # --no-verify needs neither
+_ON_DEMAND = {"Verifier": "verifier", "sharing_workers": "pool"}  # --no-verify needs neither
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from irconv import plugins
 from irconv.core.runtime import CUDA
 from irconv.core.source import Source
 from irconv.core.target import Emitted, Target
@@ -20,6 +21,7 @@ from irconv.verification import (
     built,
     cuda,
     data,
+    pool,
     predicting,
     reference,
     replay,
@@ -49,8 +51,9 @@ _ON_THE_CPU = "It matches on the CPU, which --device cpu settles for."
 class Verifier:
     """Within `with`: `set_reference` before the passes, and `check` after the files are written."""
 
-    def __init__(self, target: Target | None, settings: Settings) -> None:
-        """The target is None where a second model is checked."""
+    def __init__(self, target: Target | None, settings: Settings, is_edited: bool = False) -> None:
+        """The target is None where a second model is checked. `is_edited`: the files may be."""
+        self._runs_user_code = is_edited or bool(plugins.current().files)
         self._target, self._settings = target, settings
         self._seconds = settings.timeout or RUN_SECONDS
         self._trials: Future[Trials] | None = None
@@ -60,9 +63,9 @@ class Verifier:
             scratch = tempfile.TemporaryDirectory(prefix="irconv-", ignore_cleanup_errors=True)
             self._path = Path(stack.enter_context(scratch), "reference.onnx")
             self._background = stack.enter_context(ThreadPoolExecutor(1))
-            self._built_worker = workers.acquire(built.profile(self._target))
-            stack.callback(workers.release, self._built_worker)
-            worker = workers.acquire(reference.PROFILE)
+            self._built_worker = pool.acquire(built.profile(self._target))
+            stack.callback(pool.release, self._built_worker, self._runs_user_code)
+            worker = pool.acquire(reference.PROFILE)
             stack.callback(self._let_go, worker)
             if self._settings.device == "cuda":
                 reference.require_cuda(worker, self._path.parent)
@@ -77,7 +80,7 @@ class Verifier:
         if self._trials and not self._trials.done():
             worker.close()  # which ends the search too
         else:
-            workers.release(worker)
+            pool.release(worker)
 
     def set_reference(self, model: ir.Model, source: Source | None = None) -> None:
         """Take the tidy model as it stands. Whether it can run is left for `check` to say."""
@@ -256,7 +259,7 @@ class Verifier:
         """Files that have passed on the CPU, once more, if their target can."""
         if not (isinstance(files, Built) and self._target and self._target.runs_on_gpu):
             return
-        worker = workers.acquire(built.profile(self._target, sees_gpu=True))
+        worker = pool.acquire(built.profile(self._target, sees_gpu=True))
         moved = files.on(GPU, worker)
         again = Verification("failed", data=report.data, input_shapes=report.input_shapes)
         try:
@@ -272,7 +275,7 @@ class Verifier:
             verdict.conclude(again, self._survey, trials, compared, moved)
             verdict.add_rerun(report, again, _ON_THE_CPU)
         finally:
-            workers.release(worker)
+            pool.release(worker)
 
     def _cannot_load(self, files: Subject, error: ChildError) -> Exception:
         cause = f"The {files.label} cannot be loaded: {error}"

@@ -12,12 +12,9 @@ import sys
 import tempfile
 import textwrap
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-MOST_USES = 100  # of a shared child: frameworks keep every graph that they have seen
 
 # Colours, and onnxruntime's error numbers and C++ signatures.
 _CLUTTER = re.compile(
@@ -46,29 +43,34 @@ class Profile:
     sees_gpu: bool = False
 
 
+def child_environment(profile: Profile) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in sys.path if p)
+    if not profile.sees_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    return environment
+
+
 class Worker:
     """One child. If it dies, the next request starts another."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.uses = 0
+        self.environment = child_environment(profile)
         self._lock = threading.Lock()
         self._closed = False
         self._start()
 
     def _start(self) -> None:
-        environment = dict(os.environ)
-        environment.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in sys.path if p)
-        if not self.profile.sees_gpu:
-            environment["CUDA_VISIBLE_DEVICES"] = "-1"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         self._process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("child.py"), *self.profile.modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=environment,
+            env=self.environment,
         )
 
     @property
@@ -145,32 +147,3 @@ class Worker:
 
 def _one_line(text: str) -> str:
     return textwrap.shorten(_CLUTTER.sub("", text), 500, placeholder=" ...")
-
-
-_idle: dict[Profile, Worker] | None = None  # None unless workers are shared
-
-
-def acquire(profile: Profile) -> Worker:
-    return (_idle or {}).pop(profile, None) or Worker(profile)
-
-
-def release(worker: Worker) -> None:
-    """No request to the worker may be under way."""
-    worker.uses += 1
-    if _idle is None or worker.profile in _idle or worker.uses >= MOST_USES or not worker.is_alive:
-        worker.close()
-    else:
-        _idle[worker.profile] = worker
-
-
-@contextlib.contextmanager
-def sharing_workers() -> Iterator[None]:
-    """For test suites: builds reuse their children, which then import a framework only once."""
-    global _idle
-    outer, _idle = _idle, {}
-    try:
-        yield
-    finally:
-        for worker in _idle.values():
-            worker.close()
-        _idle = outer

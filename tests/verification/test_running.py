@@ -14,7 +14,7 @@ import pytest
 from irconv import backends
 from irconv.core import runtime
 from irconv.core.errors import SetupError
-from irconv.verification import Settings, Verifier, workers
+from irconv.verification import Settings, Verifier, pool, workers
 
 PLAIN = "(float[2,3] x) => (float[2,3] y) { a = Neg(x)  y = Softmax(a) }"
 LOOP = """(float[2] x) => (float[2] y) <bool go = {1}, int64 trips = {3}> { y = Loop(trips, go, x) <
@@ -95,12 +95,12 @@ def test_a_child_that_died_is_replaced():
     assert not worker.is_alive
 
 
-def test_children_are_shared_only_on_request():
+def test_an_idle_child_is_reused():
     profile = workers.Profile(("json",))
-    with workers.sharing_workers():
-        workers.release(first := workers.acquire(profile))
-        assert workers.acquire(profile) is first
-        workers.release(first)
+    with pool.sharing_workers():
+        pool.release(first := pool.acquire(profile))
+        assert pool.acquire(profile) is first
+        pool.release(first)
     assert not first.is_alive
 
 
