@@ -35,6 +35,8 @@ def build(
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
     trainable: bool = False,
     io_layout: Literal["native", "keep"] = "native",
     passes: Sequence[str] | None = None,
@@ -67,6 +69,8 @@ def build(
         custom_objects: The classes and functions of your own that a Keras file names, by name,
             or a Python file that defines them.
         trust: Allow a file whose loading can run code.
+        assume: Conditions on the free sizes, such as `"H % 32 == 0"`, that the result may rely on.
+        signature: Which signature of a SavedModel or TFLite file to read.
         trainable: Keep BatchNorm, Dropout and every weight as the source had them.
         io_layout: Whether feature maps take the target's layout or keep the source's.
         passes: The passes to run in place of the default ones.
@@ -97,6 +101,8 @@ def build(
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        assume=assume,
+        signature=signature,
         trainable=trainable,
         io_layout=io_layout,
         passes=passes,
@@ -130,6 +136,8 @@ def verify(
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
     other_inputs: Sequence[str] = (),
     other_output_tensors: Sequence[str] = (),
     other_fix: Mapping[str, Any] | None = None,
@@ -146,7 +154,7 @@ def verify(
     """Check a built folder, edited or not, or a second model of any format against the source.
 
     The keywords are those of `build`, and those that start with `other_` are for a second model.
-    A folder remembers its `inputs`, `output_tensors`, `fix` and `rename`.
+    A folder remembers its `inputs`, `output_tensors`, `fix`, `rename`, `assume` and `signature`.
 
     Raises:
         VerificationError: On a mismatch. Its `report.first_divergence` is the source's name of the
@@ -162,6 +170,8 @@ def verify(
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        assume=assume,
+        signature=signature,
         data=data,
         tolerance=tolerance,
         device=device,

@@ -165,5 +165,7 @@ def _reading(options: SourceOptions) -> Reading:
         arguments=options.arguments,
         custom_objects=objects,
         trust=options.trust,
+        assume=options.assume,
+        signature=options.signature,
         trainable=options.trainable,
     )

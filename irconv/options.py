@@ -12,7 +12,7 @@ from irconv.core import paths
 from irconv.core.errors import UsageError
 from irconv.verification.result import Settings
 
-_NAMES = ("inputs", "output_tensors", "passes", "skip_passes")
+_NAMES = ("inputs", "output_tensors", "assume", "passes", "skip_passes")
 _PATHS = ("weights", "custom_objects", "output", "dump_passes", "data", "html")
 
 
@@ -28,6 +28,8 @@ class SourceOptions:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] | Path = field(default_factory=dict)
     trust: bool = False
+    assume: Sequence[str] = ()
+    signature: str | None = None
     trainable: bool = False
     edit: str | Callable[[Any], object] | None = None
 

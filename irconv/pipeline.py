@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from irconv import backends, definitions, importing, lineage, plugins, report
+from irconv.core.constraints import Constraints
 from irconv.core.errors import (
     IrconvError,
     SetupError,
@@ -126,6 +127,7 @@ class _Build:
                 target=self.target.name,
                 inputs=emitted.inputs,
                 outputs=[self.declared.with_size_names(port) for port in emitted.outputs],
+                conditions=[item.text for item in Constraints.of(model).required],
                 custom_layers=emitted.custom_layers,
                 passes=records,
                 verification=verification,

@@ -24,6 +24,8 @@ class Recipe:
     edit: str | None = None  # the function's name: a folder never says what code to run
     defined: Sequence[str] = ()  # the operators that plugins spelled out
     code: str | None = None  # model.py as written, to which the places refer
+    assume: Sequence[str] = ()
+    signature: str | None = None
 
     @staticmethod
     def of(options: Options, defined: Sequence[str], folder: Path) -> Recipe:
@@ -38,6 +40,8 @@ class Recipe:
             edit and getattr(edit, "__name__", str(edit).rpartition(":")[2]),
             defined,
             path.read_text(encoding="utf-8") if path.is_file() else None,
+            options.assume,
+            options.signature,
         )
 
     @staticmethod

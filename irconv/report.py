@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ class Report:
     target: str
     inputs: list[Port]
     outputs: list[Port]
+    conditions: list[str] = field(default_factory=list)  # on the free sizes
     custom_layers: list[str]
     passes: list[PassRecord]
     verification: Verification
@@ -47,6 +48,7 @@ class Report:
             "target": self.target,
             "inputs": [asdict(port) for port in self.inputs],
             "outputs": [asdict(port) for port in self.outputs],
+            "conditions": self.conditions,
             "custom_layers": self.custom_layers,
             "passes": [asdict(record) for record in self.passes],
             "verification": self.verification.to_json(),

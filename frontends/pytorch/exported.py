@@ -17,7 +17,16 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.source import Reading
 from irconv.core.specs import parse_input
-from irconv.frontends.pytorch import calls, naming, programs, repairs, scripts, sizes, state_dict
+from irconv.frontends.pytorch import (
+    calls,
+    capture,
+    naming,
+    programs,
+    repairs,
+    scripts,
+    sizes,
+    state_dict,
+)
 from irconv.frontends.pytorch.calls import Tensors
 from irconv.frontends.pytorch.loading import array
 from irconv.frontends.pytorch.modules import Runnable
@@ -70,7 +79,7 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
         model = scripts.to_onnx(module, call, examples)
         shapes = {str(value.name): call.shapes[str(value.name)] for value in model.graph.inputs}
     else:
-        program, shapes = programs.capture(module, call, examples), call.shapes
+        program, shapes = capture.capture(module, call, examples), call.shapes
         advice = "Give a number there, or let forward compute with that size without branching."
         for name, own in zip(shapes, sizes.own_shapes(program).values(), strict=True):
             sizes.check_free(name, shapes[name], own, advice)
@@ -87,7 +96,7 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
 
 
 def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
-    if any(tensor.device.type != "cpu" for tensor in programs.inputs(program).values()):
+    if any(tensor.device.type != "cpu" for tensor in capture.inputs(program).values()):
         program = move_to_device_pass(program, "cpu")
     shapes = sizes.own_shapes(program)
     for text in reading.inputs:

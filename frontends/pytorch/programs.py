@@ -1,4 +1,4 @@
-"""Captures a module as a `torch.export` program, and turns programs into ONNX."""
+"""Turns a `torch.export` program into ONNX."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from torch import nn
-from torch.export import Dim, ExportedProgram, _patches
-from torch.export.graph_signature import InputKind, TensorArgument
+from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET
 from irconv.frontends.pytorch import recurrent
-from irconv.frontends.pytorch.calls import Call, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
 aten = torch.ops.aten
@@ -40,35 +38,6 @@ _idle_dropout.register_fake(lambda x, rate: torch.empty_like(x))
 def _dropout_node(x: Any, rate: float) -> Any:
     op: Any = onnxscript.opset18
     return op.Dropout(x, op.Constant(value_float=rate))[0]
-
-
-def capture(module: nn.Module, call: Call, examples: Tensors) -> ExportedProgram:
-    placed, named = call.arguments(examples)
-    free: Any = torch.export.ShapesCollection()
-    for name, shape in call.shapes.items():
-        free[examples[name]] = {a: Dim.AUTO for a, d in enumerate(shape) if not isinstance(d, int)}
-    advice = (
-        "torch.export must be able to trace forward. If it branches or loops on a tensor's values, "
-        "save the model with torch.jit.script and give that file."
-    )
-    with (
-        refusing("PyTorch cannot export the model", advice),
-        # As torch.onnx.export has them: a free size may be 1, and a sequence's length stays free.
-        torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
-        return torch.export.export(module, placed, named, dynamic_shapes=free, strict=False)
-
-
-def inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    """The stand-ins that the program was traced on, by its names for them."""
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    return {
-        spec.arg.name: nodes[spec.arg.name].meta["val"]
-        for spec in program.graph_signature.input_specs
-        if spec.kind is InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
-    }
 
 
 def to_onnx(program: ExportedProgram) -> ir.Model:

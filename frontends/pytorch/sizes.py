@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from irconv.core.errors import UsageError
 from irconv.core.names import Namespace
-from irconv.frontends.pytorch import programs
+from irconv.frontends.pytorch import capture
 from irconv.frontends.pytorch.calls import Shape
 from irconv.frontends.pytorch.failures import own_line
 
@@ -33,7 +33,7 @@ def own_shapes(program: ExportedProgram) -> dict[str, Shape]:
 
     return {
         name: [shown(*pair) for pair in enumerate(tensor.shape)]
-        for name, tensor in programs.inputs(program).items()
+        for name, tensor in capture.inputs(program).items()
     }
 
 
@@ -55,9 +55,7 @@ def conditions(program: ExportedProgram, shapes: Mapping[str, Shape]) -> list[st
     words: dict[sympy.Expr, sympy.Symbol] = {}
     found: list[str] = []
     guards: list[Any] = []
-    for (name, shape), tensor in zip(
-        shapes.items(), programs.inputs(program).values(), strict=True
-    ):
+    for (name, shape), tensor in zip(shapes.items(), capture.inputs(program).values(), strict=True):
         for axis, (word, size) in enumerate(zip(shape, tensor.shape, strict=False)):
             if isinstance(size, torch.SymInt):
                 guards = size.node.shape_env.guards

@@ -32,11 +32,11 @@ def _is_texts(item: Any) -> bool:
 _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "text in quotes": (
         _is_text,
-        "output weights custom_objects io_layout dump_passes data device edit html",
+        "output weights custom_objects signature io_layout dump_passes data device edit html",
     ),
     "text in quotes, or a list of such": (
         _is_texts,
-        "source target inputs output_tensors passes skip_passes plugins",
+        "source target inputs output_tensors assume passes skip_passes plugins",
     ),
     "true or false": (lambda item: isinstance(item, bool), "trust trainable verify force"),
     "a number": (lambda item: type(item) in (int, float), "tolerance timeout"),

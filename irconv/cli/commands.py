@@ -47,6 +47,8 @@ def build(
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
+    assume: flags.Assume = None,
+    signature: flags.Signature = None,
     trainable: Annotated[
         bool, Option("--trainable", help="Keep BatchNorm, Dropout and every weight as they are.")
     ] = False,
@@ -88,6 +90,8 @@ def build(
             arguments=flags.literals("--argument", arguments),
             custom_objects=custom_objects or {},
             trust=trust,
+            assume=assume or (),
+            signature=signature,
             trainable=trainable,
             io_layout=io_layout,
             passes=None if passes is None else flags.names([passes]),
@@ -132,6 +136,8 @@ def verify(
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
+    assume: flags.Assume = None,
+    signature: flags.Signature = None,
     other_inputs: Annotated[
         Repeated, repeated("--other-input", "NAME[:SHAPE[:DTYPE]]", "--input for OTHER.")
     ] = None,
@@ -169,6 +175,8 @@ def verify(
                 arguments=flags.literals("--argument", arguments),
                 custom_objects=custom_objects,
                 trust=trust,
+                assume=assume,
+                signature=signature,
                 data=data,
                 tolerance=tolerance,
                 device=device,

@@ -31,6 +31,8 @@ def inspect(
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
+    assume: flags.Assume = None,
+    signature: flags.Signature = None,
     edit: flags.Edit = None,
     trainable: Trainable = False,
     plugin_files: flags.Plugins = None,
@@ -39,7 +41,17 @@ def inspect(
 ) -> None:
     """Show a model's ports, operators, parameters, FLOPs and blocks."""
     with terminal.failures(debug):
-        options = _reading(inputs, output_tensors, fix, weights, arguments, custom_objects, trust)
+        options = _reading(
+            inputs,
+            output_tensors,
+            fix,
+            weights,
+            arguments,
+            custom_objects,
+            trust,
+            assume,
+            signature,
+        )
         with terminal.working(debug) as progress:
             progress("Reading the source")
             result = api.inspect(
@@ -64,12 +76,24 @@ def diff(
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
+    assume: flags.Assume = None,
+    signature: flags.Signature = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Show the nodes that were added, removed or changed, whatever their names and order."""
     with terminal.failures(debug):
-        options = _reading(inputs, output_tensors, fix, weights, arguments, custom_objects, trust)
+        options = _reading(
+            inputs,
+            output_tensors,
+            fix,
+            weights,
+            arguments,
+            custom_objects,
+            trust,
+            assume,
+            signature,
+        )
         with terminal.working(debug) as progress:
             progress("Comparing")
             result = api.diff(a, b, **options)
@@ -93,6 +117,8 @@ def reduce(
     arguments: flags.Arguments = None,
     custom_objects: flags.CustomObjects = None,
     trust: flags.Trust = False,
+    assume: flags.Assume = None,
+    signature: flags.Signature = None,
     edit: flags.Edit = None,
     trainable: Trainable = False,
     io_layout: Annotated[Literal["native", "keep"], Option(help="As for build.")] = "native",
@@ -110,7 +136,17 @@ def reduce(
     """Shrink a model that is refused, crashes or mismatches to a few nodes that still do."""
     with terminal.failures(debug):
         options = Options.of(
-            **_reading(inputs, output_tensors, fix, weights, arguments, custom_objects, trust),
+            **_reading(
+                inputs,
+                output_tensors,
+                fix,
+                weights,
+                arguments,
+                custom_objects,
+                trust,
+                assume,
+                signature,
+            ),
             target=target,
             output=output,
             edit=edit,
@@ -141,6 +177,8 @@ def _reading(
     arguments: Repeated,
     custom_objects: Path | None,
     trust: bool,
+    assume: flags.Repeated,
+    signature: str | None,
 ) -> dict[str, Any]:
     return {
         "inputs": inputs,
@@ -150,6 +188,8 @@ def _reading(
         "arguments": flags.literals("--argument", arguments),
         "custom_objects": custom_objects,
         "trust": trust,
+        "assume": assume or (),
+        "signature": signature,
     }
 
 

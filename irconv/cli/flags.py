@@ -58,6 +58,13 @@ CustomObjects = Annotated[
     ),
 ]
 Trust = Annotated[bool, Option("--trust", help="Allow a file whose loading can run code.")]
+Assume = Annotated[
+    Repeated, repeated("--assume", "CONDITION", "Narrow the free sizes, as in 'H % 32 == 0'.")
+]
+Signature = Annotated[
+    str | None,
+    Option("--signature", metavar="NAME", help="Which signature of a SavedModel or TFLite file."),
+]
 Edit = Annotated[
     str | None,
     Option(

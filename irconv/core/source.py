@@ -23,6 +23,8 @@ class Reading:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trust: bool = False
+    assume: Sequence[str] = ()
+    signature: str | None = None
     trainable: bool = False
 
 

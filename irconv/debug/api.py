@@ -27,6 +27,8 @@ def inspect(
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
@@ -47,6 +49,8 @@ def inspect(
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        assume=assume,
+        signature=signature,
         trainable=trainable,
         edit=edit,
     )
@@ -67,6 +71,8 @@ def diff(
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
 ) -> DiffReport:
     """The nodes that were added, removed or changed from `a` to `b`. Names and order do not count.
 
@@ -84,6 +90,8 @@ def diff(
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        assume=assume,
+        signature=signature,
     )
     from irconv.debug import difference
 
@@ -103,6 +111,8 @@ def reduce(
     arguments: Mapping[str, Any] | None = None,
     custom_objects: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,
     io_layout: Literal["native", "keep"] = "native",
@@ -138,6 +148,8 @@ def reduce(
         arguments=arguments,
         custom_objects=custom_objects,
         trust=trust,
+        assume=assume,
+        signature=signature,
         trainable=trainable,
         edit=edit,
         io_layout=io_layout,

@@ -79,6 +79,8 @@ def as_built(options: CheckOptions, folder: Folder) -> CheckOptions:
         output_tensors=options.output_tensors or recipe.output_tensors,
         fix=options.fix or recipe.fix,
         rename=options.rename or recipe.rename,
+        assume=options.assume or recipe.assume,
+        signature=options.signature or recipe.signature,
         trainable=recipe.trainable,
     )
 
