@@ -65,7 +65,6 @@ def export(runnable: Runnable, reading: Reading) -> Exported:
 
 
 def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
-    repairs.simplify(model)
     if reading.trainable:
         repairs.mark_buffers(model, dict(runnable.named_parameters()))
         state_dict.record(model, runnable)

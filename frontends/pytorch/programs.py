@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET
-from irconv.frontends.pytorch import recurrent
+from irconv.frontends.pytorch import recurrent, repairs
 from irconv.frontends.pytorch.failures import refusing
 
 aten = torch.ops.aten
@@ -61,6 +61,7 @@ def to_onnx(program: ExportedProgram) -> ir.Model:
             f"forward writes to {', '.join(changed[:5])}, and a converted model keeps no state.\n"
             "Export the model in eval mode, and pass any state in and out as tensors."
         )
+    repairs.simplify(exported.model)
     return exported.model
 
 

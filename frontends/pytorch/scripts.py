@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 from torch.onnx import symbolic_helper
 
+from irconv.frontends.pytorch import repairs
 from irconv.frontends.pytorch.calls import Call, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
@@ -61,6 +62,7 @@ def to_onnx(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir
         model.graph.inputs.remove(value)
         if is_wrapped:
             value.name = str(value.name).removeprefix("script.")
+    repairs.simplify(model)
     return model
 
 
