@@ -4,25 +4,40 @@ from __future__ import annotations
 
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 import safetensors.torch
 import torch
+from torch import nn
 
 from irconv.core import user_code
 from irconv.core.errors import SourceError
+from irconv.frontends.pytorch import all_weights, checkpoints, filling
 from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.files import Form, form_of, with_legal_names
 
 State = dict[str, Any]
+Sets = dict[checkpoints.Keys, Any]
 
-_HOLDERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "module")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _TRUST = "If you trust the file, add --trust."
+_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What else the file held that a module's weights came from."""
+
+    notes: list[str]
+    other_sets: Callable[[], Sets] = dict
+
+
+_origins: weakref.WeakKeyDictionary[nn.Module, _Origin] = weakref.WeakKeyDictionary()
 
 
 def load(path: Path, form: Form, trust: bool) -> Any:
@@ -61,64 +76,88 @@ def _unpickle(file: Any, path: Path) -> Any:
         ) from error
 
 
-def module_in(saved: Any) -> torch.nn.Module | None:
-    held = [saved.get(key) for key in _HOLDERS] if isinstance(saved, Mapping) else [saved]
-    return next((item for item in held if isinstance(item, torch.nn.Module)), None)
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without the wrappers that spread a module over GPUs or compile it."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
 
 
-def state_in(saved: Any, path: Path) -> State:
-    """The state dict itself, or the one in a training checkpoint."""
-    if isinstance(saved, torch.nn.Module):
-        return saved.state_dict()
-    if isinstance(saved, torch.export.ExportedProgram):
-        return dict(saved.state_dict)
-    if not isinstance(saved, Mapping):
-        raise SourceError(f"{path} holds a {type(saved).__name__}, not a model or a state dict.")
-    for key in _HOLDERS:
-        if isinstance(saved.get(key), Mapping | torch.nn.Module):
-            return state_in(saved[key], path)
-    inner = [key for key, item in saved.items() if _is_state(item)]
-    if _is_state(saved) or (not inner and any(map(torch.is_tensor, saved.values()))):
-        return saved  # type: ignore[return-value]
-    if len(inner) == 1:
-        return saved[inner[0]]
-    found = f"several state dicts: {_listed(inner)}" if inner else f"only {_listed(list(saved))}"
-    raise SourceError(f"{path} holds {found}.\nSave the model's state dict in a file of its own.")
+def module_in(saved: Any) -> nn.Module | None:
+    """The model in what `load` gave, if it holds one."""
+    sets = checkpoints.weight_sets(saved)
+    if not (modules := {keys: x for keys, x in sets.items() if isinstance(x, nn.Module)}):
+        return None
+    chosen = checkpoints.choose(modules, "The checkpoint")
+    module = unwrapped(modules[chosen])
+    _origins[module] = _Origin(checkpoints.notes(sets, chosen))
+    return module
 
 
-def _is_state(item: Any) -> bool:
-    if not isinstance(item, Mapping) or not item:
-        return False
-    return all(
-        isinstance(key, str) and (torch.is_tensor(value) or key.endswith("_extra_state"))
-        for key, value in item.items()
-    )
-
-
-def fill(module: torch.nn.Module, path: Path, trust: bool) -> None:
+def fill(module: nn.Module, path: Path, trust: bool) -> None:
     """Give the module the file's weights: all that it has, and nothing else."""
     if (form := form_of(path)) is None:
         raise SourceError(f"--weights: {path} is no whole state dict or safetensors file.")
-    own = module.state_dict(keep_vars=True)
-    state = dict(state_in(load(path, form, trust), path))
-    bare = {_WRAPPERS.sub("", str(key)): item for key, item in state.items()}
-    inner = {str(key).removeprefix("module."): item for key, item in state.items()}
-    whole = [option for option in (state, inner, bare) if len(option) == len(state)]
-    state = max(whole, key=lambda option: len(own.keys() & option.keys()))
+    sets = _sets_in(load(path, form, trust), path)
+    chosen = checkpoints.choose(sets, path)
+    notes = checkpoints.notes(sets, chosen)
+    rest = checkpoints.others(sets, chosen)
 
-    # Safetensors holds a shared tensor under one of its names.
-    given = {id(own[key]): item for key, item in state.items() if key in own}
-    state |= {
-        key: given[id(item)] for key, item in own.items() if key not in state and id(item) in given
-    }
-    try:
-        result = module.load_state_dict(state, strict=False)  # its hooks translate older keys
-    except RuntimeError as error:
-        lines = [line.strip() for line in str(error).splitlines()[1:6]] or [str(error)]
-        raise _misfit(path, module, lines) from error
-    sides = (("Missing from the file", result.missing_keys), ("Unexpected", result.unexpected_keys))
-    if lines := [f"{side}: {_listed(keys)}." for side, keys in sides if keys]:
-        raise _misfit(path, module, lines)
+    def other_sets() -> Sets:  # read again, as only `npy` needs them
+        again = _sets_in(load(path, form, trust), path) if rest else {}
+        return {keys: again[keys] for keys in rest}
+
+    notes += filling.fill(module, checkpoints.state_of(sets[chosen]), path)
+    _origins[module] = _Origin(notes, other_sets)
+
+
+def notes_of(module: object) -> list[str]:
+    """What the report must say about the weights that `fill` or `module_in` gave a module."""
+    is_known = isinstance(module, nn.Module) and module in _origins
+    return list(_origins[module].notes) if is_known else []  # type: ignore[index]
+
+
+def state_in(saved: Any, path: Path) -> State:
+    """Every weight of a model or a checkpoint, as plain tensors.
+
+    The model's own weights keep their names. Any other set has its key in the checkpoint as a
+    prefix, and so has every set if it is not clear which one is the model's.
+    """
+    if isinstance(saved, torch.export.ExportedProgram):
+        return dict(all_weights.of(saved))
+    if isinstance(saved, nn.Module):
+        named = [("", saved)]
+        rest = _origins[saved].other_sets() if saved in _origins else {}
+    else:
+        sets = _sets_in(saved, path)
+        first, *rivals = checkpoints.candidates(sets)
+        named = [(_prefix(first) if rivals else "", sets[first])]
+        rest = {keys: sets[keys] for keys in checkpoints.others(sets, first)}
+    state: State = {}
+    for prefix, weights in [*named, *((_prefix(keys), item) for keys, item in rest.items())]:
+        for name, tensor in all_weights.of(weights, prefix):
+            while name in state:
+                name += "_"
+            state[name] = tensor
+    return state
+
+
+def _prefix(keys: checkpoints.Keys) -> str:
+    return "".join(f"{key}." for key in keys)
+
+
+def _sets_in(saved: Any, path: Path) -> Sets:
+    if isinstance(saved, torch.export.ExportedProgram):
+        return {(): saved.state_dict}
+    if not isinstance(saved, Mapping | nn.Module):
+        raise SourceError(f"{path} holds a {type(saved).__name__}, not a model or a state dict.")
+    if sets := checkpoints.weight_sets(saved):
+        return sets
+    raise SourceError(
+        f"{path} holds only {checkpoints.listed(list(saved))}.\n"  # type: ignore[arg-type]
+        "Save the model's state dict in a file of its own."
+    )
 
 
 def arrays(state: State) -> dict[str, np.ndarray]:
@@ -131,17 +170,8 @@ def arrays(state: State) -> dict[str, np.ndarray]:
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16 of its own, so PyTorch refuses to hand it over."""
-    if tensor.dtype == torch.bfloat16:
-        return array(tensor.view(torch.int16)).view(ir.DataType.BFLOAT16.numpy())
+    """NumPy has no bfloat16 or float8 of its own, so PyTorch refuses to hand those over."""
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        bits = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return array(bits).view(getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch.")))
     return tensor.numpy(force=True)
-
-
-def _misfit(path: Path, module: torch.nn.Module, lines: list[str]) -> SourceError:
-    heading = f"The weights in {path} do not fit this {type(module).__name__}."
-    advice = "If the class takes settings, give them with --argument NAME=VALUE."
-    return SourceError("\n".join([heading, *lines, advice]))
-
-
-def _listed(keys: Sequence[Any]) -> str:
-    return ", ".join(map(repr, keys[:20])) + f" and {len(keys) - 20} more" * (len(keys) > 20)

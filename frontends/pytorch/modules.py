@@ -15,6 +15,7 @@ from irconv.core.errors import UsageError
 from irconv.core.source import Reading
 from irconv.frontends.pytorch import loading
 from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.loading import unwrapped
 
 Runnable = nn.Module | torch.export.ExportedProgram
 
@@ -41,14 +42,6 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
             "Give a state dict or a safetensors file with --weights FILE."
         )
     return module
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers that spread a module over GPUs or compile it."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    inner = dict(module.named_children()).get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
 
 
 def private_copy(module: nn.Module) -> nn.Module:

@@ -61,7 +61,7 @@ SAVERS = {
     "bare": torch.save,
     "old": lambda s, path: torch.save(s, path, _use_new_zipfile_serialization=False),
     "state_dict": lambda s, path: torch.save({"epoch": 3, "state_dict": s}, path),
-    "model": lambda s, path: torch.save({"model": s, "ema": prefixed("x", s)}, path),
+    "model": lambda s, path: torch.save({"model": s, "copy": s}, path),
     "only one": lambda s, path: torch.save({"generator": s, "loss": torch.ones(())}, path),
     "parallel": lambda s, path: torch.save({"model": prefixed("module.", s)}, path),
     "compiled": lambda s, path: torch.save(prefixed("_orig_mod.module.", s), path),
@@ -93,7 +93,7 @@ def test_weights_that_do_not_fit_are_listed(state):
         build("net.py:Net", weights="other.pt")
     with pytest.raises(irconv.SourceError, match=r"size mismatch for 0\.weight"):
         build("net.py:Net", weights="weights.pt", arguments={"width": 5})
-    torch.save({"student": state, "teacher": state}, "two.pt")
+    torch.save({"student": state, "teacher": prefixed("x", state)}, "two.pt")
     with pytest.raises(irconv.SourceError, match="several state dicts: 'student', 'teacher'"):
         build("net.py:Net", weights="two.pt")
 
