@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 
 from irconv import frontends, plugins
 from irconv.core import user_code
+from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import NO_ROOM, IrconvError, SetupError, SourceError, UsageError
 from irconv.core.shapes import ShapeError
 from irconv.core.source import Reading, Source
@@ -72,15 +73,20 @@ class Importer:
         options = self.options
         with machine_errors():
             model = self.source.lower()
+        sizes = size_axes(model)
         tidy(model)
         chosen = SourceOptions() if self.source.selects_ports else options
         renamed = {} if self._edit else options.rename
         cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
+        _carry_constraints(Constraints.of(model), sizes, model)
         if self._edit:
             from irconv import editing
 
+            constraints, sizes = Constraints.of(model), size_axes(model)
             model = editing.apply(self._edit, model)
             cut(model, (), (), {}, options.rename)
+            _carry_constraints(constraints, sizes, model)
+        Constraints.of(model).require(assumed(options.assume, size_axes(model)))
         return model
 
     def lift(self, model: ir.Model) -> ir.Model:
@@ -105,6 +111,19 @@ class Importer:
         except ShapeError:
             return False
         return True
+
+
+def _carry_constraints(
+    constraints: Constraints, before: Mapping[str, list[tuple[str, int]]], model: ir.Model
+) -> None:
+    """Restate conditions for the model's inputs. `before` says which axes their names stood for."""
+    shapes = {value.name: value.shape or () for value in model.graph.inputs}
+    sizes: dict[str, int | str] = {name: name for name in size_axes(model) if name in before}
+    for name, axes in before.items():
+        found = [shapes[port][axis] for port, axis in axes if axis < len(shapes.get(port, ()))]
+        if found:
+            sizes[name] = found[0] if isinstance(found[0], int) else str(found[0])
+    constraints.substituted(sizes).attach(model)
 
 
 @contextlib.contextmanager

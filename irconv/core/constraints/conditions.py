@@ -1,0 +1,211 @@
+"""A condition on free sizes, such as `H % 32 == 0`. Its text is parsed, and never evaluated."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+LONGEST_TEXT = 300
+LARGEST_NUMBER = 2**63 - 1
+
+Formula = Callable[[Mapping[str, Any]], Any]
+_Operators = Mapping[type, Callable[..., Any]]
+
+_ARITHMETIC: _Operators = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_COMPARISONS: _Operators = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+# These take numbers and numpy arrays alike.
+_NUMERIC: _Operators = {**_ARITHMETIC, **_COMPARISONS, ast.And: operator.and_, ast.Or: operator.or_}
+_SYMBOLIC: _Operators = {
+    **_NUMERIC,
+    ast.Eq: sympy.Eq,
+    ast.NotEq: sympy.Ne,
+    ast.And: sympy.And,
+    ast.Or: sympy.Or,
+    # sympy's own Mod takes exponential time to simplify when it is nested.
+    ast.Mod: lambda a, b: sympy.Mod(a, b, evaluate=False),
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A relation between the named free sizes of the inputs."""
+
+    relation: sympy.Basic
+    text: str  # as `--assume` takes it, which is also a Python expression of the sizes' names
+
+    @staticmethod
+    def parse(text: str) -> Condition:
+        """Read a condition, and spell it the canonical way. A `ValueError` says what is wrong."""
+        if len(text) > LONGEST_TEXT:
+            raise ValueError(f"it is longer than {LONGEST_TEXT} characters")
+        try:
+            tree = ast.parse(text.strip(), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ValueError("it is not a valid expression") from error
+        _check_condition(tree)
+        return _from_tree(tree)
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """The sizes that the text mentions."""
+        return {node.id for node in ast.walk(_tree(self.text)) if isinstance(node, ast.Name)}
+
+    @property
+    def numbers(self) -> set[int]:
+        """The numbers that the text mentions."""
+        nodes = ast.walk(_tree(self.text))
+        return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, int)}
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        """Whether it is true at these sizes, which include all of its `names`."""
+        try:
+            return bool(_compiled(self.text)(sizes))
+        except ZeroDivisionError:
+            return False
+
+    def where(self, sizes: Mapping[str, Any]) -> Any:
+        """Like `holds`, element by element, where some of the sizes are numpy arrays."""
+        return _compiled(self.text)(sizes)
+
+    def negated(self) -> Condition:
+        """The condition that holds wherever this one does not."""
+        return _from_tree(_negated(_tree(self.text)))
+
+    def substituted(self, sizes: Mapping[str, int | str]) -> Condition:
+        """The same condition with some names replaced by other names or by numbers."""
+
+        class Substitution(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.expr:
+                size = sizes.get(node.id, node.id)
+                return ast.Constant(size) if isinstance(size, int) else ast.Name(size)
+
+        return _from_tree(Substitution().visit(_tree(self.text)))
+
+    def comparisons(self) -> Iterator[tuple[ast.expr, ast.cmpop, ast.expr]]:
+        """The single comparisons that must each be true. Those under an `or` are left out."""
+        pending = [_tree(self.text)]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, ast.Compare):
+                yield from _links(node)
+            elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+                pending += node.values
+
+
+def _tree(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _from_tree(tree: ast.expr) -> Condition:
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    symbols = {name: sympy.Symbol(name, integer=True, nonnegative=True) for name in names}
+    try:
+        relation = _formula(tree, _SYMBOLIC, sympy.Integer)(symbols)
+    except (ZeroDivisionError, TypeError) as error:
+        raise ValueError("it divides by zero") from error
+    return Condition(relation, ast.unparse(tree))
+
+
+def _check_condition(node: ast.expr) -> None:
+    if isinstance(node, ast.BoolOp):
+        for part in node.values:
+            _check_condition(part)
+    elif isinstance(node, ast.Compare) and all(type(op) in _COMPARISONS for op in node.ops):
+        for side in (node.left, *node.comparators):
+            _check_size(side)
+    else:
+        raise ValueError(f"{ast.unparse(node)!r} is not a comparison of sizes")
+
+
+def _check_size(node: ast.expr) -> None:
+    match node:
+        case ast.Name():
+            pass
+        case ast.Constant(value=number) if type(number) is int:
+            if number > LARGEST_NUMBER:
+                raise ValueError(f"{number} is too large for a size")
+        case ast.UnaryOp(op=ast.USub()):
+            _check_size(node.operand)
+        case ast.BinOp(op=ast.FloorDiv() | ast.Mod(), right=ast.Constant(value=0)):
+            raise ValueError("it divides by zero")
+        case ast.BinOp() if type(node.op) in _ARITHMETIC:
+            _check_size(node.left)
+            _check_size(node.right)
+        case _:
+            raise ValueError(f"{ast.unparse(node)!r} is not allowed")
+
+
+def _links(chain: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+    pairs = itertools.pairwise([chain.left, *chain.comparators])
+    return [(left, op, right) for op, (left, right) in zip(chain.ops, pairs, strict=True)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> Formula:
+    return _formula(_tree(text), _NUMERIC, int)
+
+
+def _formula(node: ast.expr, operators: _Operators, number: Callable[[Any], Any]) -> Formula:
+    """The tree as nested functions, which are much faster to run than sympy's substitution."""
+
+    def joined(op: ast.AST, left: Formula, right: Formula) -> Formula:
+        function = operators[type(op)]
+        return lambda sizes: function(left(sizes), right(sizes))
+
+    def visit(part: ast.expr) -> Formula:
+        match part:
+            case ast.Name():
+                return operator.itemgetter(part.id)
+            case ast.Constant():
+                value = number(part.value)
+                return lambda sizes: value
+            case ast.UnaryOp():
+                return joined(ast.Sub(), visit(ast.Constant(0)), visit(part.operand))
+            case ast.BinOp():
+                return joined(part.op, visit(part.left), visit(part.right))
+            case ast.BoolOp():
+                return functools.reduce(functools.partial(joined, part.op), map(visit, part.values))
+        assert isinstance(part, ast.Compare)
+        links = (joined(op, visit(left), visit(right)) for left, op, right in _links(part))
+        return functools.reduce(functools.partial(joined, ast.And()), links)
+
+    return visit(node)
+
+
+_OPPOSITES: dict[type, type] = {
+    ast.Eq: ast.NotEq,
+    ast.Lt: ast.GtE,
+    ast.Gt: ast.LtE,
+    ast.And: ast.Or,
+}
+_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+
+
+def _negated(node: ast.expr) -> ast.expr:
+    if isinstance(node, ast.BoolOp):
+        return ast.BoolOp(_OPPOSITES[type(node.op)](), [_negated(part) for part in node.values])
+    assert isinstance(node, ast.Compare)
+    parts: list[ast.expr] = [
+        ast.Compare(left, [_OPPOSITES[type(op)]()], [right]) for left, op, right in _links(node)
+    ]
+    return parts[0] if len(parts) == 1 else ast.BoolOp(ast.Or(), parts)
