@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import Builder, value_names
-from irconv.core.graph import OPSET, dims, dtype, rank
+from irconv.core.graph import OPSET, Dim, dims, dtype, rank
 from irconv.core.provenance import NodeOrigin
 from irconv.frontends.keras.versions import Keras, dtype_of
 
@@ -31,6 +31,7 @@ class LayerBuilder(Builder, abc.ABC):
         self.masks: dict[ir.Value, ir.Value | None] = {}
         self.weights: dict[ir.Value, Any] = {}
         self.result_dtype = np.dtype(np.float32)  # of the operation at hand, as Keras has it
+        self.thresholds: list[tuple[Dim, int]] = []  # sizes at which a layer changes its way
         self._names = {id(variable): name for name, variable in variables.items()}
         self._values: dict[int, ir.Value] = {}
         for name in variables:
@@ -68,6 +69,16 @@ class LayerBuilder(Builder, abc.ABC):
             self._values[id(variable)], self.weights[value] = value, variable
         return value if like is None else self.cast(value, like)
 
+    def kernel(self, layer: Any, like: ir.Value | None = None, name: str = "kernel") -> ir.Value:
+        """A layer's kernel or embeddings, with the low-rank update of LoRA if it has one."""
+        if not getattr(layer, "lora_enabled", False):
+            return self.weight(getattr(layer, name), like)
+        base = self.weight(getattr(layer, f"_{name}"))
+        factors = (self.weight(getattr(layer, f"lora_{name}_{part}")) for part in "ab")
+        share = getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank
+        total = self.Add(base, self.cast(self.Mul(self.MatMul(*factors), share), base))
+        return total if like is None else self.cast(total, like)
+
     def optional(self, variable: Any, like: ir.Value) -> ir.Value | None:
         return None if variable is None else self.weight(variable, like)
 
@@ -81,6 +92,22 @@ class LayerBuilder(Builder, abc.ABC):
             raise Unhandled
         is_plain = isinstance(item, int | float | list | tuple | np.ndarray | np.generic)
         return self.constant(item if is_plain else self.keras.to_numpy(item), element)
+
+    def comparable(self, x: Any, y: Any) -> tuple[ir.Value, ir.Value]:
+        """Two operands in the dtype in which Keras compares them."""
+        if self.keras.is_2:  # TensorFlow converts a literal to the tensor's dtype
+            element = dtype(self.tensor(x if isinstance(x, ir.Value) else y))
+        else:
+            element = dtype_of(self.keras.module.backend.result_type(*map(self._dtype, (x, y))))
+        return self.tensor(x, element), self.tensor(y, element)
+
+    def _dtype(self, item: Any) -> str:
+        """That of the tensor that Keras 3 makes of an operand."""
+        if isinstance(item, ir.Value):
+            return dtype(item).name
+        if any(isinstance(part, ir.Value) for part in self.keras.tree.flatten(item)):
+            raise Unhandled
+        return self.keras.module.backend.standardize_dtype(self.keras.to_tensor(item).dtype)
 
     def move_axis(self, x: ir.Value, source: int, destination: int) -> ir.Value:
         order = list(range(rank(x)))

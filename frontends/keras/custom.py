@@ -1,15 +1,9 @@
-"""Layers that no function of ours covers, by way of their own code.
-
-Called on symbolic tensors, many show themselves to be stock layers and operations, and so keep
-their structure. The rest are traced in TensorFlow, one at a time.
-"""
+"""Traces in TensorFlow, one at a time, the layers and functions that nothing else covers."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,8 +14,8 @@ from irconv.core.builder import value_names
 from irconv.core.errors import IrconvError, SetupError, UnsupportedError
 from irconv.core.graph import OPSET, array, dims, dtype, walk
 from irconv.core.shapes import ShapeError, infer_node
-from irconv.frontends.keras.builder import LayerBuilder, Unhandled
-from irconv.frontends.keras.versions import derives_from, dtype_of, load_module, stock_name
+from irconv.frontends.keras.builder import LayerBuilder
+from irconv.frontends.keras.versions import derives_from, dtype_of, load_module
 
 Shape = list[int | None]
 
@@ -32,55 +26,17 @@ class NotTraced(UnsupportedError):
     """A part of a layer cannot be traced alone. The whole layer still may be."""
 
 
-def expand(
-    b: LayerBuilder, layer: Any, given: dict[str, Any], run_graph: Callable[..., Any]
-) -> Any:
-    """The layer's results, from the layer graph that its `call` makes."""
-    if not _may_expand(b, layer):
-        raise Unhandled
-    keras, values, masks = b.keras.module, _values_and_masks(b, given), dict(b.masks)
-    shape = "batch_input_shape" if b.keras.is_2 else "batch_shape"
-    training = {"training": False} if _takes_training(layer) else {}
-    try:
-        symbols = [keras.Input(dtype=dtype(x).name, **{shape: tuple(_shape(x))}) for x in values]
-        results = layer.call(**_filled(b, given, values, symbols), **training)
-        graph = keras.Model(symbols, results)
-    except Exception as error:  # it needs real tensors
-        raise Unhandled from error
-    try:
-        return run_graph(graph, values)
-    except NotTraced as error:
-        b.masks = masks
-        raise Unhandled from error
-
-
-def _may_expand(b: LayerBuilder, layer: Any) -> bool:
-    is_built_in = stock_name(layer) and ".applications." not in type(layer).__module__
-    mask_owner = next(base for base in type(layer).__mro__ if "compute_mask" in vars(base))
-    has_own_weights = b.keras.is_2 and (layer._trainable_weights or layer._non_trainable_weights)
-    return not (
-        (is_built_in and stock_name(layer) != "Lambda")
-        or (layer.supports_masking and mask_owner is not b.keras.module.layers.Layer)
-        or layer.compute_dtype != layer.variable_dtype
-        or getattr(layer, "_seed_generators", None)  # its noise would be drawn once
-        or has_own_weights  # of which Keras 2 warns
-    )
-
-
-def _takes_training(layer: Any) -> bool:
-    return derives_from(layer, "Layer") and "training" in inspect.signature(layer.call).parameters
-
-
 def _shape(x: ir.Value) -> Shape:
     return [size if isinstance(size, int) else None for size in dims(x)]
 
 
-def _values_and_masks(b: LayerBuilder, nested: Any) -> list[ir.Value]:
+def values_and_masks(b: LayerBuilder, nested: Any) -> list[ir.Value]:
+    """The values in `nested`, each once, and then their masks."""
     values = [item for item in b.keras.tree.flatten(nested) if isinstance(item, ir.Value)]
     return list(dict.fromkeys([*values, *filter(None, map(b.masks.get, values))]))
 
 
-def _filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -> Any:
+def filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -> Any:
     """`nested` with Keras's tensors for the values, each carrying its mask."""
     known = dict(zip(values, tensors, strict=True))
     for value, tensor in known.items():
@@ -93,14 +49,16 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
     """What a layer or a function gives, with its masks."""
     tf, tree = load_module("tensorflow"), b.keras.tree
     what = f"{getattr(function, '__name__', type(function).__name__)} {b.origin.name!r}"
-    if not b.keras.is_2 and b.keras.module.backend.backend() != "tensorflow":
+    if b.keras.back_end() != "tensorflow":
         raise SetupError(f"{what} has to be traced in TensorFlow. Set KERAS_BACKEND=tensorflow.")
     from irconv.frontends.tensorflow import tracing
 
     _log.info("Tracing %s", what)
-    values, seen = _values_and_masks(b, [args, kwargs]), {}
-    training = {"training": False} if _takes_training(function) else {}
-    fill = tf.autograph.experimental.do_not_convert(_filled)
+    values, seen = values_and_masks(b, [args, kwargs]), {}
+    # Keras passes it on to inner layers even if this one's `call` does not name it.
+    is_layer = derives_from(function, "Layer") and not derives_from(function, "TFOpLambda")
+    training = {"training": False} if is_layer else {}
+    fill = tf.autograph.experimental.do_not_convert(filled)
 
     def on_tensors(*tensors: Any) -> list[Any]:
         own_args, own_kwargs = fill(b, [args, kwargs], values, tensors)
@@ -130,6 +88,8 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
 
 def _lifted(traced: ir.Model) -> ir.Model:
     """tf2onnx writes an older opset than that of the nodes around."""
+    if traced.opset_imports[""] == OPSET:
+        return traced
     proto = version_converter.convert_version(ir.to_proto(traced), OPSET)
     return ir.serde.deserialize_model(proto)
 
@@ -152,6 +112,7 @@ def _splice(
         for index, operand in enumerate(node.inputs):
             if operand in known:
                 node.replace_input_with(index, b.adopt(known[operand]))
+        node.doc_string = None
         node.version, node.name = None, names.claim(f"{b.origin.name}/{node.op_type}")
         for index, value in enumerate(node.outputs):
             value.name = value.name and (names.claim(node.name) if index else node.name)

@@ -7,7 +7,6 @@ import json
 import re
 import sys
 import tempfile
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from typing import Any
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading
-from irconv.frontends.keras import trust
+from irconv.frontends.keras import isolation, trust
 from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module
 
 _FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
@@ -104,12 +103,18 @@ def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
     supplied = _registered_objects(header.framework) | dict(reading.custom_objects)
     if not reading.trust:
         trust.check(path, header.config, supplied, header.reads_other_files)
-    keras = load_module(header.framework)
-    supplied = _application_layers(keras) | supplied
+    with isolation.process_unchanged(header.framework) as keras:
+        supplied = _application_layers(keras.module) | supplied
+        return _load(keras.module, path, suffix, header, reading, supplied)
+
+
+def _load(
+    keras: Any, path: Path, suffix: str, header: Header, reading: Reading, supplied: dict[str, Any]
+) -> Any:
     try:
         if reading.trust:
             supplied = trust.import_named(header.config, supplied) | supplied
-        with _named_for_keras(path, suffix) as alias, warnings.catch_warnings(action="ignore"):
+        with _named_for_keras(path, suffix) as alias:
             return keras.models.load_model(
                 str(alias), custom_objects=supplied, compile=False, safe_mode=not reading.trust
             )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from irconv.core.builder import END
 from irconv.core.graph import dims, rank
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled, fixed_size
+from irconv.frontends.keras.custom import NotTraced
 from irconv.frontends.keras.registry import operation
 
 
@@ -47,6 +48,10 @@ def get_item(b: LayerBuilder, x: Any, key: Any) -> ir.Value:
 
 def _sliced(b: LayerBuilder, x: ir.Value, axis: int, key: slice) -> ir.Value:
     (step,) = _whole([1 if key.step is None else key.step])
+    if step < 0 and key.start is not None and _whole([key.start])[0] < -1:
+        # From before the first element, ONNX still takes that element, and Python none.
+        stop = None if key.stop is None else -1 - _whole([key.stop])[0]
+        return _sliced(b, b.flip(x, axis), axis, slice(-1 - key.start, stop, -step))
     first, last = (0, END) if step > 0 else (-1, -END - 1)
     start, stop = _whole(
         [first if key.start is None else key.start, last if key.stop is None else key.stop]
@@ -81,7 +86,8 @@ def reshape(b: LayerBuilder, x: Any, newshape: Any) -> ir.Value:
         b.Unsqueeze(b.cast(size, np.int64), [0]) if isinstance(size, ir.Value) else _whole(size)
         for size in (newshape if isinstance(newshape, list | tuple) else _whole(newshape))
     ]
-    return b.Reshape(b.tensor(x), b.vector(*parts))
+    is_empty = any(isinstance(part, list) and 0 in part for part in parts)
+    return b.Reshape(b.tensor(x), b.vector(*parts), allowzero=1 if is_empty else None)
 
 
 @operation("shape", "compat.v1.shape")
@@ -103,14 +109,19 @@ def expand_dims(b: LayerBuilder, x: Any, axis: Any) -> ir.Value:
 
 @operation("Squeeze", "squeeze", "compat.v1.squeeze")
 def squeeze(b: LayerBuilder, x: ir.Value, axis: Any = None) -> ir.Value:
-    if axis is None and not all(isinstance(size, int) for size in dims(x)):
-        raise Unhandled
-    return b.Squeeze(x, None if axis is None else _whole(axis))
+    if axes := [] if axis is None else _whole(axis):
+        return b.Squeeze(x, axes)
+    if not all(isinstance(size, int) for size in dims(x)):
+        raise NotTraced(
+            f"The squeeze {b.origin.name!r} has no axis, so it also drops a free size that happens "
+            "to be 1. Give it an axis, or fix the sizes with --input."
+        )
+    return b.Squeeze(x)
 
 
 @operation("Flip", "reverse")
 def flip(b: LayerBuilder, x: ir.Value, axis: Any) -> ir.Value:
-    for own in _whole(axis):
+    for own in range(rank(x)) if axis is None else _whole(axis):
         x = b.flip(x, own)
     return x
 

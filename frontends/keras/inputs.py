@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ BATCH = "N"
 class Inputs:
     values: list[ir.Value]
     arguments: Callable[[list[Any]], tuple[Any, ...]]  # for the model, of one tensor for each
+    is_restated: bool = False  # whether the user gave a size other than the model's own
 
     @property
     def names(self) -> list[str]:
@@ -29,10 +31,14 @@ class Inputs:
 
 
 def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
+    """The sizes in `stated` replace the model's own, since lowering relies on fixed ones."""
     if (graph := keras.graph_of(model)) is None:
         return _as_stated(model, stated)
-    values, sizes = [], Namespace()
-    for name, tensor in zip(naming.input_names(keras, graph), graph.inputs, strict=True):
+    names = naming.input_names(keras, graph)
+    shapes = _stated_shapes(stated, names)
+    words = Namespace(size for shape in shapes.values() for size in shape if isinstance(size, str))
+    values, is_restated = [], False
+    for name, tensor in zip(names, graph.inputs, strict=True):
         kind = type(getattr(tensor, "type_spec", None)).__name__
         is_uneven = getattr(tensor, "sparse", False) or getattr(tensor, "ragged", False)
         if is_uneven or kind.startswith(("Sparse", "Ragged")) or "string" in str(tensor.dtype):
@@ -41,11 +47,24 @@ def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
                 "Make a model of the layers that take dense numbers, and convert that."
             )
         element = ir.DataType.from_numpy(dtype_of(tensor.dtype))
-        values.append(_value(name, tensor.shape, element, sizes))
+        shape = own = list(tensor.shape)
+        if len(shapes.get(name, ())) == len(own):
+            shape = shapes.get(name, own)
+            is_restated |= [n if isinstance(n, int) else None for n in shape] != own
+        values.append(_value(name, shape, element, words))
     nested = keras.nested_inputs(graph)
     if len(values) == 1 and not isinstance(nested, Mapping):
-        return Inputs(values, tuple)
-    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),))
+        return Inputs(values, tuple, is_restated)
+    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),), is_restated)
+
+
+def _stated_shapes(stated: Sequence[str], names: Sequence[str]) -> dict[str, list[Any]]:
+    shapes = {}
+    for text in stated:
+        with contextlib.suppress(UsageError):  # it may name an inner tensor
+            if (spec := parse_input(text, names)).shape is not None:
+                shapes[spec.name] = spec.shape
+    return shapes
 
 
 def _as_stated(model: Any, stated: Sequence[str]) -> Inputs:

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from irconv.core.names import Namespace
-from irconv.frontends.keras.versions import Keras, derives_from
+from irconv.frontends.keras.versions import (
+    FRAMEWORKS,
+    Keras,
+    derives_from,
+    framework_of,
+    is_stock,
+    is_variable,
+    package_of,
+)
 
 
 def named_weights(model: Any) -> dict[str, Any]:
@@ -15,21 +25,61 @@ def named_weights(model: Any) -> dict[str, Any]:
     Keras's own paths are not used: they depend on how the model was built, and can repeat.
     """
     names, found = Namespace(), {}
-    for path, variable in _weights(model, ""):
+    for path, variable in (*_weights(model, ""), *_untracked(model, "", set())):
         if id(variable) not in found:
             found[id(variable)] = names.claim(path), variable
     return dict(found.values())
 
 
-def _weights(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """The innermost owner of a variable comes first."""
+def _parts(layer: Any, prefix: str) -> Iterator[tuple[Any, str]]:
     is_model = derives_from(layer, "Model")
     parts = layer.layers if is_model else layer._flatten_layers(include_self=False, recursive=False)
     for part in parts:
         is_whole = part is getattr(layer, "cell", None) or derives_from(layer, "TimeDistributed")
-        yield from _weights(part, prefix if is_whole else f"{prefix}{part.name}/")
+        yield part, prefix if is_whole else f"{prefix}{part.name}/"
+
+
+def _short_name(variable: Any) -> str:
+    return variable.name.rpartition("/")[2].removesuffix(":0")
+
+
+def _weights(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """The innermost owner of a variable comes first."""
+    for part, own in _parts(layer, prefix):
+        yield from _weights(part, own)
     for variable in layer.weights:
-        yield prefix + variable.name.rpartition("/")[2].removesuffix(":0"), variable
+        yield prefix + _short_name(variable), variable
+
+
+def _untracked(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Variables and layers that the model reads, but that Keras does not count as its own."""
+    if id(layer) in seen:
+        return
+    seen.add(id(layer))
+    for part, own in _parts(layer, prefix):
+        yield from _untracked(part, own, seen)
+    for item in _read_by(layer):
+        if is_variable(item):
+            yield prefix + _short_name(item), item
+        elif derives_from(item, "Layer") and id(item) not in seen:
+            yield from _weights(item, f"{prefix}{item.name}/")
+            yield from _untracked(item, f"{prefix}{item.name}/", seen)
+
+
+def _read_by(layer: Any) -> Iterator[Any]:
+    """The operands in a layer graph, a user's attributes, and what a user's functions refer to."""
+    keras = Keras(framework_of(layer))
+    if (graph := keras.graph_of(layer)) is not None:
+        yield from keras.tree.flatten([[call.args, call.kwargs] for call in keras.calls(graph)])
+    own = {name: item for name, item in vars(layer).items() if not name.startswith("_")}
+    if not is_stock(type(layer)):
+        for item in own.values():
+            yield from filter(is_variable, item if isinstance(item, list | tuple) else [item])
+    for function in (type(layer).call, *own.values()):
+        if inspect.isfunction(function) and package_of(function) not in FRAMEWORKS:
+            with contextlib.suppress(ValueError):  # a closure's cell may be empty
+                names = inspect.getclosurevars(function)
+                yield from (*names.nonlocals.values(), *names.globals.values())
 
 
 def input_names(keras: Keras, graph: Any) -> list[str]:

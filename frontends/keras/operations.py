@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import dtype, is_float, rank
+from irconv.core.graph import dtype, is_float, rank, scalar
 from irconv.frontends.keras import indexing, registry
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled, axis_list
 from irconv.frontends.keras.layers.activations import FORMULAS, softmax_over
@@ -67,6 +67,8 @@ _ACTIVATIONS = {
     "elu": "nn.elu",
     "hard_sigmoid": "HardSigmoid",
     "hard_silu": "HardSilu",
+    "hard_tanh": "HardTanh",
+    "mish": "Mish",
     "relu": "Relu nn.relu",
     "relu6": "Relu6 nn.relu6",
     "selu": "Selu nn.selu",
@@ -89,7 +91,13 @@ def lower(b: LayerBuilder, item: Any, args: Sequence[Any], kwargs: dict[str, Any
     operands = _in_order(item.function if b.keras.is_2 else item.call, args, kwargs)
     settings = {} if b.keras.is_2 else _settings(item, function)
     results = registry.invoke(function, b, *operands, **settings)
-    return b.keras.tree.map_structure(lambda y: b.cast(y, b.result_dtype), results)
+
+    def finished(y: ir.Value) -> ir.Value:
+        # An operation makes a new tensor, which has no mask. Only an idle cast gives its operand.
+        keeps_mask = function is cast or b.masks.get(y) is None
+        return b.cast(y if keeps_mask else b.Identity(y), b.result_dtype)
+
+    return b.keras.tree.map_structure(finished, results)
 
 
 def _in_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -111,8 +119,8 @@ def _settings(item: Any, function: Any) -> dict[str, Any]:
     defaults, asked = registry.constructor_defaults(item), inspect.signature(function)
     return {
         name: value
-        for name, value in (defaults | item.get_config()).items()
-        if name != "name" and (name in asked.parameters or not is_same(value, defaults.get(name)))
+        for name, value in registry.operation_settings(item).items()
+        if name in asked.parameters or not is_same(value, defaults.get(name))
     }
 
 
@@ -125,11 +133,10 @@ def _arithmetic(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
 
 
 def _comparison(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
-    parts = [b.tensor(x), b.tensor(y)]
-    typed = [part for part, given in zip(parts, (x, y), strict=True) if not np.isscalar(given)]
-    deciding = list(filter(is_float, typed)) or list(filter(is_float, parts)) or typed
-    element = np.result_type(*map(dtype, deciding))
-    return b.op(operator, b.tensor(x, element), b.tensor(y, element))
+    x, y = b.comparable(x, y)
+    if dtype(x) == np.bool_ and operator != "Equal":
+        raise Unhandled
+    return b.op(operator, x, y)
 
 
 def _reduction(
@@ -184,7 +191,12 @@ def cast(b: LayerBuilder, x: Any, dtype: Any) -> ir.Value:
 @operation("Clip", "clip_by_value")
 def clip(b: LayerBuilder, x: Any, x_min: Any, x_max: Any) -> ir.Value:
     x, low, high = (b.tensor(item, b.result_dtype) for item in (x, x_min, x_max))
-    return b.Min(b.Max(x, low), high) if rank(low) or rank(high) else b.Clip(x, low, high)
+    bounds = [None if rank(bound) else scalar(bound) for bound in (low, high)]
+    if None not in bounds and bounds[0] <= bounds[1]:
+        return b.Clip(x, low, high)
+    if b.keras.back_end() == "tensorflow":  # where the bounds cross, the lower one wins
+        return b.Max(b.Min(x, high), low)
+    return b.Min(b.Max(x, low), high)
 
 
 @operation("Where", "where")
@@ -197,7 +209,20 @@ def where(b: LayerBuilder, condition: Any, x: Any, y: Any) -> ir.Value:
 
 @operation("Softmax", "nn.softmax")
 def softmax(b: LayerBuilder, x: ir.Value, axis: Any = -1) -> ir.Value:
+    x = b.tensor(x, b.result_dtype)
     return softmax_over(b, x, range(rank(x)) if axis is None else axis)
+
+
+@operation("LogSoftmax", "nn.log_softmax")
+def log_softmax(b: LayerBuilder, x: ir.Value, axis: Any = -1) -> ir.Value:
+    if not isinstance(axis, int):
+        raise Unhandled
+    return b.LogSoftmax(b.tensor(x, b.result_dtype), axis=axis)
+
+
+@operation("Elu")
+def elu(b: LayerBuilder, x: ir.Value, alpha: float) -> ir.Value:
+    return b.Elu(x, alpha=float(alpha))
 
 
 @operation("Gelu", "nn.gelu")
@@ -207,7 +232,7 @@ def gelu(b: LayerBuilder, x: ir.Value, approximate: bool = False) -> ir.Value:
 
 @operation("LeakyRelu", "nn.leaky_relu")
 def leaky_relu(b: LayerBuilder, x: ir.Value, negative_slope: float = 0.2) -> ir.Value:
-    return b.LeakyRelu(x, alpha=float(negative_slope))
+    return b.LeakyRelu(b.tensor(x, b.result_dtype), alpha=float(negative_slope))
 
 
 @operation("Argmax", "math.argmax")

@@ -113,7 +113,7 @@ class KerasReceiver(Receiver):
 
     def _run(self, model: Any, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
         keras = self._keras
-        given = inputs.of(keras, model, input_flags(feed))
+        given = inputs.of(keras, model, () if keras.graph_of(model) else input_flags(feed))
         # A Sequential gets its Input, and that its name, on the first call.
         names = given.names if set(given.names) == set(feed) else feed
         arguments = given.arguments([keras.to_tensor(feed[name]) for name in names])

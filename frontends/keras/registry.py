@@ -9,17 +9,21 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
+from irconv.core.graph import is_float
 from irconv.frontends.keras.builder import Unhandled
 from irconv.frontends.keras.versions import stock_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NO_EFFECT = re.compile(
-    r"name|trainable|dtype|seed|autocast|batch_input_shape|.*_(initializer|regularizer|constraint)"
+    r"name|trainable|dtype|seed|autocast|batch_input_shape|weights|"
+    r".*_(initializer|regularizer|constraint)"
 )
 ALL_SETTINGS = "*"  # for a layer that does nothing in inference, whatever they are
 
@@ -29,15 +33,25 @@ class Entry:
     function: Callable[..., Any]
     reads: frozenset[str]
     mask_rule: Callable[..., Any] | None
+    integers: bool
 
     def takes(self, layer: Any) -> bool:
-        if getattr(layer, "quantization_mode", None):
+        """Whether every setting that the function does not read is at its default."""
+        if getattr(layer, "quantization_mode", None) and "quantization_config" not in self.reads:
             return False
+        if ALL_SETTINGS in self.reads:
+            return True
         defaults = constructor_defaults(layer)
-        return ALL_SETTINGS in self.reads or all(
+        # `get_config` leaves some of the constructor's arguments out.
+        named = inspect.signature(type(layer).__init__).parameters
+        own = {key: vars(layer)[key] for key in defaults if key in named and key in vars(layer)}
+        return all(
             key in self.reads or _NO_EFFECT.fullmatch(key) or is_same(value, defaults.get(key))
-            for key, value in layer.get_config().items()
+            for key, value in (own | layer.get_config()).items()
         )
+
+    def takes_inputs(self, values: Iterable[ir.Value]) -> bool:
+        return self.integers or all(map(is_float, values))
 
 
 _LAYERS: dict[str, Entry] = {}
@@ -45,16 +59,19 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 
 def lowering(
-    *names: str, reads: str = "", mask: Callable[..., Any] | None = None
+    *names: str, reads: str = "", mask: Callable[..., Any] | None = None, integers: bool = False
 ) -> Callable[[Function], Function]:
     """Register `function(b, layer, inputs, *, other arguments of the call)` for stock layers.
 
     `reads` lists the settings that it provides for. `mask(b, layer, inputs, mask)` stands for
-    the layer's `compute_mask`; without it the mask is passed on.
+    the layer's `compute_mask`; without it the mask is passed on. `integers` says that it also
+    provides for inputs that are not floats.
     """
 
     def register(function: Function) -> Function:
-        _LAYERS.update(dict.fromkeys(names, Entry(function, frozenset(reads.split()), mask)))
+        _LAYERS.update(
+            dict.fromkeys(names, Entry(function, frozenset(reads.split()), mask, integers))
+        )
         return function
 
     return register
@@ -87,6 +104,20 @@ def invoke(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except TypeError:
         raise Unhandled from None
     return function(*args, **kwargs)
+
+
+def operation_settings(item: Any) -> dict[str, Any]:
+    """The arguments that an operation of Keras 3 was made with."""
+    try:
+        given = item.get_config()
+    except NotImplementedError:  # one of them is an array, or another object that JSON lacks
+        names = list(inspect.signature(type(item).__init__).parameters)[1:]
+        if not all(hasattr(item, name) for name in names):
+            raise Unhandled from None
+        given = {name: getattr(item, name) for name in names}
+    return {
+        key: value for key, value in (constructor_defaults(item) | given).items() if key != "name"
+    }
 
 
 def constructor_defaults(item: Any) -> dict[str, Any]:

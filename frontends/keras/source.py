@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import value_names
-from irconv.core.errors import SourceError
+from irconv.core.constraints import Condition, Constraints
+from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import dims, is_used
+from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.source import Reading, Source
-from irconv.frontends.keras import files, inputs, naming, versions
+from irconv.core.specs import fixed_contents
+from irconv.frontends.keras import files, inputs, isolation, naming, versions
+from irconv.frontends.keras.replay import Replay
 from irconv.frontends.keras.versions import Keras
 from irconv.frontends.keras.walker import Walker
 
@@ -24,6 +28,9 @@ from irconv.frontends.keras.walker import Walker
 class _KerasSource(Source):
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
+        self._replay: Replay | None = None
+        self._fixed: dict[str, np.ndarray] = {}
+        self._outputs: list[str] = []
 
     @abc.abstractmethod
     def _load(self) -> Any: ...
@@ -40,54 +47,58 @@ class _KerasSource(Source):
             )
         return model
 
-    @functools.cached_property
-    def _keras(self) -> Keras:
-        return Keras(versions.framework_of(self._model))
-
-    def _inputs(self) -> inputs.Inputs:
-        return inputs.of(self._keras, self._model, self._reading.inputs)
+    def _isolated(self) -> contextlib.AbstractContextManager[Keras]:
+        return isolation.process_unchanged(str(self.framework))
 
     def lower(self) -> ir.Model:
-        keras, given = self._keras, self._inputs()
-        b = Walker(keras, naming.named_weights(self._model))
-        b.graph.inputs.extend(given.values)
-        for name in given.names:
-            value_names(b.model).claim(name)
-        with warnings.catch_warnings(action="ignore"):
-            results = b.call_in_scope(self._model, given.arguments(given.values), {})
-        names = naming.output_names(keras, self._model, results, given.names)
-        _set_outputs(b, dict(zip(names, keras.tree.flatten(results), strict=True)))
-        for node in reversed(b.graph):  # such as masks that no layer asked for
-            if not any(map(is_used, node.outputs)):
-                b.graph.remove(node, safe=True)
-        for value in [value for value in b.graph.initializers.values() if not is_used(value)]:
-            del b.graph.initializers[str(value.name)]
-        for value, variable in b.weights.items():
-            if is_used(value):
-                value.const_value = ir.tensor(keras.to_numpy(variable), name=value.name)
-                b.graph.register_initializer(value)
-        return _without_working_notes(b.model)
+        model = self._model
+        with self._isolated() as keras, isolation.model_unchanged(model):
+            given = inputs.of(keras, model, self._reading.inputs)
+            b = Walker(keras, naming.named_weights(model))
+            results = _walk(b, model, given)
+            self._outputs = naming.output_names(keras, model, results, given.names)
+            _set_outputs(b, dict(zip(self._outputs, keras.tree.flatten(results), strict=True)))
+            self._replay = Replay(b, b.steps)
+            values = ir.convenience.create_value_mapping(b.graph)
+            self._fixed = {
+                name: fixed_contents(contents, values[name])
+                for name, contents in self._reading.fix.items()
+                if name in values
+            }
+            _drop_unused(b)
+        _clear_working_notes(b.model)
+        Constraints.of(b.model).branches += _branches(b)
+        return b.model
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
     ) -> list[np.ndarray] | None:
-        keras, given = self._keras, self._inputs()
-        if set(feed) != set(given.names) or not all(
-            _fits(feed[name], value) for name, value in zip(given.names, given.values, strict=True)
+        if self._replay is None:
+            self.lower()
+        assert self._replay is not None
+        model, arrays = self._model, {**self._fixed, **feed}
+        with (
+            self._isolated() as keras,
+            isolation.model_unchanged(model),
+            isolation.variables_unchanged(keras, model),
         ):
-            return None
-        args = given.arguments([keras.to_tensor(feed[name]) for name in given.names])
-        with warnings.catch_warnings(action="ignore"):
-            results = self._model(*args, training=False)
-        names = naming.output_names(keras, self._model, results, given.names)
-        found = dict(zip(names, keras.tree.flatten(results), strict=True))
-        if not set(outputs) <= set(found):
-            return None
-        return [keras.to_numpy(found[name]) for name in outputs]
+            tensors = {name: keras.to_tensor(array) for name, array in arrays.items()}
+            stated = () if keras.graph_of(model) else self._reading.inputs
+            given = inputs.of(keras, model, stated)
+            results: list[Any] | None
+            if _fits(arrays, given) and set(outputs) <= set(self._outputs):
+                args = given.arguments([tensors[name] for name in given.names])
+                flat = keras.tree.flatten(model(*args, training=False))
+                found = dict(zip(self._outputs, flat, strict=True))
+                results = [found[name] for name in outputs]
+            else:
+                results = self._replay.run(tensors, outputs)
+            return None if results is None else [keras.to_numpy(y) for y in results]
 
     def weights(self) -> dict[str, np.ndarray]:
         variables = naming.named_weights(self._model)
-        return {name: self._keras.to_numpy(variable) for name, variable in variables.items()}
+        keras = Keras(str(self.framework))
+        return {name: keras.to_numpy(variable) for name, variable in variables.items()}
 
 
 class KerasObject(_KerasSource):
@@ -110,10 +121,54 @@ class KerasFile(_KerasSource):
         return files.load(self._path, self._suffix, self._header, self._reading)
 
 
-def _fits(array: np.ndarray, value: ir.Value) -> bool:
-    pairs = zip(array.shape, dims(value), strict=False)
-    same_sizes = all(size == dim for size, dim in pairs if isinstance(dim, int))
-    return array.ndim == len(dims(value)) and same_sizes
+def _fits(arrays: Mapping[str, np.ndarray], given: inputs.Inputs) -> bool:
+    """Whether these are the model's own inputs, at sizes that it declares."""
+    return set(arrays) == set(given.names) and all(
+        len(shape := arrays[str(value.name)].shape) == len(dims(value))
+        and all(n == dim for n, dim in zip(shape, dims(value), strict=True) if isinstance(dim, int))
+        for value in given.values
+    )
+
+
+def _walk(b: Walker, model: Any, given: inputs.Inputs) -> Any:
+    b.graph.inputs.extend(given.values)
+    for name in given.names:
+        value_names(b.model).claim(name)
+    try:
+        return b.call_in_scope(model, given.arguments(given.values), {})
+    finally:
+        if given.is_restated:
+            _check_shapes(b)
+
+
+def _check_shapes(b: Walker) -> None:
+    """Blame `--input` for a node whose operands do not fit, and for the errors that follow it."""
+    for node in b.graph:
+        if any(value.shape is None for value in node.outputs):
+            try:
+                infer_node(b.model, node)
+            except ShapeError as error:
+                raise UsageError(f"The model does not take this --input. At {error}") from error
+
+
+def _drop_unused(b: Walker) -> None:
+    """Remove what no output needs, such as masks, and give the remaining weights their contents."""
+    for node in reversed(b.graph):
+        if not any(map(is_used, node.outputs)):
+            b.graph.remove(node, safe=True)
+    for value in [value for value in b.graph.initializers.values() if not is_used(value)]:
+        del b.graph.initializers[str(value.name)]
+    for value, variable in b.weights.items():
+        if is_used(value):
+            value.const_value = ir.tensor(b.keras.to_numpy(variable), name=value.name)
+            b.graph.register_initializer(value)
+
+
+def _branches(b: Walker) -> list[Condition]:
+    """The thresholds that layers have on the inputs' free sizes, so that both sides are tried."""
+    free = {dim for x in b.graph.inputs for dim in dims(x) if not isinstance(dim, int)}
+    texts = dict.fromkeys(f"{dim} >= {least}" for dim, least in b.thresholds if dim in free)
+    return [Condition.parse(text) for text in texts]
 
 
 def _set_outputs(b: Walker, results: dict[str, Any]) -> None:
@@ -128,8 +183,8 @@ def _set_outputs(b: Walker, results: dict[str, Any]) -> None:
         b.graph.outputs.append(value)
 
 
-def _without_working_notes(model: ir.Model) -> ir.Model:
-    """The model as if read from a file: inference starts afresh once the ports are chosen."""
+def _clear_working_notes(model: ir.Model) -> None:
+    """Make the model as if read from a file: inference starts afresh once the ports are chosen."""
     model.meta.clear()
     for graph in model.graphs():
         for value in (*graph.inputs, *graph.initializers.values()):
@@ -144,4 +199,3 @@ def _without_working_notes(model: ir.Model) -> ir.Model:
             value.shape = ir.Shape(
                 dim if isinstance(dim, int) or dim in stated else None for dim in value.shape
             )
-    return model

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -13,10 +15,15 @@ import numpy as np
 from irconv.core.errors import SetupError
 
 KERAS_3, KERAS_2 = "keras", "tf_keras"
+FRAMEWORKS = (KERAS_3, KERAS_2, "tensorflow")
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 def load_module(name: str) -> ModuleType:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    """Import a framework, with TensorFlow's start-up messages off unless the user chose a level."""
+    is_ours = name not in sys.modules and _LOG_LEVEL not in os.environ
+    if is_ours:
+        os.environ[_LOG_LEVEL] = "2"
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -24,6 +31,9 @@ def load_module(name: str) -> ModuleType:
             f"This Keras model needs {error.name or name}, which this Python lacks.\n"
             'In a clone of irconv, run: pip install ".[tensorflow]"'
         ) from error
+    finally:
+        if is_ours:
+            os.environ.pop(_LOG_LEVEL, None)
 
 
 def package_of(definition: Any) -> str:
@@ -31,17 +41,47 @@ def package_of(definition: Any) -> str:
     return (getattr(definition, "__module__", None) or "").partition(".")[0]
 
 
+def is_stock(kind: type) -> bool:
+    """Whether this very class is one that Keras defines. A copy of its name is not enough."""
+    module = sys.modules.get(kind.__module__)
+    return package_of(kind) in (KERAS_2, KERAS_3) and getattr(module, kind.__name__, None) is kind
+
+
 def derives_from(item: object, *names: str) -> bool:
     """Whether the object is of one of these classes of either Keras."""
-    return any(
-        base.__name__ in names and package_of(base) in (KERAS_2, KERAS_3)
-        for base in type(item).__mro__
-    )
+    return any(base.__name__ in names and is_stock(base) for base in type(item).__mro__)
 
 
 def stock_name(item: object) -> str | None:
-    """The name of the object's class, unless someone else wrote it and so may have changed it."""
-    return type(item).__name__ if package_of(type(item)) in (KERAS_2, KERAS_3) else None
+    """The name of the object's class, unless someone else wrote it or replaced a method of it."""
+    return type(item).__name__ if is_stock(type(item)) and not _is_patched(item) else None
+
+
+def is_stock_method(item: object, name: str) -> bool:
+    """Whether the object inherits this method from a class of Keras."""
+    return is_stock(next(base for base in type(item).__mro__ if name in vars(base)))
+
+
+def _is_patched(item: object) -> bool:
+    """Whether a method was replaced on the object, as in `layer.call = ...`."""
+    return any(
+        inspect.isfunction(getattr(type(item), name, None)) and not _is_keras_code(own)
+        for name, own in vars(item).items()
+        if own is not None
+    )
+
+
+def _is_keras_code(function: Any) -> bool:
+    """Keras wraps some methods of each object. `functools.wraps` copies names, but no globals."""
+    function = getattr(function, "__func__", function)
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] in FRAMEWORKS
+
+
+def is_variable(item: object) -> bool:
+    """Whether the object is a variable of Keras 3 or of TensorFlow."""
+    bases = type(item).__mro__
+    return any(base.__name__ == "Variable" and package_of(base) in FRAMEWORKS for base in bases)
 
 
 def framework_of(model: object) -> str:
@@ -78,15 +118,30 @@ class Keras:
         ops = load_module("tensorflow") if self.is_2 else self.module.ops
         return ops.convert_to_tensor(array)
 
+    def cast(self, tensor: Any, element: np.dtype) -> Any:
+        ops = load_module("tensorflow") if self.is_2 else self.module.ops
+        return ops.cast(tensor, element.name)
+
+    def mask_of(self, tensor: Any) -> Any:
+        return getattr(tensor, "_keras_mask", None)
+
+    def back_end(self) -> str:
+        return "tensorflow" if self.is_2 else self.module.backend.backend()
+
+    def image_data_format(self) -> str:
+        return self.module.backend.image_data_format()
+
     def has_graph(self, model: Any) -> bool:
         """Whether a layer graph says all that the model does."""
         owner = next(base for base in type(model).__mro__ if "call" in vars(base))
-        known = package_of(owner) in (KERAS_2, KERAS_3)
-        return known and owner.__name__ in ("Functional", "Sequential")
+        if not (is_stock(owner) and owner.__name__ in ("Functional", "Sequential")):
+            return False
+        is_replaced = "call" in vars(model) and not _is_keras_code(model.call)
+        return is_stock_method(model, "__call__") and not is_replaced
 
     def graph_of(self, model: Any) -> Any:
         """The functional model that holds the graph. None if the model has not seen a shape."""
-        if not self.has_graph(model):
+        if not derives_from(model, "Functional", "Sequential") or not self.has_graph(model):
             return None
         if self.is_2:
             return model if model._is_graph_network else None

@@ -12,28 +12,44 @@ import onnx_ir as ir
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_float, rank
-from irconv.frontends.keras import custom, layers, naming, operations, registry
+from irconv.frontends.keras import custom, layers, naming, operations, registry, symbolic
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.replay import Step
 from irconv.frontends.keras.versions import Keras, dtype_of
 
 __all__ = ["Walker", "layers"]  # importing `layers` fills the table
 
 
 class Walker(LayerBuilder):
+    """Lowers each layer by its own function, by the graph that its code makes, or by a trace."""
+
     def __init__(self, keras: Keras, variables: dict[str, Any]) -> None:
         super().__init__(keras, variables)
+        self.steps: list[Step] = []  # the calls of the layer at hand; at the end, the model's
         self._named: set[ir.Value] = set()
 
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        step = Step(layer, (args, kwargs), self._known_masks([args, kwargs]))
+        outer, self.steps = self.steps, step.inner
         with self.scope(layer.name):
-            results = self.call_in_scope(layer, args, kwargs)
+            try:
+                results = self.call_in_scope(layer, args, kwargs)
+            finally:
+                self.steps = outer
             for value in self._values_in(results):
                 if value.producer() is not None and value not in self._named:
                     value.name = value_names(self.model).claim(self.origin.name)
                     self._named.add(value)
+        step.results, step.result_masks = (
+            self.keras.tree.flatten(results),
+            self._known_masks(results),
+        )
+        outer.append(step)
         return results
 
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
+        with contextlib.suppress(Unhandled):
+            return symbolic.expand(self, function, x, self.run_graph)
         return custom.trace(self, function, (x,), {})
 
     def call_in_scope(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,6 +59,7 @@ class Walker(LayerBuilder):
             return custom.trace(self, layer, args, kwargs)
         with contextlib.suppress(Unhandled):
             return self._call_layer(layer, args, kwargs)
+        self.steps.clear()
         return custom.trace(self, layer, args, kwargs)
 
     def run_graph(self, graph: Any, inputs: list[Any]) -> Any:
@@ -83,8 +100,10 @@ class Walker(LayerBuilder):
             try:
                 entry = registry.entry_for(layer)
             except Unhandled:
-                results = custom.expand(self, layer, given, self.run_graph)
+                results = symbolic.expand_layer(self, layer, given, self.run_graph)
             else:
+                if not entry.takes_inputs(self._values_in(inputs)):
+                    raise Unhandled
                 results = registry.invoke(entry.function, self, layer, inputs, **others)
                 mask_rule = entry.mask_rule
         results = self._distinct(results, given)
@@ -147,6 +166,9 @@ class Walker(LayerBuilder):
             for key, mask in masks.items()
             if key in signature.parameters and key not in stated and mask is not None
         }
+
+    def _known_masks(self, nested: Any) -> dict[ir.Value, ir.Value]:
+        return {x: mask for x in self._values_in(nested) if (mask := self.masks.get(x))}
 
     def _masks_of(self, nested: Any) -> Any:
         if not any(map(self.masks.get, self._values_in(nested))):

@@ -9,6 +9,7 @@ from irconv.frontends.keras.layers import (
     normalisation,
     recurrent,
     reshaping,
+    resizing,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "normalisation",
     "recurrent",
     "reshaping",
+    "resizing",
 ]

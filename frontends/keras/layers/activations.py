@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +13,17 @@ import onnx_ir as ir
 from irconv.core.graph import dtype, is_float
 from irconv.frontends.keras.builder import (
     LayerBuilder,
+    Unhandled,
     axis_list,
 )
-from irconv.frontends.keras.registry import lowering
-from irconv.frontends.keras.versions import (
-    KERAS_2,
-    derives_from,
-    package_of,
-)
+from irconv.frontends.keras.registry import lowering, operation
+from irconv.frontends.keras.versions import FRAMEWORKS, derives_from
 
 FORMULAS: dict[str, Callable[..., ir.Value]] = {
     "elu": lambda b, x: b.Elu(x),
     "exponential": lambda b, x: b.Exp(x),
     "gelu": lambda b, x: b.Gelu(x),
+    "gelu_tanh": lambda b, x: b.Gelu(x, approximate="tanh"),
     "hard_sigmoid": lambda b, x: b.HardSigmoid(x, alpha=1 / 6, beta=0.5),
     "hard_sigmoid_2": lambda b, x: b.HardSigmoid(x, alpha=0.2, beta=0.5),
     "hard_silu": lambda b, x: b.HardSwish(x),
@@ -41,38 +40,70 @@ FORMULAS: dict[str, Callable[..., ir.Value]] = {
     "softmax": lambda b, x: b.Softmax(x, axis=-1),
     "softplus": lambda b, x: b.Softplus(x),
     "softsign": lambda b, x: b.Softsign(x),
-    "swish": lambda b, x: b.Mul(x, b.Sigmoid(x)),
     "tanh": lambda b, x: b.Tanh(x),
 }
-_OWN_FUNCTIONS = re.compile(r"(tf_)?keras\.src\.(activations|ops)\b.*|tensorflow\.python\.ops\..*")
+_COMMON = "elu relu selu sigmoid silu swish=silu softmax softplus softsign tanh"
+_NEWER = "hard_sigmoid hard_silu hard_tanh leaky_relu log_softmax relu6"
+# For each module, its functions that equal a formula when called with one argument. The same name
+# can mean two things: `keras.ops.gelu` is the tanh form, and Keras 2's hard sigmoid is steeper.
+_FUNCTIONS = {
+    "keras.activations": f"{_COMMON} {_NEWER} exponential gelu linear mish",
+    "keras.ops": f"{_COMMON} {_NEWER} exp=exponential gelu=gelu_tanh",
+    "tf_keras.activations": f"{_COMMON} exponential gelu hard_sigmoid=hard_sigmoid_2 linear mish",
+    "tensorflow.nn": f"{_COMMON} gelu leaky_relu log_softmax relu6",
+}
 
 
 def name_of(function: Any) -> str | None:
-    """A key of `FORMULAS`, if the function is the framework's own."""
-    name = "linear" if function is None else getattr(function, "__name__", None)
-    if function is not None and not _OWN_FUNCTIONS.fullmatch(str(function.__module__)):
-        return None
-    if name == "hard_sigmoid" and package_of(function) == KERAS_2:
-        return "hard_sigmoid_2"  # it has another slope
-    return name if name in FORMULAS else None
+    """The key of `FORMULAS` for one of the frameworks' own functions, told by identity."""
+    if function is None:
+        return "linear"
+    loaded = tuple(name for name in FRAMEWORKS if name in sys.modules)
+    return next((key for own, key in _known_functions(loaded) if own is function), None)
+
+
+@functools.cache
+def _known_functions(packages: tuple[str, ...]) -> list[tuple[Any, str]]:
+    found = []
+    for path, entries in _FUNCTIONS.items():
+        package, _, inner = path.partition(".")
+        for entry in entries.split() if package in packages else ():
+            name, _, formula = entry.partition("=")
+            module = getattr(sys.modules[package], inner)
+            if hasattr(module, name):
+                found.append((getattr(module, name), formula or name))
+    return found
 
 
 def activate(b: LayerBuilder, function: Any, x: ir.Value) -> ir.Value:
+    """Apply a layer's `activation`, which may be a function or a layer."""
     if derives_from(function, "Layer"):
         return b.call(function, x)
     name = name_of(function)
-    return b.apply(function, x) if name is None else FORMULAS[name](b, x)
+    if name == "linear" or (name is not None and is_float(x)):
+        return FORMULAS[name](b, x)
+    return b.apply(function, x)
 
 
-@lowering("Activation", reads="activation")
+@lowering("Activation", reads="activation", integers=True)
 def activation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return activate(b, layer.activation, x)
 
 
 @lowering("ReLU", reads="max_value negative_slope threshold")
 def relu(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    slope, threshold = float(layer.negative_slope), float(layer.threshold)
-    top = None if layer.max_value is None else float(layer.max_value)
+    return rectified(b, x, layer.negative_slope, layer.max_value, layer.threshold)
+
+
+@operation("ReLU")
+def rectified(
+    b: LayerBuilder, x: ir.Value, negative_slope: Any, max_value: Any, threshold: Any
+) -> ir.Value:
+    """The general form, which is also what `keras.activations.relu` records."""
+    if not is_float(x):
+        raise Unhandled
+    slope, threshold = float(negative_slope), float(threshold)
+    top = None if max_value is None else float(max_value)
     if top is None and not threshold:
         return b.LeakyRelu(x, alpha=slope) if slope else b.Relu(x)
     y = b.ThresholdedRelu(x, alpha=threshold) if threshold else x

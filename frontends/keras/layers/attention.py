@@ -108,6 +108,8 @@ def single_head(
     query, value, key = [*inputs, inputs[1]][:3]
     if rank(query) != 3 or rank(value) != 3 or getattr(layer, "causal", False):
         raise Unhandled
+    if any(part is not None and rank(part) != 2 for part in mask[:2]):
+        raise Unhandled
     scores = _scores(b, layer, query, key)
     causal = _causal(b, query, key) if use_causal_mask else None
     if (kept := _all_of(b, [mask[1] and b.Unsqueeze(mask[1], [1]), causal])) is None:

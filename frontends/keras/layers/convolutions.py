@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import rank
+from irconv.core.graph import ints, rank
 from irconv.frontends.keras.builder import (
     LayerBuilder,
-    Unhandled,
     channel_axis,
 )
 from irconv.frontends.keras.layers.activations import activate
@@ -25,17 +24,30 @@ def _spans(layer: Any) -> list[int]:
     return [(k - 1) * d + 1 for k, d in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
 
 
-def _padding(layer: Any, spans: Sequence[int]) -> dict[str, Any]:
+def _padded(
+    b: LayerBuilder, layer: Any, x: ir.Value, spans: Sequence[int], fill: float | None = None
+) -> tuple[ir.Value, dict[str, Any]]:
+    """The operand and the padding attributes. `x` is padded here if no attribute can say how."""
     if layer.padding == "valid":
-        return {}
+        return x, {}
     if layer.padding == "causal":
-        return {"pads": [spans[0] - 1, 0]}
+        return x, {"pads": [spans[0] - 1, 0]}
     pairs = list(zip(spans, layer.strides, strict=True))
     if all(1 in pair for pair in pairs):  # then it is the same at every size
-        return {"pads": [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]}
-    if any(stride > span + 1 for span, stride in pairs):
-        raise Unhandled  # onnxruntime would pad by less than nothing
-    return {"auto_pad": "SAME_UPPER"}
+        return x, {"pads": [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]}
+    is_dilated = np.any(np.not_equal(getattr(layer, "dilation_rate", 1), 1))
+    # onnxruntime takes no dilation with `auto_pad`, and would pad by less than nothing.
+    if not is_dilated and all(stride <= span + 1 for span, stride in pairs):
+        return x, {"auto_pad": "SAME_UPPER"}
+    totals = [
+        b.Max(b.Sub(span - 1, b.Mod(b.Sub(b.size(x, axis), 1), stride)), 0)
+        for axis, (span, stride) in enumerate(pairs, start=2)
+    ]
+    before = [b.Div(total, 2) for total in totals]
+    after = [b.Sub(total, part) for total, part in zip(totals, before, strict=True)]
+    if (pads := ints(b.vector(*before, *after))) is not None:
+        return x, {"pads": pads}
+    return b.pad(x, list(zip(before, after, strict=True)), fill), {}
 
 
 def _geometry(layer: Any) -> dict[str, Any]:
@@ -46,28 +58,28 @@ def _geometry(layer: Any) -> dict[str, Any]:
     }
 
 
-def _kernel(b: LayerBuilder, variable: Any, x: ir.Value) -> ir.Value:
-    count = rank(x) - 2
-    return b.Transpose(b.weight(variable, x), perm=[count + 1, count, *range(count)])
+def _kernel(b: LayerBuilder, kernel: ir.Value) -> ir.Value:
+    count = rank(kernel) - 2
+    return b.Transpose(kernel, perm=[count + 1, count, *range(count)])
 
 
 def _depthwise(b: LayerBuilder, layer: Any, x: ir.Value, variable: Any, bias: Any) -> ir.Value:
     *window, channels, multiplier = variable.shape
     kernel = b.Reshape(b.weight(variable, x), [*window, 1, channels * multiplier])
     kernel = b.Transpose(kernel, perm=[len(window) + 1, len(window), *range(len(window))])
-    settings = _geometry(layer) | _padding(layer, _spans(layer))
-    return b.Conv(x, kernel, b.optional(bias, x), group=channels, **settings)
+    x, padding = _padded(b, layer, x, _spans(layer))
+    return b.Conv(x, kernel, b.optional(bias, x), group=channels, **_geometry(layer), **padding)
 
 
 def _finished(b: LayerBuilder, layer: Any, y: ir.Value) -> ir.Value:
     return activate(b, layer.activation, b.channels_back(layer, y))
 
 
-@lowering(*ranked("Conv{}"), reads=f"{_CONVOLUTION} groups")
+@lowering(*ranked("Conv{}"), reads=f"{_CONVOLUTION} groups lora_rank lora_alpha")
 def convolution(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    operands = b.channels_first(layer, x), _kernel(b, layer.kernel, x), b.optional(layer.bias, x)
-    settings = _geometry(layer) | _padding(layer, _spans(layer))
-    return _finished(b, layer, b.Conv(*operands, group=layer.groups, **settings))
+    x, padding = _padded(b, layer, b.channels_first(layer, x), _spans(layer))
+    operands = x, _kernel(b, b.kernel(layer, x)), b.optional(layer.bias, x)
+    return _finished(b, layer, b.Conv(*operands, group=layer.groups, **_geometry(layer), **padding))
 
 
 @lowering(*ranked("DepthwiseConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
@@ -79,7 +91,7 @@ def depthwise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 @lowering(*ranked("SeparableConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
 def separable(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     y = _depthwise(b, layer, b.channels_first(layer, x), layer.depthwise_kernel, None)
-    kernel, bias = _kernel(b, layer.pointwise_kernel, x), b.optional(layer.bias, x)
+    kernel, bias = _kernel(b, b.weight(layer.pointwise_kernel, x)), b.optional(layer.bias, x)
     return _finished(b, layer, b.Conv(y, kernel, bias, kernel_shape=[1] * (rank(x) - 2)))
 
 
@@ -92,7 +104,7 @@ def transposed(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     ]
     y = b.ConvTranspose(
         b.channels_first(layer, x),
-        _kernel(b, layer.kernel, x),
+        _kernel(b, b.weight(layer.kernel, x)),
         b.optional(layer.bias, x),
         pads=[before for before, _ in crops] + [max(after, 0) for _, after in crops],
         output_padding=[max(-after, 0) for _, after in crops],
@@ -111,9 +123,14 @@ def _crops(padding: str, span: int, stride: int, extra: int | None) -> tuple[int
 
 @lowering(*ranked("MaxPooling{}", "AveragePooling{}"), reads=_POOL)
 def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    operator = "MaxPool" if type(layer).__name__.startswith("Max") else "AveragePool"
+    is_max = type(layer).__name__.startswith("Max")
     window = {"kernel_shape": tuple(layer.pool_size), "strides": tuple(layer.strides)}
-    y = b.op(operator, b.channels_first(layer, x), **window, **_padding(layer, layer.pool_size))
+    x = b.channels_first(layer, x)
+    padded, padding = _padded(b, layer, x, layer.pool_size, -np.inf if is_max else None)
+    y = b.op("MaxPool" if is_max else "AveragePool", padded, **window, **padding)
+    if padded is not x and not is_max:  # the padding does not count
+        ones, _ = _padded(b, layer, b.full(b.slice(x, 1, 0, 1), 1), layer.pool_size)
+        y = b.Div(y, b.AveragePool(ones, **window))
     return b.channels_back(layer, y)
 
 
@@ -125,9 +142,12 @@ def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def global_pool(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.Value:
     operator = "Max" if "Max" in type(layer).__name__ else "Average"
     if mask is not None:
-        shares = b.cast(b.Unsqueeze(b.tensor(mask), [channel_axis(layer)]), x)
+        kept = b.Unsqueeze(b.tensor(mask), [2 if channel_axis(layer) == -1 else 1])
+        kept = kept if b.keras.is_2 else b.cast(kept, np.bool_)
+        shares = b.cast(kept, x)
         steps, keepdims = [2 if channel_axis(layer) == 1 else 1], int(layer.keepdims)
-        total = b.ReduceSum(b.Mul(x, shares), steps, keepdims=keepdims)
+        terms = b.Mul(x, shares) if b.keras.is_2 else b.Where(kept, x, 0)
+        total = b.ReduceSum(terms, steps, keepdims=keepdims)
         return b.Div(total, b.ReduceSum(shares, steps, keepdims=keepdims))
     if rank(x) == 3:  # a sequence is no feature map, and must not be moved as one
         steps = [2 if channel_axis(layer) == 1 else 1]

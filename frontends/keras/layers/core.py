@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dims, dtype, is_float, rank
+from irconv.core.weights import shape_of
 from irconv.frontends.keras.builder import (
     LayerBuilder,
     Unhandled,
+    axis_list,
 )
 from irconv.frontends.keras.layers.activations import activate
 from irconv.frontends.keras.registry import ALL_SETTINGS, lowering, ranked
@@ -21,24 +23,53 @@ from irconv.frontends.keras.versions import (
     stock_name,
 )
 
+_ADAPTED = "lora_rank lora_alpha quantization_config"
 
-@lowering("Dense", reads="units activation use_bias")
+
+def _int8_weight(layer: Any) -> Any:
+    """Keras's view of a layer's codes and scales. None if the layer is not quantised."""
+    if not (mode := getattr(layer, "quantization_mode", None)):
+        return None
+    if mode != "int8" or layer.lora_enabled or not hasattr(layer, "_quantized_weight"):
+        raise Unhandled
+    return layer._quantized_weight()
+
+
+def _operands(b: LayerBuilder, layer: Any, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The input and the kernel of a dense layer. An int8 layer rounds both."""
+    if (quantised := _int8_weight(layer)) is None:
+        return x, b.kernel(layer, x)
+    kernel = b.weight(quantised.dequantize(layer.compute_dtype), x)
+    if (quantiser := layer.inputs_quantizer) is None:
+        return x, kernel
+    axis = layer._quantization_geometry().inputs_quantization_axis
+    if stock_name(quantiser) != "AbsMaxQuantizer" or axis is None:
+        raise Unhandled
+    low, high = quantiser.value_range
+    largest = b.Add(b.ReduceMax(b.Abs(x), axis_list(axis, x)), float(quantiser.epsilon))
+    scale = b.Div(high, largest)
+    return b.Div(b.Clip(b.Round(b.Mul(x, scale)), low, high), scale), kernel
+
+
+@lowering("Dense", reads=f"units activation use_bias {_ADAPTED}", integers=True)
 def dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    x = b.cast(x, dtype_of(layer.compute_dtype))
-    y = b.MatMul(x, b.weight(layer.kernel, x))
-    return activate(b, layer.activation, b.Add(y, b.weight(layer.bias, x)) if layer.use_bias else y)
+    y = b.MatMul(*_operands(b, layer, b.cast(x, dtype_of(layer.compute_dtype))))
+    bias = b.optional(layer.bias, y)
+    return activate(b, layer.activation, y if bias is None else b.Add(y, bias))
 
 
-@lowering("EinsumDense", reads="equation output_shape activation bias_axes")
+@lowering("EinsumDense", reads=f"equation output_shape activation bias_axes {_ADAPTED}")
 def einsum_dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     """As a plain dense layer between reshapes, where it is one."""
-    kernel, bias = b.weight(layer.kernel, x), b.optional(layer.bias, x)
+    (x, kernel), bias = _operands(b, layer, x), b.optional(layer.bias, x)
     equation = layer.equation.replace(" ", "")
     plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
-    if plain is None:
+    if plain is None or len(set(letters := "".join(plain.groups()).replace(".", ""))) < len(
+        letters
+    ):
         y = b.Einsum(x, kernel, equation=equation)
         return activate(b, layer.activation, y if bias is None else b.Add(y, bias))
-    shape, summed = tuple(layer.kernel.shape), len(plain[2])
+    shape, summed = shape_of(kernel), len(plain[2])
     kept, rows, new = [0] * (rank(x) - summed), math.prod(shape[:summed]), shape[summed:]
     y = x if summed == 1 else b.Reshape(x, [*kept, rows])
     y = b.MatMul(y, b.reshape(kernel, [rows, math.prod(new)]))
@@ -52,21 +83,30 @@ def _nonzero_tokens(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.V
     return b.Not(b.Equal(x, 0)) if layer.mask_zero else None
 
 
-@lowering("Embedding", reads="input_dim output_dim mask_zero input_length", mask=_nonzero_tokens)
+@lowering(
+    "Embedding",
+    reads=f"input_dim output_dim mask_zero input_length {_ADAPTED}",
+    mask=_nonzero_tokens,
+    integers=True,
+)
 def embedding(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     indices = x if dtype(x) in (np.int32, np.int64) else b.cast(x, np.int32)
-    return b.cast(b.Gather(b.weight(layer.embeddings), indices), dtype_of(layer.compute_dtype))
+    if (quantised := _int8_weight(layer)) is None:
+        table = b.kernel(layer, name="embeddings")
+    else:
+        table = b.weight(quantised.dequantize(layer.compute_dtype))
+    return b.cast(b.Gather(table, indices), dtype_of(layer.compute_dtype))
 
 
-@lowering("Masking", reads="mask_value")
+@lowering("Masking", reads="mask_value", integers=True)
 def masking(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    mask = b.any(b.Not(b.Equal(x, float(layer.mask_value))))
+    mask = b.any(b.Not(b.Equal(*b.comparable(x, layer.mask_value))))
     y = b.Where(b.Unsqueeze(mask, [-1]), x, 0)
     b.masks[y] = mask
     return y
 
 
-@lowering("Dropout", *ranked("SpatialDropout{}"), reads=ALL_SETTINGS)
+@lowering("Dropout", *ranked("SpatialDropout{}"), reads=ALL_SETTINGS, integers=True)
 def dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     keeps_rate = is_float(x) and 0 < layer.rate < 1
     return b.Dropout(x, b.constant(float(layer.rate))) if keeps_rate else x
@@ -75,6 +115,7 @@ def dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 @lowering(
     *("ActivityRegularization", "AlphaDropout", "GaussianDropout", "GaussianNoise", "Identity"),
     reads=ALL_SETTINGS,
+    integers=True,
 )
 def identity(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return x
@@ -84,16 +125,20 @@ def identity(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     *("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation"),
     "RandomZoom",
     reads=ALL_SETTINGS,
+    integers=True,
 )
 def augmentation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    return b.cast(x, dtype_of(layer.compute_dtype))
+    if not isinstance(x, ir.Value):
+        raise Unhandled
+    keeps_integers = stock_name(layer) in ("RandomBrightness", "RandomContrast")
+    return x if keeps_integers and not b.keras.is_2 else b.cast(x, dtype_of(layer.compute_dtype))
 
 
-@lowering("Rescaling", reads="scale offset")
+@lowering("Rescaling", reads="scale offset", integers=True)
 def rescaling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     x = b.cast(x, dtype_of(layer.compute_dtype))
     scale, offset = b.tensor(layer.scale, dtype(x)), b.tensor(layer.offset, dtype(x))
-    if rank(scale) and b.keras.module.backend.image_data_format() == "channels_first":
+    if rank(scale) and b.keras.image_data_format() == "channels_first":
         raise Unhandled
     y = b.Mul(x, scale)
     return y if isinstance(layer.offset, int | float) and not layer.offset else b.Add(y, offset)
@@ -105,7 +150,7 @@ def _mask_of_steps(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.Va
     return mask
 
 
-@lowering("TimeDistributed", reads="layer", mask=_mask_of_steps)
+@lowering("TimeDistributed", reads="layer", mask=_mask_of_steps, integers=True)
 def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -> ir.Value:
     """The steps join the batch."""
     steps_in_a_loop = b.keras.is_2 and not layer._always_use_reshape

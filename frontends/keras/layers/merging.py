@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import dtype, rank
+from irconv.core.graph import dtype, is_float, rank
 from irconv.frontends.keras.builder import (
     LayerBuilder,
     Unhandled,
@@ -34,11 +34,13 @@ def _joint_mask(b: LayerBuilder, layer: Any, inputs: Any, masks: Any) -> ir.Valu
     return functools.reduce(b.And if b.keras.is_2 else b.Or, filter(None, masks))
 
 
-@lowering(*_OPERATORS, mask=_joint_mask)
+@lowering(*_OPERATORS, mask=_joint_mask, integers=True)
 def elementwise(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
     kind, parts = type(layer).__name__, _alike(b, inputs)
     masks = [b.masks.get(x) if isinstance(x, ir.Value) else None for x in inputs]
     longest = max(map(rank, parts))
+    if dtype(parts[0]) == np.bool_ or (kind == "Average" and not is_float(parts[0])):
+        raise Unhandled
     if not b.keras.is_2 and any(masks) and kind in ("Maximum", "Minimum", "Multiply"):
         if min(map(rank, parts)) < longest:
             raise Unhandled
@@ -90,7 +92,7 @@ def _joined_mask(b: LayerBuilder, layer: Any, inputs: Any, masks: Any) -> ir.Val
     return b.Concat(*whole, axis=layer.axis % count)
 
 
-@lowering("Concatenate", reads="axis", mask=_joined_mask)
+@lowering("Concatenate", reads="axis", mask=_joined_mask, integers=True)
 def concatenate(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
     return b.Concat(*_alike(b, inputs), axis=layer.axis)
 

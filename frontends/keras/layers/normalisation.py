@@ -21,7 +21,7 @@ from irconv.frontends.keras.versions import (
 
 
 def _widened(b: LayerBuilder, x: ir.Value) -> ir.Value:
-    return b.cast(x, np.promote_types(dtype(x), np.float32))
+    return x if dtype(x) == np.float64 else b.cast(x, np.float32)
 
 
 def _scale_and_offset(b: LayerBuilder, layer: Any, x: ir.Value, count: int) -> list[ir.Value]:
@@ -34,6 +34,7 @@ def _scale_and_offset(b: LayerBuilder, layer: Any, x: ir.Value, count: int) -> l
 @lowering(
     "BatchNormalization",
     reads="axis momentum epsilon center scale synchronized renorm renorm_clipping renorm_momentum",
+    integers=True,
 )
 def batch(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.Value:
     """A mask counts only in training."""
@@ -49,7 +50,7 @@ def batch(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.V
         epsilon=float(layer.epsilon),
         momentum=float(layer.momentum),
     )
-    return b.cast(b.move_axis(y, 1, axis), x)
+    return b.cast(b.move_axis(y, 1, axis), dtype_of(layer.compute_dtype))
 
 
 @lowering("LayerNormalization", reads="axis epsilon center scale rms_scaling")
@@ -66,7 +67,7 @@ def layer_wise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     y = b.LayerNormalization(
         wide, scale, b.optional(layer.beta, wide), axis=-len(axes), epsilon=float(layer.epsilon)
     )
-    return b.cast(b.transpose(y, np.argsort(order).tolist()), x)
+    return b.cast(b.transpose(y, np.argsort(order).tolist()), dtype_of(layer.compute_dtype))
 
 
 @lowering("GroupNormalization", reads="groups axis epsilon center scale")
@@ -79,7 +80,7 @@ def group_wise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
         y = b.InstanceNormalization(*operands, epsilon=epsilon)
     else:
         y = b.GroupNormalization(*operands, num_groups=layer.groups, epsilon=epsilon)
-    return b.cast(b.move_axis(y, 1, layer.axis), x)
+    return b.cast(b.move_axis(y, 1, layer.axis), dtype_of(layer.compute_dtype))
 
 
 @lowering("RMSNormalization", reads="axis epsilon")
@@ -101,7 +102,7 @@ def unit_length(b: LayerBuilder, x: ir.Value, axis: Any, epsilon: float) -> ir.V
     return b.Div(x, b.Sqrt(b.Max(squares, 1e-12 if b.keras.is_2 else epsilon**2)))
 
 
-@lowering("Normalization", reads="axis mean variance invert")
+@lowering("Normalization", reads="axis mean variance invert", integers=True)
 def standardisation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     """`call` reads the layer's `mean` and `variance`, which are copies of its weights."""
     x = b.cast(x, dtype_of(layer.compute_dtype))

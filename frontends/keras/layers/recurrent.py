@@ -203,7 +203,9 @@ def _mask_of_sequences(b: LayerBuilder, layer: Any, inputs: Any, mask: Any) -> l
     return b.keras.tree.flatten(mask)[:1] * count if layer.return_sequences else []
 
 
-@lowering("LSTM", "GRU", "SimpleRNN", "RNN", reads=_SETTINGS, mask=_mask_of_sequences)
+@lowering(
+    "LSTM", "GRU", "SimpleRNN", "RNN", reads=_SETTINGS, mask=_mask_of_sequences, integers=True
+)
 def recurrent(
     b: LayerBuilder, layer: Any, inputs: Any, *, mask: Any = None, initial_state: Any = None
 ) -> Any:
@@ -220,7 +222,9 @@ _MERGES: dict[str | None, Callable[..., list[ir.Value]]] = {
 }
 
 
-@lowering("Bidirectional", reads="layer backward_layer merge_mode", mask=_mask_of_sequences)
+@lowering(
+    "Bidirectional", reads="layer backward_layer merge_mode", mask=_mask_of_sequences, integers=True
+)
 def bidirectional(
     b: LayerBuilder, layer: Any, inputs: Any, *, mask: Any = None, initial_state: Any = None
 ) -> Any:
@@ -234,5 +238,5 @@ def bidirectional(
         z = b.flip(z, 1) if layer.return_sequences else z
     if layer.return_sequences and forward.supports_masking:
         b.masks[y] = mask or b.masks.get(x)  # the forward layer's doing; it shows without a merge
-    results = _MERGES[layer.merge_mode](b, y, z) + (states + others) * layer.return_state
+    results = _MERGES[layer.merge_mode](b, y, z) + (states + others if layer.return_state else [])
     return results if results[1:] else results[0]

@@ -1,0 +1,113 @@
+"""Keeps loading, tracing and running a model from changing it, or the caller's process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from irconv.frontends.keras.versions import Keras
+
+_lock = threading.RLock()  # random states and warning filters belong to the whole process
+
+
+@contextlib.contextmanager
+def process_unchanged(framework: str) -> Iterator[Keras]:
+    """Import Keras and silence warnings. Random states and name counters are put back on exit."""
+    with _lock, warnings.catch_warnings(action="ignore"):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
+            keras = Keras(framework)
+            with _own_tensorflow_seeds(), (_keras_2_state if keras.is_2 else _keras_3_state)(keras):
+                yield keras
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def model_unchanged(model: Any) -> Iterator[None]:
+    """Calling a layer adds to its lists of calls and losses. They are put back on exit."""
+    lists = [
+        (items, list(items))
+        for layer in model._flatten_layers()
+        for name in ("_inbound_nodes", "_outbound_nodes", "_losses")
+        if isinstance(items := getattr(layer, name, None), list)
+    ]
+    try:
+        yield
+    finally:
+        for items, before in lists:
+            if len(items) != len(before) or any(map(_differ, items, before)):
+                items[:] = before
+
+
+@contextlib.contextmanager
+def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
+    """Drop what the model assigns to its variables, such as counters and the states of seeds."""
+    if not keras.is_2:
+        with keras.module.StatelessScope():
+            yield
+        return
+    before = [(variable, variable.read_value()) for variable in model.non_trainable_variables]
+    try:
+        yield
+    finally:
+        for variable, contents in before:
+            variable.assign(contents)
+
+
+def _differ(left: object, right: object) -> bool:
+    return left is not right
+
+
+@contextlib.contextmanager
+def _swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _own_tensorflow_seeds() -> contextlib.AbstractContextManager[None]:
+    """After `tf.random.set_seed`, each random operation draws its seed from this generator."""
+    module = sys.modules.get("tensorflow.python.eager.context")
+    context = module and module.context_safe()
+    if getattr(context, "_rng", None) is None:
+        return contextlib.nullcontext()
+    return _swapped(context, "_rng", random.Random())
+
+
+@contextlib.contextmanager
+def _keras_3_state(keras: Keras) -> Iterator[None]:
+    state = sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
+    counters = copy.copy(getattr(state, "object_name_uids", None))
+    with (
+        _swapped(state, "object_name_uids", counters),
+        _swapped(state, "global_seed_generator", None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _keras_2_state(keras: Keras) -> Iterator[None]:
+    backend = sys.modules["tf_keras.src.backend"]
+    counters = backend.get_default_graph_uid_map()
+    before, observed = dict(counters), set(backend.OBSERVED_NAMES)
+    generator = copy.copy(getattr(backend._SEED_GENERATOR, "generator", None))
+    try:
+        with _swapped(backend._SEED_GENERATOR, "generator", generator):
+            yield
+    finally:
+        counters.clear()
+        counters.update(before)
+        backend.OBSERVED_NAMES.intersection_update(observed)
