@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from irconv import backends
+from irconv import backends, command
 from irconv.options import CheckOptions, Options, SourceOptions, check_choice
 from irconv.report import Report
 
@@ -81,7 +81,8 @@ def build(
         device: Where onnxruntime runs the source.
         verify: Whether to check the numbers.
         timeout: The seconds after which a verification run is given up.
-        force: Replace `output` even if it holds edited files or someone else's.
+        force: Replace `output` even if it holds edited files or someone else's, and `html` even if
+            it is no page of irconv's.
         edit: A function, or `"FILE.py:FUNCTION"`, that changes the imported graph in place. It
             gets an `onnx_graphsurgeon.Graph`. The edited graph is then the reference.
         plugins: Python files that add passes, decompositions or targets.
@@ -117,10 +118,10 @@ def build(
         edit=edit,
         html=html,
     )
-    from irconv import pipeline
-    from irconv.plugins import loaded
+    with command.running(plugins, options):
+        from irconv import pipeline
 
-    with loaded(plugins):
+        options.check_page([source], plugins)
         return pipeline.run(source, options)
 
 
@@ -147,6 +148,7 @@ def verify(
     tolerance: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     timeout: float | None = None,
+    force: bool = False,
     edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
     html: str | Path | None = None,
@@ -176,6 +178,7 @@ def verify(
         tolerance=tolerance,
         device=device,
         timeout=timeout,
+        force=force,
         edit=edit,
         html=html,
     )
@@ -186,19 +189,19 @@ def verify(
         weights=other_weights,
         arguments=other_arguments,
     )
-    from irconv import verifying
-    from irconv.plugins import loaded
+    with command.running(plugins, options, other_options):
+        from irconv import verifying
 
-    with loaded(plugins):
+        options.check_page([source, other, other_options.weights], plugins)
         return verifying.run(source, other, options, other_options)
 
 
 def list_passes(*, plugins: Sequence[str | Path] = ()) -> list[dict[str, Any]]:
     """Each pass's `name`, `summary` and whether it is `required`, in their default order."""
-    from irconv.passes.manager import DEFAULT_ORDER, PASSES
-    from irconv.plugins import loaded, with_added
+    with command.running(plugins):
+        from irconv.passes.manager import DEFAULT_ORDER, PASSES
+        from irconv.plugins import with_added
 
-    with loaded(plugins):
         ordered = [PASSES[name] for name in dict.fromkeys([*with_added(DEFAULT_ORDER), *PASSES])]
     return [
         {"name": item.name, "summary": item.summary, "required": item.required} for item in ordered
@@ -212,10 +215,9 @@ def list_ops(
 
     The status is `"native"`, `"decomposed"` (into other operators) or `"missing"`.
     """
-    from irconv import catalogue
-    from irconv.plugins import loaded
+    with command.running(plugins):
+        from irconv import catalogue
 
-    with loaded(plugins):
         if target is not None:
             check_choice("--target", target, (*backends.MAIN, *backends.ADDED))
         return catalogue.operators(backends.MAIN if target is None else [target])

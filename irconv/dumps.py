@@ -2,49 +2,110 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
+from irconv import output_file
 from irconv.core import provenance, saving
 from irconv.core.errors import SetupError, UsageError
 from irconv.core.graph import attribute, is_constant, kind
 from irconv.core.shapes.symbols import is_minted
-from irconv.passes.manager import PASSES
+from irconv.permissions import Permissions
 
 FIRST = "input"
 SHOWN = 16  # elements; integer constants up to this size are axes and shapes, not weights
 
+_NAME = re.compile(r"(\d{2,}-[a-z][a-z0-9-]*)\.(txt|onnx|onnx\.data)")
+_LINE = re.compile(r" *((input|output) .*\[.*\]|.* = .*\(.*\)  # from .*|\w+:)")
+_ENDINGS = ("onnx.data", "onnx", "txt")
+
 
 class Dumps:
+    """Writes numbered dumps into a folder. It removes and replaces nothing but earlier dumps."""
+
     def __init__(self, folder: Path, spared: Iterable[Path]) -> None:
-        """Remove the dumps of an earlier build, and nothing else."""
         self._folder, self._count = folder, 0
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file. --dump-passes names a folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        pattern = rf"\d{{2,}}-({'|'.join([FIRST, *PASSES])})\.(txt|onnx|onnx\.data)"
-        stale = [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
+        stale = _dumps_in(folder)
         if {path.resolve() for path in stale} & {path.resolve() for path in spared}:
             raise UsageError(f"The source is a dump in {folder}. Choose another --dump-passes.")
+        self._permissions = {path.name: Permissions.of(path) for path in stale}
         for path in stale:
             path.unlink()
 
     def write(self, name: str, model: ir.Model) -> None:
         stem = f"{self._count:02}-{name}"
         self._count += 1
+        paths = [self._folder / f"{stem}.{ending}" for ending in _ENDINGS]
+        if foreign := next(filter(os.path.lexists, paths), None):
+            raise UsageError(
+                f"{foreign} would be replaced, and it is no dump.\n"
+                "Move it, or choose another --dump-passes."
+            )
         try:
-            (self._folder / f"{stem}.txt").write_text(text(model), encoding="utf-8")
-            saving.save(model, self._folder / f"{stem}.onnx")
+            with output_file.draft(paths[-1]) as draft:
+                draft.write_text(text(model), encoding="utf-8")
+                _save(model, draft.with_suffix(".onnx"))
+                for path in paths:
+                    self._publish(draft.with_name(path.name), path)
         except OSError as error:
-            for ending in ("txt", "onnx", "onnx.data"):  # half a dump would mislead
-                (self._folder / f"{stem}.{ending}").unlink(missing_ok=True)
             raise SetupError(
                 f"--dump-passes {self._folder} cannot be written: {error.strerror or error}.\n"
                 "Each pass's dump takes as much room as the model."
             ) from error
+
+    def _publish(self, draft: Path, path: Path) -> None:
+        """A dump with a new name is as private as the earlier ones."""
+        if draft.exists():
+            earlier = self._permissions
+            if permissions := earlier.get(path.name) or next(iter(earlier.values()), None):
+                permissions.apply(draft)
+            draft.rename(path)
+
+
+def _mark(stem: str) -> str:
+    return f"irconv dump {stem}."
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    """The doc string comes before the graph in the file, so the mark is quick to find."""
+    own, model.doc_string = model.doc_string, _mark(path.stem)
+    try:
+        saving.save(model, path)
+    finally:
+        model.doc_string = own
+
+
+def _dumps_in(folder: Path) -> list[Path]:
+    """Told by their content, since a user's file may have a dump's name."""
+    files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.is_symlink()]
+    named = {path: match for path in files if (match := _NAME.fullmatch(path.name))}
+    graphs = {match[1]: path for path, match in named.items() if match[2] == "onnx"}
+    texts = {match[1] for path, match in named.items() if match[2] == "txt" and _is_text(path)}
+    heads = {stem: output_file.head(path) for stem, path in graphs.items()}
+    ours = {stem for stem, head in heads.items() if _mark(stem).encode() in head}
+    if not ours:  # irconv's first release marked none, so there the text vouches for the graph
+        ours = {stem for stem, head in heads.items() if stem in texts and head[:1] == b"\x08"}
+    texts = {stem for stem in texts if stem in ours or (stem not in graphs and stem[2] == "-")}
+    return [p for p, match in named.items() if match[1] in (texts if match[2] == "txt" else ours)]
+
+
+def _is_text(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError), path.open(encoding="utf-8") as file:
+        is_whole = False
+        for line in file:
+            if not _LINE.fullmatch(line.removesuffix("\n")):
+                return False
+            is_whole = line.startswith("output ")
+        return is_whole
+    return False
 
 
 def text(model: ir.Model) -> str:

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from irconv import report
+from irconv.core import privacy
 from irconv.options import Options
+from irconv.recipe import stored_fix
 
 # They say where things go, so the same build has the same report wherever it is put.
 _DESTINATIONS = ("output", "force", "dump_passes", "html")
@@ -60,12 +62,22 @@ class SourceHashes:
 
 
 def options_of(options: Options) -> dict[str, Any]:
-    """By the keywords of `irconv.build`."""
+    """By the keywords of `irconv.build`, without secrets and without this machine's folders."""
     names = (item.name for item in dataclasses.fields(options) if item.name not in _DESTINATIONS)
     given = {name: getattr(options, name) for name in names}
     if isinstance(options.edit, str):
         given["edit"] = Path(options.edit)
+    given["arguments"] = _without_folders(privacy.withhold(options.arguments))
+    given["fix"] = stored_fix(options.fix)
     return {name: _plain(item) for name, item in given.items()}
+
+
+def _without_folders(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {_without_folders(key): _without_folders(value) for key, value in item.items()}
+    if isinstance(item, list):
+        return [_without_folders(value) for value in item]
+    return privacy.without_folder(item) if isinstance(item, str) else item
 
 
 def _plain(item: Any) -> Any:

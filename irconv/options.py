@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from irconv.core import paths
+from irconv import output_file
+from irconv.core import paths, privacy
 from irconv.core.errors import UsageError
 from irconv.verification.result import Settings
 
@@ -48,6 +49,12 @@ class SourceOptions:
         for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
             if isinstance(path, Path) and not path.is_file():
                 raise UsageError(f"{flag}: there is no file {path}.")
+        for name, value in self.fix.items():
+            if isinstance(value, str) and value == privacy.WITHHELD:
+                raise UsageError(
+                    f"The folder does not store the value of --fix {name}, as it may be private.\n"
+                    "Give the build's --fix again."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,7 @@ class CheckOptions(SourceOptions):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout: float | None = None
     html: Path | None = None
+    force: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,8 +78,23 @@ class CheckOptions(SourceOptions):
             raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
         if self.verify and self.data is not None and not self.data.is_file():
             raise UsageError(f"--data: there is no file {self.data}.")
-        if self.html is not None and self.html.exists() and not _is_page(self.html):
-            raise UsageError(f"--html would replace {self.html}, which is no web page.")
+        if self.html is not None:
+            output_file.check_kind(self.html, "web page of irconv's", _is_page, self.force)
+
+    def check_page(self, models: Iterable[object], plugins: str | Path | Iterable[Any]) -> None:
+        """Refuse a page in the place of a file that the command reads, even with `force`."""
+        if self.html is None or not self.html.exists() or _is_page(self.html):
+            return
+        plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+        given = [*models, *plugins, self.weights, self.custom_objects, self.data, self.edit]
+        for text in (str(item) for item in given if isinstance(item, str | Path)):
+            for path in map(Path, filter(None, (text, text.rpartition(":")[0]))):  # net.py:Net
+                page, place = self.html.resolve(), path.resolve()
+                # The files of a checkpoint, and external data, add to the model's name.
+                if page.is_relative_to(place) or str(page).startswith(f"{place}."):
+                    raise UsageError(
+                        f"{self.html} is one of the files being read. Choose another --html."
+                    )
 
     @property
     def settings(self) -> Settings:
@@ -93,7 +116,6 @@ class Options(CheckOptions):
     passes: Sequence[str] | None = None
     skip_passes: Sequence[str] = ()
     dump_passes: Path | None = None
-    force: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,10 +123,8 @@ class Options(CheckOptions):
 
 
 def _is_page(path: Path) -> bool:
-    if not path.is_file() or path.suffix.lower() in (".html", ".htm"):
-        return path.is_file()
-    with path.open("rb") as file:
-        return file.read(14).lower() in (b"", b"<!doctype html")
+    start = output_file.head(path)
+    return start.startswith(b"<!DOCTYPE html>") and b'<header id="verdict"' in start
 
 
 def check_choice(flag: str, given: str, choices: Sequence[str]) -> None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from irconv import permissions
 from irconv.core.errors import UsageError
+
+_HEAD_BYTES = 2**16
 
 
 def check(path: Path, spared: Mapping[Path, str]) -> None:
@@ -25,14 +28,36 @@ def check(path: Path, spared: Mapping[Path, str]) -> None:
         raise UsageError(f"--output {path}: there is no folder {path.resolve().parent}.")
 
 
+def check_kind(path: Path, kind: str, is_of_kind: Callable[[Path], bool], force: bool) -> None:
+    """Refuse to replace a file of another kind without `force`. An empty file is of every kind."""
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise UsageError(f"{path} is no plain file, so it cannot be replaced by a {kind}.")
+    if not force and path.stat().st_size and not is_of_kind(path):
+        raise UsageError(
+            f"{path} would be replaced, and it is no {kind}.\n"
+            "Move it, choose another name, or lose it with --force."
+        )
+
+
+def head(path: Path) -> bytes:
+    """The start of a file, by which to tell its kind. It is empty if the file cannot be read."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+    return b""
+
+
 @contextlib.contextmanager
 def draft(path: Path) -> Iterator[Path]:
-    """A place for a file of the same name, on the same file system."""
+    """A place for a file of the same name, on the same file system, that no other user can read."""
     with tempfile.TemporaryDirectory(".irconv-scratch", ".", path.resolve().parent) as folder:
         yield Path(folder, path.name)
 
 
 def publish(written: Path, path: Path) -> None:
+    """Move a draft into place. It takes the permissions of the file that it replaces."""
     with written.open("rb") as file:
         os.fsync(file.fileno())
+    permissions.carry_over(path, written)
     written.replace(path.resolve())

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from irconv import permissions
 from irconv.core.errors import UsageError
 from irconv.report import user_files
 
@@ -24,11 +25,14 @@ class OutputFolder:
         """Not even `force` replaces a folder that holds one of `spared`, each with its role."""
         self.path, self._real = path, path.resolve()
         self._force, self._spared = force, spared
+        self._like = self._real  # whose permissions it takes, if it does not exist yet
 
     def failed(self) -> OutputFolder:
         """Where a build goes that does not pass verification."""
         beside = self.path if self.path.name not in ("", "..") else self._real
-        return OutputFolder(beside.with_name(f"{beside.name}.failed"), self._force, self._spared)
+        failed = OutputFolder(beside.with_name(f"{beside.name}.failed"), self._force, self._spared)
+        failed._like = self._real
+        return failed
 
     def check(self) -> None:
         """Refuse a folder whose replacement would lose something."""
@@ -44,7 +48,9 @@ class OutputFolder:
         if not self._real.is_dir():
             raise UsageError(f"{self.path} is a file. --output names a folder.")
         if not self._force and (names := user_files(self._real)):
-            listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+            listed = ", ".join(names[:5])
+            if len(names) > 5:
+                listed += f" and {len(names) - 5} more"
             raise UsageError(
                 f"{self.path} holds files that were edited, or that irconv did not write: "
                 f"{listed}.\nMove them, choose another --output, or lose them with --force."
@@ -52,7 +58,7 @@ class OutputFolder:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty folder on the same file system, gone afterwards unless it was published."""
+        """An empty, private folder on the same file system, gone afterwards unless published."""
         parent, prefix = self._real.parent, f".{self._real.name[:48]}."
         missing = [folder for folder in self._real.parents if not folder.exists()]
         with contextlib.ExitStack() as stack:
@@ -71,9 +77,11 @@ class OutputFolder:
             yield root / "new"
 
     def publish(self, scratch: Path) -> None:
+        """Swap the scratch folder in, with the permissions of what it replaces."""
         self.check()  # again, as the user may have edited the folder during the build
         for cache in list(scratch.rglob("__pycache__")):
             shutil.rmtree(cache)
+        permissions.carry_over(self._real if self._real.exists() else self._like, scratch)
         if not self._real.exists():
             scratch.rename(self._real)
         elif not _exchange(scratch, self._real):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from irconv.core import privacy
 from irconv.options import Options
 
 SOURCE_FILE = "model.py"
+_NUMBERS = re.compile(r"(?:[-+.,\[\]\s\de]|true|false|inf|nan)+")
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Recipe:
         return Recipe(
             options.inputs,
             options.output_tensors,
-            json.loads(json.dumps(dict(options.fix), default=_listed)),
+            stored_fix(options.fix),
             dict(options.rename),
             options.trainable,
             options.io_layout,
-            edit and getattr(edit, "__name__", str(edit).rpartition(":")[2]),
+            None if edit is None else _name_of(edit),
             defined,
             path.read_text(encoding="utf-8") if path.is_file() else None,
             options.assume,
@@ -49,6 +52,27 @@ class Recipe:
         """Another version of irconv may have stored more keys, or fewer."""
         known = {item.name for item in fields(Recipe)}
         return Recipe(**{key: value for key, value in stored.items() if key in known})
+
+
+def stored_fix(fix: Mapping[str, Any]) -> dict[str, Any]:
+    """The values as JSON. One that holds a secret or a path is withheld, so `verify` needs it."""
+    stored = json.loads(json.dumps(dict(fix), default=_listed))
+    return {name: privacy.WITHHELD if _is_private(name, x) else x for name, x in stored.items()}
+
+
+def _is_private(name: str, value: Any) -> bool:
+    """Inputs are often called `key` or `token`, so their numbers count as a tensor's."""
+    if isinstance(value, str) and privacy.without_folder(value) != value:
+        return True
+    if _NUMBERS.fullmatch(str(value).lower()):
+        return privacy.is_secret(name, 0.0)
+    return bool(privacy.secrets_in({name: value}))
+
+
+def _name_of(edit: object) -> str:
+    if callable(edit):
+        return getattr(edit, "__name__", type(edit).__name__)
+    return str(edit).rpartition(":")[2]
 
 
 def _listed(item: Any) -> Any:

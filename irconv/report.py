@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from irconv.core import privacy
+
 if TYPE_CHECKING:
     from irconv.core.ports import Port
     from irconv.core.target import Emitted
@@ -39,9 +41,10 @@ class Report:
     files: dict[str, str]  # SHA-256 by path within the folder
     folder: Path
     usage: str
+    _secrets: frozenset[str] = field(default_factory=privacy.current_secrets, repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        """The contents of `report.json`."""
+        """The contents of `report.json`, whose messages hold no secret and no machine's path."""
         fields = {
             "schema": SCHEMA,
             "irconv_version": self.irconv_version,
@@ -51,7 +54,7 @@ class Report:
             "conditions": self.conditions,
             "custom_layers": self.custom_layers,
             "passes": [asdict(record) for record in self.passes],
-            "verification": self.verification.to_json(),
+            "verification": privacy.Scrubber(self._secrets).prose(self.verification.to_json()),
             "sources": self.sources,
             "options": self.options,
             "libraries": self.libraries,

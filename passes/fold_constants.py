@@ -4,6 +4,7 @@
     y = If(true) {a} else {b}               ->  y = a
 
 Each node is inferred again just before, so a constant sharpens the shapes that follow it.
+Large constants are folded only within a budget of memory and time. The rest is left to run time.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ def _fold_graph(model: ir.Model, graph: ir.Graph) -> bool:
                 _infer(model, node)
                 changed = True
         elif not (kind(node) == "Identity" and node.outputs[0].is_graph_output()):
-            results = folding.fold(node, model.opset_imports[""]) or known_sizes(node)
+            budget = folding.Budget.of(model.graph)
+            results = budget.fold(node, model.opset_imports[""]) or known_sizes(node)
             if results is not None:
                 replace(Builder(model, node), node, results)
                 changed = True

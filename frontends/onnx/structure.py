@@ -12,6 +12,8 @@ from irconv.core.errors import SourceError
 
 DEEPEST = 30  # subgraphs or calls within each other; protobuf reads no more than 32
 MOST_NODES = 1_000_000  # once functions are inlined
+SPARE_NODES = 20_000  # that inlining may add, beyond 20 times those in the file
+SPARE_BYTES = 2**28  # that a model may take once unpacked, beyond a multiple of what is stored
 TOO_DEEP = f"Its subgraphs or functions are nested deeper than the limit of {DEEPEST}."
 
 Body = onnx.GraphProto | onnx.FunctionProto
@@ -82,21 +84,35 @@ def _free_names(body: Body) -> dict[str, str]:
 
 
 def _check_calls(model: onnx.ModelProto) -> None:
-    def callees(top: Body) -> list[Hashable]:
-        return [(n.domain, n.op_type, n.overload) for body in bodies(top) for n in body.node]
-
-    calls: dict[Hashable, list[Hashable]] = {"main": callees(model.graph)}
-    calls |= {(f.domain, f.name, f.overload): callees(f) for f in model.functions}
+    """Each call copies its function, so a short file can stand for a huge graph."""
+    tops: dict[Hashable, Body] = {"main": model.graph}
+    tops |= {(f.domain, f.name, f.overload): f for f in model.functions}
+    calls = {
+        key: [(n.domain, n.op_type, n.overload) for body in bodies(top) for n in body.node]
+        for key, top in tops.items()
+    }
+    own_bytes = {key: top.ByteSize() for key, top in tops.items() if key != "main"}
     depths: dict[Hashable, int] = {}
     sizes: dict[Hashable, int] = {}
+    lengths: dict[Hashable, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
-            depths[key] = max((depths[callee] + 1 for callee in calls.get(key, ())), default=0)
-            sizes[key] = sum(sizes[callee] for callee in calls.get(key, ())) or 1
+            callees = calls.get(key, ())
+            depths[key] = max((depths[callee] + 1 for callee in callees), default=0)
+            sizes[key] = sum(sizes[callee] for callee in callees) or 1
+            lengths[key] = own_bytes.get(key, 0) + sum(lengths[callee] for callee in callees)
     except graphlib.CycleError as error:
         name = error.args[1][0][1]
         raise SourceError(f"The function {name!r} calls itself, in a cycle.") from error
     if depths["main"] > DEEPEST + 1:
         raise SourceError(TOO_DEEP)
-    if sizes["main"] > MOST_NODES:
-        raise SourceError(f"It has {sizes['main']:,} nodes, past the limit of {MOST_NODES:,}.")
+    most = min(MOST_NODES, SPARE_NODES + 20 * sum(map(len, calls.values())))
+    if sizes["main"] > most:
+        raise SourceError(
+            f"With its functions inlined it has {sizes['main']:,} nodes, "
+            f"past the limit of {most:,} for a file of its size."
+        )
+    if lengths["main"] > (most := SPARE_BYTES + 4 * sum(own_bytes.values())):
+        raise SourceError(
+            f"Inlined, its functions take {lengths['main']:,} bytes, past the limit of {most:,}."
+        )

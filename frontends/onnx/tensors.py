@@ -14,14 +14,16 @@ from onnx import numpy_helper
 
 from irconv.core.errors import SourceError
 from irconv.frontends.onnx.stored import DataFile
-from irconv.frontends.onnx.structure import all_bodies
+from irconv.frontends.onnx.structure import SPARE_BYTES, all_bodies
 
-LARGEST_SPARSE = 2**28  # elements, once dense
+MOST_SPARSE = 2**28  # elements of all sparse weights, once dense
+SPARE_SPARSE = 2**25  # of those, beyond 100 for each byte of their values
 _TYPED_FIELDS = [f"{x}_data" for x in ("float", "double", "int32", "int64", "uint64", "string")]
 
 
 def check_and_densify(model: onnx.ModelProto, unread: Collection[str]) -> None:
     """`unread` names the main graph's weights whose data fits, and was left in the file."""
+    _check_sparse_sizes(model)
     for index, body in enumerate(all_bodies(model)):
         if isinstance(body, onnx.GraphProto):
             body.initializer.extend(map(_dense, body.sparse_initializer))
@@ -54,10 +56,24 @@ def _check(tensor: onnx.TensorProto, name: str, unread: bool = False) -> None:
         ) from error
 
 
+def _check_sparse_sizes(model: onnx.ModelProto) -> None:
+    found = []
+    for body in all_bodies(model):
+        found += getattr(body, "sparse_initializer", ())
+        settings = (item for node in body.node for item in node.attribute)
+        found += [item.sparse_tensor for item in settings if item.HasField("sparse_tensor")]
+    sizes = [abs(math.prod(sparse.dims)) for sparse in found]
+    most = min(MOST_SPARSE, SPARE_SPARSE + 100 * sum(item.values.ByteSize() for item in found))
+    if sum(sizes) > most:
+        name = found[sizes.index(max(sizes))].values.name
+        raise SourceError(
+            f"The sparse weight {name!r} and the others have {sum(sizes):,} elements once dense, "
+            f"past the limit of {most:,}."
+        )
+
+
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     name, shape = sparse.values.name, tuple(sparse.dims)
-    if math.prod(shape) > LARGEST_SPARSE:
-        raise SourceError(f"The sparse weight {name!r} is past the limit of 2**28 elements.")
     if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
         raise SourceError(f"The sparse weight {name!r} is in external data. Store it in the model.")
     try:
@@ -72,17 +88,25 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 def attach_external(model: ir.Model, source: Path | None) -> list[Path]:
     """Point each external tensor at its file, which stays unread. Give the files."""
-    files = []
+    files, total = [], 0
     for value in (value for graph in model.graphs() for value in graph.initializers.values()):
         if isinstance(value.const_value, ir.ExternalTensor):
             files.append(_file(value.const_value, source))
+            total += value.const_value.nbytes
             value.const_value = _bound(value.const_value, files[-1])
     for node in _nodes(model):
         for name, item in list(node.attributes.items()):
             if isinstance(item.value, ir.ExternalTensor):
                 files.append(_file(item.value, source))
+                total += item.value.nbytes
                 node.attributes[name] = ir.AttrTensor(name, _bound(item.value, files[-1]))
-    return list(dict.fromkeys(files))
+    files = list(dict.fromkeys(files))
+    if total > (most := SPARE_BYTES + 8 * sum(path.stat().st_size for path in files)):
+        raise SourceError(
+            f"Its weights overlap in their external data. Apart, they take {total:,} bytes, "
+            f"past the limit of {most:,}."
+        )
+    return files
 
 
 def _nodes(model: ir.Model) -> Iterator[ir.Node]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import logging
 import sys
 import sysconfig
 import traceback
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from irconv.core import process, silence
 from irconv.core.errors import IrconvError, SourceError
 
 _LIBRARIES = ("torch", "onnxscript", "onnx_ir", "sympy", "irconv", "irconv.frontends")
@@ -21,17 +19,9 @@ _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """The exporter warns, logs and prints whole graphs, even when all goes well."""
-    level, sink = logging.root.manager.disable, io.StringIO()
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(sink),
-            contextlib.redirect_stderr(sink),
-        ):
-            yield
-    finally:
-        logging.disable(level)
+    process.note_libraries()
+    with silence.this_thread():
+        yield
 
 
 @contextlib.contextmanager

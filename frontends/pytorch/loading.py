@@ -76,6 +76,16 @@ def _unpickle(file: Any, path: Path) -> Any:
         ) from error
 
 
+def is_state_file(path: Path) -> bool:
+    """Whether the file holds one state dict and nothing else."""
+    if (form := form_of(path)) is not Form.PICKLE:
+        return form is Form.SAFETENSORS
+    try:
+        return checkpoints.is_state(load(path, form, trust=False))
+    except SourceError:
+        return False
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrappers that spread a module over GPUs or compile it."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):

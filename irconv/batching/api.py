@@ -16,6 +16,7 @@ def batch(
     summary: str | Path | None = None,
     junit: str | Path | None = None,
     scheduler: str | None = None,
+    force: bool = False,
     check: bool = True,
 ) -> BatchReport:
     """Run the builds of a manifest, each in its own process. One that fails stops no other.
@@ -27,6 +28,7 @@ def batch(
         summary: The JSON summary. By default `<manifest stem>.summary.json`, beside the manifest.
         junit: A file for a summary in JUnit XML.
         scheduler: The address of a Dask scheduler, whose workers see the same files.
+        force: Let the summaries replace files of another kind. Each build has its own `force`.
         check: Whether to raise, once all builds have ended, if any failed.
 
     Raises:
@@ -43,6 +45,7 @@ def batch(
         summary=None if summary is None else usable(summary),
         junit=None if junit is None else usable(junit),
         scheduler=scheduler,
+        force=force,
     )
     report = running.run(request)
     if check:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from irconv.core import privacy
 from irconv.core.errors import UsageError
 
 # The keywords that name files.
@@ -26,8 +27,25 @@ class Job:
         return f"build {self.number} ({self.keywords['source']} to {self.keywords['target']})"
 
     @property
+    def secrets(self) -> frozenset[str]:
+        return privacy.secrets_in(self.keywords.get("arguments"), self.keywords.get("fix"))
+
+    @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.keywords, sort_keys=True).encode()).hexdigest()[:16]
+        """A hash of its options, without their secrets."""
+        given = {key: self.keywords[key] for key in ("arguments", "fix") if key in self.keywords}
+        return hashlib.sha256(_encoded(self.keywords | privacy.withhold(given))).hexdigest()[:16]
+
+    def secret_hash(self, like: str | None = None) -> str | None:
+        """A salted, slow hash of all its options, as for a password. None if it has no secret.
+
+        `like` is an earlier result, whose salt is used again so that the two can be compared.
+        """
+        if not self.secrets:
+            return None
+        salt = str(like).partition(":")[0] if like else os.urandom(16).hex()
+        digest = hashlib.scrypt(_encoded(self.keywords), salt=salt.encode(), n=2**14, r=8, p=5)
+        return f"{salt}:{digest[:16].hex()}"
 
     def reads(self, folder: Path) -> Iterator[tuple[str, Path]]:
         for key in READ:
@@ -64,6 +82,10 @@ def check_apart(jobs: Sequence[Job], manifest: Path, summaries: Mapping[str, Pat
                     f"{path} is {role}, and would be replaced by {owners[outer]}.\n"
                     "Keep them apart. A build that reads another's output needs a later batch."
                 )
+
+
+def _encoded(keywords: Mapping[str, Any]) -> bytes:
+    return json.dumps(keywords, sort_keys=True).encode()
 
 
 def _real(path: Path) -> Path:

@@ -49,7 +49,7 @@ def run(keywords: dict[str, Any], manifest: Path, debug: bool, stop: Flag) -> Ou
         return {}
     outcome = json.loads(text) if text and code == 0 else _death(code, printed)
     if debug and outcome["status"] == "failed":
-        outcome["message"] += f"\n{printed}"
+        outcome["details"] = f"{outcome['message']}\n{printed}"
     return outcome | {"seconds": round(time.monotonic() - start, 2)}
 
 

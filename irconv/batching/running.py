@@ -13,6 +13,7 @@ from irconv import output_file
 from irconv.batching import freshness, junit, manifest, pools, process, summary
 from irconv.batching.jobs import Job, check_apart
 from irconv.batching.summary import BatchReport, BuildResult
+from irconv.core import privacy
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 
 Progress = Callable[[BatchReport, BuildResult | None], object]
@@ -28,6 +29,7 @@ class Request:
     summary: Path | None = None
     junit: Path | None = None
     scheduler: str | None = None
+    force: bool = False
     debug: bool = False
 
 
@@ -55,7 +57,8 @@ def run(request: Request, progress: Progress = lambda report, finished: None) ->
             # With a limit, since a signal that another thread receives does not end the wait.
             for future in concurrent.futures.wait(running, 1, "FIRST_COMPLETED").done:
                 index = running.pop(future)
-                report.builds[index] = replace(report.builds[index], **pools.outcome(future))
+                outcome = _scrubbed(pools.outcome(future), jobs[index])
+                report.builds[index] = replace(report.builds[index], **outcome)
                 _save(report, request)
                 progress(report, report.builds[index])
     return report
@@ -65,7 +68,7 @@ def failures(report: BatchReport) -> str:
     lines = [f"{len(report.failed)} of {len(report.builds)} builds failed."]
     for build in report.failed:
         lines.append(f"{build.source} to {build.target}, exit {build.exit_code}:")
-        lines += [f"  {line}" for line in build.message.splitlines()]
+        lines += [f"  {line}" for line in (build.details or build.message).splitlines()]
     return "\n".join([*lines, "To run only these again, add --rerun-failed."])
 
 
@@ -85,24 +88,56 @@ def _plan(request: Request, jobs: Sequence[Job]) -> BatchReport:
     for role, path in files.items():
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is no plain file, so it cannot be {role}.")
-    if request.junit and _head(request.junit) and b"<testsuite" not in _head(request.junit):
-        raise UsageError(f"--junit would replace {request.junit}, which is no JUnit file.")
-    earlier = summary.read(file) if _head(file) else []
+    if request.junit:
+        output_file.check_kind(request.junit, "JUnit file", _is_junit, request.force)
+    earlier = _earlier_builds(file, request.force)
     built = {x.fingerprint: x for x in earlier if x.status == "built" and request.rerun_failed}
-    builds = []
+    builds, folder = [], request.manifest.parent
     for job in jobs:
-        if job.fingerprint in built and freshness.is_current(job, request.manifest.parent):
-            builds.append(replace(built[job.fingerprint], reused=True))
-        else:
-            names = {key: job.keywords[key] for key in ("source", "target", "output")}
-            builds.append(BuildResult(**names, fingerprint=job.fingerprint))
+        before = built.get(job.fingerprint)
+        secret_hash = job.secret_hash(before.secret_hash if before else None)
+        names = {key: _portable(job.keywords[key], folder) for key in ("source", "output")}
+        build = BuildResult(
+            source=names["source"],
+            target=job.keywords["target"],
+            output=names["output"],
+            fingerprint=job.fingerprint,
+            secret_hash=secret_hash,
+        )
+        if before and before.secret_hash == secret_hash and freshness.is_current(job, folder):
+            build = replace(before, source=build.source, output=build.output, reused=True)
+        builds.append(build)
     return BatchReport(builds, file)
 
 
-def _head(path: Path) -> bytes:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        return file.read(1000)
-    return b""
+def _earlier_builds(file: Path, force: bool) -> list[BuildResult]:
+    try:
+        return summary.read(file) if file.exists() and file.stat().st_size else []
+    except UsageError:
+        if force:
+            return []
+        raise
+
+
+def _is_junit(path: Path) -> bool:
+    return b"<testsuite" in output_file.head(path)[:1000]
+
+
+def _portable(text: str, folder: Path) -> str:
+    """An absolute path as seen from the manifest's folder or from home, or else its last name."""
+    path = Path(text)
+    if not path.is_absolute():
+        return text
+    for base, prefix in ((folder.absolute(), ""), (folder.resolve(), ""), (Path.home(), "~/")):
+        if path.is_relative_to(base):
+            return f"{prefix}{path.relative_to(base)}"
+    return path.name
+
+
+def _scrubbed(outcome: process.Outcome, job: Job) -> process.Outcome:
+    """The message goes into the summaries. The details are for the terminal alone."""
+    message = outcome.get("message", "")
+    return {"details": message} | outcome | {"message": privacy.Scrubber(job.secrets)(message)}
 
 
 def _save(report: BatchReport, request: Request) -> None:

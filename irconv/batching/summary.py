@@ -14,19 +14,21 @@ SCHEMA = 1
 
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
-    """One build of a batch. Paths are as the manifest has them."""
+    """One build of a batch. Paths are relative to the manifest's folder, or cut short."""
 
     source: str
     target: str
     output: str
     status: Literal["built", "failed", "pending"] = "pending"
     exit_code: int | None = None  # as for `irconv build`
-    message: str = ""  # why it failed
+    message: str = ""  # why it failed, without secrets and this machine's paths
     verification: str | None = None  # the status in its report
     max_error: float | None = None
     seconds: float | None = None
     reused: bool = False  # from the run before
-    fingerprint: str  # of its options
+    fingerprint: str  # of its options, without their secrets
+    secret_hash: str | None = None  # salted, of the options with their secrets
+    details: str = ""  # the message in full, with the log of `--debug`; never written to a file
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class BatchReport:
         """The contents of the summary file."""
         statuses = {build.status for build in self.builds}
         status = next(x for x in ("pending", "failed", "built") if x in statuses)
-        return {"schema": SCHEMA, "status": status, "builds": list(map(asdict, self.builds))}
+        builds = [{k: x for k, x in asdict(b).items() if k != "details"} for b in self.builds]
+        return {"schema": SCHEMA, "status": status, "builds": builds}
 
 
 def read(path: Path) -> list[BuildResult]:
@@ -65,5 +68,6 @@ def read(path: Path) -> list[BuildResult]:
         return [BuildResult(**{key: x[key] for key in known & {*x}}) for x in document["builds"]]
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(
-            f"{path} is not the summary of a batch.\nMove it, or choose another with --summary."
+            f"{path} is not the summary of a batch.\n"
+            "Move it, choose another with --summary, or lose it with --force."
         ) from error

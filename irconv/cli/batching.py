@@ -43,6 +43,9 @@ def batch(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Build on a Dask cluster with shared storage.")
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Let the summaries replace files of another kind.")
+    ] = False,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -57,6 +60,7 @@ def batch(
             summary=summary,
             junit=junit,
             scheduler=scheduler,
+            force=force,
             debug=debug,
         )
         with _progress(scheduler, debug) as progress:
@@ -90,7 +94,7 @@ def _progress(
         done = sum(x.status != "pending" for x in due)
         bar.update(task, completed=done, total=len(due))
         if build is None:
-            place = f", on the workers of {scheduler}" * bool(scheduler)
+            place = f", on the workers of {scheduler}" if scheduler else ""
             line = f"{len(due)} of {len(report.builds)} builds to run{place}"
         else:
             line = f"[{done}/{len(due)}] {build.status} {build.output}"
@@ -109,4 +113,4 @@ def _detail(build: BuildResult) -> str:
     if build.status == "failed":
         return f"exit {build.exit_code}"
     text = "not verified" if build.max_error is None else f"largest error {build.max_error:.1e}"
-    return text + ", from the run before" * build.reused
+    return f"{text}, from the run before" if build.reused else text

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from irconv import api, backends
+from irconv import api, backends, command
 from irconv.cli import batching, display, examining, flags, terminal, transferring
 from irconv.cli.flags import Debug, Json, Repeated, repeated
 from irconv.core.errors import VerificationError
@@ -69,7 +69,7 @@ def build(
     timeout: flags.Timeout = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not check the numbers.")] = False,
     force: Annotated[
-        bool, Option("--force", help="Replace DIR even if it holds edited or other files.")
+        bool, Option("--force", help="Replace DIR or the page even if edited or not irconv's.")
     ] = False,
     edit: flags.Edit = None,
     plugin_files: flags.Plugins = None,
@@ -107,9 +107,10 @@ def build(
             html=html,
         )
         with _json_of_failure(as_json), terminal.working(debug) as progress:
-            from irconv import pipeline, plugins
+            from irconv import pipeline
 
-            with plugins.loaded(plugin_files):
+            options.check_page([source], plugin_files or ())
+            with command.running(plugin_files, options):
                 report = pipeline.run(source, options, progress)
         if as_json:
             print(json.dumps(report.to_json(), indent=2))
@@ -160,6 +161,7 @@ def verify(
     edit: flags.Edit = None,
     plugin_files: flags.Plugins = None,
     html: flags.Html = None,
+    force: flags.Force = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -183,6 +185,7 @@ def verify(
                 timeout=timeout,
                 edit=edit,
                 html=html,
+                force=force,
             )
             other_options = SourceOptions.of(
                 inputs=other_inputs,
@@ -191,9 +194,10 @@ def verify(
                 weights=other_weights,
                 arguments=flags.literals("--other-argument", other_arguments),
             )
-            from irconv import plugins, verifying
+            from irconv import verifying
 
-            with plugins.loaded(plugin_files):
+            options.check_page([source, other, other_weights], plugin_files or ())
+            with command.running(plugin_files, options, other_options):
                 result = verifying.run(source, other, options, other_options, progress)
         if as_json:
             print(json.dumps(result.to_json(), indent=2))
@@ -212,7 +216,7 @@ def list_passes(
             print(json.dumps(passes, indent=2))
         else:
             display.table(
-                [item["name"], item["summary"] + " (required)" * item["required"]]
+                [item["name"], item["summary"] + (" (required)" if item["required"] else "")]
                 for item in passes
             )
 

@@ -19,13 +19,14 @@ MOST_PORTS = 8  # a side; ports that moved are all listed
 def summary(report: Report, page: Path | None = None) -> None:
     rows = [("built", f"{report.folder} ({report.target})")]
     rows += _ports(report.inputs, report.outputs, "report.json")
+    rows += [("requires", condition) for condition in report.conditions]
     if report.passes:  # else it holds weights alone
         if not any(port.perm for port in (*report.inputs, *report.outputs)):
             rows.append(("layout", "every port keeps the source's axes"))
         first, last = report.passes[0], report.passes[-1]
         rows.append(("nodes", f"{first.nodes_before} -> {last.nodes_after}"))
     rows += _verified(report.verification, page)
-    rows += [("load" * (i == 0), line) for i, line in enumerate(report.usage.split("\n"))]
+    rows += [("" if i else "load", line) for i, line in enumerate(report.usage.split("\n"))]
     table(rows)
 
 

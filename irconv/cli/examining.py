@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from irconv import command
 from irconv.cli import findings, flags, terminal
 from irconv.cli.flags import Debug, Json, Repeated
 from irconv.debug import api
@@ -129,6 +130,7 @@ def reduce(
     device: flags.Device = "auto",
     timeout: flags.Timeout = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Look for no mismatch.")] = False,
+    force: flags.Force = False,
     plugin_files: flags.Plugins = None,
     as_json: Json = False,
     debug: Debug = False,
@@ -159,12 +161,12 @@ def reduce(
             device=device,
             timeout=timeout,
             verify=not no_verify,
+            force=force,
         )
         with terminal.working(debug) as progress:
-            from irconv import plugins
             from irconv.debug import reduction
 
-            with plugins.loaded(plugin_files):
+            with command.running(plugin_files, options):
                 result = reduction.run(source, options, random_weights, progress)
         _show(result, findings.reduction, as_json)
 

@@ -58,6 +58,7 @@ CustomObjects = Annotated[
     ),
 ]
 Trust = Annotated[bool, Option("--trust", help="Allow a file whose loading can run code.")]
+Force = Annotated[bool, Option("--force", help="Replace a file even if it is of another kind.")]
 Assume = Annotated[
     Repeated, repeated("--assume", "CONDITION", "Narrow the free sizes, as in 'H % 32 == 0'.")
 ]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from irconv import command
 from irconv.cli import display, flags, terminal
 from irconv.matching.result import TransferReport
 from irconv.options import CheckOptions
@@ -54,6 +55,7 @@ def transfer(
     tolerance: flags.Tolerance = None,
     device: flags.Device = "auto",
     timeout: flags.Timeout = None,
+    force: flags.Force = False,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -75,10 +77,10 @@ def transfer(
             tolerance=tolerance,
             device=device,
             timeout=timeout,
+            force=force,
         )
         given = flags.literals("--into-argument", into_arguments)
         with terminal.working(debug) as progress:
-            from irconv import plugins
             from irconv.matching import steps
 
             request = steps.Request(
@@ -89,7 +91,7 @@ def transfer(
                 into_arguments=given,
                 mapping=mapping,
             )
-            with plugins.loaded(plugin_files):
+            with command.running(plugin_files, options, arguments=given):
                 report = steps.run(request, progress)
         if as_json:
             print(json.dumps(report.to_json(), indent=2))

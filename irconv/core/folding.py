@@ -10,6 +10,7 @@ import onnx_ir as ir
 from irconv.core import families, provenance, schemas, weights
 from irconv.core.graph import (
     array,
+    attribute,
     dtype,
     is_constant,
     kind,
@@ -20,6 +21,8 @@ from irconv.core.graph import (
 )
 
 MOST_ELEMENTS = 2**22  # of a folded constant, unless its inputs hold as many
+SPARE_BYTES = 2**27  # that all folded constants may take, beyond four times the model's own
+SPARE_WORK = 2**29  # elements that folding may read and write, beyond 64 times the model's own
 
 # What onnx's reference implementation is trusted with. Anything else is left to the target.
 _FOLDABLE = (
@@ -30,8 +33,50 @@ _FOLDABLE = (
     | {"Shape", "Size", "Slice", "Split", "Tile", "Trilu"}
 )
 _ONLY_MOVING = {"Cast", "Concat", "Gather", "Shape", "Size", "Slice", "Split"}
+_LOOPING_IN_PYTHON = {"Erf", "GatherND", "Gelu", "ScatterND"}
 _HELD_BY_FLOAT = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT)
 _SIZED_BY_DATA = {"Compress", "NonZero"}  # their results are never much larger than their inputs
+
+
+class Budget:
+    """What folding a model's nodes may still cost. A node that costs more is left to run time."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        stored = list(graph.initializers.tensors())
+        self._bytes = SPARE_BYTES + 4 * sum(_bytes_of(x.dtype, x.size) for x in stored)
+        self._work = SPARE_WORK + 64 * sum(x.size for x in stored)
+        self._views: set[object] = set()
+        self.is_spent = False
+
+    @staticmethod
+    def of(graph: ir.Graph) -> Budget:
+        """The budget of a main graph, which holds all constants."""
+        if "folding" not in graph.meta:
+            graph.meta["folding"] = Budget(graph)
+        return graph.meta["folding"]
+
+    def fold(self, node: ir.Node, opset: int) -> list[ir.Value] | None:
+        """As the function `fold`, if the node is within the budget."""
+        inputs = list(dict.fromkeys(present(node)))
+        is_free = kind(node) in ("Identity", "Shape", "Size")
+        if is_free or not inputs or not all(map(is_constant, inputs)):
+            return fold(node, opset)
+        view, work = None, _work_of(node)
+        if kind(node) == "Transpose" or kind(node) in families.RESHAPES:
+            # These are lazy, and equal ones are stored once, as for the steps of an unrolled loop.
+            perm = tuple(attribute(node, "perm") or ())
+            view, work = (inputs[0].name, static_shape(node.outputs[0]), perm), 0
+        freed = sum(_bytes(x) for x in inputs if set(x.consumers()) == {node})
+        made = 0 if view in self._views else sum(map(_bytes, node.outputs))
+        is_small = max(map(_elements, (*inputs, *node.outputs))) <= weights.SMALL
+        if not is_small and (made - freed > max(self._bytes, 0) or work > self._work):
+            self.is_spent |= _is_of_foldable_size(node)
+            return None
+        if (results := fold(node, opset)) is not None and not is_small:
+            self._bytes -= (0 if view in self._views else sum(map(_bytes, results))) - freed
+            self._work -= work
+            self._views |= {view} - {None}
+        return results
 
 
 def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
@@ -58,11 +103,48 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         return None
     if operator not in _FOLDABLE or any(value.dtype is None for value in node.outputs):
         return None
-    if operator not in _SIZED_BY_DATA:
-        most = max(MOST_ELEMENTS, sum(math.prod(weights.shape_of(value)) for value in inputs))
-        if any(shape is None or math.prod(shape) > most for shape in shapes):
-            return None
-    return _evaluate(node, opset)
+    return _evaluate(node, opset) if _is_of_foldable_size(node) else None
+
+
+def _is_of_foldable_size(node: ir.Node) -> bool:
+    if kind(node) in _SIZED_BY_DATA:
+        return True
+    inputs = present(node)
+    # Once the budget is spent, a pass must not fold what was left by making the node anew.
+    budgets = (value.graph.meta.get("folding") for value in inputs if value.graph is not None)
+    least = weights.SMALL if any(x and x.is_spent for x in budgets) else MOST_ELEMENTS
+    most = max(least, sum(map(_elements, inputs)))
+    shapes = map(static_shape, node.outputs)
+    if any(shape is None or math.prod(shape) > most for shape in shapes):
+        return False
+    return _work_of(node) <= SPARE_WORK + 64 * sum(map(_elements, inputs))
+
+
+def _elements(value: ir.Value) -> int:
+    """0 if the shape is not known."""
+    shape = static_shape(value)
+    return 0 if shape is None else math.prod(shape)
+
+
+def _bytes(value: ir.Value) -> int:
+    return _bytes_of(value.dtype, _elements(value))
+
+
+def _bytes_of(element: ir.DataType | None, count: int) -> int:
+    is_sized = element not in (None, ir.DataType.UNDEFINED, ir.DataType.STRING)
+    return count * (element.numpy().itemsize if element and is_sized else 8)
+
+
+def _work_of(node: ir.Node) -> int:
+    """Roughly, in the time that NumPy takes for one element."""
+    made = sum(map(_elements, node.outputs))
+    if kind(node) == "MatMul":
+        left = required(node)
+        has_blas = left.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+        made = made * math.prod(weights.shape_of(left)[-1:]) // (64 if has_blas else 1)
+    is_partial = kind(node) in ("Gather", "GatherND", "Slice")  # they read only what they give
+    work = made + (0 if is_partial else sum(map(_elements, present(node))))
+    return work * 32 if kind(node) in _LOOPING_IN_PYTHON else work
 
 
 def _is_exact(cast: ir.Node) -> bool:

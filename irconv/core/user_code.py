@@ -9,27 +9,62 @@ import importlib.util
 import inspect
 import operator
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from irconv.core import process
 from irconv.core.errors import SetupError, SourceError, UsageError
+
+# The modules that only `searching` made importable, each with the folder in which it was found.
+_neighbours: dict[str, Path] = {}
 
 
 @contextlib.contextmanager
 def searching(folder: Path) -> Iterator[None]:
-    """Let imports find the modules in a folder, as they do beside a script, and write no cache."""
-    entry, was_off = str(folder.resolve()), sys.dont_write_bytecode
-    sys.path.insert(0, entry)
+    """Let imports find the modules in a folder, as they do beside a script, and write no cache.
+
+    Those modules are forgotten when the command ends, and when another folder has one of the same
+    name. Otherwise a later model would be made from an earlier one's `layers.py`.
+    """
+    process.note_libraries()
+    folder, was_off, known = folder.resolve(), sys.dont_write_bytecode, set(sys.modules)
+    is_new = folder not in (Path(entry).resolve() for entry in sys.path)
+    _forget([name for name, home in _neighbours.items() if home != folder and _has(folder, name)])
+    sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
     try:
         yield
     finally:
+        if is_new:
+            found = [name for name in set(sys.modules) - known if _is_from(folder, name)]
+            _neighbours.update(dict.fromkeys(found, folder))
+            process.at_end(lambda: _forget(found))
         sys.dont_write_bytecode = was_off
         with contextlib.suppress(ValueError):
-            sys.path.remove(entry)
+            sys.path.remove(str(folder))
+
+
+def _has(folder: Path, module: str) -> bool:
+    top = module.partition(".")[0]
+    return (folder / f"{top}.py").is_file() or (folder / top).is_dir()
+
+
+def _is_from(folder: Path, module: str) -> bool:
+    """Whether the module's top-level package lies directly in the folder."""
+    top = sys.modules.get(module.partition(".")[0])
+    if (spec := getattr(top, "__dict__", {}).get("__spec__")) is None:
+        return False
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return any(Path(place).parent == folder for place in places)
+
+
+def _forget(modules: Iterable[str]) -> None:
+    for name in modules:
+        sys.modules.pop(name, None)
+        _neighbours.pop(name, None)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -46,6 +81,7 @@ def import_file(path: Path) -> ModuleType:
     if spec is None or spec.loader is None:
         raise SourceError(f"{path} is not a Python file.")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    process.at_end(lambda: sys.modules.pop(name, None))
     with searching(root), searching(path.parent), _reporting(str(path)):
         spec.loader.exec_module(module)
     return module

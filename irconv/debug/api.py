@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from irconv import command
 from irconv.options import Options, SourceOptions
-from irconv.plugins import loaded
 
 if TYPE_CHECKING:
     from irconv.api import AnyModel
@@ -54,9 +54,9 @@ def inspect(
         trainable=trainable,
         edit=edit,
     )
-    from irconv.debug import inspection
+    with command.running(plugins, options):
+        from irconv.debug import inspection
 
-    with loaded(plugins):
         return inspection.run(source, target, options)
 
 
@@ -93,9 +93,10 @@ def diff(
         assume=assume,
         signature=signature,
     )
-    from irconv.debug import difference
+    with command.running((), options):
+        from irconv.debug import difference
 
-    return difference.run(a, b, options)
+        return difference.run(a, b, options)
 
 
 def reduce(
@@ -104,6 +105,7 @@ def reduce(
     output: str | Path,
     *,
     random_weights: bool = False,
+    force: bool = False,
     inputs: Sequence[str] = (),
     output_tensors: Sequence[str] = (),
     fix: Mapping[str, Any] | None = None,
@@ -132,6 +134,7 @@ def reduce(
         target: The one whose build fails.
         output: The ONNX file to write. Inputs that the failure needs go beside it.
         random_weights: Replace weights, inputs and names, so that the file can be shared.
+        force: Replace `output` even if it is no ONNX file.
 
     The other keywords are those of `build`. Give them as the failing build had them.
 
@@ -141,6 +144,7 @@ def reduce(
     options = Options.of(
         target=target,
         output=output,
+        force=force,
         inputs=inputs,
         output_tensors=output_tensors,
         fix=fix,
@@ -161,7 +165,7 @@ def reduce(
         verify=verify,
         timeout=timeout,
     )
-    from irconv.debug import reduction
+    with command.running(plugins, options):
+        from irconv.debug import reduction
 
-    with loaded(plugins):
         return reduction.run(source, options, random_weights)

@@ -16,6 +16,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from irconv import dumps, output_file
+from irconv.core import privacy
 from irconv.core.errors import SetupError
 from irconv.debug import outline, picture
 from irconv.passes.manager import PassRecord
@@ -60,7 +61,9 @@ class Page:
         if self._outline is not None:
             compared = {item.name: item for item in self.trace}
             views = picture.views(outline.shown(self._outline, first), compared, first)
+        scrub = privacy.Scrubber(privacy.current_secrets())
         templates = jinja2.Environment(
+            finalize=lambda item: scrub.prose(item) if type(item) is str else item,  # not Markup
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,
             undefined=jinja2.StrictUndefined,

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
-from irconv import backends, importing, output_file, plugins
+from irconv import backends, importing, output_file, permissions, plugins
 from irconv.core.errors import SetupError, UsageError
 from irconv.debug import anonymity
 from irconv.debug.excerpts import Excerpt, Feed, Original, all_nodes
@@ -65,6 +66,7 @@ def run(
             original = Original(importer.enter(), folder)
             own = options.data, options.weights, options.custom_objects, *plugins.current().files
             _check_destinations([file, data], [*importer.source.files, *own])
+            output_file.check_kind(file, "ONNX file", _is_onnx, options.force)
             search = _Search(original, attempts, folder, progress)
             search.find_failure()
             search.shrink()
@@ -72,7 +74,9 @@ def run(
             draft = stack.enter_context(output_file.draft(file))
             draft.write_bytes(search.model.SerializeToString())
             if search.feed is not None:
+                output_file.check_kind(data, ".npz file", _is_npz, options.force)
                 _save_feed(draft.with_name(data.name), search.model, search.feed)
+                permissions.carry_over(file, draft.with_name(data.name))  # as private as the model
                 output_file.publish(draft.with_name(data.name), data)
             output_file.publish(draft, file)
     except OSError as error:
@@ -173,6 +177,7 @@ class _Search:
         onnx.load_external_data_for_model(self.model, str(self._path.parent))
         if self.feed is not None:
             self._fails(self.model, None)
+        self.model = anonymity.without_notes(self.model)  # they hold paths and source lines
         if random_weights:
             self._hide()
 
@@ -180,7 +185,7 @@ class _Search:
         for number, name in anonymity.custom_attributes(self.model):
             if not self._fails(anonymity.without_attribute(self.model, number, name), self.feed):
                 self.notes.append(f"The attribute {name!r} stays, as the failure needs it.")
-        plain = anonymity.without_notes(self.model)
+        plain = self.model
         nameless = anonymity.without_names(plain)
         for model in (nameless, plain):
             if (kept := self._randomise(model)) is not None:
@@ -223,6 +228,19 @@ def _check_destinations(paths: Sequence[Path], read: Iterable[object]) -> None:
         if path.exists() and any(map(path.samefile, sources)):
             raise UsageError(f"{path} is one of the files being read. Choose another --output.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)
+
+
+def _is_onnx(path: Path) -> bool:
+    with contextlib.suppress(DecodeError):
+        if output_file.head(path)[:1] == b"\x08":  # the IR version comes first
+            return onnx.load(path, format="protobuf", load_external_data=False).HasField("graph")
+    return False
+
+
+def _is_npz(path: Path) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+    return False
 
 
 def _command(file: Path, data: Path | None, options: Options) -> str:

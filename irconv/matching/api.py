@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from irconv import command
 from irconv.core.paths import usable
 from irconv.matching.result import TransferReport
 from irconv.options import CheckOptions
@@ -41,6 +42,7 @@ def transfer(
     tolerance: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     timeout: float | None = None,
+    force: bool = False,
 ) -> TransferReport:
     """Put a model's weights into one that you wrote, and check that the two then agree.
 
@@ -53,6 +55,7 @@ def transfer(
         into_arguments: Keyword arguments for the class or factory of `into`.
         mapping: A TOML file, or the names of the source's weights by those of yours. It settles
             which layer is which where the dataflow does not.
+        force: Replace `output` even if it holds something other than weights alone.
 
     The other options are those of `build`.
 
@@ -77,18 +80,18 @@ def transfer(
         tolerance=tolerance,
         device=device,
         timeout=timeout,
+        force=force,
     )
-    from irconv.matching import steps
-    from irconv.plugins import loaded
+    with command.running(plugins, options, arguments=into_arguments):
+        from irconv.matching import steps
 
-    request = steps.Request(
-        source=source,
-        into=into,
-        options=options,
-        output=None if output is None else usable(output),
-        into_arguments=into_arguments or {},
-        mapping=usable(mapping) if isinstance(mapping, str | os.PathLike) else mapping,
-    )
-    with loaded(plugins):
+        request = steps.Request(
+            source=source,
+            into=into,
+            options=options,
+            output=None if output is None else usable(output),
+            into_arguments=into_arguments or {},
+            mapping=usable(mapping) if isinstance(mapping, str | os.PathLike) else mapping,
+        )
         steps.require_pass(report := steps.run(request))
     return report

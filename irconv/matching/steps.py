@@ -31,6 +31,7 @@ from irconv.matching import (
     lowering,
     mapping_file,
     running,
+    weights_file,
 )
 from irconv.matching.advice import Advice
 from irconv.matching.calling import Calling
@@ -115,6 +116,8 @@ class _Transfer:
         defined = Definitions(self.importer.enter())
         self.entered = defined.reference
         self._check_output(self.code)  # by now all the source's files are known
+        if output is not None:
+            weights_file.check(output, receiver.framework, self.options.force)
         self.calling = Calling(receiver, self.entered)
         self.progress("Running the source")
         importer = self.importer

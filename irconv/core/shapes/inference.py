@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnx_shape_inference as library
 
-from irconv.core import operators, provenance, schemas, weights
+from irconv.core import operators, provenance, schemas, weights, work_limits
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -72,6 +72,7 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
     given = [value and _facts(value) for value in node.inputs]
     if node.meta.get("inferred_from") == given and not subgraphs(node):
         return
+    work_limits.check_node(node)
     node.meta["inferred_from"] = given
     before = [ir.Value(type=value.type, shape=value.shape) for value in node.outputs]
     for value in node.outputs:

@@ -1,0 +1,103 @@
+"""Refuses what would take unbounded time or memory, however small the file that asks for it."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+import sympy
+
+from irconv.core import provenance
+from irconv.core.errors import SourceError
+from irconv.core.graph import attribute, is_constant, kind, operand, present, static_shape
+
+MOST_AXES = 64  # as in NumPy
+MOST_INPUT_ELEMENTS = 2**27  # of all inputs together, to verify
+MOST_TENSOR_ELEMENTS = 2**29  # of a computed tensor, to verify
+LONGEST_EXPRESSION = 2000  # terms of a free size, spelled out
+
+# By operator, the operands that have an element for each axis, or two as the pads do.
+_LISTS_OF_AXES = {
+    "AffineGrid": (1,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "MaxUnpool": (2,),
+    "Pad": (1, 3),
+    "Reshape": (1,),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Squeeze": (1,),
+    "Tile": (1,),
+    "Unsqueeze": (1,),
+}
+
+
+def check_node(node: ir.Node) -> None:
+    """Call it before the node's shapes are inferred, which takes work for each axis and part."""
+    operator = kind(node)
+    lists = (1,) if operator.startswith("Reduce") else _LISTS_OF_AXES.get(operator, ())
+    lengths = [_size(operand(node, index)) // (2 if operator == "Pad" else 1) for index in lists]
+    ranks = [len(value.shape) for value in present(node) if value.shape is not None]
+    if (most := max([0, *lengths, *ranks])) > MOST_AXES:
+        raise SourceError(
+            f"{provenance.node_origin(node)} has a tensor of {most:,} axes, "
+            f"past the limit of {MOST_AXES}."
+        )
+    if operator == "Split":
+        parts = max(attribute(node, "num_outputs", 0), _size(operand(node, 1)))
+        if parts > max(len(node.outputs), MOST_AXES):
+            raise SourceError(
+                f"{provenance.node_origin(node)} is invalid: it splits into {parts:,} parts, "
+                f"and has {len(node.outputs)} outputs."
+            )
+    for value in present(node):
+        if "elements" in value.meta and any(map(_is_unwieldy, value.meta["elements"].flat)):
+            del value.meta["elements"]  # its numbers are then left to run time
+
+
+def check_input_size(model: ir.Model) -> None:
+    """Refuse to verify a model that is too large to run even with every free size at 1.
+
+    Computed tensors count as far as their shapes have been inferred.
+    """
+    advice = "Give smaller sizes with --input, or build unchecked, with --no-verify."
+    inputs = [value for value in model.graph.inputs if not is_constant(value)]
+    if (total := sum(map(_least_size, inputs))) > MOST_INPUT_ELEMENTS:
+        largest = max(inputs, key=_least_size)
+        raise SourceError(
+            f"The inputs have {total:,} elements, past the limit of 2**27 for verification. "
+            f"The largest is {largest.name!r}.\n{advice}"
+        )
+    stored = max((tensor.size for tensor in model.graph.initializers.tensors()), default=0)
+    for value in (value for node in model.graph for value in node.outputs):
+        if (size := _least_size(value)) > max(MOST_TENSOR_ELEMENTS, stored):
+            raise SourceError(
+                f"The tensor {value.name!r} has {size:,} elements, past the limit of 2**29 for "
+                f"verification.\n{advice}"
+            )
+
+
+def _size(value: ir.Value | None) -> int:
+    shape = None if value is None else static_shape(value)
+    return 0 if shape is None else math.prod(shape)
+
+
+def _least_size(value: ir.Value) -> int:
+    return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
+
+
+def _is_unwieldy(item: object) -> bool:
+    """Each step of shape arithmetic can double the digits of a number or the terms of a sum."""
+    pending = [item]
+    for _ in range(LONGEST_EXPRESSION):
+        if not pending:
+            return False
+        part = pending.pop()
+        if isinstance(part, int | sympy.Integer) and abs(int(part)) > 2**63:
+            return True
+        if isinstance(part, sympy.Pow) and part.exp.is_Integer and part.exp > MOST_AXES:
+            return True
+        pending += getattr(part, "args", ())
+    return True
