@@ -1,19 +1,18 @@
-"""`nn.RNN` as ONNX's own operator. The exporter does so for LSTM and GRU, but unrolls this one."""
+"""Recurrent layers. onnxscript has nodes for LSTM and GRU, but unrolls `nn.RNN`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnxscript
-import torch
+from irconv.frontends.pytorch.aten.registry import Refusal, Value, aten, op, translation
 
 
-def _translation(activation: str) -> Callable[..., Any]:
+def _simple_rnn(activation: str) -> Callable[..., Any]:
     def rnn(
-        input: onnxscript.FLOAT,
-        hx: onnxscript.FLOAT,
-        params: Sequence[onnxscript.FLOAT],
+        input: Value,
+        hx: Value,
+        params: Sequence[Value],
         has_biases: bool,
         num_layers: int,
         dropout: float,
@@ -21,7 +20,6 @@ def _translation(activation: str) -> Callable[..., Any]:
         bidirectional: bool,
         batch_first: bool,
     ) -> Any:
-        op: Any = onnxscript.opset18
         count, each = 1 + bidirectional, 4 if has_biases else 2
 
         def stacked(parts: Sequence[Any]) -> Any:
@@ -50,7 +48,13 @@ def _translation(activation: str) -> Callable[..., Any]:
     return rnn
 
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.rnn_tanh.input: _translation("Tanh"),
-    torch.ops.aten.rnn_relu.input: _translation("Relu"),
-}
+translation(aten.rnn_tanh.input)(_simple_rnn("Tanh"))
+translation(aten.rnn_relu.input)(_simple_rnn("Relu"))
+
+
+@translation(aten.lstm.input)
+def lstm(x: Value, states: Sequence[Value], *others: Any) -> Value:
+    """onnxscript would read a projection's weight as the next layer's."""
+    if states[0].shape[2] != states[1].shape[2]:
+        raise Refusal("a projection (proj_size), which ONNX's LSTM lacks")
+    return NotImplemented

@@ -1,0 +1,27 @@
+"""irconv's own translations of ATen operators, used where onnxscript's are inexact or missing.
+
+`registry` describes the two forms of an entry, and `lowering` applies them. Each other module
+holds one family of operators.
+"""
+
+from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills the registry)
+    activations,
+    arithmetic,
+    attention,
+    convolutions,
+    creation,
+    indexing,
+    linear_algebra,
+    losses,
+    norms,
+    pools,
+    recurrent,
+    reductions,
+    resizing,
+    scans,
+    scatters,
+    shapes,
+    sizes,
+    sorting,
+    special,
+)

@@ -1,0 +1,133 @@
+"""Logarithms, exponentials, angles and error functions, without overflow or cancellation."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from irconv.frontends.pytorch.aten.registry import aten, decomposition, floating, promoted
+
+_TAIL = 2.0  # from here on erfc comes from its continued fraction, and no longer from 1 - erf
+_FRACTION_TERMS = 14  # enough for float32 at _TAIL
+_ROOT_PI = math.sqrt(math.pi)
+
+
+@decomposition(aten.log1p)
+def log1p(x: Tensor) -> Tensor:
+    """log(1 + x) drops the digits of a small x, and 2 atanh(x / (x + 2)) keeps them."""
+    x = floating(x)
+    return torch.where(x.abs() < 0.5, 2 * torch.atanh(x / (x + 2)), torch.log(x + 1))
+
+
+@decomposition(aten.expm1, aten.special_expm1)
+def expm1(x: Tensor) -> Tensor:
+    """exp(x) - 1 drops the digits of a small x, and this product keeps them."""
+    x = floating(x)
+    return torch.tanh(x / 2) * (torch.exp(x) + 1)
+
+
+@decomposition(aten.logaddexp)
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """Relative to the larger operand, so that nothing overflows."""
+    return torch.maximum(a, b) + F.softplus(-_gap(a, b))
+
+
+@decomposition(aten.logaddexp2)
+def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    """Relative to the larger operand, so that nothing overflows."""
+    return torch.maximum(a, b) + F.softplus(_gap(a, b) * -math.log(2)) / math.log(2)
+
+
+def _gap(a: Tensor, b: Tensor) -> Tensor:
+    """|a - b|, and 0 for two equal infinities."""
+    return torch.where(a == b, 0, (a - b).abs())
+
+
+@decomposition(aten.atan2)
+def atan2(first: Tensor, second: Tensor) -> Tensor:
+    """On the axes, the signs of the zeros choose the angle."""
+    y, x = map(floating, promoted(first, second))
+    rise, run = y.abs(), x.abs()
+    slope = torch.where(rise == run, rise.sign(), rise / run)  # for 0 / 0 and inf / inf
+    acute = torch.atan(slope)
+    angle = torch.where(x.signbit(), math.pi - acute, acute)
+    return torch.where(y.signbit(), -angle, angle)
+
+
+@decomposition(aten.xlogy.Tensor)
+def xlogy(first: Tensor, second: Tensor) -> Tensor:
+    """0 where x is 0, unless y is NaN."""
+    x, y = map(floating, promoted(first, second))
+    return torch.where((x == 0) & ~y.isnan(), 0, x * torch.log(y))
+
+
+@decomposition(aten.logit)
+def logit(x: Tensor, eps: float | None = None) -> Tensor:
+    """NaN stays NaN, also with `eps`."""
+    x = floating(x)
+    if eps is not None:
+        x = torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
+    return torch.log(x / (1 - x))
+
+
+def _scaled_tail(x: Tensor) -> Tensor:
+    """exp(x^2) erfc(x) for x of at least _TAIL, by Laplace's continued fraction."""
+    fraction = x = x.clamp(min=_TAIL)
+    for term in range(_FRACTION_TERMS, 0, -1):
+        fraction = x + (term / 2) / fraction
+    return 1 / (_ROOT_PI * fraction)
+
+
+@decomposition(aten.erfc, aten.special_erfc)
+def erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) is 0 from x = 4 on."""
+    x = floating(x)
+    return torch.where(x < _TAIL, 1 - torch.erf(x), torch.exp(-x * x) * _scaled_tail(x))
+
+
+@decomposition(aten.special_erfcx)
+def erfcx(x: Tensor) -> Tensor:
+    """exp(x^2) erfc(x), whose factors overflow and underflow."""
+    x = floating(x)
+    return torch.where(x < _TAIL, torch.exp(x * x) * (1 - torch.erf(x)), _scaled_tail(x))
+
+
+@decomposition(aten.special_log_ndtr)
+def log_ndtr(x: Tensor) -> Tensor:
+    """The logarithm of the normal distribution function."""
+    t = floating(x) * math.sqrt(0.5)
+    return torch.where(x < 0, torch.log(erfcx(-t) / 2) - t * t, torch.log1p(erfc(t) / -2))
+
+
+def _inverse_erf(size: Tensor, complement: Tensor) -> Tensor:
+    """erfinv(size) for a size in [0, 1]. `complement` is 1 - size, with all its digits."""
+    # Winitzki's approximation is within 0.4%, and each of Newton's steps doubles the digits.
+    is_small, logarithm = size < 0.5, torch.log(complement * (1 + size))
+    middle = 2 / (math.pi * 0.147) + logarithm / 2
+    x = torch.sqrt((torch.sqrt(middle * middle - logarithm / 0.147) - middle).clamp(min=0))
+    x = torch.where(is_small, size * (_ROOT_PI / 2), x)
+    for _ in range(3):
+        near_zero = (size - torch.erf(x)) * torch.exp(x * x)
+        scaled = erfcx(x)
+        in_tail = (torch.log(scaled) - x * x - torch.log(complement)) * scaled
+        x = x + torch.where(is_small, near_zero, in_tail) * (_ROOT_PI / 2)
+    return torch.where(complement == 0, math.inf, x)
+
+
+@decomposition(aten.erfinv)
+def erfinv(y: Tensor) -> Tensor:
+    """NaN outside [-1, 1]."""
+    y = floating(y)
+    return y.sign() * _inverse_erf(y.abs(), 1 - y.abs())
+
+
+@decomposition(aten.special_ndtri)
+def ndtri(p: Tensor) -> Tensor:
+    """The quantile function of the normal distribution."""
+    p = floating(p)
+    centred = 2 * p - 1
+    size = _inverse_erf(centred.abs(), 2 * torch.minimum(p, 1 - p))
+    return centred.sign() * size * math.sqrt(2)
