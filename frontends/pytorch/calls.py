@@ -12,13 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
+from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import UsageError
 from irconv.core.source import Reading
-from irconv.core.specs import parse_input
+from irconv.core.specs import named_sizes, parse_input
+from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import cause
 
 Shape = list[int | str | None]
+Sizes = Mapping[str, int]
 Tensors = Mapping[str, torch.Tensor]
 
 # Tried for free sizes until the model runs. None is 0 or 1, which the exporter would hold fixed.
@@ -47,46 +51,68 @@ class Call:
         return tuple(placed), rest
 
     def apply(self, module: nn.Module, tensors: Tensors) -> Any:
+        """Run the module, and undo what `forward` stores in it."""
+        snapshot = eager.Snapshot(module)
+        try:
+            # A result may be a tensor that the module holds, which is about to be put back.
+            result = self.apply_and_keep(module, tensors)
+            return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
+        finally:
+            snapshot.restore()
+
+    def apply_and_keep(self, module: nn.Module, tensors: Tensors) -> Any:
+        """Run the module, and leave it as `forward` does."""
         placed, named = self.arguments({name: item.clone() for name, item in tensors.items()})
-        with torch.no_grad():
+        with eager.ordinary_path():
             return module(*placed, **named)
 
-    def examples(self, module: nn.Module) -> dict[str, torch.Tensor]:
-        """Inputs on which the module runs."""
+    def zeros(self, sizes: Sizes) -> dict[str, torch.Tensor]:
+        """Inputs with these free sizes."""
+        made = {
+            name: torch.zeros(shape_at(shape, sizes), dtype=self.dtypes[name])
+            for name, shape in self.shapes.items()
+        }
+        return made | self.fixed
+
+    def example_sizes(self, module: nn.Module, constraints: Constraints) -> Sizes:
+        """Free sizes that the constraints allow, and at which the module runs."""
         errors = []
-        for shapes in self._candidates():
-            made = {n: torch.zeros(shape, dtype=self.dtypes[n]) for n, shape in shapes.items()}
+        for sizes in self._candidates(constraints):
             try:
-                self.apply(module, made | self.fixed)
-                return made | self.fixed
+                self.apply(module, self.zeros(sizes))
+                return sizes
             except Exception as error:
-                errors.append((shapes, error))
-        shapes, first = errors[0]
-        tried = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+                errors.append((sizes, error))
+        sizes, first = errors[0]
+        tried = ", ".join(f"{name} {shape_at(shape, sizes)}" for name, shape in self.shapes.items())
         raise UsageError(
             f"The model does not run on {tried}: {cause(first)}\n"
             "Check the shapes in --input. Give a number where the model needs one size, and a "
             "dtype, as in tokens:NxL:int64, where it takes no floats."
         ) from first
 
-    def _candidates(self) -> Iterator[dict[str, tuple[int, ...]]]:
+    def _candidates(self, constraints: Constraints) -> Iterator[Sizes]:
         leading = {shape[0] for shape in self.shapes.values() if shape}
+        names = free_names(self.shapes)
+        above_one = [Condition.parse(f"{name} > 1") for name in names]
         seen = []
         for batch, size in (*((_BATCH, size) for size in _SIZES), (32, 32)):
-            shapes = {
-                name: tuple(
-                    d
-                    if isinstance(d, int)
-                    else batch
-                    if (d in leading if d else not axis)
-                    else size
-                    for axis, d in enumerate(shape)
-                )
-                for name, shape in self.shapes.items()
-            }
-            if shapes not in seen:
-                seen.append(shapes)
-                yield shapes
+            wanted = {name: batch if name in leading else size for name in names}
+            sizes = constraints.nearest(wanted, above_one) or constraints.nearest(wanted) or wanted
+            if sizes not in seen:
+                seen.append(sizes)
+                yield sizes
+
+
+def free_names(shapes: Mapping[str, Shape]) -> list[str]:
+    """The words in these shapes, each once."""
+    words = (size for shape in shapes.values() for size in shape if isinstance(size, str))
+    return list(dict.fromkeys(words))
+
+
+def shape_at(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    """The shape with a number for each of its words."""
+    return tuple(size if isinstance(size, int) else sizes[str(size)] for size in shape)
 
 
 def plan(module: nn.Module, reading: Reading) -> Call:
@@ -107,6 +133,7 @@ def plan(module: nn.Module, reading: Reading) -> Call:
         elif spec.shape is not None:
             shapes[spec.name] = spec.shape
             dtypes[spec.name] = _dtype(spec.dtype.numpy().name, text) if spec.dtype else usual
+    shapes = dict(zip(shapes, map(list, named_sizes(list(shapes.values()))), strict=True))
     for name, given in reading.fix.items():
         if name in parameters and _is_plain(parameters[name]):
             settings[name] = _literal(name, given)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,11 +11,13 @@ from torch import nn
 from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
+from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import Call, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors) -> ExportedProgram:
+    """Trace the module on these inputs, and leave it as it was."""
     placed, named = call.arguments(examples)
     free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
@@ -26,10 +30,31 @@ def capture(module: nn.Module, call: Call, examples: Tensors) -> ExportedProgram
         refusing("PyTorch cannot export the model", advice),
         # As torch.onnx.export has them: a free size may be 1, and a sequence's length stays free.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        looping_recurrent_layers(),
+    ):
+        snapshot = eager.Snapshot(module)
+        try:
+            return torch.export.export(module, placed, named, dynamic_shapes=free, strict=False)
+        finally:
+            snapshot.restore()
+
+
+@contextlib.contextmanager
+def looping_recurrent_layers() -> Iterator[None]:
+    """Inside, an LSTM or a GRU is not unrolled, so the length of its input stays free."""
+    # PyTorch caches which kernel an operator has, and does not notice when that changes.
+    operators = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
+    with (
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
-        return torch.export.export(module, placed, named, dynamic_shapes=free, strict=False)
+        for operator in operators:
+            operator._dispatch_cache.clear()
+        try:
+            yield
+        finally:
+            for operator in operators:
+                operator._dispatch_cache.clear()
 
 
 def inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:

@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from irconv.core.source import Reading
-from irconv.core.specs import parse_input
+from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import (
     calls,
     capture,
@@ -26,8 +26,9 @@ from irconv.frontends.pytorch import (
     scripts,
     sizes,
     state_dict,
+    tracing,
 )
-from irconv.frontends.pytorch.calls import Tensors
+from irconv.frontends.pytorch.calls import Shape, Tensors
 from irconv.frontends.pytorch.loading import array
 from irconv.frontends.pytorch.modules import Runnable
 
@@ -73,19 +74,16 @@ def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
 def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
-    examples, notes = call.examples(module), []
+    constraints, notes = sizes.assumptions(reading, call.shapes), []
+    at = call.example_sizes(module, constraints)
     if isinstance(module, torch.jit.ScriptModule):
-        model = scripts.to_onnx(module, call, examples)
+        model = scripts.to_onnx(module, call, call.zeros(at))
         shapes = {str(value.name): call.shapes[str(value.name)] for value in model.graph.inputs}
     else:
-        program, shapes = capture.capture(module, call, examples), call.shapes
-        advice = "Give a number there, or let forward compute with that size without branching."
-        for name, own in zip(shapes, sizes.own_shapes(program).values(), strict=True):
-            sizes.check_free(name, shapes[name], own, advice)
-        notes += sizes.conditions(program, shapes)
-        model = programs.to_onnx(program)
+        model, shapes = tracing.module_to_onnx(module, call, at, constraints), call.shapes
+    constraints.attach(model)
     if reading.trainable and (lost := list(programs.untrained_dropouts(module))):
-        listed = ", ".join(lost[:3]) + f" and {len(lost) - 3} more" * (len(lost) > 3)
+        listed = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if len(lost) > 3 else "")
         notes.append(f"The built model trains without the dropout of {listed}.")
     naming.share_weights(model, module.state_dict())
     _repair(model, module, reading)
@@ -97,23 +95,35 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
 def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     if any(tensor.device.type != "cpu" for tensor in capture.inputs(program).values()):
         program = move_to_device_pass(program, "cpu")
-    shapes = sizes.own_shapes(program)
-    for text in reading.inputs:
-        name = text.partition(":")[0]
-        if name in shapes and (wanted := parse_input(text, shapes).shape) is not None:
-            advice = "Export it again with dynamic_shapes, or give its class with --weights."
-            sizes.check_free(name, wanted, shapes[name], advice)
-    notes = sizes.conditions(program, shapes)
-    model = programs.to_onnx(program)
-    naming.share_weights(model, program.state_dict)
-    _repair(model, program, reading)
-    naming.name_ports(model, shapes)
+    own = sizes.own_shapes(program)
+    shapes = _asked_for(own, reading)
+    constraints = sizes.assumptions(reading, shapes)
+    advice = "Export it again with dynamic_shapes, or give its class with --weights."
+    for name, shape in shapes.items():
+        sizes.check_free(name, shape, own[name], constraints, advice)
+    constraints.require(sizes.stated_conditions(program, shapes))
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
 
     def forward(tensors: Tensors) -> Any:
-        flat = [tensors[arg.name] if arg.name in shapes else arg.value for arg in specs]
+        flat = [tensors[arg.name].clone() if arg.name in shapes else arg.value for arg in specs]
         placed, named = pytree.tree_unflatten(flat, program.call_spec.in_spec)
         with torch.no_grad():
             return program.module()(*placed, **named)
 
-    return Exported(model, forward, list(shapes), {}, notes)
+    model = tracing.program_to_onnx(program, forward, shapes, constraints)
+    constraints.attach(model)
+    naming.share_weights(model, program.state_dict)
+    _repair(model, program, reading)
+    naming.name_ports(model, shapes)
+    return Exported(model, forward, list(shapes), {})
+
+
+def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:
+    """A program's shapes, with those of `--input` where they have the right number of axes."""
+    given = {}
+    for text in reading.inputs:
+        if (name := text.partition(":")[0]) in own:
+            shape = parse_input(text, own).shape
+            given[name] = shape if shape is not None and len(shape) == len(own[name]) else own[name]
+    named = dict(zip(given, named_sizes(list(given.values())), strict=True))
+    return {name: list(named.get(name, shape)) for name, shape in own.items()}

@@ -1,22 +1,25 @@
-"""Whether a program leaves free the sizes that the user wants free, and on what conditions."""
+"""The sizes of a program's inputs: which are free, and what the program requires of them."""
 
 from __future__ import annotations
 
-import traceback
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
+from irconv.core.constraints import Condition, Constraints, assumed
 from irconv.core.errors import UsageError
 from irconv.core.names import Namespace
-from irconv.frontends.pytorch import capture
-from irconv.frontends.pytorch.calls import Shape
-from irconv.frontends.pytorch.failures import own_line
+from irconv.core.source import Reading
+from irconv.frontends.pytorch import capture, formulas
+from irconv.frontends.pytorch.calls import Shape, free_names
 
-MOST_CONDITIONS = 4
+_NO_LIMIT = 2**62
 
 
 def own_shapes(program: ExportedProgram) -> dict[str, Shape]:
@@ -41,39 +44,86 @@ def _formula(size: int | torch.SymInt) -> sympy.Expr:
     return sympy.Integer(size) if isinstance(size, int) else size.node.expr
 
 
-def check_free(name: str, wanted: Shape, own: Shape, advice: str) -> None:
+def check_free(name: str, wanted: Shape, own: Shape, constraints: Constraints, advice: str) -> None:
+    """Raise a `UsageError` if the export holds an axis at a size that the user did not ask for."""
+    pinned = {word: r.least for word, r in constraints.ranges().items() if r.least == r.most}
     for axis, (size, held) in enumerate(zip(wanted, own, strict=False)):
-        if isinstance(held, int) and size != held:
+        if isinstance(held, int) and pinned.get(str(size), size) != held:
             raise UsageError(
                 f"--input {name}: PyTorch's export of this model holds axis {axis} at {held}, so "
                 f"it cannot be {size if isinstance(size, int) else 'left free'}.\n{advice}"
             )
 
 
-def conditions(program: ExportedProgram, shapes: Mapping[str, Shape]) -> list[str]:
-    """Notes of what the trace assumed of the free sizes, which the graph does not check."""
-    words: dict[sympy.Expr, sympy.Symbol] = {}
-    found: list[str] = []
-    guards: list[Any] = []
-    for (name, shape), tensor in zip(shapes.items(), capture.inputs(program).values(), strict=True):
-        for axis, (word, size) in enumerate(zip(shape, tensor.shape, strict=False)):
-            if isinstance(size, torch.SymInt):
-                guards = size.node.shape_env.guards
-                words[size.node._expr] = sympy.Symbol(str(word or f"{name}[{axis}]"))
-    # PyTorch's kernels add many conditions of their own, which choose between equal results.
-    for guard in guards:
-        frame = guard.sloc.framework_loc
-        if isinstance(frame, traceback.FrameSummary) and (line := own_line(frame)):
-            found.append(f"{_spelled(guard.expr.xreplace(words))} ({line})")
-    for symbol, bounds in program.range_constraints.items():
-        if symbol in words and not found and isinstance(bounds.upper, sympy.Integer):
-            found.append(f"{words[symbol]} <= {bounds.upper}")
-    found = list(dict.fromkeys(found))
-    listed = ", ".join(found[:MOST_CONDITIONS]) + ", ..." * (len(found) > MOST_CONDITIONS)
-    return [f"The graph follows the source only where {listed}."] if found else []
+def assumptions(reading: Reading, shapes: Mapping[str, Shape]) -> Constraints:
+    """The conditions of `--assume` on these inputs. Others may be about an inner tensor."""
+    own = free_names(shapes)
+    inner = [text for text in reading.inputs if text.partition(":")[0] not in shapes]
+    words = [word for text in inner for word in re.split("[:,]" if "," in text else "[:x]", text)]
+    constraints = Constraints()
+    conditions = assumed(reading.assume, [*own, *words])
+    constraints.require(item for item in conditions if item.names <= set(own))
+    return constraints
 
 
-def _spelled(condition: sympy.Basic) -> str:
-    if isinstance(condition, sympy.Rel):
-        return f"{condition.lhs} {condition.rel_op} {condition.rhs}"
-    return str(condition)
+def stated_conditions(program: ExportedProgram, shapes: Mapping[str, Shape]) -> list[Condition]:
+    """What a saved program checks of its inputs: ranges, derived sizes and guards.
+
+    The conditions name the sizes as `shapes` does. A number there that breaks one is refused.
+    """
+    words: dict[sympy.Expr, int | str] = {}
+    texts = []
+    for shape, tensor in zip(shapes.values(), capture.inputs(program).values(), strict=True):
+        for word, size in zip(shape, tensor.shape, strict=False):
+            if word is not None and not (formula := _formula(size)).is_Integer:
+                if (first := words.setdefault(formula, word)) != word:
+                    texts.append(f"{word} == {first}")
+    for formula, word in words.items():
+        if (bounds := program.range_constraints.get(formula)) is not None:
+            if bounds.lower > 2:  # PyTorch writes 2 for a size that may be anything
+                texts.append(f"{word} >= {bounds.lower}")
+            if isinstance(bounds.upper, sympy.Integer) and bounds.upper < _NO_LIMIT:
+                texts.append(f"{word} <= {bounds.upper}")
+    found = [*map(Condition.parse, texts), *_derived(words), *_saved_guards(program, shapes)]
+    if broken := [item.text for item in found if not item.names and not item.holds({})]:
+        raise UsageError(
+            f"--input: the program does not take these sizes, as it needs {broken[0]}.\n"
+            "Export it again with other dynamic_shapes, or give its class with --weights."
+        )
+    return [item for item in found if item.names]
+
+
+def _derived(words: Mapping[sympy.Expr, int | str]) -> Iterator[Condition]:
+    """A derived size is `step * root + offset`, and the root need not be an input's size."""
+    roots: dict[sympy.Symbol, str] = {s: str(w) for s, w in words.items() if s.is_Symbol}
+    for formula, word in words.items():
+        if formula.is_Symbol:
+            continue
+        if formula.free_symbols <= roots.keys():
+            own = sympy.Dummy()
+            if found := formulas.condition_of(sympy.Eq(own, formula), {own: word, **roots}):
+                yield found
+        elif len(formula.free_symbols) == 1:
+            (root,) = formula.free_symbols
+            step, offset = formula.coeff(root), formula.subs(root, 0)
+            roots[root] = f"({word} - {offset}) // {step}" if offset else f"{word} // {step}"
+            if step > 1:
+                yield Condition.parse(f"{word} % {step} == {offset % step}")
+
+
+def _saved_guards(program: ExportedProgram, shapes: Mapping[str, Shape]) -> Iterator[Condition]:
+    """A program keeps its guards as Python text, such as `L['x'].size()[1] > 100`."""
+    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    placed, named = pytree.tree_unflatten([arg.name for arg in specs], program.call_spec.in_spec)
+    signature = program.module_call_graph[0].signature
+    parameters = (signature and signature.forward_arg_names) or ()
+    leaves, _ = pytree.tree_flatten_with_path(dict(zip(parameters, placed, strict=False)) | named)
+    sizes = {
+        f"L{pytree.keystr(path)}.size()[{axis}]": str(size)
+        for path, name in leaves
+        for axis, size in enumerate(shapes.get(name, ()))
+    }
+    for text in getattr(program, "_guards_code", ()):
+        text = re.sub(r"L\[\S+?\.size\(\)\[\d+\]", lambda found: sizes.get(found[0], "?"), text)
+        with contextlib.suppress(ValueError):
+            yield Condition.parse(text)

@@ -38,10 +38,10 @@ class _TorchSource(Source):
     def lower(self) -> ir.Model:
         with quietly():
             runnable = self._runnable  # first, as the exporter takes seconds to import
-            from irconv.frontends.pytorch import exported
+            from irconv.frontends.pytorch import exported, loading
 
             self._exported = exported.export(runnable, self._reading)
-        self.notes = self._exported.notes
+        self.notes = [*self._exported.notes, *loading.notes_of(runnable)]
         return self._exported.model
 
     def run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import UsageError
+from irconv.core.names import Namespace
 
 _FORM = "Write NAME[:SHAPE[:DTYPE]], such as image:Nx3x224x224:float32."
 _DTYPES = {item.numpy().name: item for item in ir.DataType if item != ir.DataType.UNDEFINED}
@@ -63,6 +64,15 @@ def _parse_shape(shape: str, text: str) -> list[int | str | None] | None:
         else:
             raise UsageError(f"--input {text}: {size!r} is neither a number nor a word. {_FORM}")
     return sizes
+
+
+def named_sizes(shapes: Sequence[Sequence[int | str | None]]) -> list[list[int | str]]:
+    """The shapes with a word of its own for each free size that has none."""
+    names = Namespace(str(size) for shape in shapes for size in shape)
+    return [
+        [names.claim(f"d{i}" if i else "N") if size is None else size for i, size in enumerate(own)]
+        for own in shapes
+    ]
 
 
 def fixed_contents(given: Any, value: ir.Value) -> np.ndarray:

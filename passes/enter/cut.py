@@ -13,7 +13,14 @@ from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, is_tensor, is_used, present, subgraphs, walk
 from irconv.core.names import Namespace
 from irconv.core.ports import Labels
-from irconv.core.specs import InputSpec, fixed_contents, listed, parse_input, unknown_name
+from irconv.core.specs import (
+    InputSpec,
+    fixed_contents,
+    listed,
+    named_sizes,
+    parse_input,
+    unknown_name,
+)
 from irconv.passes.enter.lift import lift
 
 
@@ -101,13 +108,10 @@ def _is_plain(dim: Dim) -> bool:
 
 
 def _name_nameless_sizes(inputs: Sequence[ir.Value]) -> None:
-    names = Namespace(str(dim) for value in inputs for dim in value.shape or ())
-    for value in inputs:
-        if value.shape is not None:
-            value.shape = ir.Shape(
-                names.claim(f"d{axis}" if axis else "N") if value.shape.is_unknown_dim(axis) else d
-                for axis, d in enumerate(value.shape)
-            )
+    ranked = {value: value.shape for value in inputs if value.shape is not None}
+    shapes = [[d if isinstance(d, int) else d.value for d in shape] for shape in ranked.values()]
+    for value, shape in zip(ranked, named_sizes(shapes), strict=True):
+        value.shape = ir.Shape(shape)
 
 
 def _put_in_place(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -> None:

@@ -1,0 +1,139 @@
+"""Runs a module as the reference: on PyTorch's ordinary path, and without a trace of the call."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from irconv.core.trial_run import agree
+from irconv.frontends.pytorch.loading import array
+
+
+class _PassThrough(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def ordinary_path() -> Iterator[None]:
+    """Inference without the fused path of `TransformerEncoder`, which zeroes padded places.
+
+    The fused path steps aside for any function mode. Unlike `torch.backends.mha`, a mode holds
+    for this thread alone.
+    """
+    with torch.no_grad(), _PassThrough():
+        yield
+
+
+class Snapshot:
+    """What a module holds besides its parameters: attributes, buffers and caches."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        pending: list[Any] = [module]
+        seen = {}
+        while pending:
+            item = pending.pop()
+            if id(item) not in seen and not isinstance(item, str | int | float | None):
+                seen[id(item)] = item
+                pending += self._record(item)
+
+    def _record(self, item: Any) -> list[Any]:
+        """Remember one object, and give those that it holds."""
+        if isinstance(item, torch.Tensor):
+            if type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta:
+                self._tensors.append((item, item.detach().clone()))
+            return []
+        if isinstance(item, dict | list | set | collections.deque):
+            self._containers.append((item, contents := _contents(item)))
+            return contents
+        if isinstance(item, tuple):
+            return list(item)
+        if isinstance(item, torch.jit.ScriptModule):
+            return list(item.buffers())
+        return [vars(item)] if _is_plain_object(item) else []
+
+    def restore(self) -> bool:
+        """Put everything back, and say whether anything had changed."""
+        changed = False
+        for container, before in self._containers:
+            now = _contents(container)
+            if len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True)):
+                changed = True
+                _refill(container, before)
+        for tensor, saved in self._tensors:
+            if tensor.dtype != saved.dtype or not torch.equal(tensor, saved):
+                changed = True
+                tensor.data = saved.clone()
+        return changed
+
+
+def _is_plain_object(item: Any) -> bool:
+    """Not a class, a function or a logger, say, nor a lazy module, which changes its own class."""
+    if isinstance(item, type | types.ModuleType | LazyModuleMixin) or not hasattr(item, "__dict__"):
+        return False
+    is_standard = type(item).__module__.partition(".")[0] in sys.stdlib_module_names
+    return isinstance(item, nn.Module | types.SimpleNamespace) or not is_standard
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [*container, *container.values()] if container else []
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        middle = len(contents) // 2
+        container.update(zip(contents[:middle], contents[middle:], strict=True))
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def arrays(result: Any) -> list[np.ndarray]:
+    """The tensors and numbers in what `forward` returned."""
+    leaves = (item for item in pytree.tree_leaves(result) if isinstance(item, _NUMBERS))
+    return [array(torch.as_tensor(item)) for item in leaves]
+
+
+_NUMBERS = (torch.Tensor, int, float)
+
+
+def same_results(got: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> bool:
+    """Whether two calls gave equal results."""
+    pairs = zip(got, expected, strict=False)
+    return len(got) == len(expected) and all(agree(a, b, tolerance) for a, b in pairs)
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Take back the random numbers that are drawn inside, so that the next call draws the same."""
+    before = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        if not torch.equal(before, torch.get_rng_state()):
+            torch.set_rng_state(before)
+
+
+def noise(shape: tuple[int, ...], dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Normal floats. Other dtypes get 0 and 1, which are valid as ids and as a mask."""
+    generator = torch.Generator().manual_seed(seed)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, generator=generator).to(dtype)
+    return torch.randint(2, shape, generator=generator).to(dtype)

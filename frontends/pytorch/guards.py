@@ -1,0 +1,140 @@
+"""What a trace assumed of the free sizes, in the user's names for them."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from irconv.core.constraints import Condition
+from irconv.frontends.pytorch import capture, formulas, squeezes
+from irconv.frontends.pytorch.calls import Shape, Sizes
+from irconv.frontends.pytorch.failures import own_line
+
+_SCANNED = 4096  # a guard on one size is described by where it holds up to here
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """A relation between sizes that was true in the trace."""
+
+    formula: sympy.Basic
+    symbols: Mapping[sympy.Symbol, int | str]  # the name or the number that each stands for
+    place: str | None = None  # the model's own code that asked; None for PyTorch's kernels
+
+    @property
+    def names(self) -> list[str]:
+        sizes = (self.symbols[symbol] for symbol in self.formula.free_symbols)
+        return sorted({size for size in sizes if isinstance(size, str)})
+
+    @property
+    def numbers(self) -> set[int]:
+        return {abs(int(number)) for number in self.formula.atoms(sympy.Integer, sympy.Float)}
+
+    def holds(self, sizes: Sizes) -> bool:
+        try:
+            return bool(formulas.function_of(self.formula)(_values(self.symbols, sizes)))
+        except (ArithmeticError, ValueError, TypeError, AssertionError):  # it divides by 0, say
+            return False
+
+    def condition(self) -> Condition | None:
+        """The guard as `--assume` would take it, if it can."""
+        literal = formulas.condition_of(self.formula, self.symbols)
+        if len(self.names) != 1:
+            return literal
+        (name,) = self.names
+        inside = [size for size in range(1, _SCANNED + 1) if self.holds({name: size})]
+        if not inside or inside != list(range(inside[0], inside[-1] + 1)):
+            return literal
+        low, high = inside[0], inside[-1]
+        if high == _SCANNED:
+            is_open = low > 1 and max(self.numbers, default=0) < _SCANNED
+            return Condition.parse(f"{name} > {low - 1}") if is_open else literal
+        if low == high:
+            return Condition.parse(f"{name} == {low}")
+        return Condition.parse(f"{name} <= {high}" if low == 1 else f"{low} <= {name} <= {high}")
+
+
+def _values(symbols: Mapping[sympy.Symbol, int | str], sizes: Sizes) -> dict[sympy.Symbol, int]:
+    return {
+        symbol: sizes.get(size, 1) if isinstance(size, str) else size
+        for symbol, size in symbols.items()
+    }
+
+
+class Trace:
+    """A program, with the shapes that the user gave for its inputs."""
+
+    def __init__(self, program: ExportedProgram, shapes: Mapping[str, Shape]) -> None:
+        self.program = program
+        self._symbols: dict[sympy.Symbol, int | str] = {}
+        self._environment: Any = None
+        for shape, tensor in zip(shapes.values(), capture.inputs(program).values(), strict=True):
+            for word, size in zip(shape, tensor.shape, strict=False):
+                if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol and word:
+                    self._environment = size.node.shape_env
+                    self._symbols[size.node._expr] = word
+        self._read = 0
+
+    def new_guards(self) -> list[Guard]:
+        """Those that PyTorch recorded since the last call. Translation to ONNX adds some."""
+        recorded = self._environment.guards[self._read :] if self._environment else []
+        self._read += len(recorded)
+        guards = []
+        for item in recorded:
+            frame = item.sloc.framework_loc
+            place = own_line(frame) if isinstance(frame, traceback.FrameSummary) else None
+            guards += self._guard(item.expr, place)
+        return guards
+
+    def squeeze_guards(self) -> list[Guard]:
+        """That no size is 1 which `squeeze` would drop. PyTorch records none for it."""
+        sizes = dict.fromkeys(size.node.expr for size in squeezes.free_sizes(self.program))
+        return [guard for size in sizes for guard in self._guard(sympy.Ne(size, 1), "a squeeze")]
+
+    def _guard(self, formula: sympy.Basic, place: str | None) -> Iterator[Guard]:
+        if formula.free_symbols <= self._symbols.keys():
+            guard = Guard(formula, self._symbols, place)
+            if guard.names:
+                yield guard
+
+    def has_same_graph(self, other: Trace) -> bool:
+        """Whether both traces made the same calls."""
+        return self._calls() == other._calls()
+
+    def _calls(self) -> list[str]:
+        """Without the checks of guards, and the comparisons that only they read."""
+        nodes = list(self.program.graph.nodes)
+        needed = {nodes[-1]}
+        for node in reversed(nodes):
+            if node in needed or isinstance(node.meta.get("val"), torch.Tensor):
+                needed |= {node, *node.all_input_nodes}
+        places = {node: f"%{i}" for i, node in enumerate(n for n in nodes if n in needed)}
+        return [f"{n.target}{map_arg((n.args, n.kwargs), places.get)}" for n in places]
+
+    def elements(self, sizes: Sizes) -> tuple[int, int]:
+        """How many elements a run computes at these sizes: in all, and in its largest tensor."""
+        values, counts = _values(self._symbols, sizes), [0]
+        for node in self.program.graph.nodes:
+            for tensor in pytree.tree_leaves(node.meta.get("val")):
+                shape = tensor.shape if isinstance(tensor, torch.Tensor) else ()
+                if any(isinstance(size, torch.SymInt) for size in shape):
+                    counts.append(math.prod(_size_at(size, values) for size in shape))
+        return sum(counts), max(counts)
+
+
+def _size_at(size: int | torch.SymInt, values: formulas.Values) -> int:
+    if isinstance(size, int):
+        return size
+    try:
+        return max(int(formulas.function_of(size.node._expr)(values)), 0)
+    except (KeyError, ArithmeticError, ValueError, TypeError):  # it depends on the data, say
+        return 1
