@@ -18,6 +18,7 @@ _OWN_OPTIONS = {
     "weights": ("--weights", pytorch, "a PyTorch class, given as net.py:Net"),
     "arguments": ("--argument", pytorch, "a PyTorch class, given as net.py:Net"),
     "custom_objects": ("--custom-objects", keras, "a Keras file"),
+    "signature": ("--signature", tensorflow, "a SavedModel or a TFLite file"),
 }
 
 

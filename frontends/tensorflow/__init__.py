@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.errors import SetupError
+from irconv.core.errors import SetupError, UsageError
 from irconv.core.source import Reading, Source
 from irconv.frontends.tensorflow.locating import Format, Location, locate
 
@@ -26,13 +26,19 @@ class TensorFlowSource(Source):
     """Stands for the format's own reader, which takes seconds to import."""
 
     def __init__(self, location: Location, reading: Reading) -> None:
+        if reading.signature is not None and location.format in (Format.GRAPH, Format.CHECKPOINT):
+            raise UsageError(
+                f"--signature is for a SavedModel or a TFLite file, which {location.title} is not."
+            )
         self.title, self.files = location.title, location.files
         self.selects_ports = location.format is not Format.TFLITE
         self.framework = "tensorflow" if self.selects_ports else "tflite"
         self._location, self._reading = location, reading
 
     def lower(self) -> ir.Model:
-        return self._reader.lower()
+        model = self._reader.lower()
+        self.notes = self._reader.notes
+        return model
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
@@ -40,7 +46,9 @@ class TensorFlowSource(Source):
         return self._reader.run(feed, outputs)
 
     def weights(self) -> dict[str, np.ndarray]:
-        return self._reader.weights()
+        found = self._reader.weights()
+        self.notes = self._reader.notes
+        return found
 
     @functools.cached_property
     def _reader(self) -> Source:

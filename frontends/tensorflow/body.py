@@ -37,9 +37,10 @@ def controls(node: NodeDef) -> list[str]:
 
 
 def called(node: NodeDef) -> list[Any]:
-    """The references to functions in a node's attributes."""
+    """The references to functions in a node's attributes, and in the attributes of those."""
     single = [item.func for item in node.attr.values() if item.HasField("func")]
-    return [*single, *(func for item in node.attr.values() for func in item.list.func)]
+    direct = [*single, *(func for item in node.attr.values() for func in item.list.func)]
+    return [*direct, *(inner for func in direct for inner in called(func))]
 
 
 def become(node: NodeDef, operator: str, inputs: Sequence[str], **dtypes: int) -> None:

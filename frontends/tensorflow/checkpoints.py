@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from irconv.core.errors import SourceError
-from irconv.frontends.tensorflow import safety
+from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import Body, NodeDef, become, brief, node_name, session
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -22,11 +22,10 @@ _OPTIMISER = (
     r"Adadelta|Adagrad(DA)?|Adam(W|ax|WeightDecay)?|Ftrl|LAMB|(LARS)?Momentum|LARSOptimizer|Nadam"
     r"|Proximal\w+|RMS[Pp]rop|SGD"
 )
-_TRAINING_STATE = re.compile(
-    rf"(^|/)({_OPTIMISER})(Optimizer)?(_\d+)?(/|$)|/adam_[mv]$|\.OPTIMIZER_SLOT|^optimizer/"
-    r"|(^|/)(global_step|save_counter|beta[12]_power|current_loss_scale|good_steps)(_\d+)?(/|$)"
-    r"|seed_generator_state"
-)
+_SLOT = re.compile(rf"(.+)/(({_OPTIMISER})(Optimizer)?(_\d+)?|adam_[mv])")
+_POWER = re.compile(r"(.*/)?beta[12]_power(_\d+)?")
+_STEPS = {"iter", "iterations"}
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def restore(
     starts = [name for name in saved.initialisers if initialise and name in body.nodes]
     starting = body.upstream(starts, control=True)
     if not trust:
-        safety.refuse_untrusted(body.with_callees(starting.values()))
+        functions.refuse_untrusted(body, starting.values())
     if not names:
         return {}
     reader = _open(saved.prefix)
@@ -93,7 +92,7 @@ def restore(
         if saved.restore in body.nodes and node_name(saved.filename) in body.nodes:
             restoring = body.upstream([saved.restore], control=True)
             if not trust:
-                safety.refuse_untrusted(body.with_callees(restoring.values()), restoring=True)
+                functions.refuse_untrusted(body, restoring.values(), restoring=True)
             try:
                 return _run_saver(body, saved, starts, names)
             except tf.errors.NotFoundError:  # as where the optimiser's state was stripped
@@ -106,7 +105,7 @@ def _run_saver(
     body: Body, saved: Saved, starts: list[str], names: Collection[str]
 ) -> dict[str, np.ndarray]:
     feed = {saved.filename: str(saved.prefix.absolute()), **saved.assets}
-    copies = _restored_copies(body, saved)
+    copies = restored_copies(body, saved)
     reads = {name: _read(body, body.nodes[copies.get(name, name)]) for name in names}
     needed = body.upstream([saved.restore, *starts, *feed, *reads.values()], control=True)
     with session(body.imported(needed.values())) as running:
@@ -115,7 +114,7 @@ def _run_saver(
         return {name: np.asarray(contents) for name, contents in running.run(reads).items()}
 
 
-def _restored_copies(body: Body, saved: Saved) -> dict[str, str]:
+def restored_copies(body: Body, saved: Saved) -> dict[str, str]:
     """`tf.saved_model.save` of a Keras 3 model restores a copy of each variable that it reads."""
     restored, copies = body.upstream([saved.restore], control=True), {}
     for start in body.find("AssignVariableOp"):
@@ -148,30 +147,59 @@ def assign(running: Any, variables: Mapping[str, np.ndarray]) -> None:
     running.run(steps, feed)
 
 
-def is_weight(name: str, contents: np.ndarray) -> bool:
-    """Optimisers' state is known by its name, and a counter by being one whole number."""
-    is_counter = not contents.ndim and contents.dtype.kind in "iu"
-    return contents.dtype.kind not in "OS" and not is_counter and not _TRAINING_STATE.search(name)
+def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The model's own variables in a checkpoint, and the keys that were left out on a guess.
 
-
-def weights(prefix: Path) -> dict[str, np.ndarray]:
-    """All that a checkpoint holds of the model itself. This needs no graph."""
-    reader, found = _open(prefix), {}
+    `state` has the keys of the training state. It is None if there is no graph to tell them.
+    """
+    reader, guessed = _open(prefix), []
     with _reading(prefix):
-        for key in sorted(set(reader.get_variable_to_shape_map()) - {_OBJECT_GRAPH}):
-            if not _TRAINING_STATE.search(key):
-                found[key] = np.asarray(reader.get_tensor(key))
-        names = _variable_names(reader, found)
-    return {names[key]: item for key, item in found.items() if is_weight(names[key], item)}
+        dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
+        keys = sorted(key for key in shapes if dtypes[key] not in (tf.string, tf.variant))
+        names = {key: key for key in keys}
+        if _OBJECT_GRAPH in shapes:
+            objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
+            names = _outside_optimisers(objects, keys)
+        elif state is None:
+            guessed = _slots(shapes)
+        if state is None:
+            guessed += [key for key in names if dtypes[key].is_integer and not shapes[key]]
+        dropped = {*guessed, *(state or ())}
+        kept = {name: key for key, name in names.items() if key not in dropped}
+        found = {name: np.asarray(reader.get_tensor(key)) for name, key in kept.items()}
+    return found, [names.get(key, key) for key in guessed]
 
 
-def _variable_names(reader: Any, keys: Collection[str]) -> dict[str, str]:
-    """TensorFlow 2 keys a variable by its place among objects, and notes its name beside."""
-    names = {key: key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for key in keys}
-    if reader.has_tensor(_OBJECT_GRAPH):
-        objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
-        noted = {item.checkpoint_key: item.full_name for one in objects for item in one.attributes}
-        own = {key: noted.get(key) or name for key, name in names.items()}
-        if len(set(own.values())) == len(own):
-            return own
-    return names
+def _slots(shapes: Mapping[str, list[int]]) -> list[str]:
+    """TensorFlow 1 stores an optimiser's slot under its variable, and in the same shape."""
+    matches = filter(None, map(_SLOT.fullmatch, shapes))
+    found = [match[0] for match in matches if shapes.get(match[1]) == shapes[match[0]]]
+    return sorted(found + [key for key in shapes if found and _POWER.fullmatch(key)])
+
+
+def _outside_optimisers(objects: Any, keys: Collection[str]) -> dict[str, str]:
+    """The names, by key, of the variables that the root object holds other than by an optimiser.
+
+    TensorFlow 2 keys a variable by its place among objects, and notes its name beside.
+    """
+    names: dict[str, str] = {}
+    seen, pending = set(), [0]
+    while pending:
+        if (index := pending.pop()) in seen:
+            continue
+        seen.add(index)
+        item = objects[index]
+        children = {child.local_name.lstrip("_"): child.node_id for child in item.children}
+        if item.slot_variables or ("learning_rate" in children and children.keys() & _STEPS):
+            continue
+        pending += [
+            place for name, place in children.items() if (index, name) != (0, "save_counter")
+        ]
+        for saved in item.attributes:
+            is_seed = saved.full_name.endswith("seed_generator_state")
+            own = [key for key in keys if key.startswith(saved.checkpoint_key) and not is_seed]
+            for key in own:
+                names[key] = saved.full_name if len(own) == 1 else ""
+    places = {key: key.removesuffix(_VALUE) for key in sorted(names)}
+    own_names = {key: names[key] or place for key, place in places.items()}
+    return own_names if len(set(own_names.values())) == len(own_names) else places

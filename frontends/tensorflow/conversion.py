@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import tensorflow as tf
-from tf2onnx import tfonnx
 
 from irconv.core.errors import IrconvError, SourceError, UnsupportedError
 from irconv.core.graph import walk
 from irconv.core.names import Namespace
-from irconv.frontends.tensorflow import branches, dilations, folding, freezing, patches, training
+from irconv.frontends.tensorflow import (
+    branches,
+    dilations,
+    folding,
+    freezing,
+    training,
+    translating,
+)
 from irconv.frontends.tensorflow.body import (
     Body,
     NodeDef,
@@ -28,9 +34,8 @@ from irconv.frontends.tensorflow.body import (
 )
 from irconv.frontends.tensorflow.functions import is_known
 
-OPSET = 17
 # tf2onnx reads the values of these operators' weights, or finds an RNN by them.
-_NEED_CONSTANTS = ("Enter", "While", "StatelessWhile", "FakeQuant", "QuantizeAnd", "Cudnn", "LSTM")
+_NEED_CONSTANTS = ("Enter", "While", "StatelessWhile", "FakeQuant", "Cudnn", "LSTM")
 _NO_MEANING_IN_ONNX = ("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue")
 
 
@@ -43,10 +48,8 @@ def convert(
         withheld = [f"{name}:0" for name in body.weights]
         graph = body.imported()
     model = through_tf2onnx(
+        lambda: translating.read_tensorflow(graph, [*body.inputs, *withheld], body.outputs),
         body.with_callees(body.nodes.values()),
-        tf_graph=graph,
-        input_names=[*body.inputs, *withheld],
-        output_names=list(body.outputs),
     )
     while len(model.graph.inputs) > len(inputs):
         weight = model.graph.inputs.pop()
@@ -101,11 +104,14 @@ def _settle_weights(body: Body) -> None:
                 become_constant(body.nodes[name], body.weights.pop(name))
 
 
-def through_tf2onnx(source_nodes: Iterable[Any], **arguments: Any) -> ir.Model:
-    """The arguments are those of tf2onnx's `process_tf_graph`."""
-    with patches.applied() as problems:
+def through_tf2onnx(
+    read: Callable[[], list[Any]], source_nodes: Iterable[Any], is_tflite: bool = False
+) -> ir.Model:
+    """Convert the graphs that `read` gives in tf2onnx's form. `source_nodes` are for messages."""
+    problems = translating.Translator()
+    with translating.isolated():
         try:
-            proto = tfonnx.process_tf_graph(opset=OPSET, **arguments).make_model("")
+            proto = problems.convert(read(), is_tflite)
         except (IrconvError, MemoryError):
             raise
         except Exception as error:  # tf2onnx has no error class of its own
@@ -115,6 +121,7 @@ def through_tf2onnx(source_nodes: Iterable[Any], **arguments: Any) -> ir.Model:
         (node.op_type.removeprefix("TFL_"), str(node.name), "")
         for node in walk(model.graph)
         if node.op_type in problems.lacking or not onnx.defs.has(node.op_type, node.domain)
+        if node.name not in {failure.node for failure in problems.failures}
     ]
     if lacking or problems.failures:
         _refuse([*lacking, *problems.failures], ())
@@ -133,18 +140,16 @@ def through_tf2onnx(source_nodes: Iterable[Any], **arguments: Any) -> ir.Model:
 
 def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef]) -> NoReturn:
     """Also lists those of the other nodes that tf2onnx has no handler for."""
-    handled = patches.operators(OPSET)
+    handled = translating.operators()
     lacking = [(n.op, n.name, "") for n in others if n.op not in handled and folding.is_pure(n)]
     nodes = collections.defaultdict(list)
     for operator, name, cause in dict.fromkeys([*problems, *lacking]):
         nodes[operator, brief(cause) if cause else ""].append(name)
-    lines = [
-        f"  {operator}"
-        + f" at {names[0]!r}" * bool(names[0])
-        + f" and {len(names) - 1} more" * (len(names) > 1)
-        + f": {cause}" * bool(cause)
-        for (operator, cause), names in nodes.items()
-    ]
+    lines = []
+    for (operator, cause), names in nodes.items():
+        place = f" at {names[0]!r}" if names[0] else ""
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        lines.append(f"  {operator}{place}{more}: {cause}".removesuffix(": "))
     raise UnsupportedError(
         "These parts of the TensorFlow graph cannot be converted:\n"
         + "\n".join(lines)

@@ -41,7 +41,7 @@ def foldable(body: Body, graph: tf.Graph | None = None) -> set[str]:
 def is_pure(node: NodeDef) -> bool:
     if node.op.removeprefix("Ref") in _FLOW or node.op.startswith(_KEPT) or called(node):
         return False
-    return not functions.is_stateful(node.op) and not safety.reaches_outside(node)
+    return not functions.is_stateful(node.op) and safety.is_harmless(node)
 
 
 def evaluate(

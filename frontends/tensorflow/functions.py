@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tensorflow.python.framework import op_def_registry
 
 from irconv.core.errors import SourceError
+from irconv.frontends.tensorflow import safety
 from irconv.frontends.tensorflow.body import (
     Body,
     FunctionDef,
@@ -141,6 +142,12 @@ def result_dtypes(name: str, library: Library) -> list[int]:
 
 def is_known(operator: str, library: Library) -> bool:
     return operator in library or op_def_registry.get(operator) is not None
+
+
+def refuse_untrusted(body: Body, nodes: Collection[NodeDef], restoring: bool = False) -> None:
+    """Refuse the nodes unless they, and all functions that they call, are harmless."""
+    own = [name for name in body.library if op_def_registry.get(name) is None]
+    safety.refuse_untrusted(body.with_callees(nodes), own, restoring)
 
 
 def is_stateful(operator: str) -> bool:

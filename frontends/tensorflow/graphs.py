@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,23 @@ import tensorflow as tf
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading, Source
-from irconv.frontends.tensorflow import checkpoints, conversion, functions, loading, ports, safety
+from irconv.core.specs import listed
+from irconv.frontends.tensorflow import checkpoints, conversion, functions, loading, ports, weights
 from irconv.frontends.tensorflow.body import Body, node_name, session
 from irconv.frontends.tensorflow.freezing import VARIABLES
 from irconv.frontends.tensorflow.locating import Format, Location
-from irconv.frontends.tensorflow.training import is_random
 
 
 class StoredGraph(Source):
     def __init__(self, location: Location, reading: Reading) -> None:
         self._location, self._reading = location, reading
-        self._choice: ports.Choice | None = None  # these three are known after `lower`
+        self._choice: ports.Choice | None = None  # these two are known after `lower`
         self._variables: dict[str, np.ndarray] = {}
-        self._is_random = False
 
     @functools.cached_property
     def _stored(self) -> loading.Stored:
-        return loading.load(self._location)
+        reading = self._reading
+        return loading.load(self._location, reading.signature, not reading.output_tensors)
 
     def lower(self) -> ir.Model:
         with conversion.reading_errors():
@@ -39,8 +40,7 @@ class StoredGraph(Source):
         for value in model.graph.inputs:
             if (shape := choice.shapes.get(choice.inputs[str(value.name)])) is not None:
                 value.shape = ir.Shape(shape)
-        self._choice = choice
-        self._is_random = any(map(is_random, body.with_callees(body.nodes.values())))
+        self._choice, self.notes = choice, self._stored.notes
         return model
 
     def _inlined(self) -> Body:
@@ -68,8 +68,7 @@ class StoredGraph(Source):
             self.lower()
         choice = self._choice
         assert choice is not None
-        fits = set(feed) == set(choice.inputs) and set(outputs) <= set(choice.outputs)
-        if not fits or self._is_random:  # no two frameworks draw the same noise
+        if set(feed) != set(choice.inputs) or not set(outputs) <= set(choice.outputs):
             return None
         with conversion.reading_errors():
             running, given, results = self._session
@@ -88,7 +87,7 @@ class StoredGraph(Source):
             body = self._inlined()
         given = ports.cut(body, choice)
         if not self._reading.trust:
-            safety.refuse_untrusted(body.with_callees(body.nodes.values()))
+            functions.refuse_untrusted(body, body.nodes.values())
         # Those that only a branch not taken reads: TensorFlow wants them all the same.
         for node in body.find("Placeholder"):
             if f"{node.name}:0" not in given.values():
@@ -99,17 +98,45 @@ class StoredGraph(Source):
         return running, given, dict(zip(choice.outputs, body.outputs, strict=True))
 
     def weights(self) -> dict[str, np.ndarray]:
-        if self._location.format is Format.CHECKPOINT:
-            return checkpoints.weights(self._location.path)
-        body = self._inlined()
-        served = self._stored.signature.outputs.values()
-        nodes = (body.upstream(served) if served else body.nodes).values()
-        if names := [node.name for node in nodes if node.op in VARIABLES]:
-            variables = self._restore(names, initialise=False).items()
-            return {name: item for name, item in variables if checkpoints.is_weight(name, item)}
-        tensors = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
-        return {
-            name: tf.make_ndarray(tensor)
-            for name, tensor in tensors.items()
-            if tf.as_dtype(tensor.dtype).is_floating and tensor.tensor_shape.dim
-        }
+        """Those of every signature, unless one was asked for."""
+        path, asked = self._location.path, self._reading.signature
+        if self._location.format is Format.CHECKPOINT and not Path(f"{path}.meta").is_file():
+            return self._in_checkpoint(path, None)
+        self._stored = stored = loading.load(self._location, asked, needs_signature=False)
+        body = stored.body()
+        signatures = stored.signatures.values() if asked is None else [stored.signature]
+        ends = [t for s in signatures for t in ports.checked_tensors(s.outputs, body).values()]
+        if not ends and stored.saved is not None:
+            return self._without_signature(body, stored.saved.prefix)
+        functions.inline_calls(body, ends or None)
+        read = body.upstream(ends) if ends else body.nodes
+        variables = [node.name for node in body.find(*VARIABLES)]
+        found = self._restore([name for name in variables if name in read], initialise=False)
+        if stored.saved is not None:
+            self._note_unread(stored, [name for name in variables if name not in read])
+        numbers = {name: item for name, item in found.items() if item.dtype.kind not in "OS"}
+        return numbers | weights.constants(body, read, is_frozen=not variables)
+
+    def _without_signature(self, body: Body, prefix: Path) -> dict[str, np.ndarray]:
+        """The saved variables less the training state, and the large constants of the model."""
+        read = weights.read_by_model(body)
+        keys = weights.saved_keys(body)
+        state = {keys.get(name, name) for name in weights.training_state(body, read)}
+        constants = weights.constants(body, read, is_frozen=False)
+        large = {name: item for name, item in constants.items() if weights.is_learned(item)}
+        return large | self._in_checkpoint(prefix, state)
+
+    def _in_checkpoint(self, prefix: Path, state: set[str] | None) -> dict[str, np.ndarray]:
+        found, guessed = checkpoints.weights(prefix, state)
+        if guessed:
+            self.notes = [f"Left out as training state, with no graph to tell: {listed(guessed)}."]
+        return found
+
+    def _note_unread(self, stored: loading.Stored, names: list[str]) -> None:
+        assert stored.saved is not None
+        body = stored.body()
+        copies = set(checkpoints.restored_copies(body, stored.saved).values())
+        floats = [n for n in names if n in body.nodes and n not in copies]
+        floats = [n for n in floats if tf.as_dtype(body.nodes[n].attr["dtype"].type).is_floating]
+        if floats:
+            self.notes = [f"Left out, since the outputs do not read them: {listed(floats)}."]

@@ -12,7 +12,6 @@ from irconv.core.specs import listed
 from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import Body, NodeDef, node_name, operands, short
 from irconv.frontends.tensorflow.freezing import BRANCHES, VARIABLES
-from irconv.frontends.tensorflow.loading import Stored
 from irconv.frontends.tensorflow.training import ADD, is_random
 
 _PIPELINES = ("IteratorGetNext", "QueueDequeue")
@@ -29,14 +28,8 @@ _MOST = 8
 Readers = Mapping[str, list[NodeDef]]
 
 
-def plain_outputs(body: Body, stored: Stored) -> dict[str, str]:
+def plain_outputs(body: Body) -> dict[str, str]:
     """All ends of a frozen graph, or the one end of a graph that has no loss."""
-    if stored.signatures:
-        options = [
-            f"{name}: " + " ".join(f"--output-tensor {short(t)}" for t in item.outputs.values())
-            for name, item in stored.signatures.items()
-        ]
-        raise _choose("The model has several signatures, and none is the default.", options)
     readers = body.readers()
     starts = [n for n in body.nodes.values() if n.op.startswith(("Placeholder", *_PIPELINES))]
     starts = [node for node in starts if not _is_setting(node) or node.op == "Placeholder"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from irconv.core.errors import SourceError
-from irconv.frontends.tensorflow import checkpoints
+from irconv.frontends.tensorflow import checkpoints, serving
 from irconv.frontends.tensorflow.body import Body, GraphDef, node_name, tensor_name
 from irconv.frontends.tensorflow.locating import Format, Location
 
@@ -32,14 +32,10 @@ class Signature:
 @dataclass(frozen=True)
 class Stored:
     graph: GraphDef
-    signatures: dict[str, Signature] = field(default_factory=dict)
+    signature: Signature = field(default_factory=Signature)  # with no ports if none is chosen
     saved: checkpoints.Saved | None = None
-
-    @property
-    def signature(self) -> Signature:
-        """The one to serve, if that is plain; else one with no ports."""
-        only = next(iter(self.signatures.values())) if len(self.signatures) == 1 else Signature()
-        return self.signatures.get("serving_default", only)
+    signatures: dict[str, Signature] = field(default_factory=dict)  # all of this graph
+    notes: list[str] = field(default_factory=list)
 
     def body(self) -> Body:
         body = Body.of(self.graph)
@@ -57,19 +53,48 @@ class Stored:
         return body
 
 
-def load(location: Location) -> Stored:
+def load(location: Location, asked: str | None, needs_signature: bool) -> Stored:
+    """The graph that has the signature `asked`, or else the one that is meant for serving."""
     path = location.path
     if location.format is Format.GRAPH:
         return Stored(_parse(path, GraphDef(), "a GraphDef"))
     if location.format is Format.CHECKPOINT:
         if not (meta := Path(f"{path}.meta")).is_file():
             raise SourceError(checkpoints.without_graph(path))
-        return _of_meta_graph(_parse(meta, MetaGraphDef(), "a checkpoint's graph"), path)
+        graph = _parse(meta, MetaGraphDef(), "a checkpoint's graph")
+        return _choose([graph], asked, needs_signature, path)
     graphs = _parse(path, SavedModel(), "a SavedModel").meta_graphs
     if not graphs:
         raise SourceError(f"{path} holds no graph. Save the model again.")
-    served = min(graphs, key=lambda graph: list(graph.meta_info_def.tags) != ["serve"])
-    return _of_meta_graph(served, path.parent / "variables" / "variables", path.parent / "assets")
+    prefix, assets = path.parent / "variables" / "variables", path.parent / "assets"
+    return _choose(graphs, asked, needs_signature, prefix, assets)
+
+
+def _choose(
+    graphs: Sequence[MetaGraphDef],
+    asked: str | None,
+    needs_signature: bool,
+    prefix: Path,
+    assets: Path | None = None,
+) -> Stored:
+    """The signatures of the graph for serving go by their names, and others by `tags:name`."""
+    served = [graph for graph in graphs if "serve" in graph.meta_info_def.tags]
+    main = min(served, key=lambda graph: len(graph.meta_info_def.tags), default=None)
+    if len(graphs) == 1:
+        main = graphs[0]
+    own = {} if main is None else _signatures(main)
+    options = {name: (main, signature) for name, signature in own.items()}
+    for graph in graphs:
+        if graph is not main:
+            tags = ",".join(sorted(graph.meta_info_def.tags))
+            for name, signature in (_signatures(graph) or {"": Signature()}).items():
+                options[f"{tags}:{name}"] = graph, signature
+    names = options if asked is not None or main is None else own
+    chosen = serving.choose(names, asked, needs_signature or main is None)
+    meta, signature = (main, Signature()) if chosen is None else options[chosen]
+    found = {name: item for name, (graph, item) in options.items() if graph is meta}
+    notes = serving.notes(options, asked, chosen)
+    return Stored(meta.graph_def, signature, _saved(meta, prefix, assets), found, notes)
 
 
 def _parse(path: Path, message: Any, what: str) -> Any:
@@ -90,12 +115,15 @@ def _parse(path: Path, message: Any, what: str) -> Any:
     return message
 
 
-def _of_meta_graph(meta: MetaGraphDef, prefix: Path, assets: Path | None = None) -> Stored:
-    signatures = {
+def _signatures(meta: MetaGraphDef) -> dict[str, Signature]:
+    return {
         name: Signature(_tensors(item.inputs), _tensors(item.outputs))
         for name, item in sorted(meta.signature_def.items())
         if not name.startswith("__")
     }
+
+
+def _saved(meta: MetaGraphDef, prefix: Path, assets: Path | None) -> checkpoints.Saved:
     starts, feed = [], {}
     if assets is not None:
         collections = meta.collection_def
@@ -106,14 +134,13 @@ def _of_meta_graph(meta: MetaGraphDef, prefix: Path, assets: Path | None = None)
         packed = collections["saved_model_assets"].any_list.value
         for asset in (*meta.asset_file_def, *(AssetFileDef.FromString(p.value) for p in packed)):
             feed[tensor_name(asset.tensor_info.name)] = str(assets / Path(asset.filename).name)
-    saved = checkpoints.Saved(
+    return checkpoints.Saved(
         prefix=prefix,
         restore=node_name(meta.saver_def.restore_op_name),
         filename=tensor_name(meta.saver_def.filename_tensor_name),
         initialisers=[node_name(name) for name in starts],
         assets=feed,
     )
-    return Stored(meta.graph_def, signatures, saved)
 
 
 def _tensors(ports: Mapping[str, Any]) -> dict[str, str]:

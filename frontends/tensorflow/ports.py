@@ -13,7 +13,7 @@ import tensorflow as tf
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.source import Reading
 from irconv.core.specs import InputSpec, fixed_contents, parse_input, unknown_name
-from irconv.frontends.tensorflow import branches, conversion, folding, functions, hints, safety
+from irconv.frontends.tensorflow import branches, conversion, folding, functions, hints
 from irconv.frontends.tensorflow.body import (
     Body,
     NodeDef,
@@ -51,7 +51,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
             raise UsageError(f"{short(tensor)!r} is named more than once in --input and --fix.")
 
     outputs = {short(n): signature.outputs.get(n, tensors[n]) for n in reading.output_tensors}
-    outputs = outputs or signature.outputs or hints.plain_outputs(body, stored)
+    outputs = outputs or signature.outputs or hints.plain_outputs(body)
     choice = Choice({short(spec.name): tensors[spec.name] for spec in asked}, outputs)
     order = [f"{node.name}:0" for node in body.find("Placeholder", "PlaceholderWithDefault")]
     choice.specs = _specs(body, [*named, *order])
@@ -67,9 +67,9 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
     body.inputs = [stand_ins[tensor] for tensor in choice.inputs.values()]
     _take_defaults(body, choice, {} if asked else served)
     hints.refuse_pipelines(body)
-    if not reading.trust:
-        safety.refuse_untrusted(body.with_callees(body.nodes.values()))
     conversion.refuse_unknown(body)
+    if not reading.trust:
+        functions.refuse_untrusted(body, body.nodes.values())
     branches.take_constant_branches(body)
 
     read = body.upstream(body.outputs)
@@ -175,4 +175,5 @@ def _take_defaults(body: Body, choice: Choice, served: Mapping[str, str]) -> Non
 def zero(placeholder: NodeDef) -> None:
     shape, dtype = tf.TensorShape(placeholder.attr["shape"].shape), placeholder.attr["dtype"].type
     sizes = [] if shape.rank is None else [size or 1 for size in shape]
-    become_constant(placeholder, tf.zeros(sizes, dtype).numpy(), dtype)
+    blank = b"" if dtype == tf.string else 0
+    become_constant(placeholder, np.full(sizes, blank, tf.as_dtype(dtype).as_numpy_dtype), dtype)

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from irconv.core.errors import UnsupportedError
+from irconv.core.specs import listed
 from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import Body, NodeDef, become, operands, short
 
@@ -152,7 +153,7 @@ def refuse_dropout(body: Body) -> None:
     inner = [functions.opened(name, body.library) for name in body.functions(body.nodes.values())]
     masks = [(part, node) for part in (body, *inner) for node in _masks(part)]
     if masks:
-        names = ", ".join(repr(node.name) for _, node in masks[:4]) + ", ..." * (len(masks) > 4)
+        names = listed([node.name for _, node in masks])
         flags = [_switch(body, node) for part, node in masks if part is body]
         can_fix = len(flags) == len(masks) and all(flags)
         raise UnsupportedError(

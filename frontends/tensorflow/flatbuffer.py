@@ -1,0 +1,232 @@
+"""A TFLite model in its schema's object form: read, cut down and packed again."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from tensorflow.lite.python import schema_py_generated as schema
+
+from irconv.core.errors import SourceError, UnsupportedError
+
+_TYPES = {code: name for name, code in vars(schema.TensorType).items() if name.isupper()}
+_OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_NUMBERS = ("FLOAT16", "FLOAT32", "FLOAT64", "BOOL", "COMPLEX64", "COMPLEX128")
+_NUMBERS += tuple(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+
+
+def read(contents: bytes) -> Any:
+    """The model, with every buffer in place, 4-bit weights widened and scales in one form."""
+    model = schema.ModelT.InitFromPackedBuf(contents)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # a large file keeps its weights after the flatbuffer
+            buffer.data = np.frombuffer(contents, np.uint8, buffer.size, buffer.offset)
+        buffer.offset = buffer.size = 0
+    for graph in model.subgraphs:
+        graph.operators, graph.tensors = graph.operators or [], graph.tensors or []
+        for tensor in graph.tensors:
+            tensor.name = (tensor.name or b"tensor").decode(errors="replace")
+            tensor.shape = indices(tensor.shape)
+            _settle_scales(tensor)
+            if tensor.type == schema.TensorType.INT4 and is_stored(model, tensor):
+                pairs = model.buffers[tensor.buffer].data.view(np.int8)
+                numbers = np.stack([pairs << 4, pairs], axis=1).ravel() >> 4
+                _store(model, tensor, numbers[: math.prod(tensor.shape)], schema.TensorType.INT8)
+    return model
+
+
+def indices(vector: Any) -> list[int]:
+    """A vector of the schema, which is None if it is empty, as a list."""
+    return [] if vector is None else [int(index) for index in vector]
+
+
+def _settle_scales(tensor: Any) -> None:
+    grid = tensor.quantization
+    if grid is None or grid.detailsType:
+        return
+    if grid.scale is None or not len(grid.scale) or is_float(tensor):
+        tensor.quantization = None
+        return
+    zeros = np.array(indices(grid.zeroPoint) or [0], np.int64)
+    grid.zeroPoint = np.broadcast_to(zeros, len(grid.scale)).copy()
+    if len(tensor.shape) < 2:  # older files give a bias its kernel's axis
+        grid.quantizedDimension = 0
+
+
+def _store(model: Any, tensor: Any, contents: np.ndarray, element: int) -> None:
+    model.buffers.append(schema.BufferT(np.ascontiguousarray(contents).ravel().view(np.uint8)))
+    tensor.buffer, tensor.type = len(model.buffers) - 1, element
+
+
+def operator_names(model: Any) -> list[str]:
+    """By `opcodeIndex`. A custom operator goes by its own name."""
+    found = []
+    for code in model.operatorCodes or ():
+        builtin = _OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "UNKNOWN")
+        found.append(
+            (code.customCode or b"").decode(errors="replace") if builtin == "CUSTOM" else builtin
+        )
+    return found
+
+
+def is_float(tensor: Any) -> bool:
+    return "FLOAT" in _TYPES.get(tensor.type, "")
+
+
+def is_stored(model: Any, tensor: Any) -> bool:
+    data = model.buffers[tensor.buffer].data
+    return data is not None and len(data) > 0
+
+
+def dtype(tensor: Any) -> np.dtype | None:
+    """None for what is no plain number, such as a string."""
+    name = _TYPES.get(tensor.type, "")
+    return np.dtype(name.lower()) if name in _NUMBERS else None
+
+
+def check_readable(tensor: Any) -> None:
+    """Refuse the encodings of weights that irconv cannot decode."""
+    forms = {
+        "sparse": tensor.sparsity is not None,
+        "quantised in blocks": tensor.quantization is not None and tensor.quantization.detailsType,
+        "stored in another file": tensor.externalBuffer,
+    }
+    if form := next((name for name, holds in forms.items() if holds), None):
+        raise UnsupportedError(
+            f"The tensor {tensor.name!r} is {form}, which irconv cannot read.\n"
+            "Give irconv the model that the file was converted from."
+        )
+
+
+def contents_of(model: Any, tensor: Any) -> np.ndarray:
+    check_readable(tensor)
+    if (element := dtype(tensor)) is None:
+        name = _TYPES.get(tensor.type, "unknown").lower()
+        raise UnsupportedError(f"The weight {tensor.name!r} has the dtype {name}.")
+    try:
+        return model.buffers[tensor.buffer].data.view(element).reshape(tensor.shape)
+    except ValueError as error:
+        raise SourceError(f"The weight {tensor.name!r} does not fit its shape.") from error
+
+
+def scales_of(tensor: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the zero point of a quantised tensor, shaped to broadcast against it."""
+    grid, shape = tensor.quantization, []
+    if len(grid.scale) > 1:
+        shape = [-1 if axis == grid.quantizedDimension else 1 for axis in range(len(tensor.shape))]
+    return np.float32(grid.scale).reshape(shape), np.int32(grid.zeroPoint).reshape(shape)
+
+
+def hybrid_weights(model: Any) -> Iterator[tuple[Any, Any, int]]:
+    """Where an operator reads a quantised weight in float arithmetic: subgraph, operator, slot."""
+    names = operator_names(model)
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            read = {s: graph.tensors[i] for s, i in enumerate(indices(operator.inputs)) if i >= 0}
+            quantised = {slot: x for slot, x in read.items() if x.quantization is not None}
+            if (
+                names[operator.opcodeIndex] != "DEQUANTIZE"
+                and any(is_float(graph.tensors[i]) for i in indices(operator.outputs))
+                and all(is_stored(model, x) for x in quantised.values())
+            ):
+                yield from ((graph, operator, slot) for slot in quantised)
+
+
+def dequantise_weights(model: Any) -> None:
+    """Give float operators float weights, so that LiteRT does not round their inputs to int8."""
+    made: dict[int, int] = {}
+    for graph, operator, slot in list(hybrid_weights(model)):
+        weight = graph.tensors[operator.inputs[slot]]
+        if id(weight) not in made:
+            scale, zero = scales_of(weight)
+            plain, contents = (
+                copy.copy(weight),
+                (contents_of(model, weight) - zero).astype(np.float32),
+            )
+            plain.quantization = None
+            _store(model, plain, contents * scale, schema.TensorType.FLOAT32)
+            graph.tensors.append(plain)
+            made[id(weight)] = len(graph.tensors) - 1
+        operator.inputs[slot] = made[id(weight)]
+
+
+def _calls(operator: Any) -> Iterator[tuple[Any, str]]:
+    """The fields of an operator's options that hold the index of a subgraph."""
+    for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
+        for field in vars(options):
+            if field.endswith("SubgraphIndex") or field == "subgraph":
+                yield options, field
+
+
+def reachable(model: Any, start: int, operators: Sequence[Any]) -> list[int]:
+    """The subgraph `start` and all that these operators of it call, callers first."""
+    order: list[int] = []
+
+    def visit(index: int, own: Sequence[Any], path: set[int]) -> None:
+        for callee in (getattr(*call) for operator in own for call in _calls(operator)):
+            if callee in path or not 0 <= callee < len(model.subgraphs):
+                raise SourceError("Its subgraphs call each other in a circle, or one is missing.")
+            if callee not in order:
+                visit(callee, model.subgraphs[callee].operators, path | {callee})
+        order.insert(0, index)
+
+    visit(start, operators, {start})
+    return order
+
+
+def extract(model: Any, start: int, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
+    """A model of what computes `outputs` from `inputs` in one subgraph. It shares the weights."""
+    main, needed, operators = copy.copy(model.subgraphs[start]), set(outputs), []
+    for operator in reversed(main.operators):
+        if any(index in needed and index not in inputs for index in indices(operator.outputs)):
+            operators.insert(0, operator)
+            needed.update(indices(operator.inputs))
+    main.operators, main.inputs, main.outputs = operators, inputs, outputs
+    order = reachable(model, start, operators)
+    result = schema.ModelT(model.version, model.operatorCodes, [], buffers=[schema.BufferT()])
+    buffers: dict[int, int] = {}
+    for index in order:
+        graph = _compact(main if index == start else model.subgraphs[index])
+        graph.name = f"graph_{len(result.subgraphs)}"
+        for options, field in (call for operator in graph.operators for call in _calls(operator)):
+            setattr(options, field, order.index(getattr(options, field)))
+        for place, tensor in enumerate(graph.tensors):
+            if not is_stored(model, tensor) or place in graph.inputs:
+                tensor.buffer = 0
+                continue
+            if tensor.buffer not in buffers:
+                buffers[tensor.buffer] = len(result.buffers)
+                result.buffers.append(model.buffers[tensor.buffer])
+            tensor.buffer = buffers[tensor.buffer]
+        result.subgraphs.append(graph)
+    return result
+
+
+def _compact(graph: Any) -> Any:
+    """A copy of a subgraph without the tensors that nothing refers to."""
+    places: dict[int, int] = {}
+
+    def moved(vector: Any) -> list[int]:
+        return [i if i < 0 else places.setdefault(i, len(places)) for i in indices(vector)]
+
+    result = schema.SubGraphT(inputs=moved(graph.inputs), outputs=moved(graph.outputs))
+    result.operators = [copy.deepcopy(operator) for operator in graph.operators]
+    for operator in result.operators:
+        operator.inputs, operator.outputs = moved(operator.inputs), moved(operator.outputs)
+        operator.intermediates = moved(operator.intermediates)
+    result.tensors = [copy.copy(graph.tensors[index]) for index in places]
+    return result
+
+
+def pack(model: Any) -> bytes:
+    """The model as the bytes of a file."""
+    size = sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None)
+    if size > flatbuffers.Builder.MAX_BUFFER_SIZE - (1 << 26):
+        raise SourceError("Its weights are past the 2 GB limit of a TFLite flatbuffer.")
+    builder = flatbuffers.Builder(size + size // 64 + (1 << 20))
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())

@@ -1,0 +1,92 @@
+"""TFLite's own operators. The others become TensorFlow's, and are translated as those."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from irconv.frontends.tensorflow.translations.builder import END, Builder, Tensor, require
+from irconv.frontends.tensorflow.translations.registry import translates
+
+_BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+
+
+def separate_activation(graph: Any, node: Any) -> None:
+    """Give a fused activation a node of its own. tf2onnx does so for a few pairs only."""
+    b = Builder(graph, node)
+    if (name := b.attribute("fused_activation_function", "NONE")) == "NONE":
+        return
+    require(name == "RELU" or name in _BOUNDS, f"Its fused activation is {name}.")
+    node.set_attr("fused_activation_function", "NONE")
+    result = b.outputs[0]
+    bounds = [b.tensor(bound, result.dtype).name for bound in _BOUNDS.get(name, ())]
+    operator, inputs = "Clip" if bounds else "Relu", [result.name, *bounds]
+    added = graph.insert_new_node_on_output(operator, result.name, inputs=inputs)
+    graph.copy_shape(result.name, added.output[0])
+
+
+@translates("TFL_RELU_N1_TO_1", "TFL_RELU_0_TO_1")
+def clip(b: Builder, x: Tensor) -> Tensor:
+    return b.Clip(x, *_BOUNDS[b.operator.removeprefix("TFL_")])
+
+
+@translates("TFL_GELU")
+def gelu(b: Builder, x: Tensor) -> Tensor:
+    if b.attribute("approximate"):
+        gate = b.Tanh((x + b.Pow(x, b.tensor(3, x.dtype)) * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        gate = b.Erf(x / math.sqrt(2))
+    return x * 0.5 * (gate + 1)
+
+
+@translates("TFL_SOFTMAX")
+def softmax(b: Builder, x: Tensor) -> Tensor:
+    """tf2onnx multiplies the result by beta, not the input."""
+    beta = b.attribute("beta")
+    return b.Softmax(x if beta == 1 else x * beta, axis=-1)
+
+
+@translates("TFL_FULLY_CONNECTED")
+def dense(b: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    """tf2onnx drops the bias where it flattens the input."""
+    require(b.attribute("weights_format") == "DEFAULT", "Its weights are shuffled.")
+    if not b.attribute("keep_num_dims"):
+        width = weights.shape[1]
+        if not x.has_rank or x.shape[1:] != [width]:
+            x = b.Reshape(x, b.vector(-1, b.size(weights, 1)))
+    y = b.MatMul(x, b.Transpose(weights, perm=[1, 0]))
+    return y if bias is None else y + bias
+
+
+@translates("TFL_EMBEDDING_LOOKUP")
+def look_up(b: Builder, ids: Tensor, table: Tensor) -> Tensor:
+    return b.Gather(table, b.cast(ids, np.int64))
+
+
+@translates("TFL_TFLite_Detection_PostProcess")
+def detect(b: Builder, offsets: Tensor, scores: Tensor, anchors: Tensor) -> list[Tensor] | None:
+    """Decode boxes and suppress overlaps. The fast form does so across all classes at once."""
+    if b.attribute("use_regular_nms"):
+        return None
+    require(b.attribute("max_classes_per_detection", 1) == 1, "It gives a box several classes.")
+    most = b.attribute("max_detections")
+    scales = [b.attribute(f"{side}_scale") for side in "yxhw"]
+    offsets = b.slice(offsets, 2, 0, 4) / scales
+    sizes = b.slice(anchors, 1, 2, 4)
+    centres = b.slice(offsets, 2, 0, 2) * sizes + b.slice(anchors, 1, 0, 2)
+    halves = b.Exp(b.slice(offsets, 2, 2, 4)) * sizes * 0.5
+    boxes = b.Concat(centres - halves, centres + halves, axis=2)
+    scores = b.slice(scores, 2, -b.attribute("num_classes"), END)  # without the background
+    best, classes = b.ReduceMax(scores, [2], keepdims=0), b.ArgMax(scores, axis=2, keepdims=0)
+    # TFLite keeps a score that equals the threshold, and ONNX does not.
+    least = np.nextafter(np.float32([b.attribute("nms_score_threshold")]), np.float32(-np.inf))
+    overlap = np.float32([b.attribute("nms_iou_threshold")])
+    chosen = b.NonMaxSuppression(boxes, b.Unsqueeze(best, [1]), [most], overlap, least)
+    kept = b.Gather(chosen, 2, axis=1)
+    count = b.Shape(kept)
+    pads = b.vector(0, most - count)
+    columns = (boxes, b.cast(classes, np.float32), best)
+    results = [b.Pad(b.Gather(x, kept, axis=1), pads, None, [1]) for x in columns]
+    return [*results, b.cast(count, np.float32)]

@@ -1,0 +1,118 @@
+"""The TensorArrays that loops read and write.
+
+tf2onnx stacks what a loop writes, one row for each round, whatever the index and the array's size.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+from tf2onnx import tf_loader
+
+from irconv.frontends.tensorflow.translations.builder import END, Builder, Tensor, require
+from irconv.frontends.tensorflow.translations.registry import translates
+
+_IN_ORDER = "A loop must write its TensorArray at 0, 1, 2, ..., one element in each round."
+
+
+def _is_successor(result: Tensor, counter: Tensor) -> bool:
+    terms = result.made_by("Add", "AddV2")
+    return any(x.origin.name == counter.origin.name for x in terms) and any(
+        x.static == 1 for x in terms if x.static is not None and x.static.size == 1
+    )
+
+
+def check_old_write(graph: Any, node: Any) -> None:
+    """Refuse a TensorFlow 1 loop whose TensorArrayWriteV3 does not count up from 0."""
+    index = Builder(graph, node).inputs[1]
+    entries = [x for merged in index.made_by("Switch")[:1] for x in merged.made_by("Merge")]
+    starts = [x for entry in entries for x in entry.made_by("Enter")]
+    results = [x for entry in entries for x in entry.made_by("NextIteration")]
+    require(starts and results, _IN_ORDER)
+    require(starts[0].static == 0 and _is_successor(results[0], index), _IN_ORDER)
+
+
+@translates("TensorListFromTensor")
+def list_from_tensor(b: Builder, x: Tensor, _: Tensor) -> None:
+    """A loop gathers from the tensor itself. tf2onnx leaves the Identity two inputs."""
+    (result,) = b.outputs
+    require(
+        any(node.is_while() for node in b.readers(result)), "Only a loop may read a TensorArray."
+    )
+    b.graph.copy_dtype(x.name, result.name)
+    b.graph.copy_shape(x.name, result.name)
+    b.replace([x])
+
+
+@translates("While", "StatelessWhile")
+def loop(b: Builder, *operands: Tensor) -> None:
+    """Refuse writes out of order, and give each stacked array the length that it has."""
+    _narrow_counter(tf_loader.find_function(b.attribute("cond")))
+    body = tf_loader.find_function(b.attribute("body"))
+    for node in body.get_nodes():
+        if node.type != "TensorListSetItem":
+            continue
+        inner = Builder(body, node)
+        array, index = (x.origin for x in inner.inputs[:2])
+        require(array.name in body.input_names, _IN_ORDER)
+        slot = body.input_names.index(array.name)
+        reserved = operands[slot].made_by("TensorListReserve", "TensorListResize")
+        require(reserved, "A loop may only write a TensorArray that is empty before it.")
+        size = reserved[1]
+        if index.static == 0 and size.static == 1:  # how Keras keeps an RNN's last output
+            _edit_stacks(b, b.outputs[slot], None)
+            continue
+        require(index.name in body.input_names, _IN_ORDER)
+        place = body.input_names.index(index.name)
+        is_counted = _is_successor(Tensor(inner, body.outputs[place]), index)
+        require(is_counted and operands[place].static == 0, _IN_ORDER)
+        if size.static != 0 and not _runs_to(b, size, [0, place]):
+            _edit_stacks(b, b.outputs[slot], size)
+
+
+def _narrow_counter(condition: Any) -> None:
+    """ONNX counts a loop's rounds in int64, and the condition expects TensorFlow's int32."""
+    counter = condition.input_names[0]
+    if condition.find_output_consumers(counter):
+        condition.insert_new_node_on_output("Cast", counter, to=TensorProto.INT32)
+        condition.topological_sort(condition.get_nodes())
+
+
+def _runs_to(b: Builder, size: Tensor, counters: list[int]) -> bool:
+    """Whether the loop's condition says only that the counters are below `size`."""
+    condition = tf_loader.find_function(b.attribute("cond"))
+    names = condition.input_names
+
+    def holds(x: Tensor) -> bool:
+        if both := x.made_by("And"):
+            return all(map(holds, both))
+        sides = [(side.made_by("Cast") or [side])[0].origin for side in x.made_by("Less")]
+        if not sides or sides[0].name not in [names[index] for index in counters]:
+            return False
+        limit = b.inputs[names.index(sides[1].name)] if sides[1].name in names else sides[1]
+        if limit.static is not None and size.static is not None:
+            return bool(limit.static >= size.static)
+        return limit.origin.name == size.origin.name
+
+    inner = Builder(condition, condition.get_node_by_output(condition.outputs[0]))
+    return holds(Tensor(inner, condition.outputs[0]))
+
+
+def _edit_stacks(b: Builder, array: Tensor, size: Tensor | None) -> None:
+    """Pad each stack of the array with zeros up to `size`. With None, keep only its last row."""
+    for node in b.readers(array):
+        if node.type == "Identity":
+            _edit_stacks(b, Tensor(b, node.output[0]), size)
+        elif node.type == "TensorListStack":
+            stack = Tensor(b, node.output[0])
+            readers = b.readers(stack)
+            if size is None:
+                edited = b.slice(stack, 0, -1, END)
+            else:
+                missing = b.Max(b.cast(size, np.int64) - b.Shape(stack, end=1), 0)
+                shape = b.vector(missing, b.Shape(stack, start=1))
+                edited = b.Concat(stack, b.Expand(b.tensor(0, stack.dtype), shape), axis=0)
+            b.graph.copy_shape(stack.name, edited.name)
+            b.graph.replace_all_inputs(stack.name, edited.name, readers)
