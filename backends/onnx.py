@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from irconv.backends import conditions
 from irconv.core import runtime, saving, support
 from irconv.core.builder import value_names
-from irconv.core.graph import made_by
+from irconv.core.errors import UnsupportedError
+from irconv.core.graph import is_tensor, made_by
 from irconv.core.ports import Port, ports
 from irconv.core.target import Emitted, Place, Runner, Target
 
 FILE = "model.onnx"
+CONDITIONS_KEY = "irconv.conditions"
+
+# Module paths and class names, from which a later build finds the model's blocks.
+_KEPT_NOTES = ("pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
 
 
 class OnnxTarget(Target):
@@ -27,6 +35,9 @@ class OnnxTarget(Target):
         return None if onnx.defs.has(node.op_type, node.domain) else support.NO_ENTRY
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
+        if checks := conditions.checks(model):
+            _guard(model, checks)
+        _drop_notes(model)
         emitted = Emitted(*_name_ports(model))
         for node in model.graph:
             for value in node.outputs:
@@ -56,6 +67,51 @@ class OnnxTarget(Target):
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"session = onnxruntime.InferenceSession({str(folder / FILE)!r})"
+
+
+def _guard(model: ir.Model, checks: Sequence[conditions.Check]) -> None:
+    """Record the conditions, and make a run fail outside them.
+
+    ONNX has no assertion. A Gather that is named after the condition gets an index out of range,
+    and otherwise adds 0 to the shape that the first output is reshaped to.
+    """
+    graph, names = model.graph, value_names(model)
+    model.metadata_props[CONDITIONS_KEY] = json.dumps([check.text for check in checks])
+
+    def add(operator: str, *operands: Any, name: str | None = None, **settings: Any) -> ir.Value:
+        inputs = [
+            x if isinstance(x, ir.Value) else add("Constant", value=ir.tensor(np.int64(x)))
+            for x in operands
+        ]
+        graph.append(node := ir.node(operator, inputs, settings, name=name))
+        node.outputs[0].name = names.claim(f"conditions/{operator}")
+        return node.outputs[0]
+
+    if (index := next((i for i, y in enumerate(graph.outputs) if is_tensor(y)), None)) is None:
+        raise UnsupportedError("Checking a condition needs an output of known rank.")
+    output = graph.outputs[index]
+    shape = add("Shape", output)
+    for check in checks:
+        holds = check.evaluate(lambda x, axis: add("Gather", add("Shape", x), axis), add)
+        failed = add("Cast", add("Not", holds), to=ir.DataType.INT64)
+        shape = add("Add", shape, add("Gather", [0], failed, name=check.message))
+    guarded = graph.outputs[index] = add("Reshape", output, shape, allowzero=1)
+    guarded.type, guarded.shape = output.type, output.shape
+
+
+def _drop_notes(model: ir.Model) -> None:
+    """Exporters put stack traces, with paths and source lines, in doc strings and node metadata.
+
+    The model's own doc string and metadata stay: authors keep labels and vocabularies there.
+    """
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+        for part in (*graph, *values):
+            part.doc_string = None
+        for holder in (graph, *graph, *values):
+            for key in [key for key in holder.metadata_props if key not in _KEPT_NOTES]:
+                del holder.metadata_props[key]
 
 
 def _name_ports(model: ir.Model) -> tuple[list[Port], list[Port]]:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import tf
 from irconv.backends.tf.target import TensorFlowTarget, frozen_graph
+from irconv.core import silence
 from irconv.core.names import identifier
 from irconv.core.target import Emitted, Place, Runner
 
@@ -19,14 +20,16 @@ FOLDER, SIGNATURE = "saved_model", "serving_default"
 
 class SavedModelTarget(TensorFlowTarget):
     name = "savedmodel"
+    has_assert = True  # whether the format keeps TensorFlow's Assert
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        graph, emitted = frozen_graph(model, identifier)  # the keys are keyword arguments
+        # The signature's keys are keyword arguments, so they must be identifiers.
+        graph, emitted = frozen_graph(model, identifier, self.has_assert)
         inputs, outputs = (
             {port.name.removesuffix(":0"): graph.get_tensor_by_name(port.name) for port in side}
             for side in (emitted.inputs, emitted.outputs)
         )
-        with tf.compat.v1.Session(graph=graph) as session:
+        with silence.this_thread(), tf.compat.v1.Session(graph=graph) as session:
             tf.compat.v1.saved_model.simple_save(session, str(folder / FOLDER), inputs, outputs)
         for side, keys in ((emitted.inputs, inputs), (emitted.outputs, outputs)):
             side[:] = [

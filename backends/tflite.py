@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import re
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import onnx_ir as ir
 
 from irconv.backends.savedmodel import FOLDER, SIGNATURE, SavedModelTarget
 from irconv.backends.tf.graph import tf
+from irconv.core import silence
 from irconv.core.errors import UnsupportedError
 from irconv.core.target import Emitted, Place, Runner
 
@@ -22,11 +22,12 @@ FILE = "model.tflite"
 
 class LiteTarget(SavedModelTarget):
     name = "tflite"
+    has_assert = False
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         from tensorflow.lite.python.convert_phase import ConverterError
 
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, silence.this_thread():
             emitted = super().emit(model, Path(scratch), title)
             converter = tf.lite.TFLiteConverter.from_saved_model(str(Path(scratch, FOLDER)))
             try:
@@ -47,7 +48,7 @@ class LiteTarget(SavedModelTarget):
         outputs: Sequence[str],
         inner: Mapping[str, Place],
     ) -> Runner:
-        with warnings.catch_warnings(action="ignore"):
+        with silence.this_thread():
             call = tf.lite.Interpreter(str(folder / FILE)).get_signature_runner(SIGNATURE)
 
         def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:

@@ -3,6 +3,8 @@
 The modules that these names come from are private, and may move.
 """
 
+from irconv.backends.conditions import Check as SizeCheck
+from irconv.backends.conditions import checks as size_checks
 from irconv.backends.printer.arguments import (
     expand_target,
     pad_pairs,
@@ -46,6 +48,8 @@ from irconv.core.windows import SPREAD_ATTRIBUTES, Spread, Window
 __all__ = [  # noqa: RUF022  (by purpose)
     # Being a target.
     "Target", "Emitted", "Place", "Runner", "ports", "SetupError", "UnsupportedError",
+    # Checking the conditions on free sizes.
+    "SizeCheck", "size_checks",
     # Saying which nodes it takes.
     "Table", "Limit", "limit", "limits", "LINEAR",
     # Reading nodes and values.

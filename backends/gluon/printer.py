@@ -46,6 +46,11 @@ class Printer(b.FunctionPrinter):
                 self.weights |= {f"{name}.{key}": weight for key, weight in held.items()}
         return f"self.{self._known[code, shared]}({self[b.required(node)]})"
 
+    def is_number(self, value: ir.Value) -> bool:
+        """MXNet passes a literal to its kernels as a float64, which would round a large integer."""
+        is_integer = b.is_constant(value) and b.dtype(value).kind == "i"
+        return super().is_number(value) and not (is_integer and abs(b.array(value).item()) > 2**53)
+
     def constant(self, value: ir.Value) -> str:
         if (identity := b.weight_identity(value)) not in self._known:
             name = self._known[identity] = self._names.claim(b.weight_name(value))

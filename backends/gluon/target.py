@@ -59,7 +59,8 @@ class GluonTarget(b.Target):
             _check_python(os.environ.get(PYTHON, ""))
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> b.Emitted:
-        emitted, graph, file = b.Emitted(*b.ports(model)), model.graph, b.SourceFile()
+        emitted, graph, checks = b.Emitted(*b.ports(model)), model.graph, b.size_checks(model)
+        file = b.SourceFile([check.text for check in checks])
         if not graph.inputs:
             raise b.UnsupportedError("A Gluon model needs an input, and this one has none.")
         if scalars := [port.name for port in emitted.inputs + emitted.outputs if not port.shape]:
@@ -72,7 +73,7 @@ class GluonTarget(b.Target):
         definition = _CLASS.format(
             note=_NOT_HYBRID * bool(re.search(r"\.shape\[|\.asscalar\(|F\.array\(", forward)),
             members="".join(f"\n        self.{name} = {code}" for name, code in p.members.items()),
-            forward=textwrap.indent(forward, "    "),
+            forward=textwrap.indent(_checked_forward(p, checks) + forward, "    "),
         )
         file.write(folder, title, _IMPORTS, [definition, _LOAD], emitted)
         for key, weight in p.weights.items():
@@ -103,6 +104,17 @@ class GluonTarget(b.Target):
 
     def usage(self, folder: Path, emitted: b.Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
+
+
+def _checked_forward(p: Printer, checks: Sequence[b.SizeCheck]) -> str:
+    """`forward` sees real arrays even after `hybridize()`, which `hybrid_forward` does not."""
+    if not checks:
+        return ""
+    names = {x: p.parameters[p[x]] for x in p.inputs}
+    lines = [check.statement(lambda x, axis: p.axis_size(names[x], axis)) for check in checks]
+    listed = ", ".join(names.values())
+    body = textwrap.indent("\n".join([*lines, f"return super().forward({listed})"]), "    ")
+    return f"def forward(self, {listed}):\n{body}\n\n"
 
 
 def _save(weights: Mapping[str, ir.Value], path: Path) -> None:

@@ -67,7 +67,10 @@ def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p.layer(x, "Activation", repr(ACTIVATIONS[kind(node)]))
 
 
-@lowering(*_BINARY, unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS])
+@lowering(
+    *_BINARY,
+    unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS, limits.NEGATIVE_POWERS],
+)
 def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     left, right = p.operands(*inputs)
     if kind(node) == "Div" and not is_float(inputs[0]):  # ONNX truncates

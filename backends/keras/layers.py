@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
+from irconv.backends.keras import snippets
 from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, one_or_all, unless
+from irconv.backends.summing import MOST_NORM_TERMS
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required, scalar
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
@@ -86,8 +90,24 @@ def group_norm(
     num_groups: int = -1,
 ) -> str:
     settings, held = _affine(gain, shift)
-    code = p.stock(x, "GroupNormalization", num_groups, epsilon=_epsilon(epsilon), **settings)
-    return call(p.holding(node, "norm", code, *held) if held else code, p[x])
+    is_large = _has_large_groups(x, num_groups)
+    settings = {"axis": unless(1 if is_large else -1, -1), "epsilon": _epsilon(epsilon), **settings}
+    code = p.stock(x, "GroupNormalization", num_groups, **settings)
+    layer = p.holding(node, "norm", code, *held) if held else code
+    if not is_large:
+        return call(layer, p[x])
+    p.script.helpers[snippets.CHANNELS_FIRST] = None
+    return call("channels_first", layer, p[x])
+
+
+def _has_large_groups(x: ir.Value, groups: int) -> bool:
+    """Whether a group's sum may be too long for TensorFlow to take with the channels last."""
+    *sides, channels = dims(x)[1:]
+    if groups == 1:  # all trailing axes, which it sums accurately
+        return False
+    if not all(isinstance(side, int) for side in sides):
+        return True
+    return math.prod(sides) * (1 if groups == -1 else channels // groups) > MOST_NORM_TERMS
 
 
 @lowering(

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from irconv.backends.conditions import Check
+from irconv.backends.keras.conditions import print_checks
 from irconv.backends.keras.printer import Printer, Script, dtype_name, shape_of
 from irconv.backends.printer.literals import call, unless
 from irconv.core import families
@@ -27,6 +29,7 @@ def function(
     *,
     ports: tuple[Sequence[str], Sequence[str]] = ((), ()),
     runs_once: bool = False,
+    checks: Sequence[Check] = (),
 ) -> None:
     """`ports` has the layer names of the inputs and the outputs, for the outermost model.
 
@@ -38,6 +41,9 @@ def function(
         element = unless(dtype_name(value), "'float32'")
         code = call("keras.Input", batch_shape=shape_of(value), dtype=element, name=label)
         p.body.add(f"{p[value]} = {code}")
+    placeholders = [p[value] for value in inputs]
+    if checks:
+        print_checks(p, checks)
     if len(stretches := _stretches(items)) == 1:
         p.print_items(items)
     else:
@@ -50,7 +56,7 @@ def function(
         )
     model = call(
         "keras.Model",
-        one_or_list([p[value] for value in inputs]),
+        one_or_list(placeholders),
         one_or_list(results),
         name=None if ports[0] else repr(script.name(name)),
     )

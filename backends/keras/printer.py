@@ -26,6 +26,7 @@ lowering = TABLE.on
 
 MOST_SPELLED_OUT = 16  # elements of a constant that stands in the source
 LARGEST_EXACT = 2**24  # integer that float32 holds
+_LAYER_CALLS = ("layers.", "channels_first(")  # each gets a line of its own
 _RUNTIME = re.compile(r"\bops\.shape\(|(?<![.\w])size\(")
 
 
@@ -96,7 +97,7 @@ class Printer(NestingPrinter):
         if _RUNTIME.search(code) and not code.startswith("layers."):
             self.compute(values, code)
         else:
-            super().bind(values, code, may_inline and not code.startswith("layers."))
+            super().bind(values, code, may_inline and not code.startswith(_LAYER_CALLS))
 
     def compute(self, values: Sequence[ir.Value], code: str) -> None:
         """Bind the values to an expression that works on real tensors only."""

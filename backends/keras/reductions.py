@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from irconv.backends import summing
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.literals import call, one_or_all, unless
-from irconv.core import limits
-from irconv.core.graph import is_float, kind, rank, reduced_axes, scalar
+from irconv.core import families, limits
+from irconv.core.graph import is_float, kind, made_by, rank, reduced_axes, required, scalar
+from irconv.core.operators import LINEAR, plain_kind
 
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, limits.SMALL_INTEGERS]
 _POOLS = {"ReduceMean": "Average", "ReduceMax": "Max"}
+_SUMS = {
+    LINEAR,
+    "Add",
+    "Conv",
+    "ConvTranspose",
+    "LogSoftmax",
+    "MatMul",
+    "Resize",
+    "Sigmoid",
+    "Softmax",
+}
 
 
 @lowering("ReduceSum", "ReduceProd", unless=_USUAL, reads=_NOOP)
@@ -23,17 +36,34 @@ def reduce(
     if not (reduced := reduced_axes(node)):
         return p[x]
     keeps, spatial = unless(bool(keepdims), False), list(range(1, rank(x) - 1))
+    function, code = f"ops.{kind(node).removeprefix('Reduce').lower()}", p[x]
+    for stage in summing.stages(node):
+        if stage.moves_last:
+            code = call(function, f"ops.swapaxes({code}, {stage.axis}, -1)", axis=-1, keepdims=True)
+            code = p.let(f"ops.swapaxes({code}, {stage.axis}, -1)")
+        else:
+            code = p.let(call(function, code, axis=stage.axis, keepdims=True))
     if kind(node) in _POOLS and reduced == spatial and rank(x) <= 5 and is_float(x):
-        return p.layer(x, f"Global{_POOLS[kind(node)]}Pooling{len(spatial)}D", keepdims=keeps)
-    name = kind(node).removeprefix("Reduce").lower()
-    return call(f"ops.{name}", p[x], axis=one_or_all(reduced), keepdims=keeps)
+        pool = p.stock(x, f"Global{_POOLS[kind(node)]}Pooling{len(spatial)}D", keepdims=keeps)
+        return f"{pool}({code})"
+    return call(function, code, axis=one_or_all(reduced), keepdims=keeps)
+
+
+def _may_hold_negative_zero(x: ir.Value) -> bool:
+    """A layer's sums and a probability do not, in practice. A product with a mask does."""
+    while step := made_by(x, "Gather", "Slice", "Transpose", *families.RESHAPES):
+        x = required(step)
+    maker = x.producer()
+    return is_float(x) and (maker is None or plain_kind(maker) not in _SUMS)
 
 
 @lowering("ArgMax", "ArgMin", unless=[limits.SMALL_INTEGERS])
 def arg_extreme(p: Printer, node: ir.Node, x: ir.Value, *, axis: int, keepdims: int) -> str:
+    # Keras orders -0.0 before 0.0, where ONNX takes the first of the two.
+    keys = f"ops.where(ops.equal({p[x]}, 0), 0, {p[x]})" if _may_hold_negative_zero(x) else p[x]
     found = call(
         f"ops.{kind(node).lower()}",
-        p[x],
+        keys,
         axis=axis % rank(x),
         keepdims=unless(bool(keepdims), False),
     )
@@ -45,12 +75,12 @@ def cumulative_sum(p: Printer, node: ir.Node, x: ir.Value, axis: ir.Value) -> st
     return call("ops.cumsum", p[x], axis=scalar(axis))
 
 
-@lowering("MatMul")
+@lowering("MatMul", unless=[limits.INTEGERS])  # Keras multiplies them as floats
 def matmul(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     return f"{p[a]} @ {p[b]}"
 
 
-@lowering("Einsum", unless=[limits.SMALL_INTEGERS])
+@lowering("Einsum", unless=[limits.INTEGERS])
 def einsum(p: Printer, node: ir.Node, *operands: ir.Value, equation: str) -> str:
     return call("ops.einsum", ascii(equation.replace(" ", "")), *[p[x] for x in operands])
 

@@ -169,8 +169,12 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
     if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
         code = f"ops.cast(ops.arange({last}), {dtype_name(start)})"
     else:
-        span = f"ops.cast(ops.subtract({last}, {first}), 'float64')"
-        count = f"ops.cast(ops.maximum(ops.ceil(ops.divide({span}, {stride})), 0), 'int32')"
+        if is_float(y):
+            span = f"ops.cast(ops.subtract({last}, {first}), 'float64')"
+            steps = f"ops.ceil(ops.divide({span}, {stride}))"
+        else:
+            steps = f"-ops.floor_divide(ops.subtract({first}, {last}), {stride})"
+        count = f"ops.cast(ops.maximum({steps}, 0), 'int32')"
         counted = f"ops.cast(ops.arange({count}), {dtype_name(start)})"
         code = f"ops.add(ops.multiply({counted}, {stride}), {first})"
     p.compute(node.outputs, code)

@@ -11,6 +11,14 @@ def weight(anchor, name, shape, dtype="float32", trainable=True):
     return values if stored == dtype else ops.cast(values, dtype)
 '''
 
+CHANNELS_FIRST = '''
+def channels_first(layer, x):
+    """Call a layer with the channels first, where TensorFlow sums a large map accurately."""
+    last = len(x.shape) - 1
+    x = layer(ops.transpose(x, (0, last, *range(1, last))))
+    return ops.transpose(x, (0, *range(2, last + 1), 1))
+'''
+
 SIZE = '''
 def size(number):
     """An integer tensor as a size or a position."""
@@ -93,4 +101,28 @@ class Loop(Nested):
         ]
         results = [*state, *stacks]
         return results[0] if len(results) == 1 else results
+'''
+
+CHECK_SIZES = f'''
+{REGISTER}
+class {{name}}(keras.Layer):
+    """Raises an error for input sizes that the model is not valid for."""
+
+    def __init__(self, **kwargs):
+        super().__init__(autocast=False, **kwargs)
+
+    def compute_output_spec(self, inputs):
+        return keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), inputs)
+
+    def call(self, inputs):
+        {{checks}}
+        return inputs
+
+    def require(self, holds, message):
+        if keras.config.backend() == "tensorflow" and ops.is_tensor(holds):  # in a traced graph
+            import tensorflow as tf
+
+            tf.debugging.Assert(holds, [message])
+        elif not holds:
+            raise ValueError(message)
 '''

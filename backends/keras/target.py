@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends import conditions
 from irconv.backends.keras import models
 from irconv.backends.keras.functions import Functions, dissolve_unfit
 from irconv.backends.keras.printer import TABLE, Script
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
-from irconv.core import blocks
+from irconv.core import blocks, silence
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
 from irconv.core.names import identifier
@@ -55,7 +55,8 @@ class KerasTarget(Target):
         graph, tree, is_automatic = model.graph, blocks.of(model), _automatic_names()
         if not graph.inputs:
             raise UnsupportedError("A Keras model needs an input, and this one has none.")
-        emitted, file = Emitted([], []), SourceFile()
+        checks = conditions.checks(model)
+        emitted, file = Emitted([], []), SourceFile([check.text for check in checks])
 
         def print_tree() -> Functions:
             script = Script(is_automatic)
@@ -72,6 +73,7 @@ class KerasTarget(Target):
                 graph.outputs,
                 ports=names,
                 runs_once=True,
+                checks=checks,
             )
             return Functions(script, keeps_names=bool(model.meta.get("trainable")))
 
@@ -85,14 +87,7 @@ class KerasTarget(Target):
             parts.insert(0, f"PACKAGE = 'model_{digest[:8]}'")
         file.write(folder, title, _IMPORTS, parts, emitted)
 
-        with _default_settings():
-            net = source_file.run(folder).build()
-            for layer in _operations(net):
-                if held := functions.weights.get(layer.name):
-                    for variable, weight in zip(layer.weights, held, strict=True):
-                        variable.assign(np.asarray(array(weight), variable.dtype))
-                        emitted.store(f"{layer.name}/{variable.name}", weight)
-            net.save(folder / MODEL)
+        _with_default_settings(lambda: _save(folder, functions.weights, emitted))
         return emitted
 
     def load(
@@ -109,8 +104,8 @@ class KerasTarget(Target):
         module = source_file.run(folder, inner, symbolic.__setitem__)
         net = keras.saving.load_model(folder / MODEL)
         if inner:  # the saved model has the operations that the source builds, in the same order
-            with _default_settings():
-                saved = dict(zip(_operations(module.build()), _operations(net), strict=True))
+            rebuilt = _with_default_settings(module.build)
+            saved = dict(zip(_operations(rebuilt), _operations(net), strict=True))
             for key, tensor in symbolic.items():
                 operation, _, index = tensor._keras_history
                 if operation in saved:
@@ -133,6 +128,17 @@ class KerasTarget(Target):
         line = f"net = keras.saving.load_model({str(folder / MODEL)!r})"
         first = f"import model  # from {str(folder)!r}: it registers the custom layers\n"
         return first + line if emitted.custom_layers else line
+
+
+def _save(folder: Path, weights: Mapping[str, Sequence[ir.Value]], emitted: Emitted) -> None:
+    """Run `model.py`, give each layer its `weights`, and save the model."""
+    net = source_file.run(folder).build()
+    for layer in _operations(net):
+        if held := weights.get(layer.name):
+            for variable, weight in zip(layer.weights, held, strict=True):
+                variable.assign(np.asarray(array(weight), variable.dtype))
+                emitted.store(f"{layer.name}/{variable.name}", weight)
+    net.save(folder / MODEL)
 
 
 def _outputs(call: Callable[[Any], Any], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -179,18 +185,24 @@ def _automatic_names() -> Callable[[str], bool]:
     return lambda name: re.sub(r"_\d+$", "", name).replace("_", "") in taken
 
 
-@contextlib.contextmanager
-def _default_settings() -> Iterator[None]:
-    """The source leaves Keras's defaults unsaid, and the caller may have changed them."""
+def _with_default_settings(work: Callable[[], Any]) -> Any:
+    """Run `work` with Keras's defaults, which the source leaves unsaid and a caller may change.
+
+    It gets a thread of its own, since that is where Keras keeps the dtype policy, open scopes and
+    the counters for layers' names.
+    """
     from keras import config
 
-    before = config.image_data_format(), config.floatx(), config.dtype_policy()
-    setters = config.set_image_data_format, config.set_floatx, config.set_dtype_policy
-    for setter, value in zip(setters, ("channels_last", "float32", "float32"), strict=True):
-        setter(value)
+    def quietly() -> Any:
+        with silence.this_thread():
+            return work()
+
+    data_format, floatx = config.image_data_format(), config.floatx()
+    config.set_image_data_format("channels_last")
+    config.set_floatx("float32")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(quietly).result()
     finally:
-        for setter, value in zip(setters, before, strict=True):
-            setter(value)
+        config.set_image_data_format(data_format)
+        config.set_floatx(floatx)

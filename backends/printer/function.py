@@ -34,7 +34,9 @@ from irconv.core.support import Table
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
-_USED = "F PACKAGE itertools keras layer layers nn np ops self size stored torch weight"
+_USED = (
+    "F PACKAGE channels_first itertools keras layer layers nn np ops self size stored torch weight"
+)
 RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
 
 

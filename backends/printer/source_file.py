@@ -24,7 +24,9 @@ LINE_LENGTH = 100
 
 
 class SourceFile:
-    def __init__(self) -> None:
+    def __init__(self, conditions: Sequence[str] = ()) -> None:
+        """The docstring states the `conditions` on the input sizes."""
+        self._conditions = conditions
         self._printed: dict[tuple[str | None, str], list[ast.stmt]] = {}  # by class and function
         self._places: list[tuple[ir.Value, ast.expr | None, dict[str, Any]]] = []
 
@@ -61,7 +63,8 @@ class SourceFile:
             code = ast.unparse(literals.tidy(ast.parse(code)))
         used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
         blocks = (_imports(block, used) for block in imports)
-        text = "\n\n".join(filter(None, [_header(title, emitted), *blocks, code]))
+        header = _header(title, emitted, self._conditions)
+        text = "\n\n".join(filter(None, [header, *blocks, code]))
         command = [find_ruff_bin(), "format", "--isolated", f"--line-length={LINE_LENGTH}", "-"]
         text = subprocess.run(
             command, input=text, capture_output=True, text=True, check=True
@@ -103,7 +106,7 @@ def _imports(block: Mapping[str, str], used: set[str]) -> str:
     return "\n".join(line.format(", ".join(listed)) for line, listed in names.items())
 
 
-def _header(title: str, emitted: Emitted) -> str:
+def _header(title: str, emitted: Emitted, conditions: Sequence[str]) -> str:
     def described(side: str, port: Port) -> str:
         shape = literals.tuple_of("?" if size is None else size for size in port.shape or ())
         moved = f", the source's axes in the order {port.perm}" if port.perm else ""
@@ -115,7 +118,8 @@ def _header(title: str, emitted: Emitted) -> str:
     wrapped = (
         textwrap.wrap(line, LINE_LENGTH - 10, subsequent_indent="    ") or [""] for line in lines
     )
-    return literals.docstring([part for parts in wrapped for part in parts])
+    required = [f"Requires {text}" for text in conditions]  # not wrapped, so they can be copied
+    return literals.docstring([*(part for parts in wrapped for part in parts), *required])
 
 
 def run(

@@ -17,7 +17,7 @@ _SAME_NAME = """
 _UNARY = {name: f"math.{name.lower()}" for name in _SAME_NAME.split()}
 _UNARY |= {"IsInf": "math.is_inf", "IsNaN": "math.is_nan", "Neg": "negative", "Not": "logical_not"}
 _UNARY |= {"BitwiseNot": "bitwise.invert", "Relu": "nn.relu", "Selu": "nn.selu", "Elu": "nn.elu"}
-_BINARY = {
+BINARY = {
     **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "realdiv", "Pow": "pow"},
     **{"Equal": "equal", "Greater": "greater", "GreaterOrEqual": "greater_equal"},
     **{"Less": "less", "LessOrEqual": "less_equal", "Max": "maximum", "Min": "minimum"},
@@ -36,9 +36,12 @@ def identity(g: Graph, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None
     return g[x]
 
 
-@lowering(*_BINARY, unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS])
+@lowering(
+    *BINARY,
+    unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS, limits.NEGATIVE_POWERS],
+)
 def binary(g: Graph, node: ir.Node, *inputs: ir.Value) -> Tensor:
-    name = "truncatediv" if kind(node) == "Div" and not is_float(inputs[0]) else _BINARY[kind(node)]
+    name = "truncatediv" if kind(node) == "Div" and not is_float(inputs[0]) else BINARY[kind(node)]
     name = "math.divide_no_nan" if is_rounded_quotient(node) else name
     return operator.attrgetter(name)(tf)(*(g[x] for x in inputs))
 

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from irconv.backends import summing
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
 from irconv.core import limits
+from irconv.core.axes import moving
 from irconv.core.graph import kind, rank, reduced_axes, scalar
 
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, limits.SMALL_INTEGERS]
 
 
-@lowering("ReduceMean", "ReduceProd", "ReduceSum", unless=[*_USUAL, limits.HALVES], reads=_NOOP)
+@lowering("ReduceProd", "ReduceSum", unless=[*_USUAL, limits.HALVES], reads=_NOOP)
+@lowering("ReduceMean", unless=[limits.COMPUTED_AXES, limits.INTEGERS, limits.HALVES], reads=_NOOP)
 @lowering("ReduceMax", "ReduceMin", unless=[*_USUAL, limits.EMPTY, limits.BOOLEANS], reads=_NOOP)
 def reduce(
     g: Graph, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
 ) -> Tensor:
     if not (reduced := reduced_axes(node)):
         return g[x]
-    return getattr(tf, f"reduce_{kind(node).removeprefix('Reduce').lower()}")(
-        g[x], reduced, bool(keepdims)
-    )
+    function, y = getattr(tf, f"reduce_{kind(node).removeprefix('Reduce').lower()}"), g[x]
+    for stage in summing.stages(node):
+        if stage.moves_last:
+            last = tf.transpose(y, moving(rank(x), stage.axis, -1))
+            y = tf.expand_dims(function(last, -1), stage.axis)
+        else:
+            y = function(y, stage.axis, True)
+    return function(y, reduced, bool(keepdims))
 
 
 @lowering("ArgMax", "ArgMin")

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends import conditions
 from irconv.backends.tf import graph_file
+from irconv.backends.tf.conditions import asserted, guarded
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import dtype, is_used
+from irconv.core.graph import dtype, is_used, subgraphs
 from irconv.core.ports import Port, ports
 from irconv.core.saving import LARGEST_INLINE
 from irconv.core.target import Emitted, Place, Runner, Target
@@ -34,7 +36,7 @@ class TensorFlowTarget(Target):
         _refuse_past_limit(model)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        with _plain_control_flow():
+        with _plain_control_flow(model):
             graph, emitted, weights = _build(model, _allowed, hollow=True)
         graph_file.save(graph, weights, folder / FILE)
         return emitted
@@ -65,13 +67,15 @@ class TensorFlowTarget(Target):
         return f'tf.import_graph_def(tf.compat.v1.GraphDef.FromString({read}), name="")'
 
 
-def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, Emitted]:
+def frozen_graph(
+    model: ir.Model, spelling: Callable[[str], str], has_assert: bool = True
+) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
-    return _build(model, spelling, hollow=False)[:2]
+    return _build(model, spelling, hollow=False, has_assert=has_assert)[:2]
 
 
 def _build(
-    model: ir.Model, spelling: Callable[[str], str], hollow: bool
+    model: ir.Model, spelling: Callable[[str], str], hollow: bool, has_assert: bool = True
 ) -> tuple[Any, Emitted, dict[str, ir.Value]]:
     _refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
     with tf.Graph().as_default() as graph:
@@ -83,8 +87,13 @@ def _build(
             value: tf.compat.v1.placeholder(dtype(value), known_shape(value), _exactly(port))
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
         }
-        g = Graph(placeholders, hollow=hollow)
-        for tensor, port in zip(g.add(model.graph), emitted.outputs, strict=True):
+        checks = conditions.checks(model)
+        given = asserted(checks, placeholders) if checks and has_assert else placeholders
+        g = Graph(given, hollow=hollow)
+        results = g.add(model.graph)
+        if checks and not has_assert:
+            results[0] = guarded(checks, placeholders, results[0])
+        for tensor, port in zip(results, emitted.outputs, strict=True):
             tf.identity(tensor, _exactly(port))
     for value, tensor in g.tensors.items():
         if value not in placeholders:
@@ -119,10 +128,11 @@ def _exactly(port: Port) -> str:
 
 
 @contextlib.contextmanager
-def _plain_control_flow() -> Iterator[None]:
-    """Switch and Merge nodes need no function library."""
-    was_on = tf.compat.v1.control_flow_v2_enabled()
-    tf.compat.v1.disable_control_flow_v2()
+def _plain_control_flow(model: ir.Model) -> Iterator[None]:
+    """Switch and Merge nodes need no function library. The flag is the whole process's."""
+    was_on = any(map(subgraphs, model.graph)) and tf.compat.v1.control_flow_v2_enabled()
+    if was_on:
+        tf.compat.v1.disable_control_flow_v2()
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from irconv.backends import conditions
 from irconv.backends.printer.definitions import Definition, Outliner, substitute
 from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.literals import tidy
@@ -20,6 +21,7 @@ from irconv.backends.printer.statements import Statement
 from irconv.backends.torch import containers
 from irconv.backends.torch.attributes import Attributes
 from irconv.backends.torch.containers import ITSELF, Containers
+from irconv.backends.torch.precision import KEEPER
 from irconv.backends.torch.printer import Job, Printer
 from irconv.backends.torch.state import TAKEN, State, is_usable, prefixes
 from irconv.core import modules, provenance, weights
@@ -53,18 +55,29 @@ class Classes(Outliner):
         super().__init__()
         self.job = Job(model)
         self.unwanted, self._reused = self.job.unwanted, set[str]()
-        self._tree, self._names = tree, Namespace([*RESERVED, "Model", "Path", "None", "load"])
-        self._printer = Printer(self.job, tree, model.graph.inputs, input_names)
-        self._printer.print_items(tree.items)
-        results = (
-            self._printer[value] + ".contiguous()" * (is_channels_last and rank(value) > 2)
-            for value in model.graph.outputs
+        self._tree, self._names = (
+            tree,
+            Namespace([*RESERVED, KEEPER, "Model", "Path", "None", "load"]),
         )
+        self._printer = Printer(self.job, tree, model.graph.inputs, input_names)
+        for check in conditions.checks(model):
+            self._printer.body.add(check.statement(self._input_size))
+        self._printer.print_items(tree.items)
+        results = [self._result(value, is_channels_last) for value in model.graph.outputs]
         self._printer.body.add(f"return {', '.join(results)}")
         self.root = self._printer.routine(tree)
         self.member_names = [*TAKEN, *self.job.methods]
         if not self.unwanted:
             self.outline(self.root, "Model")
+
+    def _result(self, value: ir.Value, is_channels_last: bool) -> str:
+        """An output has the usual memory format, and the dtype of the input that it comes from."""
+        like = self.job.precision.source.get(value)
+        code = self._printer.with_dtype_of(value, like) if like else self._printer[value]
+        return f"{code}.contiguous()" if is_channels_last and rank(value) > 2 else code
+
+    def _input_size(self, value: ir.Value, axis: int) -> str:
+        return self._printer.axis_size(self._printer[value], axis)
 
     def claim(self, kind: str) -> str:
         numbered = (f"{kind}{number}" for number in itertools.count(2))

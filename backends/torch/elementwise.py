@@ -64,7 +64,7 @@ def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"torch.isinf({p[x]})"
 
 
-@lowering(*_OPERATORS, unless=[limits.MIXED_DTYPES])
+@lowering(*_OPERATORS, unless=[limits.MIXED_DTYPES, limits.NEGATIVE_POWERS])
 def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"

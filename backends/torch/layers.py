@@ -27,7 +27,7 @@ def _is_bare(gain: ir.Value, shift: ir.Value | None = None) -> bool:
 def linear(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
 ) -> str:
-    if not all(is_constant(value) for value in (weight, bias) if value):
+    if p.upcasts or not all(is_constant(value) for value in (weight, bias) if value):
         return call("F.linear", p[x], p[weight], bias and p[bias])
     code = call(
         "nn.Linear", *dims(weight)[::-1], bias=unless(bool(bias), True), dtype=unusual_dtype(x)
@@ -91,12 +91,14 @@ def group_norm(
     epsilon: float,
     num_groups: int,
 ) -> str:
+    # PyTorch's channels-last kernel loses the variance beside a large mean.
+    data = f"{p[x]}.contiguous()" if p.job.moves_channels and rank(x) > 3 else p[x]
     if _is_bare(gain, shift):
-        return call("F.group_norm", p[x], num_groups, eps=_epsilon(epsilon))
+        return call("F.group_norm", data, num_groups, eps=_epsilon(epsilon))
     code = call(
         "nn.GroupNorm", num_groups, *dims(gain), eps=_epsilon(epsilon), dtype=unusual_dtype(x)
     )
-    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({p[x]})"
+    return f"{p.layer(node, 'norm', code, weight=gain, bias=shift)}({data})"
 
 
 @lowering("LayerNormalization", unless=[limits.BROADCAST_GAIN], reads=["axis", "stash_type"])

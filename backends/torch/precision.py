@@ -1,26 +1,177 @@
-"""Finds the floats that would stay float32 when the module is converted, as by `half()`."""
+"""Decides what the module computes in float32 after it is converted, as by `half()`.
+
+An exported graph has lost the source's `.float()` calls, so they are derived from the dataflow:
+
+- Floats that come from integers alone, such as positions and masks, are float32 until they meet
+  the module's own floats.
+- Positions on their way to a sine, a rounding or a comparison are computed in float32, with the
+  constants that they meet.
+- A spelled-out norm takes its sum of squares in float32, and its result follows its input.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 import onnx_ir as ir
 
-from irconv.core import provenance
-from irconv.core.graph import is_constant, is_float, present, rank, subgraphs, walk
+from irconv.core import families, provenance
+from irconv.core.graph import (
+    is_constant,
+    is_embedding,
+    is_float,
+    kind,
+    present,
+    rank,
+    required,
+    scalar,
+    subgraphs,
+    walk,
+)
+from irconv.core.names import is_weight_name
+from irconv.core.operators import ATTENTION, LINEAR
+
+KEEPER = "Float32"
+KEEPER_SOURCE = f'''
+class {KEEPER}(nn.Module):
+    """A constant that stays float32 when the model is converted, as by `half()`."""
+
+    def __init__(self, values: torch.Tensor, persistent: bool = True) -> None:
+        super().__init__()
+        self.values = nn.Buffer(values, persistent=persistent)
+
+    def _apply(self, fn, recurse=True):
+        moved = fn(self.values)
+        self.values = moved if moved.dtype == torch.float32 else self.values.to(moved.device)
+        return self
+
+    def forward(self) -> torch.Tensor:
+        return self.values.float()
+'''
+
+_WAVES = {"Cos", "Sin", "Tan"}
+_ROUNDINGS = {"Ceil", "Floor", "Mod", "Round", *families.COMPARISONS}
+_PROMOTING = (families.BROADCASTING - {"PRelu"}) | {"Concat"}  # PyTorch takes the wider dtype
+_POINTWISE = (families.ELEMENTWISE - {"PRelu"}) | families.RESHAPES | {"Expand"}
+_ARITHMETIC = _POINTWISE | families.REDUCTIONS | {"Concat", "CumSum", "Einsum", "MatMul", LINEAR}
+_ARITHMETIC |= {"ConstantOfShape", "Gather", "Range", "Slice", "Split", "Tile", "Transpose"}
 
 
-def unconverted(graph: ir.Graph) -> set[ir.Value]:
-    """Those that owe nothing to an input's or a weight's dtype, such as a mask.
+class Precision:
+    """The plan for one graph."""
 
-    A quantised model computes integers in float32, so it is not for converting.
-    """
-    found: set[ir.Value] = set()
-    for node in walk(graph):
-        if any(word in provenance.node_origin(node).operator for word in ("Quantize", "QLinear")):
-            return set()
-        floats = [value for value in present(node) if is_float(value)]
-        if not subgraphs(node) and all(v in found or _is_number(v) for v in floats):
-            found.update(value for value in node.outputs if value.dtype == ir.DataType.FLOAT)
-    return found
+    def __init__(self, graph: ir.Graph) -> None:
+        self.upcast: set[ir.Node] = set()  # nodes whose operands are made float32 first
+        self.wide: set[ir.Value] = set()  # values that are float32 in a module of any dtype
+        self.cast_back: dict[ir.Value, ir.Value] = {}  # results, to the dtype of another value
+        self.source: dict[ir.Value, ir.Value] = {}  # the float input behind a wide value
+        nodes = list(walk(graph))
+        if any(map(_is_quantised, nodes)):  # it computes integers in float32, so it cannot convert
+            return
+        self._upcast_positions(graph, nodes)
+        for node in nodes:
+            if node not in self.upcast and not self._stays_wide(node):
+                self._upcast_norm(node)
+            if node in self.upcast or self._stays_wide(node):
+                results = [y for y in node.outputs if is_single(y) and y not in self.cast_back]
+                self.wide.update(results)
+                origins = (x if x in graph.inputs else self.source.get(x) for x in _floats(node))
+                if (origin := next(filter(None, origins), None)) is not None:
+                    self.source |= dict.fromkeys(results, origin)
+
+    def must_follow(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether the value is wide and meets the module's own floats in the node."""
+        result = node.outputs[0]
+        if value not in self.wide or node in self.upcast or subgraphs(node):
+            return False
+        is_mask = kind(node) == ATTENTION and value not in node.inputs[:3]  # the call casts it
+        return is_single(result) and result not in self.wide and rank(value) > 0 and not is_mask
+
+    def always_follows(self, value: ir.Value) -> bool:
+        """Whether one cast serves all readers of the value."""
+        return not value.is_graph_output() and all(
+            self.must_follow(node, value) for node in _readers(value)
+        )
+
+    def example(self, values: Iterable[ir.Value]) -> ir.Value | None:
+        """One of the values that has the module's dtype."""
+        own = (v for v in values if is_single(v) and v not in self.wide and rank(v))
+        return next((value for value in own if not is_constant(value)), None)
+
+    def keeps(self, constant: ir.Value) -> bool:
+        """Whether a constant is stored in float32 for good. A weight follows the module."""
+        return not _is_weight(constant) and self.upcast.issuperset(_readers(constant))
+
+    def _stays_wide(self, node: ir.Node) -> bool:
+        others = [value for value in _floats(node) if value not in self.wide]
+        if subgraphs(node) or all(map(_is_number, others)):
+            return not subgraphs(node)
+        leads = any(value in self.wide and rank(value) for value in _floats(node))
+        return leads and kind(node) in _PROMOTING and all(map(is_constant, others))
+
+    def _upcast_positions(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+        # Floats that no layer has touched, and whether they depend on a float input, as a time may.
+        plain = {value: True for value in graph.inputs if is_single(value)}
+        for node in nodes:
+            computed = [value for value in _floats(node) if not is_constant(value)]
+            if not all(value in plain for value in computed) or not _is_arithmetic(node):
+                continue
+            reads_input = any(plain[value] for value in computed)
+            plain |= dict.fromkeys(filter(is_single, node.outputs), reads_input)
+            rounds = kind(node) in _ROUNDINGS or (
+                kind(node) == "Cast" and not is_float(node.outputs[0])
+            )
+            if computed and (kind(node) in _WAVES or (rounds and not reads_input)):
+                region = _float_ancestors(node)
+                # The sine of a plain input needs no more precision than that input has.
+                has_frequencies = any(
+                    not (plain.get(value) or _is_number(value))
+                    for inner in region
+                    for value in _floats(inner)
+                )
+                if has_frequencies:
+                    self.upcast |= region
+
+    def _upcast_norm(self, square: ir.Node) -> None:
+        """Upcast from a square through its sum and root, to the division of the squared tensor."""
+        if not _is_square(square) or not is_single(x := required(square)) or is_constant(x):
+            return
+        sums = _readers(square.outputs[0])
+        if not sums or any(kind(node) not in ("ReduceMean", "ReduceSum") for node in sums):
+            return
+        region, pending = {square, *sums}, list(sums)
+        while pending:
+            for node in _readers(pending.pop().outputs[0]):
+                outer = [v for v in _floats(node) if v.producer() not in region]
+                outer = [value for value in outer if not _is_number(value)]
+                if node in region or kind(node) not in _POINTWISE or node.graph is not square.graph:
+                    continue
+                if not outer:
+                    pending.append(node)
+                if not outer or (outer == [x] and kind(node) in ("Div", "Mul")):
+                    region.add(node)
+        if not any(kind(node) in ("Pow", "Sqrt") for node in region - {square}):
+            return
+        self.upcast |= region
+        for y in (node.outputs[0] for node in region):
+            if is_single(y) and (y.is_graph_output() or not region.issuperset(_readers(y))):
+                self.cast_back[y] = x
+
+
+def is_single(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT
+
+
+def _floats(node: ir.Node) -> list[ir.Value]:
+    return [] if kind(node) == "Shape" else [value for value in present(node) if is_float(value)]
+
+
+def _readers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in value.consumers() if kind(node) != "Shape"]
+
+
+def _is_quantised(node: ir.Node) -> bool:
+    return any(word in provenance.node_origin(node).operator for word in ("Quantize", "QLinear"))
 
 
 def _is_number(value: ir.Value) -> bool:
@@ -28,20 +179,31 @@ def _is_number(value: ir.Value) -> bool:
     return tensor is not None and tensor.size == 1 and not provenance.is_trained(value)
 
 
-def must_follow(node: ir.Node, value: ir.Value, fixed: set[ir.Value]) -> bool:
-    """Whether a float of those that are `fixed` meets the module's own floats in the node."""
-    result = node.outputs[0]
-    meets = result.dtype == ir.DataType.FLOAT and result not in fixed and not subgraphs(node)
-    return meets and value in fixed and rank(value) > 0 and "Attention" not in node.op_type
+def _is_weight(value: ir.Value) -> bool:
+    origin = provenance.weight_origin(value)
+    return origin is not None and (origin.trained or is_weight_name(origin.name))
 
 
-def always_follows(value: ir.Value, fixed: set[ir.Value]) -> bool:
-    """Whether one cast serves all that read the value."""
-    readers = [node for node in value.consumers() if node.op_type != "Shape"]
-    return not value.is_graph_output() and all(must_follow(n, value, fixed) for n in readers)
+def _is_arithmetic(node: ir.Node) -> bool:
+    """Whether the node is no layer. A product with one row of frequencies is none."""
+    if kind(node) == LINEAR:
+        weight = required(node, 1)
+        return weight.shape is not None and weight.shape[1] == 1 and not _is_weight(weight)
+    return kind(node) in _ARITHMETIC and not (kind(node) == "Gather" and is_embedding(node))
 
 
-def example(values: list[ir.Value], fixed: set[ir.Value]) -> ir.Value | None:
-    """One of the values that has the module's dtype."""
-    own = (v for v in values if v.dtype == ir.DataType.FLOAT and v not in fixed and rank(v))
-    return next((value for value in own if not is_constant(value)), None)
+def _is_square(node: ir.Node) -> bool:
+    if kind(node) == "Pow":
+        return scalar(node.inputs[1]) == 2
+    return kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _float_ancestors(node: ir.Node) -> set[ir.Node]:
+    """The node and those that compute its float operands."""
+    found, pending = {node}, [node]
+    while pending:
+        for value in _floats(pending.pop()):
+            if (maker := value.producer()) is not None and maker not in found:
+                found.add(maker)
+                pending.append(maker)
+    return found

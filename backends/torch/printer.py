@@ -15,9 +15,18 @@ from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tenso
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch import precision, stacks
 from irconv.backends.torch.state import State
-from irconv.core import provenance, weights
+from irconv.core import axes, provenance, weights
 from irconv.core.blocks import Block
-from irconv.core.graph import array, dtype, is_constant, is_float, present, rank
+from irconv.core.graph import (
+    array,
+    dtype,
+    is_constant,
+    is_float,
+    present,
+    rank,
+    transpose_perm,
+    walk,
+)
 from irconv.core.names import is_weight_name, layer_path, weight_path
 from irconv.core.support import Table
 
@@ -44,7 +53,17 @@ class Job:
         self.methods: dict[str, Printer] = {}  # of the outermost module, other than `forward`
         self.constants: dict[str, ir.Value] = {}  # that are in no state dict, by their keys
         self.unwanted: set[Block] = set()
-        self.unconverted = precision.unconverted(model.graph)
+        self.precision = precision.Precision(model.graph)
+        self.keeps_float32 = False  # whether the source needs the class for that
+        self.moves_channels = any(map(_gives_channels_last_strides, walk(model.graph)))
+
+
+def _gives_channels_last_strides(node: ir.Node) -> bool:
+    """Whether the node makes a feature map that is a view of one with its channels last."""
+    if node.op_type != "Transpose" or (count := rank(node.outputs[0])) < 3:
+        return False
+    is_map = count > 3 or any(reader.op_type == "Reshape" for reader in node.successors())
+    return is_map and transpose_perm(node) == tuple(axes.to_first(count))
 
 
 def _is_learned(value: ir.Value) -> bool:
@@ -76,6 +95,8 @@ class Printer(NestingPrinter):
         self.stacks: dict[ir.Node, stacks.Stack] = {}
         self._insists = False
         self._cast: set[ir.Value] = set()  # which have been given the module's dtype
+        self._widened: dict[ir.Value, str] = {}  # float32 copies of values in the module's dtype
+        self.upcasts = False  # whether the node being printed computes in float32
         self._weighted: str | None = None  # the first weight of the node being printed
 
     def for_block(self, block: Block, first_input: ir.Value) -> Printer:
@@ -102,31 +123,58 @@ class Printer(NestingPrinter):
         super().print_items([item for item in items if item not in covered])
 
     def print_node(self, node: ir.Node) -> None:
-        fixed, read = self.job.unconverted, present(node)
+        plan, read = self.job.precision, present(node)
         if stack := self.stacks.get(node):
             read = [stack.input, *(value for state in stack.states for value in state or ())]
-        due = [v for v in dict.fromkeys(read) if precision.must_follow(node, v, fixed)]
-        like = precision.example(read, fixed) if due else None
+        due = [value for value in dict.fromkeys(read) if plan.must_follow(node, value)]
+        like = plan.example(read) if due else None
         self._cast_once(due, like)
         own = {value: self[value] for value in due if value not in self._cast}
         element = f"{self[like]}.dtype" if like and own else _OWN_DTYPE
         self._variables |= {value: f"{code}.to({element})" for value, code in own.items()}
-        self._weighted = None
+        self._weighted, self.upcasts = None, node in plan.upcast
         self._print_with_own_keys(node)
         self._variables |= own
+        self.upcasts = False
+        if (like := plan.cast_back.get(y := node.outputs[0])) is not None:
+            self._widened[y] = self[y]
+            self._variables[y] = self.let(self.with_dtype_of(y, like))
+
+    def with_dtype_of(self, value: ir.Value, like: ir.Value) -> str:
+        return f"{self[value]}.to({self[like]}.dtype)"
 
     def print_block(self, block: Block) -> None:
-        fixed = self.job.unconverted
-        made = {value for node in block.nodes() for value in node.outputs} if fixed else set()
-        given = [v for node in block.nodes() if fixed for v in present(node) if v not in made]
-        self._cast_once([v for v in given if v in fixed], precision.example(given, fixed))
+        plan = self.job.precision
+        made = {value for node in block.nodes() for value in node.outputs} if plan.wide else set()
+        given = [v for node in block.nodes() if plan.wide for v in present(node) if v not in made]
+        self._cast_once([value for value in given if value in plan.wide], plan.example(given))
         super().print_block(block)
 
     def _cast_once(self, values: Sequence[ir.Value], like: ir.Value | None) -> None:
-        for value in values if like else ():
-            if value not in self._cast and precision.always_follows(value, self.job.unconverted):
-                self._variables[value] = self.let(f"{self[value]}.to({self[like]}.dtype)")  # type: ignore[index]
+        for value in values:
+            if like and value not in self._cast and self.job.precision.always_follows(value):
+                self._variables[value] = self.let(self.with_dtype_of(value, like))
                 self._cast.add(value)
+
+    def _as_float32(self, value: ir.Value) -> str:
+        """An operand of a node that computes in float32 whatever the module's dtype."""
+        if is_constant(value):
+            is_kept = self.job.precision.keeps(value) and self.job.state.original(value) is None
+            return f"{self._kept(value)}()" if is_kept else f"{self.constant(value)}.float()"
+        if value not in self._widened:
+            self._widened[value] = self.let(f"{super().__getitem__(value)}.float()")
+        return self._widened[value]
+
+    def _kept(self, value: ir.Value) -> str:
+        """A module that holds the constant, and keeps it from being converted."""
+        self.job.keeps_float32, held = True, {}
+        if (literal := self._outside_state(value)) is not None:
+            code = call(precision.KEEPER, literal, persistent=False)
+        else:
+            code = call(precision.KEEPER, call("torch.zeros", *weights.shape_of(value) or ["()"]))
+            held = {"values": value}
+        member = stored_tensor(value, code=parsed(code), weights=held)
+        return self._member(member, None, (precision.KEEPER, literal or weights.identity(value)))
 
     def _print_with_own_keys(self, node: ir.Node) -> None:
         """Where a layer would rename or reorder weights, use its function on the source's own."""
@@ -148,7 +196,11 @@ class Printer(NestingPrinter):
                 super().print_node(node)
 
     def __getitem__(self, value: ir.Value) -> str:
-        return super().__getitem__(self._operands.get(value, value))
+        is_upcast = self.upcasts and value in self._reading and precision.is_single(value)
+        value = self._operands.get(value, value)
+        if is_upcast and value not in self.job.precision.wide:
+            return self._as_float32(value)
+        return super().__getitem__(value)
 
     def resolved(self, code: str) -> str:
         cast = f".to({self._weighted}.dtype)" if self._weighted else ""
@@ -188,6 +240,15 @@ class Printer(NestingPrinter):
         if (found := self.job.state.original(value)) is not None:
             key, original, steps = found
             return _with_steps(self.stored(original, key), steps)
+        if (code := self._outside_state(value)) is None:
+            return self.stored(value, None)
+        made = parsed(f"nn.Buffer({code}, persistent=False)")
+        name = self._member(stored_tensor(value, code=made), None, code)
+        self._weighted = self._weighted or (name if is_float(value) else None)
+        return name
+
+    def _outside_state(self, value: ir.Value) -> str | None:
+        """The code that makes a constant, unless it belongs in the state dict."""
         shape, code = weights.shape_of(value), None
         count = int(np.prod(shape))
         if 0 < count <= MOST_SPELLED_OUT and not _is_learned(value):
@@ -202,10 +263,7 @@ class Printer(NestingPrinter):
         elif self.job.state.is_known:
             key = self.job.state.constant_key(value)
             self.job.constants[key], code = value, f"stored({key!r})"
-        if code is None:
-            return self.stored(value, None)
-        made = parsed(f"nn.Buffer({code}, persistent=False)")
-        return self._member(stored_tensor(value, code=made), None, code)
+        return code
 
     def stored(self, value: ir.Value, key: str | None) -> str:
         """A parameter or a buffer that is in the state dict."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -185,10 +187,16 @@ def _UNUSUAL_BORDER(node: ir.Node) -> bool:
     if pairs is None or not 2 <= rank(x) <= 5 or np.any(pairs[: _unpadded(x)]):
         return True
     sized = zip(dims(x), pairs, strict=True)
-    return not is_float(x) or any(isinstance(n, int) and max(pair) >= n for n, pair in sized)
+    # F.pad wraps around only once, and a free size may be 1.
+    shortest = 2 if attribute(node, "mode") == "wrap" else math.inf
+    return not is_float(x) or any(
+        max(pair) >= (n if isinstance(n, int) else shortest) for n, pair in sized
+    )
 
 
-@lowering("Pad", unless=[limits.COMPUTED_AXES, limits.NEGATIVE_PADS, _UNUSUAL_BORDER])
+@lowering(
+    "Pad", unless=[limits.COMPUTED_AXES, limits.NEGATIVE_PADS, limits.WIDE_FILL, _UNUSUAL_BORDER]
+)
 def pad(
     p: Printer,
     node: ir.Node,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import arguments
@@ -116,6 +117,12 @@ def _UNUSUAL_SAMPLING(node: ir.Node) -> bool:
     return plan.coordinates not in ("align_corners", "half_pixel") or not plan.follows_sizes
 
 
+def _repeats_exactly(factor: int) -> bool:
+    """PyTorch multiplies a position by the rounded reciprocal, so 41 / 41 falls below 1."""
+    pixels = np.arange(2**12, dtype=np.float32)
+    return bool((np.floor(pixels * factor * np.float32(1 / factor)) == pixels).all())
+
+
 @lowering("Resize", unless=[_UNUSUAL_SAMPLING, limits.INTEGERS], reads=resizing.ATTRIBUTES)
 def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str:
     plan = Resizing.of(node)
@@ -126,6 +133,9 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
         else {"size": tuple_of(arguments.resize_target(p, node))}
     )
     prefix = ["", "bi", "tri"][len(dims(x)) - 3]
-    mode = unless(repr(plan.mode if plan.mode == "nearest" else prefix + plan.mode), "'nearest'")
+    name = plan.mode if plan.mode == "nearest" else prefix + plan.mode
+    if name == "nearest" and not all(map(_repeats_exactly, plan.factors or ())):
+        name = "nearest-exact"
+    mode = unless(repr(name), "'nearest'")
     corners = unless(plan.coordinates == "align_corners", False)
     return call("F.interpolate", p[x], **size, mode=mode, align_corners=corners)

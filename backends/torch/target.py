@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends import conditions
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.torch import weights_file
 from irconv.backends.torch.classes import Classes
+from irconv.backends.torch.precision import KEEPER_SOURCE
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
@@ -56,7 +58,8 @@ class TorchTarget(Target):
     runs_on_gpu = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        emitted, file = Emitted(*ports(model)), SourceFile()
+        emitted = Emitted(*ports(model))
+        file = SourceFile([check.text for check in conditions.checks(model)])
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
         is_channels_last = _prefers_channels_last(model)
@@ -64,7 +67,8 @@ class TorchTarget(Target):
         (stored, ties), constants = classes.weights(), classes.job.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
         parts = [
-            *[_STORED] * bool(constants),
+            *([_STORED] if constants else []),
+            *([KEEPER_SOURCE] if classes.job.keeps_float32 else []),
             *classes.text(file),
             _LOAD.format(fill.format(_PATH), _CHANNELS_LAST * is_channels_last),
         ]
@@ -123,8 +127,11 @@ class TorchTarget(Target):
 def _prefers_channels_last(model: ir.Model) -> bool:
     """Convolutions run faster in that memory format. PyTorch has it for four axes only.
 
-    A model for fine-tuning keeps the usual one, which every way of saving weights takes.
+    A model for fine-tuning keeps the usual one, which every way of saving weights takes. So does
+    one with GroupNorm, whose channels-last kernel loses the variance beside a large mean.
     """
+    if any(node.op_type == "GroupNormalization" for node in walk(model.graph)):
+        return False
     convolutions = (node for node in walk(model.graph) if node.op_type.startswith("Conv"))
     count = sum(rank(required(node)) == 4 for node in convolutions)
     has_volumes = any(rank(weight) == 5 for weight in model.graph.initializers.values())

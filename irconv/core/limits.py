@@ -9,9 +9,11 @@ import onnx_ir as ir
 from irconv.core import families, windows
 from irconv.core.graph import (
     attribute,
+    constant,
     dims,
     dtype,
     is_constant,
+    is_never_negative,
     kind,
     operand,
     pad_pairs,
@@ -100,6 +102,22 @@ def MIXED_DTYPES(node: ir.Node) -> bool:
 @limit("negative pads")
 def NEGATIVE_PADS(node: ir.Node) -> bool:
     return any(min(pair) < 0 for pair in pad_pairs(node) or ())
+
+
+@limit("integers and an exponent that may be negative")
+def NEGATIVE_POWERS(node: ir.Node) -> bool:
+    if kind(node) != "Pow" or dtype(required(node)).kind != "i":
+        return False
+    known = constant(exponent := required(node, 1))
+    return not is_never_negative(exponent) if known is None else bool((known < 0).any())
+
+
+@limit("an integer fill that float64 may not hold")
+def WIDE_FILL(node: ir.Node) -> bool:
+    fill = operand(node, 2)
+    if fill is None or dtype(fill).name != "int64" or 0 in dims(fill):
+        return False
+    return scalar(fill) is None or abs(scalar(fill)) > 2**53
 
 
 @limit("computed pads")

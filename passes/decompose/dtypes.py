@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from irconv.core import families, limits, schemas
 from irconv.core.builder import Builder
-from irconv.core.graph import dtype, is_used, kind, present, required
+from irconv.core.graph import constant, dtype, is_float, is_used, kind, present, required
 from irconv.core.operators import plain_kind
 from irconv.passes.decompose.registry import remedy
 
@@ -17,22 +17,18 @@ _WIDER = {
     "int8": np.int32,
     "uint8": np.int32,
     "int16": np.int32,
-    "int32": np.float64,
-    "int64": np.float64,
     "float16": np.float32,
 }
-# float64 holds 53 bits: enough for the integers that these operators are given in practice.
-_THROUGH_FLOATS = {"Clip", "Einsum", "MatMul", "MaxPool", "ReduceMean", "Relu"}
 
 
 def widen(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
     data = 1 if kind(node) == "Where" else 0
     narrow = dtype(required(node, data))
     wide = _WIDER.get(narrow.name)
-    if kind(node) == "MaxPool":
-        wide = np.float32  # ONNX has no wider integer pool
-    if wide is None or (wide is np.float64 and kind(node) not in _THROUGH_FLOATS):
+    if wide is None:
         return None
+    if kind(node) == "MaxPool":
+        wide = np.float32  # ONNX has no wider integer pool, and float32 holds 16 bits exactly
     formal = schemas.input_types(plain_kind(node), b.opset)
     inputs = [
         b.cast(x, wide)
@@ -60,4 +56,12 @@ def one_dtype(b: Builder, node: ir.Node) -> ir.Value | None:
         and dtype(inputs[1]).kind != "f"
     ):
         common = dtype(x)
+    if kind(node) == "Pow" and dtype(x).kind != "f" and _is_whole(inputs[1]):
+        common = np.promote_types(dtype(x), np.int32)
     return b.cast(b.like(node, *(b.cast(value, common) for value in inputs)), x)
+
+
+def _is_whole(value: ir.Value) -> bool:
+    """Whether the value is a float constant that holds only integers."""
+    known = constant(value) if is_float(value) else None
+    return known is not None and bool(((abs(known) < 2**31) & (known == known.round())).all())

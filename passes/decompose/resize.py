@@ -22,9 +22,11 @@ TIE = 1e-6  # onnxruntime takes a position this close to a half for one
 
 @dataclass(frozen=True)
 class _Axis:
-    """All but the index are float32 scalars."""
+    """The sizes are int64 scalars. What follows them is float32, which may round a size."""
 
     index: int
+    old_size: ir.Value
+    new_size: ir.Value
     before: ir.Value
     after: ir.Value
     scale: ir.Value
@@ -55,6 +57,7 @@ def _axes(b: Builder, node: ir.Node) -> list[_Axis]:
     x, listed = required(node), resizing.listed_axes(node)
     roi, scales, sizes = (resizing.given(node, index) for index in (1, 2, 3))
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
 
     def item(vector: ir.Value | None, index: int) -> ir.Value:
         return b.cast(b.Gather(vector, index), np.float32)
@@ -66,23 +69,26 @@ def _axes(b: Builder, node: ir.Node) -> list[_Axis]:
     else:
         after = [item(sizes, i) for i in range(len(listed))]
         ratios = [b.Div(new, old) for old, new in zip(before, after, strict=True)]
-        if (policy := attribute(node, "keep_aspect_ratio_policy", "stretch")) != "stretch":
+        if policy != "stretch":
             ratios = [b.op("Min" if policy == "not_larger" else "Max", *ratios)] * len(listed)
             after = [b.Floor(b.Add(b.Mul(size, ratios[0]), 0.5)) for size in before]
+    stretches = sizes is not None and policy == "stretch"
     found = []
     for i, axis in enumerate(listed):
         region = (item(roi, i), item(roi, i + len(listed))) if crops and roi else None
         whole = region is None or tuple(map(scalar, region)) == (0, 1)
         same = scalar(ratios[i]) == 1 or (sizes and dims(x)[axis] == dims(node.outputs[0])[axis])
         if not (whole and same):
-            found.append(_Axis(axis, before[i], after[i], ratios[i], region))
+            old = b.Gather(b.size(x, axis), 0)
+            new = b.Gather(sizes, i) if stretches else b.cast(after[i], np.int64)
+            found.append(_Axis(axis, old, new, before[i], after[i], ratios[i], region))
     return found
 
 
 def _positions(b: Builder, node: ir.Node, axis: _Axis) -> ir.Value:
     """Where in the input each element of the output lies."""
     how = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    places = b.cast(b.Range(0, b.cast(axis.after, np.int64), 1), np.float32)
+    places = b.cast(b.Range(0, axis.new_size, 1), np.float32)
     extent, steps = b.Sub(axis.before, 1), b.Max(b.Sub(axis.after, 1), 1)
     if how == "asymmetric":
         return b.Div(places, axis.scale)
@@ -122,7 +128,7 @@ def _rounded(b: Builder, node: ir.Node, positions: ir.Value) -> ir.Value:
 
 
 def _indices(b: Builder, places: ir.Value, axis: _Axis) -> ir.Value:
-    return b.cast(b.Min(b.Max(places, 0), b.Sub(axis.before, 1)), np.int64)
+    return b.Min(b.Max(b.cast(places, np.int64), 0), b.Sub(axis.old_size, 1))
 
 
 def _interpolated(

@@ -1,0 +1,126 @@
+"""The conditions on free sizes that a model relies on, in the forms that targets check them in."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core.constraints import Constraints
+from irconv.core.errors import UnsupportedError
+
+_OPPOSITES: dict[type, type] = {
+    ast.Eq: ast.NotEq,
+    ast.Lt: ast.GtE,
+    ast.Gt: ast.LtE,
+    ast.And: ast.Or,
+}
+_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+_OPERATORS = {
+    **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Mod: "Mod"},
+    **{ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.And: "And", ast.Or: "Or"},
+    **{ast.Gt: "Greater", ast.GtE: "GreaterOrEqual"},
+}
+
+AxisReader = Callable[[ir.Value, int], Any]  # gives the size of an input's axis
+
+
+@dataclass(frozen=True)
+class Check:
+    """One condition, and where its sizes are in the inputs as the target takes them."""
+
+    text: str
+    tree: ast.expr  # single comparisons, joined by `and` and `or`
+    axes: Mapping[str, tuple[ir.Value, int]]
+
+    @property
+    def message(self) -> str:
+        return f"This model needs {self.text}"
+
+    def code(self, size: AxisReader, negated: bool = False) -> ast.expr:
+        """The condition in Python. `size` gives the code that reads an axis."""
+        axes = self.axes
+
+        class ReadSizes(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.expr:
+                return ast.parse(size(*axes[node.id]), mode="eval").body
+
+        return ReadSizes().visit(copy.deepcopy(_negated(self.tree) if negated else self.tree))
+
+    def statement(self, size: AxisReader) -> str:
+        """Python that raises a ValueError where the condition does not hold."""
+        test = ast.unparse(self.code(size, negated=True))
+        return f"if {test}:\n    raise ValueError({self.message!a})"
+
+    def evaluate(self, size: AxisReader, apply: Callable[..., Any]) -> Any:
+        """Compute the condition in a graph.
+
+        `apply(operator, *operands)` adds an ONNX operator, whose operands may be Python ints.
+        """
+
+        def visit(tree: ast.expr) -> Any:
+            match tree:
+                case ast.Constant(int(number)):
+                    return number
+                case ast.Name(name):
+                    return size(*self.axes[name])
+                case ast.UnaryOp(ast.USub(), operand):
+                    return apply("Sub", 0, visit(operand))
+                case ast.BinOp(left, ast.FloorDiv(), right):  # ONNX's Div rounds towards zero
+                    a, b = visit(left), visit(right)
+                    return apply("Div", apply("Sub", a, apply("Mod", a, b)), b)
+                case ast.Compare(left, [ast.NotEq()], [right]):
+                    return apply("Not", apply("Equal", visit(left), visit(right)))
+                case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                    type(op) in _OPERATORS
+                ):
+                    return apply(_OPERATORS[type(op)], visit(left), visit(right))
+                case ast.BoolOp(op, items):
+                    join = functools.partial(apply, _OPERATORS[type(op)])
+                    return functools.reduce(join, map(visit, items))
+            raise UnsupportedError(f"A graph cannot check the condition {self.text!r}.")
+
+        return visit(self.tree)
+
+
+def checks(model: ir.Model) -> list[Check]:
+    """One check for each condition that the model may rely on."""
+    axes: dict[str, tuple[ir.Value, int]] = {}
+    for value in model.graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            axes.setdefault(str(size), (value, axis))
+    found = []
+    for condition in Constraints.of(model).required:
+        if missing := sorted(condition.names - axes.keys()):
+            raise UnsupportedError(
+                f"The condition {condition.text!r} cannot be checked: "
+                f"no input has a size named {missing[0]}."
+            )
+        tree = _without_chains(ast.parse(condition.text, mode="eval").body)
+        found.append(Check(condition.text, tree, {name: axes[name] for name in condition.names}))
+    return found
+
+
+def _without_chains(tree: ast.expr) -> ast.expr:
+    """Split chains of comparisons, which tensors do not support."""
+    match tree:
+        case ast.BoolOp(op, items):
+            return ast.BoolOp(op, [_without_chains(item) for item in items])
+        case ast.Compare(first, [_, _, *_] as ops, others):
+            links = zip(ops, itertools.pairwise([first, *others]), strict=True)
+            parts = (ast.Compare(a, [op], [b]) for op, (a, b) in links)
+            return ast.BoolOp(ast.And(), [copy.deepcopy(part) for part in parts])
+    return tree
+
+
+def _negated(tree: ast.expr) -> ast.expr:
+    if isinstance(tree, ast.BoolOp):
+        return ast.BoolOp(_OPPOSITES[type(tree.op)](), [_negated(item) for item in tree.values])
+    assert isinstance(tree, ast.Compare)
+    return ast.Compare(tree.left, [_OPPOSITES[type(tree.ops[0])]()], tree.comparators)

@@ -1,0 +1,66 @@
+"""Plans long float32 sums so that TensorFlow computes them accurately.
+
+TensorFlow adds pairwise only along a tensor's last axes. Along the others it keeps one running
+total, which is off by 1% after a few million terms.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import Dim, dims, dtype, kind, made_by, rank, reduced_axes, required
+from irconv.core.shapes.symbols import expression
+
+MOST_TERMS = 2**18  # in a running total that stays within 2e-4
+MOST_NORM_TERMS = 2**16  # a normalisation magnifies the error of its mean
+
+# The longest side that a free input is expected to have, by how many free axes are summed.
+_LONG_SIDES = {1: 2**16, 2: 2048}
+_LONG_SIDE_OF_VOLUME = 1024
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A reduction of one axis that keeps it."""
+
+    axis: int
+    moves_last: bool  # the axis alone is too long, so it is reduced as the last one
+
+
+def stages(node: ir.Node) -> list[Stage]:
+    """The reductions to apply to a Reduce* node's input first. Short sums need none."""
+    x = required(node)
+    if kind(node) not in ("ReduceMean", "ReduceSum") or dtype(x) != np.float32:
+        return []
+    wide = [axis for axis in range(rank(x)) if dims(x)[axis] != 1]
+    summed = [axis for axis in wide if axis in (reduced_axes(node) or ())]
+    if not summed or wide[-len(summed) :] == summed:
+        return []
+    free = sum(not isinstance(dims(x)[axis], int) for axis in summed)
+    side, most = _LONG_SIDES.get(free, _LONG_SIDE_OF_VOLUME), MOST_TERMS
+    if _is_moment(node):
+        side, most = 2 ** (30 // max(free, 1)), MOST_NORM_TERMS
+    lengths = {axis: _length(dims(x)[axis], side) for axis in summed}
+    if math.prod(lengths.values()) <= most:
+        return []
+    found = [Stage(axis, lengths[axis] > most and axis != wide[-1]) for axis in summed]
+    return found if found[-1].moves_last else found[:-1]
+
+
+def _is_moment(node: ir.Node) -> bool:
+    """Whether the node is the mean or the variance of a spelled-out normalisation."""
+    x = required(node)
+    product = made_by(x, "Mul")
+    is_square = made_by(x, "Pow") or (product and product.inputs[0] is product.inputs[1])
+    centres = any(kind(reader) == "Sub" and x in reader.inputs for reader in node.successors())
+    return bool(is_square) or centres
+
+
+def _length(size: Dim, side: int) -> int:
+    """The size where each free size of the inputs is `side`."""
+    formula = expression(size)
+    return side if formula is None else int(formula.subs(dict.fromkeys(formula.free_symbols, side)))
