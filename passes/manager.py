@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from irconv.core import work_limits
 from irconv.core.errors import UsageError
 from irconv.core.graph import walk
 from irconv.core.shapes import infer_model
@@ -224,7 +225,7 @@ def _completed(names: list[str]) -> list[str]:
 
 def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRecord]:
     """Run the passes one by one. At each record the model is as that pass left it."""
-    count = node_count(model)
+    count, stored = node_count(model), work_limits.stored_bytes(model)
     for index, item in enumerate(passes):
         try:
             item.run(model, goal)
@@ -233,6 +234,8 @@ def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRec
             earlier = ", ".join(done.name for done in passes[:index]) or "none"
             error.add_note(f"In the pass {item.name}. Passes before it: {earlier}.")
             raise
+        if index == len(passes) - 1:
+            work_limits.check_growth(model, stored)
         before, count = count, node_count(model)
         yield PassRecord(item.name, before, count)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, folding, operators, provenance, schemas, weights
+from irconv.core import axes, folding, operators, provenance, schemas, weights, work_limits
 from irconv.core.graph import Dim, attributes, dims, dtype, is_constant, kind, rank
 from irconv.core.names import Namespace
 from irconv.core.shapes import ShapeError, elements, infer_node
@@ -67,7 +67,8 @@ class Builder:
         provenance.set_node_origin(node, self.origin)
         with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
             infer_node(self.model, node)
-        if (folded := folding.fold(node, self.opset) or known_sizes(node)) is not None:
+        budget = folding.Budget.of(self.model.graph, "rewrites")
+        if (folded := budget.fold_made(node, self.opset) or known_sizes(node)) is not None:
             disconnect(node)
             return folded
         self._insert(node)
@@ -202,6 +203,7 @@ class Builder:
         else:
             self._graph.append(node)
         self.created.append(node)
+        work_limits.check_rewrite(self.model, self.origin, len(self.created))
 
 
 def _attribute(name: str, item: Any) -> Any:

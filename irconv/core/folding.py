@@ -45,15 +45,16 @@ class Budget:
         stored = list(graph.initializers.tensors())
         self._bytes = SPARE_BYTES + 4 * sum(_bytes_of(x.dtype, x.size) for x in stored)
         self._work = SPARE_WORK + 64 * sum(x.size for x in stored)
+        self._graph = graph
         self._views: set[object] = set()
-        self.is_spent = False
 
     @staticmethod
-    def of(graph: ir.Graph) -> Budget:
-        """The budget of a main graph, which holds all constants."""
-        if "folding" not in graph.meta:
-            graph.meta["folding"] = Budget(graph)
-        return graph.meta["folding"]
+    def of(graph: ir.Graph, spender: str = "pass") -> Budget:
+        """A budget of a main graph, which holds all constants. A clone gets budgets of its own."""
+        key = f"folding_by_{spender}"
+        if key not in graph.meta or graph.meta[key]._graph is not graph:
+            graph.meta[key] = Budget(graph)
+        return graph.meta[key]
 
     def fold(self, node: ir.Node, opset: int) -> list[ir.Value] | None:
         """As the function `fold`, if the node is within the budget."""
@@ -70,12 +71,27 @@ class Budget:
         made = 0 if view in self._views else sum(map(_bytes, node.outputs))
         is_small = max(map(_elements, (*inputs, *node.outputs))) <= weights.SMALL
         if not is_small and (made - freed > max(self._bytes, 0) or work > self._work):
-            self.is_spent |= _is_of_foldable_size(node)
             return None
         if (results := fold(node, opset)) is not None and not is_small:
             self._bytes -= (0 if view in self._views else sum(map(_bytes, results))) - freed
             self._work -= work
             self._views |= {view} - {None}
+        return results
+
+    def fold_made(self, node: ir.Node, opset: int) -> list[ir.Value] | None:
+        """The same for a node that a rewrite makes. Only results that outgrow the inputs count.
+
+        A rewrite may rely on the others being folded, and they stand in for their inputs.
+        """
+        inputs = present(node)
+        if not all(map(is_constant, inputs)):
+            return fold(node, opset)
+        made = sum(map(_elements, node.outputs))
+        grows = made > max(weights.SMALL, sum(map(_elements, inputs)))
+        if grows and sum(map(_bytes, node.outputs)) > self._bytes:
+            return None
+        if (results := fold(node, opset)) is not None and grows:
+            self._bytes -= sum(map(_bytes, results))
         return results
 
 
@@ -110,10 +126,7 @@ def _is_of_foldable_size(node: ir.Node) -> bool:
     if kind(node) in _SIZED_BY_DATA:
         return True
     inputs = present(node)
-    # Once the budget is spent, a pass must not fold what was left by making the node anew.
-    budgets = (value.graph.meta.get("folding") for value in inputs if value.graph is not None)
-    least = weights.SMALL if any(x and x.is_spent for x in budgets) else MOST_ELEMENTS
-    most = max(least, sum(map(_elements, inputs)))
+    most = max(MOST_ELEMENTS, sum(map(_elements, inputs)))
     shapes = map(static_shape, node.outputs)
     if any(shape is None or math.prod(shape) > most for shape in shapes):
         return False

@@ -61,7 +61,11 @@ class _Derived(ir.LazyTensor):
     """Holds all steps since a stored tensor. A tensor for each would nest too many calls."""
 
     def __init__(
-        self, root: ir.TensorProtocol, steps: Sequence[_Step], shape: Sequence[int]
+        self,
+        root: ir.TensorProtocol,
+        steps: Sequence[_Step],
+        shape: Sequence[int],
+        history: provenance.WeightOrigin,
     ) -> None:
         def contents() -> ir.TensorProtocol:
             held = root.numpy()
@@ -70,7 +74,7 @@ class _Derived(ir.LazyTensor):
             return ir.Tensor(held)
 
         super().__init__(contents, ir.DataType.from_numpy(steps[-1][1]), ir.Shape(shape))
-        self.root, self.steps = root, steps
+        self.root, self.steps, self.history = root, steps, history
 
 
 def derive(
@@ -83,8 +87,11 @@ def derive(
     """`compute(weight)`, which has `shape` and, unless told otherwise, the weight's dtype."""
     source, element = weight.const_value, dtype(weight) if new_dtype is None else new_dtype
     assert source is not None
-    root, earlier = (source.root, source.steps) if isinstance(source, _Derived) else (source, ())
-    lazy = _Derived(root, (*earlier, (compute, element)), shape)
+    if isinstance(source, _Derived):
+        steps = (*source.steps, (compute, element))
+        lazy = _Derived(source.root, steps, shape, source.history.then(*step))
+    else:
+        lazy = _Derived(source, [(compute, element)], shape, provenance.WeightOrigin("", (step,)))
     value = from_tensor(ir.Tensor(lazy.numpy()) if lazy.size <= SMALL else lazy, weight.name)
     origin = provenance.weight_origin(weight)
     provenance.set_weight_origin(value, origin and origin.then(*step))
@@ -126,6 +133,10 @@ def combine(
 
 
 def identity(weight: ir.Value) -> object:
-    """Equal for two constants that were made from one source weight by the same exact steps."""
-    origin = provenance.weight_origin(weight)
-    return origin if origin is not None and origin.is_exact else weight
+    """Equal for two constants that were made from one constant by the same exact steps."""
+    origin, tensor = provenance.weight_origin(weight), weight.const_value
+    if origin is not None and origin.is_exact:
+        return origin
+    if isinstance(tensor, _Derived) and tensor.history.is_exact:  # from a folded constant
+        return origin, tensor.root, tensor.history
+    return weight

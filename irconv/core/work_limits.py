@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 
 from irconv.core import provenance
-from irconv.core.errors import SourceError
+from irconv.core.errors import SourceError, UnsupportedError
 from irconv.core.graph import attribute, is_constant, kind, operand, present, static_shape
 
 MOST_AXES = 64  # as in NumPy
 MOST_INPUT_ELEMENTS = 2**27  # of all inputs together, to verify
 MOST_TENSOR_ELEMENTS = 2**29  # of a computed tensor, to verify
 LONGEST_EXPRESSION = 2000  # terms of a free size, spelled out
+LONGEST_TABLE = 2**20  # entries of a table that irconv computes from a node's settings
+SPARE_GROWTH = 2**30  # bytes that the passes may add to the constants, beyond 16 times their size
+USUAL_REWRITE = 500  # nodes in the place of one
+LARGEST_REWRITE = 5_000
+LARGE_REWRITES = 20_000  # the nodes beyond the usual, over a whole model
 
 # By operator, the operands that have an element for each axis, or two as the pads do.
 _LISTS_OF_AXES = {
@@ -31,6 +37,12 @@ _LISTS_OF_AXES = {
     "Squeeze": (1,),
     "Tile": (1,),
     "Unsqueeze": (1,),
+}
+# Settings whose value is the length of a table.
+_TABLE_LENGTHS = {
+    "MaxRoiPool": ("pooled_shape",),
+    "RoiAlign": ("output_height", "output_width", "sampling_ratio"),
+    "TfIdfVectorizer": ("ngram_indexes",),
 }
 
 
@@ -52,9 +64,43 @@ def check_node(node: ir.Node) -> None:
                 f"{provenance.node_origin(node)} is invalid: it splits into {parts:,} parts, "
                 f"and has {len(node.outputs)} outputs."
             )
+    if (length := _table_length(node)) > LONGEST_TABLE:
+        raise SourceError(
+            f"{provenance.node_origin(node)} needs a table of {length:,} entries, "
+            f"past the limit of {LONGEST_TABLE:,}."
+        )
     for value in present(node):
         if "elements" in value.meta and any(map(_is_unwieldy, value.meta["elements"].flat)):
             del value.meta["elements"]  # its numbers are then left to run time
+
+
+def check_rewrite(model: ir.Model, origin: provenance.NodeOrigin, count: int) -> None:
+    """Call it for each node that a rewrite adds, with how many it has added so far."""
+    if count <= USUAL_REWRITE:
+        return
+    total = model.meta["large_rewrites"] = model.meta.get("large_rewrites", 0) + 1
+    if count > LARGEST_REWRITE or total > LARGE_REWRITES:
+        most = f"{LARGEST_REWRITE:,} for one node and {LARGE_REWRITES:,} for all such nodes"
+        raise UnsupportedError(
+            f"Spelling out {origin} takes too many operators, past the limit of {most}.\n"
+            "Choose a target that has the operator, or cut the graph short of it."
+        )
+
+
+def stored_bytes(model: ir.Model) -> int:
+    """What the model's constants take, without reading them. Texts are left out."""
+    tensors = model.graph.initializers.tensors()
+    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
+
+
+def check_growth(model: ir.Model, before: int) -> None:
+    """Constants are lazy, so a small model can stand for many altered copies of a large one."""
+    if (size := stored_bytes(model)) > (most := SPARE_GROWTH + 16 * before):
+        raise SourceError(
+            f"After the passes its constants take {size:,} bytes, past the limit of {most:,} for "
+            "a model of its size.\nLeave out the pass that copies them, as with "
+            "--skip-pass fold-batchnorm or --skip-pass fold-constants."
+        )
 
 
 def check_input_size(model: ir.Model) -> None:
@@ -82,6 +128,16 @@ def check_input_size(model: ir.Model) -> None:
 def _size(value: ir.Value | None) -> int:
     shape = None if value is None else static_shape(value)
     return 0 if shape is None else math.prod(shape)
+
+
+def _table_length(node: ir.Node) -> int:
+    if kind(node) in ("DepthToSpace", "SpaceToDepth"):  # the order of the channels
+        area, x = attribute(node, "blocksize", 1) ** 2, operand(node, 0)
+        channels = x.shape[1] if x is not None and len(x.shape or ()) == 4 and x.shape else 1
+        channels = channels if isinstance(channels, int) else 1
+        return channels * area if kind(node) == "SpaceToDepth" else max(channels, area)
+    settings = (attribute(node, name, 0) for name in _TABLE_LENGTHS.get(kind(node), ()))
+    return max((int(np.max(setting, initial=0)) for setting in settings), default=0)
 
 
 def _least_size(value: ir.Value) -> int:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, weights
+from irconv.core import axes, provenance, weights, work_limits
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -52,7 +52,7 @@ def groups(b: Builder, node: ir.Node) -> ir.Value | None:
     (batch, count), channels = dims(norm.outputs[0])[:2], shape[1]
     if not (isinstance(count, int) and isinstance(channels, int)):
         return None
-    if batch != shape[0] or channels % count:
+    if batch != shape[0] or channels % count or channels > work_limits.LONGEST_TABLE:
         return None
     gain, shift = (b.constant(np.full(channels, number), x) for number in (1, 0))
     return b.GroupNormalization(

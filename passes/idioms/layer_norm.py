@@ -9,11 +9,12 @@ One over another axis than the last, such as the channels, stands between two Tr
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families, provenance, weights
+from irconv.core import axes, families, provenance, weights, work_limits
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -93,6 +94,8 @@ def _layer(
         return None
     if not all(spans(weight, x, over) for weight in (gain, shift) if weight):
         return None
+    if not gain and math.prod(shape) > work_limits.LONGEST_TABLE:
+        return None  # a gain of ones would outweigh the model
     b.origin = provenance.node_origin(spread.root)
     gain = weights.reshape(gain, shape) if gain else b.constant(np.ones(shape), x)
     axis = -len(over) if operator == _LAYER_NORM else None
@@ -110,6 +113,8 @@ def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     x, (rows, gain, shift, mean, variance) = required(split), present(norm)
     size = dims(y)[-1] if rank(y) else None
     if x.shape != y.shape or not isinstance(size, int) or rank(rows) != 4:
+        return None
+    if size > work_limits.LONGEST_TABLE:
         return None
     if axes.permute(dims(rows), (0, 2, 3)) != (1, size, 1) or everywhere(gain) != 1:
         return None
