@@ -13,8 +13,9 @@ import onnx_ir as ir
 from irconv import output_file
 from irconv.core import provenance, saving
 from irconv.core.errors import SetupError, UsageError
-from irconv.core.graph import attribute, is_constant, kind
+from irconv.core.graph import attribute, is_constant, kind, walk
 from irconv.core.shapes.symbols import is_minted
+from irconv.passes.manager import PASSES
 from irconv.permissions import Permissions
 
 FIRST = "input"
@@ -23,6 +24,8 @@ SHOWN = 16  # elements; integer constants up to this size are axes and shapes, n
 _NAME = re.compile(r"(\d{2,}-[a-z][a-z0-9-]*)\.(txt|onnx|onnx\.data)")
 _LINE = re.compile(r" *((input|output) .*\[.*\]|.* = .*\(.*\)  # from .*|\w+:)")
 _ENDINGS = ("onnx.data", "onnx", "txt")
+_MARK = "irconv dump "
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
 
 class Dumps:
@@ -71,16 +74,21 @@ class Dumps:
 
 
 def _mark(stem: str) -> str:
-    return f"irconv dump {stem}."
+    return f"{_MARK}{stem}."
 
 
 def _save(model: ir.Model, path: Path) -> None:
-    """The doc string comes before the graph in the file, so the mark is quick to find."""
-    own, model.doc_string = model.doc_string, _mark(path.stem)
-    try:
+    """With a mark, and without the stack traces in which exporters quote paths and source lines."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, model, "doc_string", model.doc_string)
+        model.doc_string = _mark(path.stem)  # it comes before the graph, so it is quick to find
+        for node in walk(model.graph):
+            if node.doc_string:
+                undo.callback(setattr, node, "doc_string", node.doc_string)
+                node.doc_string = None
+            if trace := node.metadata_props.pop(_STACK_TRACE, None):
+                undo.callback(node.metadata_props.update, {_STACK_TRACE: trace})
         saving.save(model, path)
-    finally:
-        model.doc_string = own
 
 
 def _dumps_in(folder: Path) -> list[Path]:
@@ -91,9 +99,11 @@ def _dumps_in(folder: Path) -> list[Path]:
     texts = {match[1] for path, match in named.items() if match[2] == "txt" and _is_text(path)}
     heads = {stem: output_file.head(path) for stem, path in graphs.items()}
     ours = {stem for stem, head in heads.items() if _mark(stem).encode() in head}
+    usual = {stem for stem in texts if stem[2] == "-" and stem[3:] in (FIRST, *PASSES)}
     if not ours:  # irconv's first release marked none, so there the text vouches for the graph
-        ours = {stem for stem, head in heads.items() if stem in texts and head[:1] == b"\x08"}
-    texts = {stem for stem in texts if stem in ours or (stem not in graphs and stem[2] == "-")}
+        unmarked = {stem for stem, head in heads.items() if _MARK.encode() not in head}
+        ours = {stem for stem in usual & unmarked if heads[stem][:1] == b"\x08"}
+    texts = (texts & ours) | (usual - graphs.keys())  # the large graphs may have been deleted
     return [p for p, match in named.items() if match[1] in (texts if match[2] == "txt" else ours)]
 
 

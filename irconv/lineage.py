@@ -67,17 +67,19 @@ def options_of(options: Options) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in names}
     if isinstance(options.edit, str):
         given["edit"] = Path(options.edit)
-    given["arguments"] = _without_folders(privacy.withhold(options.arguments))
+    scrub = privacy.Scrubber(privacy.secrets_in(options.arguments, options.fix))
+    given["arguments"] = _scrubbed(_plain(privacy.withhold(options.arguments)), scrub)
     given["fix"] = stored_fix(options.fix)
     return {name: _plain(item) for name, item in given.items()}
 
 
-def _without_folders(item: Any) -> Any:
+def _scrubbed(item: Any, scrub: privacy.Scrubber) -> Any:
+    """A secret may come again under a harmless name, and a path within a longer text."""
     if isinstance(item, dict):
-        return {_without_folders(key): _without_folders(value) for key, value in item.items()}
+        return {_scrubbed(key, scrub): _scrubbed(value, scrub) for key, value in item.items()}
     if isinstance(item, list):
-        return [_without_folders(value) for value in item]
-    return privacy.without_folder(item) if isinstance(item, str) else item
+        return [_scrubbed(value, scrub) for value in item]
+    return scrub(privacy.without_folder(item)) if isinstance(item, str) else item
 
 
 def _plain(item: Any) -> Any:

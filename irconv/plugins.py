@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from irconv import backends
-from irconv.core import user_code
+from irconv.core import process, user_code
 from irconv.core.errors import IrconvError, UsageError
 from irconv.core.paths import usable
 
@@ -164,6 +164,7 @@ def function_in(path: Path, name: str, flag: str) -> Callable[..., Any]:
 @contextlib.contextmanager
 def blamed(what: str) -> Iterator[None]:
     """An exception in a user's code is no bug in irconv."""
+    process.note_libraries()
     try:
         yield
     except IrconvError:

@@ -19,7 +19,6 @@ _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """The exporter warns, logs and prints whole graphs, even when all goes well."""
-    process.note_libraries()
     with silence.this_thread():
         yield
 
@@ -27,6 +26,7 @@ def quietly() -> Iterator[None]:
 @contextlib.contextmanager
 def refusing(what: str, advice: str = "") -> Iterator[None]:
     """What PyTorch or the model's own code raises is about the source, and no bug of irconv's."""
+    process.note_libraries()
     try:
         yield
     except (IrconvError, MemoryError):

@@ -23,6 +23,8 @@ _SECRET_WORD = re.compile(
 _TOKEN_WORD = re.compile(r".*token|(access|api|auth|license|private|secret|ssh)?key")
 _URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^&;#\s'\"]+)")
+# In a traceback, the lines under a frame quote the source.
+_QUOTED_SOURCE = re.compile(r'^(( *)File ".*", line \d+.*)(?:\n\2 +.*)+', re.MULTILINE)
 _SIGNATURES = ("sig", "signature")
 
 _secrets: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar(
@@ -80,7 +82,7 @@ def current_secrets() -> frozenset[str]:
 
 
 class Scrubber:
-    """Takes secrets out of a message, and cuts each of this machine's paths to its last name."""
+    """Takes secrets and source lines out of a message, and cuts paths to their last name."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         sought = (secret for secret in secrets if len(secret) >= SHORTEST_SOUGHT)
@@ -97,6 +99,7 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, WITHHELD)
+        text = _QUOTED_SOURCE.sub(r"\1", text)
         return self._path.sub(self._shortened, _without_url_secrets(text, set()))
 
     def prose(self, item: Any) -> Any:

@@ -15,8 +15,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and how to set it
@@ -25,7 +26,7 @@ Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, a
 @dataclass
 class _Call:
     undo: contextlib.ExitStack
-    libraries: set[str] = field(default_factory=set)  # those whose state it has noted
+    noted: set[str] = field(default_factory=set)  # the libraries whose state it will restore
 
 
 _turn = threading.RLock()
@@ -47,25 +48,27 @@ def preserved() -> Iterator[None]:
     with _turn, contextlib.ExitStack() as undo:
         _calls.append(_Call(undo))
         undo.callback(_calls.pop)
-        undo.enter_context(warnings.catch_warnings())
         undo.callback(_restore_environment, dict(os.environ))
-        undo.callback(_restore_items, sys.path, list(sys.path))
-        undo.callback(_restore_items, logging.root.handlers, list(logging.root.handlers))
-        undo.callback(random.setstate, random.getstate())
+        undo.callback(_restore_search_path, list(sys.path))
+        for items in (warnings.filters, logging.root.handlers):
+            undo.callback(_restore_items, items, list(items))
         for setting in _python_settings():
             _keep(undo, setting)
-        note_libraries()
         yield
 
 
 def note_libraries() -> None:
-    """Also restore the libraries imported since the call began. Call it before a user's code."""
+    """Have the random states and the libraries' flags restored as the call ends.
+
+    Call it before a user's code or a framework runs. A call that runs neither must not restore
+    them, as another thread would then draw the same random numbers twice.
+    """
     if not _calls:
         return
     call = _calls[-1]
-    for name, keep in (("numpy", _keep_numpy), ("torch", _keep_torch)):
-        if sys.modules.get(name) is not None and name not in call.libraries:
-            call.libraries.add(name)
+    for name, keep in (("random", _keep_random), ("numpy", _keep_numpy), ("torch", _keep_torch)):
+        if sys.modules.get(name) is not None and name not in call.noted:
+            call.noted.add(name)
             keep(call.undo)
 
 
@@ -79,7 +82,13 @@ def _keep(undo: contextlib.ExitStack, setting: Setting) -> None:
     """A setting is written only if it has changed, as some writes have side effects."""
     read, write = setting
     before = read()
-    undo.callback(lambda: read() == before or write(before))
+
+    def restore() -> None:
+        with contextlib.suppress(RuntimeError):  # the build's result matters more
+            if read() != before:
+                write(before)
+
+    undo.callback(restore)
 
 
 def _attribute(owner: object, name: str) -> Setting:
@@ -99,6 +108,10 @@ def _python_settings() -> Iterator[Setting]:
                 )
 
 
+def _keep_random(undo: contextlib.ExitStack) -> None:
+    undo.callback(random.setstate, random.getstate())
+
+
 def _keep_numpy(undo: contextlib.ExitStack) -> None:
     import numpy as np
 
@@ -110,6 +123,8 @@ def _keep_torch(undo: contextlib.ExitStack) -> None:
     import torch
 
     undo.callback(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_initialized():  # `torch.manual_seed` seeds every device
+        undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     settings: list[Setting] = [
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
@@ -120,9 +135,12 @@ def _keep_torch(undo: contextlib.ExitStack) -> None:
         _attribute(torch.backends.cudnn, "enabled"),
         _attribute(torch.backends.cudnn, "benchmark"),
         _attribute(torch.backends.cudnn, "deterministic"),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        _attribute(torch.backends.cudnn, "allow_tf32"),
     ]
     for setting in settings:
-        _keep(undo, setting)
+        with contextlib.suppress(RuntimeError):  # it mixes the old and the new way to choose TF32
+            _keep(undo, setting)
 
 
 def _restore_environment(before: dict[str, str]) -> None:
@@ -131,5 +149,11 @@ def _restore_environment(before: dict[str, str]) -> None:
     os.environ.update({name: text for name, text in before.items() if os.environ.get(name) != text})
 
 
-def _restore_items(items: MutableSequence[Any], before: list[Any]) -> None:
+def _restore_search_path(before: list[str]) -> None:
+    """An installed library that has added its own folder, as setuptools does, still needs it."""
+    added = [entry for entry in sys.path if entry not in before]
+    sys.path[:] = [*before, *(entry for entry in added if "site-packages" in Path(entry).parts)]
+
+
+def _restore_items(items: Any, before: list[Any]) -> None:
     items[:] = before

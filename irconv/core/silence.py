@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from irconv.core import process
+
 _lock = threading.Lock()
 _silenced: list[int] = []  # threads, each as often as it has entered
 _hooks = contextlib.ExitStack()  # in place while any thread is silenced
@@ -18,6 +20,7 @@ _hooks = contextlib.ExitStack()  # in place while any thread is silenced
 @contextlib.contextmanager
 def this_thread() -> Iterator[None]:
     """Drop what the current thread writes to the standard streams, logs or warns."""
+    process.note_libraries()  # what needs silencing is a framework or a user's code
     with _lock:
         if not _silenced:
             _install_hooks()

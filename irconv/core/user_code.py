@@ -39,7 +39,9 @@ def searching(folder: Path) -> Iterator[None]:
         yield
     finally:
         if is_new:
-            found = [name for name in set(sys.modules) - known if _is_from(folder, name)]
+            callers = known - _neighbours.keys()  # their submodules stay with them
+            added = (x for x in set(sys.modules) - known if x.partition(".")[0] not in callers)
+            found = [name for name in added if _is_from(folder, name)]
             _neighbours.update(dict.fromkeys(found, folder))
             process.at_end(lambda: _forget(found))
         sys.dont_write_bytecode = was_off

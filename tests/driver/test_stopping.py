@@ -111,7 +111,7 @@ def test_without_room_no_half_of_a_dump_or_a_page_is_left():
     with files_up_to(2**19), pytest.raises(irconv.SetupError, match="--dump-passes dumps"):
         irconv.build(model, "onnx", "built", verify=False, dump_passes="dumps")
     with files_up_to(4000), pytest.raises(irconv.SetupError, match="--html page"):
-        irconv.build("net.onnx", "onnx", "built", verify=False, html="page.html")
+        irconv.build("net.onnx", "onnx", "built", verify=False, html="page.html", force=True)
     assert set(map(str, contents())) == {"net.onnx", "dumps", "page.html"}
     assert Path("page.html").read_text() == "earlier"
 
