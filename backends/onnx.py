@@ -131,6 +131,10 @@ def _name_ports(model: ir.Model) -> tuple[list[Port], list[Port]]:
             value.name = value_names(model).claim(name)
     for value, name in wanted.items():
         value.name = name
+    for value, port in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
+        if value.shape is not None and port.shape is not None:  # in the source's words for sizes
+            pairs = zip(port.shape, value.shape, strict=True)
+            value.shape = ir.Shape([dim if word is None else word for word, dim in pairs])
     return inputs, outputs
 
 

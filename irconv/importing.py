@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from irconv import frontends, plugins
+from irconv import freeing, frontends, plugins
 from irconv.core import user_code
 from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import NO_ROOM, IrconvError, SetupError, SourceError, UsageError
@@ -18,6 +18,7 @@ from irconv.core.shapes import ShapeError
 from irconv.core.source import Reading, Source
 from irconv.core.target import Target
 from irconv.options import SourceOptions
+from irconv.passes.enter import sizes, validity
 from irconv.passes.enter.cut import cut
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
@@ -36,6 +37,7 @@ class Importer:
     def __init__(self, given: object, options: SourceOptions) -> None:
         self.options = options
         self.source = frontends.identify(given, _reading(options))
+        self._reference = self.source
         self._edit = None
         self._edit_files: list[Path] = []
         if options.edit is not None:
@@ -57,12 +59,12 @@ class Importer:
     @property
     def original(self) -> Source | None:
         """The source, unless the graph is meant to differ from it."""
-        return None if self._edit else self.source
+        return None if self._edit else self._reference
 
     @property
     def notes(self) -> list[str]:
         edited = "The reference is the graph after --edit, not the source."
-        return [*self.source.notes, *[edited] * bool(self._edit)]
+        return [*self.source.notes, *([edited] if self._edit else [])]
 
     def graph(self) -> ir.Model:
         """Entered and lifted: what the first pass gets."""
@@ -73,26 +75,31 @@ class Importer:
         options = self.options
         with machine_errors():
             model = self.source.lower()
-        sizes = size_axes(model)
+        axes = size_axes(model)
         tidy(model)
+        if self.source.framework is not None:
+            validity.check_translation(model, self.source.framework)
         chosen = SourceOptions() if self.source.selects_ports else options
         renamed = {} if self._edit else options.rename
-        cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
-        _carry_constraints(Constraints.of(model), sizes, model)
+        declared = cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
+        _carry_constraints(Constraints.of(model), axes, model)
         if self._edit:
             from irconv import editing
 
-            constraints, sizes = Constraints.of(model), size_axes(model)
+            constraints, axes = Constraints.of(model), size_axes(model)
             model = editing.apply(self._edit, model)
             cut(model, (), (), {}, options.rename)
-            _carry_constraints(constraints, sizes, model)
+            _carry_constraints(constraints, axes, model)
         Constraints.of(model).require(assumed(options.assume, size_axes(model)))
+        shapes = {name: shape.dims for name, shape in declared.items()}
+        self._reference = freeing.free_batch(model, shapes, self.source)
         return model
 
     def lift(self, model: ir.Model) -> ir.Model:
         """In place."""
+        sizes.separate(model)
         try:
-            return lift(model)
+            lift(model)
         except ShapeError as error:
             if self._edit:
                 raise UsageError(f"After --edit, the shapes do not fit. At {error}") from error
@@ -100,6 +107,8 @@ class Importer:
                 flag = "--input" if self.options.inputs else "--fix"
                 raise UsageError(f"The model does not take this {flag}. At {error}") from error
             raise SourceError(f"The model's shapes do not fit together. At {error}") from error
+        validity.check_dtypes(model)
+        return model
 
     def _fits_as_given(self) -> bool:
         if self.source.selects_ports:
@@ -118,12 +127,12 @@ def _carry_constraints(
 ) -> None:
     """Restate conditions for the model's inputs. `before` says which axes their names stood for."""
     shapes = {value.name: value.shape or () for value in model.graph.inputs}
-    sizes: dict[str, int | str] = {name: name for name in size_axes(model) if name in before}
+    now: dict[str, int | str] = {name: name for name in size_axes(model) if name in before}
     for name, axes in before.items():
         found = [shapes[port][axis] for port, axis in axes if axis < len(shapes.get(port, ()))]
         if found:
-            sizes[name] = found[0] if isinstance(found[0], int) else str(found[0])
-    constraints.substituted(sizes).attach(model)
+            now[name] = found[0] if isinstance(found[0], int) else str(found[0])
+    constraints.substituted(now).attach(model)
 
 
 @contextlib.contextmanager
@@ -162,7 +171,7 @@ def check_frameworks(target: Target, build: bool, verify: bool) -> None:
         raise SetupError(
             f"The {target.name} target needs {' and '.join(missing)}, which this Python lacks.\n"
             + _install(target.extra or "all")
-            + "\nOr build unchecked, with --no-verify." * only_to_verify
+            + ("\nOr build unchecked, with --no-verify." if only_to_verify else "")
         )
     target.check_machine(verify)
 

@@ -45,6 +45,7 @@ from irconv.core.graph import (
 from irconv.core.limits import PRIMITIVE_DTYPES
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
 from irconv.core.shapes import elements, sizes
+from irconv.core.shapes.symbols import Symbols
 from irconv.core.windows import Window
 
 rules = Rules()
@@ -115,7 +116,9 @@ def transposes(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on(*families.RESHAPES, "Expand", "Tile")
 def same_shape(b: Builder, node: ir.Node) -> ir.Value | None:
-    return node.inputs[0] if dims(required(node)) == dims(node.outputs[0]) else None
+    simplified = Symbols.of(b.model).simplified
+    before, after = (list(map(simplified, dims(x))) for x in (required(node), node.outputs[0]))
+    return node.inputs[0] if before == after else None
 
 
 @rules.on("Reshape")

@@ -37,6 +37,7 @@ from irconv.core.graph import (
 )
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
+from irconv.core.shapes.symbols import Symbols
 from irconv.passes.idioms import positions
 
 rules = Rules()
@@ -119,9 +120,11 @@ def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
     if not is_constant(stored) or dims(stored) != (*[1] * (rank(ids) - 1), dims(required(node))[0]):
         return None
     counts = positions.formula(ids) == positions.Formula((*[0] * (rank(ids) - 1), 1), 0)
-    if not counts or not is_ranked(total) or ends != [dims(total.outputs[0])[-2]]:
+    if not counts or not is_ranked(total) or not ends or len(ends) != 1:
         return None
-    if (length := input_sizes(b, ends or ())) is None or dims(stored)[-1] == 1:
+    if ends[0] not in Symbols.of(b.model).members(dims(total.outputs[0])[-2]):
+        return None
+    if (length := input_sizes(b, ends)) is None or dims(stored)[-1] == 1:
         return None
     count = b.Range(0, b.Squeeze(length, [0]), 1)
     units = list(range(rank(ids) - 1))

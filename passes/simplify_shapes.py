@@ -4,6 +4,7 @@ y = Reshape(x: [N, 4, 5], Concat(Shape(x)[:1], [-1]))   ->  y = Reshape(x, [0, 2
 y = Where(Equal(s, -1), 1, s), with s = Shape(x)        ->  y = s
 y = Reshape(Transpose(Reshape(x, merged)), split)       ->  y = Transpose(x)
 y = Add(x, Expand(m, Shape(x)))                         ->  y = Add(x, m)
+y = Greater(Shape(x)[1], 1), given L > 1                ->  y = true
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import functools
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import axes, families
@@ -33,7 +35,7 @@ from irconv.core.graph import (
 )
 from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import ShapeError, elements, infer_node
-from irconv.core.shapes.symbols import is_minted
+from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
 from irconv.passes import clean_up, fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
@@ -42,8 +44,9 @@ rules = Rules()
 
 
 def run(model: ir.Model) -> bool:
-    """CastLike and ReduceProd hide constants and sizes, which fold once those are rewritten."""
+    """CastLike, ReduceProd and comparisons hide constants, which fold once those are rewritten."""
     hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
+    hiding = hiding or bool(Symbols.of(model).assumptions)
     again = changed = _remeasure(model) | rules.apply(model)
     while hiding and again:
         again = fold_constants.run(model) | _remeasure(model) | rules.apply(model)
@@ -58,7 +61,7 @@ def _remeasure(model: ir.Model) -> bool:
         with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
             infer_node(model, node)
         if known is not None and any(map(is_minted, known)):
-            elements.propagate(node)
+            elements.propagate(node, Symbols.of(model))
             if elements.as_dims(node.outputs[0]) != known:
                 changed |= attempt(model, node, lambda b, old: b.like(old, *old.inputs))
     return changed
@@ -90,6 +93,25 @@ def settled_choice(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     chosen = required(node, 1 if condition.all() else 2)
     return chosen if dims(chosen) == dims(node.outputs[0]) else None
+
+
+@rules.on("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+def settled_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Of two sizes, where the model's conditions decide it. An If on it then loses a branch."""
+    if not (known := Symbols.of(b.model).assumptions):
+        return None
+    sides = [size for value in node.inputs for size in elements.as_dims(value) or [None] * 2]
+    if len(sides) != 2 or any(size is None or may_be_empty(size) for size in sides):
+        return None
+    left, right = (expression(size) for size in sides if size is not None)
+    gap = right - left if kind(node).startswith("Less") else left - right
+    if kind(node) == "Equal":
+        holds = known.is_nonnegative(gap) and known.is_nonnegative(-gap)
+        fails = known.is_nonnegative(gap - 1) or known.is_nonnegative(-gap - 1)
+    else:
+        gap -= 0 if kind(node).endswith("OrEqual") else 1
+        holds, fails = known.is_nonnegative(gap), known.is_nonnegative(-gap - 1)
+    return b.constant(np.full([1] * rank(node.outputs[0]), holds)) if holds or fails else None
 
 
 rules.on("CastLike")(clean_up.cast_like)

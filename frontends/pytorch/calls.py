@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from irconv.core import work_limits
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import UsageError
 from irconv.core.source import Reading
@@ -147,6 +148,7 @@ def plan(module: nn.Module, reading: Reading) -> Call:
     if missing or not shapes:
         raise _ask_for_shapes(module, signature, missing or list(parameters)[:1], strangers)
     ordered = {name: shapes[name] for name in (*parameters, *shapes) if name in shapes}
+    work_limits.check_examples(ordered)
     return Call(signature, ordered, dtypes, fixed, settings)
 
 

@@ -12,16 +12,17 @@ from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
 from irconv.frontends.pytorch import eager
-from irconv.frontends.pytorch.calls import Call, Tensors
+from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
 
-def capture(module: nn.Module, call: Call, examples: Tensors) -> ExportedProgram:
-    """Trace the module on these inputs, and leave it as it was."""
+def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:
+    """Trace the module on these inputs, and leave it as it was. `pinned` sizes are not free."""
     placed, named = call.arguments(examples)
     free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
-        free[examples[name]] = {a: Dim.AUTO for a, d in enumerate(shape) if not isinstance(d, int)}
+        axes = (axis for axis, d in enumerate(shape) if isinstance(d, str) and d not in pinned)
+        free[examples[name]] = dict.fromkeys(axes, Dim.AUTO)
     advice = (
         "torch.export must be able to trace forward. If it branches or loops on a tensor's values, "
         "save the model with torch.jit.script and give that file."

@@ -55,6 +55,11 @@ class Comparison:
             return self._verdict_on_values(sizes)
         return Verdict.REJECTED
 
+    def misleads(self, sizes: Sizes) -> bool:
+        """Whether the program gives a wrong result at these sizes, and not just an error."""
+        differs = self.verdict(sizes) is Verdict.DIFFERS
+        return differs and self._got(self._feed(sizes, "ones")) is not None
+
     def _verdict_on_values(self, sizes: Sizes) -> Verdict:
         """Values that differ at the traced sizes too are no guard's fault."""
         if self._agrees(self.traced_at, "noise") and self._agrees(self.traced_at, "zeros"):

@@ -126,4 +126,13 @@ def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:
             shape = parse_input(text, own).shape
             given[name] = shape if shape is not None and len(shape) == len(own[name]) else own[name]
     named = dict(zip(given, named_sizes(list(given.values())), strict=True))
-    return {name: list(named.get(name, shape)) for name, shape in own.items()}
+    shapes: dict[str, Shape] = {name: list(named.get(name, shape)) for name, shape in own.items()}
+    # A fixed batch stays for now. The importer changes it, as for any other format.
+    batches = {(s[0], shapes[name][0]) for name, s in own.items() if s and isinstance(s[0], int)}
+    return {
+        name: [
+            old if (old, new) in batches else new
+            for old, new in zip(shape, shapes[name], strict=True)
+        ]
+        for name, shape in own.items()
+    }

@@ -46,7 +46,7 @@ def _formula(size: int | torch.SymInt) -> sympy.Expr:
 
 def check_free(name: str, wanted: Shape, own: Shape, constraints: Constraints, advice: str) -> None:
     """Raise a `UsageError` if the export holds an axis at a size that the user did not ask for."""
-    pinned = {word: r.least for word, r in constraints.ranges().items() if r.least == r.most}
+    pinned = constraints.pinned()
     for axis, (size, held) in enumerate(zip(wanted, own, strict=False)):
         if isinstance(held, int) and pinned.get(str(size), size) != held:
             raise UsageError(
@@ -56,10 +56,11 @@ def check_free(name: str, wanted: Shape, own: Shape, constraints: Constraints, a
 
 
 def assumptions(reading: Reading, shapes: Mapping[str, Shape]) -> Constraints:
-    """The conditions of `--assume` on these inputs. Others may be about an inner tensor."""
+    """The conditions of `--assume` on these inputs. Others may be about sizes freed later."""
     own = free_names(shapes)
-    inner = [text for text in reading.inputs if text.partition(":")[0] not in shapes]
-    words = [word for text in inner for word in re.split("[:,]" if "," in text else "[:x]", text)]
+    given = (text.partition(":")[2] for text in reading.inputs)
+    parts = (part for text in given for part in re.split("[:,]" if "," in text else "[:x]", text))
+    words = [part for part in parts if part.isidentifier()]
     constraints = Constraints()
     conditions = assumed(reading.assume, [*own, *words])
     constraints.require(item for item in conditions if item.names <= set(own))
@@ -75,9 +76,10 @@ def stated_conditions(program: ExportedProgram, shapes: Mapping[str, Shape]) -> 
     texts = []
     for shape, tensor in zip(shapes.values(), capture.inputs(program).values(), strict=True):
         for word, size in zip(shape, tensor.shape, strict=False):
-            if word is not None and not (formula := _formula(size)).is_Integer:
-                if (first := words.setdefault(formula, word)) != word:
-                    texts.append(f"{word} == {first}")
+            if word is None or (formula := _formula(size)).is_Integer:
+                continue
+            if (first := words.setdefault(formula, word)) != word:
+                texts.append(f"{word} == {first}")
     for formula, word in words.items():
         if (bounds := program.range_constraints.get(formula)) is not None:
             if bounds.lower > 2:  # PyTorch writes 2 for a size that may be anything

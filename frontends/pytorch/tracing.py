@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError
-from irconv.frontends.pytorch import capture, programs, sizes, squeezes, state
+from irconv.frontends.pytorch import capture, programs, sizes, squeezes, state, ties
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors, free_names
 from irconv.frontends.pytorch.comparison import Comparison
 from irconv.frontends.pytorch.guards import Guard, Trace
@@ -20,7 +20,7 @@ from irconv.frontends.pytorch.settling import Settler
 
 
 def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constraints) -> ir.Model:
-    """Trace the module at these sizes. Branches that prove harmless are added to `constraints`."""
+    """Trace the module at these sizes. What the guards show is added to `constraints`."""
     examples = call.zeros(at)
     try:
         trace, guards, model = _translated(module, call, examples, constraints)
@@ -39,7 +39,8 @@ def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constr
 
     def retrace(other: Sizes) -> Trace | None:
         try:
-            return Trace(capture.capture(module, call, call.zeros(other)), call.shapes)
+            program = capture.capture(module, call, call.zeros(other), constraints.pinned())
+            return Trace(program, call.shapes)
         except SourceError:
             return None
 
@@ -56,6 +57,7 @@ def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constr
     settler.settle([*trace.squeeze_guards(), *guards])
     settler.settle_in_onnx(added, model)
     settler.refuse_if_needed()
+    constraints.tied |= ties.tied_words(trace.program, comparison)
     return model
 
 
@@ -63,7 +65,7 @@ def _translated(
     module: nn.Module, call: Call, examples: Tensors, constraints: Constraints
 ) -> tuple[Trace, list[Guard], ir.Model]:
     """The trace, its guards before the translation, and the ONNX graph."""
-    program = capture.capture(module, call, examples)
+    program = capture.capture(module, call, examples, constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
     for name, own in zip(call.shapes, sizes.own_shapes(program).values(), strict=True):
         sizes.check_free(name, call.shapes[name], own, constraints, advice)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from irconv.core.axes import Perm
+from irconv.core.shapes.symbols import Symbols
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,16 @@ class Labels:
 
 def ports(model: ir.Model) -> tuple[list[Port], list[Port]]:
     """The inputs and the outputs, as the graph now has them."""
-    labels, graph = Labels.of(model), model.graph
+    labels, graph, symbols = Labels.of(model), model.graph, Symbols.of(model)
     return (
-        [_port(*pair) for pair in zip(labels.inputs, graph.inputs, strict=True)],
-        [_port(*pair) for pair in zip(labels.outputs, graph.outputs, strict=True)],
+        [_port(*pair, symbols) for pair in zip(labels.inputs, graph.inputs, strict=True)],
+        [_port(*pair, symbols) for pair in zip(labels.outputs, graph.outputs, strict=True)],
     )
 
 
-def _port(label: Label, value: ir.Value) -> Port:
+def _port(label: Label, value: ir.Value, symbols: Symbols) -> Port:
     def shown(dim: int | ir.SymbolicDim) -> int | str | None:
-        if isinstance(dim, int):
-            return dim
-        return dim.value if dim.value and dim.value.isidentifier() and dim.value[0] != "_" else None
+        return dim if isinstance(dim, int) else symbols.name_of(dim)
 
     shape = None if value.shape is None else tuple(map(shown, value.shape))
     element = "unknown" if value.dtype is None else value.dtype.numpy().name

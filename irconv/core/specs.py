@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import UsageError
-from irconv.core.names import Namespace
+from irconv.core.names import Namespace, identifier
 
 _FORM = "Write NAME[:SHAPE[:DTYPE]], such as image:Nx3x224x224:float32."
 _DTYPES = {item.numpy().name: item for item in ir.DataType if item != ir.DataType.UNDEFINED}
@@ -73,6 +73,11 @@ def named_sizes(shapes: Sequence[Sequence[int | str | None]]) -> list[list[int |
         [names.claim(f"d{i}" if i else "N") if size is None else size for i, size in enumerate(own)]
         for own in shapes
     ]
+
+
+def own_size_name(names: Namespace, word: str, port: str) -> str:
+    """A name for one more axis that has the size `word`, such as `L_mask`."""
+    return names.claim(identifier(f"{word}_{port[:40]}", word))
 
 
 def fixed_contents(given: Any, value: ir.Value) -> np.ndarray:

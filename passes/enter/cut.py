@@ -30,7 +30,8 @@ def cut(
     outputs: Sequence[str],
     fixed: Mapping[str, Any],
     renamed: Mapping[str, str],
-) -> None:
+) -> dict[str, ir.Shape]:
+    """In place. Give the shapes that the tensors in `inputs` had before."""
     graph = model.graph
     made = [value for node in graph for value in node.outputs if value.name]
     values = {str(v.name): v for v in (*graph.inputs, *graph.outputs, *made)}
@@ -64,6 +65,7 @@ def cut(
     for value in graph.inputs:
         _check_known(value)
     _rename(Labels.of(model), renamed)
+    return {s.name: shape for s in specs if (shape := known[s.name].shape) is not None}
 
 
 def _assign(ports: Any, values: Sequence[ir.Value]) -> None:

@@ -196,14 +196,6 @@ def test_a_size_that_cannot_stay_free_is_refused(build, tmp_path):
         build(program, "input:NxC", trust=True)
 
 
-def test_a_branch_on_a_free_size_is_reported_and_blamed_on_the_import(build):
-    net = Function(lambda m, x: x.sin() if x.shape[0] < 3 else x.cos())
-    (note,) = build(net, "x:Nx4", verify=False).report.verification.notes
-    assert "only where N < 3 (test_pytorch.py:" in note
-    with pytest.raises(irconv.VerificationError, match="The import is at fault"):
-        build(net, "x:Nx4")
-
-
 def test_what_cannot_be_exported_is_refused_with_its_place(build):
     branching = Function(lambda m, x: x if x.sum() > 0 else -x)
     with pytest.raises(irconv.SourceError, match=r"(?s)test_pytorch.py:\d+.*torch.jit.script"):

@@ -10,6 +10,7 @@ CONSTANTS = """float zero = {0}, float one = {1}, float half = {0.5}, float root
     float low = {-3.4028235e38}, float large = {-1e9}, float mild = {-5}, float never = {-inf},
     int64 i0 = {0}, int64 i1 = {1}, int64[1] a1 = {1}, int64[1] a2 = {2}, int64[2] a12 = {1, 2},
     int64[4] heads = {0, 0, 2, 4}, int64[3] joined = {0, 0, 8}"""
+THIRDS = "q3, k3, v3 = Split <axis = 2, num_outputs = 3> (x)"
 HEADS = "\n".join(
     f"{n}4 = Reshape({n}3, heads)  {n} = Transpose <perm = [0,2,1,3]> ({n}4)" for n in "qkv"
 )
@@ -22,8 +23,8 @@ KEEP = [[True, False, True, True], [False] * 4, [False, True, True, True]]  # on
 
 
 def model_of(masking, shares=SHARES, scores=SCORES, outputs="float[] y"):
-    return parse(f"""(float[N,L,8] q3, float[N,L,8] k3, float[N,L,8] v3, bool[N,L] keep)
-        => ({outputs}) <{CONSTANTS}> {{ {HEADS} {COUNT} {scores} {masking} {shares}
+    return parse(f"""(float[N,L,24] x, bool[N,L] keep)
+        => ({outputs}) <{CONSTANTS}> {{ {THIRDS} {HEADS} {COUNT} {scores} {masking} {shares}
         o = MatMul(p, v)  m = Transpose <perm = [0,2,1,3]> (o)  y = Reshape(m, joined) }}""")
 
 
@@ -151,7 +152,7 @@ def test_a_float16_mask_that_rounds_the_scores_is_left_alone(tmp_path, mask, rai
             "y = Attention <q_num_heads = 4, kv_num_heads = 2, is_causal = 1> (q, k, v)",
         ),
         (
-            "float[N,2,L,4] q, float[N,2,H,4] k, float[N,2,H,6] v, bool[L,H] m",
+            "float[N,2,L,4] q, float[N,2,5,4] k, float[N,2,5,6] v, bool[L,5] m",
             "y = Attention <scale = 0.3> (q, k, v, m)",
         ),
         (

@@ -25,6 +25,8 @@ class Constraints:
     required: list[Condition] = field(default_factory=list)
     # The source branches on these and the graph claims both sides, so verification runs both.
     branches: list[Condition] = field(default_factory=list)
+    # The graph needs all axes with such a name to be equal. Lifting makes conditions of these.
+    tied: set[str] = field(default_factory=set)
 
     @staticmethod
     def of(model: ir.Model) -> Constraints:
@@ -50,6 +52,10 @@ class Constraints:
         """The bounds and steps that the required conditions prove, for the sizes that have any."""
         return facts.ranges(self.required)
 
+    def pinned(self) -> dict[str, int]:
+        """The sizes for which the required conditions leave one number."""
+        return {name: own.least for name, own in self.ranges().items() if own.least == own.most}
+
     def require(self, conditions: Iterable[Condition]) -> None:
         """Add conditions, each once. A `UsageError` says if no sizes meet them all."""
         self.required = list({item.text: item for item in (*self.required, *conditions)}.values())
@@ -63,7 +69,9 @@ class Constraints:
 
         A `UsageError` says if a size was fixed at a number that is not allowed.
         """
-        result = Constraints()
+        result = Constraints(
+            tied={new for old in self.tied if isinstance(new := sizes.get(old), str)}
+        )
         for item in self.required:
             if item.names <= sizes.keys():
                 if (new := item.substituted(sizes)).names:

@@ -8,13 +8,19 @@ import sympy
 
 from irconv.core.graph import Dim, dims
 from irconv.core.shapes import sizes
-from irconv.core.shapes.symbols import expression, to_dim
+from irconv.core.shapes.symbols import Symbols, expression, to_dim
 
 _plain = np.frompyfunc(lambda item: int(item) if isinstance(item, sympy.Integer) else item, 1, 1)
 
 
-def propagate(node: ir.Node) -> None:
+def propagate(node: ir.Node, symbols: Symbols) -> None:
     found = sizes.compute(node, elements, lambda value, axis: expression(dims(value)[axis]))
+    if found is not None and symbols.assumptions:
+        items = (
+            expression(symbols.simplified(to_dim(item))) if isinstance(item, sympy.Expr) else item
+            for item in found.flat
+        )
+        found = sizes.pack(list(items)).reshape(found.shape)
     if found is not None:
         node.outputs[0].meta["elements"] = np.asarray(_plain(found), object)
 

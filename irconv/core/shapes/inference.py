@@ -85,7 +85,7 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
             if value.shape is not None:
                 _set_shape(value, value.shape.dims, symbols)
             merge(value, earlier)
-    elements.propagate(node)
+    elements.propagate(node, symbols)
 
 
 def disconnect(node: ir.Node) -> None:
@@ -117,7 +117,9 @@ def _set_shape(value: ir.Value, shape: Sequence[Dim | None], symbols: Symbols) -
     def named(dim: Dim | None) -> Dim:
         if dim is None or (isinstance(dim, ir.SymbolicDim) and dim.value is None):
             return symbols.unknown()
-        return to_dim(dim)
+        # A free size stays free, since Keras and TensorFlow would not know its number.
+        simpler = symbols.simplified(to_dim(dim))
+        return to_dim(dim) if isinstance(simpler, int) else simpler
 
     value.shape = ir.Shape([named(dim) for dim in shape])
 
@@ -243,10 +245,10 @@ def _infer_loop(model: ir.Model, node: ir.Node) -> None:
     if not settled:
         for inner, outer in zip(carried, initial, strict=True):
             inner.type, inner.shape = outer.type or inner.type, outer.shape
-        _forget(body)
+        forget(body)
     _infer_graph(model, body)
     while not settled and _relax(carried, body.outputs[1:], symbols):
-        _forget(body)
+        forget(body)
         _infer_graph(model, body)
 
     # A symbol minted in the body holds for one iteration only.
@@ -284,7 +286,8 @@ def _relax(carried: Sequence[ir.Value], results: Sequence[ir.Value], symbols: Sy
     return changed
 
 
-def _forget(body: ir.Graph) -> None:
+def forget(body: ir.Graph) -> None:
+    """Drop what was inferred of the sizes in a graph, as those of its inputs have changed."""
     for node in body.all_nodes():
         for key in ("inferred_from", "entered_with"):
             node.meta.pop(key, None)

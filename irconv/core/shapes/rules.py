@@ -61,6 +61,11 @@ def _unchanged(node: ir.Node, symbols: Symbols) -> Shape:
     return operators.channels_first_dims(node, required(node))
 
 
+def _nearest(node: ir.Node, symbols: Symbols) -> Shape:
+    batch, channels, *sizes = dims(required(node))
+    return [batch, channels, *(as_dims(node.inputs[1]) or [None] * len(sizes))]
+
+
 def _expand(node: ir.Node, symbols: Symbols) -> Shape | None:
     wanted, length = as_dims(node.inputs[1]), static_shape(required(node, 1))
     if wanted is None and length is None:
@@ -266,6 +271,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
     operators.ATTENTION: _attention,
     operators.LINEAR: _linear,
+    operators.NEAREST: _nearest,
     operators.RMS_NORM: _unchanged,
     "ConstantOfShape": _filled,
     "Expand": _expand,

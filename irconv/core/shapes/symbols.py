@@ -7,7 +7,9 @@ import re
 import onnx_ir as ir
 import sympy
 
+from irconv.core.constraints import Constraints
 from irconv.core.graph import Dim
+from irconv.core.shapes.assumptions import Assumptions
 
 _UNKNOWN, _BROADCAST = "_size", "_wider"  # no input's size starts with an underscore
 _HAS_UNKNOWN, _HAS_BROADCAST = (
@@ -19,33 +21,57 @@ class Symbols:
     """Mints one model's symbols. A symbol is never used for two sizes that may differ."""
 
     def __init__(self) -> None:
+        self.assumptions = Assumptions(Constraints())
+        self.declared: dict[str, str] = {}  # the source's name for an axis that got its own
         self._count = 0
         self._members: dict[Dim, frozenset[Dim]] = {}
         self._broadcasts: dict[frozenset[Dim], ir.SymbolicDim] = {}
 
     @staticmethod
     def of(model: ir.Model) -> Symbols:
-        return model.meta.setdefault("symbols", Symbols())
+        if "symbols" not in model.meta:
+            model.meta["symbols"] = Symbols()
+        return model.meta["symbols"]
+
+    def simplified(self, dim: Dim) -> Dim:
+        """The size in the simplest form that the model's conditions allow."""
+        if not self.assumptions or isinstance(dim, int) or may_be_empty(dim):
+            return dim
+        return to_dim(self.assumptions.simplified(expression(dim)))
+
+    def name_of(self, dim: ir.SymbolicDim) -> str | None:
+        """The word that the user knows this size by, if there is one."""
+        texts = {self.declared.get(str(x), str(x)) for x in self.members(dim)}
+        text = texts.pop()
+        is_word = dim.value and not texts and text.isidentifier() and text[0] != "_"
+        return text if is_word else None
 
     def unknown(self) -> ir.SymbolicDim:
         return self._mint(_UNKNOWN)
 
+    def members(self, dim: Dim) -> frozenset[Dim]:
+        """The sizes that were broadcast to this one. Each is equal to it, or is 1."""
+        return self._members.get(dim, frozenset([dim]))
+
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """Either of two free sizes may be 1, so the result is neither unless they are equal."""
-        if a == b or b == 1:
+        if a == b or b == 1 or self._is_same(a, b):
             return a
         if a == 1 or isinstance(b, int):
             return b
-        if isinstance(a, int) or _is_capped(b, a):
+        if isinstance(a, int) or any(_is_capped(b, size) for size in self.members(a)):
             return a
-        if _is_capped(a, b):
+        if any(_is_capped(a, size) for size in self.members(b)):
             return b
-        members = self._members.get(a, frozenset([a])) | self._members.get(b, frozenset([b]))
+        members = self.members(a) | self.members(b)
         if members not in self._broadcasts:
             prefix = _UNKNOWN if any(map(may_be_empty, members)) else _BROADCAST
             self._broadcasts[members] = self._mint(prefix)
             self._members[self._broadcasts[members]] = members
         return self._broadcasts[members]
+
+    def _is_same(self, a: Dim, b: Dim) -> bool:
+        return not isinstance(b, int) and self.simplified(a) == self.simplified(b)
 
     def _mint(self, prefix: str) -> ir.SymbolicDim:
         self._count += 1
