@@ -45,6 +45,10 @@ class LayerBuilder(Builder, abc.ABC):
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
         """What a Python function on tensors gives."""
 
+    @abc.abstractmethod
+    def note_preactivation(self, x: ir.Value) -> None:
+        """Record what the layer at hand passes to its own `activation`."""
+
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
         outer = self.origin

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from irconv.core.builder import value_names
 from irconv.core.errors import IrconvError, SetupError, UnsupportedError
 from irconv.core.graph import OPSET, array, dims, dtype, walk
 from irconv.core.shapes import ShapeError, infer_node
+from irconv.frontends.keras import naming
 from irconv.frontends.keras.builder import LayerBuilder
-from irconv.frontends.keras.versions import derives_from, dtype_of, load_module
+from irconv.frontends.keras.versions import derives_from, dtype_of, load_module, stock_name
 
 Shape = list[int | None]
 
@@ -58,11 +61,12 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
     # Keras passes it on to inner layers even if this one's `call` does not name it.
     is_layer = derives_from(function, "Layer") and not derives_from(function, "TFOpLambda")
     training = {"training": False} if is_layer else {}
+    called = _as_called_eagerly(b, function)
     fill = tf.autograph.experimental.do_not_convert(filled)
 
     def on_tensors(*tensors: Any) -> list[Any]:
         own_args, own_kwargs = fill(b, [args, kwargs], values, tensors)
-        results = function(*own_args, **(own_kwargs | training))
+        results = called(*own_args, **(own_kwargs | training))
         flat = tree.flatten(results)
         masks = [getattr(y, "_keras_mask", None) for y in flat]
         seen["results"], seen["masked"] = results, [mask is not None for mask in masks]
@@ -76,14 +80,34 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
     except IrconvError as error:
         raise NotTraced(f"In the layer {what}: {error}") from error
     except Exception as error:  # the layer's own code may raise anything
-        cause = " ".join(str(error).split())[-400:]
-        raise NotTraced(f"The layer {what} cannot be traced: {cause}") from error
-    outputs = _splice(b, _lifted(traced), values, getattr(function, "weights", []))
+        raise NotTraced(f"The layer {what} cannot be traced: {_cause(error)}") from error
+    outputs = _splice(b, _lifted(traced), values, _variables(b, function, [args, kwargs]))
     for value, tensor in zip(outputs, seen["all"], strict=True):
         _complete_type(value, tensor, what)
     masks = iter(outputs[len(seen["masked"]) :])
     b.masks.update({y: next(masks) for y, has in zip(outputs, seen["masked"], strict=False) if has})
     return tree.pack_sequence_as(seen["results"], outputs[: len(seen["masked"])])
+
+
+def _cause(error: Exception) -> str:
+    """The message, less the traceback that AutoGraph puts before it."""
+    text = re.sub(r'(?m)^in user code:$|^ +File ".*\n.*$|\x1b\[\d+m', "", str(error))
+    return " ".join(text.split())[:400]
+
+
+def _as_called_eagerly(b: LayerBuilder, function: Any) -> Any:
+    """In a trace, Keras's preprocessing layers would assume a data pipeline and cast to float."""
+    if derives_from(function, "DataLayer") and stock_name(function):
+        return functools.partial(b.keras.module.layers.Layer.__call__, function)
+    return function
+
+
+def _variables(b: LayerBuilder, function: Any, arguments: Any) -> list[Any]:
+    """Those that a call may read, each once."""
+    found = list(filter(b.is_weight, b.keras.tree.flatten(arguments)))
+    if derives_from(function, "Layer"):
+        found += [*function.weights, *naming.named_weights(function).values()]
+    return list({id(variable): variable for variable in found}.values())
 
 
 def _lifted(traced: ir.Model) -> ir.Model:

@@ -16,7 +16,7 @@ from typing import Any
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading
-from irconv.frontends.keras import isolation, trust
+from irconv.frontends.keras import isolation, stored_weights, trust
 from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module
 
 _FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
@@ -33,6 +33,11 @@ class Header:
     framework: str
     config: dict[str, Any]
     reads_other_files: bool = False
+
+    @property
+    def has_averaged_weights(self) -> bool:
+        """Whether the saved optimiser holds a second set of weights."""
+        return '"use_ema": true' in json.dumps(self.config.get("compile_config"))
 
 
 def proper_suffix(path: Path) -> str | None:
@@ -74,7 +79,12 @@ def _framework(version: str | bytes) -> str:
 def _archive_header(path: Path) -> Header:
     with zipfile.ZipFile(path) as archive:
         version = json.loads(archive.read("metadata.json")).get("keras_version", "3")
-        return Header(_framework(version), json.loads(archive.read("config.json")))
+        framework, config = _framework(version), json.loads(archive.read("config.json"))
+    if framework == KERAS_3:  # which refuses links to other files itself
+        return Header(framework, config)
+    with stored_weights.in_archive(path) as file:
+        is_linked = file is not None and stored_weights.reads_other_files(file)
+    return Header(framework, config, is_linked)
 
 
 def _hdf5_header(path: Path) -> Header:
@@ -86,17 +96,9 @@ def _hdf5_header(path: Path) -> Header:
                 "Build the model with the code that defines it and call model.load_weights(...). "
                 "Then save it with model.save(...), or pass it to irconv.build."
             )
-
-        def points_outside(name: str, link: Any) -> bool | None:
-            if isinstance(link, h5py.HardLink):
-                item = file[name]
-                is_data = isinstance(item, h5py.Dataset)
-                return True if is_data and (item.external or item.is_virtual) else None
-            return True if isinstance(link, h5py.ExternalLink) else None
-
         framework = _framework(file.attrs.get("keras_version", "2."))
         config = json.loads(file.attrs["model_config"])
-        return Header(framework, config, bool(file.visititems_links(points_outside)))
+        return Header(framework, config, stored_weights.reads_other_files(file))
 
 
 def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
@@ -105,7 +107,10 @@ def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
         trust.check(path, header.config, supplied, header.reads_other_files)
     with isolation.process_unchanged(header.framework) as keras:
         supplied = _application_layers(keras.module) | supplied
-        return _load(keras.module, path, suffix, header, reading, supplied)
+        model = _load(keras.module, path, suffix, header, reading, supplied)
+        if suffix == ".keras":  # for HDF5, Keras compares the counts itself
+            stored_weights.refuse_leftovers(path, model)
+        return model
 
 
 def _load(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import random
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core.errors import SourceError
 from irconv.frontends.keras.versions import Keras
 
 _lock = threading.RLock()  # random states and warning filters belong to the whole process
@@ -50,6 +52,30 @@ def model_unchanged(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def no_new_weights(model: Any) -> Iterator[None]:
+    """Refuse a model that would initialise weights at random when it is called."""
+    unbuilt = [layer for layer in model._flatten_layers() if not layer.built]
+    count, asking = len(model.weights), []
+
+    def refuse(layer: Any, *args: Any, **kwargs: Any) -> None:
+        asking.append(layer)
+        raise RuntimeError("The layer is not built.")
+
+    for layer in unbuilt:
+        vars(layer)["add_weight"] = functools.partial(refuse, layer)
+    try:
+        yield
+    finally:
+        for layer in unbuilt:
+            del vars(layer)["add_weight"]
+        if asking or len(model.weights) > count:
+            raise SourceError(
+                f"{(asking or [model])[0].name!r} is not fully built, so its weights would be "
+                "random. Call the model on some data first, and load its weights."
+            )
+
+
+@contextlib.contextmanager
 def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
     """Drop what the model assigns to its variables, such as counters and the states of seeds."""
     if not keras.is_2:
@@ -61,7 +87,8 @@ def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
         yield
     finally:
         for variable, contents in before:
-            variable.assign(contents)
+            if not np.array_equal(variable.numpy(), contents):
+                variable.assign(contents)
 
 
 def _differ(left: object, right: object) -> bool:

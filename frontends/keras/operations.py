@@ -16,7 +16,7 @@ import onnx_ir as ir
 from irconv.core.graph import dtype, is_float, rank, scalar
 from irconv.frontends.keras import indexing, registry
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled, axis_list
-from irconv.frontends.keras.layers.activations import FORMULAS, softmax_over
+from irconv.frontends.keras.layers.activations import FORMULAS, rectified, softmax_over
 from irconv.frontends.keras.registry import OPERATIONS, is_same, operation
 from irconv.frontends.keras.versions import derives_from, stock_name
 
@@ -124,12 +124,21 @@ def _settings(item: Any, function: Any) -> dict[str, Any]:
     }
 
 
+def _computable(element: np.dtype) -> np.dtype:
+    """ONNX has few operators on narrow integers. Casting the result back wraps it alike."""
+    return np.dtype(np.int32) if element.kind in "iub" and element.itemsize < 4 else element
+
+
 def _unary(operator: str, b: LayerBuilder, x: Any) -> ir.Value:
-    return b.op(operator, b.tensor(x, b.result_dtype))
+    x = b.tensor(x, b.result_dtype)
+    return x if operator == "Abs" and dtype(x) == np.bool_ else b.op(operator, x)
 
 
 def _arithmetic(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
-    return b.op(operator, b.tensor(x, b.result_dtype), b.tensor(y, b.result_dtype))
+    if operator == "MatMul" and b.result_dtype.kind in "iub":
+        raise Unhandled  # Keras 3 multiplies most integer matrices as floats
+    element = _computable(b.result_dtype) if operator == "Pow" else b.result_dtype
+    return b.op(operator, *(b.cast(b.tensor(item, b.result_dtype), element) for item in (x, y)))
 
 
 def _comparison(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
@@ -145,15 +154,18 @@ def _reduction(
     x = b.tensor(x, b.result_dtype)
     if isinstance(axis, ir.Value) or np.size(axis) == 0:
         raise Unhandled
+    if operator == "ReduceMean" and not is_float(x):
+        raise Unhandled  # ONNX does not say how it rounds
     axes = None if axis is None else axis_list(axis, x)
-    numbers = b.cast(x, np.int32) if dtype(x) == np.bool_ else x
-    return b.op(operator, numbers, axes, keepdims=int(keepdims))
+    return b.op(operator, b.cast(x, _computable(dtype(x))), axes, keepdims=int(keepdims))
 
 
 def _activation(name: str, b: LayerBuilder, x: Any) -> ir.Value:
-    if not is_float(x := b.tensor(x, b.result_dtype)):
+    if is_float(x := b.tensor(x, b.result_dtype)):
+        return FORMULAS[name](b, x)
+    if name != "relu":
         raise Unhandled
-    return FORMULAS[name](b, x)
+    return rectified(b, x, 0, None, 0)
 
 
 def _register(function: Any, table: dict[str, str]) -> None:
@@ -207,6 +219,12 @@ def where(b: LayerBuilder, condition: Any, x: Any, y: Any) -> ir.Value:
     return b.Where(b.tensor(condition, np.dtype(bool)), *choices)
 
 
+@operation("Cumsum")
+def running_sum(b: LayerBuilder, x: Any, *, axis: Any, dtype: Any) -> ir.Value:
+    x = b.cast(b.tensor(x, b.result_dtype), _computable(b.result_dtype))
+    return b.CumSum(b.Reshape(x, [-1]) if axis is None else x, b.constant(int(axis or 0)))
+
+
 @operation("Softmax", "nn.softmax")
 def softmax(b: LayerBuilder, x: ir.Value, axis: Any = -1) -> ir.Value:
     x = b.tensor(x, b.result_dtype)
@@ -235,8 +253,16 @@ def leaky_relu(b: LayerBuilder, x: ir.Value, negative_slope: float = 0.2) -> ir.
     return b.LeakyRelu(b.tensor(x, b.result_dtype), alpha=float(negative_slope))
 
 
-@operation("Argmax", "math.argmax")
-def argmax(b: LayerBuilder, x: ir.Value, axis: Any = None, *, keepdims: bool = False) -> ir.Value:
+def _position(
+    operator: str, b: LayerBuilder, x: ir.Value, axis: Any = None, *, keepdims: bool = False
+) -> ir.Value:
+    x = b.cast(x, _computable(dtype(x)))
+    if axis is None and not b.keras.is_2:
+        place = b.op(operator, b.Reshape(x, [-1]), keepdims=0)
+        return b.Reshape(place, [1] * rank(x)) if keepdims else place
     if not isinstance(axis, int):
         raise Unhandled
-    return b.ArgMax(x, axis=axis, keepdims=int(keepdims))
+    return b.op(operator, x, axis=axis, keepdims=int(keepdims))
+
+
+_register(_position, {"ArgMax": "Argmax math.argmax", "ArgMin": "Argmin math.argmin"})

@@ -17,7 +17,7 @@ from irconv.core.graph import dims, dtype
 from irconv.core.ports import Port
 from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
 from irconv.core.source import Reading
-from irconv.frontends.keras import inputs, naming, versions
+from irconv.frontends.keras import inputs, isolation, naming, versions
 from irconv.frontends.keras.source import KerasObject
 
 _SUFFIX = ".weights.h5"
@@ -118,7 +118,7 @@ class KerasReceiver(Receiver):
         names = given.names if set(given.names) == set(feed) else feed
         arguments = given.arguments([keras.to_tensor(feed[name]) for name in names])
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with isolation.process_unchanged(versions.framework_of(model)):
                 results = model(*arguments, training=False)
         except Exception as error:  # the model's own code may raise anything
             return DoesNotRun(" ".join(str(error).replace("\x1b[1m", "").split())[:400])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ class Step:
     results: list[Any] = field(default_factory=list)  # flat
     result_masks: dict[Any, Any] = field(default_factory=dict)
     inner: list[Step] = field(default_factory=list)
+    preactivation: ir.Value | None = None
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,14 @@ class Replay:
 
         inner = [self._detached(b, call) for call in step.inner]
         arguments, results = references(step.arguments), references(step.results)
-        return Step(
-            step.layer, arguments, masks(step.masks), results, masks(step.result_masks), inner
-        )
+        before, after = masks(step.masks), masks(step.result_masks)
+        logits = references(step.preactivation)
+        if isinstance(logits, _Tensor) and logits not in self._tensors([arguments, results]):
+            inner = [
+                Step(_without_activation(step.layer), arguments, before, [logits]),
+                *(inner or [Step(step.layer.activation, ((logits,), {}), {}, results)]),
+            ]
+        return Step(step.layer, arguments, before, results, after, inner)
 
     def _tensors(self, nested: Any) -> list[_Tensor]:
         return [item for item in self._keras.tree.flatten(nested) if isinstance(item, _Tensor)]
@@ -139,3 +146,12 @@ class Replay:
                 mask = step.result_masks.get(y)
                 if isinstance(mask, _Tensor) and keras.mask_of(result) is not None:
                     known.setdefault(mask, keras.mask_of(result))
+
+
+def _without_activation(layer: Any) -> Any:
+    """A shallow copy that shares the layer's weights, less the methods bound to the original."""
+    kind: Any = type(layer)
+    twin = object.__new__(kind)
+    own = {k: v for k, v in vars(layer).items() if not inspect.isfunction(getattr(kind, k, None))}
+    vars(twin).update(own, activation=None)
+    return twin

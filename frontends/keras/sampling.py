@@ -74,21 +74,24 @@ def _resampled(
     def gathered(places: ir.Value) -> ir.Value:
         return b.Gather(x, b.cast(b.Min(b.Max(places, 0), b.Sub(old, 1)), np.int64), axis=axis)
 
+    def weighted(places: ir.Value, weights: ir.Value) -> ir.Value:
+        weights = b.cast(weights, x)
+        if trailing := list(range(2, rank(x) - axis + 1)):
+            weights = b.Unsqueeze(weights, trailing)
+        return b.ReduceSum(b.Mul(gathered(places), weights), [axis + 1], keepdims=0)
+
     if method == "nearest":
         return gathered(b.Floor(b.Mul(b.Add(pixels, 0.5), b.Div(old, new))))
     pixels = b.Unsqueeze(pixels, [1])
     if method == "area":
-        places, weights = _area(b, pixels, b.Div(old, new))
-    elif method == "bicubic" and not antialias:
+        return weighted(*_area(b, pixels, b.Div(old, new)))
+    if method == "bicubic" and not antialias:
         places, weights = _tabulated_cubic(b, pixels, b.Div(old, new))
     else:
         step = b.Reciprocal(b.Div(new, old))
         places, weights = _filtered(b, pixels, step, method, antialias)
     weights = b.Where(b.And(b.GreaterOrEqual(places, 0), b.Less(places, old)), weights, 0)
-    weights = b.cast(b.Div(weights, b.ReduceSum(weights, [1])), x)
-    if trailing := list(range(2, rank(x) - axis + 1)):
-        weights = b.Unsqueeze(weights, trailing)
-    return b.ReduceSum(b.Mul(gathered(places), weights), [axis + 1], keepdims=0)
+    return weighted(places, b.Div(weights, b.ReduceSum(weights, [1])))
 
 
 def _from(b: LayerBuilder, first: ir.Value, span: ir.Value) -> ir.Value:
@@ -100,7 +103,9 @@ def _from(b: LayerBuilder, first: ir.Value, span: ir.Value) -> ir.Value:
 def _area(b: LayerBuilder, pixels: ir.Value, step: ir.Value) -> tuple[ir.Value, ir.Value]:
     start, end = b.Mul(pixels, step), b.Mul(b.Add(pixels, 1), step)
     places = _from(b, b.Floor(start), step)
-    return places, b.Relu(b.Sub(b.Min(b.Add(places, 1), end), b.Max(places, start)))
+    overlap = b.Relu(b.Sub(b.Min(b.Add(places, 1), end), b.Max(places, start)))
+    is_inside = b.And(b.Less(places, start), b.Greater(b.Add(places, 1), end))
+    return places, b.Where(is_inside, 1.0, b.Div(overlap, step))
 
 
 def _tabulated_cubic(

@@ -52,13 +52,17 @@ class _KerasSource(Source):
 
     def lower(self) -> ir.Model:
         model = self._model
-        with self._isolated() as keras, isolation.model_unchanged(model):
+        with (
+            self._isolated() as keras,
+            isolation.model_unchanged(model),
+            isolation.no_new_weights(model),
+        ):
             given = inputs.of(keras, model, self._reading.inputs)
             b = Walker(keras, naming.named_weights(model))
             results = _walk(b, model, given)
             self._outputs = naming.output_names(keras, model, results, given.names)
             _set_outputs(b, dict(zip(self._outputs, keras.tree.flatten(results), strict=True)))
-            self._replay = Replay(b, b.steps)
+            self._replay = Replay(b, b.step.inner)
             values = ir.convenience.create_value_mapping(b.graph)
             self._fixed = {
                 name: fixed_contents(contents, values[name])
@@ -118,6 +122,11 @@ class KerasFile(_KerasSource):
         self.title, self.files, self.framework = path.name, [path], self._header.framework
 
     def _load(self) -> Any:
+        if self._header.has_averaged_weights:
+            self.notes = [
+                "The optimizer in the file keeps a moving average of the weights. The build has "
+                "the model's own, which equal the average only if fit() ran to its end."
+            ]
         return files.load(self._path, self._suffix, self._header, self._reading)
 
 

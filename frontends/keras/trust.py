@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from irconv.core.errors import SourceError
+from irconv.frontends.keras.harmless import FUNCTIONS
+from irconv.frontends.tensorflow.harmless import HARMLESS as OPERATORS
 
 _RUN_ANYTHING = {
     *("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"),
-    *("TensorFlowOpLayer", "ClassMethod", "InstanceMethod", "InstanceProperty"),
+    *("ClassMethod", "InstanceMethod", "InstanceProperty"),
 }
 _CLASS_MODULES = re.compile(
     r"(tf_)?keras(\.(src\.)?(activations|applications|constraints|dtype_policies|engine"
@@ -24,14 +26,6 @@ _CLASS_MODULES = re.compile(
 _FUNCTION_MODULES = re.compile(
     r"(tf_)?keras\.(src\.)?(activations(\.activations)?|ops(\.(math|nn|numpy))?"
     r"|losses(\.losses)?|metrics)"
-)
-# TensorFlow's functions that only compute. Others read and write files, or call Python.
-_PURE_SYMBOLS = re.compile(
-    r"(compat\.v1\.)?((__operators__|image|linalg|math|nn|signal)\.\w+|broadcast_to|cast"
-    r"|clip_by_(norm|value)|concat|convert_to_tensor|einsum|expand_dims|eye|fill|gather(_nd)?"
-    r"|identity|norm|one_hot|(ones|zeros)(_like)?|pad|range|rank|realdiv|repeat|reshape|reverse"
-    r"|roll|sequence_mask|shape|size|slice|sort|argsort|split|squeeze|stack|stop_gradient"
-    r"|strided_slice|tensordot|tile|transpose|unstack|where)"
 )
 
 
@@ -47,7 +41,9 @@ def check(
         raise SourceError(f"{path} takes data from other files on this machine.\n{advice}")
     for item in _dictionaries(config):
         if (carried := _carried_code(item)) is not None:
-            raise SourceError(f"{path} holds {carried}, which can run any code.\n{advice}")
+            raise SourceError(
+                f"{path} holds {carried}, which may run code or touch files.\n{advice}"
+            )
         if (name := _foreign_name(item, supplied)) is not None:
             raise SourceError(
                 f"{path} uses {name!r} from the module {item['module']!r}, which is not Keras's.\n"
@@ -78,17 +74,33 @@ def _dictionaries(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _carried_code(item: dict[str, Any]) -> str | None:
-    kind, settings = str(item.get("class_name")), item.get("config")
+    settings = item.get("config")
     settings = settings if isinstance(settings, dict) else {}
-    if kind in _RUN_ANYTHING:
-        return f"a {kind.strip('_')}" + f" named {settings.get('name')!r}" * ("name" in settings)
-    if kind.endswith("OpLambda") and not _PURE_SYMBOLS.fullmatch(str(settings.get("function"))):
-        return f"a call of TensorFlow's {settings.get('function')!r}"
+    # Keras finds a class by either name.
+    for kind in (str(item.get("class_name")), str(item.get("registered_name"))):
+        if kind in _RUN_ANYTHING:
+            named = f" named {settings['name']!r}" if "name" in settings else ""
+            return f"a {kind.strip('_')}{named}"
+        if kind.endswith("OpLambda") and not _is_harmless_function(str(settings.get("function"))):
+            return f"a call of TensorFlow's {settings.get('function')!r}"
+        if kind == "TensorFlowOpLayer" and not _is_harmless_node(settings.get("node_def")):
+            return f"the TensorFlow node {settings.get('name')!r}"
     if any(key.endswith("_type") and how in ("lambda", "function") for key, how in item.items()):
         return "a Python function"
     if isinstance(item.get("vocabulary"), str):
         return "the path of a vocabulary"
     return None
+
+
+def _is_harmless_function(symbol: str) -> bool:
+    return symbol.removeprefix("compat.v1.") in FUNCTIONS
+
+
+def _is_harmless_node(node: Any) -> bool:
+    """A node that names a function or a file is not, whatever its operator."""
+    if not isinstance(node, dict) or str(node.get("op")) not in OPERATORS:
+        return False
+    return not any({"func", "vocab_file"} & set(item) for item in _dictionaries(node))
 
 
 def _is_function(item: dict[str, Any]) -> bool:

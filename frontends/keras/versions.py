@@ -67,7 +67,7 @@ def _is_patched(item: object) -> bool:
     return any(
         inspect.isfunction(getattr(type(item), name, None)) and not _is_keras_code(own)
         for name, own in vars(item).items()
-        if own is not None
+        if own is not None and name != "add_weight"  # which has no part in a call
     )
 
 

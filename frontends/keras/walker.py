@@ -25,17 +25,17 @@ class Walker(LayerBuilder):
 
     def __init__(self, keras: Keras, variables: dict[str, Any]) -> None:
         super().__init__(keras, variables)
-        self.steps: list[Step] = []  # the calls of the layer at hand; at the end, the model's
+        self.step = Step(None, (), {})  # the call at hand; at the end, the model's
         self._named: set[ir.Value] = set()
 
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         step = Step(layer, (args, kwargs), self._known_masks([args, kwargs]))
-        outer, self.steps = self.steps, step.inner
+        outer, self.step = self.step, step
         with self.scope(layer.name):
             try:
                 results = self.call_in_scope(layer, args, kwargs)
             finally:
-                self.steps = outer
+                self.step = outer
             for value in self._values_in(results):
                 if value.producer() is not None and value not in self._named:
                     value.name = value_names(self.model).claim(self.origin.name)
@@ -44,13 +44,16 @@ class Walker(LayerBuilder):
             self.keras.tree.flatten(results),
             self._known_masks(results),
         )
-        outer.append(step)
+        outer.inner.append(step)
         return results
 
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
         with contextlib.suppress(Unhandled):
             return symbolic.expand(self, function, x, self.run_graph)
         return custom.trace(self, function, (x,), {})
+
+    def note_preactivation(self, x: ir.Value) -> None:
+        self.step.preactivation = x
 
     def call_in_scope(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operations.is_operation(layer):
@@ -59,7 +62,7 @@ class Walker(LayerBuilder):
             return custom.trace(self, layer, args, kwargs)
         with contextlib.suppress(Unhandled):
             return self._call_layer(layer, args, kwargs)
-        self.steps.clear()
+        self.step.inner, self.step.preactivation = [], None
         return custom.trace(self, layer, args, kwargs)
 
     def run_graph(self, graph: Any, inputs: list[Any]) -> Any:

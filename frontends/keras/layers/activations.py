@@ -77,6 +77,7 @@ def _known_functions(packages: tuple[str, ...]) -> list[tuple[Any, str]]:
 
 def activate(b: LayerBuilder, function: Any, x: ir.Value) -> ir.Value:
     """Apply a layer's `activation`, which may be a function or a layer."""
+    b.note_preactivation(x)
     if derives_from(function, "Layer"):
         return b.call(function, x)
     name = name_of(function)
@@ -90,7 +91,7 @@ def activation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return activate(b, layer.activation, x)
 
 
-@lowering("ReLU", reads="max_value negative_slope threshold")
+@lowering("ReLU", reads="max_value negative_slope threshold", integers=True)
 def relu(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return rectified(b, x, layer.negative_slope, layer.max_value, layer.threshold)
 
@@ -101,7 +102,9 @@ def rectified(
 ) -> ir.Value:
     """The general form, which is also what `keras.activations.relu` records."""
     if not is_float(x):
-        raise Unhandled
+        if negative_slope or threshold or max_value is not None:
+            raise Unhandled
+        return x if dtype(x).kind in "ub" else b.cast(b.Max(b.cast(x, np.int64), 0), x)
     slope, threshold = float(negative_slope), float(threshold)
     top = None if max_value is None else float(max_value)
     if top is None and not threshold:

@@ -37,7 +37,7 @@ def _padded(
         return x, {"pads": [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]}
     is_dilated = np.any(np.not_equal(getattr(layer, "dilation_rate", 1), 1))
     # onnxruntime takes no dilation with `auto_pad`, and would pad by less than nothing.
-    if not is_dilated and all(stride <= span + 1 for span, stride in pairs):
+    if not is_dilated and all(stride <= span for span, stride in pairs):
         return x, {"auto_pad": "SAME_UPPER"}
     totals = [
         b.Max(b.Sub(span - 1, b.Mod(b.Sub(b.size(x, axis), 1), stride)), 0)

@@ -100,6 +100,8 @@ def embedding(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 @lowering("Masking", reads="mask_value", integers=True)
 def masking(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    if dtype(x) == np.bool_:
+        raise Unhandled
     mask = b.any(b.Not(b.Equal(*b.comparable(x, layer.mask_value))))
     y = b.Where(b.Unsqueeze(mask, [-1]), x, 0)
     b.masks[y] = mask

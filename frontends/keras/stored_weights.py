@@ -1,0 +1,87 @@
+"""Checks on the HDF5 file that holds a model's weights, alone or inside a `.keras` archive."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from irconv.core.errors import SourceError
+from irconv.frontends.keras import versions
+
+_MEMBER = "model.weights.h5"
+_TRAINING_STATE = re.compile(r"optimi[sz]er|metric|loss", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def in_archive(path: Path) -> Iterator[Any]:
+    """The archive's HDF5 file. None if it keeps its weights in another form."""
+    with zipfile.ZipFile(path) as archive:  # a member is slow to seek in, so it is read whole
+        contents = archive.read(_MEMBER) if _MEMBER in archive.namelist() else None
+    if contents is None:
+        yield None
+        return
+    with versions.load_module("h5py").File(io.BytesIO(contents), "r") as file:
+        yield file
+
+
+def reads_other_files(file: Any) -> bool:
+    h5py = versions.load_module("h5py")
+
+    def points_outside(name: str, link: Any) -> bool | None:
+        if isinstance(link, h5py.HardLink):
+            item = file[name]
+            is_data = isinstance(item, h5py.Dataset)
+            return True if is_data and (item.external or item.is_virtual) else None
+        return True if isinstance(link, h5py.ExternalLink) else None
+
+    return bool(file.visititems_links(points_outside))
+
+
+def refuse_leftovers(path: Path, model: Any) -> None:
+    """Keras passes over an archive's weights for a sublayer that a custom class lacks.
+
+    Arrays are paired with variables by size, since their paths differ between versions.
+    """
+    layers = list(model._flatten_layers()) if versions.derives_from(model, "Model") else []
+    if all(map(versions.stock_name, layers)) or not all(map(_stores_only_variables, layers)):
+        return
+    with in_archive(path) as file:
+        stored = {} if file is None else _weight_sizes(file)
+    variables = [v for owner in (model, *model.metrics) for v in owner.variables]
+    if surplus := Counter(stored.values()) - Counter(math.prod(v.shape) for v in variables):
+        names = [name for name, size in stored.items() if size in surplus]
+        raise SourceError(
+            f"{path} holds weights that no layer of the loaded model takes, among "
+            f"{', '.join(names[:6])}.\nPass the same custom classes that it was saved with."
+        )
+
+
+def _stores_only_variables(layer: Any) -> bool:
+    """A lookup table, or a layer with a loader of its own, may read more than its variables."""
+    is_table = hasattr(layer, "get_vocabulary")
+    return not is_table and versions.is_stock_method(layer, "load_own_variables")
+
+
+def _weight_sizes(file: Any) -> dict[str, int]:
+    """By path. Scalars and the state of optimisers and metrics are left out."""
+    items: dict[str, Any] = {}
+    file.visititems(items.__setitem__)
+    arrays = {name: item for name, item in items.items() if hasattr(item, "dtype")}
+    optimisers = tuple(  # under any name, an optimiser starts with its step count
+        name.removesuffix("0")
+        for name, item in arrays.items()
+        if name.endswith("/vars/0") and item.shape == () and item.dtype.kind in "iu"
+    )
+    return {
+        name: item.size
+        for name, item in arrays.items()
+        if item.shape and item.dtype.kind == "f"
+        if not (name.startswith(optimisers) or _TRAINING_STATE.search(name))
+    }
