@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from irconv.core import user_code
+from irconv.core import user_code, work_limits
 from irconv.core.errors import SourceError
 from irconv.frontends.pytorch import all_weights, checkpoints, filling
 from irconv.frontends.pytorch.failures import cause, refusing
@@ -172,11 +172,17 @@ def _sets_in(saved: Any, path: Path) -> Sets:
 
 def arrays(state: State) -> dict[str, np.ndarray]:
     """Without BatchNorm's step counters."""
-    return {
-        name: array(item)
+    tensors = {
+        name: item
         for name, item in state.items()
         if torch.is_tensor(item) and not name.endswith("num_batches_tracked")
     }
+    # An expanded tensor is saved as the few numbers that it repeats. Tied weights count once.
+    views = {(x.data_ptr(), x.shape, x.stride()): x.nbytes for x in tensors.values()}
+    storages = [x.untyped_storage() for x in tensors.values()]
+    stored = sum({x.data_ptr(): x.nbytes() for x in storages}.values())
+    work_limits.check_unpacked("The weights", sum(views.values()), stored)
+    return {name: array(item) for name, item in tensors.items()}
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
+from irconv.core import work_limits
 from irconv.core.errors import UnsupportedError
 from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import (
@@ -45,7 +46,20 @@ def freeze(body: Body, variables: Mapping[str, np.ndarray]) -> None:
     _read_directly(body, handles)
 
 
+def check_constants(nodes: Iterable[NodeDef]) -> None:
+    """A Const that repeats its last number stores it once, so a few bytes can fill any shape."""
+    tensors = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+    size = sum(
+        (tf.TensorShape(x.tensor_shape).num_elements() or 0) * (tf.as_dtype(x.dtype).size or 8)
+        for x in tensors
+        if x.dtype
+    )
+    if size > work_limits.SPARE_UNPACKED:  # measuring the others copies them
+        work_limits.check_unpacked("The constants", size, sum(x.ByteSize() for x in tensors))
+
+
 def withhold_constants(body: Body) -> None:
+    check_constants(body.with_callees(body.nodes.values()))
     for node in body.find("Const"):
         tensor = node.attr["value"].tensor
         size = tf.TensorShape(tensor.tensor_shape).num_elements()

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from irconv.frontends.tensorflow import functions
 from irconv.frontends.tensorflow.body import Body, NodeDef, node_name, operands
-from irconv.frontends.tensorflow.freezing import VARIABLES
+from irconv.frontends.tensorflow.freezing import VARIABLES, check_constants
 
 _UPDATE = re.compile(r"(Resource)?(Sparse)?(Assign|Apply|CountUp|Scatter(?!Nd$|NdNon))")
 _DATA = ("Placeholder", "IteratorGetNext", "QueueDequeue", "Unstage", "Random")
@@ -111,6 +111,7 @@ def constants(body: Body, among: Collection[str], is_frozen: bool) -> dict[str, 
     In a graph that has variables, a single number is no weight. A frozen graph does not tell.
     """
     nodes = [node for name, node in body.nodes.items() if name in among]
+    check_constants(body.with_callees(nodes))
     found = _constants(body, nodes, is_frozen)
     for name in body.functions(nodes):
         inner = functions.opened(name, body.library)

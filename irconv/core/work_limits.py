@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ MOST_TENSOR_ELEMENTS = 2**29  # of a computed tensor, to verify
 LONGEST_EXPRESSION = 2000  # terms of a free size, spelled out
 LONGEST_TABLE = 2**20  # entries of a table that irconv computes from a node's settings
 SPARE_GROWTH = 2**30  # bytes that the passes may add to the constants, beyond 16 times their size
+SPARE_UNPACKED = 2**28  # bytes that weights may take in memory, beyond 16 times their stored size
 USUAL_REWRITE = 500  # nodes in the place of one
 LARGEST_REWRITE = 5_000
 LARGE_REWRITES = 20_000  # the nodes beyond the usual, over a whole model
@@ -103,26 +105,46 @@ def check_growth(model: ir.Model, before: int) -> None:
         )
 
 
+def check_unpacked(what: str, size: int, stored: int) -> None:
+    """Call it before making weights of `size` bytes out of `stored` bytes of a file."""
+    if size > (most := SPARE_UNPACKED + 16 * stored):
+        raise SourceError(
+            f"{what} take {size:,} bytes once unpacked, past the limit of {most:,} for the "
+            f"{stored:,} that are stored."
+        )
+
+
+def check_examples(shapes: Mapping[str, Iterable[object]]) -> None:
+    """For a front end that must run the model to read it, even where nothing is verified."""
+    sizes = {name: _least(shape) for name, shape in shapes.items()}
+    advice = "Give a word for each large size in --input, which leaves it free."
+    _check_inputs(sizes, f"for an export.\n{advice}")
+
+
 def check_input_size(model: ir.Model) -> None:
     """Refuse to verify a model that is too large to run even with every free size at 1.
 
     Computed tensors count as far as their shapes have been inferred.
     """
     advice = "Give smaller sizes with --input, or build unchecked, with --no-verify."
-    inputs = [value for value in model.graph.inputs if not is_constant(value)]
-    if (total := sum(map(_least_size, inputs))) > MOST_INPUT_ELEMENTS:
-        largest = max(inputs, key=_least_size)
-        raise SourceError(
-            f"The inputs have {total:,} elements, past the limit of 2**27 for verification. "
-            f"The largest is {largest.name!r}.\n{advice}"
-        )
+    inputs = (value for value in model.graph.inputs if not is_constant(value))
+    sizes = {str(value.name): _least(value.shape or ()) for value in inputs}
+    _check_inputs(sizes, f"for verification.\n{advice}")
     stored = max((tensor.size for tensor in model.graph.initializers.tensors()), default=0)
     for value in (value for node in model.graph for value in node.outputs):
-        if (size := _least_size(value)) > max(MOST_TENSOR_ELEMENTS, stored):
+        if (size := _least(value.shape or ())) > max(MOST_TENSOR_ELEMENTS, stored):
             raise SourceError(
                 f"The tensor {value.name!r} has {size:,} elements, past the limit of 2**29 for "
                 f"verification.\n{advice}"
             )
+
+
+def _check_inputs(sizes: Mapping[str, int], ending: str) -> None:
+    if (total := sum(sizes.values())) > MOST_INPUT_ELEMENTS:
+        raise SourceError(
+            f"The inputs, of which {max(sizes, key=sizes.__getitem__)!r} is the largest, have "
+            f"{total:,} elements, past the limit of 2**27 {ending}"
+        )
 
 
 def _size(value: ir.Value | None) -> int:
@@ -140,8 +162,8 @@ def _table_length(node: ir.Node) -> int:
     return max((int(np.max(setting, initial=0)) for setting in settings), default=0)
 
 
-def _least_size(value: ir.Value) -> int:
-    return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
+def _least(shape: Iterable[object]) -> int:
+    return math.prod(dim for dim in shape if isinstance(dim, int))
 
 
 def _is_unwieldy(item: object) -> bool:
