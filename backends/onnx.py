@@ -30,6 +30,7 @@ _KEPT_NOTES = ("pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
 class OnnxTarget(Target):
     name = "onnx"
     layout = None
+    table = support.Table()  # it prints nothing
 
     def objection(self, node: ir.Node) -> support.Limit | None:
         return None if onnx.defs.has(node.op_type, node.domain) else support.NO_ENTRY
