@@ -16,7 +16,7 @@ from typing import Any
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading
-from irconv.frontends.keras import isolation, stored_weights, trust
+from irconv.frontends.keras import isolation, stored_weights, trust, weight_limit
 from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module
 
 _FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
@@ -107,7 +107,8 @@ def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
         trust.check(path, header.config, supplied, header.reads_other_files)
     with isolation.process_unchanged(header.framework) as keras:
         supplied = _application_layers(keras.module) | supplied
-        model = _load(keras.module, path, suffix, header, reading, supplied)
+        with weight_limit.within_file(keras.module, path):
+            model = _load(keras.module, path, suffix, header, reading, supplied)
         if suffix == ".keras":  # for HDF5, Keras compares the counts itself
             stored_weights.refuse_leftovers(path, model)
         return model

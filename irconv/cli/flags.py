@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from irconv.core import privacy
 from irconv.core.errors import UsageError
 
 Repeated = list[str] | None
@@ -107,7 +108,8 @@ def literals(flag: str, texts: Repeated) -> dict[str, Any]:
             values[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError) as error:
             if not re.fullmatch(r"[\w./-]+", text):
-                raise UsageError(f"{flag} {name}: {text!r} is no Python literal.") from error
+                shown = "its value" if privacy.is_secret(name, text) else repr(text)
+                raise UsageError(f"{flag} {name}: {shown} is no Python literal.") from error
             values[name] = text
     return values
 

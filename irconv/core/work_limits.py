@@ -16,7 +16,8 @@ from irconv.core.graph import attribute, is_constant, kind, operand, present, st
 MOST_AXES = 64  # as in NumPy
 MOST_INPUT_ELEMENTS = 2**27  # of all inputs together, to verify
 MOST_TENSOR_ELEMENTS = 2**29  # of a computed tensor, to verify
-LONGEST_EXPRESSION = 2000  # terms of a free size, spelled out
+LONGEST_EXPRESSION = 2000  # terms or characters of a free size's formula
+HIGHEST_DEGREE = 16  # of a free size's formula
 LONGEST_TABLE = 2**20  # entries of a table that irconv computes from a node's settings
 SPARE_GROWTH = 2**30  # bytes that the passes may add to the constants, beyond 16 times their size
 SPARE_UNPACKED = 2**28  # bytes that weights may take in memory, beyond 16 times their stored size
@@ -139,6 +140,23 @@ def check_input_size(model: ir.Model) -> None:
             )
 
 
+def is_unwieldy_size(dim: int | ir.SymbolicDim) -> bool:
+    """Whether a free size's formula has grown too long to reason about in good time."""
+    if not isinstance(dim, ir.SymbolicDim) or dim.value is None:
+        return False
+    if len(dim.value) > LONGEST_EXPRESSION:
+        return True
+    return "**" in dim.value and _degree(dim._expr) > HIGHEST_DEGREE
+
+
+def _degree(formula: sympy.Expr) -> int:
+    """Of a polynomial, without expanding it."""
+    if isinstance(formula, sympy.Pow) and formula.exp.is_Integer:
+        return _degree(formula.base) * abs(int(formula.exp))
+    parts = list(map(_degree, formula.args)) or [int(formula.is_Symbol)]
+    return sum(parts) if isinstance(formula, sympy.Mul) else max(parts)
+
+
 def _check_inputs(sizes: Mapping[str, int], ending: str) -> None:
     if (total := sum(sizes.values())) > MOST_INPUT_ELEMENTS:
         raise SourceError(
@@ -171,11 +189,9 @@ def _is_unwieldy(item: object) -> bool:
     pending = [item]
     for _ in range(LONGEST_EXPRESSION):
         if not pending:
-            return False
+            return isinstance(item, sympy.Expr) and _degree(item) > HIGHEST_DEGREE
         part = pending.pop()
         if isinstance(part, int | sympy.Integer) and abs(int(part)) > 2**63:
-            return True
-        if isinstance(part, sympy.Pow) and part.exp.is_Integer and part.exp > MOST_AXES:
             return True
         pending += getattr(part, "args", ())
     return True

@@ -117,6 +117,8 @@ def _set_shape(value: ir.Value, shape: Sequence[Dim | None], symbols: Symbols) -
     def named(dim: Dim | None) -> Dim:
         if dim is None or (isinstance(dim, ir.SymbolicDim) and dim.value is None):
             return symbols.unknown()
+        if work_limits.is_unwieldy_size(dim):
+            return symbols.unknown()
         # A free size stays free, since Keras and TensorFlow would not know its number.
         simpler = symbols.simplified(to_dim(dim))
         return to_dim(dim) if isinstance(simpler, int) else simpler
