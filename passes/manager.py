@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from irconv.core import work_limits
 from irconv.core.errors import UsageError
+from irconv.core.formulas import FORMULAS
 from irconv.core.graph import walk
+from irconv.core.operators import NEAREST
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
 from irconv.passes import (
@@ -29,9 +31,11 @@ from irconv.passes import (
 from irconv.passes.idioms import (
     activations,
     attention,
+    functions,
     group_norm,
     layer_norm,
     linear,
+    nearest,
     pixel_shuffle,
     reductions,
 )
@@ -154,6 +158,18 @@ PASSES = {
             applies=lambda goal: goal.target.name == "keras" and not goal.trainable,
         ),
         Pass(
+            "raise-functions",
+            "Recognise log1p, atan2 and other functions that ONNX lacks, for targets that have them",
+            lambda model, goal: functions.run(model, goal.target),
+            applies=lambda goal: any(name in goal.target.table.entries for name in FORMULAS),
+        ),
+        Pass(
+            "raise-nearest",
+            "Recognise PyTorch's nearest resizing, for targets that have it",
+            lambda model, goal: nearest.run(model),
+            applies=lambda goal: NEAREST in goal.target.table.entries,
+        ),
+        Pass(
             "structure",
             "Find repeated blocks, which become classes or functions",
             lambda model, goal: structure.run(model),
@@ -188,6 +204,8 @@ DEFAULT_ORDER = (
     "layout",
     "clean-up",
     "pointwise-to-dense",
+    "raise-functions",
+    "raise-nearest",
     "structure",
 )
 

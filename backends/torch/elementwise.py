@@ -8,6 +8,7 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core import limits
+from irconv.core.formulas import FORMULAS
 from irconv.core.graph import (
     dims,
     dtype,
@@ -46,6 +47,14 @@ def _in_place(p: Printer, x: ir.Value) -> object:
 def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
     in_place = _in_place(p, x) if kind(node) in ("HardSwish", "Relu", SILU) else None
     return call(_FUNCTIONS[kind(node)], p[x], inplace=in_place)
+
+
+@lowering(*FORMULAS)
+def raised_function(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
+    name = node.op_type.lower()
+    return call(
+        "F.logsigmoid" if name == "logsigmoid" else f"torch.{name}", *(p[x] for x in inputs)
+    )
 
 
 @lowering("Identity")

@@ -10,7 +10,7 @@ from irconv.backends.printer.literals import call, number, one_or_all, tuple_of,
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, resizing, weights, windows
 from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
-from irconv.core.operators import PIXEL_UNSHUFFLE
+from irconv.core.operators import NEAREST, PIXEL_UNSHUFFLE
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
 from irconv.core.windows import Spread, Window
@@ -139,3 +139,9 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     mode = unless(repr(name), "'nearest'")
     corners = unless(plan.coordinates == "align_corners", False)
     return call("F.interpolate", p[x], **size, mode=mode, align_corners=corners)
+
+
+@lowering(NEAREST)
+def nearest(p: Printer, node: ir.Node, x: ir.Value, sizes: ir.Value, *, centred: int) -> str:
+    mode = unless(repr("nearest-exact" if centred else "nearest"), "'nearest'")
+    return call("F.interpolate", p[x], size=tuple_of(p.sizes(sizes)), mode=mode)

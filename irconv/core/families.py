@@ -12,12 +12,13 @@ UNARY = _group("""
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu
     Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu irconv.Silu
+    irconv.Erfc irconv.Expm1 irconv.Log1p irconv.LogSigmoid
 """)
 COMPARISONS = _group("Equal Greater GreaterOrEqual Less LessOrEqual")
 # Elementwise, with operands that broadcast against each other.
 BROADCASTING = COMPARISONS | _group("""
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum
-    Where Xor
+    Where Xor irconv.Atan2 irconv.LogAddExp
 """)
 ELEMENTWISE = UNARY | BROADCASTING | {"Clip"}
 

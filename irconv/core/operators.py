@@ -9,6 +9,9 @@
   does not matter. With `length_first` the tensors are (batch, length, heads, size). So many
   `groups` of heads of `q` in a row share each head of `k` and `v`.
 - `PixelUnshuffle<blocksize, channels>(x)`: SpaceToDepth with each channel's pixels side by side.
+- `Nearest<centred>(x, sizes)`: PyTorch's nearest resizing of all spatial axes. A result's pixel
+  is the one at its position, plus a half if `centred`, times the ratio of the sizes in float32.
+- `Log1p(x)`, `Atan2(y, x)` and the other functions of `formulas.FORMULAS`.
 - `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
   their channels last. Its other inputs and its attributes keep ONNX's order.
 """
@@ -20,7 +23,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance
+from irconv.core import axes, formulas, provenance
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -43,7 +46,7 @@ if TYPE_CHECKING:
 DOMAIN = "irconv"
 LINEAR, SILU = "irconv.Linear", "irconv.Silu"
 RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
-PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
+PIXEL_UNSHUFFLE, NEAREST = "irconv.PixelUnshuffle", "irconv.Nearest"
 SWAP_HEADS = 0, 2, 1, 3
 _TWIN = "irconv.ChannelsLast"
 
@@ -93,6 +96,8 @@ def interleaving(runs: int, length: int) -> list[int]:
 
 def expand(b: Builder, node: ir.Node) -> ir.Value:
     """The body of the node's function, which serves every size and can hold no initializers."""
+    if kind(node) == NEAREST:
+        required(node).shape = ir.Shape([f"size_{axis}" for axis in range(rank(required(node)))])
     if kind(node) == ATTENTION:
         for x in present(node):
             x.shape = ir.Shape([f"{x.name}_{axis}" for axis in range(rank(x))])
@@ -111,6 +116,11 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
     x = required(node)
     if kind(node) == ATTENTION:
         return _attention(b, node)
+    if kind(node) in formulas.FORMULAS:
+        arguments = dict(zip(formulas.ARGUMENTS, present(node), strict=False))
+        return formulas.build(b, formulas.FORMULAS[kind(node)], arguments)
+    if kind(node) == NEAREST:
+        return _nearest(b, node)
     if kind(node) == PIXEL_UNSHUFFLE:
         block = attribute(node, "blocksize")
         order = interleaving(block**2, attribute(node, "channels"))
@@ -130,6 +140,16 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
     first = b.Transpose(x, perm=axes.to_first(rank(x)))
     result = b.op(plain_kind(node), first, *node.inputs[1:], **attributes(node))
     return b.Transpose(result, perm=axes.to_last(rank(x)))
+
+
+def _nearest(b: Builder, node: ir.Node) -> ir.Value:
+    x = required(node)
+    for axis in range(2, rank(x)):
+        before, after = b.Squeeze(b.size(x, axis)), b.Gather(node.inputs[1], axis - 2)
+        step = b.cast(b.Div(*(b.cast(n, np.float64) for n in (before, after))), np.float32)
+        places = b.Add(b.cast(b.Range(0, after, 1), np.float32), attribute(node, "centred") / 2)
+        x = b.Gather(x, b.Min(b.cast(b.Mul(places, step), np.int64), b.Sub(before, 1)), axis=axis)
+    return x
 
 
 def _attention(b: Builder, node: ir.Node) -> ir.Value:

@@ -12,6 +12,7 @@ from torch import Tensor
 from irconv.frontends.pytorch.aten.registry import (
     Value,
     aten,
+    constant,
     decomposition,
     floating,
     op,
@@ -43,12 +44,18 @@ def divide(first: Tensor, second: Any, *, rounding_mode: str | None) -> Tensor:
 def floor_divide(first: Tensor, second: Any) -> Tensor:
     """floor(a / b) is one too high where the quotient rounds up to an integer, as 1 / 0.1 does."""
     if not torch.result_type(first, second).is_floating_point:
+        if isinstance(second, int) and second > 0:
+            a, b = promoted(first, second)
+            quotient = _truncated_quotient(a, b)
+            return quotient - (quotient * b > a).to(a.dtype)
         is_plain = torch.is_tensor(second) and first.dtype == second.dtype
         return NotImplemented if is_plain else torch.floor_divide(*promoted(first, second))
     if _is_power_of_two(second):
         return torch.floor(first / second)
     a, b = promoted(first, second)
     rest = torch.fmod(a, b)
+    if isinstance(second, int | float) and second > 0:
+        return torch.round((a - rest) / b) - (rest < 0).to(a.dtype)
     quotient = torch.round((a - rest) / b) - _has_other_sign(rest, b).to(a.dtype)
     return torch.where(b == 0, a / b, quotient)
 
@@ -102,6 +109,31 @@ def power(first: Any, second: Any) -> Tensor:
         result = torch.where(exponent & (1 << bit) != 0, result * base, result)
         base = base * base
     return result
+
+
+@translation(aten.clamp)
+def clamp(x: Value, min: Value = None, max: Value = None) -> Value:
+    """Clip takes an absent bound for the largest finite number, and so cuts infinities off."""
+    if (min is None) == (max is None):
+        return NotImplemented
+    return clamp_max(x, max) if min is None else clamp_min(x, min)
+
+
+@translation(aten.clamp_min, aten.clamp_min.Tensor)
+def clamp_min(x: Value, low: Value) -> Value:
+    """Max keeps an infinity."""
+    return op.Max(x, _like(low, x)) if x.dtype.is_floating_point() else NotImplemented
+
+
+@translation(aten.clamp_max, aten.clamp_max.Tensor)
+def clamp_max(x: Value, high: Value) -> Value:
+    """Min keeps an infinity."""
+    return op.Min(x, _like(high, x)) if x.dtype.is_floating_point() else NotImplemented
+
+
+def _like(number: Value, x: Value) -> Value:
+    is_known = not isinstance(number, ir.Value)
+    return constant(float(number), x.dtype) if is_known else op.Cast(number, to=x.dtype)
 
 
 @decomposition(aten.round.decimals)

@@ -13,6 +13,7 @@ from torch import Tensor
 from irconv.frontends.pytorch.aten.registry import (
     Size,
     Value,
+    along,
     always,
     aten,
     decomposition,
@@ -21,6 +22,22 @@ from irconv.frontends.pytorch.aten.registry import (
     per_axis,
     translation,
 )
+
+
+@decomposition(aten.convolution)
+def long_output_padding(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """With dilation, `output_padding` may reach the stride. In ONNX it must stay below."""
+    stride, padding, dilation, transposed, output_padding, groups = settings
+    count = weight.ndim - 2
+    steps, crops, extras = (per_axis(item, count) for item in (stride, padding, output_padding))
+    if not transposed or all(extra < step for extra, step in zip(extras, steps, strict=True)):
+        return NotImplemented
+    whole = aten.convolution(
+        x, weight, None, stride, [0] * count, dilation, True, [0] * count, groups
+    )
+    amounts = [n for crop, extra in zip(crops, extras, strict=True) for n in (extra - crop, -crop)]
+    y = aten.constant_pad_nd(whole, amounts[::-1])
+    return y if bias is None else y + along(bias, 0, count + 1)
 
 
 @translation(aten.convolution)

@@ -72,6 +72,20 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
     return x.new_zeros(index.shape) if always(index.numel() == 0) else NotImplemented
 
 
+@translation(aten.nonzero)
+def nonzero(x: Value) -> Value:
+    """A scalar's place has no coordinates, but onnxruntime gives it one."""
+    if len(x.shape):
+        return NotImplemented
+    return op.Slice(op.Transpose(op.NonZero(op.Reshape(x, [1]))), [0], [0], [1])
+
+
+@translation(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Value, *, output_size: Value = None) -> Value:
+    """`output_size` is only a hint, and onnxscript does not take it."""
+    return stock_translation(aten.repeat_interleave.Tensor)(repeats)
+
+
 @decomposition(aten.nonzero_static)
 def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
     """Each element that is not zero writes its place to the row of its rank among them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ def _scaled_product(multiply: Any) -> Any:
         """With beta = 0 the addend is not read, so a NaN in it does not show."""
         if beta != 0 and a.is_floating_point():
             return NotImplemented
+        if not a.is_floating_point():
+            alpha, beta = int(alpha), int(beta)
         product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
         return product + x * beta if beta != 0 else product
 
@@ -27,6 +30,20 @@ def _scaled_product(multiply: Any) -> Any:
 
 decomposition(aten.addmm, aten.addmv, aten.baddbmm)(_scaled_product(torch.matmul))
 decomposition(aten.addbmm)(_scaled_product(lambda a, b: (a @ b).sum(0, dtype=a.dtype)))
+
+
+@decomposition(aten.einsum)
+def einsum(equation: str, operands: Sequence[Tensor], *, path: Any = None) -> Tensor:
+    """In ONNX, each ellipsis stands for the same number of axes."""
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    counts = {i: operands[i].ndim + 3 - len(term) for i, term in enumerate(terms) if "..." in term}
+    if len(set(counts.values())) < 2:
+        return NotImplemented
+    widened = list(operands)
+    for i, count in counts.items():
+        for _ in range(max(counts.values()) - count):
+            widened[i] = widened[i].unsqueeze(terms[i].index("..."))
+    return aten.einsum(equation, widened)
 
 
 @decomposition(aten.cross)
@@ -113,9 +130,10 @@ def inverse(matrix: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tens
     return solution, _first_bad([pivot == 0 for pivot in pivots], matrix)
 
 
-@decomposition(aten._linalg_check_errors)
-def check_errors(info: Tensor, api_name: str, *, is_matrix: bool) -> None:
+@decomposition(aten.linalg_inv)
+def unchecked_inverse(matrix: Tensor) -> Tensor:
     """An ONNX graph cannot raise."""
+    return inverse(matrix)[0]
 
 
 @decomposition(aten.linalg_solve)
@@ -180,3 +198,9 @@ def cholesky(matrix: Tensor, *, upper: bool = False, check_errors: bool = False)
         rest = rest - columns[-1] * columns[-1].mT
     lower = torch.cat(columns[1:] or columns, -1)
     return (lower.mT if upper else lower).contiguous(), _first_bad(is_bad, matrix)
+
+
+@decomposition(aten.linalg_cholesky)
+def unchecked_cholesky(matrix: Tensor, *, upper: bool = False) -> Tensor:
+    """An ONNX graph cannot raise."""
+    return cholesky(matrix, upper=upper)[0]

@@ -54,13 +54,17 @@ def translate(decomposed: ExportedProgram) -> ir.Model:
         _raise_refusal(error)
         raise
     version_converter.convert_version(model, OPSET, fallback=True)
+    resolve_cast_likes(model)
+    return model
+
+
+def resolve_cast_likes(model: ir.Model) -> None:
+    """A weight that is read only for its dtype would keep the result from being folded."""
     for node in walk(model.graph):
         if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype is not None:
-            # A weight that is read only for its dtype would keep the result from being folded.
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
             node.resize_inputs(1)
-    return model
 
 
 def stock_translation(target: Any) -> Entry:

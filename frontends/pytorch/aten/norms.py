@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import along, always, aten, decomposition
+from irconv.frontends.pytorch.aten.lowering import stock_translation
+from irconv.frontends.pytorch.aten.registry import (
+    Value,
+    along,
+    always,
+    aten,
+    constant,
+    decomposition,
+    translation,
+)
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -55,6 +64,13 @@ def batch_norm(x: Tensor, *settings: Any) -> Any:
     if always(x.numel() == 0):
         return x.clone(), x.new_zeros(0), x.new_zeros(0)
     return NotImplemented
+
+
+@translation(aten._native_batch_norm_legit_no_training)
+def batch_norm_node(x: Value, *settings: Value) -> Value:
+    """Outside training, the saved statistics are empty."""
+    y = stock_translation(aten._native_batch_norm_legit_no_training.default)(x, *settings)[0]
+    return y, constant([], x.dtype), constant([], x.dtype)
 
 
 @decomposition(aten.group_norm)

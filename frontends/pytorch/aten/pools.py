@@ -34,16 +34,17 @@ def _even_kernel(x: Tensor, sizes: Sequence[Size]) -> list[int] | None:
     return None
 
 
-def _windows(before: Size, after: Size) -> tuple[Tensor, Tensor]:
-    """The places in each window of an adaptive pool, and which of them lie within it.
+def _windows(before: Size, after: Size) -> tuple[Tensor, Tensor, Tensor]:
+    """The places in each window of an adaptive pool, which of them lie within it, and how many.
 
     A short window repeats its last place, so that all have one length.
     """
     steps = torch.arange(after).unsqueeze(1)
-    starts, ends = steps * before // after, ((steps + 1) * before + (after - 1)) // after
+    starts = torch.div(steps * before, after, rounding_mode="trunc")
+    ends = torch.div((steps + 1) * before + (after - 1), after, rounding_mode="trunc")
     longest = (before + (after - 1)) // after + 1
     places = starts + torch.arange(longest)
-    return torch.minimum(places, ends - 1), places < ends
+    return torch.minimum(places, ends - 1), places < ends, (ends - starts).squeeze(1)
 
 
 @decomposition(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
@@ -55,10 +56,10 @@ def adaptive_average(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         if always(after == 1):
             x = x.mean(axis, keepdim=True)
         elif not always(after == x.shape[axis]):
-            places, is_inside = _windows(x.shape[axis], after)
+            places, is_inside, counts = _windows(x.shape[axis], after)
             windows = select_along_axis(x, places, axis)
             total = torch.where(along(is_inside, axis, x.ndim), windows, 0).sum(axis + 1)
-            x = total / along(is_inside.sum(1), axis, x.ndim)
+            x = total / along(counts, axis, x.ndim)
     return x.clone(memory_format=torch.contiguous_format)
 
 

@@ -125,7 +125,7 @@ def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 def variance(x: Tensor, dims: Axes, correction: float | None = 1, **_: Any) -> Tensor:
     """Too few elements for the correction give NaN or infinity, and never a negative number."""
     count, correction = math.prod(x.shape[axis] for axis in _axes(x, dims)), correction or 0
-    if dims and (correction <= 1 or always(count > correction)):
+    if dims and not always(count == 0) and (correction <= 1 or always(count > correction)):
         return NotImplemented
     centred = x - x.mean(dims, keepdim=True)
     return (centred * centred).sum(dims) / torch.scalar_tensor(count - correction).clamp(min=0)

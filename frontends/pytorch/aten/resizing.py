@@ -43,8 +43,9 @@ class _Axis:
             return float(np.float32(1 / self.scale))
         if is_fixed(self.before, self.after):
             return float(np.float32(self.before / self.after))
+        sizes = self.before, self.after
         # In float32, a target that divides by multiplying with a reciprocal would be one bit off.
-        return (torch.scalar_tensor(self.before, dtype=torch.float64) / self.after).float()
+        return torch.div(*(torch.scalar_tensor(n, dtype=torch.float64) for n in sizes)).float()
 
     def places(self) -> Tensor:
         return torch.arange(self.after).float()
@@ -97,7 +98,8 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], shift: float) -> Tensor:
         if axis.whole_factor() == 1:
             continue
         places = axis.places() + shift if shift else axis.places()
-        sources = (places * axis.step()).long().clamp(max=axis.before - 1)
+        last = torch.scalar_tensor(axis.before - 1, dtype=torch.int64)
+        sources = torch.minimum((places * axis.step()).long(), last)
         if axis.scale and not shift and len(axes) == 2 and 1 < axis.scale < 3:
             # On small images PyTorch copies or doubles pixels where the sizes alone suggest it.
             factor, extent = int(axis.scale), torch.scalar_tensor(axes[0].after + axes[1].after)

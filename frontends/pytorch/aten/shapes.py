@@ -61,6 +61,15 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.stack([x.to(dtype) for x in tensors], dim)
 
 
+@decomposition(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    """onnxscript's Reshape reads a size of 0 as "keep"."""
+    if not always(x.numel() == 0):
+        return NotImplemented
+    *batch, channels, height, width = x.shape
+    return x.new_zeros((*batch, channels * factor**2, height // factor, width // factor))
+
+
 @decomposition(aten.diagonal, aten.diagonal_copy)
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A strided slice. A masked sum would turn an infinity elsewhere into NaN."""
@@ -137,7 +146,7 @@ def select_along_axis(x: Tensor, index: Tensor, axis: int) -> Tensor:
 @select_along_axis.register_fake
 def _(x: Tensor, index: Tensor, axis: int) -> Tensor:
     axis %= x.ndim
-    return x.new_empty(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    return x.new_empty((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
 @translation(torch.ops.irconv.select_along_axis)

@@ -22,7 +22,6 @@ from irconv.frontends.pytorch.aten.registry import (
 )
 
 Found = tuple[Tensor, Tensor]  # values, and their indices
-_MOST_COMPARED = 64  # boundaries that are compared with each value, instead of being bisected
 
 
 def _of_scalar(x: Tensor) -> Found:
@@ -123,12 +122,15 @@ def searchsorted(
     boundaries, x = promoted(boundaries if sorter is None else boundaries.gather(-1, sorter), x)
     is_after = torch.gt if right or side == "right" else torch.ge
     length, is_shared = boundaries.shape[-1], boundaries.ndim == 1
-    if isinstance(length, int) and length > _MOST_COMPARED:
-        count = torch.zeros_like(x, dtype=torch.int64)
-        for power in reversed(range(length.bit_length())):
-            tried = (count + 2**power).clamp(max=length)
-            last = boundaries.take(tried - 1) if is_shared else boundaries.gather(-1, tried - 1)
-            count = torch.where(is_after(last, x), count, tried)
+    if isinstance(length, int):  # PyTorch's own bisection, so unsorted boundaries agree too
+        count = torch.zeros(x.shape, dtype=torch.int64)
+        end = count + length
+        for _ in range(length.bit_length()):
+            middle = torch.div(count + end, 2, rounding_mode="trunc")
+            place = middle.clamp(max=length - 1)
+            found = boundaries.take(place) if is_shared else boundaries.gather(-1, place)
+            stays = is_after(found, x) | (count == end)
+            count, end = torch.where(stays, count, middle + 1), torch.where(stays, middle, end)
     else:
         rows = boundaries if is_shared else boundaries.unsqueeze(-2)
         count = (~is_after(rows, x.unsqueeze(-1))).sum(-1)
@@ -139,6 +141,20 @@ def searchsorted(
 def bucketize(x: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
     """`searchsorted` with its operands the other way round."""
     return searchsorted(boundaries, x, out_int32=out_int32, right=right)
+
+
+@decomposition(aten.unique_dim)
+def unique_slices(x: Tensor, dim: int, *flags: bool) -> Any:
+    """PyTorch infers a wrong shape for the axis -1."""
+    return aten.unique_dim(x, dim % x.ndim, *flags) if dim < 0 else NotImplemented
+
+
+@decomposition(aten.unique_consecutive)
+def unique_runs(x: Tensor, inverse: bool = False, counts: bool = False, dim: Any = None) -> Any:
+    """PyTorch infers a wrong shape for the axis -1."""
+    if dim is None or dim >= 0:
+        return NotImplemented
+    return aten.unique_consecutive(x, inverse, counts, dim % x.ndim)
 
 
 @translation(aten.unique_consecutive)

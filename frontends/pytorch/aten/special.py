@@ -1,4 +1,7 @@
-"""Logarithms, exponentials, angles and error functions, without overflow or cancellation."""
+"""Logarithms, exponentials, angles and error functions, without overflow or cancellation.
+
+Those that `core.formulas` lists must keep its spelling, or no pass finds them again.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from irconv.core.formulas import ERFC_TAIL, ERFC_TERMS
 from irconv.frontends.pytorch.aten.registry import aten, decomposition, floating, promoted
 
-_TAIL = 2.0  # from here on erfc comes from its continued fraction, and no longer from 1 - erf
-_FRACTION_TERMS = 14  # enough for float32 at _TAIL
 _ROOT_PI = math.sqrt(math.pi)
 
 
@@ -74,25 +76,25 @@ def logit(x: Tensor, eps: float | None = None) -> Tensor:
 
 
 def _scaled_tail(x: Tensor) -> Tensor:
-    """exp(x^2) erfc(x) for x of at least _TAIL, by Laplace's continued fraction."""
-    fraction = x = x.clamp(min=_TAIL)
-    for term in range(_FRACTION_TERMS, 0, -1):
-        fraction = x + (term / 2) / fraction
-    return 1 / (_ROOT_PI * fraction)
+    """exp(x^2) erfc(x) for x of at least ERFC_TAIL, by Laplace's continued fraction."""
+    fraction = x = x.clamp(min=ERFC_TAIL)
+    for term in range(ERFC_TERMS, 0, -1):
+        fraction = x + torch.scalar_tensor(term / 2, dtype=x.dtype) / fraction
+    return torch.scalar_tensor(1 / _ROOT_PI, dtype=x.dtype) / fraction
 
 
 @decomposition(aten.erfc, aten.special_erfc)
 def erfc(x: Tensor) -> Tensor:
     """1 - erf(x) is 0 from x = 4 on."""
     x = floating(x)
-    return torch.where(x < _TAIL, 1 - torch.erf(x), torch.exp(-x * x) * _scaled_tail(x))
+    return torch.where(x < ERFC_TAIL, 1 - torch.erf(x), torch.exp(-(x * x)) * _scaled_tail(x))
 
 
 @decomposition(aten.special_erfcx)
 def erfcx(x: Tensor) -> Tensor:
     """exp(x^2) erfc(x), whose factors overflow and underflow."""
     x = floating(x)
-    return torch.where(x < _TAIL, torch.exp(x * x) * (1 - torch.erf(x)), _scaled_tail(x))
+    return torch.where(x < ERFC_TAIL, torch.exp(x * x) * (1 - torch.erf(x)), _scaled_tail(x))
 
 
 @decomposition(aten.special_log_ndtr)

@@ -1,0 +1,128 @@
+"""Recognise PyTorch's nearest resizing, which reads other pixels than ONNX's Resize.
+
+y = Gather<axis = 3>(Gather<axis = 2>(x, rows), columns)
+    where rows = Min(Cast(Range(224) * (H / 224)), H - 1), and the columns alike
+    ->  y = Nearest(x, [224, 224])
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.builder import Builder
+from irconv.core.graph import (
+    Dim,
+    attribute,
+    constant,
+    dims,
+    dtype,
+    is_constant,
+    kind,
+    made_by,
+    made_only_for,
+    rank,
+    required,
+    scalar,
+)
+from irconv.core.operators import NEAREST
+from irconv.core.rewriting import Rules
+from irconv.core.shapes.elements import as_dims
+from irconv.core.shapes.symbols import expression
+from irconv.passes.idioms.functions import match
+
+rules = Rules()
+_SOURCES = "Min", ("Cast", ("Mul", "places", ("Cast", ("Div", "before", "after")))), "last"
+_FEWEST_STORED = 8  # a shorter list of indices reads better as it is
+
+
+def run(model: ir.Model) -> bool:
+    return rules.apply(model)
+
+
+@rules.on("Gather")
+def gathers(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The node is the last of a chain with at most one Gather for each spatial axis."""
+    y = node.outputs[0]
+    if not 3 <= rank(y) <= 5 or dtype(y) != np.float32:
+        return None
+    for shift in (0, 0.5):
+        if any(_is_resizing(reader, shift) for reader in y.consumers()):
+            continue
+        x, found = y, {}
+        while step := node if x is y else made_only_for(x, "Gather"):
+            if not _is_resizing(step, shift) or _axis(step) in found:
+                break
+            x, found[_axis(step)] = required(step), _length(b, required(step, 1))
+        if found:
+            sizes = (found.get(axis) or b.size(x, axis) for axis in range(2, rank(x)))
+            return b.op(NEAREST, x, b.vector(*sizes), centred=int(shift > 0))
+    return None
+
+
+def _axis(gather: ir.Node) -> int:
+    return attribute(gather, "axis", 0) % rank(required(gather))
+
+
+def _length(b: Builder, indices: ir.Value) -> ir.Value:
+    if isinstance(count := dims(indices)[0], int):
+        return b.constant([count], np.int64)
+    found = match(_SOURCES, indices, {})
+    assert found is not None
+    return b.Reshape(_integer(found["after"]), [1])
+
+
+def _is_resizing(node: ir.Node, shift: float) -> bool:
+    if kind(node) != "Gather" or any(x is None or x.shape is None for x in node.inputs):
+        return False
+    indices = required(node, 1)
+    if rank(indices) != 1 or _axis(node) < 2:
+        return False
+    before = dims(required(node))[_axis(node)]
+    if not is_constant(indices):
+        return _computes_sources(indices, before, shift)
+    known = constant(indices)
+    if known is None or not isinstance(before, int) or len(known) < _FEWEST_STORED:
+        return False
+    places = np.arange(len(known), dtype=np.float32) + np.float32(shift)
+    sources = (places * np.float32(before / len(known))).astype(np.int64)
+    return np.array_equal(known, np.minimum(sources, before - 1))
+
+
+def _computes_sources(indices: ir.Value, before: Dim, shift: float) -> bool:
+    if (found := match(_SOURCES, indices, {})) is None:
+        return False
+    if (dtype(found["places"]), dtype(found["before"])) != (np.float32, np.float64):
+        return False
+    after = _size(found["after"])
+    if (
+        after is None
+        or _size(found["before"]) != before
+        or not _counts(found["places"], after, shift)
+    ):
+        return False
+    last = _size(found["last"])
+    return last is not None and expression(last) == expression(before) - 1
+
+
+def _integer(value: ir.Value) -> ir.Value:
+    """The integer that a float was cast from."""
+    while (cast := made_by(value, "Cast")) and dtype(value).itemsize == 8:
+        value = required(cast)
+    return value
+
+
+def _size(value: ir.Value) -> Dim | None:
+    if (number := scalar(value)) is not None:
+        return int(number) if float(number).is_integer() else None
+    known = as_dims(_integer(value))
+    return known[0] if known and len(known) == 1 else None
+
+
+def _counts(places: ir.Value, count: Dim, shift: float) -> bool:
+    """Whether the value is 0, 1, 2, ... plus `shift`."""
+    if (known := constant(places)) is not None:
+        return isinstance(count, int) and np.array_equal(known, np.arange(count) + shift)
+    steps = "Cast", ("Range", "start", "end", "step")
+    found = match(("Add", steps, shift) if shift else steps, places, {})
+    return found is not None and [*map(_size, found.values())] == [0, count, 1]
