@@ -11,10 +11,14 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test lint types demo bench docs format setup mxnet chromium gpu
+.PHONY: test sweeps lint types demo bench docs format setup mxnet chromium gpu
 
 test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Every framework's operators on hard values. Too long for `test`.
+sweeps: setup mxnet
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/sweeps
 
 lint: setup
 	$(BIN)/ruff check .

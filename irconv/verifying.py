@@ -92,7 +92,7 @@ class _Check:
         if pinned:
             sizes = ", ".join(f"{name}={size}" for name, size in pinned.items())
             report.notes.append(f"Run only at {sizes}, as the other model takes nothing else.")
-        report.notes += [*subject.notes, *second.source.notes]
+        report.notes += second.source.notes
         self.ports = inputs, outputs
         return report
 

@@ -52,7 +52,7 @@ def _prepared(path: Path, names: Sequence[str]) -> str | bytes:
     """The model with these outputs too, and with exact integer products."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     returned = {value.name for value in model.graph.output}
-    for name in dict.fromkeys(names):
-        if name not in returned:
-            model.graph.output.add(name=name)
-    return model.SerializeToString() if unsigned_products.rewrite(model) or names else str(path)
+    added = [name for name in dict.fromkeys(names) if name not in returned]
+    for name in added:
+        model.graph.output.add(name=name)
+    return model.SerializeToString() if unsigned_products.rewrite(model) or added else str(path)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from irconv.debug.code import Code
 from irconv.verification import Verification, Verifier
-from irconv.verification.built import Subject
 from irconv.verification.result import Comparison
+from irconv.verification.runner import Runner
 from irconv.verification.second import Second
 
 
 def locate(
-    report: Verification, verifier: Verifier, subject: Subject, code: Code | None = None
+    report: Verification, verifier: Verifier, subject: Runner, code: Code | None = None
 ) -> list[Comparison]:
     """Add to the report. Gives every tensor that could be compared, in order."""
     trace = verifier.trace(report, subject)

@@ -14,12 +14,10 @@ from irconv.debug.excerpts import Feed
 from irconv.definitions import Definitions
 from irconv.importing import Importer
 from irconv.options import SourceOptions
-from irconv.verification import data, pool, reference, roles, workers
-from irconv.verification.reference import Reference
+from irconv.verification import pool, reference, workers
+from irconv.verification.baseline import Baseline
+from irconv.verification.reference import RUN_SECONDS, Program, Reference
 from irconv.verification.result import Undecided
-from irconv.verification.survey import survey
-from irconv.verification.trials import Search
-from irconv.verification.verifier import RUN_SECONDS
 
 
 class RealTensors:
@@ -29,17 +27,13 @@ class RealTensors:
 
     def feeds(self, whole: onnx.ModelProto, given: Path | None) -> list[Feed]:
         """The inputs that verification tries."""
-        model = self._runnable(whole, ())
-        inputs, surveyed = roles.describe(model), survey(model.graph)
-        own = None if given is None else data.read(given, inputs)
-        try:
-            with self._loaded(model, surveyed.names) as runner:
-                search = Search(runner, inputs, surveyed)
-                trials = search.with_data(*own) if own else search.without_data()
-        except Undecided:
-            return []
-        names = [item.name for item in inputs]
-        return [dict(zip(names, trial.feed, strict=True)) for trial in trials.runs]
+        with self._runtime() as runtime:
+            baseline = Baseline(self._runnable(whole, ()), None, runtime, self._path, given)
+            try:
+                baseline.search()
+            except Undecided:
+                return []
+        return [baseline.named(trial.feed) for trial in baseline.trials()]
 
     def of(self, model: onnx.ModelProto, feed: Feed, names: Sequence[str]) -> Feed | None:
         """None unless all of them are arrays of the main graph."""
@@ -48,11 +42,12 @@ class RealTensors:
             return None
         if lacking:
             part = self._runnable(model, lacking)
+            given = {str(x.name): feed[str(x.name)] for x in part.graph.inputs}
+            reference.save(part, self._path, lacking)
             try:
-                with self._loaded(part, lacking) as runner:
-                    tensors |= runner.run(
-                        {str(x.name): feed[str(x.name)] for x in part.graph.inputs}
-                    )
+                with self._runtime() as runtime:
+                    runtime.prepare(part)
+                    tensors |= runtime.run(Program(self._path, lacking), given)
             except (Undecided, workers.ChildError):
                 return None
         found = {name: tensors[name] for name in names}
@@ -64,13 +59,9 @@ class RealTensors:
         return Definitions(Importer(path, SourceOptions(output_tensors=outputs)).enter()).reference
 
     @contextlib.contextmanager
-    def _loaded(self, model: ir.Model, names: Sequence[str]) -> Iterator[Reference]:
-        reference.save(model, self._path, names)
+    def _runtime(self) -> Iterator[Reference]:
         worker = pool.acquire(reference.PROFILE)
         try:
-            runner = Reference(worker, "cpu", self._seconds)
-            runner.prepare(model)
-            runner.load(self._path, names)
-            yield runner
+            yield Reference(worker, "cpu", self._seconds)
         finally:
             pool.release(worker)

@@ -15,8 +15,8 @@ from irconv.core.graph import dims, is_tensor, kind, rank, required
 from irconv.core.ports import Label, Port
 from irconv.core.receiver import DoesNotRun, Receiver
 from irconv.matching.lowering import Lowered
-from irconv.verification import roles
-from irconv.verification.values import Feed
+from irconv.verification.inputs import roles
+from irconv.verification.inputs.values import Feed
 
 
 class Calling:

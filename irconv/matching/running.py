@@ -1,4 +1,4 @@
-"""Runs the source, and the lowered graphs, in a child process."""
+"""Runs the lowered graphs in a child process."""
 
 from __future__ import annotations
 
@@ -12,23 +12,17 @@ import onnx_ir as ir
 
 from irconv.core import saving
 from irconv.core.graph import dtype
-from irconv.core.source import Source
 from irconv.matching.lowering import Lowered
 from irconv.options import CheckOptions
-from irconv.verification import data, pool, reference, roles
-from irconv.verification.judge import Judge
-from irconv.verification.original import Original
-from irconv.verification.reference import Reference
+from irconv.verification import pool, reference
+from irconv.verification.reference import RUN_SECONDS, Program, Reference
 from irconv.verification.result import Undecided
-from irconv.verification.survey import survey
-from irconv.verification.trials import Search
-from irconv.verification.verifier import RUN_SECONDS
 from irconv.verification.workers import ChildError
 
 
-class Runner:
-    def __init__(self, runtime: Reference, scratch: Path) -> None:
-        self.runtime, self.scratch = runtime, scratch
+class Runtime:
+    def __init__(self, reference: Reference, scratch: Path) -> None:
+        self.reference, self.scratch = reference, scratch
 
     def tensors(
         self, lowered: Lowered, feed: Mapping[str, np.ndarray], wanted: Iterable[ir.Value]
@@ -54,50 +48,21 @@ class Runner:
             while len(graph.outputs) > count:
                 graph.outputs.pop()
         try:
-            self.runtime.load(path, [str(y.name) for y in made])
-            found = self.runtime.run({str(x.name): array for x, array in given.items()})
+            program = Program(path, [str(y.name) for y in made])
+            found = self.reference.run(program, {str(x.name): array for x, array in given.items()})
         except ChildError as error:
             raise Undecided(str(error)) from error
         return given | {y: found[str(y.name)] for y in made}
 
 
 @contextlib.contextmanager
-def runner(options: CheckOptions) -> Iterator[Runner]:
+def started(options: CheckOptions) -> Iterator[Runtime]:
     with tempfile.TemporaryDirectory(prefix="irconv-", ignore_cleanup_errors=True) as scratch:
         worker = pool.acquire(reference.PROFILE)
         try:
             if options.device == "cuda":
                 reference.require_cuda(worker, Path(scratch))
             seconds = options.timeout or RUN_SECONDS
-            yield Runner(Reference(worker, options.device, seconds), Path(scratch))
+            yield Runtime(Reference(worker, options.device, seconds), Path(scratch))
         finally:
             pool.release(worker)
-
-
-class Expected:
-    """What the source gives, as an imported graph and in its own framework."""
-
-    def __init__(
-        self, runner: Runner, entered: ir.Model, source: Source | None, options: CheckOptions
-    ) -> None:
-        self.inputs, self.survey = roles.describe(entered), survey(entered.graph)
-        given = None if options.data is None else data.read(options.data, self.inputs)
-        runtime, path = runner.runtime, runner.scratch / "source.onnx"
-        runtime.prepare(entered)
-        reference.save(entered, path, self.survey.names)
-        runtime.load(path, self.survey.names)
-        search = Search(runtime, self.inputs, self.survey)
-        trials = search.with_data(*given) if given else search.without_data()
-        self.trials, self.notes, self.references = trials.runs, trials.notes, [str(runtime.name)]
-        self.judge = Judge(self.survey, options.tolerance)
-        self.original: Original | None = None
-        if source is not None and source.framework:
-            original = Original(source, [item.name for item in self.inputs], self.judge)
-            if original.run(self.trials):
-                self.original = original
-                self.references.append(source.framework)
-            self.notes += original.notes
-
-    def shapes(self, trial: int) -> dict[str, list[int]]:
-        pairs = zip(self.inputs, self.trials[trial].feed, strict=True)
-        return {item.label: list(array.shape) for item, array in pairs}

@@ -26,7 +26,6 @@ from irconv.definitions import Definitions
 from irconv.frontends import receivers
 from irconv.matching import (
     accounts,
-    comparing,
     explaining,
     lowering,
     mapping_file,
@@ -35,12 +34,19 @@ from irconv.matching import (
 )
 from irconv.matching.advice import Advice
 from irconv.matching.calling import Calling
+from irconv.matching.filled import FilledModel
 from irconv.matching.inner_tensors import Inner
 from irconv.matching.matched import Matched
 from irconv.matching.result import Difference, TransferReport
 from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
-from irconv.verification.result import Undecided, without_no_verify
+from irconv.verification import checks
+from irconv.verification.baseline import Baseline
+from irconv.verification.checks.structure import Unlike
+from irconv.verification.exam import Exam, Failed
+from irconv.verification.inputs.trials import Trial
+from irconv.verification.judge import Judge
+from irconv.verification.result import Undecided, Verification, without_no_verify
 
 Progress = Callable[[str], object]
 
@@ -62,8 +68,8 @@ class Request:
 def run(request: Request, progress: Progress = lambda step: None) -> TransferReport:
     """Nothing is written or changed unless the report's status is "passed"."""
     try:
-        with importing.machine_errors(), running.runner(request.options) as runner:
-            return _Transfer(request, runner, progress).run()
+        with importing.machine_errors(), running.started(request.options) as runtime:
+            return _Transfer(request, runtime, progress).run()
     except Undecided as error:
         return TransferReport(status="inconclusive", message=without_no_verify(str(error)))
     except OSError as error:
@@ -80,8 +86,8 @@ def require_pass(report: TransferReport) -> None:
 
 
 class _Transfer:
-    def __init__(self, request: Request, runner: running.Runner, progress: Progress) -> None:
-        self.request, self.runner, self.progress = request, runner, progress
+    def __init__(self, request: Request, runtime: running.Runtime, progress: Progress) -> None:
+        self.request, self.runtime, self.progress = request, runtime, progress
         self.is_live = not isinstance(request.into, str | os.PathLike)
         if request.output is None and not self.is_live:
             raise UsageError("A model that is given by its class needs an output file.")
@@ -121,19 +127,22 @@ class _Transfer:
         self.calling = Calling(receiver, self.entered)
         self.progress("Running the source")
         importer = self.importer
-        expected = running.Expected(self.runner, self.entered, importer.original, self.options)
-        self.expected = expected
-        of_inference = (note for note in importer.notes if not note.startswith("The built model"))
-        report.references, report.notes = expected.references, [*of_inference, *expected.notes]
+        path = self.runtime.scratch / "source.onnx"
+        self.baseline = Baseline(
+            self.entered, importer.original, self.runtime.reference, path, self.options.data
+        )
+        self.baseline.search()
+        self.first = self.baseline.trials()[0]
+        report.notes = [note for note in importer.notes if not note.startswith("The built model")]
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
-        matched = self._match(0)
+        matched = self._match(self.first)
         report.weights = accounts.filled(matched)
         stored = importer.source.weights()
         report.unmatched = accounts.unmatched(matched, receiver.parameters(), stored)
         self.progress("Verifying")
         with contextlib.ExitStack() as stack:
-            draft = self.runner.scratch / "live.weights.h5"
+            draft = self.runtime.scratch / "live.weights.h5"
             if output is not None:
                 draft = stack.enter_context(output_file.draft(output))
             receiver.save(matched.filling.weights, draft)
@@ -145,12 +154,12 @@ class _Transfer:
                     receiver.adopt(output or draft)
         return report
 
-    def _match(self, trial: int) -> Matched:
+    def _match(self, trial: Trial) -> Matched:
         self.progress("Lowering both models")
-        feed, calling, receiver = self.expected.trials[trial].feed, self.calling, self.receiver
-        shapes = {x.name: array.shape for x, array in zip(self.expected.inputs, feed, strict=True)}
+        feed, calling, receiver = trial.feed, self.calling, self.receiver
+        shapes = {name: array.shape for name, array in self.baseline.named(feed).items()}
         source = lowering.of_source(self.entered, shapes)
-        if not trial:
+        if trial is self.first:
             calling.find_layout(feed, source)
         own, given = receiver.weights(), calling.feed(feed)
         if not own:
@@ -165,25 +174,40 @@ class _Transfer:
         return Matched(source, user, tags, own, receiver.parameters(), list(given), self.pins)
 
     def _verify(self, matched: Matched, draft: Path) -> bool:
-        report, expected = self.report, self.expected
-        feeds = [self.calling.feed(trial.feed) for trial in expected.trials]
-        results = self.receiver.run_saved(draft, feeds)
-        fault = comparing.first_mismatch(results, expected, self.calling, report)
-        last = {} if fault else self._errors_of_last_layers(matched)
-        if problem := None if fault else self._hidden_fault(matched, last):
-            fault = 0, problem
-        if fault is not None:
-            self._explain(matched if not fault[0] else self._match(fault[0]), *fault)
-        elif (name := comparing.silent_output(expected, results, bool(last))) is not None:
+        report, baseline = self.report, self.baseline
+        model = FilledModel(self.receiver, draft, self.calling, matched.user, self.runtime)
+        baseline.aim_at(model.graph())
+        trials = baseline.trials()
+        model.run_all(trials, baseline.outputs)
+        judge = Judge(baseline.survey, self.options.tolerance, model.computes_in_half)
+        exam = Exam(baseline, model, judge, Verification("failed"), trials)
+        if last := self._errors_of_last_layers(matched):
+            exam.compared.update(baseline.survey.probes)
+        failure = checks.run(exam)
+        found = exam.report
+        report.status, report.message = "failed", without_no_verify(found.message)
+        report.max_error, report.tolerance = found.max_error, found.tolerance
+        report.references = list(filter(None, (baseline.runtime.name, found.framework)))
+        report.input_shapes = [baseline.shapes(trial.feed) for trial in exam.outputs]
+        report.notes += found.notes
+        epsilons = explaining.other_epsilons(matched, self.advice)
+        if failure is None and (problem := self._hidden_fault(matched, last)):
+            failure = Failed(problem, "build")
+        if (
+            epsilons
+            and self.options.tolerance is None
+            and (not failure or isinstance(failure, Unlike))
+        ):
+            report.differences = epsilons
+            self._tell("no output shows it beyond the tolerance, but an epsilon is another", True)
+        elif failure is not None:
+            if failure.at_fault != "import":
+                self._explain(matched, failure)
+        elif found.status == "inconclusive":
             report.status = "inconclusive"
-            report.message = (
-                f"The source's output {name!r} is constant or NaN on these inputs, so agreement "
-                "shows nothing.\nGive real inputs with --data FILE.npz."
-            )
         else:
-            report.status = "passed"
-            slight = explaining.other_epsilons(matched, self.advice)
-            report.notes += [f"Within the tolerance, {_told(item)}" for item in slight]
+            report.status, report.message = "passed", ""
+            report.notes += [f"Within the tolerance, {_told(item)}" for item in epsilons]
             report.notes += accounts.neutral(matched) + accounts.parted(matched)
         return report.status == "passed"
 
@@ -199,13 +223,13 @@ class _Transfer:
 
     def _errors_of_last_layers(self, matched: Matched) -> dict[str, float]:
         """By name, of those before a saturating operator that can be compared."""
-        if not self.expected.survey.probes:
+        if not self.baseline.survey.probes:
             return {}
         partners = matched.pairing.partners
         ends = (x for port in matched.ours if not port.outputs for x in port.parents)
         last = {x: partners[x] for x in ends if x in partners and x.is_stock}
         results = [[layer.outputs[0] for layer in side] for side in (last, last.values())]
-        inner = self._inner(matched, 0, *results)
+        inner = self._inner(matched, self.first, *results)
         errors: dict[str, float] = {}
         for layer, *pair in zip(last, *results, strict=True):
             if pair[0] in inner and (error := inner.error(*pair)) < math.inf:
@@ -213,42 +237,59 @@ class _Transfer:
         return errors
 
     def _inner(
-        self, matched: Matched, trial: int, ours: list[ir.Value], theirs: list[ir.Value]
+        self, matched: Matched, trial: Trial, ours: list[ir.Value], theirs: list[ir.Value]
     ) -> Inner:
-        feed = self.expected.trials[trial].feed
-        by_name = {x.name: array for x, array in zip(self.expected.inputs, feed, strict=True)}
+        feed, by_name = trial.feed, self.baseline.named(trial.feed)
         try:
-            tensors = self.runner.tensors(matched.source, by_name, theirs)
-            return Inner(tensors | self.runner.tensors(matched.user, self.calling.feed(feed), ours))
+            tensors = self.runtime.tensors(matched.source, by_name, theirs)
+            return Inner(
+                tensors | self.runtime.tensors(matched.user, self.calling.feed(feed), ours)
+            )
         except Undecided as error:
             self.report.notes.append(f"Inner tensors were not compared: {error}")
             return Inner({})
 
-    def _explain(self, matched: Matched, trial: int, problem: str) -> None:
+    def _explain(self, matched: Matched, failure: Failed) -> None:
         self.progress("Finding the difference")
-        report, expected = self.report, self.expected
+        trial, baseline = failure.trial or self.first, self.baseline
+        if trial.shapes != self.first.shapes:
+            with contextlib.suppress(SourceError):  # it may not run at that size
+                matched = self._match(trial)
         wanted = (
             [y for node in side.model.graph for y in node.outputs if is_tensor(y) and is_float(y)]
             for side in (matched.user, matched.source)
         )
-        noise = explaining.HALF_NOISE if expected.survey.half else explaining.NOISE
+        noise = explaining.HALF_NOISE if baseline.survey.half else explaining.NOISE
         inner = self._inner(matched, trial, *wanted)
-        report.differences = explaining.explain(
+        self.report.differences = explaining.explain(
             matched, inner, self.receiver.parameters(), self.advice, noise
         )
+        self._tell(failure.problem, isinstance(failure, Unlike))
+        if trial.is_hard:
+            self.report.message += f"\nThe inputs were chosen for {trial.aim.text}."
+        if any(isinstance(size, str) for x in baseline.inputs for size in (x.shape or ())[1:]):
+            sizes = ", ".join(
+                f"{x} {tuple(shape)}" for x, shape in baseline.shapes(trial.feed).items()
+            )
+            self.report.message += (
+                f"\nThis is at {sizes}. To use one size only, give it with --input."
+            )
+
+    def _tell(self, problem: str, is_slight: bool) -> None:
+        """`is_slight`: the outputs agree within the tolerance."""
+        differences = self.report.differences
         lines = [f"Your model differs from the source, so nothing was written: {problem}."]
-        lines += [f"  {_told(x)}" for x in report.differences[:MOST_DIFFERENCES]]
-        if (more := len(report.differences) - MOST_DIFFERENCES) > 0:
+        lines += [f"  {_told(x)}" for x in differences[:MOST_DIFFERENCES]]
+        if (more := len(differences) - MOST_DIFFERENCES) > 0:
             lines.append(f"  --json lists {more} more.")
-        if not report.differences:
+        if is_slight:
+            lines.append("If outputs that close will do, say so with --tolerance.")
+        elif not differences:
             lines.append(
                 "No layer is at fault. Check the order and the layout of the outputs. If the error "
                 "is that of rounding, give real inputs with --data FILE.npz, or a --tolerance."
             )
-        if any(isinstance(size, str) for x in expected.inputs for size in (x.shape or ())[1:]):
-            sizes = comparing.sizes(expected.shapes(trial))
-            lines.append(f"This is at {sizes}. To use one size only, give it with --input.")
-        report.message = "\n".join(lines)
+        self.report.message = "\n".join(lines)
 
 
 def _told(item: Difference) -> str:

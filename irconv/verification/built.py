@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,29 +13,10 @@ from irconv import plugins
 from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.target import Emitted, Target
-from irconv.verification.reference import LOAD_SECONDS, Tensors
-from irconv.verification.values import Feed
-from irconv.verification.workers import Profile, Worker
-
-
-@dataclass(frozen=True)
-class Results:
-    outputs: list[Any]
-    inner: Tensors
-
-
-class Subject(Protocol):
-    """What is compared with the source. Its methods are those of `Built`."""
-
-    noun: str  # in messages
-    label: str  # in the report
-    is_guessed: bool  # whether an inner tensor may be taken for the wrong one
-
-    def holds(self, name: str) -> bool: ...
-
-    def load(self, inner: Iterable[str]) -> None: ...
-
-    def run(self, feed: Feed) -> Results: ...
+from irconv.verification.inputs.values import Feed
+from irconv.verification.reference import LOAD_SECONDS
+from irconv.verification.runner import Results
+from irconv.verification.workers import ChildError, Profile, Worker
 
 
 def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
@@ -47,14 +27,15 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
 
 class Built:
     noun, label = "built model", "built files"
-    is_guessed = False
+    is_guessed = takes_fewer_sizes = False
     _loader: tuple[str, ...] = ("load",)
+    _preloaded: tuple[list[str] | None, ChildError | None] = None, None
 
     def __init__(
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
     ) -> None:
-        self._worker, self._target, self._folder = worker, target.name, folder.resolve()
-        self._emitted, self._seconds, self.predicts = emitted, seconds, target.predicts
+        self._worker, self._folder = worker, folder.resolve()
+        self._emitted, self._seconds, self.target = emitted, seconds, target
 
     def on(self, device: str, worker: Worker) -> Built:
         """The same files, in a child that sees that device."""
@@ -75,15 +56,31 @@ class Built:
         """Whether the source's tensor is still there, after all the passes."""
         return name in self._emitted.tensors
 
+    def graph(self) -> None:
+        """What a build writes comes from the source's own graph."""
+
     def save_from_source(self, file: str) -> None:
         self._worker.ask("save_from_source", self._folder, file, seconds=LOAD_SECONDS)
 
+    def preload(self, inner: Iterable[str]) -> None:
+        """Do the next `load` now. That call then only tells how it went."""
+        try:
+            self.load(inner)
+            self._preloaded = list(inner), None
+        except ChildError as error:
+            self._preloaded = list(inner), error
+
     def load(self, inner: Iterable[str]) -> None:
         """From now on, runs also give those of the inner tensors that are there."""
-        emitted = self._emitted
+        emitted, inner = self._emitted, list(inner)
+        (loaded, error), self._preloaded = self._preloaded, (None, None)
+        if error is not None:
+            raise error
+        if loaded == inner:
+            return
         self._worker.ask(
             "load_built",
-            self._target,
+            self.target.name,
             plugins.current().files,
             self._loader,
             self._folder,

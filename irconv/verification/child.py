@@ -28,26 +28,24 @@ class Host:
     def __init__(self) -> None:
         self._run: Callable[[Any], Any] | None = None
 
-    def load_onnxruntime(
-        self, path: Path, outputs: list[str], provider: str, inner: bool = False
-    ) -> str:
+    def load_onnxruntime(self, path: Path, names: list[str], provider: str) -> str:
         from irconv.core import runtime
 
         self.unload()
-        session = runtime.Session(path, outputs if inner else (), provider)
-        self._run = lambda feed: session.run(outputs, feed)
+        session = runtime.Session(path, names, provider)
+        self._run = lambda feed: dict(zip(names, session.run(names, feed), strict=True))
         return session.provider
 
-    def load_evaluator(self, path: Path, outputs: list[str]) -> None:
+    def load_evaluator(self, path: Path, names: list[str]) -> None:
         import onnx
         from onnx.reference import ReferenceEvaluator
 
         self.unload()
         evaluator = ReferenceEvaluator(onnx.load(path))
-        self._run = lambda feed: [
-            np.asarray(item) if isinstance(item, np.generic) else item
-            for item in evaluator.run(outputs, feed)
-        ]
+        self._run = lambda feed: {
+            name: np.asarray(item) if isinstance(item, np.generic) else item
+            for name, item in zip(names, evaluator.run(names, feed), strict=True)
+        }
 
     def load_built(
         self, name: str, plugin_files: list[Path], loader: Sequence[str], folder: Path, *rest: Any
@@ -73,6 +71,13 @@ class Host:
     def run(self, feed: Any) -> Any:
         assert self._run is not None
         return self._run(feed)
+
+    def measure(self, feed: Any, names: list[str], watched: list[str]) -> Any:
+        """The named tensors, and the size, least and greatest value of the watched ones."""
+        tensors = self.run(feed)
+        arrays = {name: tensors[name] for name in watched if np.size(tensors[name])}
+        readings = {name: (x.size, float(x.min()), float(x.max())) for name, x in arrays.items()}
+        return {name: tensors[name] for name in names}, readings
 
     def unload(self) -> None:
         self._run = None

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from irconv.verification import measures
-from irconv.verification.built import Results
 from irconv.verification.flow import HALF_NOISE, NOISE
+from irconv.verification.inputs.trials import Trial, breaks_down
 from irconv.verification.reference import Tensors
 from irconv.verification.result import Comparison
+from irconv.verification.runner import Results
 from irconv.verification.survey import Survey
+
+USUAL_ROUNDING = 1e-6  # of a tensor's usual size: terms of that size may cancel on hard inputs
+
+
+@dataclass(frozen=True)
+class Mismatch(Comparison):
+    """With the numbers, so that rounding can be tested as the cause."""
+
+    got: Any = field(default=None, compare=False, repr=False)
+    want: Any = field(default=None, compare=False, repr=False)
+    slack: float = 0.0
+
+
+def plain(item: Comparison) -> Comparison:
+    """As the report holds it."""
+    return Comparison(item.name, item.role, item.error, item.tolerance, item.problem)
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,7 @@ class Judge:
     tolerance: float | None  # the user's, if any
     against_half: bool = False  # what the source is compared with computes in 16-bit floats
     traces: bool = False
+    usual: Tensors = field(default_factory=dict)  # on hard inputs: the tensors of ordinary ones
 
     @property
     def noise(self) -> float:
@@ -32,13 +50,19 @@ class Judge:
         probes = dict.fromkeys(names, "the next node")
         return replace(self, survey=replace(self.survey, probes=probes), traces=True)
 
+    def on(self, trial: Trial) -> Judge:
+        return replace(self, usual=trial.usual)
+
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         is_half = name in self.survey.half or getattr(want, "dtype", None) == np.float16
         default = measures.HALF_TOLERANCE if is_half or self.against_half else measures.TOLERANCE
         tolerance = default if self.tolerance is None else self.tolerance
         slack = measures.KERNEL_ERROR if name in self.survey.approximated else 0.0
+        slack += USUAL_ROUNDING * measures.ordinary_peak(self.usual.get(name))
         error, problem = measures.difference(got, want, tolerance, slack)
-        return Comparison(name, role, error, tolerance, problem)
+        if problem:
+            return Mismatch(name, role, error, tolerance, problem, got, want, slack)
+        return Comparison(name, role, error, tolerance)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         pair = retyped(got, want), want
@@ -56,7 +80,7 @@ class Judge:
             *(
                 self.inner(name, f"input of {reader}", got.inner[name], want[name])
                 for name, reader in self.survey.probes.items()
-                if name in got.inner
+                if name in got.inner and not (self.usual and breaks_down(want, self.usual, [name]))
             ),
         ]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2
+QUANTISED_TOLERANCE = 5e-2  # without a replay, flips of rounding add up
 MASK = 1e4  # an attention mask adds at least so much
 KERNEL_ERROR = 5e-7  # absolute, of onnxruntime's Sigmoid and its kin
 MOST_FLIPS = 0.005  # the share of a quantiser's results that may round the other way
@@ -125,21 +126,29 @@ def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
     return np.where(shared, 0, got), np.where(shared, 0, want)
 
 
-def share_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> float:
-    """The share of the values that miss the tolerance."""
+def count_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> int:
+    """How many values miss the tolerance."""
     if not is_float(want):
-        return float(np.mean(got != want))
+        return int(np.count_nonzero(got != want))
     got, want = got.astype(np.float64), want.astype(np.float64)
     peak = np.abs(want[np.isfinite(want)]).max(initial=0)
-    return float(np.mean(~np.isclose(got, want, 0, tolerance * peak, equal_nan=True)))
+    return int(np.count_nonzero(~np.isclose(got, want, 0, tolerance * peak, equal_nan=True)))
 
 
-def rounding(got: np.ndarray, want: np.ndarray) -> str | None:
+def ordinary_peak(tensor: Any) -> float:
+    """The largest magnitude, leaving out what masks add."""
+    if not isinstance(tensor, np.ndarray) or not is_float(tensor):
+        return 0.0
+    magnitudes = np.abs(tensor).astype(np.float64)
+    return float(magnitudes[magnitudes < MASK * 0.99].max(initial=0))
+
+
+def rounding(got: np.ndarray, want: np.ndarray, most: float = MOST_FLIPS) -> str | None:
     """For a quantiser's results from equal operands: a rare value may be one step off."""
     if problem := form(got, want):
         return problem
     steps = np.abs(got.astype(np.float64) - want.astype(np.float64))
-    if steps.max(initial=0) > 1 or np.count_nonzero(steps) > MOST_FLIPS * steps.size:
+    if steps.max(initial=0) > 1 or np.count_nonzero(steps) > most * steps.size:
         return f"rounding does not explain it: {_unequal(got, want, steps)}"
     return None
 

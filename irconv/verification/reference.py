@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -20,10 +22,20 @@ from irconv.verification.result import ALLOW_MORE_TIME, Device, Undecided
 from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
 
 PROFILE = Profile(("irconv.core.runtime",), sees_gpu=True)
+RUN_SECONDS = 75
 LOAD_SECONDS = 600  # a large model takes far longer to load than to run
 LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file
 
 Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
+
+
+class Reading(NamedTuple):
+    size: int
+    least: float
+    greatest: float
+
+
+Readings = dict[str, Reading]
 
 
 def is_beyond_onnxruntime(error: ChildError) -> bool:
@@ -95,6 +107,15 @@ def require_cuda(worker: Worker, scratch: Path) -> None:
         ) from error
 
 
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A model's file, and what a run of it gives. The tensors need not be outputs of the file."""
+
+    path: Path
+    names: Sequence[str]
+    watched: Sequence[str] = ()  # only a `Reading` of these comes back
+
+
 class Reference:
     """onnxruntime where it can load the graph, else onnx's own evaluator."""
 
@@ -104,24 +125,20 @@ class Reference:
         self.flaw: str | None = None  # why the evaluator may not stand in
         self.prefers_evaluator = False
         self.cuda_failure: str | None = None  # why `auto` went on to the CPU
-        self._worker, self._device, self._seconds = worker, device, seconds
+        self._worker, self.device, self._seconds = worker, device, seconds
+        self._loaded: Program | None = None
 
     def prepare(self, model: ir.Model) -> None:
         self.flaw, self.prefers_evaluator = evaluator_flaw(model), has_exotic_ports(model)
 
-    def load(self, path: Path, names: Sequence[str], inner: bool = False) -> None:
-        """With `inner`, the tensors need not be outputs of the file."""
-        self._path, self._names, self._inner = path, list(dict.fromkeys(names)), inner
-        may_evaluate = self._device != "cuda" and not self.flaw
+    def load(self, program: Program) -> None:
+        """It takes the place of any other in the child."""
+        self._loaded = None
+        may_evaluate = self.device != "cuda" and not self.flaw
         try:
-            if not (self.prefers_evaluator and may_evaluate):
-                try:
-                    return self._load_onnxruntime()
-                except ChildError as error:
-                    if not (may_evaluate and is_beyond_onnxruntime(error)):
-                        raise
-            self._ask_to_load("load_evaluator")
-            self.name, self.provider = "onnx.reference", "NumPy"
+            if (self.prefers_evaluator and may_evaluate) or not self._start(program, may_evaluate):
+                self._ask_to_load("load_evaluator", program)
+                self.name, self.provider = "onnx.reference", "NumPy"
         except ChildError as error:
             is_barred = self.flaw and is_beyond_onnxruntime(error)
             aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
@@ -129,31 +146,44 @@ class Reference:
                 f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
                 f"{aside if is_barred else ''}To build it unchecked, use --no-verify."
             ) from error
+        self._loaded = program
 
-    def _load_onnxruntime(self) -> None:
-        providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self._device]
+    def _start(self, program: Program, may_evaluate: bool) -> bool:
+        """Load it in onnxruntime. False leaves it to the evaluator."""
+        providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self.device]
         if self.provider in providers:  # all runs of one check are on one device
             providers = [self.provider]
         for provider in providers:
             try:
-                self.provider = self._ask_to_load("load_onnxruntime", provider, self._inner)
+                self.provider = self._ask_to_load("load_onnxruntime", program, provider)
                 break
             except ChildError as error:
-                if provider == providers[-1]:
+                if provider != providers[-1]:
+                    self.cuda_failure = cuda.cause(error, self._worker.printed())
+                elif may_evaluate and is_beyond_onnxruntime(error):
+                    return False
+                else:
                     raise
-                self.cuda_failure = cuda.cause(error, self._worker.printed())
         self.name = "onnxruntime"
+        return True
 
-    def _ask_to_load(self, method: str, *arguments: Any) -> Any:
+    def _ask_to_load(self, method: str, program: Program, *arguments: Any) -> Any:
+        names = list(dict.fromkeys([*program.names, *program.watched]))
         seconds = max(LOAD_SECONDS, self._seconds)
-        return self._worker.ask(method, self._path, self._names, *arguments, seconds=seconds)
+        return self._worker.ask(method, program.path, names, *arguments, seconds=seconds)
 
-    def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
+    def run(self, program: Program, feed: Mapping[str, np.ndarray]) -> Tensors:
         """Raises ChildError for inputs that the model does not take."""
-        if not self._worker.is_alive:  # earlier inputs aborted it
-            self.load(self._path, self._names, self._inner)
-        results = self._worker.ask("run", dict(feed), seconds=self._seconds)
-        return dict(zip(self._names, results, strict=True))
+        return self.measure(program, feed)[0]
+
+    def measure(
+        self, program: Program, feed: Mapping[str, np.ndarray], seconds: float = math.inf
+    ) -> tuple[Tensors, Readings]:
+        if self._loaded is not program or not self._worker.is_alive:  # inputs can abort it
+            self.load(program)
+        request = dict(feed), list(program.names), list(program.watched)
+        tensors, found = self._worker.ask("measure", *request, seconds=min(seconds, self._seconds))
+        return tensors, {name: Reading(*numbers) for name, numbers in found.items()}
 
 
 def cannot_run(error: ChildError, inputs: str, advice: str) -> Undecided:

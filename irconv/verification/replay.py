@@ -8,20 +8,20 @@ computed and compared. Each stretch between forks is thus checked from equal val
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.core.names import Namespace
 from irconv.verification import measures
-from irconv.verification.built import Results, Subject
+from irconv.verification.baseline import Baseline
+from irconv.verification.inputs.trials import Trial
 from irconv.verification.judge import Judge, retyped
-from irconv.verification.reference import Reference, Tensors
+from irconv.verification.reference import Program, Tensors
 from irconv.verification.result import Comparison, Undecided
+from irconv.verification.rounding import Rounding
+from irconv.verification.runner import Results, Runner
 from irconv.verification.survey import STEPS, Fork
-from irconv.verification.trials import Trial
-from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError
 
 MOST_CROSSINGS = 0.05  # the share of values that may lie within rounding of a threshold
@@ -45,19 +45,47 @@ def method(forks: Sequence[Fork]) -> str:
 
 
 class Replay:
-    def __init__(
-        self, reference: Reference, built: Subject, judge: Judge, path: Path, inputs: Sequence[str]
-    ) -> None:
-        self._reference, self._built, self._judge = reference, built, judge
-        self._path, self._inputs, self._forks = path, inputs, judge.survey.forks
+    def __init__(self, baseline: Baseline, runner: Runner, judge: Judge) -> None:
+        self._baseline, self._runner, self._judge = baseline, runner, judge
+        self._forks = judge.survey.forks
         self._handed: dict[str, str] = {}  # the new input that stands for each tensor
         self._twins: dict[str, str] = {}  # a step's result, had it read the reference's operands
-        self._feeds: list[Tensors] = []  # of each trial, with what was handed over
+        self._program: Program | None = None
 
-    def compare(self, trials: Sequence[Trial]) -> list[list[Comparison]]:
-        """Raises ChildError if the built model fails."""
+    def compare(self, trial: Trial) -> list[Comparison]:
+        """Raises ChildError if the runner fails."""
+        if self._program is None:
+            self._program = self._prepare(trial)
+            self._rounding = Rounding(self._baseline, self._program.path)
+        got = self._runner.run(trial.feed)
+        handed = {
+            self._handed[name]: np.asarray(got.inner[name], dtype, order="C")
+            for name, dtype in self._dtypes.items()
+        }
+        self._last = trial, handed
+        try:
+            want = self._baseline.runtime.run(
+                self._program, self._baseline.named(trial.feed) | handed
+            )
+        except ChildError as error:
+            raise Diverged(str(error)) from error
+        found: dict[str, Comparison] = {}
+        for fork in self._forks:  # in the graph's order, so the first problem is the cause
+            for item in self._at_fork(fork, trial, got, want):
+                if item.problem or item.name not in found:
+                    found[item.name] = item
+            # A result that was handed over is judged once. From here on it must be itself.
+            want |= {x: handed[self._handed[x]] for x in fork.results if x in self._dtypes}
+        return [*found.values(), *self._judge.on(trial).results(got, want)]
+
+    def unexplained(self, faults: list[Comparison]) -> list[Comparison]:
+        """Of the faults that the last `compare` found, those that rounding does not explain."""
+        trial, handed = self._last
+        return self._rounding.unexplained(trial, faults, handed)
+
+    def _prepare(self, trial: Trial) -> Program:
         for fork in self._forks:
-            is_lost = fork.sort == "random" and not self._built.holds(fork.first_result)
+            is_lost = fork.sort == "random" and not self._runner.holds(fork.first_result)
             if is_lost or fork.sort == "nested random":
                 raise Undecided(
                     f"The outputs differ, but the random numbers of {fork.operator} "
@@ -65,26 +93,15 @@ class Replay:
                     "Give --data under which they have no effect, or use --no-verify."
                 )
         at_forks = [name for fork in self._forks for name in (*fork.operands, *fork.results)]
-        names = list(dict.fromkeys(filter(self._built.holds, at_forks)))
-        self._built.load([*self._judge.survey.probes, *names])
-        dtypes = self._dtypes(names, trials[0])
-        self._load(dtypes)
-        return [self._compare(trial, dtypes) for trial in trials]
+        names = list(dict.fromkeys(filter(self._runner.holds, at_forks)))
+        self._runner.load([*self._judge.survey.probes, *names])
+        tensors = self._baseline.tensors(trial.feed, names)  # the source states no inner types
+        self._dtypes = {n: tensors[n].dtype for n in names if isinstance(tensors[n], np.ndarray)}
+        return self._edited(self._dtypes)
 
-    def run_again(self, index: int, inputs: Feed) -> Tensors:
-        """After `compare`: the reference on other inputs, with what that trial handed over."""
-        return self._reference.run(
-            self._feeds[index] | dict(zip(self._inputs, inputs, strict=True))
-        )
-
-    def _dtypes(self, names: list[str], trial: Trial) -> dict[str, np.dtype]:
-        """The source states no inner types, so a run tells them."""
-        self._load_edited(ir.load(self._path), names)
-        tensors = self._run(dict(zip(self._inputs, trial.feed, strict=True)))
-        return {n: tensors[n].dtype for n in names if isinstance(tensors[n], np.ndarray)}
-
-    def _load(self, dtypes: dict[str, np.dtype]) -> None:
-        model = ir.load(self._path)
+    def _edited(self, dtypes: dict[str, np.dtype]) -> Program:
+        """Its file lies beside the reference's, whose weights it shares."""
+        model = ir.load(self._baseline.path)
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
         taken, stand_ins = Namespace(values), {}
@@ -106,51 +123,27 @@ class Replay:
             for name in filter(stand_ins.__contains__, fork.results):
                 for reader, index in list(values[name].uses()):
                     reader.replace_input_with(index, stand_ins[name])
-        self._load_edited(model, [*dtypes, *self._twins, *self._twins.values()])
+        ir.save(model, path := self._baseline.path.with_name("replay.onnx"))
+        return Program(
+            path, [*self._judge.survey.names, *dtypes, *self._twins, *self._twins.values()]
+        )
 
-    def _load_edited(self, model: ir.Model, names: list[str]) -> None:
-        """The file lies beside the reference's, whose weights it shares."""
-        graph, path = model.graph, self._path.with_name("replay.onnx")
-        names = [*self._judge.survey.names, *names]
-        wanted = set(names) - {value.name for value in graph.outputs}
-        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
-        ir.save(model, path)
-        self._reference.load(path, names)
-
-    def _run(self, feed: Tensors) -> Tensors:
-        try:
-            return self._reference.run(feed)
-        except ChildError as error:
-            raise Diverged(str(error)) from error
-
-    def _compare(self, trial: Trial, dtypes: dict[str, np.dtype]) -> list[Comparison]:
-        got = self._built.run(trial.feed)
-        feed = dict(zip(self._inputs, trial.feed, strict=True))
-        for name, dtype in dtypes.items():
-            feed[self._handed[name]] = np.asarray(got.inner[name], dtype, order="C")
-        self._feeds.append(feed)
-        want = self._run(feed)
-        found: dict[str, Comparison] = {}
-        for fork in self._forks:  # in the graph's order, so the first problem is the cause
-            for item in self._at_fork(fork, got, want):
-                if item.problem or item.name not in found:
-                    found[item.name] = item
-            # A result that was handed over is judged once. From here on it must be itself.
-            want |= {name: feed[self._handed[name]] for name in fork.results if name in dtypes}
-        return [*found.values(), *self._judge.results(got, want)]
-
-    def _at_fork(self, fork: Fork, got: Results, want: Tensors) -> list[Comparison]:
+    def _at_fork(self, fork: Fork, trial: Trial, got: Results, want: Tensors) -> list[Comparison]:
         found = [
-            self._judge.inner(name, f"input of {fork.operator}", got.inner[name], want[name])
+            self._judge.on(trial).inner(
+                name, f"input of {fork.operator}", got.inner[name], want[name]
+            )
             for name in fork.operands
             if name in self._handed
         ]
-        role = f"result of {fork.operator}"
-        measure = measures.rounding if fork.sort == "quantiser" else measures.distribution
+        # Hard inputs hold many equal values, which all tip together.
+        role, most = f"result of {fork.operator}", 1 if trial.is_hard else measures.MOST_FLIPS
         for name in filter(self._handed.__contains__, fork.results):
-            problem = measure(retyped(got.inner[name], want[name]), want[name])
+            pair = retyped(got.inner[name], want[name]), want[name]
+            is_rounded = fork.sort == "quantiser"
+            problem = measures.rounding(*pair, most) if is_rounded else measures.distribution(*pair)
             found.append(Comparison(name, role, problem=problem))
-        twin = self._twins.get(fork.first_result)
+        twin = None if trial.is_hard else self._twins.get(fork.first_result)
         if twin and (problem := _too_many_crossings(want[fork.first_result], want[twin])):
             found.append(Comparison(fork.first_result, role, problem=problem))
         return found

@@ -111,6 +111,7 @@ class Verification:
     method: str | None = None
     data: str | None = None  # "given" or "generated"
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # one for each run
+    aims: list[str] = field(default_factory=list)  # for each run, what its inputs were chosen for
     tensors: list[Comparison] = field(default_factory=list)  # each at its worst
     notes: list[str] = field(default_factory=list)  # what the check could not see
     divergence: Divergence | None = None

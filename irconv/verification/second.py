@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,18 @@ import onnx_ir as ir
 from irconv.core import axes
 from irconv.core.ports import Port
 from irconv.core.source import Source
-from irconv.verification import pairing, reference
-from irconv.verification.built import Results, arranged, restored
+from irconv.verification import measures, pairing, reference
+from irconv.verification.baseline import Baseline
+from irconv.verification.built import arranged, restored
 from irconv.verification.flow import Flow
+from irconv.verification.framework import Framework, PortsUnreachable
+from irconv.verification.inputs.values import Feed
 from irconv.verification.judge import Judge, retyped
-from irconv.verification.original import Original
 from irconv.verification.pairing import Pair
-from irconv.verification.reference import Reference, Tensors
+from irconv.verification.reference import Program, Reference, Tensors
 from irconv.verification.result import Undecided
+from irconv.verification.runner import OwnGraph, Results
 from irconv.verification.survey import survey
-from irconv.verification.trials import Trial
-from irconv.verification.values import Feed
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 
@@ -39,28 +39,31 @@ class Second:
     """Its outputs come from its own framework, if that can run it, and all else from its graph."""
 
     noun = label = "other model"
-    is_guessed = True
+    is_guessed, takes_fewer_sizes = True, False
 
-    def __init__(
-        self,
-        other: Other,
-        runner: Reference,
-        path: Path,
-        judge: Judge,
-        sample: Callable[[], tuple[Flow, Feed, Tensors]],
-    ) -> None:
-        """`sample` gives the source's graph, one set of inputs, and every tensor that they make."""
-        self.notes: list[str] = []
-        self._other, self._runner, self._path = other, runner, path
-        self._judge, self._sample = judge, sample
+    def __init__(self, other: Other, runtime: Reference, baseline: Baseline, judge: Judge) -> None:
+        self._other, self._runtime, self._baseline, self._judge = other, runtime, baseline, judge
+        self._path = baseline.path.with_name("other.onnx")
         self._outputs = [port.name for port in other.outputs]
         self._pairs: dict[str, Pair] | None = None
         self._shapes: dict[str, tuple[tuple[int, ...], ...]] = {}  # from and to, where they differ
         self._like: Tensors = {}  # an empty array of each output's dtype in the source
-        self._flow = Flow(other.model)
-        self._own_judge = Judge(survey(other.model.graph), judge.tolerance)
-        runner.prepare(other.model)
-        reference.save(other.model, path, ())
+        self._flow, self._survey = Flow(other.model), survey(other.model.graph)
+        self._framework: Framework | None = None
+        if other.source.framework:
+            self._framework = Framework(other.source, [x.name for x in other.inputs], self._outputs)
+        self._is_import_checked = False
+        self._uncut: Source | None = None
+        runtime.prepare(other.model)
+        reference.save(other.model, self._path, ())
+
+    def graph(self) -> OwnGraph:
+        def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
+            return self._runtime.run(self._loaded(names), self._feed(feed))
+
+        values = {value.name: value for value in self._other.model.graph.inputs}
+        inputs = [values[port.name] for port in self._other.inputs]
+        return OwnGraph(self._other.model, inputs, tensors, self._uncut)
 
     def holds(self, name: str) -> bool:
         return name in (self._pairs or ())
@@ -75,19 +78,20 @@ class Second:
         if self._pairs is None:
             self._pairs = self._pair()
         self._watched = {name: self._pairs[name] for name in inner if name in self._pairs}
-        self._load(pair.other for pair in self._watched.values())
+        self._program = self._loaded(pair.other for pair in self._watched.values())
 
     def run(self, feed: Feed) -> Results:
         given = self._feed(feed)
-        tensors = self._runner.run(given)
-        outputs = self._in_its_framework(given, tensors) or [tensors[x] for x in self._outputs]
-        return self._results(outputs, tensors, self._watched)
+        tensors = self._runtime.run(self._program, given)
+        outputs = tensors | self._in_its_framework(given, tensors)
+        return self._results([outputs[name] for name in self._outputs], tensors, self._watched)
 
-    def _load(self, names: Iterable[str]) -> None:
+    def _loaded(self, names: Iterable[str]) -> Program:
         try:
-            self._runner.load(self._path, [*self._outputs, *names], inner=True)
+            self._runtime.load(program := Program(self._path, [*self._outputs, *names]))
         except Undecided as error:
             raise ChildError(str(error.__cause__)) from error
+        return program
 
     def _feed(self, feed: Feed) -> Tensors:
         return {
@@ -95,33 +99,25 @@ class Second:
             for array, port in zip(feed, self._other.inputs, strict=True)
         }
 
-    def _in_its_framework(self, feed: Tensors, imported: Tensors) -> list[np.ndarray] | None:
-        source = self._other.source
-        if source.framework is None:
-            return None
-        if self._own_judge.survey.forks:  # a replay needs outputs that fit the inner tensors
-            self._check_import(feed, imported)
-            return None
+    def _in_its_framework(self, feed: Tensors, imported: Tensors) -> Tensors:
+        """Outputs after a quantiser or a draw are left to the graph, as a replay needs it so."""
+        if self._framework is None:
+            return {}
         try:
-            results = source.run({name: x.copy() for name, x in feed.items()}, self._outputs)
-        except Exception as error:
-            cause = next(iter(str(error).strip().splitlines()), "")[:200]
-            raise ChildError(f"{type(error).__name__}: {cause}") from error
-        note = f"{source.framework} cannot run the other model between these ports: its import ran."
-        self.notes += [note] * (results is None and note not in self.notes)
-        return results and [np.asarray(array) for array in results]
-
-    def _check_import(self, feed: Tensors, imported: Tensors) -> None:
-        original = Original(self._other.source, list(feed), self._own_judge)
-        ran = original.run([Trial(list(feed.values()), imported)])
-        for item in original.compare([imported])[0] if ran else ():
-            if item.problem:
+            own = self._framework.run(list(feed.values()))
+        except PortsUnreachable:
+            self._framework, self._uncut = None, self._other.source
+            return {}
+        rounded = own.keys() & self._survey.quantised - self._survey.drawn
+        for name in () if self._is_import_checked else sorted(rounded):
+            pair = imported[name].astype(np.float64), own[name].astype(np.float64)
+            if problem := measures.difference(*pair, measures.QUANTISED_TOLERANCE)[1]:
                 raise Undecided(
-                    f"The other model's import differs from {self._other.source.framework} in "
-                    f"{item.name!r}, so it cannot stand for it: {item.problem}."
+                    f"The other model's import differs from {self._framework.name} in "
+                    f"{name!r}, so it cannot stand for it: {problem}."
                 )
-        notes = (f"Of the other model: {note}" for note in original.notes)
-        self.notes += [note for note in notes if note not in self.notes]
+        self._is_import_checked = True
+        return {name: y for name, y in own.items() if name not in rounded | self._survey.drawn}
 
     def _results(self, outputs: Sequence[Any], tensors: Tensors, pairs: dict[str, Pair]) -> Results:
         inner = {}
@@ -136,10 +132,10 @@ class Second:
         )
 
     def _pair(self) -> dict[str, Pair]:
-        flow, feed, want = self._sample()
-        self._load(self._flow.steps)
+        flow, feed = Flow(self._baseline.graph()), self._baseline.found.runs[0].feed
+        want, program = self._baseline.tensors(feed, flow.steps), self._loaded(self._flow.steps)
         try:
-            got = self._runner.run(self._feed(feed))
+            got = self._runtime.run(program, self._feed(feed))
         except ChildTimedOut:
             raise
         except ChildError:  # the runs that follow report it

@@ -35,10 +35,10 @@ _CHOICES = STEPS | {
 }
 _QUANTISERS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 # onnxruntime computes these to an absolute error of about 1e-7, however small the result.
-_APPROXIMATED = {"Celu", "Elu", "Erf", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "Tanh"}
+APPROXIMATED = {"Celu", "Elu", "Erf", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "Tanh"}
 _SATURATING = (
     (_CHOICES - {"Cast"})
-    | _APPROXIMATED
+    | APPROXIMATED
     | {"Clip", "Exp", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LogSoftmax", "Relu"}
     | {"DynamicQuantizeLinear", "QuantizeLinear", "Softmax", "Softsign"}
 )
@@ -94,6 +94,11 @@ def varying_values(graph: ir.Graph) -> set[ir.Value]:
     return _downstream(graph, filled, _is_random)
 
 
+def reached_from(graph: ir.Graph, seeds: Iterable[ir.Value]) -> set[ir.Value]:
+    """The values, and all whose elements are computed from theirs."""
+    return _downstream(graph, seeds, lambda node: False)
+
+
 def survey(graph: ir.Graph) -> Survey:
     varying = varying_values(graph)
     half = _downstream(
@@ -114,7 +119,7 @@ def survey(graph: ir.Graph) -> Survey:
     approximated: set[ir.Value] = set()
     for node in graph:
         passed_on = _is_seen_through(node) and not approximated.isdisjoint(node.inputs)
-        if kind(node) in _APPROXIMATED or passed_on:
+        if kind(node) in APPROXIMATED or passed_on:
             approximated.update(node.outputs)
     forks = [fork for node in graph if (fork := _fork(node, varying))]
 

@@ -12,7 +12,8 @@ from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
 from irconv.cli import display
 from irconv.core import runtime
-from irconv.verification import cuda, reference, verifier
+from irconv.verification import cuda, reference
+from irconv.verification.checks import reruns
 from irconv.verification.result import VerifyReport
 
 HAS_PROVIDER = runtime.CUDA in runtime.onnxruntime.get_available_providers()
@@ -28,8 +29,8 @@ MAKES_TENSORS = """(float[N,L] x) => (float[N,L] y, int64[2] s) <int64 zero = {0
 @pytest.fixture
 def stand_in(monkeypatch):
     """The CPU provider counts as CUDA's, and PyTorch gets the device that is given."""
-    monkeypatch.setattr(verifier, "CUDA", runtime.CPU)
-    return lambda device: monkeypatch.setattr(verifier, "GPU", device)
+    monkeypatch.setattr(reruns, "CUDA", runtime.CPU)
+    return lambda device: monkeypatch.setattr(reruns, "GPU", device)
 
 
 def subjects(result):

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
 from irconv.core.ports import Labels
-from irconv.verification import data, roles
+from irconv.verification.inputs import data, roles
 
 IMAGE = """(float[N,2,H,W] x) => (float[N,2,H,W] y) <float[2,2,1,1] w> {
     c = Conv(x, w)  y = Neg(c) }"""
@@ -19,7 +20,9 @@ RESHAPE = """(float[2,6] x, int64[2] size) => (float[A,B] y) {
 
 
 def shapes(result, name="x"):
-    return [run[name] for run in result.input_shapes]
+    """Of the ordinary runs."""
+    runs = zip(result.input_shapes, result.aims, strict=True)
+    return [run[name] for run, aim in runs if aim in ("ordinary values", "the values of --data")]
 
 
 def test_free_sizes_run_twice_and_unequal(verify):
@@ -162,5 +165,5 @@ def test_data_that_is_no_npz(verify, tmp_path):
 def test_data_goes_by_either_name_of_a_renamed_input(tidied, tmp_path, name):
     Labels.of(model := tidied(RESHAPE)).inputs[0].name = "pixels"
     np.savez(tmp_path / "data.npz", size=SIZE, **{name: X})
-    feed, _ = data.read(tmp_path / "data.npz", roles.describe(model))
+    feed, _ = data.read(tmp_path / "data.npz", roles.describe(model), Constraints())
     assert [array.shape for array in feed] == [(2, 6), (2,)]

@@ -54,9 +54,9 @@ def test_an_error_in_predict_is_noted(verify):
     assert "predict fails" in result.notes[0]
 
 
-def test_only_the_random_output_is_unchecked_in_predict(verify):
+def test_a_random_output_is_checked_in_predict_too(verify):
     text = "(float[N,200] x) => (y, z) { y = Neg(x)  r = RandomNormalLike(x)  z = Add(x, r) }"
     result = verify(text, target="keras")
     assert result.status == "passed"
     assert subjects(result) == [("built files", True), ("built files in predict", True)]
-    assert any("Not checked in predict" in note and "'z'." in note for note in result.notes)
+    assert not result.notes

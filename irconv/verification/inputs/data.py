@@ -9,15 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
-from irconv.verification.roles import Input
-from irconv.verification.sizes import Sizes
-from irconv.verification.values import Feed
+from irconv.verification.inputs.roles import Input
+from irconv.verification.inputs.sizes import Sizes
+from irconv.verification.inputs.values import Feed
 
 _HOW = "Write it with numpy.savez(file, **{input name: array})."
 
 
-def read(path: Path, inputs: Sequence[Input]) -> tuple[Feed, Sizes]:
+def read(path: Path, inputs: Sequence[Input], constraints: Constraints) -> tuple[Feed, Sizes]:
     arrays = _arrays(path)
     keys = _keys(path, inputs, list(arrays))
     feed, sizes = Feed(), Sizes()
@@ -27,6 +28,10 @@ def read(path: Path, inputs: Sequence[Input]) -> tuple[Feed, Sizes]:
             raise UsageError(f"{where} is no tensor in the model, so an array cannot give it.")
         _check_shape(where, item, arrays[key].shape, sizes)
         feed.append(_converted(where, arrays[key], item.dtype))
+    for condition in constraints.required:
+        if condition.names <= sizes.keys() and not condition.holds(sizes):
+            found = ", ".join(f"{name} = {sizes[name]}" for name in sorted(condition.names))
+            raise UsageError(f"--data {path} has {found}, but the build needs {condition.text}.")
     return feed, sizes
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irconv.verification.roles import Input
+from irconv.verification.inputs.roles import Input
 
 Feed = list[np.ndarray]  # one array for each input, in the source's layout
 Shape = tuple[int, ...]
@@ -38,22 +38,27 @@ def shape_at(item: Input, sizes: Mapping[str, int]) -> Shape:
 def generate(inputs: Sequence[Input], sizes: Mapping[str, int], spread: int, turn: int) -> Feed:
     """Each `turn` gives other values, and flags the other way from the turn before."""
     rng = np.random.default_rng([spread, turn])
-    token_shapes = [item.shape for item in inputs if item.below and len(item.shape or ()) > 1]
     feed = []
     for item in inputs:
         assert item.dtype is not None
         shape = shape_at(item, sizes)
-        goes_with_tokens = item.dtype.kind in "biu" and item.shape in token_shapes
         if item.below:
-            values = rng.integers(0, min(item.below, _greatest(item.dtype)), shape)
-        elif item.is_mask or goes_with_tokens:
-            values = _padding_mask(shape)
+            values = rng.integers(0, min(item.below, greatest(item.dtype)), shape)
+        elif is_padding_mask(item, inputs):
+            values = padding_mask(shape)
         elif is_flag(item):
             values = np.full(shape, _flag(inputs, item, turn))
         else:
             values = _plain(item, shape, rng, spread)
         feed.append(np.asarray(values).astype(item.dtype))
     return feed
+
+
+def is_padding_mask(item: Input, inputs: Sequence[Input]) -> bool:
+    """By how it is used, or because it holds whole numbers and has the shape of the tokens."""
+    token_shapes = [other.shape for other in inputs if other.below and len(other.shape or ()) > 1]
+    is_whole = item.dtype is not None and item.dtype.kind in "biu"
+    return not item.below and (item.is_mask or (is_whole and item.shape in token_shapes))
 
 
 def is_flag(item: Input) -> bool:
@@ -65,11 +70,11 @@ def _flag(inputs: Sequence[Input], flag: Input, turn: int) -> bool:
     return turn == 0 or turn - 2 == list(filter(is_flag, inputs)).index(flag)
 
 
-def _greatest(dtype: np.dtype) -> int:
+def greatest(dtype: np.dtype) -> int:
     return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2**24
 
 
-def _padding_mask(shape: Shape) -> np.ndarray:
+def padding_mask(shape: Shape) -> np.ndarray:
     """Ones, then zeros at the end of each row. No row is all zeros, which would give NaN."""
     length = shape[-1]
     rows = np.arange(int(np.prod(shape[:-1]))).reshape(*shape[:-1], 1)
@@ -83,30 +88,19 @@ def _plain(item: Input, shape: Shape, rng: np.random.Generator, spread: int) -> 
     if "int" not in item.dtype.name:
         floats = SPREADS[spread].floats(rng, shape)
         return np.abs(floats) if item.is_unsigned else floats
-    least, greatest = SPREADS[spread].integers
+    least, most = SPREADS[spread].integers
     if item.is_count:
-        least, greatest = 1, max(1, 4 - spread)
+        least, most = 1, max(1, 4 - spread)
     elif spread == 0 and item.dtype in (np.int8, np.uint8):  # pixels, or quantised values
-        least, greatest = np.iinfo(item.dtype).min, np.iinfo(item.dtype).max
+        least, most = np.iinfo(item.dtype).min, np.iinfo(item.dtype).max
     if item.dtype.kind == "u":
         least = max(least, 0)
-    values = rng.integers(least, greatest + 1, shape)
+    values = rng.integers(least, most + 1, shape)
     return np.where(values == 0, 1, values) if spread == 0 else values  # it may be a divisor
 
 
-def jitter(feed: Feed) -> Feed:
-    """The same inputs but for the last bit of each float."""
-    rng = np.random.default_rng(0)
-
-    def moved(array: np.ndarray) -> np.ndarray:
-        factors = 1 + np.finfo(array.dtype).eps * rng.choice([-1, 1], array.shape)
-        return np.asarray(array * factors, array.dtype)
-
-    return [moved(array) if array.dtype.kind == "f" else array for array in feed]
-
-
 def stretch(inputs: Sequence[Input], feed: Feed, sizes: Mapping[str, int]) -> Feed:
-    """Real inputs repeated up to larger sizes, so that their ids and lengths stay valid."""
+    """Real inputs repeated or cut to other sizes, so that their ids and lengths stay valid."""
     stretched = []
     for item, array in zip(inputs, feed, strict=True):
         wanted = array.shape if item.shape is None else shape_at(item, sizes)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from irconv.verification.roles import Input
-from irconv.verification.values import shape_at
+from irconv.core.constraints import Constraints
+from irconv.verification.inputs.roles import Input
+from irconv.verification.inputs.values import shape_at
 
 Sizes = dict[str, int]
 
 MOST_ELEMENTS = 2**23  # of made-up inputs, unless their fixed sizes alone ask for more
+MOST_SUMS = 20
 
 # Odd and unequal first, then what strides divide, then short ones for tables of positions.
 _UNEQUAL = ((33, 47, 19), (64, 96, 32), (48, 80, 16), (13, 9, 7), (5, 7, 3), (128, 192, 64))
@@ -32,7 +35,7 @@ def symbols(inputs: Sequence[Input]) -> dict[str, int]:
     return places
 
 
-def candidates(inputs: Sequence[Input]) -> Iterator[Sizes]:
+def candidates(inputs: Sequence[Input], constraints: Constraints) -> Iterator[Sizes]:
     places = symbols(inputs)
     order = {name: i for i, name in enumerate(name for name in places if places[name] >= 0)}
     rules: list[tuple[int, Sizes]] = []
@@ -41,22 +44,39 @@ def candidates(inputs: Sequence[Input]) -> Iterator[Sizes]:
         for position in (order, places):
             sizes = {name: row[position[name] % len(row)] for name in order}
             rules += [(2, sizes), (1, sizes)]
+    rules += [(2, sizes) for sizes in _adding_up(list(order))]
     for size in (2, 1, *_USUAL, *_SIGNALS, *range(3, 65)):
         rules += [(batch, dict.fromkeys(order, size)) for batch in (2, 1)]
     rules += [(size, dict.fromkeys(order, size)) for size in (*range(3, 9), *_USUAL)]
     tried: list[Sizes] = []
     for batch, sizes in rules:
-        full = dict.fromkeys(places, batch) | sizes
-        if full not in tried and (max(full.values(), default=0) <= 2 or _is_small(inputs, full)):
+        full = constraints.nearest(dict.fromkeys(places, batch) | sizes)
+        if full is None or full in tried:
+            continue
+        if max(full.values(), default=0) <= 2 or _is_small(inputs, full):
             tried.append(full)
             yield full
+
+
+def _adding_up(names: list[str]) -> Iterator[Sizes]:
+    """As the length of a mask is that of a cache and of the new tokens together."""
+    if len(names) > 2:
+        for new, total in itertools.islice(itertools.permutations(names, 2), MOST_SUMS):
+            yield dict.fromkeys(names, 8) | {new: 5, total: 13}
+    for total in names[:MOST_SUMS] if len(names) > 1 else ():
+        yield from (dict.fromkeys(names, 7) | {total: size} for size in (8, 14))
 
 
 def _is_small(inputs: Sequence[Input], sizes: Sizes) -> bool:
     return sum(math.prod(shape_at(item, sizes)) for item in inputs) <= MOST_ELEMENTS
 
 
-def grow(inputs: Sequence[Input], first: Sizes, accepts: Callable[[Sizes], bool]) -> Sizes:
+def grow(
+    inputs: Sequence[Input],
+    first: Sizes,
+    constraints: Constraints,
+    accepts: Callable[[Sizes], bool],
+) -> Sizes:
     """Sizes that differ from `first` wherever the model lets them. The last accepted is given."""
     places = symbols(inputs)
     batches = {first[name] for name in places if places[name] < 0}
@@ -69,21 +89,22 @@ def grow(inputs: Sequence[Input], first: Sizes, accepts: Callable[[Sizes], bool]
         unlike = size + (31, 49, 13)[place % 3], size + 32 * (place + 1), size + 1 + place
         return [*unlike, 2 * size]
 
-    def tries(sizes: Sizes) -> bool:
-        is_new = sizes not in tried
+    def tries(wanted: Sizes) -> Sizes | None:
+        if (sizes := constraints.nearest(wanted)) is None or sizes in tried:
+            return None
         tried.append(sizes)
-        return is_new and accepts(sizes)
+        return sizes if accepts(sizes) else None
 
     tried, best = [first], first
     for step in range(4):
-        if tries(sizes := {name: options(name)[step] for name in names}):
+        if sizes := tries({name: options(name)[step] for name in names}):
             return sizes
     # Some size is fixed in truth. Equal sizes may have to stay equal, so they move together first.
     groups = [[name for name in names if first[name] == size] for size in set(first.values())]
     for group in (*groups, *([name] for name in names)):
         if all(best[name] == first[name] for name in group):
             for step in range(4):
-                if tries(sizes := best | {name: options(name)[step] for name in group}):
+                if sizes := tries(best | {name: options(name)[step] for name in group}):
                     best = sizes
                     break
     return best

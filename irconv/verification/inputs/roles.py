@@ -53,18 +53,18 @@ def describe(model: ir.Model) -> list[Input]:
         if not isinstance(value.type, ir.TensorType):
             inputs.append(Input(*names, None, None, obstacle="is not a tensor"))
             continue
-        dtype, uses = value.type.dtype.numpy(), list(_uses(value))
+        dtype, found = value.type.dtype.numpy(), list(uses(value))
         shape = None if value.shape is None else _shape(value)
-        rows = [count for node, index in uses if (count := _table_rows(node, index))]
+        rows = [count for node, index in found if (count := _table_rows(node, index))]
         inputs.append(
             Input(
                 *names,
                 dtype,
                 shape,
                 below=min(rows, default=None),
-                is_count=any((kind(node), index) in _COUNTS for node, index in uses),
-                is_mask=not rows and any(_masks(value, *use) for use in uses),
-                is_unsigned=any(_casts_to(node).startswith("UINT") for node, _ in uses),
+                is_count=any((kind(node), index) in _COUNTS for node, index in found),
+                is_mask=not rows and any(_masks(value, *use) for use in found),
+                is_unsigned=any(_casts_to(node).startswith("UINT") for node, _ in found),
                 obstacle=_obstacle(value),
             )
         )
@@ -78,7 +78,7 @@ def _shape(value: ir.Value) -> tuple[int | str, ...]:
     )
 
 
-def _uses(value: ir.Value, through: frozenset[str] = frozenset()) -> Iterator[tuple[ir.Node, int]]:
+def uses(value: ir.Value, through: frozenset[str] = frozenset()) -> Iterator[tuple[ir.Node, int]]:
     """Every node that reads the value's elements, moved or not, with the operand's position."""
     pending, seen = [value], {value}
     while pending:
@@ -120,7 +120,7 @@ def _masks(value: ir.Value, node: ir.Node, index: int) -> bool:
     inverts = (kind(node), index) == ("Sub", 1) and scalar(node.inputs[0]) == 1
     if value.dtype.is_integer():
         return inverts or _casts_to(node) == "BOOL"
-    readers = (reader for reader, _ in _uses(node.outputs[0]) if kind(reader) == "Mul")
+    readers = (reader for reader, _ in uses(node.outputs[0]) if kind(reader) == "Mul")
     return inverts and any((scalar(v) or 0) <= -1000 for reader in readers for v in reader.inputs)
 
 
@@ -132,7 +132,7 @@ def _obstacle(value: ir.Value) -> str | None:
         return "holds text"
     if len(value.shape) > 1:
         return None
-    for node, index in _uses(value, through=families.ELEMENTWISE):
+    for node, index in uses(value, through=families.ELEMENTWISE):
         # A flag is tried both ways, and any float will do to pick a branch or bound a range.
         is_guessed = kind(node) in ("If", "Range") and not value.dtype.is_integer()
         if index in _SETTINGS.get(kind(node), ()) and not is_guessed:

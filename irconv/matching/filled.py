@@ -1,0 +1,74 @@
+"""The user's model with the written weights, as a runner for the checks of verification."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from irconv.core.receiver import DoesNotRun, Receiver
+from irconv.matching.calling import Calling
+from irconv.matching.lowering import Lowered
+from irconv.matching.running import Runtime
+from irconv.verification.inputs.trials import Trial
+from irconv.verification.inputs.values import Feed
+from irconv.verification.reference import Tensors
+from irconv.verification.runner import OwnGraph, Results
+from irconv.verification.workers import ChildError
+
+
+class FilledModel:
+    """It runs in its own framework, and gives no inner tensors."""
+
+    noun = label = "model"
+    is_guessed, takes_fewer_sizes = False, True
+
+    def __init__(
+        self,
+        receiver: Receiver,
+        weights: Path,
+        calling: Calling,
+        lowered: Lowered,
+        runtime: Runtime,
+    ) -> None:
+        self._receiver, self._weights, self._calling = receiver, weights, calling
+        self._lowered, self._runtime = lowered, runtime
+        self._results: dict[int, tuple[list[np.ndarray] | DoesNotRun, list[np.ndarray]]] = {}
+        self.computes_in_half = False
+
+    def run_all(self, trials: Sequence[Trial], outputs: Sequence[str]) -> None:
+        """Ahead of `run`, so that the file is loaded only once."""
+        feeds = [self._calling.feed(trial.feed) for trial in trials]
+        for trial, got in zip(trials, self._receiver.run_saved(self._weights, feeds), strict=True):
+            self._results[id(trial.feed)] = got, [trial.expected[name] for name in outputs]
+            if not isinstance(got, DoesNotRun):
+                self.computes_in_half |= any("float16" in item.dtype.name for item in got)
+
+    def holds(self, name: str) -> bool:
+        return False
+
+    def load(self, inner: Iterable[str]) -> None:
+        """`run_all` has."""
+
+    def run(self, feed: Feed) -> Results:
+        if id(feed) not in self._results:
+            raise ChildError("the source's graph does not run on these inputs")
+        got, wanted = self._results[id(feed)]
+        if isinstance(got, DoesNotRun):
+            raise ChildError(str(got))
+        if len(got) == len(wanted):
+            got = [self._calling.restored(i, y, wanted[i]) for i, y in enumerate(got)]
+        return Results(got, {})
+
+    def graph(self) -> OwnGraph:
+        graph = self._lowered.model.graph
+
+        def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
+            values = {y.name: y for node in graph for y in node.outputs}
+            given = self._calling.feed(feed)
+            found = self._runtime.tensors(self._lowered, given, [values[name] for name in names])
+            return {str(value.name): array for value, array in found.items()}
+
+        inputs = [self._lowered.inputs[port.name][1] for port in self._calling.ports]
+        return OwnGraph(self._lowered.model, inputs, tensors)

@@ -1,0 +1,165 @@
+"""The source as every check sees it: its graph, its framework, and the inputs chosen for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from irconv.core import work_limits
+from irconv.core.constraints import Constraints
+from irconv.core.source import Source
+from irconv.verification import reference
+from irconv.verification.framework import Framework, PortsUnreachable, Refused
+from irconv.verification.inputs import cost, data, landmarks, roles
+from irconv.verification.inputs.search import Run, Search
+from irconv.verification.inputs.stress import Stress
+from irconv.verification.inputs.trials import Trial, Trials, breaks_down
+from irconv.verification.inputs.values import Feed
+from irconv.verification.reference import Program, Reference, Tensors
+from irconv.verification.result import Undecided
+from irconv.verification.runner import OwnGraph
+from irconv.verification.survey import survey
+from irconv.verification.workers import ChildError
+
+HARD_RUN_SECONDS = 20  # beyond the search for ordinary inputs; a loop may not end on hard ones
+
+
+class Baseline:
+    def __init__(
+        self,
+        model: ir.Model,
+        source: Source | None,
+        runtime: Reference,
+        path: Path,
+        given: Path | None = None,
+    ) -> None:
+        """Takes the tidy model as it stands, and saves it at `path`. `given` is `--data`."""
+        work_limits.check_input_size(model)
+        self.runtime, self.path = runtime, path
+        self.inputs, self.survey = roles.describe(model), survey(model.graph)
+        self.outputs = [output.name for output in self.survey.outputs]
+        self.framework: Framework | None = None
+        self.uncut: Source | None = None  # set if the framework cannot run the chosen ports
+        if source is not None and source.framework:
+            self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)
+        stated = Constraints.of(model)
+        self.constraints = Constraints(list(stated.required), list(stated.branches))
+        self.given = None if given is None else data.read(given, self.inputs, self.constraints)
+        self.landmarks = landmarks.find(model.graph)
+        self._layers = {} if given else cost.layers(model.graph, self.inputs)
+        watched = [] if given else [*self.landmarks.thresholds, *self._layers]
+        self.program = Program(path, self.survey.names, watched)
+        self._answers: dict[Trial, Tensors | Refused] = {}
+        self._has_other = False
+        runtime.prepare(model)
+        reference.save(model, path, self.survey.names)
+
+    def search(self) -> None:
+        """Choose the inputs by the graph alone. Unlike the framework, this may run in a thread."""
+        try:
+            self._search(self._run)
+        except Undecided as error:
+            if self.framework is None:
+                raise
+            raise Undecided(f"In the graph imported from {self.framework.name}: {error}") from error
+
+    def _search(self, run: Run) -> None:
+        self.runtime.load(self.program)
+        start, search = time.monotonic(), Search(run, self.inputs, self.survey, self.constraints)
+        self.found: Trials = search.with_data(*self.given) if self.given else search.without_data()
+        seconds = HARD_RUN_SECONDS + 10 * (time.monotonic() - start)
+        hard = functools.partial(self._run, seconds=seconds)
+        self._stress = Stress(hard, self.inputs, self.survey, self.found)
+        self._add_hard_trials()
+
+    def _add_hard_trials(self) -> None:
+        price = cost.Cost(self.inputs, self._layers, self.found.sizes, self.found.runs[0].readings)
+        self._stress.add_values(self.landmarks, tries_every_scale=self._has_other)
+        self._stress.add_sizes(self.landmarks, self.constraints, price)
+
+    def aim_at(self, other: OwnGraph) -> None:
+        """Add the inputs that a second model's graph calls for."""
+        found = landmarks.find(other.model.graph, other.inputs)
+        self.landmarks, self._has_other = landmarks.joined(self.landmarks, found), True
+        self._add_hard_trials()
+
+    def trials(self) -> list[Trial]:
+        """The trials on which the source works. The first is an ordinary one."""
+        if self.framework is not None:
+            try:
+                self._keep_to_the_framework(self.framework)
+            except PortsUnreachable:
+                self.uncut, self.framework = self.framework.source, None
+        return list(filter(self._is_sound, self.found.runs))
+
+    def _keep_to_the_framework(self, framework: Framework) -> None:
+        """It may refuse sizes and values that its graph takes. Then it has a say in the search."""
+
+        def run(feed: Feed) -> Trial:
+            if isinstance(answer := self._answer(trial := self._run(feed)), Refused):
+                raise answer
+            return trial
+
+        ordinary = (trial for trial in self.found.runs if not trial.is_hard)
+        if any(isinstance(self._answer(trial), Refused) for trial in ordinary):
+            try:
+                self._search(run)
+            except Undecided as error:
+                raise Undecided(
+                    f"The import is not checked against {framework.name}. {error}"
+                ) from error
+
+    def _answer(self, trial: Trial) -> Tensors | Refused:
+        assert self.framework is not None
+        if trial not in self._answers:
+            try:
+                self._answers[trial] = self.framework.run(trial.feed)
+            except Refused as error:
+                self._answers[trial] = error.with_traceback(None)
+        return self._answers[trial]
+
+    def in_framework(self, trial: Trial) -> Tensors:
+        """For one of `trials`."""
+        answer = self._answer(trial)
+        assert not isinstance(answer, Refused)
+        return answer
+
+    def _is_sound(self, trial: Trial) -> bool:
+        """Hard inputs may lie outside the source's domain, where nothing is promised."""
+        if not trial.is_hard:
+            return True
+        own = trial.expected if self.framework is None else self._answer(trial)
+        return not isinstance(own, Refused) and not breaks_down(own, trial.usual, self.outputs)
+
+    def _run(self, feed: Feed, seconds: float = math.inf) -> Trial:
+        return Trial(feed, *self.runtime.measure(self.program, self.named(feed), seconds))
+
+    def named(self, feed: Feed) -> Tensors:
+        return {item.name: array for item, array in zip(self.inputs, feed, strict=True)}
+
+    def shapes(self, feed: Feed) -> dict[str, list[int]]:
+        return {item.label: list(x.shape) for item, x in zip(self.inputs, feed, strict=True)}
+
+    def graph(self) -> ir.Model:
+        """The model anew, with weights that last as long as its file."""
+        model = ir.load(self.path)
+        while len(model.graph.outputs) > len(self.outputs):
+            model.graph.outputs.pop()
+        Constraints(list(self.constraints.required), list(self.constraints.branches)).attach(model)
+        return model
+
+    def tensors(self, feed: Feed, names: Iterable[str]) -> Tensors:
+        """The outputs and these inner tensors."""
+        return self.tensors_of_each([feed], names)[0]
+
+    def tensors_of_each(self, feeds: Iterable[Feed], names: Iterable[str]) -> list[Tensors]:
+        program = Program(self.path, [*self.survey.names, *names])
+        try:
+            return [self.runtime.run(program, self.named(feed)) for feed in feeds]
+        except ChildError as error:
+            raise Undecided(f"The source cannot give its inner tensors: {error}") from error

@@ -1,0 +1,69 @@
+"""Whether agreement shows anything: a wrong model could give the same NaN or zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from irconv.core import families
+from irconv.verification.exam import Exam, listed
+from irconv.verification.flow import Flow
+from irconv.verification.inputs.trials import Trial, are_telling, has_numbers, is_empty, is_telling
+from irconv.verification.result import ASK_FOR_DATA, Undecided
+from irconv.verification.survey import Output
+
+_SELECTING = {"Compress", "NonMaxSuppression", "NonZero"}
+# Other inputs could get through these, where those that were tried did not.
+_GATES = families.COMPARISONS | _SELECTING
+_GATES |= {
+    *("ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "DynamicQuantizeLinear", "Floor", "HardSigmoid"),
+    *("HardSwish", "Max", "Min", "QuantizeLinear", "Relu", "Round", "Shrink", "Sigmoid", "Sign"),
+    *("Tanh", "ThresholdedRelu"),
+}
+
+
+def outputs_tell_something(exam: Exam) -> None:
+    trials, is_given = list(exam.outputs), exam.baseline.given is not None
+    where = "the inputs of --data" if is_given else "every input tried"
+    advice = "Give --data on which it shows more." if is_given else ASK_FOR_DATA
+    varying = [output for output in exam.judge.survey.outputs if output.varies]
+    void = [o.name for o in varying if not any(has_numbers(t.expected[o.name]) for t in trials)]
+    if void:
+        raise Undecided(
+            f"The source gives only NaN or infinity for {listed(void)} on {where}, "
+            f"so the comparison shows nothing.\n{advice}"
+        )
+    flat = [output for output in varying if not is_telling(trials, output.name)]
+    if unseen := _unseen(exam, trials, flat) if flat else []:
+        raise Undecided(
+            f"The source gives one constant value, or none, for {listed(unseen)} on {where}, "
+            f"so the comparison shows nothing.\n{advice}"
+        )
+
+
+def _unseen(exam: Exam, trials: Sequence[Trial], flat: Sequence[Output]) -> list[str]:
+    """Those of the constant or empty outputs that would be neither on other inputs."""
+    baseline = exam.baseline
+    flow, first = Flow(baseline.graph()), trials[0]
+    unfed = {
+        item.name
+        for item, array in zip(baseline.inputs, first.feed, strict=True)
+        if is_empty(array) and 0 not in (item.shape or ())
+    }
+    upstream = {output.name: flow.upstream([output.name]) & flow.varying for output in flat}
+    steps = {name for found in upstream.values() for name in found if name in flow.steps}
+    gates = sorted(name for name in steps if flow.steps[name].origin.operator in _GATES)
+    runs = baseline.tensors_of_each([trial.feed for trial in trials], gates) if gates else []
+    closed = {name for name in gates if not are_telling([run[name] for run in runs])}
+    selections = (name for name in gates if flow.steps[name].origin.operator in _SELECTING)
+    unchosen = {name for name in selections if all(is_empty(run[name]) for run in runs)}
+
+    def is_unseen(output: Output) -> bool:
+        own = closed & upstream[output.name]
+        if upstream[output.name] & (unfed | unchosen):
+            return True
+        if baseline.given is not None:  # a real sample may well give class 0, or no mask
+            return False
+        is_probed = any(x in exam.compared and is_telling(trials, x) for x in output.probes)
+        return bool(own) and not (output.is_shallow or is_probed)
+
+    return [output.name for output in flat if is_unseen(output)]

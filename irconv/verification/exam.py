@@ -1,0 +1,177 @@
+"""What the checks of one runner share: the trials, the report, and what has been shown so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from irconv.verification import measures
+from irconv.verification.baseline import Baseline
+from irconv.verification.inputs.trials import Aim, Trial, is_telling
+from irconv.verification.inputs.values import Feed
+from irconv.verification.judge import Judge, Mismatch, plain
+from irconv.verification.reference import Tensors
+from irconv.verification.result import (
+    ALLOW_MORE_TIME,
+    Comparison,
+    Pairing,
+    Undecided,
+    Verification,
+)
+from irconv.verification.rounding import Rounding
+from irconv.verification.runner import Results, Runner
+from irconv.verification.workers import ChildError, ChildTimedOut
+
+GRAPH = "imported graph"
+MOST_TIES = 0.05  # the share of a tensor that may hang on rounding, if the rest is to count
+
+Fault = Literal["import", "build", "both"]
+
+
+class Failed(Exception):
+    """A check has failed. The text is the report's message."""
+
+    def __init__(
+        self, message: str, at_fault: Fault, trial: Trial | None = None, problem: str = ""
+    ) -> None:
+        """`problem` is the finding alone, for a caller that words its own message."""
+        super().__init__(message)
+        self.at_fault, self.trial, self.problem = at_fault, trial, problem or message
+
+
+class Broken(Failed):
+    """The runner does not load or does not run."""
+
+
+@dataclass
+class Exam:
+    baseline: Baseline
+    runner: Runner
+    judge: Judge
+    report: Verification
+    trials: list[Trial]
+    outputs: dict[Trial, Tensors] = field(default_factory=dict)  # the runner's
+    compared: set[str] = field(default_factory=set)  # the tensors that it was seen to have right
+    replayed: set[Trial] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.rounding = Rounding(self.baseline)
+
+    def again(self, runner: Runner) -> Exam:
+        """For the same files, run in another way."""
+        report = Verification("failed", method="direct")
+        return Exam(self.baseline, runner, self.judge, report, self.trials)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    def described(self, feed: Feed, aim: Aim) -> str:
+        shapes = self.baseline.shapes(feed).items()
+        inputs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes) or "none"
+        return f"Inputs: {inputs}{'' if aim.sort == 'ordinary' else f', chosen for {aim.text}'}."
+
+    def run(self, trial: Trial) -> Results | None:
+        """None where the runner raises an error, and may."""
+        runner, inputs = self.runner, self.described(trial.feed, trial.aim)
+        try:
+            return runner.run(trial.feed)
+        except ChildTimedOut as error:
+            message = f"Gave up on the {runner.noun}: {error}.\n{inputs}\n{ALLOW_MORE_TIME}"
+            raise Broken(message, "build", trial) from error
+        except ChildError as error:
+            if not self.may_raise(trial):
+                message = f"The {runner.noun} fails where the source runs: {error}\n{inputs}"
+                raise Broken(message, "build", trial, f"it fails: {error}") from error
+            cause = str(error).partition("\n")[0]
+            self.note(f"Not compared where the {runner.noun} raises an error: {cause} {inputs}")
+            return None
+
+    def may_raise(self, trial: Trial) -> bool:
+        """An error is not a wrong result, and only a framework shows that hard values are valid."""
+        is_doubtful = trial.aim.sort == "values" and self.baseline.framework is None
+        is_other_size = self.runner.takes_fewer_sizes and trial.shapes != self.trials[0].shapes
+        return trial.aim.sort == "edge" or is_doubtful or is_other_size
+
+
+class Tally:
+    """One of the report's pairings, trial by trial."""
+
+    def __init__(self, exam: Exam, subject: str, against: str) -> None:
+        self._exam, self._subject, self._against = exam, subject, against
+        self._worst: dict[tuple[str, str], Comparison] = {}
+        self._shown: dict[str, list[Trial]] = {}  # where a tensor agrees for better reasons
+        self._lost: dict[str, Comparison] = {}  # in rounding, on some trial
+
+    def add(
+        self,
+        trial: Trial,
+        items: Sequence[Comparison],
+        unexplained: Callable[[list[Comparison]], list[Comparison]],
+    ) -> Comparison | None:
+        """The first fault that stands, if any does."""
+        faults = [item for item in items if item.problem]
+        standing = unexplained(faults) if faults else []
+        for item in items:
+            if item.problem and not any(item is other for other in standing):
+                if not self._is_tie(item):
+                    self._lost.setdefault(item.name, plain(item))
+                    continue
+                self._exam.note(
+                    f"Some values of {item.name!r} differ, each by no more than the source's own "
+                    "does when only last bits change: they are ties, or hang on rounding."
+                )
+                item = replace(item, error=None, problem=None)
+            self._shown.setdefault(item.name, []).append(trial)
+            key, item = (item.name, item.role), plain(item)
+            self._worst[key] = max(self._worst.get(key, item), item, key=_badness)
+        return standing[0] if standing else None
+
+    def _is_tie(self, item: Comparison) -> bool:
+        """Whether so few values differ that the others still show something."""
+        if not isinstance(item, Mismatch) or measures.form(item.got, item.want):
+            return False
+        count = measures.count_off(item.got, item.want, item.tolerance or 0.0)
+        fewest = 2 * (item.name in self._exam.judge.survey.chosen)
+        return 0 < count <= max(MOST_TIES * np.size(item.want), fewest)
+
+    def close(self) -> list[Comparison]:
+        """Add the pairing to the report. Gives each tensor at its worst."""
+        report, items = self._exam.report, list(self._worst.values())
+        error = max((item.error for item in items if item.error is not None), default=None)
+        agrees = not any(item.problem for item in items)
+        report.compared.append(Pairing(self._subject, self._against, error, agrees))
+        errors = [pair.max_error for pair in report.compared if pair.max_error is not None]
+        report.max_error = max(errors, default=0.0 if agrees else None)
+        report.tolerance = max([report.tolerance or 0.0, *(x.tolerance or 0.0 for x in items)])
+        return items
+
+    def require_evidence(self) -> None:
+        """A tensor that is lost in rounding wherever it tells something has not been compared."""
+        for name, item in self._lost.items():
+            shown = self._shown.get(name, [])
+            if not shown or (name in shown[0].expected and not is_telling(shown, name)):
+                raise Undecided(
+                    f"{name!r} of the {self._subject} differs from that of the source: "
+                    f"{item.problem}. But the source's own moves as much when only the last bit "
+                    "of its numbers changes, so this shows nothing.\nGive other inputs with "
+                    "--data FILE.npz, or state what is close enough with --tolerance. If the "
+                    "source draws random numbers, turn them off with --fix."
+                )
+
+
+def _badness(item: Comparison) -> tuple[bool, float]:
+    return item.problem is not None, item.error or 0.0
+
+
+def named(item: Comparison) -> str:
+    return (
+        f"the output {item.name!r}" if item.role == "output" else f"{item.name!r}, the {item.role}"
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -1,0 +1,66 @@
+"""Sizes at which a model may take another path: small, large, and around each condition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from irconv.core.constraints import Constraints
+from irconv.verification.inputs import sizes as free_sizes
+from irconv.verification.inputs.roles import Input
+from irconv.verification.inputs.sizes import Sizes
+from irconv.verification.inputs.trials import Aim
+
+MOST_LENGTHS = 4
+MOST_BRANCHES = 16
+# For inputs of one, two and three free axes, from the largest down. Strides up to 32 divide them.
+_LARGE = (
+    ((1056,), (544,), (288,), (160,)),
+    ((480, 640), (224, 288), (128, 160)),
+    ((96, 160, 128), (96, 128, 64)),
+)
+_SMALL = (1, 2, 3, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The first of the `choices` that the model takes, at a bearable cost, fulfils it."""
+
+    aim: Aim
+    choices: list[Sizes]
+    is_needed: bool = False  # the graph is known to differ there
+
+
+def wishes(
+    inputs: Sequence[Input], first: Sizes, constraints: Constraints, lengths: Sequence[int]
+) -> Iterator[Wish]:
+    places = free_sizes.symbols(inputs)
+    others = [name for name in first if places[name] >= 0]
+    single = first | {name: 1 for name in first if places[name] < 0}
+
+    def wish(aim: Aim, choices: Sequence[Sizes]) -> Wish:
+        return Wish(aim, list(filter(None, map(constraints.nearest, choices))))
+
+    for condition in constraints.branches[:MOST_BRANCHES]:
+        for side in (condition, condition.negated()) if condition.names <= first.keys() else ():
+            starts = single, first, single | dict.fromkeys(others, 64)
+            found = (constraints.nearest(start, [side]) for start in starts)
+            yield Wish(Aim("sizes", f"sizes at which {side.text}"), list(filter(None, found)), True)
+    yield wish(Aim("sizes", "a batch of 1"), [single])
+    if not others:
+        return
+    least = [single | dict.fromkeys(others, size) for size in _SMALL]
+    yield wish(Aim("edge", "small sizes"), [x for x in least if _is_below(x, single)])
+    rows = _LARGE[min(max(places.values()), len(_LARGE) - 1)]
+    large = [single | {name: row[places[name] % len(row)] for name in others} for row in rows]
+    large.append(single | {name: 4 * first[name] for name in others})  # where sizes add up
+    yield wish(Aim("sizes", "large sizes"), [x for x in large if _is_below(single, x)])
+    for length in lengths[-MOST_LENGTHS:]:
+        # Past a window, or at the end of a table, whose first rows may be set aside.
+        sizes = length + 2, length, length - 2
+        choices = [single | dict.fromkeys(others, size) for size in sizes]
+        yield wish(Aim("sizes", f"sizes near {length}"), choices)
+
+
+def _is_below(sizes: Sizes, others: Sizes) -> bool:
+    return sizes != others and all(sizes[name] <= others[name] for name in sizes)

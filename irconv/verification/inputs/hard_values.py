@@ -1,0 +1,180 @@
+"""Values at which translations go wrong, each made from an ordinary set of inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from irconv.verification.inputs import values
+from irconv.verification.inputs.landmarks import Landmarks
+from irconv.verification.inputs.roles import Input
+from irconv.verification.inputs.values import Feed
+from irconv.verification.measures import is_float
+
+SPECIAL_IDS = 4  # the first rows of a table, where padding and its kin usually are
+PAST_FLOAT32 = 2**24  # from here on, a float32 skips whole numbers
+
+Variant = tuple[str, Feed]  # with words for it
+
+
+class HardValues:
+    def __init__(
+        self, inputs: Sequence[Input], ordinary: Feed, is_normal: bool, landmarks: Landmarks
+    ) -> None:
+        """`is_normal`: the floats of `ordinary` are normal, and not kept within some domain."""
+        self._inputs, self._ordinary, self._is_normal = inputs, ordinary, is_normal
+        self._landmarks = landmarks
+        filled = [i for i, array in enumerate(ordinary) if array.size]
+        self._masks = [
+            i
+            for i in filled
+            if values.is_padding_mask(inputs[i], inputs)
+            or (ordinary[i].dtype == bool and ordinary[i].ndim > 1 and ordinary[i].size > 1)
+        ]
+        self._ids = [i for i in filled if inputs[i].below and i not in self._masks]
+        plain = [i for i in filled if i not in self._masks + self._ids and not inputs[i].is_count]
+        floats = [i for i in plain if is_float(ordinary[i])]
+        # A lone number beside tensors is a setting, such as a temperature.
+        self._floats = [i for i in floats if ordinary[i].size > 1] or floats
+        self._integers = [i for i in plain if ordinary[i].dtype.kind in "iu"]
+
+    def _changed(
+        self, positions: Sequence[int], change: Callable[[int, np.random.Generator], np.ndarray]
+    ) -> Feed:
+        feed = list(self._ordinary)
+        for i in positions:
+            with np.errstate(all="ignore"):
+                array = np.asarray(change(i, np.random.default_rng([len(feed), i])))
+                array = np.abs(array) if self._inputs[i].is_unsigned else array
+                feed[i] = np.asarray(array.astype(feed[i].dtype), order="C")
+        return feed
+
+    def _growable(self, positions: Sequence[int]) -> list[int]:
+        return [i for i in positions if i not in self._landmarks.amounts]
+
+    def zero(self) -> Feed:
+        return self._changed(self._zeroable(), lambda i, _: np.zeros_like(self._ordinary[i]))
+
+    def _zeroable(self) -> list[int]:
+        numbers = self._growable([*self._floats, *self._integers])
+        return [i for i in numbers if i not in self._landmarks.divisors]
+
+    def scaled(self, scale: float) -> Feed:
+        def change(i: int, rng: np.random.Generator) -> np.ndarray:
+            array = self._ordinary[i]
+            return scale * (_uneven(array.shape, rng) if self._is_normal else array)
+
+        return self._changed(self._growable(self._floats), change)
+
+    def pixels(self) -> Feed:
+        def change(i: int, rng: np.random.Generator) -> np.ndarray:
+            return np.clip(128 + 70 * _uneven(self._ordinary[i].shape, rng), 0, 255).round()
+
+        shapes = {i: self._ordinary[i].shape for i in self._growable(self._floats)}
+        images = [i for i, s in shapes.items() if len(s) == 4 and {s[1], s[3]} & {1, 3}]
+        return self._changed(images, change)
+
+    def unscaled(self) -> Iterator[Variant]:
+        """Those that do not depend on how large the activations get."""
+        yield from self._paddings()
+        yield "zeros among the values", self._changed(self._zeroable(), self._with_zeros)
+        yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
+        wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]
+        yield "integers past 2**24", self._changed(wide, self._past_float32)
+        yield from self._compared()
+
+    def _paddings(self) -> Iterator[Variant]:
+        def masks(pattern: Callable[[np.ndarray], np.ndarray]) -> Feed:
+            shapes = [array.shape for array in self._ordinary]
+            return self._changed(self._masks, lambda i, _: pattern(values.padding_mask(shapes[i])))
+
+        yield "padding on the right", masks(lambda kept: kept)
+        yield "padding on the left", masks(lambda kept: kept[..., ::-1])
+        yield "masks that are true at the end", masks(lambda kept: ~kept)
+        yield "masks that are true at the start", masks(lambda kept: ~kept[..., ::-1])
+        yield "masks that are all true", masks(np.ones_like)
+        yield "one row of a mask all false, and one all true", masks(_with_whole_rows)
+
+    def _with_zeros(self, i: int, rng: np.random.Generator) -> np.ndarray:
+        """Single ones, and whole steps at both ends, as a padded sequence of vectors has."""
+        array = np.where(rng.random(self._ordinary[i].shape) < 0.25, 0, self._ordinary[i])
+        if array.ndim > 2 and array.shape[1] > 3:
+            array[0, 0] = array[-1, -1] = 0
+        return array
+
+    def _with_special_ids(self, i: int, rng: np.random.Generator) -> np.ndarray:
+        array = self._ordinary[i]
+        rows = min(self._inputs[i].below or 1, values.greatest(array.dtype))
+        return _sprinkled(array, [*range(min(SPECIAL_IDS, rows)), rows - 1], rng)
+
+    def _past_float32(self, i: int, rng: np.random.Generator) -> np.ndarray:
+        array = self._ordinary[i]
+        odd = 1 + 2 * rng.integers(PAST_FLOAT32 // 2, 2 * PAST_FLOAT32, array.shape)
+        return np.where(array < 0, -odd, odd)
+
+    def _compared(self) -> Iterator[Variant]:
+        for i in (*self._floats, *self._ids, *self._integers):
+            array, label = self._ordinary[i], repr(self._inputs[i].label)
+            stated = self._landmarks.compared.get(i, ())
+            numbers = [x for x in stated if self._fits(i, x)]
+            special = [x for x in numbers if not math.isfinite(x)]
+            numbers = [x for x in numbers if math.isfinite(x)]
+            around = [y for x in numbers for y in _around(x, array) if self._fits(i, y)]
+            for group in filter(None, (around, special)):
+                words = ", ".join(f"{x:g}" for x in (numbers if group is around else special))
+                yield f"{words} among the values of {label}", self._among(i, group)
+            for number in numbers if array.ndim > 1 and not is_float(array) else ():
+                yield f"{label} padded with {number:g}", self._padded(i, number)
+
+    def _fits(self, i: int, number: float) -> bool:
+        dtype, rows = self._ordinary[i].dtype, self._inputs[i].below
+        if i in self._landmarks.amounts and not abs(number) <= 64:
+            return False
+        if dtype.kind not in "iu":
+            return not rows
+        if not math.isfinite(number) or (number == 0 and i in self._landmarks.divisors):
+            return False
+        return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and not (
+            rows and number >= rows
+        )
+
+    def _among(self, i: int, numbers: Sequence[float]) -> Feed:
+        return self._changed([i], lambda i, rng: _sprinkled(self._ordinary[i], numbers, rng))
+
+    def _padded(self, i: int, number: float) -> Feed:
+        """On the right in one row, and on the left in the next."""
+        array = self._ordinary[i]
+        kept = values.padding_mask(array.shape)
+        kept[1::2] = kept[1::2, ..., ::-1]
+        return self._changed([i], lambda *_: np.where(kept, array, array.dtype.type(number)))
+
+
+def _uneven(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Normal values whose channels and rows differ in their means, so that no pool evens them."""
+    field = rng.standard_normal(shape, np.float32)
+    for axis, size in enumerate(shape if len(shape) > 2 else ()):
+        means = rng.standard_normal(size, np.float32) / math.sqrt(len(shape))
+        field = field + means.reshape(-1, *[1] * (len(shape) - axis - 1))
+    return field
+
+
+def _around(number: float, array: np.ndarray) -> list[float]:
+    if is_float(array):
+        return [number, number / 2, 2 * number]
+    return [int(number), int(number) + 1, *[int(number) - 1] * (number != 0)]
+
+
+def _sprinkled(array: np.ndarray, numbers: Sequence[float], rng: np.random.Generator) -> np.ndarray:
+    """The numbers in turn at a third of the places, or at as many as there are numbers."""
+    flat = array.flatten()
+    places = rng.permutation(flat.size)[: max(len(numbers), flat.size // 3)]
+    flat[places] = np.resize(np.array(numbers, array.dtype), len(places))
+    return flat.reshape(array.shape)
+
+
+def _with_whole_rows(kept: np.ndarray) -> np.ndarray:
+    rows = kept.reshape(-1, kept.shape[-1]).copy()
+    rows[-1], rows[0] = True, False
+    return rows.reshape(kept.shape)

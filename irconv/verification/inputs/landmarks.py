@@ -1,0 +1,142 @@
+"""Reads from a graph the numbers at which its behaviour changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core import families
+from irconv.core.graph import attribute, constant, kind, operand, present, walk
+from irconv.verification.inputs import roles
+from irconv.verification.survey import MOVERS, reached_from, varying_values
+
+MOST_NUMBERS = 8  # in a constant that counts as a list of special values
+MOST_THRESHOLDS = 64  # tensors; a run holds on to each until it ends
+LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
+
+_BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
+_TESTS = {"IsInf": (math.inf, -math.inf), "IsNaN": (math.nan,)}
+_FIXED_BOUNDS = {"HardSigmoid": (-3.0, 3.0), "HardSwish": (-3.0, 3.0)}
+# The operands whose values decide how large a result is, or how long it takes.
+_AMOUNTS = {
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Tile", "Upsample"), (1,)),
+    "ConstantOfShape": (0,),
+    "Loop": range(2**16),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+}
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Inputs go by their positions, so that those of two models can be joined."""
+
+    compared: dict[int, list[float]] = field(default_factory=dict)  # what each is compared with
+    thresholds: dict[str, list[float]] = field(default_factory=dict)  # of inner tensors
+    lengths: list[int] = field(default_factory=list)  # of windows and tables that a size meets
+    amounts: frozenset[int] = frozenset()  # a large value in them asks for a large result
+    divisors: frozenset[int] = frozenset()  # a zero in them may abort the runtime
+
+
+def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks:
+    """`inputs` are the graph's own, in the order of the source's."""
+    varying = varying_values(graph)
+    compared, amounts, divisors = {}, set(), set()
+    for position, value in enumerate(graph.inputs if inputs is None else inputs):
+        numbers = (number for node, _ in roles.uses(value) for number in _met_at(node))
+        compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
+        reached = reached_from(graph, [value])
+        for node, index in (use for item in reached for use in item.uses()):
+            if index in _AMOUNTS.get(kind(node), ()):
+                amounts.add(position)
+            if (kind(node), index) in (("Div", 1), ("Mod", 1)) and not _is_float(value):
+                divisors.add(position)
+    return Landmarks(
+        compared,
+        _thresholds(graph, varying),
+        sorted(set(_lengths(graph, varying))),
+        frozenset(amounts),
+        frozenset(divisors),
+    )
+
+
+def joined(own: Landmarks, other: Landmarks) -> Landmarks:
+    """The source's, with what a second model adds. Its inner tensors mean nothing here."""
+    compared = {
+        position: list(dict.fromkeys([*numbers, *other.compared.get(position, ())]))
+        for position, numbers in own.compared.items()
+    }
+    lengths = sorted({*own.lengths, *other.lengths})
+    amounts, divisors = own.amounts | other.amounts, own.divisors | other.divisors
+    return Landmarks(compared, own.thresholds, lengths, amounts, divisors)
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def stored(value: ir.Value | None) -> ir.Value | None:
+    """The constant that a value is moved or cast from: the graph has not been folded yet."""
+    while value is not None and value.const_value is None:
+        node = value.producer()
+        value = node.inputs[0] if node is not None and kind(node) in MOVERS else None
+    return value
+
+
+def _numbers(value: ir.Value | None) -> list[float]:
+    found = stored(value)
+    if found is None or found.const_value is None or found.const_value.size > MOST_NUMBERS:
+        return []
+    array = np.asarray(constant(found))
+    return (
+        [x for x in array.ravel().tolist() if abs(x) < 2**62] if array.dtype.kind in "fiu" else []
+    )
+
+
+def _met_at(node: ir.Node) -> Sequence[float]:
+    """The numbers with which the node compares its operand."""
+    if kind(node) not in _BOUNDS:
+        alpha = [attribute(node, "alpha", 1.0)] * (kind(node) == "ThresholdedRelu")
+        return _TESTS.get(kind(node)) or _FIXED_BOUNDS.get(kind(node)) or alpha
+    stated = (attribute(node, name) for name in ("min", "max"))  # of a Clip before opset 11
+    numbers = [number for value in present(node) for number in _numbers(value)]
+    return numbers + [x for x in stated if x is not None and abs(x) < 2**62]
+
+
+def _thresholds(graph: ir.Graph, varying: set[ir.Value]) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {}
+    for node in graph:
+        numbers = [x for x in _met_at(node) if isinstance(x, float) and 0 < abs(x) < math.inf]
+        for value in present(node) if numbers else ():
+            if value in varying and value.producer() is not None:
+                found.setdefault(str(value.name), []).extend(numbers)
+    step = max(1, math.ceil(len(found) / MOST_THRESHOLDS))
+    return dict(list(found.items())[::step])
+
+
+def _lengths(graph: ir.Graph, varying: set[ir.Value]) -> Iterator[int]:
+    measured = (y for node in graph if kind(node) in ("Shape", "Size") for y in node.outputs)
+    of_sizes = reached_from(graph, measured) - varying
+    for node in walk(graph):
+        numbers: Sequence[float] = ()
+        if kind(node) in _BOUNDS | {"Mod"} and not of_sizes.isdisjoint(node.inputs):
+            numbers = [number for value in present(node) for number in _numbers(value)]
+        elif kind(node) in ("Gather", "Slice") and not of_sizes.isdisjoint(node.inputs[1:]):
+            numbers = _table_lengths(node)
+        elif kind(node) == "Trilu":
+            numbers = _numbers(operand(node, 1))
+        yield from (abs(int(x)) for x in numbers if x == int(x) and 4 < abs(x) <= LONGEST)
+
+
+def _table_lengths(node: ir.Node) -> list[int]:
+    table = node.inputs[0]
+    if table is None or table.const_value is None:
+        return []
+    shape = table.const_value.shape.numpy()
+    is_gather = kind(node) == "Gather"
+    axes = [attribute(node, "axis", 0)] if is_gather else _numbers(operand(node, 3)) or [0]
+    return [shape[int(axis)] for axis in axes if -len(shape) <= axis < len(shape)]

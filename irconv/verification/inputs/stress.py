@@ -1,0 +1,136 @@
+"""Adds to the ordinary trials those that are meant to break the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from irconv.core.constraints import Constraints
+from irconv.verification.inputs import hard_sizes, values
+from irconv.verification.inputs.cost import Cost
+from irconv.verification.inputs.hard_values import HardValues
+from irconv.verification.inputs.landmarks import Landmarks
+from irconv.verification.inputs.roles import Input
+from irconv.verification.inputs.search import MOST_DEATHS, Run
+from irconv.verification.inputs.sizes import Sizes
+from irconv.verification.inputs.trials import Aim, Trial, Trials, is_empty, is_floats
+from irconv.verification.inputs.values import Feed
+from irconv.verification.survey import Survey
+from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
+
+SMALL = 1e-3  # where an epsilon counts
+LARGE = (30, 1000, 30000)  # the first takes normal values to ±100, where Exp overflows
+SHOWS = 0.5  # the share of an output that should be owed to the input, and not to the biases
+NEEDED_COST = 8  # times the usual limit, for sizes at which the graph is known to differ
+
+
+class Stress:
+    def __init__(self, run: Run, inputs: Sequence[Input], survey: Survey, trials: Trials) -> None:
+        self._run, self._inputs, self._survey, self._trials = run, inputs, survey, trials
+        self._first = trials.runs[0]
+        self._tried = list(trials.runs)
+        self._losses = 0
+
+    def add_values(self, landmarks: Landmarks, tries_every_scale: bool = False) -> None:
+        """It may be called again with more landmarks. The user's own values are left alone."""
+        if self._trials.spread is None:
+            return
+        hard = HardValues(self._inputs, self._first.feed, self._trials.spread == 0, landmarks)
+        for text, feed in hard.unscaled():
+            self._add(feed, Aim("values", text))
+        if self._survey.half:  # onnxruntime computes them in float32, and so overflows later
+            return
+        zero = self._add(hard.zero(), Aim("values", "all zeros"))
+        self._add(hard.scaled(SMALL), Aim("values", f"values of about {SMALL:g}"))
+        self._add(hard.pixels(), Aim("values", "pixels from 0 to 255"))
+        before = self._first
+        for scale in LARGE:
+            trial = self._add(hard.scaled(scale), Aim("values", f"values of about {scale:,}"))
+            if trial is None:
+                break
+            is_hidden = zero is not None and self._is_emerging(before, trial, zero)
+            if not (tries_every_scale or is_hidden or _nears_threshold(before, trial, landmarks)):
+                break
+            before = trial
+
+    def _is_emerging(self, before: Trial, now: Trial, zero: Trial) -> bool:
+        """Whether biases still hide the input in some output, though less than they did."""
+        for name in self._survey.names:
+            shares = [
+                _owed_to_input(run.expected[name], zero.expected[name]) for run in (before, now)
+            ]
+            if 2 * shares[0] < shares[1] < SHOWS:
+                return True
+        return False
+
+    def add_sizes(self, landmarks: Landmarks, constraints: Constraints, cost: Cost) -> None:
+        first = self._trials.sizes
+        if not (first and all(first.values())):
+            return
+        for wish in hard_sizes.wishes(self._inputs, first, constraints, landmarks.lengths):
+            times = NEEDED_COST if wish.is_needed else 1
+            bearable = [sizes for sizes in wish.choices if cost.is_bearable(sizes, times)]
+            if self._trials.spread is None and not wish.is_needed:  # no cost was measured
+                bearable = [x for x in bearable if all(x[name] <= first[name] for name in first)]
+            is_met = any(self._add_at(sizes, wish.aim) for sizes in bearable)
+            note = f"Not run at {wish.aim.text}: none were found that are small enough, and work."
+            if wish.is_needed and wish.choices and not is_met and note not in self._trials.notes:
+                self._trials.notes.append(note)
+
+    def _add_at(self, sizes: Sizes, aim: Aim) -> Trial | None:
+        trials = self._trials
+        if trials.spread is None:
+            feed = values.stretch(self._inputs, self._first.feed, sizes)
+        else:
+            feed = values.generate(self._inputs, sizes, trials.spread, 0)
+        shapes = [array.shape for array in feed]
+        return next((x for x in trials.runs if x.shapes == shapes), None) or self._add(feed, aim)
+
+    def _add(self, feed: Feed, aim: Aim) -> Trial | None:
+        """None if the graph does not take the inputs, or gives nothing at sizes so small."""
+        if twin := next((trial for trial in self._tried if _are_equal(trial.feed, feed)), None):
+            return twin if twin in self._trials.runs else None
+        if self._losses >= MOST_DEATHS:
+            return None
+        try:
+            trial = replace(self._run(feed), aim=aim, usual=self._first.expected)
+        except ChildError as error:
+            self._tried.append(Trial(feed, {}))
+            self._losses += isinstance(error, ChildDied | ChildTimedOut)
+            is_new = all(aim != other for _, other in self._trials.refused)
+            if is_new and not isinstance(error, ChildTimedOut):
+                self._trials.refused.append((feed, aim))
+            return None
+        self._tried.append(trial)
+        emptied = (is_empty(x) and not is_empty(trial.usual[n]) for n, x in trial.expected.items())
+        if aim.sort == "edge" and any(emptied):
+            return None
+        self._trials.runs.append(trial)
+        return trial
+
+
+def _are_equal(a: Feed, b: Feed) -> bool:
+    return all(
+        x is y or (x.shape == y.shape and x.tobytes() == y.tobytes())
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+def _owed_to_input(tensor: np.ndarray, at_zero: np.ndarray) -> float:
+    if not (is_floats(tensor) and is_floats(at_zero)) or tensor.shape != at_zero.shape:
+        return 1.0
+    with np.errstate(all="ignore"):
+        return float(np.abs(tensor - at_zero).max() / np.abs(tensor).max())
+
+
+def _nears_threshold(before: Trial, now: Trial, landmarks: Landmarks) -> bool:
+    """Whether a tensor is still short of a threshold, and grows with the inputs."""
+    for name in landmarks.thresholds.keys() & now.readings.keys():
+        old, new = before.readings[name], now.readings[name]
+        bounds = landmarks.thresholds[name]
+        is_short = any(x > max(new.greatest, 0) or x < min(new.least, 0) for x in bounds)
+        if is_short and new.greatest - new.least > 2 * (old.greatest - old.least):
+            return True
+    return False

@@ -1,0 +1,90 @@
+"""Sets of inputs, each with what the imported graph gives for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from irconv.verification.inputs.sizes import Sizes
+from irconv.verification.inputs.values import Feed
+from irconv.verification.measures import is_float
+from irconv.verification.reference import Readings, Tensors
+
+
+@dataclass(frozen=True)
+class Aim:
+    """Why a set of inputs was chosen. At an "edge" of the sizes, a model may raise an error."""
+
+    sort: Literal["ordinary", "values", "sizes", "edge"]
+    text: str
+
+
+ORDINARY, GIVEN = Aim("ordinary", "ordinary values"), Aim("ordinary", "the values of --data")
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    feed: Feed
+    expected: Tensors
+    readings: Readings = field(default_factory=dict)
+    aim: Aim = ORDINARY
+    usual: Tensors = field(default_factory=dict)  # of a hard trial: what the first one gave
+
+    @property
+    def is_hard(self) -> bool:
+        return self.aim.sort != "ordinary"
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [array.shape for array in self.feed]
+
+
+@dataclass
+class Trials:
+    runs: list[Trial]
+    sizes: Sizes  # of the first
+    spread: int | None  # of the first one's values; None if the user gave them
+    refused: list[tuple[Feed, Aim]] = field(default_factory=list)  # the graph raises at these sizes
+    notes: list[str] = field(default_factory=list)
+
+
+def is_empty(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and tensor.size == 0
+
+
+def is_floats(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and is_float(tensor) and tensor.size > 0
+
+
+def has_numbers(tensor: Any) -> bool:
+    """False for a tensor that holds nothing but NaN and infinities."""
+    return not is_floats(tensor) or bool(np.isfinite(tensor).any())
+
+
+def breaks_down(tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """Whether one of the named tensors holds NaN or infinity, and usually does not."""
+    return any(
+        test(tensors[name]).any() and not (is_floats(usual.get(name)) and test(usual[name]).any())
+        for name in names
+        if is_floats(tensors.get(name))
+        for test in (np.isnan, np.isinf)
+    )
+
+
+def are_telling(tensors: Sequence[Any]) -> bool:
+    """Whether a wrong model would be unlikely to give the same: they are not one value."""
+    if not all(isinstance(tensor, np.ndarray) and tensor.dtype.kind != "O" for tensor in tensors):
+        return True
+    seen = set()
+    for tensor in tensors:
+        finite = tensor[np.isfinite(tensor)]
+        if finite.size:
+            seen |= {finite.min().item(), finite.max().item()}
+    return len(seen) > 1 or (any(seen) and all(tensor.size == 1 for tensor in tensors))
+
+
+def is_telling(runs: Sequence[Trial], name: str) -> bool:
+    return are_telling([run.expected[name] for run in runs])

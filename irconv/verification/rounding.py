@@ -1,0 +1,204 @@
+"""Tests whether rounding alone, or a tie, explains a mismatch.
+
+The source runs again and again with other last bits. An element is excused only by as much as it
+was seen to move in those runs. Every other element still has to meet the tolerance.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import attribute, kind, present
+from irconv.verification import measures, noisy_graph
+from irconv.verification.baseline import Baseline
+from irconv.verification.inputs.trials import Trial
+from irconv.verification.inputs.values import Feed
+from irconv.verification.judge import Mismatch
+from irconv.verification.noisy_graph import EXACT_BELOW, NoisyGraph
+from irconv.verification.reference import Program, Tensors
+from irconv.verification.result import Comparison, Undecided
+from irconv.verification.workers import ChildError
+
+STRENGTHS = (1,) * 8 + (4,) * 16  # a near tie tips in about every second run
+FEWEST_RUNS, SECONDS = 6, 30  # past both, no further run is made
+MARGIN = 2  # times the span in which an element was seen
+LAST_BITS = 2  # units in the last place, by which the inputs move
+
+# ONNX does not say what these make of NaN. Frameworks pass it on through the second group.
+_PICKING = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Sign", "TopK"}
+_BOUNDING = {
+    *("Clip", "GlobalMaxPool", "HardSigmoid", "HardSwish", "Max", "MaxPool", "Min", "ReduceMax"),
+    *("ReduceMin", "Relu", "Shrink", "ThresholdedRelu"),
+}
+
+
+class _Span:
+    """Of each element of one tensor, over the runs of one model."""
+
+    def __init__(self) -> None:
+        self.low = self.high = np.zeros(0)
+        self.changes_shape, self._is_new = False, True
+
+    def add(self, tensor: Any) -> None:
+        if not _is_numbers(tensor):
+            return
+        with np.errstate(all="ignore"):
+            numbers = tensor.astype(np.float64) if measures.is_float(tensor) else tensor
+            if self._is_new:
+                self.low, self.high, self._is_new = numbers, numbers, False
+                self._is_nan = self._may_be_nan = numbers != numbers
+            elif numbers.shape != self.low.shape:
+                self.changes_shape = True
+            else:
+                self.low, self.high = np.fmin(self.low, numbers), np.fmax(self.high, numbers)
+                self._is_nan = self._is_nan & (numbers != numbers)
+                self._may_be_nan = self._may_be_nan | (numbers != numbers)
+
+    def excuse(self, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """`got`, moved towards `want` by as much as each element has moved here."""
+        if self._is_new or self.low.shape != want.shape:
+            return got
+        if not measures.is_float(want):
+            return np.where(self.low != self.high, want, got)
+        with np.errstate(all="ignore"):
+            width = np.where(self.high > self.low, MARGIN * (self.high - self.low), 0)
+            error = got.astype(np.float64) - want.astype(np.float64)
+            is_within = (np.abs(error) <= width) | np.isinf(width)
+            nearer = np.where(width > 0, got - np.sign(error) * width, got)
+            is_excused = is_within | (self._may_be_nan & ~self._is_nan)
+            return np.where(is_excused, want, nearer.astype(want.dtype))
+
+
+def _is_numbers(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OUSc"
+
+
+def _is_explained(item: Mismatch, spans: Sequence[_Span]) -> bool:
+    if any(span.changes_shape for span in spans):  # as NonZero's does at a tie
+        return True
+    if measures.form(item.got, item.want):
+        return False
+    got = item.got
+    for span in spans:
+        got = span.excuse(got, item.want)
+    return not measures.difference(got, item.want, item.tolerance or 0.0, item.slack)[1]
+
+
+class Rounding:
+    def __init__(self, baseline: Baseline, path: Path | None = None) -> None:
+        """`path` is a variant of the baseline's graph, with further inputs."""
+        self._baseline, self._path = baseline, path or baseline.path
+        self._noisy: NoisyGraph | None = None
+        self._programs: dict[tuple[str, ...], Program] = {}
+
+    def unexplained(
+        self,
+        trial: Trial,
+        faults: Sequence[Comparison],
+        handed: Tensors | None = None,
+        peer: Callable[[Feed], Tensors] | None = None,
+        has_kernel_error: bool = True,
+    ) -> list[Comparison]:
+        """Those of the faults that stand.
+
+        `handed` are the variant's further inputs. `peer` is the source in its own framework.
+        `has_kernel_error`: onnxruntime computed one side of the comparison.
+        """
+        known = [x for x in faults if isinstance(x, Mismatch) and _is_numbers(x.want)]
+        known = [x for x in known if isinstance(x.got, np.ndarray) and x.got.dtype == x.want.dtype]
+        spans = {item.name: (_Span(), _Span()) for item in known}
+        if known:
+            for run in self._runs(trial, list(spans), handed or {}, peer, has_kernel_error):
+                for name, pair in spans.items():
+                    for span, tensors in zip(pair, run, strict=True):
+                        span.add(tensors.get(name))
+                if all(_is_explained(item, spans[item.name]) for item in known):
+                    break
+        excused = [item for item in known if _is_explained(item, spans[item.name])]
+        left = [item for item in faults if not any(item is other for other in excused)]
+        return [] if left and trial.is_hard and self._is_undefined(trial) else left
+
+    def _runs(
+        self,
+        trial: Trial,
+        names: list[str],
+        handed: Tensors,
+        peer: Callable[[Feed], Tensors] | None,
+        has_kernel_error: bool,
+    ) -> Iterator[tuple[Tensors, Tensors]]:
+        """The graph's tensors and the peer's. The first run is undisturbed."""
+        baseline, rng = self._baseline, np.random.default_rng(0)
+        program, deadline = self._program(names), time.monotonic() + SECONDS
+        for count, strength in enumerate((0, *STRENGTHS)):
+            if count > FEWEST_RUNS and time.monotonic() > deadline:
+                return
+            feed = self._jittered(trial.feed, strength, rng)
+            given = baseline.named(feed) | handed
+            if self._noisy is not None and program.path == self._noisy.path:
+                given |= self._noisy.settings(strength, has_kernel_error and strength > 0)
+            own, other = {}, {}
+            with contextlib.suppress(ChildError):  # the noise may have reached a size or an index
+                own = baseline.runtime.run(program, given)
+            with contextlib.suppress(ChildError):
+                other = peer(feed) if peer else {}
+            yield own, other
+
+    def _program(self, names: list[str]) -> Program:
+        if (key := tuple(names)) not in self._programs:
+            self._noisy = self._noisy or NoisyGraph(self._path)
+            runtime = self._baseline.runtime
+            used = runtime.name, runtime.provider
+            try:
+                runtime.load(program := Program(self._noisy.path, names))
+            except Undecided:  # then only the inputs move
+                program = Program(self._path, names)
+            self._programs[key], (runtime.name, runtime.provider) = program, used
+        return self._programs[key]
+
+    def _jittered(self, feed: Feed, strength: int, rng: np.random.Generator) -> Feed:
+        """Whole numbers and those that the graph compares with are meant exactly, and stay."""
+        moved = []
+        for position, array in enumerate(feed):
+            if array.dtype.kind == "f":
+                with np.errstate(all="ignore"):
+                    stated = np.array(self._baseline.landmarks.compared[position], array.dtype)
+                    is_whole = (array == np.floor(array)) & (np.abs(array) < EXACT_BELOW)
+                    steps = LAST_BITS * strength * rng.uniform(-1, 1, array.shape)
+                    other = array * (1 + np.finfo(array.dtype).eps * steps)
+                    kept = is_whole | np.isin(array, stated)
+                    array = np.asarray(np.where(kept, array, other), array.dtype)
+            moved.append(array)
+        return moved
+
+    def _is_undefined(self, trial: Trial) -> bool:
+        """Whether NaN, or a float too large for an integer, meets an operator that ignores it."""
+        baseline, ranges = self._baseline, {}
+        types = noisy_graph.types(baseline.path)
+        undefined = _PICKING | (_BOUNDING if baseline.framework is None else set())
+        for node in baseline.graph().graph:
+            target = ir.DataType(attribute(node, "to")) if kind(node) == "Cast" else None
+            for name in (str(value.name) for value in present(node)):
+                if name in types and types[name].numpy().kind == "f":
+                    if target is not None and target.is_integer():
+                        ranges[name] = target.min - 1, target.max + 1
+                    elif kind(node) in undefined:
+                        ranges.setdefault(name, None)
+        if not ranges:
+            return False
+        program = Program(baseline.path, (), list(ranges))
+        try:
+            _, readings = baseline.runtime.measure(program, baseline.named(trial.feed))
+        except (ChildError, Undecided):
+            return False
+        return any(
+            np.isnan(x.least)
+            or ((ends := ranges[name]) and not ends[0] < x.least <= x.greatest < ends[1])
+            for name, x in readings.items()
+        )
