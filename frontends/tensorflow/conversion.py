@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import onnx
@@ -34,9 +34,13 @@ from irconv.frontends.tensorflow.body import (
 )
 from irconv.frontends.tensorflow.functions import is_known
 
+Port = TypeVar("Port")
+
 # tf2onnx reads the values of these operators' weights, or finds an RNN by them.
 _NEED_CONSTANTS = ("Enter", "While", "StatelessWhile", "FakeQuant", "Cudnn", "LSTM")
-_NO_MEANING_IN_ONNX = ("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue")
+# These have no meaning in ONNX, or attributes that tf2onnx cannot read.
+_UNREADABLE = ("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue")
+_UNREADABLE += ("Case", "StatelessCase")
 
 
 def convert(
@@ -87,8 +91,9 @@ def _prepare(body: Body, variables: Mapping[str, np.ndarray]) -> None:
     training.refuse_dropout(body)
     if dilations.join_dilated_convolutions(body, graph):
         graph = folding.fold_constants(body)
-    if stateful := [n for n in body.nodes.values() if n.op.startswith(_NO_MEANING_IN_ONNX)]:
-        _refuse([(node.op, node.name, "") for node in stateful], body.nodes.values())
+    nodes = list(body.with_callees(body.nodes.values()))
+    if foreign := [node for node in nodes if node.op.startswith(_UNREADABLE)]:
+        _refuse([(node.op, node.name, "") for node in foreign], nodes)
     _settle_weights(body)
     for index, tensor in enumerate(body.outputs):  # each output is a value of its own
         dtype = graph.get_tensor_by_name(tensor).dtype.base_dtype.as_datatype_enum
@@ -156,6 +161,12 @@ def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef])
         + "\nIf they only come before or after the model, cut them off with --input or "
         "--output-tensor."
     )
+
+
+def apart(outputs: Mapping[str, Port], inputs: Collection[str]) -> dict[str, Port]:
+    """The outputs, with a number after each name that an input has too."""
+    taken = Namespace([*inputs, *outputs])
+    return {taken.claim(name) if name in inputs else name: port for name, port in outputs.items()}
 
 
 def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:

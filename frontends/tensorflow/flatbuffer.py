@@ -102,6 +102,13 @@ def check_readable(tensor: Any) -> None:
         )
 
 
+def check_dtype(tensor: Any) -> None:
+    """Refuse the numbers that numpy has no dtype for, such as activations of 4 bits."""
+    name = _TYPES.get(tensor.type, "unknown")
+    if dtype(tensor) is None and name not in ("STRING", "RESOURCE", "VARIANT"):
+        raise UnsupportedError(f"The tensor {tensor.name!r} has the dtype {name.lower()}.")
+
+
 def contents_of(model: Any, tensor: Any) -> np.ndarray:
     check_readable(tensor)
     if (element := dtype(tensor)) is None:

@@ -78,6 +78,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
     hints.check_inputs(body, {served.get(t, short(t)): t for t in rest}, are_named=bool(asked))
     choice.inputs |= {served.get(tensor, short(tensor)): tensor for tensor in rest}
     body.inputs += rest
+    choice.outputs = conversion.apart(choice.outputs, choice.inputs)
     for name, tensor in choice.inputs.items():
         if choice.specs[tensor].shape.rank is None:
             raise UsageError(

@@ -1,8 +1,8 @@
 """The rewrites of several nodes at once that run before operators are translated.
 
 tf2onnx's other rewriters are left out. That for dropout would switch it off in silence, and that
-for custom RNN cells writes a Scan that does not run. The rest either lose the weights' names or
-match more than they should.
+for custom RNN cells writes a Scan that does not run. That for TFLite's loops drops the rows that a
+loop does not write. The rest either lose the weights' names or match more than they should.
 """
 
 from __future__ import annotations
@@ -64,7 +64,6 @@ def _join_biases(graph: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-TFLITE_REWRITERS = (tfonnx.rewrite_tfl_scan_outputs, tfonnx.rewrite_tfl_rfft)
 REWRITERS = (
     tfonnx.rewrite_constant_fold,
     _split_fused,

@@ -6,18 +6,15 @@ import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
-import tensorflow as tf
-from tensorflow.lite.python import interpreter as litert
 
 from irconv.core.errors import SourceError
 from irconv.core.names import Namespace
 from irconv.core.source import Reading, Source
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
-from irconv.frontends.tensorflow import conversion, flatbuffer, safety, serving, translating
+from irconv.frontends.tensorflow import conversion, flatbuffer, litert, safety, serving, translating
 from irconv.frontends.tensorflow.body import NodeDef, brief, short
 from irconv.frontends.tensorflow.flatbuffer import indices
 
@@ -30,21 +27,13 @@ _LACKS_KERNEL = ("unresolved custom op", "Select TensorFlow op")
 _SHAPE_LIKE = 8  # an integer constant up to this size is a shape, an axis or a bound
 
 
-def _interpreter(contents: bytes) -> Any:
-    """It verifies the file. Without delegates it is silent, and keeps to float32."""
-    resolver = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    # This drops its warning that it moves to another package. Warning filters are not thread-safe.
-    with translating.isolated(), patch.object(litert, "_IS_LITERT_PACKAGE", True, create=True):
-        return tf.lite.Interpreter(model_content=contents, experimental_op_resolver_type=resolver)
-
-
 class TfLiteFile(Source):
     """One signature of a TFLite file, cut to the ports that were asked for."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self._reading = reading
         try:
-            _interpreter(contents := path.read_bytes())
+            litert.load(contents := path.read_bytes())
             self._model = flatbuffer.read(contents)
         except (OSError, ValueError) as error:
             raise SourceError(f"{path} is truncated, corrupt or too new: {brief(error)}") from error
@@ -88,7 +77,7 @@ class TfLiteFile(Source):
         for name in (*(spec.name for spec in asked), *reading.fix):
             if name in known and known[name] not in inputs.values():
                 inputs[name] = known[name]
-        return inputs, outputs, asked
+        return inputs, conversion.apart(outputs, inputs), asked
 
     def _extract(self) -> Any:
         inputs, outputs, _ = self._ports
@@ -97,17 +86,16 @@ class TfLiteFile(Source):
         taken: set[str] = set()
         for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
             flatbuffer.check_readable(tensor)
+            flatbuffer.check_dtype(tensor)
             tensor.name = _free(tensor.name, taken)  # tf2onnx tells tensors apart by their names
             taken.add(tensor.name)
+        if not self._reading.trust:  # its custom operators run only if they are TensorFlow's
+            safety.refuse_untrusted(NodeDef(name=c, op=c[4:]) for c in _flex_operators(model))
         return model
 
     def lower(self) -> ir.Model:
         (inputs, outputs, asked), model = self._ports, self._extract()
         codes = flatbuffer.operator_names(model)
-        if not self._reading.trust:  # its custom operators run only if they are TensorFlow's
-            used = {codes[item.opcodeIndex] for part in model.subgraphs for item in part.operators}
-            flex = sorted(code for code in used if code.startswith("Flex"))
-            safety.refuse_untrusted(NodeDef(name=code, op=code[4:]) for code in flex)
         tensors = self._model.subgraphs[self._start].tensors
         if any(
             _overrules(spec, tensors[inputs[spec.name]]) for spec in asked if spec.name in inputs
@@ -134,10 +122,11 @@ class TfLiteFile(Source):
         return result
 
     @functools.cached_property
-    def _running(self) -> tuple[Any, Any]:
+    def _runnable(self) -> tuple[bytes, Any, bool]:
+        """The file that LiteRT runs, its main subgraph, and whether it has TensorFlow's kernels."""
         model = self._extract()
         flatbuffer.dequantise_weights(model)
-        return _interpreter(flatbuffer.pack(model)), model.subgraphs[0]
+        return flatbuffer.pack(model), model.subgraphs[0], bool(_flex_operators(model))
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
@@ -145,25 +134,18 @@ class TfLiteFile(Source):
         given, results, _ = self._ports
         if not set(feed) <= set(given) or not set(outputs) <= set(results):
             return None
-        running, graph = self._running
+        contents, graph, has_flex = self._runnable
         arrays = {
             index: feed[name] if name in feed else self._unfed(name, graph.tensors[index])
             for name, index in zip(given, graph.inputs, strict=True)
         }
+        ends = dict(zip(dict.fromkeys(results.values()), graph.outputs, strict=True))
         try:
-            for index, contents in arrays.items():
-                running.resize_tensor_input(index, contents.shape)
-            running.allocate_tensors()
-            for index, contents in arrays.items():
-                running.set_tensor(index, contents)
-            running.invoke()
+            return litert.invoke(contents, arrays, [ends[results[n]] for n in outputs], has_flex)
         except (RuntimeError, ValueError) as error:
-            del self._running  # a failure can leave it half resized
             if any(words in str(error) for words in _LACKS_KERNEL):
                 return None
             raise SourceError(f"LiteRT cannot run the model: {brief(error)}") from error
-        ends = dict(zip(dict.fromkeys(results.values()), graph.outputs, strict=True))
-        return [running.get_tensor(ends[results[name]]) for name in outputs]
 
     def _unfed(self, name: str, tensor: Any) -> np.ndarray:
         """The value from --fix, or zeros for an input that the outputs do not read."""
@@ -200,6 +182,13 @@ class TfLiteFile(Source):
                         found[_free(f"{name}/scale", found)] = scale
                         found[_free(f"{name}/zero_point", found)] = zero
         return found
+
+
+def _flex_operators(model: Any) -> list[str]:
+    """The names of the operators that call TensorFlow's own kernels."""
+    codes = flatbuffer.operator_names(model)
+    used = {codes[item.opcodeIndex] for part in model.subgraphs for item in part.operators}
+    return sorted(code for code in used if code.startswith("Flex"))
 
 
 def _free(wanted: str, taken: Any) -> str:

@@ -85,9 +85,28 @@ def read_tflite(contents: bytes, codes: Sequence[str]) -> list[Graph]:
     for index in reversed(range(model.SubgraphsLength())):
         parsed = tflite_utils.parse_tflite_graph(model.Subgraphs(index), codes, model)
         nodes, _, _, shapes, dtypes, inputs, outputs, name = parsed
+        nodes += _empty_constants(nodes, shapes, dtypes)
+        computed = {n for node in nodes if node.op_type.startswith("TFL_") for n in node.output}
+        for place, output in enumerate(outputs):  # tf2onnx needs a node of its own for each
+            if output not in computed:
+                outputs[place] = own = utils.make_name(output)
+                nodes.append(onnx.helper.make_node("Identity", [output], [own], own))
+                shapes[own], dtypes[own] = shapes[output], dtypes[output]
+            computed.discard(output)
         ports = {"input_names": inputs, "output_names": outputs, "is_subgraph": index > 0}
         found.append(Graph(nodes, shapes, dtypes, opset=OPSET, graph_name=name, **ports))
     return found
+
+
+def _empty_constants(
+    nodes: Sequence[onnx.NodeProto], shapes: dict[str, Any], dtypes: dict[str, int]
+) -> Iterator[onnx.NodeProto]:
+    """A constant with no elements has no buffer, so tf2onnx makes no node for it."""
+    made = {name for node in nodes for name in node.output}
+    for name, shape in shapes.items():
+        if name not in made and 0 in (shape or ()):
+            contents = onnx.helper.make_tensor(name, dtypes[name], shape, [])
+            yield onnx.helper.make_node("Const", [], [name], name, value=contents)
 
 
 class Translator:
@@ -114,7 +133,6 @@ class Translator:
 
     def _leave_tflite(self, graph: Graph) -> None:
         """Make TFLite's operators ONNX's or TensorFlow's."""
-        tfonnx.run_rewriters(graph, rewriters.TFLITE_REWRITERS, False)
         self._each(graph, {node.type: lite.separate_activation for node in graph.get_nodes()})
         self._each(graph, {name: translate for name in TRANSLATIONS if name.startswith("TFL_")})
         handlers = self._watched(handler.tfl_op.create_tfl_to_tf_mapping())
@@ -125,7 +143,12 @@ class Translator:
         if not graph.contained_graphs and not any(n.type in steps for n in graph.get_nodes()):
             return
         _tidy(graph)
+        idle: set[str] = set()  # nodes that the translations of their readers have made needless
         for node in reversed(list(graph.get_nodes())):
+            readers = [n for name in node.output for n in graph.find_output_consumers(name)]
+            if not {*node.output} & {*graph.outputs} and all(n.name in idle for n in readers):
+                idle.add(node.name)
+                continue
             for inner in (node.get_body_graphs() or {}).values():
                 self._each(inner, steps)
             if node.type in steps and not node.need_skip():

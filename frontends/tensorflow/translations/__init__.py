@@ -17,6 +17,7 @@ from irconv.frontends.tensorflow.translations import (  # noqa: F401
     noise,
     quantisation,
     scattering,
+    signals,
     special,
     windows,
 )

@@ -225,3 +225,11 @@ def cumulative_product(b: Builder, x: Tensor, axis: Tensor) -> Tensor | None:
     for place in range(max(length - 1, 0).bit_length()):
         y = y * shifted(y, 2**place)
     return b.flip(y, flipped)
+
+
+@translates("Range")
+def count_up(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor | None:
+    """onnxruntime finds the length in float64, and its rounding errors add up along the result."""
+    if start.is_integer:
+        return None
+    return start + b.cast(b.arange(b.Ceil((limit - start) / delta)), start.dtype) * delta

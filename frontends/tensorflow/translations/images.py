@@ -1,4 +1,4 @@
-"""Resizing and cropping, with the pixels and the weights that TensorFlow picks.
+"""Resizing, cropping and colours, with the pixels and the weights that TensorFlow picks.
 
 TensorFlow finds a pixel's place in float32, and rounds bicubic weights to steps of 1/1024.
 ONNX's Resize stands for it only at sizes where neither shows.
@@ -197,7 +197,7 @@ def resize_area(b: Builder, image: Tensor, size: Tensor) -> Tensor:
         pixels, edges = b.Unsqueeze(pixels, [1]), _counting(b, before)
         ends = b.Where(b.arange(before) < before - 1, edges + 1, np.inf)  # the last one repeats
         covered = b.Min((pixels + 1) * step, ends) - b.Max(pixels * step, edges)
-        y = _mix(b, y, b.Relu(covered) / step, axis)
+        y = _mix(b, y, b.Where(step > 0, b.Relu(covered) / step, 1), axis)
     return y
 
 
@@ -266,3 +266,18 @@ def crop_and_resize(b: Builder, image: Tensor, boxes: Tensor, ids: Tensor, size:
         y = blend(places[0], lambda row: blend(places[1], lambda column: pick(row, column)))
     is_seen = b.Unsqueeze(is_inside[0] & is_inside[1], [3])
     return b.Where(is_seen, y, b.attribute("extrapolation_value", 0.0))
+
+
+@translates("AdjustSaturation")
+def saturate(b: Builder, image: Tensor, scale: Tensor) -> Tensor:
+    """Each channel moves towards the brightest, or away. tf2onnx mixes up those that are equal."""
+    value = b.ReduceMax(image, [-1])
+    spread = value - b.ReduceMin(image, [-1])
+    wanted = b.Min(b.Relu(spread * b.cast(scale, image.dtype)), b.Relu(value))
+    return value - (value - image) * b.Where(spread > 0, wanted / spread, 0)
+
+
+@translates("NonMaxSuppressionV5")
+def suppress(b: Builder, *operands: Tensor) -> None:
+    """tf2onnx ignores the sigma of the soft form."""
+    require(operands[5].constant("sigma") == 0, "It lowers scores (soft_nms_sigma is not 0).")

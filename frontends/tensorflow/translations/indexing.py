@@ -213,3 +213,8 @@ def one_hot(b: Builder, ids: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> 
     if on.static == 1 and off.static == 0:
         return b.cast(is_set, on.dtype)
     return b.where(is_set, on, off)
+
+
+@translates("ShapeN")
+def shapes(b: Builder, *tensors: Tensor) -> list[Tensor]:
+    return [b.cast(b.Shape(x), b.outputs[0].dtype) for x in tensors]

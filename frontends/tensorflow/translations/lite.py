@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from irconv.frontends.tensorflow.translations.arithmetic import floor_modulo
 from irconv.frontends.tensorflow.translations.builder import END, Builder, Tensor, require
 from irconv.frontends.tensorflow.translations.registry import translates
 
@@ -30,6 +31,24 @@ def separate_activation(graph: Any, node: Any) -> None:
 @translates("TFL_RELU_N1_TO_1", "TFL_RELU_0_TO_1")
 def clip(b: Builder, x: Tensor) -> Tensor:
     return b.Clip(x, *_BOUNDS[b.operator.removeprefix("TFL_")])
+
+
+@translates("TFL_FLOOR_DIV")
+def floor_divide(b: Builder, x: Tensor, y: Tensor) -> Tensor | None:
+    """LiteRT divides floats in float64, so no quotient is rounded up to a whole number."""
+    if x.is_integer:
+        return None
+    ratio = x / y
+    is_short = b.Abs(floor_modulo(b, x, y)) > b.Abs(y) * 0.5
+    return b.Floor(ratio) - b.cast(b.Equal(b.Floor(ratio), ratio) & is_short, x.dtype)
+
+
+@translates("TFL_LOG")
+def log(b: Builder, x: Tensor) -> Tensor | None:
+    """LiteRT's sums stop at the largest float, so its softplus, log(exp(x) + 1), stays finite."""
+    if x.dtype != np.float32 or not x.made_by("TFL_ADD"):
+        return None
+    return b.Log(b.Min(x, np.finfo(np.float32).max))
 
 
 @translates("TFL_GELU")

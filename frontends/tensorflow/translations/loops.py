@@ -1,4 +1,4 @@
-"""The TensorArrays that loops read and write.
+"""Branches, loops, and the TensorArrays that loops read and write.
 
 tf2onnx stacks what a loop writes, one row for each round, whatever the index and the array's size.
 """
@@ -49,7 +49,9 @@ def list_from_tensor(b: Builder, x: Tensor, _: Tensor) -> None:
 @translates("While", "StatelessWhile")
 def loop(b: Builder, *operands: Tensor) -> None:
     """Refuse writes out of order, and give each stacked array the length that it has."""
-    _narrow_counter(tf_loader.find_function(b.attribute("cond")))
+    _narrow_counters(tf_loader.find_function(b.attribute("cond")))
+    if (limit := operands[1].static) is not None:  # tf2onnx widens it in place, for all its readers
+        b.graph.replace_input(b.node, operands[1].name, b.tensor(limit).name, 1)
     body = tf_loader.find_function(b.attribute("body"))
     for node in body.get_nodes():
         if node.type != "TensorListSetItem":
@@ -72,12 +74,12 @@ def loop(b: Builder, *operands: Tensor) -> None:
             _edit_stacks(b, b.outputs[slot], size)
 
 
-def _narrow_counter(condition: Any) -> None:
+def _narrow_counters(condition: Any) -> None:
     """ONNX counts a loop's rounds in int64, and the condition expects TensorFlow's int32."""
-    counter = condition.input_names[0]
-    if condition.find_output_consumers(counter):
-        condition.insert_new_node_on_output("Cast", counter, to=TensorProto.INT32)
-        condition.topological_sort(condition.get_nodes())
+    for name in condition.input_names[:2]:  # the round, and the most that there may be
+        if condition.find_output_consumers(name):
+            condition.insert_new_node_on_output("Cast", name, to=TensorProto.INT32)
+    condition.topological_sort(condition.get_nodes())
 
 
 def _runs_to(b: Builder, size: Tensor, counters: list[int]) -> bool:
@@ -116,3 +118,10 @@ def _edit_stacks(b: Builder, array: Tensor, size: Tensor | None) -> None:
                 edited = b.Concat(stack, b.Expand(b.tensor(0, stack.dtype), shape), axis=0)
             b.graph.copy_shape(stack.name, edited.name)
             b.graph.replace_all_inputs(stack.name, edited.name, readers)
+
+
+@translates("If")
+def branch(b: Builder, *operands: Tensor) -> None:
+    """tf2onnx takes an If whose branches have no arguments for one that is converted already."""
+    if not b.node.get_body_graphs():
+        b.node.type = "StatelessIf"

@@ -44,8 +44,10 @@ def quantise_and_back(b: Builder, x: Tensor, low: Tensor, high: Tensor, *width: 
         low, high = (b.op(name, x, others, keepdims=0) for name in ("ReduceMin", "ReduceMax"))
     step = b.Max(high / last, low / first) if first else high / last
     step = b.Max(step, np.finfo(np.float32).tiny)
+    spread = step if axis == -1 or not others else b.Unsqueeze(step, others)
+    if not is_signed and not b.attribute("range_given"):  # nothing then clamps negative values
+        return b.Round(x / spread) * spread
     if (first, last) not in ((-128, 127), (0, 255)):
-        spread = step if axis == -1 or not others else b.Unsqueeze(step, others)
         x = b.Min(b.Max(x, spread * first), spread * last)
     zero = b.Expand(b.tensor(0, np.int8 if is_signed else np.uint8), b.Shape(step))
     along = None if axis == -1 else axis

@@ -136,3 +136,46 @@ def take_diagonal(b: Builder, x: Tensor, k: Tensor | None = None, *_: Tensor) ->
     steps = b.arange(b.Min(height - top, width - left))
     flat = b.Reshape(x, b.vector(b.Shape(x, end=-2), height * width), allowzero=1)
     return b.Gather(flat, (steps + top) * width + (steps + left), axis=-1)
+
+
+@translates("RaggedRange")
+def ragged_range(b: Builder, starts: Tensor, limits: Tensor, deltas: Tensor) -> list[Tensor]:
+    """A row whose limit lies behind its start is empty."""
+    spans = limits - starts
+    if spans.is_integer:
+        lengths = (spans + b.Mod(-spans, deltas)) / deltas
+    else:
+        lengths = b.Ceil(spans / deltas)
+    lengths = b.Max(b.Reshape(b.cast(lengths, np.int64), [-1]), 0)
+    splits = b.Concat([0], b.CumSum(lengths, 0), axis=0)
+    total, ones = b.Gather(splits, -1), b.Expand(b.tensor(1), b.Shape(splits))
+    rows = b.CumSum(_combine(b, "Sum", ones, splits, total), 0) - 1
+    first, step = (b.Gather(b.Expand(x, b.Shape(lengths)), rows) for x in (starts, deltas))
+    values = first + b.cast(b.arange(total) - b.Gather(splits, rows), starts.dtype) * step
+    return [b.cast(splits, b.outputs[0].dtype), values]
+
+
+@translates("SparseFillEmptyRows")
+def fill_empty_rows(
+    b: Builder, indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
+) -> list[Tensor]:
+    """The result is in the order of its rows. tf2onnx puts the new ones last."""
+    rows = b.Gather(indices, 0, axis=1)
+    ones = b.Expand(b.tensor(1), b.Shape(rows))
+    is_empty = b.Equal(_combine(b, "Sum", ones, rows, b.Gather(shape, 0)), 0)
+    empty = b.Transpose(b.NonZero(is_empty), perm=[1, 0])
+    added = b.Pad(empty, b.vector(0, 0, 0, b.size(indices, 1) - 1))
+    indices = b.Concat(indices, added, axis=0)
+    values = b.Concat(values, b.Expand(default, b.Shape(empty, end=1)), axis=0)
+    _, order = b.multi("TopK", 2, b.Gather(indices, 0, axis=1), b.Shape(indices, end=1), largest=0)
+    return [b.Gather(indices, order), b.Gather(values, order), is_empty]
+
+
+@translates("Bincount", "DenseBincount")
+def count_bins(b: Builder, ids: Tensor, size: Tensor, weights: Tensor) -> Tensor | None:
+    """With weights. tf2onnx only counts."""
+    if weights.static is not None and not weights.static.size:
+        return None
+    require(b.operator == "Bincount" or ids.rank == 1, "It weighs each row by itself.")
+    count, bins = b.Reshape(b.cast(size, np.int64), []), b.Reshape(b.cast(ids, np.int64), [-1])
+    return _combine(b, "Sum", b.Reshape(weights, [-1]), b.Min(bins, count), count)
