@@ -20,11 +20,11 @@ FOLDER, SIGNATURE = "saved_model", "serving_default"
 
 class SavedModelTarget(TensorFlowTarget):
     name = "savedmodel"
-    has_assert = True  # whether the format keeps TensorFlow's Assert
+    is_lite = False
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         # The signature's keys are keyword arguments, so they must be identifiers.
-        graph, emitted = frozen_graph(model, identifier, self.has_assert)
+        graph, emitted = frozen_graph(model, identifier, self.is_lite)
         inputs, outputs = (
             {port.name.removesuffix(":0"): graph.get_tensor_by_name(port.name) for port in side}
             for side in (emitted.inputs, emitted.outputs)

@@ -1,12 +1,13 @@
-"""Plans long float32 sums so that TensorFlow computes them accurately.
+"""Plans long float32 sums for kernels that keep one running total.
 
-TensorFlow adds pairwise only along a tensor's last axes. Along the others it keeps one running
-total, which is off by 1% after a few million terms.
+Such a total is off by 1% after a few million terms. TensorFlow adds pairwise only along a tensor's
+last axes, and TFLite never does.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,14 +32,21 @@ class Stage:
     moves_last: bool  # the axis alone is too long, so it is reduced as the last one
 
 
-def stages(node: ir.Node) -> list[Stage]:
+def has_large_maps(x: ir.Value, axes: Iterable[int], channels: int = 1) -> bool:
+    """Whether a norm's sum over these axes and so many channels may be too long for one total."""
+    sides = [dims(x)[axis] for axis in axes]
+    fixed = [side for side in sides if isinstance(side, int)]
+    return len(fixed) < len(sides) or math.prod(fixed) * channels > MOST_NORM_TERMS
+
+
+def stages(node: ir.Node, is_pairwise: bool = True) -> list[Stage]:
     """The reductions to apply to a Reduce* node's input first. Short sums need none."""
     x = required(node)
     if kind(node) not in ("ReduceMean", "ReduceSum") or dtype(x) != np.float32:
         return []
     wide = [axis for axis in range(rank(x)) if dims(x)[axis] != 1]
     summed = [axis for axis in wide if axis in (reduced_axes(node) or ())]
-    if not summed or wide[-len(summed) :] == summed:
+    if not summed or (is_pairwise and wide[-len(summed) :] == summed):
         return []
     free = sum(not isinstance(dims(x)[axis], int) for axis in summed)
     side, most = _LONG_SIDES.get(free, _LONG_SIDE_OF_VOLUME), MOST_TERMS
@@ -47,7 +55,8 @@ def stages(node: ir.Node) -> list[Stage]:
     lengths = {axis: _length(dims(x)[axis], side) for axis in summed}
     if math.prod(lengths.values()) <= most:
         return []
-    found = [Stage(axis, lengths[axis] > most and axis != wide[-1]) for axis in summed]
+    is_moved = {axis: is_pairwise and lengths[axis] > most and axis != wide[-1] for axis in summed}
+    found = [Stage(axis, is_moved[axis]) for axis in summed]
     return found if found[-1].moves_last else found[:-1]
 
 

@@ -13,8 +13,11 @@ import onnx_ir as ir
 
 from irconv.backends.savedmodel import FOLDER, SIGNATURE, SavedModelTarget
 from irconv.backends.tf.graph import tf
-from irconv.core import silence
+from irconv.core import limits, silence
 from irconv.core.errors import UnsupportedError
+from irconv.core.graph import kind
+from irconv.core.operators import ATTENTION
+from irconv.core.support import Limit
 from irconv.core.target import Emitted, Place, Runner
 
 FILE = "model.tflite"
@@ -22,7 +25,13 @@ FILE = "model.tflite"
 
 class LiteTarget(SavedModelTarget):
     name = "tflite"
-    has_assert = False
+    is_lite = True
+
+    def objection(self, node: ir.Node) -> Limit | None:
+        # TFLite's sums saturate short of -inf, so Softmax would not notice a fully masked row.
+        if kind(node) == ATTENTION and limits.SHUT_ROWS.applies(node):
+            return limits.SHUT_ROWS
+        return super().objection(node)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         from tensorflow.lite.python.convert_phase import ConverterError
@@ -30,6 +39,7 @@ class LiteTarget(SavedModelTarget):
         with tempfile.TemporaryDirectory(dir=folder) as scratch, silence.this_thread():
             emitted = super().emit(model, Path(scratch), title)
             converter = tf.lite.TFLiteConverter.from_saved_model(str(Path(scratch, FOLDER)))
+            converter.canonicalizing_inf_as_min_max_float = False
             try:
                 (folder / FILE).write_bytes(converter.convert())
             except ConverterError as error:

@@ -15,6 +15,7 @@ from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.source_file import SourceFile
+from irconv.backends.summing import has_large_maps
 from irconv.core import limits
 from irconv.core.errors import SetupError, UnsupportedError
 from irconv.core.graph import (
@@ -54,7 +55,7 @@ __all__ = [  # noqa: RUF022  (by purpose)
     "Table", "Limit", "limit", "limits", "LINEAR",
     # Reading nodes and values.
     "kind", "attribute", "required", "dims", "rank", "dtype", "is_constant", "array",
-    "reduced_axes", "slice_axes", "slice_steps", "transpose_perm", "unit_axes",
+    "has_large_maps", "reduced_axes", "slice_axes", "slice_steps", "transpose_perm", "unit_axes",
     "Window", "WINDOW_ATTRIBUTES", "Spread", "SPREAD_ATTRIBUTES", "Resizing", "RESIZE_ATTRIBUTES",
     # Weights and names.
     "is_learned", "is_trained", "weight_identity", "reshape_weight",

@@ -17,7 +17,7 @@ _FUNCTIONS = {name: f"F.{name.lower()}({{}})" for name in _SAME_NAME.split()} | 
 _SYMBOLS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "%", "Pow": "**"}
 _NAMES = {"Pow": "power", "Max": "maximum", "Min": "minimum"}
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
-_NOT_FLOAT = b.Limit("integers", limits.INTEGERS.applies)  # whose remedy needs float64
+_NOT_FLOAT = b.Limit("integers", limits.INTEGERS.applies)  # widening would not help
 
 
 @lowering(*_FUNCTIONS, unless=[_NOT_FLOAT])
@@ -41,7 +41,8 @@ def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"{p[x]}.astype({b.dtype(node.outputs[0]).name!r})"
 
 
-@lowering("Add", "Sub", "Mul", "Div", "Mod", unless=[limits.SMALL_INTEGERS])
+@lowering("Add", "Sub", "Mul", "Div", unless=[limits.SMALL_INTEGERS])
+@lowering("Mod", unless=[limits.SMALL_INTEGERS, limits.WIDE_REMAINDERS])
 @lowering("Pow", unless=[limits.MIXED_DTYPES, _NOT_FLOAT])
 @lowering("Max", "Min", unless=[limits.VARIADIC, limits.SMALL_INTEGERS])
 def binary(p: Printer, node: ir.Node, *pair: ir.Value) -> str:
@@ -85,6 +86,10 @@ def reduce(p: Printer, node: ir.Node, x: ir.Value, *axes: ir.Value, keepdims: in
 
 @lowering("ArgMax", "ArgMin", unless=[_NOT_FLOAT])
 def arg_extreme(p: Printer, node: ir.Node, x: ir.Value, *, axis: int, keepdims: int) -> str:
+    if not isinstance(size := b.dims(x)[axis], int) or size > 2**24:  # argmax gives float32
+        order = b.unless(b.kind(node) == "ArgMin", False)
+        code = call("F.topk", p[x], axis=axis % b.rank(x), is_ascend=order, dtype="'int64'")
+        return code if keepdims or b.rank(x) == 1 else f"{code}.squeeze(axis={axis})"
     keep = b.unless(bool(keepdims), False)
     return call(f"F.{b.kind(node).lower()}", p[x], axis=axis, keepdims=keep) + ".astype('int64')"
 

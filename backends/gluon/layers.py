@@ -68,7 +68,12 @@ def pool(p: Printer, node: ir.Node, x: ir.Value, *, count_include_pad: int = 1) 
     return p.layer(node, "pool", code)
 
 
-@lowering("GlobalAveragePool", unless=[limits.FEATURE_MAP_RANK])
+@b.limit("a map that may be too large for one running total")
+def _LARGE_MAP(node: ir.Node) -> bool:
+    return b.has_large_maps(x := b.required(node), range(2, rank(x)))
+
+
+@lowering("GlobalAveragePool", unless=[limits.FEATURE_MAP_RANK, _LARGE_MAP])
 def global_pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p.layer(node, "global_pool", f"nn.GlobalAvgPool{rank(x) - 2}D()")
 
@@ -101,6 +106,8 @@ def norm(p: Printer, node: ir.Node, x: ir.Value, *state: ir.Value, epsilon: floa
         scale=unless(name == "InstanceNorm", False),
         in_channels=dims(state[0])[0],
     )
+    if name == "InstanceNorm" and _LARGE_MAP.applies(node):  # this one compensates its sums
+        code = call("nn.GroupNorm", dims(state[0])[0], epsilon=unless(number(epsilon), 1e-5))
     keys = "gamma", "beta", "running_mean", "running_var"
     return p.layer(node, "norm", code, **dict(zip(keys, state, strict=False)))
 

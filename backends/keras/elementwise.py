@@ -49,6 +49,8 @@ _OPERATORS = {
 
 @lowering(*_FUNCTIONS, unless=[limits.SMALL_INTEGERS])
 def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    if kind(node) == "Erf" and dtype(x).name == "float64":  # TensorFlow's overflows to NaN
+        return f"ops.erf(ops.clip({p[x]}, -8, 8))"
     return f"ops.{_FUNCTIONS[kind(node)]}({p[x]})"
 
 
@@ -153,7 +155,8 @@ def hard_sigmoid(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p.layer(x, "Activation", "'hard_sigmoid'")
 
 
-@lowering("Softmax", "LogSoftmax", unless=[limits.HALVES])
+@lowering("Softmax", unless=[limits.HALVES, limits.MASKED_ROWS])
+@lowering("LogSoftmax", unless=[limits.HALVES])
 def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
     name = "ops.softmax" if kind(node) == "Softmax" else "ops.log_softmax"
     return call(name, p[x], axis=unless(-1 if axis == rank(x) - 1 else axis, -1))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from irconv.backends.keras import snippets
 from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, one_or_all, unless
-from irconv.backends.summing import MOST_NORM_TERMS
+from irconv.backends.summing import has_large_maps
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required, scalar
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
@@ -90,7 +88,9 @@ def group_norm(
     num_groups: int = -1,
 ) -> str:
     settings, held = _affine(gain, shift)
-    is_large = _has_large_groups(x, num_groups)
+    width = 1 if num_groups == -1 else weights.shape_of(gain)[0] // num_groups
+    # A single group spans all trailing axes, which TensorFlow sums accurately.
+    is_large = num_groups != 1 and has_large_maps(x, range(1, rank(x) - 1), width)
     settings = {"axis": unless(1 if is_large else -1, -1), "epsilon": _epsilon(epsilon), **settings}
     code = p.stock(x, "GroupNormalization", num_groups, **settings)
     layer = p.holding(node, "norm", code, *held) if held else code
@@ -98,16 +98,6 @@ def group_norm(
         return call(layer, p[x])
     p.script.helpers[snippets.CHANNELS_FIRST] = None
     return call("channels_first", layer, p[x])
-
-
-def _has_large_groups(x: ir.Value, groups: int) -> bool:
-    """Whether a group's sum may be too long for TensorFlow to take with the channels last."""
-    *sides, channels = dims(x)[1:]
-    if groups == 1:  # all trailing axes, which it sums accurately
-        return False
-    if not all(isinstance(side, int) for side in sides):
-        return True
-    return math.prod(sides) * (1 if groups == -1 else channels // groups) > MOST_NORM_TERMS
 
 
 @lowering(

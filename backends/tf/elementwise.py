@@ -28,6 +28,8 @@ BINARY = {
 
 @lowering(*_UNARY, unless=[limits.SMALL_INTEGERS, limits.HALVES])
 def unary(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
+    if kind(node) == "Erf" and dtype(x).name == "float64":  # that kernel overflows to NaN
+        return tf.math.erf(tf.clip_by_value(g[x], -8, 8))
     return operator.attrgetter(_UNARY[kind(node)])(tf)(g[x])
 
 
@@ -84,12 +86,13 @@ def leaky_relu(g: Graph, node: ir.Node, x: ir.Value, *, alpha: float) -> Tensor:
     )
 
 
-@lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS])
+@lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS, limits.HALVES])
 def hard_swish(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     return g[x] * tf.nn.relu6(g[x] + 3) * (1 / 6)
 
 
-@lowering("Softmax", "LogSoftmax", unless=[limits.HALVES])
+@lowering("Softmax", unless=[limits.HALVES, limits.MASKED_ROWS])
+@lowering("LogSoftmax", unless=[limits.HALVES])
 def softmax(g: Graph, node: ir.Node, x: ir.Value, *, axis: int) -> Tensor:
     """Along any axis but the last, TensorFlow's own would transpose twice."""
     if axis % len(g[x].shape) == len(g[x].shape) - 1:

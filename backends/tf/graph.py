@@ -18,6 +18,7 @@ from irconv.core.weights import SMALL, shape_of
 Tensor = Any
 
 TABLE = Table()
+LITE_TABLE = Table()  # for TFLite, other ways to lower some of the nodes that TABLE takes
 lowering = TABLE.on
 
 
@@ -39,7 +40,11 @@ class Graph:
     """A lowering gets this as `g`, and gives the node's tensor or tensors. `g[x]` is a tensor."""
 
     def __init__(
-        self, tensors: Mapping[ir.Value, Tensor], outer: Graph | None = None, hollow: bool = False
+        self,
+        tensors: Mapping[ir.Value, Tensor],
+        outer: Graph | None = None,
+        hollow: bool = False,
+        is_lite: bool = False,
     ) -> None:
         """If `hollow`, large weights are left for `graph_file` to fill in."""
         self.tensors: ChainMap[ir.Value, Tensor] = ChainMap(
@@ -47,6 +52,7 @@ class Graph:
         )
         self.constants: dict[str, ir.Value] = outer.constants if outer else {}
         self._hollow = hollow
+        self.is_lite: bool = outer.is_lite if outer else is_lite
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if value not in self.tensors and is_constant(value):
@@ -63,8 +69,9 @@ class Graph:
     def add(self, graph: ir.Graph) -> list[Tensor]:
         """Add the nodes, and give the outputs."""
         for node in graph:
+            table = LITE_TABLE if self.is_lite and LITE_TABLE.objection(node) is None else TABLE
             with tf.compat.v1.name_scope(layer_name(node, node.op_type.lower())):
-                results = TABLE.call(self, node)
+                results = table.call(self, node)
             results = results if isinstance(results, list | tuple) else [results]
             for value, tensor in zip(node.outputs, results, strict=False):
                 if is_used(value):

@@ -64,6 +64,16 @@ def gather_nd(g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value) -> Tensor
     return tf.gather_nd(g[x], _wrapped(g, indices, g.shape(x)[: dims(indices)[-1]]))
 
 
+def scattered_rows(
+    g: Graph, x: ir.Value, indices: ir.Value, updates: ir.Value
+) -> tuple[Tensor, Tensor]:
+    """A ScatterND's indices and updates, with their leading axes merged into one."""
+    shape, depth = g.shape(x), dims(indices)[-1]
+    places = tf.reshape(_wrapped(g, indices, shape[:depth]), [-1, depth])
+    count = tf.shape(places, tf.int64)[:1]
+    return places, tf.reshape(g[updates], tf.concat([count, shape[depth:]], 0))
+
+
 @lowering(
     "ScatterND",
     unless=[limits.MEAN_REDUCTION, limits.FREE_DEPTH, limits.SMALL_INTEGERS, limits.BOOLEANS],
@@ -72,8 +82,7 @@ def scatter_nd(
     g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> Tensor:
     shape, depth = g.shape(x), dims(indices)[-1]
-    places = tf.reshape(_wrapped(g, indices, shape[:depth]), [-1, depth])
-    rows = tf.reshape(g[updates], tf.concat([tf.shape(places, tf.int64)[:1], shape[depth:]], 0))
+    places, rows = scattered_rows(g, x, indices, updates)
     if reduction != "mul":
         return getattr(tf, f"tensor_scatter_nd_{_SCATTERS[reduction]}")(g[x], places, rows)
     strides = tf.math.cumprod(shape[:depth], exclusive=True, reverse=True)

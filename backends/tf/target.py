@@ -68,14 +68,14 @@ class TensorFlowTarget(Target):
 
 
 def frozen_graph(
-    model: ir.Model, spelling: Callable[[str], str], has_assert: bool = True
+    model: ir.Model, spelling: Callable[[str], str], is_lite: bool = False
 ) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
-    return _build(model, spelling, hollow=False, has_assert=has_assert)[:2]
+    return _build(model, spelling, hollow=False, is_lite=is_lite)[:2]
 
 
 def _build(
-    model: ir.Model, spelling: Callable[[str], str], hollow: bool, has_assert: bool = True
+    model: ir.Model, spelling: Callable[[str], str], hollow: bool, is_lite: bool = False
 ) -> tuple[Any, Emitted, dict[str, ir.Value]]:
     _refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
     with tf.Graph().as_default() as graph:
@@ -88,10 +88,10 @@ def _build(
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
         }
         checks = conditions.checks(model)
-        given = asserted(checks, placeholders) if checks and has_assert else placeholders
-        g = Graph(given, hollow=hollow)
+        given = asserted(checks, placeholders) if checks and not is_lite else placeholders
+        g = Graph(given, hollow=hollow, is_lite=is_lite)
         results = g.add(model.graph)
-        if checks and not has_assert:
+        if checks and is_lite:
             results[0] = guarded(checks, placeholders, results[0])
         for tensor, port in zip(results, emitted.outputs, strict=True):
             tf.identity(tensor, _exactly(port))

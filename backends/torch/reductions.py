@@ -61,10 +61,9 @@ def matmul(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     return f"{p[a]} @ {p[b]}"
 
 
-@lowering("Einsum")
+@lowering("Einsum", unless=[limits.INTEGERS])  # it mixes int64 sums with narrower operands
 def einsum(p: Printer, node: ir.Node, *operands: ir.Value, equation: str) -> str:
-    code = call("torch.einsum", ascii(equation), *[p[x] for x in operands])
-    return f"{code}.to({torch_dtype(operands[0])})" if _narrow(operands[0]) else code
+    return call("torch.einsum", ascii(equation), *[p[x] for x in operands])
 
 
 @lowering("Det", unless=[limits.HALVES])

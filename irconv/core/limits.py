@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -15,6 +16,7 @@ from irconv.core.graph import (
     is_constant,
     is_never_negative,
     kind,
+    made_by,
     operand,
     pad_pairs,
     present,
@@ -35,6 +37,7 @@ PRIMITIVE_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
 )
 _SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_PASSING_MASKS = {"Add", "Cast", "Div", "Expand", "Mul", "Transpose", "Where", *families.RESHAPES}
 
 
 def attribute_outside(name: str, *allowed: object) -> Limit:
@@ -118,6 +121,11 @@ def WIDE_FILL(node: ir.Node) -> bool:
     if fill is None or dtype(fill).name != "int64" or 0 in dims(fill):
         return False
     return scalar(fill) is None or abs(scalar(fill)) > 2**53
+
+
+@limit("int64 data, whose remainder would be taken in float64")
+def WIDE_REMAINDERS(node: ir.Node) -> bool:
+    return dtype(required(node)).name == "int64" and _depends_on_data(required(node))
 
 
 @limit("computed pads")
@@ -211,14 +219,8 @@ def emptied_axes(x: ir.Value) -> list[int]:
         for axis, size in enumerate(dims(x))
         if may_be_empty(size) and not assuming(expression(size), nonnegative=True).is_positive
     ]
-    pending, seen = [x.producer()] if unsure else [], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if kind(node) in _SELECTING:
-                return unsure
-            seen.add(node)
-            pending += [value.producer() for value in present(node)]
-    return []
+    steps = _ancestors(x, lambda step: True)
+    return unsure if unsure and any(kind(step) in _SELECTING for step in steps) else []
 
 
 @limit("an input that the data may leave empty")
@@ -309,6 +311,35 @@ def FREE_DEPTH(node: ir.Node) -> bool:
 HEADS_FIRST = Limit("the heads before the length", lambda node: not attribute(node, "length_first"))
 SHUT_ROWS = Limit("a mask that may hide every key", lambda node: attribute(node, "shut_rows"))
 NAN_ROWS = Limit("NaN where no key is seen", lambda node: attribute(node, "shut_rows") == "nan")
+
+
+@limit("a mask of -inf that the data may put over a whole row")
+def MASKED_ROWS(node: ir.Node) -> bool:
+    """Such a row's Softmax is NaN, but oneDNN gives zeros. A model may replace the NaN itself."""
+    shares = node.outputs[0]
+    fills = (reader for reader in shares.consumers() if kind(reader) == "Where")
+    if any(made_by(required(fill), "IsNaN") and scalar(fill.inputs[1]) == 0 for fill in fills):
+        return False
+    return any(
+        kind(step) == "Where"
+        and -math.inf in map(scalar, step.inputs[1:])
+        and _depends_on_data(required(step))
+        for step in _ancestors(required(node), lambda step: kind(step) in _PASSING_MASKS)
+    )
+
+
+def _ancestors(x: ir.Value, is_followed: Callable[[ir.Node], bool]) -> Iterator[ir.Node]:
+    pending, seen = [x.producer()], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and is_followed(node):
+            seen.add(node)
+            yield node
+            pending += [value.producer() for value in present(node)]
+
+
+def _depends_on_data(x: ir.Value) -> bool:
+    steps = _ancestors(x, lambda step: kind(step) != "Shape")
+    return x.is_graph_input() or any(v.is_graph_input() for step in steps for v in present(step))
 
 
 # What TensorFlow's kernels lack on a CPU, with or without oneDNN. Keras runs on them too.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from irconv.core import limits
 from irconv.core.builder import Builder
-from irconv.passes.decompose.registry import decomposition
+from irconv.core.graph import attribute, required
+from irconv.passes.decompose.registry import decomposition, remedy
 
 
 @decomposition("HardSigmoid")
@@ -17,6 +19,12 @@ def hard_sigmoid(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float, beta: 
 def hard_swish(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     """Without ReLU6, which TensorFlow's optimiser would take for a hard swish again."""
     return b.Mul(x, hard_sigmoid(b, node, x, alpha=1 / 6, beta=0.5))
+
+
+@decomposition("Softplus")
+def softplus(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """ONNX's own function body overflows past 88."""
+    return b.Add(b.Relu(x), b.Log(b.Add(b.Exp(b.Neg(b.Abs(x))), 1)))
 
 
 @decomposition("PRelu")
@@ -44,3 +52,8 @@ def clip(
 ) -> ir.Value:
     x = x if low is None else b.Max(x, b.Reshape(low, []))
     return x if high is None else b.Min(x, b.Reshape(high, []))
+
+
+@remedy(limits.MASKED_ROWS)
+def softmax_from_logarithm(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Exp(b.LogSoftmax(required(node), axis=attribute(node, "axis", -1)))

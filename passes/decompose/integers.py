@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from irconv.core import limits
 from irconv.core.builder import Builder
-from irconv.core.graph import is_float, rank, reduced_axes, required
+from irconv.core.graph import dtype, is_float, rank, reduced_axes, required
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition, remedy
 
@@ -32,6 +32,19 @@ def negative_power(b: Builder, node: ir.Node) -> ir.Value:
     x, exponent = required(node), required(node, 1)
     vanishes = b.And(b.Less(exponent, 0), b.Greater(b.Abs(x), 1))
     return b.Where(vanishes, 0, b.Pow(x, b.Abs(exponent)))
+
+
+@decomposition("Mod")
+def remainder(
+    b: Builder, node: ir.Node, x: ir.Value, by: ir.Value, *, fmod: int
+) -> ir.Value | None:
+    if dtype(x).kind != "i":
+        return None
+    rest = b.Sub(x, b.Mul(b.Div(x, by), by))  # which has the sign of `x`
+    if fmod:
+        return rest
+    signs = [b.Max(b.Min(value, 1), -1) for value in (rest, by)]
+    return b.Sub(rest, b.Mul(b.Min(b.Mul(*signs), 0), by))
 
 
 @remedy(limits.WIDE_FILL)

@@ -69,6 +69,7 @@ def test_a_spelled_out_group_norm_is_one_layer(tmp_path, target, trainable):
         s = Shape(c)  r = Reshape(n, s)  m = Mul(r, gain)  a = Add(m, shift)
         y = ConvTranspose(a, w) }"""
     source = check(text, target, tmp_path, trainable=trainable).source
+    source = source.split("def build")[-1]  # Keras has a helper for maps that may be large
     assert "GroupNorm" in source
     assert not any(word in source for word in (".transpose", "reshape", "Computed", " * "))
 

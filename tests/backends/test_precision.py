@@ -11,7 +11,7 @@ from irconv.backends.printer import source_file
 FREQUENCIES = (100.0 ** -np.linspace(0.1, 1, 12)).astype(np.float32)  # none fits in 16 bits
 ANGLES = {
     "product": "u = Unsqueeze(t, last)  angles = Mul(u, frequencies)",
-    "matmul": "u = Unsqueeze(t, last)  row = Unsqueeze(frequencies, first)  angles = MatMul(u, row)",
+    "matmul": "u = Unsqueeze(t, last)  r = Unsqueeze(frequencies, first)  angles = MatMul(u, r)",
     "einsum": 'angles = Einsum <equation = "i,j->ij"> (t, frequencies)',
 }
 HALVES = [torch.float16, torch.bfloat16]
