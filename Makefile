@@ -11,7 +11,7 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test sweeps lint types demo bench docs format setup mxnet chromium gpu
+.PHONY: test sweeps mutations lint types demo bench docs format setup mxnet chromium gpu
 
 test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
@@ -36,6 +36,9 @@ demo: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks
+
+mutations: setup
+	$(BIN)/python -m benchmarks.mutation
 
 docs: setup
 	$(BIN)/python docs/generate_operators.py

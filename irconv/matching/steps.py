@@ -42,7 +42,7 @@ from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
 from irconv.verification import checks
 from irconv.verification.baseline import Baseline
-from irconv.verification.checks.structure import Unlike
+from irconv.verification.checks.structure import CLOSE_ENOUGH, Unlike
 from irconv.verification.exam import Exam, Failed
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.judge import Judge
@@ -193,11 +193,7 @@ class _Transfer:
         epsilons = explaining.other_epsilons(matched, self.advice)
         if failure is None and (problem := self._hidden_fault(matched, last)):
             failure = Failed(problem, "build")
-        if (
-            epsilons
-            and self.options.tolerance is None
-            and (not failure or isinstance(failure, Unlike))
-        ):
+        if epsilons and not judge.is_lenient and (not failure or isinstance(failure, Unlike)):
             report.differences = epsilons
             self._tell("no output shows it beyond the tolerance, but an epsilon is another", True)
         elif failure is not None:
@@ -283,7 +279,7 @@ class _Transfer:
         if (more := len(differences) - MOST_DIFFERENCES) > 0:
             lines.append(f"  --json lists {more} more.")
         if is_slight:
-            lines.append("If outputs that close will do, say so with --tolerance.")
+            lines.append(CLOSE_ENOUGH)
         elif not differences:
             lines.append(
                 "No layer is at fault. Check the order and the layout of the outputs. If the error "

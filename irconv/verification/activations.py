@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -69,11 +70,11 @@ def evaluated(activation: Activation, model: ir.Model, x: np.ndarray) -> np.ndar
     """None if onnx's evaluator does not know one of its operators."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
-    feed = {str(activation.operand.name): x}
+    feed: dict[str, Any] = {str(activation.operand.name): x}
     for value in (value for node in activation.nodes for value in present(node)):
         if (number := _number(value)) is not None:
             feed[str(value.name)] = np.array(number, bool if isinstance(number, bool) else x.dtype)
-    functions = [ir.serde.serialize_function(item) for item in model.functions.values()]
+    functions: list[Any] = [ir.serde.serialize_function(item) for item in model.functions.values()]
     try:
         with np.errstate(all="ignore"):
             for node in activation.nodes:

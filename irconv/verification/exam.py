@@ -29,6 +29,7 @@ GRAPH = "imported graph"
 MOST_TIES = 0.05  # the share of a tensor that may hang on rounding, if the rest is to count
 
 Fault = Literal["import", "build", "both"]
+Sieve = Callable[[list[Comparison]], list[Comparison]]  # keeps the faults that stand
 
 
 class Failed(Exception):
@@ -110,7 +111,7 @@ class Tally:
         self,
         trial: Trial,
         items: Sequence[Comparison],
-        unexplained: Callable[[list[Comparison]], list[Comparison]],
+        unexplained: Sieve,
     ) -> Comparison | None:
         """The first fault that stands, if any does."""
         faults = [item for item in items if item.problem]

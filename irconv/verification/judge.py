@@ -45,6 +45,11 @@ class Judge:
     def noise(self) -> float:
         return HALF_NOISE if self.against_half or self.survey.half else NOISE
 
+    @property
+    def is_lenient(self) -> bool:
+        """Whether the user has said that outputs within the tolerance will do."""
+        return self.tolerance is not None and self.tolerance >= measures.TOLERANCE
+
     def of_all(self, names: Iterable[str]) -> Judge:
         """One that looks at these inner tensors, to find where an error starts."""
         probes = dict.fromkeys(names, "the next node")

@@ -179,7 +179,8 @@ class Rounding:
 
     def _is_undefined(self, trial: Trial) -> bool:
         """Whether NaN, or a float too large for an integer, meets an operator that ignores it."""
-        baseline, ranges = self._baseline, {}
+        baseline = self._baseline
+        ranges: dict[str, tuple[float, float] | None] = {}
         types = noisy_graph.types(baseline.path)
         undefined = _PICKING | (_BOUNDING if baseline.framework is None else set())
         for node in baseline.graph().graph:

@@ -6,7 +6,8 @@ from helpers import parse
 import irconv
 
 # After a normalisation no scale of the input reaches the clip.
-BOUNDED = """(float[N,16] x) => (y) <float[16,16] w, float[16] g = {1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1},
+BOUNDED = """(float[N,16] x) => (y) <float[16,16] w,
+    float[16] g = {1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1},
     float[16,4] v, float low = {0}, float high = {6}, float half = {0.5}> {
     m = MatMul(x, w)  n = LayerNormalization(m, g)  h = MatMul(n, w)  k = Tanh(h)
     o = LayerNormalization <epsilon = 1e-5> (k, g)  a = Clip(o, low, high)  y = MatMul(a, v) }"""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from irconv.verification import reference, replay
-from irconv.verification.exam import GRAPH, Broken, Exam, Failed, Tally, listed, named
+from irconv.verification.exam import GRAPH, Broken, Exam, Failed, Sieve, Tally, listed, named
 from irconv.verification.inputs.trials import Trial, breaks_down
 from irconv.verification.replay import Replay
 from irconv.verification.result import Comparison, Undecided
@@ -36,7 +36,7 @@ def runner_matches_graph(exam: Exam) -> None:
         if trial.is_hard and breaks_down(trial.expected, trial.usual, exam.baseline.outputs):
             continue  # only the framework has an answer here
         items = exam.judge.on(trial).results(results, trial.expected)
-        unexplained = functools.partial(exam.rounding.unexplained, trial)
+        unexplained: Sieve = functools.partial(exam.rounding.unexplained, trial)
         if _may_have_forked(exam) and any(item.problem for item in items):
             replayer = replayer or Replay(exam.baseline, runner, exam.judge)
             if (replayed := _replayed(exam, replayer, trial)) is not None:

@@ -24,6 +24,7 @@ from irconv.verification.result import Undecided
 from irconv.verification.workers import ChildError
 
 APART = 1e-2  # the error from which two inner tensors differ by more than rounded weights do
+CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {measures.TOLERANCE:g}."
 
 _RISING = np.concatenate([np.geomspace(1e-6, 1e3, 64), np.linspace(0, 8, 65)], dtype=np.float32)
 _RAMP = np.concatenate([_RISING, -_RISING])
@@ -54,10 +55,9 @@ class _Side:
 
 
 def graphs_are_alike(exam: Exam) -> None:
-    """A tolerance of the user's says that outputs which are close enough will do."""
     judge, graph = exam.judge, exam.runner.graph()
     is_rounded = judge.against_half or judge.survey.half or judge.survey.quantised
-    if graph is None or judge.tolerance is not None or is_rounded:
+    if graph is None or judge.is_lenient or is_rounded:
         return
     own, other = _Side(exam.baseline.graph()), _Side(graph.model)
     if not (own.names and other.names):
@@ -71,7 +71,7 @@ def graphs_are_alike(exam: Exam) -> None:
     for problem in _differences(own, other, is_off):
         raise Unlike(
             f"The {exam.runner.noun} differs from the source, though no output shows it beyond "
-            f"the tolerance: {problem}.\nIf outputs that close will do, say so with --tolerance.",
+            f"the tolerance: {problem}.\n{CLOSE_ENOUGH}",
             "build",
             trial,
             problem,

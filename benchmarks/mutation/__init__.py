@@ -1,0 +1,1 @@
+"""Seeds faults in three models, and counts how many verification catches."""
