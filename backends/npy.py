@@ -17,7 +17,7 @@ LONGEST_NAME = 200  # bytes, within every file system's limit
 
 def write(weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, str]:
     """Gives each weight's path within the folder."""
-    if foreign := [name for name, x in weights.items() if x.dtype.kind not in "biufc"]:
+    if foreign := [name for name, x in weights.items() if x.dtype.kind in "OSU"]:
         raise UnsupportedError(
             f"A .npy file cannot hold the dtype of: {', '.join(map(repr, foreign))}"
         )
@@ -25,8 +25,15 @@ def write(weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, str]:
     stems = Namespace()
     paths = {name: f"{FOLDER}/{stems.claim(_stem(name))}.npy" for name in weights}
     for name, path in paths.items():
-        np.save(folder / path, weights[name], allow_pickle=False)
+        np.save(folder / path, storable(weights[name]), allow_pickle=False)
     return paths
+
+
+def storable(weight: np.ndarray) -> np.ndarray:
+    """The same values in a dtype of numpy's own: bfloat16 and float8 as float32, int4 as int8."""
+    if weight.dtype.type.__module__ == "numpy":
+        return weight
+    return weight.astype(np.int8 if "int" in weight.dtype.name else np.float32)
 
 
 def usage(folder: Path) -> str:

@@ -28,7 +28,9 @@ def compare(weights: dict[str, np.ndarray], names: dict[str, str], folder: Path)
     paths = {name: path for path, name in names.items()}
     for name, weight in weights.items():
         try:
-            is_same = np.array_equal(np.load(folder / paths[name]), weight, equal_nan=True)
+            is_same = np.array_equal(
+                np.load(folder / paths[name]), npy.storable(weight), equal_nan=True
+            )
         except (KeyError, OSError, ValueError, EOFError):
             is_same = False
         if not is_same:
@@ -51,6 +53,7 @@ def export(
     """Write into `scratch`, which will become `folder`."""
     if not weights:
         raise SourceError(f"{source.title} holds no weights.")
+    notes = list(source.notes)  # those on the weights, before `lower` replaces them
     if options.dump_passes is not None:
         tidy(model := source.lower())
         dumps.Dumps(options.dump_passes, source.files).write(dumps.FIRST, lift(model))
@@ -64,6 +67,7 @@ def export(
         verification = compare(weights, {path: name for name, path in paths.items()}, scratch)
         if verification.status != "passed":
             raise VerificationError(verification.message)
+    verification.notes[:0] = notes
     result = report.Report(
         irconv_version=importlib.metadata.version("irconv"),
         target=options.target,

@@ -170,6 +170,17 @@ def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.n
     return found, [names.get(key, key) for key in guessed]
 
 
+def keys_outside_optimisers(prefix: Path) -> set[str]:
+    """All keys of a checkpoint, but those that its object graph gives to an optimiser."""
+    reader = _open(prefix)
+    with _reading(prefix):
+        keys = set(reader.get_variable_to_shape_map())
+        if _OBJECT_GRAPH not in keys:
+            return keys
+        objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
+        return set(_outside_optimisers(objects, keys))
+
+
 def _slots(shapes: Mapping[str, list[int]]) -> list[str]:
     """TensorFlow 1 stores an optimiser's slot under its variable, and in the same shape."""
     matches = filter(None, map(_SLOT.fullmatch, shapes))

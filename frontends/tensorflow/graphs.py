@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import tensorflow as tf
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading, Source
@@ -111,9 +110,15 @@ class StoredGraph(Source):
         functions.inline_calls(body, ends or None)
         read = body.upstream(ends) if ends else body.nodes
         variables = [node.name for node in body.find(*VARIABLES)]
-        found = self._restore([name for name in variables if name in read], initialise=False)
-        if stored.saved is not None:
-            self._note_unread(stored, [name for name in variables if name not in read])
+        wanted = [name for name in variables if name in read]
+        if stored.saved is not None and asked is None:
+            wanted += self._unserved(stored.saved, [name for name in variables if name not in read])
+        found = self._restore(wanted, initialise=False)
+        if stored.other_graphs and asked is None:
+            self.notes = [
+                f"The weights of {listed(stored.other_graphs)} were not read, as they have graphs "
+                "of their own. Choose one with --signature."
+            ]
         numbers = {name: item for name, item in found.items() if item.dtype.kind not in "OS"}
         return numbers | weights.constants(body, read, is_frozen=not variables)
 
@@ -132,11 +137,19 @@ class StoredGraph(Source):
             self.notes = [f"Left out as training state, with no graph to tell: {listed(guessed)}."]
         return found
 
-    def _note_unread(self, stored: loading.Stored, names: list[str]) -> None:
-        assert stored.saved is not None
-        body = stored.body()
-        copies = set(checkpoints.restored_copies(body, stored.saved).values())
-        floats = [n for n in names if n in body.nodes and n not in copies]
-        floats = [n for n in floats if tf.as_dtype(body.nodes[n].attr["dtype"].type).is_floating]
-        if floats:
-            self.notes = [f"Left out, since the outputs do not read them: {listed(floats)}."]
+    def _unserved(self, saved: checkpoints.Saved, unread: list[str]) -> list[str]:
+        """The unread variables that are weights all the same, as of an unserved method."""
+        body = self._stored.body()
+        copies = checkpoints.restored_copies(body, saved)
+        unread = [name for name in unread if name in body.nodes and name not in copies.values()]
+        if not unread or saved.restore not in body.nodes:
+            return []
+        state = weights.training_state(body, weights.read_by_model(body))
+        functions.inline_calls(body, [saved.restore])
+        keys, own = weights.saved_keys(body), checkpoints.keys_outside_optimisers(saved.prefix)
+        return [
+            name
+            for name in unread
+            if name not in state and keys.get(copies.get(name, name)) in own
+            if weights.is_array_of_floats(body.nodes[name])
+        ]

@@ -10,20 +10,17 @@ import resource
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.lite.python import interpreter as wrapper
 
-from irconv.frontends.tensorflow import translating
+from irconv.core import silence
 
 
 def load(contents: bytes) -> Any:
     """An interpreter, which verifies the file. Without delegates it is silent and uses float32."""
     resolver = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    # This drops its warning that it moves to another package. Warning filters are not thread-safe.
-    with translating.isolated(), patch.object(wrapper, "_IS_LITERT_PACKAGE", True, create=True):
+    with silence.this_thread():  # it warns that it moves to another package
         return tf.lite.Interpreter(model_content=contents, experimental_op_resolver_type=resolver)
 
 

@@ -36,6 +36,7 @@ class Stored:
     saved: checkpoints.Saved | None = None
     signatures: dict[str, Signature] = field(default_factory=dict)  # all of this graph
     notes: list[str] = field(default_factory=list)
+    other_graphs: list[str] = field(default_factory=list)  # the signatures that they have
 
     def body(self) -> Body:
         body = Body.of(self.graph)
@@ -94,7 +95,8 @@ def _choose(
     meta, signature = (main, Signature()) if chosen is None else options[chosen]
     found = {name: item for name, (graph, item) in options.items() if graph is meta}
     notes = serving.notes(options, asked, chosen)
-    return Stored(meta.graph_def, signature, _saved(meta, prefix, assets), found, notes)
+    others = [name for name in options if name not in found]
+    return Stored(meta.graph_def, signature, _saved(meta, prefix, assets), found, notes, others)
 
 
 def _parse(path: Path, message: Any, what: str) -> Any:

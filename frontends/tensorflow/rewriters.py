@@ -11,6 +11,8 @@ from typing import Any
 
 from tf2onnx import tfonnx
 
+from irconv.frontends.tensorflow import cells
+from irconv.frontends.tensorflow.translations import loops
 from irconv.frontends.tensorflow.translations.builder import require
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -68,12 +70,8 @@ REWRITERS = (
     tfonnx.rewrite_constant_fold,
     _split_fused,
     _join_dilations,
-    tfonnx.rewriter_lstm_tf2,
-    tfonnx.rewrite_gru_tf2,
-    tfonnx.rewrite_single_direction_lstm,
-    tfonnx.rewrite_bi_direction_lstm,
-    tfonnx.rewrite_single_direction_gru,
-    tfonnx.rewrite_bi_direction_gru,
+    *cells.REWRITERS,
+    loops.pad_old_stacks,
     tfonnx.rewrite_generic_loop,
     tfonnx.rewrite_cond,
     _join_biases,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from tf2onnx import handler, shape_inference, tf_loader, tf_utils, tflite_utils,
 from tf2onnx.graph import Graph
 from tf2onnx.tflite.Model import Model
 
+from irconv.core import silence
 from irconv.frontends.tensorflow import rewriters
 from irconv.frontends.tensorflow.body import Body
 from irconv.frontends.tensorflow.translations import OPSET, TRANSLATIONS, lite, loops, translate
@@ -34,12 +34,10 @@ class Failure(NamedTuple):
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Lend tf2onnx's global state to one conversion at a time, and put it back afterwards."""
-    logger = logging.getLogger("tf2onnx")
     bfloat16 = {tf.bfloat16.as_datatype_enum: onnx.TensorProto.BFLOAT16}  # not float16
     with (
         _LOCK,
-        patch.object(logger, "handlers", [logging.NullHandler()]),
-        patch.object(logger, "propagate", False),
+        silence.this_thread(),  # it logs each node that it fails on, and prints a GRU's shapes
         patch.object(utils, "INTERNAL_NAME", 1),  # so that a graph gets the same names every time
         patch.dict(tf_loader._FUNCTIONS, clear=True),
         patch.dict(tf_utils.TF_TO_ONNX_DTYPE, bfloat16),

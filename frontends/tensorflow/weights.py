@@ -92,6 +92,12 @@ def _is_counter(variable: NodeDef) -> bool:
     return is_scalar and tf.as_dtype(variable.attr["dtype"].type).is_integer
 
 
+def is_array_of_floats(variable: NodeDef) -> bool:
+    """False for such state as a metric's total and a generator's seed."""
+    is_scalar = tf.TensorShape(variable.attr["shape"].shape).rank == 0
+    return not is_scalar and tf.as_dtype(variable.attr["dtype"].type).is_floating
+
+
 def saved_keys(body: Body) -> dict[str, str]:
     """The key in the checkpoint of each variable that a saver restores."""
     found = {}

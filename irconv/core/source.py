@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core.stored_weights import stored_weights
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
@@ -52,4 +54,4 @@ class Source(abc.ABC):
 
     def weights(self) -> dict[str, np.ndarray]:
         """The model's own weights, under its names and in its axes, without training state."""
-        return {name: item.numpy() for name, item in self.lower().graph.initializers.tensor_items()}
+        return stored_weights(self.lower())

@@ -34,6 +34,27 @@ def check_old_write(graph: Any, node: Any) -> None:
     require(starts[0].static == 0 and _is_successor(results[0], index), _IN_ORDER)
 
 
+def pad_old_stacks(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Give what a TensorFlow 1 loop wrote the array's length, as the loop may have ended early."""
+    for node in [node for node in nodes if node.type == "TensorArrayGatherV3"]:
+        b = Builder(graph, node)
+        handle, rows, flow = b.inputs
+        if b.readers(b.outputs[0]) and flow.made_by("Exit"):
+            array = handle.made_by("TensorArrayV3")
+            is_whole = array and _counts_up_to(rows, array[0])
+            require(is_whole, f"The node {node.name!r} gathers a part of a TensorArray.")
+            _edit_stack(b, b.outputs[0], array[0])
+    return graph.get_nodes()
+
+
+def _counts_up_to(rows: Tensor, size: Tensor) -> bool:
+    if rows.static is not None:
+        return size.static is not None and np.array_equal(rows.static, np.arange(size.static))
+    if not (bounds := rows.made_by("Range")) or bounds[0].static != 0 or bounds[2].static != 1:
+        return False
+    return bool(bounds[1].made_by("TensorArraySizeV3")) or bounds[1].origin.name == size.origin.name
+
+
 @translates("TensorListFromTensor")
 def list_from_tensor(b: Builder, x: Tensor, _: Tensor) -> None:
     """A loop gathers from the tensor itself. tf2onnx leaves the Identity two inputs."""
@@ -108,16 +129,19 @@ def _edit_stacks(b: Builder, array: Tensor, size: Tensor | None) -> None:
         if node.type == "Identity":
             _edit_stacks(b, Tensor(b, node.output[0]), size)
         elif node.type == "TensorListStack":
-            stack = Tensor(b, node.output[0])
-            readers = b.readers(stack)
-            if size is None:
-                edited = b.slice(stack, 0, -1, END)
-            else:
-                missing = b.Max(b.cast(size, np.int64) - b.Shape(stack, end=1), 0)
-                shape = b.vector(missing, b.Shape(stack, start=1))
-                edited = b.Concat(stack, b.Expand(b.tensor(0, stack.dtype), shape), axis=0)
-            b.graph.copy_shape(stack.name, edited.name)
-            b.graph.replace_all_inputs(stack.name, edited.name, readers)
+            _edit_stack(b, Tensor(b, node.output[0]), size)
+
+
+def _edit_stack(b: Builder, stack: Tensor, size: Tensor | None) -> None:
+    readers = b.readers(stack)
+    if size is None:
+        edited = b.slice(stack, 0, -1, END)
+    else:
+        missing = b.Max(b.cast(size, np.int64) - b.Shape(stack, end=1), 0)
+        shape = b.vector(missing, b.Shape(stack, start=1))
+        edited = b.Concat(stack, b.Expand(b.tensor(0, stack.dtype), shape), axis=0)
+    b.graph.copy_shape(stack.name, edited.name)
+    b.graph.replace_all_inputs(stack.name, edited.name, readers)
 
 
 @translates("If")
