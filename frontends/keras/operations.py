@@ -203,8 +203,8 @@ def cast(b: LayerBuilder, x: Any, dtype: Any) -> ir.Value:
 @operation("Clip", "clip_by_value")
 def clip(b: LayerBuilder, x: Any, x_min: Any, x_max: Any) -> ir.Value:
     x, low, high = (b.tensor(item, b.result_dtype) for item in (x, x_min, x_max))
-    bounds = [None if rank(bound) else scalar(bound) for bound in (low, high)]
-    if None not in bounds and bounds[0] <= bounds[1]:
+    least, most = (None if rank(bound) else scalar(bound) for bound in (low, high))
+    if least is not None and most is not None and least <= most:
         return b.Clip(x, low, high)
     if b.keras.back_end() == "tensorflow":  # where the bounds cross, the lower one wins
         return b.Max(b.Min(x, high), low)
@@ -223,6 +223,11 @@ def where(b: LayerBuilder, condition: Any, x: Any, y: Any) -> ir.Value:
 def running_sum(b: LayerBuilder, x: Any, *, axis: Any, dtype: Any) -> ir.Value:
     x = b.cast(b.tensor(x, b.result_dtype), _computable(b.result_dtype))
     return b.CumSum(b.Reshape(x, [-1]) if axis is None else x, b.constant(int(axis or 0)))
+
+
+@operation("Nancumsum")
+def running_sum_of_numbers(b: LayerBuilder, x: ir.Value, *, axis: Any, dtype: Any) -> ir.Value:
+    return running_sum(b, b.Where(b.IsNaN(x), 0, x) if is_float(x) else x, axis=axis, dtype=dtype)
 
 
 @operation("Softmax", "nn.softmax")

@@ -25,8 +25,9 @@ def flatten(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 @lowering("Reshape", reads="target_shape", integers=True)
 def reshape(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     target = [int(size) for size in layer.target_shape]
-    if -1 in target and all(isinstance(size, int) for size in dims(x)[1:]):
-        target[target.index(-1)] = math.prod(dims(x)[1:]) // -math.prod(target)  # type: ignore[arg-type]
+    fixed = [size for size in dims(x)[1:] if isinstance(size, int)]
+    if -1 in target and len(fixed) == rank(x) - 1:
+        target[target.index(-1)] = math.prod(fixed) // -math.prod(target)
     return b.Reshape(x, [0, *target])
 
 
