@@ -159,7 +159,7 @@ PASSES = {
         ),
         Pass(
             "raise-functions",
-            "Recognise log1p, atan2 and other functions that ONNX lacks, for targets that have them",
+            "Recognise log1p, atan2 and others that ONNX lacks, for targets that have them",
             lambda model, goal: functions.run(model, goal.target),
             applies=lambda goal: any(name in goal.target.table.entries for name in FORMULAS),
         ),

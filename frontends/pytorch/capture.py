@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
 from irconv.frontends.pytorch import eager
+from irconv.frontends.pytorch.aten.lowering import Expanding
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
 
@@ -32,6 +33,7 @@ def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> 
         # As torch.onnx.export has them: a free size may be 1, and a sequence's length stays free.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         looping_recurrent_layers(),
+        Expanding(),
     ):
         snapshot = eager.Snapshot(module)
         try:

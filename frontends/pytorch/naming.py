@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
+from irconv.core import provenance
 from irconv.core.errors import SourceError
 from irconv.core.names import Namespace
 from irconv.frontends.pytorch.calls import Shape
@@ -59,6 +60,13 @@ def share_weights(model: ir.Model, state: Mapping[str, Any]) -> None:
             del held[name]
         else:
             held[name].name = original
+
+
+def mark_buffers(model: ir.Model, parameters: Collection[str]) -> None:
+    """Mark the constants that the source never trains."""
+    for name, value in model.graph.initializers.items():
+        if name not in parameters:
+            provenance.mark_buffer(value)
 
 
 def add_idle_inputs(model: ir.Model, settings: Mapping[str, Any]) -> None:

@@ -1,4 +1,8 @@
-"""Turns TorchScript into ONNX, through the only exporter that reads it."""
+"""Turns TorchScript into ONNX, like any other module where `torch.export` can trace it.
+
+PyTorch's older exporter takes the rest, since it keeps branches and loops. It has translations of
+its own, so a script is refused if it needs one of those that are inexact.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,14 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch.onnx import symbolic_helper
+from torch.onnx._internal.torchscript_exporter import symbolic_opset10
 
-from irconv.frontends.pytorch import repairs
-from irconv.frontends.pytorch.calls import Call, Tensors
-from irconv.frontends.pytorch.failures import refusing
+from irconv.core.constraints import Constraints
+from irconv.core.errors import SourceError, UsageError
+from irconv.frontends.pytorch import script_faults, script_modules, tracing
+from irconv.frontends.pytorch.aten.lowering import resolve_cast_likes
+from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
+from irconv.frontends.pytorch.failures import cause, refusing
 
 OPSET = 20  # its newest
 
@@ -32,7 +40,33 @@ class _TensorsOnly(torch.nn.Module):
         return self.script(*placed)
 
 
-def to_onnx(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir.Model:
+def to_onnx(
+    script: torch.jit.ScriptModule, call: Call, at: Sizes, constraints: Constraints
+) -> tuple[ir.Model, dict[str, Shape]]:
+    """The graph, and the shapes of the inputs that it has kept."""
+    try:
+        with refusing("PyTorch cannot read the TorchScript model"):
+            module = script_modules.unscripted(script)
+        return tracing.module_to_onnx(module, call, at, constraints), call.shapes
+    except (SourceError, UsageError) as error:
+        failure = error
+    untraced = f"The TorchScript model cannot be traced: {cause(failure).partition(': ')[2]}"
+    try:
+        model = _with_control_flow(script, call, call.examples(at))
+    except SourceError as error:
+        is_usage = isinstance(failure, UsageError)  # then it says which sizes can be traced
+        raise failure if is_usage else SourceError(f"{untraced}\n{error}") from error
+    if not (inexact := script_faults.inexact_operators(script, model)):
+        return model, {str(x.name): call.shapes[str(x.name)] for x in model.graph.inputs}
+    if isinstance(failure, UsageError):
+        raise failure
+    raise SourceError(
+        f"{untraced}\nThe exporter that keeps control flow is inexact for {', '.join(inexact)}.\n"
+        "Write that with other operators, or move the branches and loops out of the model."
+    )
+
+
+def _with_control_flow(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir.Model:
     tensors = tuple(examples[name] for name in call.shapes)
     free = {
         name: {i: d or f"{name}_{i}" for i, d in enumerate(shape) if not isinstance(d, int)}
@@ -41,7 +75,7 @@ def to_onnx(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir
     is_wrapped = len(tensors) < len(call.signature.parameters)
     with (
         tempfile.TemporaryDirectory(prefix="irconv-") as folder,  # past 2 GB it needs files
-        _keeping_dropout(),
+        _own_symbolics(),
         refusing("PyTorch cannot export the TorchScript model to ONNX"),
     ):
         if is_wrapped:
@@ -62,12 +96,14 @@ def to_onnx(module: torch.jit.ScriptModule, call: Call, examples: Tensors) -> ir
         model.graph.inputs.remove(value)
         if is_wrapped:
             value.name = str(value.name).removeprefix("script.")
-    repairs.simplify(model)
+    resolve_cast_likes(model)
     return model
 
 
 @contextlib.contextmanager
-def _keeping_dropout() -> Iterator[None]:
+def _own_symbolics() -> Iterator[None]:
+    """The exporter would drop an idle dropout, and round `//` toward zero."""
+
     @symbolic_helper.parse_args("v", "f", "b")
     def dropout(g: Any, x: Any, rate: float, train: bool) -> Any:
         if not train and not 0 < rate < 1:
@@ -75,8 +111,11 @@ def _keeping_dropout() -> Iterator[None]:
         settings = [g.op("Constant", value_t=torch.tensor(item)) for item in (rate, train)]
         return g.op("Dropout", x, *settings[: 1 + train], outputs=2)[0]
 
-    torch.onnx.register_custom_op_symbolic("aten::dropout", dropout, OPSET)
+    symbolics = {"aten::dropout": dropout, "aten::floor_divide": symbolic_opset10._floor_divide}
+    for name, symbolic in symbolics.items():
+        torch.onnx.register_custom_op_symbolic(name, symbolic, OPSET)
     try:
         yield
     finally:
-        torch.onnx.unregister_custom_op_symbolic("aten::dropout", OPSET)
+        for name in symbolics:
+            torch.onnx.unregister_custom_op_symbolic(name, OPSET)

@@ -1,6 +1,6 @@
 """irconv's own translations of ATen operators, used where onnxscript's are inexact or missing.
 
-`registry` describes the two forms of an entry, and `lowering` applies them. Each other module
+`registry` describes the forms of an entry, and `lowering` applies them. Each other module
 holds one family of operators.
 """
 
@@ -10,6 +10,7 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     attention,
     convolutions,
     creation,
+    expansions,
     indexing,
     linear_algebra,
     losses,

@@ -21,10 +21,28 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET, walk
-from irconv.frontends.pytorch.aten.registry import DECOMPOSITIONS, TRANSLATIONS, Entry, Refusal
+from irconv.frontends.pytorch.aten.registry import (
+    DECOMPOSITIONS,
+    EXPANSIONS,
+    TRANSLATIONS,
+    Entry,
+    Refusal,
+)
 
 _ADVICE = "Compute that step outside the model, or write it with other operators."
 _OWN_NAMESPACES = "aten", "prims", "higher_order", "irconv"
+
+
+class Expanding(torch.overrides.TorchFunctionMode):
+    """Inside, calls of the functions that have an expansion go to that."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        entry = (
+            _chained(func, _for_real_tensors(EXPANSIONS[func]), func)
+            if func in EXPANSIONS
+            else func
+        )
+        return entry(*args, **(kwargs or {}))
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:

@@ -1,10 +1,12 @@
 """The table of irconv's own translations, and the helpers that its entries share.
 
-An entry takes the operator's arguments in the order of its ATen schema, and has one of two forms:
+An entry takes the operator's arguments in the order of its ATen schema, and has one of three forms:
 
 - A `@decomposition` is PyTorch code. It is traced, and the operators that it calls are translated
   in turn. It must not write to a tensor, or branch on a size that may be free.
 - A `@translation` gets ONNX values, and emits nodes through `op`.
+- An `@expansion` is PyTorch code too, but takes the place of a Python function, with that one's
+  arguments, while the model is captured. It is for those that `torch.export` cannot trace.
 
 An entry that returns `NotImplemented` leaves that call to PyTorch's decomposition or onnxscript's
 translation. One that raises `Refusal` stops the build.
@@ -29,6 +31,7 @@ op: Any = onnxscript.opset18
 
 DECOMPOSITIONS: dict[Any, Entry] = {}
 TRANSLATIONS: dict[Any, Entry] = {}
+EXPANSIONS: dict[Any, Entry] = {}
 
 
 class Refusal(Exception):
@@ -43,6 +46,11 @@ def decomposition(*operators: Any) -> Callable[[Entry], Entry]:
 def translation(*operators: Any) -> Callable[[Entry], Entry]:
     """Register a function that emits the ONNX nodes for these operators."""
     return _registering(TRANSLATIONS, operators)
+
+
+def expansion(*functions: Any) -> Callable[[Entry], Entry]:
+    """Register PyTorch code that is traced instead of these functions."""
+    return _registering(EXPANSIONS, functions)
 
 
 def _registering(table: dict[Any, Entry], operators: Sequence[Any]) -> Callable[[Entry], Entry]:
