@@ -27,8 +27,8 @@ def register(plugin):
                 raise KeyError("a pair")
             if node.op_type == "Sinh":
                 raise KeyError("another fault")
-            if node.op_type == "ThresholdedRelu":  # wrong only for inputs from 300 to 1000
-                node.attributes["alpha"] = ir.AttrFloat32("alpha", 1000)
+            if node.op_type == "ThresholdedRelu":  # wrong only for inputs from 500 to 900
+                node.attributes["alpha"] = ir.AttrFloat32("alpha", 900)
             if node.op_type == "Conv" and "pads" in node.attributes:
                 node.attributes["pads"] = ir.AttrInt64s("pads", [0, 0, 2, 2])
 """
@@ -90,7 +90,7 @@ def test_a_node_is_taken_out_of_its_loop():
 
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_a_mismatch_gets_the_real_values_that_it_needs(random_weights):
-    middle = """lifted = Add(secret_a, far)  cut = ThresholdedRelu <alpha = 300.0> (lifted)
+    middle = """lifted = Add(secret_a, far)  cut = ThresholdedRelu <alpha = 500.0> (lifted)
         secret_b = Div(cut, far)"""
     model = around(middle, ", float far = {600}", count=2)
     options = {"plugins": ["faulty.py"], "random_weights": random_weights}

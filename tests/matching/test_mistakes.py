@@ -142,7 +142,7 @@ def test_a_mistake_is_named_first_and_nothing_changes(name, tmp_path):
     before = model.get_weights()
     file.write_text("earlier")
     with pytest.raises(VerificationError) as caught:
-        transfer(SOURCE, model, file)
+        transfer(SOURCE, model, file, force=True)
     assert any(words in line for line in str(caught.value).splitlines()[1:3]), caught.value
     assert caught.value.report.differences
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "earlier"
@@ -221,7 +221,7 @@ def test_what_is_left_over_on_either_side_is_listed():
     report = transfer(source, model, output_tensors=["y"])
     left = [(item.side, item.weight) for item in report.unmatched]
     assert left == [("model", "idle/kernel"), ("model", "idle/bias"), ("source", "other")]
-    with pytest.raises(VerificationError, match="it has 1 outputs, and the source 2"):
+    with pytest.raises(VerificationError, match="there are 1 outputs, expected 2"):
         transfer(source, model)
 
 
@@ -250,4 +250,37 @@ def test_a_model_that_raises_on_some_values_fails():
     source = parse("""(float[2,3] x, bool[1] flag) => (y) <float[3,2] w> {
         a = MatMul(x, w)  on = Cast<to = 1>(flag)  y = Mul(a, on) }""")
     with pytest.raises(VerificationError, match=r"it fails: .*only with the flag"):
+        transfer(source, Net())
+
+
+def normalised(activation, epsilon=1e-5):
+    """No scale of the input takes the normalised values to 6."""
+    steps = layers.Dense(8), layers.LayerNormalization(epsilon=1e-5), layers.Dense(8, "tanh")
+    last = layers.LayerNormalization(epsilon=epsilon, name="norm"), layers.Activation(activation)
+    return keras.Sequential([keras.Input((4,)), *steps, *last, layers.Dense(3)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [(("relu",), r"computes Relu, and the source Clip"), (("relu6", 1e-6), "norm: epsilon is")],
+)
+def test_a_difference_that_no_output_shows_fails_unless_a_tolerance_is_given(settings, words):
+    source = normalised("relu6")
+    source.layers[2].bias.assign(np.linspace(-1, 1, 8))
+    with pytest.raises(VerificationError, match=words):
+        transfer(source, normalised(*settings))
+    assert transfer(source, normalised(*settings), tolerance=1e-3).status == "passed"
+
+
+def test_a_padding_mask_that_only_the_port_has_is_found():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = torch.nn.Embedding(30000, 2)
+
+        def forward(self, ids):
+            return self.words(ids) * (ids != 20000)[..., None]
+
+    source = parse("(int64[2,9] ids) => (y) <float[30000,2] table> { y = Gather(table, ids) }")
+    with pytest.raises(VerificationError, match="chosen for 20000"):
         transfer(source, Net())

@@ -168,3 +168,8 @@ def test_a_comparison_of_no_numbers_does_not_pass(verify):
 def test_hard_inputs_at_which_onnx_defines_nothing_raise_no_alarm(verify):
     text = """(float[N,50] x) => (y) { e = Exp(x)  y = Cast <to = 6> (e) }"""
     assert verify(text, target="torch").status == "passed"
+
+
+def test_integers_are_not_made_to_overflow(verify):
+    text = "(int64[N,9] x) => (y) <int64[1] last = {1}> { y = ReduceProd(x, last) }"
+    assert verify(text, target="torch").status == "passed"

@@ -82,6 +82,7 @@ class HardValues:
         yield "zeros among the values", self._changed(self._zeroable(), self._with_zeros)
         yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
         wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]
+        wide = [i for i in wide if i not in self._landmarks.overflowing]
         yield "integers past 2**24", self._changed(wide, self._past_float32)
         yield from self._compared()
 

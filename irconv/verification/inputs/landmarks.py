@@ -21,6 +21,9 @@ LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
 _BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
 _TESTS = {"IsInf": (math.inf, -math.inf), "IsNaN": (math.nan,)}
 _FIXED_BOUNDS = {"HardSigmoid": (-3.0, 3.0), "HardSwish": (-3.0, 3.0)}
+# Where these overflow, onnxruntime saturates and the frameworks wrap around.
+_POWERS = {"Pow", "ReduceL2", "ReduceProd", "ReduceSumSquare"}
+_SUMS, _NARROW = {"ReduceL1", "ReduceMean", "ReduceSum"}, (ir.DataType.INT32, ir.DataType.UINT32)
 # The operands whose values decide how large a result is, or how long it takes.
 _AMOUNTS = {
     **dict.fromkeys(("Expand", "OneHot", "Pad", "Tile", "Upsample"), (1,)),
@@ -40,12 +43,13 @@ class Landmarks:
     lengths: list[int] = field(default_factory=list)  # of windows and tables that a size meets
     amounts: frozenset[int] = frozenset()  # a large value in them asks for a large result
     divisors: frozenset[int] = frozenset()  # a zero in them may abort the runtime
+    overflowing: frozenset[int] = frozenset()  # large integers in them would overflow
 
 
 def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks:
     """`inputs` are the graph's own, in the order of the source's."""
     varying = varying_values(graph)
-    compared, amounts, divisors = {}, set(), set()
+    compared, amounts, divisors, overflowing = {}, set(), set(), set()
     for position, value in enumerate(graph.inputs if inputs is None else inputs):
         numbers = (number for node, _ in roles.uses(value) for number in _met_at(node))
         compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
@@ -55,12 +59,15 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
                 amounts.add(position)
             if (kind(node), index) in (("Div", 1), ("Mod", 1)) and not _is_float(value):
                 divisors.add(position)
+            if kind(node) in _POWERS or (kind(node) in _SUMS and value.dtype in _NARROW):
+                overflowing.add(position)
     return Landmarks(
         compared,
         _thresholds(graph, varying),
         sorted(set(_lengths(graph, varying))),
         frozenset(amounts),
         frozenset(divisors),
+        frozenset(overflowing),
     )
 
 
@@ -72,7 +79,7 @@ def joined(own: Landmarks, other: Landmarks) -> Landmarks:
     }
     lengths = sorted({*own.lengths, *other.lengths})
     amounts, divisors = own.amounts | other.amounts, own.divisors | other.divisors
-    return Landmarks(compared, own.thresholds, lengths, amounts, divisors)
+    return Landmarks(compared, own.thresholds, lengths, amounts, divisors, own.overflowing)
 
 
 def _is_float(value: ir.Value) -> bool:
