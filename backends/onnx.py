@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from irconv.backends import conditions
-from irconv.core import runtime, saving, support
+from irconv.core import privacy, runtime, saving, support
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_tensor, made_by
@@ -25,6 +26,10 @@ CONDITIONS_KEY = "irconv.conditions"
 
 # Module paths and class names, from which a later build finds the model's blocks.
 _KEPT_NOTES = ("pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
+_TOKENIZER_KEY = re.compile(
+    r"tokens|token_?ids?|(blank|bos|cls|end|eos|eot|mask|pad|sep|sos|start|unk)_?token",
+    re.IGNORECASE,
+)
 
 
 class OnnxTarget(Target):
@@ -103,16 +108,27 @@ def _guard(model: ir.Model, checks: Sequence[conditions.Check]) -> None:
 def _drop_notes(model: ir.Model) -> None:
     """Exporters put stack traces, with paths and source lines, in doc strings and node metadata.
 
-    The model's own doc string and metadata stay: authors keep labels and vocabularies there.
+    The model's own doc string and metadata stay, but for secrets and this machine's paths: authors
+    keep labels and vocabularies there.
     """
+    scrub = privacy.Scrubber(privacy.current_secrets())
+    model.doc_string = model.doc_string and scrub(model.doc_string)
+    model.graph.name = model.graph.name and scrub(model.graph.name)
+    for key, text in list(model.metadata_props.items()):
+        model.metadata_props[key] = privacy.WITHHELD if _is_credential(key, text) else scrub(text)
     for graph in model.graphs():
         values = [*graph.inputs, *graph.initializers.values()]
         values += [value for node in graph for value in node.outputs]
-        for part in (*graph, *values):
+        for part in (graph, *graph, *values):
             part.doc_string = None
         for holder in (graph, *graph, *values):
             for key in [key for key in holder.metadata_props if key not in _KEPT_NOTES]:
                 del holder.metadata_props[key]
+
+
+def _is_credential(key: str, text: str) -> bool:
+    """A tokenizer's entries, such as `eos_token` or `tokens`, have names like a secret's."""
+    return privacy.is_secret(key, text) and not _TOKENIZER_KEY.search(key)
 
 
 def _name_ports(model: ir.Model) -> tuple[list[Port], list[Port]]:
