@@ -36,6 +36,7 @@ class OnnxTarget(Target):
     name = "onnx"
     layout = None
     table = support.Table()  # it prints nothing
+    checks_conditions = True
 
     def objection(self, node: ir.Node) -> support.Limit | None:
         return None if onnx.defs.has(node.op_type, node.domain) else support.NO_ENTRY

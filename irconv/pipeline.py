@@ -95,6 +95,7 @@ class _Build:
             with _noting("In the front end."):
                 model = self.importer.enter()
                 self.target.check_size(model)
+                self.target.refuse_unchecked_conditions(model)
                 folder = _output_folder(self.source, options)  # by now all its files are known
                 hashes.add(self.importer.roles)
                 scratch = stack.enter_context(folder.scratch())

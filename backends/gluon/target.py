@@ -47,6 +47,7 @@ class GluonTarget(b.Target):
     name = "gluon"
     layout = "first"
     table = TABLE
+    checks_conditions = True
     dtypes = frozenset(ir.DataType.from_numpy(np.dtype(name)) for name in _TYPE_CODES)
 
     def objection(self, node: ir.Node) -> b.Limit | None:

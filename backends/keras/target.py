@@ -47,6 +47,7 @@ class KerasTarget(Target):
     name = "keras"
     layout = "last"
     table = TABLE
+    checks_conditions = True
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
     has_blocks = predicts = True

@@ -29,6 +29,7 @@ class TensorFlowTarget(Target):
     name = "tf"
     layout = "last"
     table = TABLE
+    checks_conditions = True
     extra = "tensorflow"
     build_modules = run_modules = ("tensorflow",)
 

@@ -52,6 +52,7 @@ class TorchTarget(Target):
     name = "torch"
     layout = "first"
     table = TABLE
+    checks_conditions = True
     extra = "torch"
     run_modules = ("torch",)
     has_blocks = True

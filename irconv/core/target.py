@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.axes import Perm
+from irconv.core.constraints import Constraints
+from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_used, present
 from irconv.core.limits import PRIMITIVE_DTYPES
 from irconv.core.ports import Port
@@ -64,6 +66,7 @@ class Target(abc.ABC):
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
     has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
+    checks_conditions = False  # whether its files raise an error outside the model's conditions
     runs_on_gpu = False  # whether it has `load_on`
     predicts = False  # internal: whether it has `load_to_predict`
 
@@ -84,6 +87,15 @@ class Target(abc.ABC):
 
     def check_size(self, model: ir.Model) -> None:  # noqa: B027  (most formats have no limit)
         """Raise an `UnsupportedError` before the passes, if the files cannot hold the weights."""
+
+    def refuse_unchecked_conditions(self, model: ir.Model) -> None:
+        """The passes rely on the conditions, so files that ignored them could be wrong."""
+        if (required := Constraints.of(model).required) and not self.checks_conditions:
+            texts = ", ".join(repr(condition.text) for condition in required)
+            raise UnsupportedError(
+                f"The {self.name} target cannot check a condition on sizes: {texts}.\n"
+                "Give those sizes as numbers in --input."
+            )
 
     @abc.abstractmethod
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

@@ -9,6 +9,8 @@ import onnx
 import pytest
 from helpers import assert_close, build, feed_for, parse, run
 
+import irconv
+from irconv import backends
 from irconv.backends.printer import source_file
 
 TEXT = """(float[N,3,H,W] x, int64[L] ids) => (float[N,2,H,W] y, int64[L] z) <float[2,3,1,1] w> {
@@ -64,6 +66,12 @@ def test_a_size_that_a_condition_fixes_is_checked(tmp_path):
     call = build(parse(text), "torch", tmp_path, assume=["L == 4"]).runner()
     with pytest.raises(ValueError, match="L == 4"):
         call({"x": np.ones((2, 5), np.float32)})
+
+
+def test_a_target_that_checks_no_conditions_refuses_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends.target("onnx"), "checks_conditions", False)
+    with pytest.raises(irconv.UnsupportedError, match="cannot check a condition on sizes: 'H > 5'"):
+        build(parse(TEXT), "onnx", tmp_path, assume=["H > 5"])
 
 
 @pytest.mark.skipif(not MXNET, reason="IRCONV_MXNET_PYTHON is not set")
