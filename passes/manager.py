@@ -12,7 +12,7 @@ from irconv.core import work_limits
 from irconv.core.errors import UsageError
 from irconv.core.formulas import FORMULAS
 from irconv.core.graph import walk
-from irconv.core.operators import NEAREST
+from irconv.core.operators import ADAPTIVE_POOL, NEAREST
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
 from irconv.passes import (
@@ -30,6 +30,7 @@ from irconv.passes import (
 )
 from irconv.passes.idioms import (
     activations,
+    adaptive_pool,
     attention,
     functions,
     group_norm,
@@ -170,6 +171,12 @@ PASSES = {
             applies=lambda goal: NEAREST in goal.target.table.entries,
         ),
         Pass(
+            "raise-adaptive-pool",
+            "Recognise an adaptive average pool, for targets that have it",
+            lambda model, goal: adaptive_pool.run(model),
+            applies=lambda goal: ADAPTIVE_POOL in goal.target.table.entries,
+        ),
+        Pass(
             "structure",
             "Find repeated blocks, which become classes or functions",
             lambda model, goal: structure.run(model),
@@ -206,6 +213,7 @@ DEFAULT_ORDER = (
     "pointwise-to-dense",
     "raise-functions",
     "raise-nearest",
+    "raise-adaptive-pool",
     "structure",
 )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,7 +12,7 @@ from irconv.backends.printer.literals import call, number, one_or_all, tuple_of,
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, resizing, weights, windows
 from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
-from irconv.core.operators import NEAREST, PIXEL_UNSHUFFLE
+from irconv.core.operators import ADAPTIVE_POOL, NEAREST, PIXEL_UNSHUFFLE
 from irconv.core.resizing import Resizing
 from irconv.core.support import limit
 from irconv.core.windows import Spread, Window
@@ -145,3 +147,9 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
 def nearest(p: Printer, node: ir.Node, x: ir.Value, sizes: ir.Value, *, centred: int) -> str:
     mode = unless(repr("nearest-exact" if centred else "nearest"), "'nearest'")
     return call("F.interpolate", p[x], size=tuple_of(p.sizes(sizes)), mode=mode)
+
+
+@lowering(ADAPTIVE_POOL)
+def adaptive_pool(p: Printer, node: ir.Node, x: ir.Value, *, sizes: Sequence[int]) -> str:
+    after = [int(size) or p.size(x, axis) for axis, size in enumerate(sizes, 2)]
+    return call(f"F.adaptive_avg_pool{len(sizes)}d", p[x], one_or_all(after))

@@ -11,6 +11,7 @@
 - `PixelUnshuffle<blocksize, channels>(x)`: SpaceToDepth with each channel's pixels side by side.
 - `Nearest<centred>(x, sizes)`: PyTorch's nearest resizing of all spatial axes. A result's pixel
   is the one at its position, plus a half if `centred`, times the ratio of the sizes in float32.
+- `AdaptiveAveragePool<sizes>(x)`: PyTorch's pool to these sizes, where 0 keeps an axis as it is.
 - `Log1p(x)`, `Atan2(y, x)` and the other functions of `formulas.FORMULAS`.
 - `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
   their channels last. Its other inputs and its attributes keep ONNX's order.
@@ -47,6 +48,7 @@ DOMAIN = "irconv"
 LINEAR, SILU = "irconv.Linear", "irconv.Silu"
 RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
 PIXEL_UNSHUFFLE, NEAREST = "irconv.PixelUnshuffle", "irconv.Nearest"
+ADAPTIVE_POOL = "irconv.AdaptiveAveragePool"
 SWAP_HEADS = 0, 2, 1, 3
 _TWIN = "irconv.ChannelsLast"
 
@@ -96,7 +98,7 @@ def interleaving(runs: int, length: int) -> list[int]:
 
 def expand(b: Builder, node: ir.Node) -> ir.Value:
     """The body of the node's function, which serves every size and can hold no initializers."""
-    if kind(node) == NEAREST:
+    if kind(node) in (NEAREST, ADAPTIVE_POOL):
         required(node).shape = ir.Shape([f"size_{axis}" for axis in range(rank(required(node)))])
     if kind(node) == ATTENTION:
         for x in present(node):
@@ -121,6 +123,10 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
         return formulas.build(b, formulas.FORMULAS[kind(node)], arguments)
     if kind(node) == NEAREST:
         return _nearest(b, node)
+    if kind(node) == ADAPTIVE_POOL:
+        for axis, size in enumerate(attribute(node, "sizes"), 2):
+            x = _pooled(b, x, axis, int(size)) if size else x
+        return x
     if kind(node) == PIXEL_UNSHUFFLE:
         block = attribute(node, "blocksize")
         order = interleaving(block**2, attribute(node, "channels"))
@@ -150,6 +156,18 @@ def _nearest(b: Builder, node: ir.Node) -> ir.Value:
         places = b.Add(b.cast(b.Range(0, after, 1), np.float32), attribute(node, "centred") / 2)
         x = b.Gather(x, b.Min(b.cast(b.Mul(places, step), np.int64), b.Sub(before, 1)), axis=axis)
     return x
+
+
+def _pooled(b: Builder, x: ir.Value, axis: int, after: int) -> ir.Value:
+    before, steps = b.Squeeze(b.size(x, axis)), np.arange(after, dtype=np.int64)[:, None]
+    starts = b.Div(b.Mul(before, b.constant(steps)), after)
+    ends = b.Div(b.Add(b.Mul(before, b.constant(steps + 1)), after - 1), after)
+    places = b.Add(starts, b.Range(0, b.Add(b.Div(before, after), 2), 1))
+    inside, counts = b.Less(places, ends), b.cast(b.Squeeze(b.Sub(ends, starts), [1]), x)
+    for _ in range(axis + 1, rank(x)):
+        inside, counts = b.Unsqueeze(inside, [-1]), b.Unsqueeze(counts, [-1])
+    windows = b.Gather(x, b.Min(places, b.Sub(ends, 1)), axis=axis)
+    return b.Div(b.ReduceSum(b.Where(inside, windows, 0), [axis + 1], keepdims=0), counts)
 
 
 def _attention(b: Builder, node: ir.Node) -> ir.Value:

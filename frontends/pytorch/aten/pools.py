@@ -44,7 +44,7 @@ def _windows(before: Size, after: Size) -> tuple[Tensor, Tensor, Tensor]:
     ends = torch.div((steps + 1) * before + (after - 1), after, rounding_mode="trunc")
     longest = (before + (after - 1)) // after + 1
     places = starts + torch.arange(longest)
-    return torch.minimum(places, ends - 1), places < ends, (ends - starts).squeeze(1)
+    return torch.minimum(places, ends - 1), places < ends, ends - starts
 
 
 @decomposition(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
@@ -59,7 +59,7 @@ def adaptive_average(x: Tensor, sizes: Sequence[Size]) -> Tensor:
             places, is_inside, counts = _windows(x.shape[axis], after)
             windows = select_along_axis(x, places, axis)
             total = torch.where(along(is_inside, axis, x.ndim), windows, 0).sum(axis + 1)
-            x = total / along(counts, axis, x.ndim)
+            x = total / along(counts.squeeze(1), axis, x.ndim)
     return x.clone(memory_format=torch.contiguous_format)
 
 

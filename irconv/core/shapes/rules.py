@@ -66,6 +66,11 @@ def _nearest(node: ir.Node, symbols: Symbols) -> Shape:
     return [batch, channels, *(as_dims(node.inputs[1]) or [None] * len(sizes))]
 
 
+def _adaptive_pool(node: ir.Node, symbols: Symbols) -> Shape:
+    pairs = zip(dims(required(node)), (0, 0, *attribute(node, "sizes")), strict=True)
+    return [int(after) or before for before, after in pairs]
+
+
 def _expand(node: ir.Node, symbols: Symbols) -> Shape | None:
     wanted, length = as_dims(node.inputs[1]), static_shape(required(node, 1))
     if wanted is None and length is None:
@@ -269,6 +274,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth", operators.PIXEL_UNSHUFFLE], _blocks),
     **dict.fromkeys(["BatchNormalization", "GroupNormalization"], _unchanged),
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
+    operators.ADAPTIVE_POOL: _adaptive_pool,
     operators.ATTENTION: _attention,
     operators.LINEAR: _linear,
     operators.NEAREST: _nearest,
