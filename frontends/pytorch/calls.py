@@ -67,23 +67,28 @@ class Call:
         with eager.ordinary_path():
             return module(*placed, **named)
 
-    def zeros(self, sizes: Sizes) -> dict[str, torch.Tensor]:
-        """Inputs with these free sizes."""
+    def examples(self, sizes: Sizes) -> dict[str, torch.Tensor]:
+        """Inputs with these free sizes. Floats lie between 0 and 1: zeros would be singular."""
         made = {
             name: torch.zeros(shape_at(shape, sizes), dtype=self.dtypes[name])
             for name, shape in self.shapes.items()
         }
+        for tensor in filter(torch.is_floating_point, made.values()):
+            tensor.uniform_(0.1, 0.9, generator=torch.Generator().manual_seed(0))
         return made | self.fixed
 
-    def example_sizes(self, module: nn.Module, constraints: Constraints) -> Sizes:
-        """Free sizes that the constraints allow, and at which the module runs."""
-        errors = []
-        for sizes in self._candidates(constraints):
+    def example_sizes(self, module: nn.Module, constraints: Constraints) -> Iterator[Sizes]:
+        """Free sizes that the constraints allow, and at which the module runs. There are some."""
+        candidates, errors = list(self._candidates(constraints)), []
+        for sizes in candidates:
             try:
-                self.apply(module, self.zeros(sizes))
-                return sizes
+                self.apply(module, self.examples(sizes))
             except Exception as error:
                 errors.append((sizes, error))
+            else:
+                yield sizes
+        if len(errors) < len(candidates):
+            return
         sizes, first = errors[0]
         tried = ", ".join(f"{name} {shape_at(shape, sizes)}" for name, shape in self.shapes.items())
         raise UsageError(

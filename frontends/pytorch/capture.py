@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
-from irconv.frontends.pytorch import eager
+from irconv.frontends.pytorch import eager, upcasts
 from irconv.frontends.pytorch.aten.lowering import Expanding
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
@@ -34,6 +34,7 @@ def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> 
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         looping_recurrent_layers(),
         Expanding(),
+        upcasts.Marking(),
     ):
         snapshot = eager.Snapshot(module)
         try:

@@ -57,8 +57,11 @@ class Comparison:
 
     def misleads(self, sizes: Sizes) -> bool:
         """Whether the program gives a wrong result at these sizes, and not just an error."""
-        differs = self.verdict(sizes) is Verdict.DIFFERS
-        return differs and self._got(self._feed(sizes, "ones")) is not None
+        return self.verdict(sizes) is Verdict.DIFFERS and self.runs(sizes)
+
+    def runs(self, sizes: Sizes) -> bool:
+        """Whether the program's graph gives any result at these sizes, its guards aside."""
+        return self._got(self._feed(sizes, "ones")) is not None
 
     def _verdict_on_values(self, sizes: Sizes) -> Verdict:
         """Values that differ at the traced sizes too are no guard's fault."""

@@ -22,8 +22,8 @@ from irconv.frontends.pytorch import (
     capture,
     naming,
     programs,
-    repairs,
     scripts,
+    seeding,
     sizes,
     state_dict,
     tracing,
@@ -67,7 +67,7 @@ def export(runnable: Runnable, reading: Reading) -> Exported:
 
 def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
     if reading.trainable:
-        repairs.mark_buffers(model, dict(runnable.named_parameters()))
+        naming.mark_buffers(model, dict(runnable.named_parameters()))
         state_dict.record(model, runnable)
 
 
@@ -75,12 +75,12 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
     constraints, notes = sizes.assumptions(reading, call.shapes), []
-    at = call.example_sizes(module, constraints)
+    at = next(call.example_sizes(module, constraints))
     if isinstance(module, torch.jit.ScriptModule):
-        model = scripts.to_onnx(module, call, call.zeros(at))
-        shapes = {str(value.name): call.shapes[str(value.name)] for value in model.graph.inputs}
+        model, shapes = scripts.to_onnx(module, call, at, constraints)
     else:
         model, shapes = tracing.module_to_onnx(module, call, at, constraints), call.shapes
+    seeding.check(model, lambda: call.apply(module, call.examples(at)))
     constraints.attach(model)
     if reading.trainable and (lost := list(programs.untrained_dropouts(module))):
         listed = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if len(lost) > 3 else "")
@@ -101,7 +101,6 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     advice = "Export it again with dynamic_shapes, or give its class with --weights."
     for name, shape in shapes.items():
         sizes.check_free(name, shape, own[name], constraints, advice)
-    constraints.require(sizes.stated_conditions(program, shapes))
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
 
     def forward(tensors: Tensors) -> Any:

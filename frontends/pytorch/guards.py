@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 import traceback
 from collections.abc import Iterator, Mapping
@@ -55,6 +57,11 @@ class Guard:
         if not inside or inside != list(range(inside[0], inside[-1] + 1)):
             return literal
         low, high = inside[0], inside[-1]
+        if low == 1 and high == _SCANNED:  # it may end at one of its own numbers
+            for end in sorted(self.numbers):
+                beyond = (self.holds({name: size}) for size in (end + 1, 2 * end, 2 * end + 1))
+                if end >= _SCANNED and self.holds({name: end}) and not any(beyond):
+                    return Condition.parse(f"{name} <= {end}")
         if high == _SCANNED:
             is_open = low > 1 and max(self.numbers, default=0) < _SCANNED
             return Condition.parse(f"{name} > {low - 1}") if is_open else literal
@@ -122,19 +129,34 @@ class Trace:
 
     def elements(self, sizes: Sizes) -> tuple[int, int]:
         """How many elements a run computes at these sizes: in all, and in its largest tensor."""
-        values, counts = _values(self._symbols, sizes), [0]
-        for node in self.program.graph.nodes:
-            for tensor in pytree.tree_leaves(node.meta.get("val")):
-                shape = tensor.shape if isinstance(tensor, torch.Tensor) else ()
-                if any(isinstance(size, torch.SymInt) for size in shape):
-                    counts.append(math.prod(_size_at(size, values) for size in shape))
-        return sum(counts), max(counts)
+        values, total, largest = _values(self._symbols, sizes), 0, 0
+        for shape, repeats in self._free_shapes.items():
+            count = math.prod(_size_at(size, values) for size in shape)
+            total, largest = total + repeats * count, max(largest, count)
+        return total, largest
+
+    def shrinks_to_one(self, before: Sizes, after: Sizes) -> bool:
+        """Whether some axis is longer than 1 at the first sizes, and not at the second."""
+        old, new = _values(self._symbols, before), _values(self._symbols, after)
+        sizes = {size for shape in self._free_shapes for size in shape}
+        return any(_size_at(size, new) <= 1 < _size_at(size, old) for size in sizes)
+
+    @functools.cached_property
+    def _free_shapes(self) -> collections.Counter[tuple[int | sympy.Expr, ...]]:
+        """The shapes that have a free size, and how many tensors have each."""
+        held = (node.meta.get("val") for node in self.program.graph.nodes)
+        shapes = (x.shape for item in held for x in pytree.tree_leaves(item) if torch.is_tensor(x))
+        return collections.Counter(
+            tuple(size if isinstance(size, int) else size.node._expr for size in shape)
+            for shape in shapes
+            if any(isinstance(size, torch.SymInt) for size in shape)
+        )
 
 
-def _size_at(size: int | torch.SymInt, values: formulas.Values) -> int:
+def _size_at(size: int | sympy.Expr, values: formulas.Values) -> int:
     if isinstance(size, int):
         return size
     try:
-        return max(int(formulas.function_of(size.node._expr)(values)), 0)
+        return max(int(formulas.function_of(size)(values)), 0)
     except (KeyError, ArithmeticError, ValueError, TypeError):  # it depends on the data, say
         return 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from irconv.core.constraints import Constraints
 from irconv.frontends.pytorch.calls import Sizes
@@ -11,20 +12,25 @@ from irconv.frontends.pytorch.guards import Guard
 _VALUES = {*range(1, 34), 224, 384, *(k * 2**p for p in range(3, 19) for k in (4, 5, 6))}
 
 
+def values_around(numbers: Iterable[int]) -> list[int]:
+    """The sizes to try: small ones, round ones, and the neighbours of a condition's numbers."""
+    return sorted(_VALUES | {n + step for n in numbers for step in (-1, 0, 1) if n + step > 0})
+
+
 def other_sides(guard: Guard, base: Sizes, constraints: Constraints) -> list[list[Sizes]]:
     """Allowed sizes at which the guard fails: for each way to leave `base`, the nearest first."""
-    values = _VALUES | {n + step for n in guard.numbers for step in (-1, 0, 1) if n + step > 0}
+    values = values_around(guard.numbers)
     ways = [[name] for name in guard.names]
     # A model may take only square images, so sizes that were equal also move together.
     alike = [name for name in base if base[name] in {base[own] for own in guard.names}]
     ways += [names for names in (guard.names, alike) if len(names) > 1]
     found = []
     for names in dict.fromkeys(tuple(sorted(names)) for names in ways):
-        moved = ({**base, **dict.fromkeys(names, value)} for value in sorted(values))
+        moved = ({**base, **dict.fromkeys(names, value)} for value in values)
         allowed = (constraints.nearest(sizes) for sizes in moved if not guard.holds(sizes))
         outside = {tuple(s.items()): s for s in allowed if s and not guard.holds(s)}
         if outside:
-            found.append(sorted(outside.values(), key=lambda sizes: _distance(sizes, base)))
+            found.append(sorted(outside.values(), key=lambda sizes: distance(sizes, base)))
     if not found and guard.place and (condition := guard.condition()):
         sizes = constraints.nearest(base, also=[condition.negated()])
         found += [[sizes]] if sizes else []
@@ -44,8 +50,9 @@ def spread(sides: list[Sizes], base: Sizes) -> list[Sizes]:
 def farther(sides: list[Sizes], near: Sizes) -> list[Sizes]:
     """Those up to about twice as far out as `near`, the farthest first."""
     beyond = sides[sides.index(near) + 1 :]
-    return [sizes for sizes in beyond if _distance(sizes, near) <= math.log(2.1)][::-1]
+    return [sizes for sizes in beyond if distance(sizes, near) <= math.log(2.1)][::-1]
 
 
-def _distance(sizes: Sizes, base: Sizes) -> float:
+def distance(sizes: Sizes, base: Sizes) -> float:
+    """The logarithm of the largest factor between two of their sizes."""
     return max(abs(math.log(sizes[name] / base[name])) for name in base)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from irconv.core.constraints import Condition, Constraints
+from irconv.core.constraints.wording import as_remainder
 from irconv.core.errors import UsageError
 from irconv.frontends.pytorch import probes
 from irconv.frontends.pytorch.calls import Sizes, shape_at
@@ -26,7 +27,6 @@ MOST_IN_ONNX = 2**25, 2**23
 # Code that guards against tensors this large only works around 32-bit indices.
 INDEX_LIMIT = 2**31
 LARGEST_EXAMPLE = 2**26  # elements of an input that is made only to be traced
-MOST_ONNX_BYTES = 2**28
 MOST_RETRACES = 6
 
 
@@ -48,6 +48,7 @@ class Settler:
         self._verdicts: dict[tuple[tuple[str, int], ...], Verdict] = {}
         self._needed: dict[str, str] = {}  # each condition's text, and why
         self._retraced: list[Sizes] = []
+        self.excluded: list[Sizes] = []  # those that were run, and gave another result
 
     def settle(self, guards: Sequence[Guard]) -> None:
         """Those of the trace. The model's own that prove harmless become branches."""
@@ -75,18 +76,17 @@ class Settler:
                 self._add_branch(guard)
                 nearby = [sizes for way in found for sizes in probes.spread(way, self._base)]
                 sides += [sizes for sizes in nearby if sizes not in sides][:3]
-        weight = sum(tensor.nbytes for tensor in model.graph.initializers.tensors())
         sides = [sizes for sizes in sides if self._is_affordable(sizes, MOST_IN_ONNX)]
-        if sides and weight <= MOST_ONNX_BYTES:
+        if sides:
             self._guards = [*guards, *self._guards]
             for sizes in self._comparison.onnx_differs(model, sides):
                 self._exclude(sizes)
 
     def refuse_if_needed(self) -> None:
         """Raise a `UsageError` with the flags to paste, if the graph holds only for some sizes."""
-        if self._needed:
-            lines = [f"  {text}: {why}" for text, why in self._needed.items()]
-            flags = " ".join(f"--assume {shlex.quote(text)}" for text in self._needed)
+        if needed := _merged(self._needed):
+            lines = [f"  {text}: {why}" for text, why in needed.items()]
+            flags = " ".join(f"--assume {shlex.quote(text)}" for text in needed)
             raise UsageError(
                 "The exported graph matches the model only at some sizes:\n"
                 + "\n".join(lines)
@@ -98,9 +98,14 @@ class Settler:
         """One run that agrees is enough: kernels choose between equal results."""
         if any(not guard.holds(sizes) for sizes in self._agreed()):
             return
-        for way in probes.other_sides(guard, self._base, self._claimed):
+        ways = probes.other_sides(guard, self._base, self._claimed)
+        for way in ways:
             if self._first_taken(probes.spread(way, self._base), MOST_FOR_KERNEL_GUARD):
                 return
+        # `split` and its kin guard the number of their results, at sizes as large as the user's.
+        for sizes in (way[0] for way in ways[:1] if self._can_trace(way[0])):
+            if not self._is_affordable(sizes, MOST_FOR_KERNEL_GUARD):
+                self._settle_without_running(sizes)
 
     def _settle_own(self, guard: Guard, base: Sizes) -> bool:
         """Say whether the source takes sizes on the other side, and the graph is right there."""
@@ -138,11 +143,14 @@ class Settler:
         """The sizes are too large to run. A second trace may show that nothing changes there."""
         if self._trace.elements(sizes)[1] >= INDEX_LIMIT:
             return
-        shapes = self._comparison.shapes.values()
-        if max(math.prod(shape_at(shape, sizes)) for shape in shapes) > LARGEST_EXAMPLE:
+        if not self._can_trace(sizes):
             self._exclude(sizes, "is too large to try")
         elif (other := self._retrace(sizes)) and not other.has_same_graph(self._trace):
             self._exclude(sizes, "takes another path")
+
+    def _can_trace(self, sizes: Sizes) -> bool:
+        shapes = self._comparison.shapes.values()
+        return max(math.prod(shape_at(shape, sizes)) for shape in shapes) <= LARGEST_EXAMPLE
 
     def _first_taken(self, sides: Iterable[Sizes], limits: tuple[int, int]) -> Sizes | None:
         """Try sizes until the source takes some."""
@@ -186,9 +194,25 @@ class Settler:
         shown = ", ".join(f"{name} = {size}" for name, size in sizes.items())
         self._needed[condition.text] = f"{shown} {problem}" + (f" (see {place})" if place else "")
         self._claimed.required.append(condition)
+        if sizes != self._base and self._verdicts.get(tuple(sizes.items())) is Verdict.DIFFERS:
+            self.excluded.append(sizes)
 
     def _add_branch(self, guard: Guard) -> None:
         branches = self._constraints.branches
         condition = guard.condition()
         if condition and condition.text not in [item.text for item in branches]:
             branches.append(condition)
+
+
+def _merged(needed: Mapping[str, str]) -> dict[str, str]:
+    """A U-Net has one condition for each level, and together they ask for a multiple."""
+    groups: dict[frozenset[str], list[Condition]] = {}
+    for item in map(Condition.parse, needed):
+        groups.setdefault(frozenset(item.names), []).append(item)
+    result = {}
+    for group in groups.values():
+        if (joined := as_remainder(group)) is not None:
+            result[joined.text] = needed[group[0].text]
+        else:
+            result |= {item.text: needed[item.text] for item in group}
+    return result

@@ -2,26 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
-from irconv.core.errors import SourceError
-from irconv.frontends.pytorch import capture, programs, sizes, squeezes, state, ties
-from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors, free_names
+from irconv.core.errors import SourceError, UsageError
+from irconv.frontends.pytorch import (
+    capture,
+    programs,
+    saved_conditions,
+    sizes,
+    squeezes,
+    state,
+    ties,
+)
+from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.comparison import Comparison
 from irconv.frontends.pytorch.guards import Guard, Trace
 from irconv.frontends.pytorch.settling import Settler
 
 
 def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constraints) -> ir.Model:
-    """Trace the module at these sizes. What the guards show is added to `constraints`."""
-    examples = call.zeros(at)
+    """Trace the module at these sizes. What the guards show is added to `constraints`.
+
+    This trace may meet a special case, as in `if length <= limit: return x`. So the path on the
+    other side gets a try too, since it may be right at every size.
+    """
+    branches = list(constraints.branches)
+    excluded: list[Sizes] = []
+    try:
+        return _settled(module, call, at, constraints, excluded)
+    except UsageError:
+        others = (
+            sizes
+            for sizes in excluded or call.example_sizes(module, constraints)
+            if sizes != at and all(size > 1 or at[name] == 1 for name, size in sizes.items())
+        )
+        constraints.branches = branches
+        if (other := next(others, None)) is not None:
+            with contextlib.suppress(UsageError, SourceError):
+                return _settled(module, call, other, constraints, [])
+        raise
+
+
+def _settled(
+    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, excluded: list[Sizes]
+) -> ir.Model:
+    """The graph of one trace. Before a refusal, `excluded` gets the sizes where it is wrong."""
+    examples = call.examples(at)
     try:
         trace, guards, model = _translated(module, call, examples, constraints)
     except SourceError as error:
@@ -39,7 +72,7 @@ def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constr
 
     def retrace(other: Sizes) -> Trace | None:
         try:
-            program = capture.capture(module, call, call.zeros(other), constraints.pinned())
+            program = capture.capture(module, call, call.examples(other), constraints.pinned())
             return Trace(program, call.shapes)
         except SourceError:
             return None
@@ -56,6 +89,7 @@ def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constr
     added = trace.new_guards()
     settler.settle([*trace.squeeze_guards(), *guards])
     settler.settle_in_onnx(added, model)
+    excluded += settler.excluded
     settler.refuse_if_needed()
     constraints.tied |= ties.tied_words(trace.program, comparison)
     return model
@@ -81,18 +115,13 @@ def program_to_onnx(
 ) -> ir.Model:
     """A program is its own source, so only a squeeze can make the graph differ from it."""
     trace, resolved = Trace(program, shapes), squeezes.without_free_axes(program)
+    dtypes = {name: tensor.dtype for name, tensor in capture.inputs(program).items()}
+    at = saved_conditions.traced_sizes(program, shapes)
+    comparison = Comparison(forward, resolved, shapes, dtypes, {}, at)
+    constraints.require(saved_conditions.conditions(comparison))
     model = programs.to_onnx(resolved)
     if guards := trace.squeeze_guards():
-        inputs = capture.inputs(program)
-        hints = {
-            word: size.node.hint if isinstance(size, torch.SymInt) else size
-            for name, shape in shapes.items()
-            for word, size in zip(shape, inputs[name].shape, strict=False)
-        }
-        wanted = {name: hints[name] or 2 for name in free_names(shapes)}
-        dtypes = {name: tensor.dtype for name, tensor in inputs.items()}
-        at = constraints.nearest(wanted) or wanted
-        comparison = Comparison(forward, resolved, shapes, dtypes, {}, at)
+        comparison.traced_at = constraints.nearest(at) or at
         settler = Settler(trace, comparison, constraints, lambda sizes: None)
         settler.settle(guards)
         settler.refuse_if_needed()

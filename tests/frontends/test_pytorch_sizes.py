@@ -46,6 +46,12 @@ def padded(self, x):
     return F.pad(x, (0, 8 - x.shape[1] % 8)) if x.shape[1] % 8 else x * 2
 
 
+def in_levels(self, x):
+    for _ in range(2):
+        x = x[:, ::2] if x.shape[1] == 2 * (x.shape[1] // 2) else x[:, 1:] * 3
+    return x
+
+
 def in_windows(self, x):
     return torch.cat([part - part.mean() for part in x.split(50, 1)], 1)
 
@@ -55,6 +61,7 @@ def in_windows(self, x):
     [
         (by_length, "L <= 100", (1, 100), (1, 101)),
         (padded, "L % 8 == 0", (3, 8), (3, 9)),
+        (in_levels, "L % 4 == 0", (1, 12), (1, 6)),
         (in_windows, "L <= 50", (1, 50), (1, 51)),
         (lambda self, x: x.relu().squeeze(1), "L > 1", (1, 2), (2, 1)),
         (lambda self, x: x * 2 if x.shape[0] == 1 else x - x.mean(0), "N > 1", (2, 1), (1, 2)),
@@ -87,6 +94,7 @@ def with_positions(self, x):
     "forward",
     [
         with_positions,
+        lambda self, x: (x[:, :50] if x.shape[1] > 50 else x).relu(),
         lambda self, x: x.cumsum(1) if x.shape[1] > 1 else x + 0,
         lambda self, x: x.sum(1, keepdim=True).squeeze().view(-1, 1),
     ],
@@ -126,6 +134,15 @@ def test_a_programs_ranges_become_conditions(build):
     program = torch.export.export(nn.ReLU(), (torch.zeros(2, 12),), dynamic_shapes=free)
     built = build(program, "input:2xL")
     assert set(built.report.conditions) == {"L >= 8", "L <= 40", "L % 2 == 0"}
+
+
+def test_the_guards_of_a_programs_kernels_are_no_conditions(build):
+    source = nn.Sequential(nn.Conv1d(2, 2, 3, 2), nn.BatchNorm1d(2), nn.Flatten()).eval()
+    free = (dict.fromkeys((0, 2), torch.export.Dim.AUTO),)
+    program = torch.export.export(source, (torch.zeros(2, 2, 20),), dynamic_shapes=free)
+    built = build(program, "input:Nx2xL")
+    assert not built.report.conditions
+    assert_right(built, source, (1, 2, 3))
 
 
 def test_a_second_recurrent_model_keeps_its_length_free(build):
