@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from irconv import backends, definitions, importing, lineage, plugins, report
+from irconv.core import work_limits
 from irconv.core.constraints import Constraints
 from irconv.core.errors import (
     IrconvError,
@@ -103,6 +104,8 @@ class _Build:
                 if verifier is not None:
                     verifier.set_reference(self.defined.reference, self.importer.original)
                 model = self.importer.lift(model)
+                if verifier is not None and options.data is None:
+                    work_limits.check_input_size(model)
             if self.page is not None:
                 self.page.draw(model)
             definitions.expand(model, self.target)

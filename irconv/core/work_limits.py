@@ -127,7 +127,7 @@ def check_input_size(model: ir.Model) -> None:
 
     Computed tensors count as far as their shapes have been inferred.
     """
-    advice = "Give smaller sizes with --input, or build unchecked, with --no-verify."
+    advice = "Give smaller sizes with --input, real inputs with --data, or --no-verify."
     inputs = (value for value in model.graph.inputs if not is_constant(value))
     sizes = {str(value.name): _least(value.shape or ()) for value in inputs}
     _check_inputs(sizes, f"for verification.\n{advice}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import time
@@ -12,7 +13,9 @@ import onnx_ir as ir
 
 from irconv.core import work_limits
 from irconv.core.constraints import Constraints
+from irconv.core.errors import UnsupportedError
 from irconv.core.source import Source
+from irconv.passes.enter.lift import lift
 from irconv.verification import reference
 from irconv.verification.framework import Framework, PortsUnreachable, Refused
 from irconv.verification.inputs import cost, data, landmarks, roles
@@ -27,6 +30,7 @@ from irconv.verification.survey import survey
 from irconv.verification.workers import ChildError
 
 HARD_RUN_SECONDS = 20  # beyond the search for ordinary inputs; a loop may not end on hard ones
+FEW_NODES = 300  # so that inferring their shapes a second time costs next to nothing
 
 
 class Baseline:
@@ -39,7 +43,8 @@ class Baseline:
         given: Path | None = None,
     ) -> None:
         """Takes the tidy model as it stands, and saves it at `path`. `given` is `--data`."""
-        work_limits.check_input_size(model)
+        if given is None:  # whoever has such inputs can judge whether the machine takes them
+            _check_size(model)
         self.runtime, self.path = runtime, path
         self.inputs, self.survey = roles.describe(model), survey(model.graph)
         self.outputs = [output.name for output in self.survey.outputs]
@@ -163,3 +168,11 @@ class Baseline:
             return [self.runtime.run(program, self.named(feed)) for feed in feeds]
         except ChildError as error:
             raise Undecided(f"The source cannot give its inner tensors: {error}") from error
+
+
+def _check_size(model: ir.Model) -> None:
+    """A tidy model has no inner shapes. Those of a larger one are checked once a build has them."""
+    if len(model.graph) <= FEW_NODES:
+        with contextlib.suppress(UnsupportedError):
+            model = lift(model.clone(), strict=False)
+    work_limits.check_input_size(model)

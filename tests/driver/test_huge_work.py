@@ -10,8 +10,6 @@ from helpers import assert_close, build, check, parse, run
 
 import irconv
 from irconv.core import folding, work_limits
-from irconv.importing import Importer
-from irconv.options import SourceOptions
 
 
 @pytest.fixture(autouse=True)
@@ -73,8 +71,16 @@ def test_a_node_past_a_limit_is_refused(name):
 )
 def test_a_model_too_large_to_run_builds_only_unverified(text, words):
     with pytest.raises(irconv.SourceError, match=f"(?s){words}.*--no-verify"):
-        work_limits.check_input_size(Importer(parse(text), SourceOptions()).graph())
+        irconv.build(parse(text), "onnx")
+    with pytest.raises(irconv.SourceError, match=words):
+        irconv.verify(parse(text), parse(text))
     assert size_of(build(parse(text), "onnx", ".")) < 1000
+
+
+def test_many_free_sizes_do_not_all_grow_at_once(monkeypatch):
+    monkeypatch.setattr("irconv.verification.inputs.sizes.MOST_ELEMENTS", 2**12)
+    model = parse("(float[A,B,C,D,E,F,G,H,I,J] x) => (y) { y = Neg(x) }")
+    assert irconv.build(model, "onnx").verification.status == "passed"
 
 
 def test_a_rewrite_into_too_many_nodes_is_refused(monkeypatch):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from irconv.core.constraints import Constraints
+from irconv.core.work_limits import MOST_INPUT_ELEMENTS
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.values import shape_at
 
@@ -53,7 +54,8 @@ def candidates(inputs: Sequence[Input], constraints: Constraints) -> Iterator[Si
         full = constraints.nearest(dict.fromkeys(places, batch) | sizes)
         if full is None or full in tried:
             continue
-        if max(full.values(), default=0) <= 2 or _is_small(inputs, full):
+        is_least = max(full.values(), default=0) <= 2
+        if _elements(inputs, full) <= (MOST_INPUT_ELEMENTS if is_least else MOST_ELEMENTS):
             tried.append(full)
             yield full
 
@@ -67,8 +69,8 @@ def _adding_up(names: list[str]) -> Iterator[Sizes]:
         yield from (dict.fromkeys(names, 7) | {total: size} for size in (8, 14))
 
 
-def _is_small(inputs: Sequence[Input], sizes: Sizes) -> bool:
-    return sum(math.prod(shape_at(item, sizes)) for item in inputs) <= MOST_ELEMENTS
+def _elements(inputs: Sequence[Input], sizes: Sizes) -> int:
+    return sum(math.prod(shape_at(item, sizes)) for item in inputs)
 
 
 def grow(
@@ -81,6 +83,8 @@ def grow(
     places = symbols(inputs)
     batches = {first[name] for name in places if places[name] < 0}
     names = list(places)
+    start = _elements(inputs, first)
+    most = max(MOST_ELEMENTS, min(16 * start, 4 * MOST_ELEMENTS), 2 * start)
 
     def options(name: str) -> list[int]:
         size, place = first[name], max(places[name], 0)
@@ -93,7 +97,7 @@ def grow(
         if (sizes := constraints.nearest(wanted)) is None or sizes in tried:
             return None
         tried.append(sizes)
-        return sizes if accepts(sizes) else None
+        return sizes if _elements(inputs, sizes) <= most and accepts(sizes) else None
 
     tried, best = [first], first
     for step in range(4):
