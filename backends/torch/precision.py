@@ -1,6 +1,7 @@
 """Decides what the module computes in float32 after it is converted, as by `half()`.
 
-An exported graph has lost the source's `.float()` calls, so they are derived from the dataflow:
+The PyTorch front end marks the nodes that follow a `.float()`. An ONNX file has lost those calls,
+so the usual ones are also derived from the dataflow:
 
 - Floats that come from integers alone, such as positions and masks, are float32 until they meet
   the module's own floats.
@@ -30,6 +31,7 @@ from irconv.core.graph import (
 )
 from irconv.core.names import is_weight_name
 from irconv.core.operators import ATTENTION, LINEAR
+from irconv.core.provenance import Upcast
 
 KEEPER = "Float32"
 KEEPER_SOURCE = f'''
@@ -56,6 +58,9 @@ _POINTWISE = (families.ELEMENTWISE - {"PRelu"}) | families.RESHAPES | {"Expand"}
 _ARITHMETIC = _POINTWISE | families.REDUCTIONS | {"Concat", "CumSum", "Einsum", "MatMul", LINEAR}
 _ARITHMETIC |= {"ConstantOfShape", "Gather", "Range", "Slice", "Split", "Tile", "Transpose"}
 
+_MOVES = families.RESHAPES | {"Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
+_UPCASTABLE = _ARITHMETIC | {"Identity", "LogSoftmax", "Pad", "Softmax", "TopK"}
+
 
 class Precision:
     """The plan for one graph."""
@@ -64,20 +69,20 @@ class Precision:
         self.upcast: set[ir.Node] = set()  # nodes whose operands are made float32 first
         self.wide: set[ir.Value] = set()  # values that are float32 in a module of any dtype
         self.cast_back: dict[ir.Value, ir.Value] = {}  # results, to the dtype of another value
-        self.source: dict[ir.Value, ir.Value] = {}  # the float input behind a wide value
+        self.source: dict[ir.Value, ir.Value] = {}  # the input whose dtype a wide output gets
         nodes = list(walk(graph))
         if any(map(_is_quantised, nodes)):  # it computes integers in float32, so it cannot convert
             return
         self._upcast_positions(graph, nodes)
+        if not any(map(subgraphs, nodes)):  # a body's inputs are taken to have the module's dtype
+            self._upcast_marked(nodes)
         for node in nodes:
             if node not in self.upcast and not self._stays_wide(node):
                 self._upcast_norm(node)
             if node in self.upcast or self._stays_wide(node):
                 results = [y for y in node.outputs if is_single(y) and y not in self.cast_back]
                 self.wide.update(results)
-                origins = (x if x in graph.inputs else self.source.get(x) for x in _floats(node))
-                if (origin := next(filter(None, origins), None)) is not None:
-                    self.source |= dict.fromkeys(results, origin)
+        self._follow_inputs(graph, nodes)
 
     def must_follow(self, node: ir.Node, value: ir.Value) -> bool:
         """Whether the value is wide and meets the module's own floats in the node."""
@@ -108,6 +113,36 @@ class Precision:
             return not subgraphs(node)
         leads = any(value in self.wide and rank(value) for value in _floats(node))
         return leads and kind(node) in _PROMOTING and all(map(is_constant, others))
+
+    def _follow_inputs(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+        """A wide output gets the dtype of a float input behind it, unless the source's does not."""
+        behind = {x: x for x in graph.inputs if is_single(x)}
+        for node in nodes:
+            if origins := [behind[x] for x in _floats(node) if x in behind]:
+                behind |= dict.fromkeys(node.outputs, origins[0])
+        for y in graph.outputs:
+            maker = y.producer()
+            if maker and y in self.wide and y in behind and _mark(maker) is not Upcast.OUTPUT:
+                self.source[y] = behind[y]
+
+    def _upcast_marked(self, nodes: Sequence[ir.Node]) -> None:
+        """A single kernel between two casts needs neither, since it accumulates in float32."""
+        marked = {
+            node
+            for node in nodes
+            if _mark(node) and kind(node) in _UPCASTABLE and _floats(node)
+            if not (kind(node) == "Gather" and is_embedding(node))
+        }
+        while marked:
+            region = [marked.pop()]
+            for node in region:
+                joined = marked.intersection([*node.predecessors(), *node.successors()])
+                marked -= joined
+                region += joined
+            kernels = sum(kind(node) not in _MOVES for node in region)
+            is_returned = any(_mark(node) is Upcast.OUTPUT for node in region)
+            if kernels > (0 if is_returned else 1):
+                self.upcast.update(region)
 
     def _upcast_positions(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
         # Floats that no layer has touched, and whether they depend on a float input, as a time may.
@@ -160,6 +195,10 @@ class Precision:
 
 def is_single(value: ir.Value) -> bool:
     return value.dtype == ir.DataType.FLOAT
+
+
+def _mark(node: ir.Node) -> Upcast | None:
+    return provenance.node_origin(node).upcast
 
 
 def _floats(node: ir.Node) -> list[ir.Value]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
+from irconv.frontends.pytorch import upcasts
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
 
@@ -16,13 +17,15 @@ from irconv.frontends.pytorch.failures import refusing
 def to_onnx(program: ExportedProgram) -> ir.Model:
     """The program is left as it was, to be the reference."""
     with refusing("PyTorch cannot export the model to ONNX"):
+        upcasts.note(program)
         decomposed = lowering.decompose(program)
         if changed := list(decomposed.graph_signature.buffers_to_mutate.values()):
             raise SourceError(
                 f"forward writes to {', '.join(changed[:5])}, and a converted model keeps no "
                 "state.\nExport the model in eval mode, and pass any state in and out as tensors."
             )
-        return lowering.translate(decomposed)
+        upcasts.carry_over(model := lowering.translate(decomposed))
+        return model
 
 
 def untrained_dropouts(module: nn.Module) -> Iterator[str]:

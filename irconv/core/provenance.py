@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,15 @@ from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.graph import is_float, kind, walk
 
+UPCAST_KEY = "irconv.upcast"  # in a node's metadata, for a front end to set
+
+
+class Upcast(enum.Enum):
+    """The source computes a node in float32 even after it is converted to half precision."""
+
+    INNER = "inner"
+    OUTPUT = "output"  # and it returns the result as float32
+
 
 @dataclass(frozen=True)
 class NodeOrigin:
@@ -20,6 +30,7 @@ class NodeOrigin:
     name: str  # its name, or that of its first output
     operator: str
     scope: tuple[str, ...]  # the modules around it, outermost first
+    upcast: Upcast | None = None
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name!r}"
@@ -69,7 +80,9 @@ def record(model: ir.Model) -> None:
             set_weight_origin(value, WeightOrigin(name, is_buffer="buffer" in value.meta))
     for node in walk(model.graph):
         label = None if (node.name or "").startswith("node_") else node.name
-        origin = NodeOrigin(label or node.outputs[0].name or "", kind(node), _scope(node))
+        noted = node.metadata_props.get(UPCAST_KEY)
+        upcast = next((item for item in Upcast if item.value == noted), None)
+        origin = NodeOrigin(label or node.outputs[0].name or "", kind(node), _scope(node), upcast)
         set_node_origin(node, origin)
         for value in node.outputs:
             value.meta["sources"] = {value.name: None} if value.name else {}

@@ -1,5 +1,7 @@
 """What needs float32 stays in it after the built PyTorch model is converted to half precision."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +93,46 @@ def test_torchscript_takes_a_kept_constant(tmp_path):
         t = Cast <to = 1> (positions)  {ANGLES["product"]}  y = Sin(angles) }}""")
     feed = {"positions": np.arange(5)}
     assert_close(build(model, "torchscript", tmp_path).runner()(feed)[0][0], run(model, feed)[0])
+
+
+def capped_scores(self, x):
+    scores = self.a(x).float() @ x.float().transpose(1, 2)
+    return self.a((scores / 1e6).tanh().softmax(-1).to(x.dtype) @ x)
+
+
+def log_of_a_sum(self, x):
+    wide = self.a(x).to(torch.float32)
+    return (wide / 20).exp().sum(-1).log().to(x.dtype)
+
+
+def router(self, x):
+    logits = torch.nn.functional.linear(x.float(), self.a.weight.float())
+    return logits.square().cumsum(1)
+
+
+def only_a_softmax(self, x):
+    y = self.a(x).to(x.dtype) / 99
+    return torch.softmax(y, -1, dtype=torch.float32).type_as(x) * x
+
+
+@pytest.mark.parametrize("forward", [capped_scores, log_of_a_sum, router, only_a_softmax])
+def test_the_sources_own_upcasts_are_kept(forward, tmp_path):
+    torch.manual_seed(0)
+    source = type("Net", (torch.nn.Module,), {"forward": forward})().eval()
+    source.a = torch.nn.Linear(8, 8)
+    built = build(source, "torch", tmp_path, inputs=["x:NxLx8"])
+    assert (".float()" in built.source) == (forward is not only_a_softmax)
+    x = torch.randn(2, 5, 8).half() * 400  # whose squares overflow
+    want = copy.deepcopy(source).half()(x)
+    assert want.isfinite().all()
+    got = source_file.run(built.folder).load().half()(x)
+    torch.testing.assert_close(got, want, rtol=0, atol=5e-3 * want.abs().max().item())
+
+
+def test_a_cast_of_the_input_is_no_upcast(tmp_path):
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            x = (x.float() / 255 - 0.5).tanh()
+            return (x + super().forward(x)).exp() * x
+
+    assert ".float()" not in build(Net(4, 4), "torch", tmp_path, inputs=["x:Nx4"]).source

@@ -1,0 +1,140 @@
+"""Notes what the source computes in float32 whatever its own dtype, as after `x.float()`.
+
+In a float32 model such a cast returns its input, so neither the trace nor the ONNX graph shows it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node, traceback
+
+from irconv.core.graph import walk
+from irconv.core.provenance import UPCAST_KEY, Upcast
+
+_START = "irconv.upcast_start"
+_CASTS = ("to", "_to_copy", "type", "type_as")
+_ACCUMULATING = ("cumsum", "log_softmax", "mean", "softmax", "sum")  # they cast to `dtype` first
+_LAYER = re.compile(r"attention|conv|einsum|gru|linear|lstm|matmul|mm$|_norm$|prelu|rnn")
+_ENDS_IN_FLOAT32 = re.compile(r"\btorch\.float(32)?\b[^()]*\)$")
+
+
+class Marking(torch.overrides.TorchFunctionMode):
+    """While tracing, gives each upcast a node of its own."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_upcast(getattr(func, "__name__", ""), args, kwargs):
+            with traceback.preserve_node_meta(), traceback.annotate({_START: True}):
+                args = (torch.ops.aten.alias(args[0]), *args[1:])
+        return func(*args, **kwargs)
+
+
+def note(program: ExportedProgram) -> None:
+    """Mark the nodes from each upcast to the cast back. A decomposition keeps `custom`."""
+    nodes = list(filter(_is_float32, program.graph.nodes))
+    starts = set(filter(_starts, nodes))
+    wide, mistaken = _spread(nodes, starts)
+    if mistaken:
+        wide, _ = _spread(nodes, starts - mistaken)
+    returned = set(program.graph.output_node().all_input_nodes)
+    for node in reversed(nodes):
+        if node in wide and (_starts(node) or _is_cast(node)):
+            returned.update(node.all_input_nodes[:1] if node in returned else ())
+        elif node in wide:
+            upcast = Upcast.OUTPUT if node in returned else Upcast.INNER
+            node.meta["custom"] = {**node.meta.get("custom", {}), UPCAST_KEY: upcast.value}
+
+
+def carry_over(model: ir.Model) -> None:
+    """Mark the ONNX nodes that came from marked ones."""
+    for node in walk(model.graph):
+        traced = node.meta.get("node")
+        if traced and (upcast := traced.meta.get("custom", {}).get(UPCAST_KEY)):
+            node.metadata_props[UPCAST_KEY] = upcast
+
+
+def _spread(nodes: Sequence[Node], starts: set[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that stay float32 after these upcasts, and the upcasts that are mistaken.
+
+    One is mistaken if it feeds a layer of the model's dtype, as `x.float()` on an image does. The
+    source would fail in half precision, so that cast is not about precision.
+    """
+    wide: dict[Node, set[Node]] = {}  # with the upcasts behind each
+    following: set[Node] = set()  # which have the model's dtype
+    mistaken: set[Node] = set()
+    for node in nodes:
+        operands = list(filter(_is_float32, node.all_input_nodes))
+        name = _name(node)
+        if name.endswith("_"):  # in place
+            operands = operands[:1]
+        behind = set().union(*(wide.get(operand, ()) for operand in operands))
+        meets_model = not following.isdisjoint(operands)
+        if node in starts:
+            wide[node] = {node}
+        elif behind and meets_model and _LAYER.search(name):
+            mistaken |= behind
+            following.add(node)
+        elif behind and not _narrows(node, wide):
+            wide[node] = behind
+        elif behind or meets_model or node.op == "placeholder":
+            following.add(node)
+    return set(wide), mistaken
+
+
+def _is_upcast(name: str, args: Any, kwargs: Any) -> bool:
+    if name != "float" and name not in _CASTS and name not in _ACCUMULATING:
+        return False
+    if not args or getattr(args[0], "dtype", None) != torch.float32:
+        return False
+    names_float32 = any(item is torch.float32 for item in (*args, *kwargs.values()))
+    # `to(torch.float32)` and `to(x.dtype)` are the same call, so only its text tells them apart.
+    return name == "float" or (names_float32 and bool(_ENDS_IN_FLOAT32.search(_call_text())))
+
+
+def _call_text() -> str:
+    """The source up to the end of the call that the model's own code is making."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("irconv", "torch"):
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    span = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    if span[0] is None or span[1] is None:
+        return ""
+    lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)[span[0] - 1 : span[1]]
+    last = lines.pop().encode()[: span[3]].decode(errors="ignore") if lines else ""
+    return "".join([*lines, last])
+
+
+def _is_float32(node: Node) -> bool:
+    results = node.meta.get("val")
+    results = results if isinstance(results, list | tuple) else [results]
+    return any(getattr(result, "dtype", None) == torch.float32 for result in results)
+
+
+def _starts(node: Node) -> bool:
+    return _START in node.meta.get("custom", {})
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _is_cast(node: Node) -> bool:
+    return _name(node) in _CASTS
+
+
+def _narrows(node: Node, wide: Collection[Node]) -> bool:
+    """Whether the node casts to a dtype that follows the model's, as `to(x.dtype)` does."""
+    if not _is_cast(node) or _starts(node.all_input_nodes[0]):
+        return False
+    names_dtype = any(item is torch.float32 for item in (*node.args, *node.kwargs.values()))
+    return names_dtype or node.all_input_nodes[-1] not in wide
