@@ -12,7 +12,7 @@ from irconv.core import trial_run
 from irconv.core.constraints import Constraints, size_axes
 from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, dims, dtype, is_tensor, kind, walk
-from irconv.core.source import Source
+from irconv.core.source import OWN_SHAPES, Source
 from irconv.passes.enter import batch as batch_pass
 from irconv.passes.enter.batch import Batch
 
@@ -20,7 +20,7 @@ TOLERANCE = 1e-3
 _PARTS = 3  # so many batches of the old size make the one that is tried
 _OTHER_SIZES = (32, 224)  # tried in turn for the sizes that the source leaves free
 
-Shapes = Mapping[str, Sequence[Dim]]
+Shapes = Mapping[str, Sequence[Dim | None]]
 Axes = dict[str, int | None]  # by output; None for one that is the same for all samples
 
 
@@ -37,12 +37,14 @@ def free_batch(model: ir.Model, declared: Shapes, source: Source) -> Source:
 
     `declared` has the shapes that the source gave those inputs.
     """
+    takes_any_size = source.framework is None or OWN_SHAPES in model.meta
+    declared = {**declared, **model.meta.get(OWN_SHAPES, {})}
     if (batch := _changed_batch(model, declared)) is None:
         return source
     exported = _with_shapes(model, declared)
-    # An ONNX graph says what it does at any size, and a long first axis need not be a batch.
-    is_defined = not batch_pass.follow(model, exported, batch) and source.framework is None
-    if is_defined and batch.size > 1:
+    # Unless it spells its batch, a graph says what it does at any size.
+    is_defined = not batch_pass.follow(model, exported, batch) and takes_any_size
+    if is_defined and batch.size > 1:  # a long first axis need not be a batch
         return source
     try:
         axes = _output_axes(model, exported, batch)
@@ -54,7 +56,7 @@ def free_batch(model: ir.Model, declared: Shapes, source: Source) -> Source:
             f"{batch.size}, and irconv cannot change that: {problem}.\n"
             f"Keep the {batch.size}, or export the model again with that axis free."
         ) from None
-    return source if source.framework is None else _InParts(source, batch, axes)
+    return source if is_defined or source.framework is None else _InParts(source, batch, axes)
 
 
 def _changed_batch(model: ir.Model, declared: Shapes) -> Batch | None:

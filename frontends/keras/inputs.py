@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -24,6 +24,7 @@ class Inputs:
     values: list[ir.Value]
     arguments: Callable[[list[Any]], tuple[Any, ...]]  # for the model, of one tensor for each
     is_restated: bool = False  # whether the user gave a size other than the model's own
+    own_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -53,9 +54,10 @@ def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
             is_restated |= [n if isinstance(n, int) else None for n in shape] != own
         values.append(_value(name, shape, element, words))
     nested = keras.nested_inputs(graph)
+    facts = is_restated, {name: tuple(x.shape) for name, x in zip(names, graph.inputs, strict=True)}
     if len(values) == 1 and not isinstance(nested, Mapping):
-        return Inputs(values, tuple, is_restated)
-    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),), is_restated)
+        return Inputs(values, tuple, *facts)
+    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),), *facts)
 
 
 def _stated_shapes(stated: Sequence[str], names: Sequence[str]) -> dict[str, list[Any]]:

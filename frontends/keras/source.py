@@ -17,7 +17,7 @@ from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import dims, is_used
 from irconv.core.shapes import ShapeError, infer_node
-from irconv.core.source import Reading, Source
+from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
 from irconv.frontends.keras import files, inputs, isolation, naming, versions
 from irconv.frontends.keras.replay import Replay
@@ -71,6 +71,7 @@ class _KerasSource(Source):
             }
             _drop_unused(b)
         _clear_working_notes(b.model)
+        b.model.meta[OWN_SHAPES] = given.own_shapes
         Constraints.of(b.model).branches += _branches(b)
         return b.model
 

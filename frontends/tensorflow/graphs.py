@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import SourceError
-from irconv.core.source import Reading, Source
+from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import listed
 from irconv.frontends.tensorflow import checkpoints, conversion, functions, loading, ports, weights
 from irconv.frontends.tensorflow.body import Body, node_name, session
@@ -39,6 +39,8 @@ class StoredGraph(Source):
         for value in model.graph.inputs:
             if (shape := choice.shapes.get(choice.inputs[str(value.name)])) is not None:
                 value.shape = ir.Shape(shape)
+        own = {name: choice.own_shapes.get(tensor, []) for name, tensor in choice.inputs.items()}
+        model.meta[OWN_SHAPES] = own
         self._choice, self.notes = choice, self._stored.notes
         return model
 

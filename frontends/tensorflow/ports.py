@@ -32,6 +32,7 @@ class Choice:
     outputs: dict[str, str]
     fixed: dict[str, np.ndarray] = field(default_factory=dict)  # this and the rest by tensor
     shapes: dict[str, list[int | str | None]] = field(default_factory=dict)  # as asked for
+    own_shapes: dict[str, list[int | None]] = field(default_factory=dict)  # before that
     specs: dict[str, tf.TensorSpec] = field(default_factory=dict)
     reshapes: bool = False  # whether a shape that was asked for overrules the graph's
 
@@ -131,6 +132,7 @@ def _apply(spec: InputSpec, tensor: str, choice: Choice) -> None:
             "If a word holds an x, separate the sizes with commas."
         )
     shape = tf.TensorShape([size if isinstance(size, int) else None for size in spec.shape])
+    choice.own_shapes[tensor] = own.shape.as_list() if own.shape.rank else []
     choice.reshapes |= not shape.is_subtype_of(own.shape)
     choice.shapes[tensor], choice.specs[tensor] = spec.shape, tf.TensorSpec(shape, own.dtype)
 

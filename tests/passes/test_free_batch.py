@@ -52,3 +52,13 @@ def test_a_long_first_axis_need_not_be_a_batch(tmp_path):
     built = build(parse(text.format(9)), "onnx", tmp_path, inputs=["x:Tx4"])
     feed = {"x": np.random.default_rng(0).normal(size=(5, 4)).astype("f")}
     assert_close(built.runner()(feed)[0][0], run(parse(text.format("T")), feed)[0])
+
+
+def test_a_keras_model_for_one_image_takes_a_batch(tmp_path):
+    import keras
+
+    image = keras.Input((2, 3), batch_size=1, name="x")
+    model = keras.Model(image, keras.layers.Dense(2)(keras.ops.reshape(image, (1, -1))))
+    x = np.random.default_rng(0).normal(size=(4, 2, 3)).astype("f")
+    (got,), _ = build(model, "onnx", tmp_path, inputs=["x:Nx2x3"]).runner()({"x": x})
+    assert_close(got, np.concatenate([model(sample[None]) for sample in x]))
