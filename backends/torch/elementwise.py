@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.torch import precision
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core import limits
 from irconv.core.formulas import FORMULAS
@@ -114,12 +115,17 @@ def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
 def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Value) -> str:
     only_masks = all(kind(reader) == ATTENTION for reader in node.outputs[0].consumers())
     if (
-        only_masks
+        (only_masks or precision.is_finite_mask(node.outputs[0]))
         and all(p.is_number(x) and not rank(x) for x in (a, b))
         and dtype(a) == np.float32
     ):
         return call("torch.where", p[condition], p.number(a), p.number(b))  # its readers cast it
-    return call("torch.where", p[condition], *p.operands(a, b))
+    codes = p.operands(a, b)
+    for index, (fill, x) in enumerate([(a, b), (b, a)]):
+        if precision.is_lowest(fill) and not is_constant(x) and rank(fill) <= rank(x):
+            # The lowest number of any dtype. TorchScript has no torch.finfo.
+            codes[index] = f"{p[x]}.new_full((), float('-inf')).nan_to_num()"
+    return call("torch.where", p[condition], *codes)
 
 
 @lowering("Clip")

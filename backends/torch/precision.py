@@ -12,16 +12,21 @@ so the usual ones are also derived from the dataflow:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import families, provenance
 from irconv.core.graph import (
+    array,
+    attribute,
     is_constant,
     is_embedding,
     is_float,
     kind,
+    made_by,
     present,
     rank,
     required,
@@ -51,6 +56,7 @@ class {KEEPER}(nn.Module):
         return self.values.float()
 '''
 
+_LOWEST = float(np.finfo(np.float32).min)
 _WAVES = {"Cos", "Sin", "Tan"}
 _ROUNDINGS = {"Ceil", "Floor", "Mod", "Round", *families.COMPARISONS}
 _PROMOTING = (families.BROADCASTING - {"PRelu"}) | {"Concat"}  # PyTorch takes the wider dtype
@@ -195,6 +201,29 @@ class Precision:
 
 def is_single(value: ir.Value) -> bool:
     return value.dtype == ir.DataType.FLOAT
+
+
+def is_lowest(value: ir.Value) -> bool:
+    """Whether the value is what the source wrote as `torch.finfo(dtype).min`."""
+    return is_single(value) and _is_number(value) and scalar(value) == _LOWEST
+
+
+def is_finite_mask(value: ir.Value) -> bool:
+    """Whether the value only picks among finite constants, and the lowest number is one of them.
+
+    A cast to half precision makes that -inf, and a fully masked row NaN.
+    """
+    fills, pending = set[float](), [value]
+    for x in pending:
+        if is_constant(x):
+            fills.update((float(array(x).min(initial=0)), float(array(x).max(initial=0))))
+        elif node := made_by(x, "ConstantOfShape"):
+            fills.add(float(np.sum(attribute(node, "value", 0))))
+        elif node := made_by(x, "Where", *_MOVES):
+            pending += [operand for operand in _floats(node) if operand not in pending]
+        else:
+            return False
+    return _LOWEST in fills and all(map(math.isfinite, fills))
 
 
 def _mark(node: ir.Node) -> Upcast | None:

@@ -66,6 +66,11 @@ def _gives_channels_last_strides(node: ir.Node) -> bool:
     return is_map and transpose_perm(node) == tuple(axes.to_first(count))
 
 
+def _cast(value: ir.Value, code: str, element: str) -> str:
+    cast = f"{code}.to({element})"
+    return f"{cast}.nan_to_num()" if precision.is_finite_mask(value) else cast
+
+
 def _is_learned(value: ir.Value) -> bool:
     origin = provenance.weight_origin(value)
     is_number = origin and not origin.is_buffer and _is_learned_number(value)
@@ -131,7 +136,7 @@ class Printer(NestingPrinter):
         self._cast_once(due, like)
         own = {value: self[value] for value in due if value not in self._cast}
         element = f"{self[like]}.dtype" if like and own else _OWN_DTYPE
-        self._variables |= {value: f"{code}.to({element})" for value, code in own.items()}
+        self._variables |= {value: _cast(value, code, element) for value, code in own.items()}
         self._weighted, self.upcasts = None, node in plan.upcast
         self._print_with_own_keys(node)
         self._variables |= own
@@ -141,7 +146,7 @@ class Printer(NestingPrinter):
             self._variables[y] = self.let(self.with_dtype_of(y, like))
 
     def with_dtype_of(self, value: ir.Value, like: ir.Value) -> str:
-        return f"{self[value]}.to({self[like]}.dtype)"
+        return _cast(value, self[value], f"{self[like]}.dtype")
 
     def print_block(self, block: Block) -> None:
         plan = self.job.precision

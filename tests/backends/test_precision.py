@@ -88,6 +88,18 @@ def test_resizing_finds_its_pixels_in_float32(tmp_path):
     assert_right_in_halves(model, converted(model, tmp_path), {"x": x})
 
 
+@pytest.mark.parametrize(
+    "masking", ["m = Where(seen, x, low)", "bias = Where(seen, zero, low)  m = Add(x, bias)"]
+)
+def test_the_lowest_number_stays_finite(masking, tmp_path):
+    model = parse(f"""(float[2,3] x, bool[2,3] seen) => (y)
+        <float zero = {{0}}, float low = {{-3.4028235e38}}> {{ {masking}  y = Softmax(m) }}""")
+    feed = {"x": np.float32([[1, 1, 1], [1, 2, 3]]), "seen": np.tri(2, 3, -1, bool)}
+    load = converted(model, tmp_path)
+    assert_right_in_halves(model, load, feed)
+    assert torch.jit.script(load())(*map(torch.from_numpy, feed.values())).isfinite().all()
+
+
 def test_torchscript_takes_a_kept_constant(tmp_path):
     model = with_frequencies(f"""(int64[L] positions) => (y) <int64[1] last = {{1}}> {{
         t = Cast <to = 1> (positions)  {ANGLES["product"]}  y = Sin(angles) }}""")
