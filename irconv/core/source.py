@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core.stored_weights import stored_weights
+
 # A key of `model.meta`, for a front end that applies `--input` itself: the source's own shapes of
 # those inputs, by name. The importer needs them to free a batch that the graph has baked in.
 OWN_SHAPES = "own_shapes"
-
-from irconv.core.stored_weights import stored_weights
 
 
 @dataclass(frozen=True, kw_only=True)
