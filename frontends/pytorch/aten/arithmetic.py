@@ -71,6 +71,8 @@ def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:
 @decomposition(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(first: Any, second: Any) -> Tensor:
     """a - floor(a / b) * b loses the result where the quotient is large. fmod is exact."""
+    if isinstance(second, torch.SymInt):  # onnxscript takes no free size here
+        return torch.remainder(*promoted(first, second))
     if not torch.result_type(first, second).is_floating_point or _is_power_of_two(second):
         return NotImplemented
     a, b = promoted(first, second)

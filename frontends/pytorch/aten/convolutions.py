@@ -93,7 +93,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @decomposition(aten.im2col)
 def im2col(x: Tensor, *window: Sequence[int]) -> Tensor:
-    """onnxscript takes batches only."""
+    """onnxscript takes batches only, and no empty ones."""
+    if x.ndim == 4 and always(x.shape[0] == 0):
+        return aten.im2col(x.new_zeros((1, *x.shape[1:])), *window)[:0].clone()
     return aten.im2col(x.unsqueeze(0), *window).squeeze(0) if x.ndim == 3 else NotImplemented
 
 

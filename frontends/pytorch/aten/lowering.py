@@ -166,7 +166,8 @@ def _raise_refusal(error: BaseException | None) -> None:
 def _with_early_entries(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """A copy that calls the entries of operators such as dropout directly.
 
-    PyTorch expands an operator that may return or change its input before it reads any table.
+    PyTorch reads no table for an operator that may return or change its input, or for one whose
+    autograd kernel is written in Python, as those of resizing are.
     """
     copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     copied.meta.update(module.meta)
@@ -174,14 +175,15 @@ def _with_early_entries(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
         if isinstance(part, torch.fx.GraphModule):
             setattr(copied, name, _with_early_entries(part))
     for node in copied.graph.nodes:
-        if node.target in DECOMPOSITIONS and _is_expanded_early(node.target):
+        if node.target in DECOMPOSITIONS and _skips_tables(node.target):
             node.target = _early_entry(node.target)
     copied.recompile()
     return copied
 
 
-def _is_expanded_early(target: Any) -> bool:
-    return torch.Tag.maybe_aliasing_or_mutating in target.tags or target._schema.is_mutable
+def _skips_tables(target: Any) -> bool:
+    may_alias = torch.Tag.maybe_aliasing_or_mutating in target.tags or target._schema.is_mutable
+    return may_alias or torch._C.DispatchKey.Autograd in target.py_kernels
 
 
 @functools.cache

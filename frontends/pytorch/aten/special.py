@@ -59,6 +59,12 @@ def atan2(first: Tensor, second: Tensor) -> Tensor:
     return torch.where(y.signbit(), -angle, angle)
 
 
+@decomposition(aten.angle)
+def angle(x: Tensor) -> Tensor:
+    """The angle of an integer is a float."""
+    return NotImplemented if x.is_floating_point() else floating(x).angle()
+
+
 @decomposition(aten.xlogy.Tensor)
 def xlogy(first: Tensor, second: Tensor) -> Tensor:
     """0 where x is 0, unless y is NaN."""

@@ -1,0 +1,44 @@
+"""Each operator that PyTorch has samples of, on hard values: imported right, or refused."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from aten_cases import outcomes
+from opinfo_cases import OPERATORS, cases
+
+# What ONNX has no form for, what needs a GPU, and what returns memory as it found it.
+LEFT_OUT = re.compile(
+    r"fft|sparse|jiterator|^_(?!_)|^ops\.|^torch\.|_mm$|empty|resize|^hash|ctc|fractional|histogram"
+    r"|svd|lowrank|qr|^lu|pinv|matrix_(exp|rank)|linalg\.(eig|lu|ldl|lstsq|cond|householder)"
+    r"|bessel|polynomial|airy|zeta|gamma|i[01]e?$"
+)
+# Which of equal elements these report is not specified.
+WITH_TIES = ["kthvalue", "median", "mode", "nanmedian", "sort", "topk"]
+# PyTorch's own kernel overflows on large values.
+OVERFLOWING = ["nn.functional.soft_margin_loss"]
+SAMPLES = {torch.float32: 7, torch.int64: 2}
+
+
+def without_indices(case):
+    def function(*tensors):
+        result = case.function(*tensors)
+        return result[0] if isinstance(result, tuple) else result
+
+    return dataclasses.replace(case, function=function)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if not LEFT_OUT.search(name)])
+def test_operator(name):
+    found = []
+    for dtype, most in SAMPLES.items():
+        chosen = cases(name, dtype, most)
+        if name in OVERFLOWING:
+            chosen = [dataclasses.replace(case, feeds=case.feeds[:1]) for case in chosen]
+        elif name in WITH_TIES:
+            chosen = [*map(without_indices, chosen)]
+        found += outcomes(chosen) if chosen else []
+    assert not [item for item in found if item[1] != "refused"]
+    if found:
+        pytest.skip(f"{len(found)} samples are refused: {found[0][2]}")
