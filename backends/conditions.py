@@ -22,7 +22,7 @@ _OPPOSITES: dict[type, type] = {
     ast.And: ast.Or,
 }
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Mod: "Mod"},
     **{ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.And: "And", ast.Or: "Or"},
     **{ast.Gt: "Greater", ast.GtE: "GreaterOrEqual"},

@@ -34,13 +34,13 @@ def operators(names: Sequence[str]) -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def _support(operator: str, target: Target) -> dict[str, Any]:
-    table = getattr(target, "table", None)
+    table = target.table
     if operator in _ALWAYS_REWRITTEN:
         return {"status": "decomposed", "limits": []}
-    if table is None and onnx.defs.has(operator):  # it writes ONNX
+    if not table.entries and onnx.defs.has(operator):  # it writes ONNX
         return {"status": "native", "limits": []}
     fallback = _limits_of_decomposition(operator)
-    if table is not None and operator in table.entries:
+    if operator in table.entries:
         own = _refused(table, operator)
         return {"status": "native", "limits": fallback if own and fallback is not None else own}
     return {"status": "missing" if fallback is None else "decomposed", "limits": fallback or []}
