@@ -52,8 +52,6 @@ class FilledModel:
         """`run_all` has."""
 
     def run(self, feed: Feed) -> Results:
-        if id(feed) not in self._results:
-            raise ChildError("the source's graph does not run on these inputs")
         got, wanted = self._results[id(feed)]
         if isinstance(got, DoesNotRun):
             raise ChildError(str(got))

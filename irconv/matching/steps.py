@@ -42,6 +42,7 @@ from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
 from irconv.verification import checks
 from irconv.verification.baseline import Baseline
+from irconv.verification.checks.imports import runner_takes_what_the_graph_refuses
 from irconv.verification.checks.structure import CLOSE_ENOUGH, Unlike
 from irconv.verification.exam import Exam, Failed
 from irconv.verification.inputs.trials import Trial
@@ -51,6 +52,8 @@ from irconv.verification.result import Undecided, Verification, without_no_verif
 Progress = Callable[[str], object]
 
 MOST_DIFFERENCES, MOST_NAMES = 8, 4
+# The user's model was not made from the imported graph, so that graph's gaps are not its own.
+_CHECKS = [x for x in checks.CHECKS if x is not runner_takes_what_the_graph_refuses]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +186,7 @@ class _Transfer:
         exam = Exam(baseline, model, judge, Verification("failed"), trials)
         if last := self._errors_of_last_layers(matched):
             exam.compared.update(baseline.survey.probes)
-        failure = checks.run(exam)
+        failure = checks.run(exam, _CHECKS)
         found = exam.report
         report.status, report.message = "failed", without_no_verify(found.message)
         report.max_error, report.tolerance = found.max_error, found.tolerance

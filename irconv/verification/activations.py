@@ -44,7 +44,7 @@ def _spelled(node: ir.Node) -> str:
 
 
 def find(graph: ir.Graph) -> list[Activation]:
-    """The longest stretches of elementwise operators that have one operand and one result."""
+    """For each result that others read, the longest elementwise stretch from one operand to it."""
     varying = varying_values(graph)
     roots: dict[ir.Value, ir.Value] = {}
     stretches: dict[ir.Value, list[ir.Node]] = {}
@@ -54,16 +54,25 @@ def find(graph: ir.Graph) -> list[Activation]:
             roots[node.outputs[0]] = root = operands.pop()
             stretches.setdefault(root, []).append(node)
 
-    def leaks(node: ir.Node, nodes: list[ir.Node]) -> bool:
+    def leaves(node: ir.Node, nodes: list[ir.Node]) -> bool:
         result = node.outputs[0]
         return result.is_graph_output() or any(x not in nodes for x, _ in result.uses())
 
-    return [
-        Activation(root, tuple(nodes))
+    found = (
+        Activation(root, _leading_to(node, nodes))
         for root, nodes in stretches.items()
-        if any(kind(node) not in _LINEAR for node in nodes)
-        and not any(leaks(node, nodes) for node in nodes[:-1])
-    ]
+        for node in nodes
+        if leaves(node, nodes)
+    )
+    return [item for item in found if any(kind(node) not in _LINEAR for node in item.nodes)]
+
+
+def _leading_to(last: ir.Node, nodes: list[ir.Node]) -> tuple[ir.Node, ...]:
+    needed = {last}
+    for node in reversed(nodes):
+        if any(reader in needed for reader, _ in node.outputs[0].uses()):
+            needed.add(node)
+    return tuple(node for node in nodes if node in needed)
 
 
 def evaluated(activation: Activation, model: ir.Model, x: np.ndarray) -> np.ndarray | None:

@@ -56,8 +56,12 @@ class Baseline:
         self.constraints = Constraints(list(stated.required), list(stated.branches))
         self.given = None if given is None else data.read(given, self.inputs, self.constraints)
         self.landmarks = landmarks.find(model.graph)
-        self._layers = {} if given else cost.layers(model.graph, self.inputs)
-        watched = [] if given else [*self.landmarks.thresholds, *self._layers]
+        self._layers = None if given else cost.layers(model.graph, self.inputs)
+        watched = (
+            []
+            if given
+            else [*self.landmarks.thresholds, *self.landmarks.switches, *(self._layers or ())]
+        )
         self.program = Program(path, self.survey.names, watched)
         self._answers: dict[Trial, Tensors | Refused] = {}
         self._has_other = False
@@ -135,11 +139,17 @@ class Baseline:
         return answer
 
     def _is_sound(self, trial: Trial) -> bool:
-        """Hard inputs may lie outside the source's domain, where nothing is promised."""
+        if self.framework is not None and isinstance(self._answer(trial), Refused):
+            return False
+        return len(self.broken(trial)) < len(set(self.outputs))
+
+    def broken(self, trial: Trial) -> set[str]:
+        """The outputs outside whose domain hard inputs lie. Nothing is promised of them there."""
         if not trial.is_hard:
-            return True
-        own = trial.expected if self.framework is None else self._answer(trial)
-        return not isinstance(own, Refused) and not breaks_down(own, trial.usual, self.outputs)
+            return set()
+        own = trial.expected if self.framework is None else self._answers.get(trial, trial.expected)
+        assert not isinstance(own, Refused)
+        return {name for name in self.outputs if breaks_down(own, trial.usual, [name])}
 
     def _run(self, feed: Feed, seconds: float = math.inf) -> Trial:
         return Trial(feed, *self.runtime.measure(self.program, self.named(feed), seconds))

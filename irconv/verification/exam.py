@@ -26,7 +26,8 @@ from irconv.verification.runner import Results, Runner
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 GRAPH = "imported graph"
-MOST_TIES = 0.05  # the share of a tensor that may hang on rounding, if the rest is to count
+# The share of a tensor that may hang on rounding, if the rest is to count.
+MOST_TIES, MOST_CHOSEN_TIES = 0.05, 0.5
 
 Fault = Literal["import", "build", "both"]
 Sieve = Callable[[list[Comparison]], list[Comparison]]  # keeps the faults that stand
@@ -92,10 +93,18 @@ class Exam:
             return None
 
     def may_raise(self, trial: Trial) -> bool:
-        """An error is not a wrong result, and only a framework shows that hard values are valid."""
-        is_doubtful = trial.aim.sort == "values" and self.baseline.framework is None
-        is_other_size = self.runner.takes_fewer_sizes and trial.shapes != self.trials[0].shapes
-        return trial.aim.sort == "edge" or is_doubtful or is_other_size
+        """An error is not a wrong result. Only a framework shows that a hard index is valid."""
+        baseline, first = self.baseline, self.trials[0]
+        if self.runner.takes_fewer_sizes and _apart_from_batch(trial) != _apart_from_batch(first):
+            return True
+        if trial.aim.sort == "values" and baseline.framework is None:
+            ordinary = baseline.found.runs[0].feed
+            return any(trial.feed[i] is not ordinary[i] for i in baseline.landmarks.indices)
+        return trial.aim.sort == "edge"
+
+
+def _apart_from_batch(trial: Trial) -> list[tuple[int, ...]]:
+    return [shape[1:] for shape in trial.shapes]
 
 
 class Tally:
@@ -114,12 +123,17 @@ class Tally:
         unexplained: Sieve,
     ) -> Comparison | None:
         """The first fault that stands, if any does."""
+        broken = self._exam.baseline.broken(trial)
+        items = [item for item in items if item.name not in broken]
         faults = [item for item in items if item.problem]
         standing = unexplained(faults) if faults else []
         for item in items:
             if item.problem and not any(item is other for other in standing):
                 if not self._is_tie(item):
                     self._lost.setdefault(item.name, plain(item))
+                    self._exam.note(
+                        f"Not compared on {trial.aim.text}, where rounding decides: {item.name!r}."
+                    )
                     continue
                 self._exam.note(
                     f"Some values of {item.name!r} differ, each by no more than the source's own "
@@ -136,8 +150,9 @@ class Tally:
         if not isinstance(item, Mismatch) or measures.form(item.got, item.want):
             return False
         count = measures.count_off(item.got, item.want, item.tolerance or 0.0)
-        fewest = 2 * (item.name in self._exam.judge.survey.chosen)
-        return 0 < count <= max(MOST_TIES * np.size(item.want), fewest)
+        if item.name in self._exam.judge.survey.chosen:
+            return 0 < count <= max(MOST_CHOSEN_TIES * np.size(item.want), 2)
+        return 0 < count <= MOST_TIES * np.size(item.want)
 
     def close(self) -> list[Comparison]:
         """Add the pairing to the report. Gives each tensor at its worst."""

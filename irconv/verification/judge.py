@@ -16,6 +16,7 @@ from irconv.verification.result import Comparison
 from irconv.verification.runner import Results
 from irconv.verification.survey import Survey
 
+HALF_SCALE = 30
 USUAL_ROUNDING = 1e-6  # of a tensor's usual size: terms of that size may cancel on hard inputs
 
 
@@ -40,6 +41,7 @@ class Judge:
     against_half: bool = False  # what the source is compared with computes in 16-bit floats
     traces: bool = False
     usual: Tensors = field(default_factory=dict)  # on hard inputs: the tensors of ordinary ones
+    scale: float = 1  # of the inputs
 
     @property
     def noise(self) -> float:
@@ -56,7 +58,16 @@ class Judge:
         return replace(self, survey=replace(self.survey, probes=probes), traces=True)
 
     def on(self, trial: Trial) -> Judge:
-        return replace(self, usual=trial.usual)
+        return replace(self, usual=trial.usual, scale=trial.aim.scale)
+
+    def is_out_of_range(self, name: str, got: Any, want: Any) -> bool:
+        """Whether hard inputs have taken a tensor to where two right models need not agree."""
+        if not self.usual or breaks_down({name: want}, self.usual, [name]):
+            return bool(self.usual)
+        if self.scale == 1 or not (self.against_half or name in self.survey.half):
+            return False
+        # onnxruntime computes 16-bit floats in 32 bits, and so overflows and underflows later.
+        return not 1 < self.scale <= HALF_SCALE or breaks_down({name: got}, self.usual, [name])
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         is_half = name in self.survey.half or getattr(want, "dtype", None) == np.float16
@@ -79,13 +90,15 @@ class Judge:
         if len(got.outputs) != len(names):
             problem = f"there are {len(got.outputs)} outputs, expected {len(names)}"
             return [Comparison(names[0], "output", problem=problem)]
-        pairs = zip(names, got.outputs, strict=True)
+        outputs = list(zip(names, got.outputs, strict=True))
+        inner = {x: y for x, y in got.inner.items() if x in self.survey.probes}
+        idle = {x for x, y in (*outputs, *inner.items()) if self.is_out_of_range(x, y, want[x])}
         return [
-            *(self.tensor(name, "output", array, want[name]) for name, array in pairs),
+            *(self.tensor(x, "output", y, want[x]) for x, y in outputs if x not in idle),
             *(
-                self.inner(name, f"input of {reader}", got.inner[name], want[name])
+                self.inner(name, f"input of {reader}", inner[name], want[name])
                 for name, reader in self.survey.probes.items()
-                if name in got.inner and not (self.usual and breaks_down(want, self.usual, [name]))
+                if name in inner and name not in idle
             ),
         ]
 

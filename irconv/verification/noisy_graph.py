@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from irconv.core import families
-from irconv.core.graph import kind
+from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
 from irconv.verification.survey import APPROXIMATED, varying_values
 
@@ -35,10 +35,16 @@ _TRANSCENDENTAL = APPROXIMATED | {
 }
 _ARITHMETIC = {"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"}  # exact, but for halves
 _SORTED = {"NonMaxSuppression": 1, "TopK": 0}  # frameworks order equal values as they like
+# ONNX does not say what these make of NaN. Frameworks pass it on through the second group.
+_PICKING = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Sign", "TopK"}
+_BOUNDING = {
+    *("Clip", "GlobalMaxPool", "HardSigmoid", "HardSwish", "Max", "MaxPool", "Min", "ReduceMax"),
+    *("ReduceMin", "Relu", "Shrink", "ThresholdedRelu"),
+}
 _FLOAT, _HALVES = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def types(path: Path) -> dict[str, ir.DataType]:
+def _types(path: Path) -> dict[str, ir.DataType]:
     """Of the main graph's tensors, as far as onnx can infer them."""
     model = onnx.load(path, load_external_data=False)
     try:
@@ -53,23 +59,34 @@ def types(path: Path) -> dict[str, ir.DataType]:
 
 
 class NoisyGraph:
-    """Its file has two more inputs, which scale the relative and the absolute noise."""
+    """Its file has three more inputs, which `settings` gives."""
 
-    def __init__(self, path: Path) -> None:
-        model, self._types = ir.load(path), types(path)
+    def __init__(self, path: Path, has_framework: bool) -> None:
+        model, self._types = ir.load(path), _types(path)
         self._graph = graph = model.graph
         self._names = Namespace(ir.convenience.create_value_mapping(graph))
         varying, nodes = {value.name for value in varying_values(graph)}, list(graph)
         self._relative, self._absolute = self._new_input("relative"), self._new_input("absolute")
+        self._undefined = self._new_input("undefined")
+        self._open_to_nan = _PICKING if has_framework else _PICKING | _BOUNDING
         self._count = 0
         self._made: list[ir.Node] = []  # and not yet in the graph
         for node in nodes:
             self._disturb(node, varying)
+            if model.opset_imports[""] >= 9:  # which has Where
+                self._unsettle(node, varying)
         self.path = path.with_name(f"noisy-{path.name}")  # beside the weights, which it shares
         ir.save(model, self.path)
 
-    def settings(self, strength: float, has_kernel_error: bool) -> dict[str, np.ndarray]:
-        values = {self._relative: strength, self._absolute: float(has_kernel_error)}
+    def settings(
+        self, strength: float, has_kernel_error: bool, is_hard: bool
+    ) -> dict[str, np.ndarray]:
+        """On hard inputs, what ONNX leaves undefined is drawn at random. Strength 0 is no noise."""
+        values = {
+            self._relative: strength,
+            self._absolute: bool(strength and has_kernel_error),
+            self._undefined: bool(strength and is_hard),
+        }
         return {str(x.name): np.array(number, np.float32) for x, number in values.items()}
 
     def _new_input(self, name: str) -> ir.Value:
@@ -93,18 +110,67 @@ class NoisyGraph:
                 self._made = []
                 moved = self._moved(value, is_exact, SMALLEST * is_sorted, self._relative)
                 self._graph.insert_before(node, self._made)
+                self._types[str(moved.name)] = self._types[str(value.name)]
+                varying.add(moved.name)
                 node.replace_input_with(index, moved)
+        if operator == "TopK" and self._is_integer(node.inputs[0]):
+            self._break_ties(node)
         for value in tuple(node.outputs):
             is_half = self._type(value) in _HALVES and operator in _ARITHMETIC
             if self._type(value) and (is_half or operator in _ACCUMULATING | _TRANSCENDENTAL):
                 small = SMALLEST * (operator in ("Exp", "Softmax"))
-                self._replace(value, is_exact, KERNEL if operator in APPROXIMATED else small)
+                absolute, readers = (
+                    KERNEL if operator in APPROXIMATED else small,
+                    list(value.uses()),
+                )
+                self._made = []
+                self._replace(
+                    value, readers, self._moved(value, is_exact, absolute, self._absolute)
+                )
 
-    def _replace(self, value: ir.Value, is_exact: bool, absolute: float) -> None:
+    def _is_integer(self, value: ir.Value | None) -> bool:
+        found = self._types.get(str(value.name)) if value is not None else None
+        return found is not None and found.is_integer()
+
+    def _break_ties(self, node: ir.Node) -> None:
+        """The indices come from a twin that reads the integers plus fractions."""
+        self._made, op = [], self._op
+        x = op("Cast", required(node), to=int(ir.DataType.DOUBLE))
+        fractions = op("Mul", self._draw(op("Cast", x, to=int(_FLOAT)), 0.1), self._relative)
+        moved = op("Add", x, op("Cast", fractions, to=int(ir.DataType.DOUBLE)))
+        twin = ir.Node("", "TopK", [moved, *node.inputs[1:]], node.attributes, num_outputs=2)
+        for value in twin.outputs:
+            value.name = self._names.claim("noise")
+        self._made.append(twin)
+        self._replace(node.outputs[1], list(node.outputs[1].uses()), twin.outputs[1])
+
+    def _unsettle(self, node: ir.Node, varying: set[str | None]) -> None:
+        """Any number may stand for NaN, and for a float that the integer of a Cast cannot hold."""
+        target = ir.DataType(attribute(node, "to")) if kind(node) == "Cast" else _FLOAT
+        if not (target.is_integer() or kind(node) in self._open_to_nan):
+            return
+        op = self._op
+        for index, value in enumerate(node.inputs):
+            if value is None or value.name not in varying or self._type(value) != _FLOAT:
+                continue
+            self._made = []
+            if target.is_integer():
+                least, greatest = self._number(target.min - 1), self._number(target.max + 1)
+                is_open = op(
+                    "Not", op("And", op("Greater", value, least), op("Less", value, greatest))
+                )
+                draw = self._draw(value, 0.99 * target.max)
+                draw = draw if target.min else op("Abs", draw)
+            else:
+                is_open, draw = op("IsNaN", value), op("Div", self._draw(value, 1), self._number(0))
+            is_drawn = op("And", is_open, op("Greater", self._undefined, self._number(0)))
+            moved = op("Where", is_drawn, draw, value)
+            self._graph.insert_before(node, self._made)
+            node.replace_input_with(index, moved)
+
+    def _replace(self, value: ir.Value, readers: list[ir.Usage], moved: ir.Value) -> None:
         """The noisy tensor takes the name, so that it is the one that a run gives."""
-        node, self._made = value.producer(), []
-        readers = list(value.uses())
-        moved = self._moved(value, is_exact, absolute, self._absolute)
+        node = value.producer()
         assert node is not None
         self._graph.insert_after(node, self._made)
         for reader, index in readers:

@@ -7,13 +7,14 @@ computed and compared. Each stretch between forks is thus checked from equal val
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.core.names import Namespace
-from irconv.verification import measures
+from irconv.verification import draws, measures
 from irconv.verification.baseline import Baseline
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.judge import Judge, retyped
@@ -33,8 +34,8 @@ _METHODS = {
         f"{measures.MOST_FLIPS:.1%} may be one step off"
     ),
     "random": (
-        "random operators pass on the built model's draws, compared by shape and dtype, and from "
-        f"{measures.FEWEST_DRAWS} draws on by mean and variance"
+        "random operators pass on the built model's draws, compared by shape, dtype, mean and "
+        "spread"
     ),
 }
 
@@ -63,12 +64,7 @@ class Replay:
             for name, dtype in self._dtypes.items()
         }
         self._last = trial, handed
-        try:
-            want = self._baseline.runtime.run(
-                self._program, self._baseline.named(trial.feed) | handed
-            )
-        except ChildError as error:
-            raise Diverged(str(error)) from error
+        want = self._run()
         found: dict[str, Comparison] = {}
         for fork in self._forks:  # in the graph's order, so the first problem is the cause
             for item in self._at_fork(fork, trial, got, want):
@@ -77,6 +73,19 @@ class Replay:
             # A result that was handed over is judged once. From here on it must be itself.
             want |= {x: handed[self._handed[x]] for x in fork.results if x in self._dtypes}
         return [*found.values(), *self._judge.on(trial).results(got, want)]
+
+    def _run(self) -> Tensors:
+        assert self._program is not None
+        trial, handed = self._last
+        try:
+            return self._baseline.runtime.run(
+                self._program, self._baseline.named(trial.feed) | handed
+            )
+        except ChildError as error:
+            raise Diverged(str(error)) from error
+
+    def _drawn(self, name: str) -> np.ndarray:
+        return self._run()[name]
 
     def unexplained(self, faults: list[Comparison]) -> list[Comparison]:
         """Of the faults that the last `compare` found, those that rounding does not explain."""
@@ -142,6 +151,10 @@ class Replay:
             pair = retyped(got.inner[name], want[name]), want[name]
             is_rounded = fork.sort == "quantiser"
             problem = measures.rounding(*pair, most) if is_rounded else measures.distribution(*pair)
+            if not (is_rounded or problem) and want[name].size < measures.FEWEST_DRAWS:
+                problem = draws.problem(
+                    pair[0], functools.partial(self._drawn, name), measures.TOLERANCE
+                )
             found.append(Comparison(name, role, problem=problem))
         twin = None if trial.is_hard else self._twins.get(fork.first_result)
         if twin and (problem := _too_many_crossings(want[fork.first_result], want[twin])):

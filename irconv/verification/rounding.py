@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from irconv.core.graph import attribute, kind, present
-from irconv.verification import measures, noisy_graph
+from irconv.verification import measures
 from irconv.verification.baseline import Baseline
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
@@ -30,13 +28,6 @@ STRENGTHS = (1,) * 8 + (4,) * 16  # a near tie tips in about every second run
 FEWEST_RUNS, SECONDS = 6, 30  # past both, no further run is made
 MARGIN = 2  # times the span in which an element was seen
 LAST_BITS = 2  # units in the last place, by which the inputs move
-
-# ONNX does not say what these make of NaN. Frameworks pass it on through the second group.
-_PICKING = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Sign", "TopK"}
-_BOUNDING = {
-    *("Clip", "GlobalMaxPool", "HardSigmoid", "HardSwish", "Max", "MaxPool", "Min", "ReduceMax"),
-    *("ReduceMin", "Relu", "Shrink", "ThresholdedRelu"),
-}
 
 
 class _Span:
@@ -122,8 +113,7 @@ class Rounding:
                 if all(_is_explained(item, spans[item.name]) for item in known):
                     break
         excused = [item for item in known if _is_explained(item, spans[item.name])]
-        left = [item for item in faults if not any(item is other for other in excused)]
-        return [] if left and trial.is_hard and self._is_undefined(trial) else left
+        return [item for item in faults if not any(item is other for other in excused)]
 
     def _runs(
         self,
@@ -142,7 +132,7 @@ class Rounding:
             feed = self._jittered(trial.feed, strength, rng)
             given = baseline.named(feed) | handed
             if self._noisy is not None and program.path == self._noisy.path:
-                given |= self._noisy.settings(strength, has_kernel_error and strength > 0)
+                given |= self._noisy.settings(strength, has_kernel_error, trial.is_hard)
             own, other = {}, {}
             with contextlib.suppress(ChildError):  # the noise may have reached a size or an index
                 own = baseline.runtime.run(program, given)
@@ -152,7 +142,7 @@ class Rounding:
 
     def _program(self, names: list[str]) -> Program:
         if (key := tuple(names)) not in self._programs:
-            self._noisy = self._noisy or NoisyGraph(self._path)
+            self._noisy = self._noisy or NoisyGraph(self._path, bool(self._baseline.framework))
             runtime = self._baseline.runtime
             used = runtime.name, runtime.provider
             try:
@@ -176,30 +166,3 @@ class Rounding:
                     array = np.asarray(np.where(kept, array, other), array.dtype)
             moved.append(array)
         return moved
-
-    def _is_undefined(self, trial: Trial) -> bool:
-        """Whether NaN, or a float too large for an integer, meets an operator that ignores it."""
-        baseline = self._baseline
-        ranges: dict[str, tuple[float, float] | None] = {}
-        types = noisy_graph.types(baseline.path)
-        undefined = _PICKING | (_BOUNDING if baseline.framework is None else set())
-        for node in baseline.graph().graph:
-            target = ir.DataType(attribute(node, "to")) if kind(node) == "Cast" else None
-            for name in (str(value.name) for value in present(node)):
-                if name in types and types[name].numpy().kind == "f":
-                    if target is not None and target.is_integer():
-                        ranges[name] = target.min - 1, target.max + 1
-                    elif kind(node) in undefined:
-                        ranges.setdefault(name, None)
-        if not ranges:
-            return False
-        program = Program(baseline.path, (), list(ranges))
-        try:
-            _, readings = baseline.runtime.measure(program, baseline.named(trial.feed))
-        except (ChildError, Undecided):
-            return False
-        return any(
-            np.isnan(x.least)
-            or ((ends := ranges[name]) and not ends[0] < x.least <= x.greatest < ends[1])
-            for name, x in readings.items()
-        )

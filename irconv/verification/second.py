@@ -133,12 +133,13 @@ class Second:
 
     def _pair(self) -> dict[str, Pair]:
         flow, feed = Flow(self._baseline.graph()), self._baseline.found.runs[0].feed
-        want, program = self._baseline.tensors(feed, flow.steps), self._loaded(self._flow.steps)
+        program = self._loaded(self._flow.steps)
         try:
+            want = self._baseline.tensors(feed, flow.steps)
             got = self._runtime.run(program, self._feed(feed))
         except ChildTimedOut:
             raise
-        except ChildError:  # the runs that follow report it
+        except (ChildError, Undecided):  # NumPy lacks a type, or the runs that follow report it
             return {}
         for port in self._other.outputs:
             if isinstance(array := want[port.source_name], np.ndarray):

@@ -95,7 +95,7 @@ def test_a_translation_that_holds_for_ordinary_values_alone_fails(text, function
 def test_values_outside_the_frameworks_domain_are_left_out(verify):
     report = verify(SINE.replace("Sin", "Exp"), source=NumPyFunction(np.exp))
     assert report.status == "passed"
-    assert "all zeros" in report.aims and "values of about 30" not in report.aims
+    assert "values of about 8" in report.aims and "values of about 30" not in report.aims
 
 
 @pytest.mark.parametrize(
@@ -131,3 +131,11 @@ def test_a_source_that_differs_from_itself_proves_nothing(verify):
     rng = np.random.default_rng(0)
     noisy = NumPyFunction(lambda x: np.sin(x) + rng.standard_normal(x.shape, np.float32))
     assert verify(SINE, source=noisy).status == "inconclusive"
+
+
+def test_equal_integers_may_be_sorted_in_any_order(verify):
+    text = "(int64[N, 40] x) => (y) <int64[1] k = {3}> { v, y = TopK(x, k) }"
+    last_first = NumPyFunction(lambda x: np.argsort(x, kind="stable")[:, :-4:-1])
+    least = NumPyFunction(lambda x: np.argsort(x, kind="stable")[:, :3])
+    assert verify(text, source=last_first).status == "passed"
+    assert verify(text, source=least).status == "failed"

@@ -173,3 +173,64 @@ def test_hard_inputs_at_which_onnx_defines_nothing_raise_no_alarm(verify):
 def test_integers_are_not_made_to_overflow(verify):
     text = "(int64[N,9] x) => (y) <int64[1] last = {1}> { y = ReduceProd(x, last) }"
     assert verify(text, target="torch").status == "passed"
+
+
+SIX = "float low = {0}, float high = {6}"
+HIDING = {
+    "a cast that overflows": "m = Mul(x, high)  k = Mul(m, high)  z = Cast <to = 2> (k)",
+    "NaN before a Relu": "l = Log(x)  r = Relu(l)  g = Greater(x, low)  z = Where(g, r, low)",
+    "an output that overflows": "m = Mul(x, high)  z = Exp(m)",
+    "16-bit floats": "z = Cast <to = 10> (x)",
+}
+
+
+@pytest.mark.parametrize("beside", HIDING)
+def test_trouble_in_one_output_does_not_excuse_another(verify, beside):
+    text = f"""(float[N,9] x) => (y, z) <{SIX}, float less = {{0.6}}> {{
+        a = Mul(x, less)  c = Clip(a, low, high)  y = Neg(c)  {HIDING[beside]} }}"""
+    assert verify(text, target="torch").status == "passed"
+    assert verify(text, ("Clip(a, low, high)", "Relu(a)")).status == "failed"
+
+
+def test_the_first_axis_may_be_time(verify):
+    text = """(float[L,1,8] x) => (y) <int64[1] zero = {0}, int64[1] end = {9999}> {
+        y = Slice(x, zero, end) }"""
+    assert verify(text, ("9999", "100")).status == "failed"
+    assert verify(text.replace("L,1,8", "L,N,8"), ("9999", "50")).status == "failed"
+
+
+@pytest.mark.parametrize("condition", ["Greater(t, five)", "Greater(least, zero)"])
+def test_both_branches_of_an_if_are_run(verify, condition):
+    text = f"""(float[2,8] x, float t) => (y) <float five = {{5}}, float zero = {{0}}> {{
+        least = ReduceMin <keepdims = 0> (x)  go = {condition}  y = If(go) <
+        then_branch = a () => (s) {{ s = Sin(x) }}, else_branch = b () => (c) {{ c = Cos(x) }} > }}"""
+    assert verify(text).notes == []
+    assert verify(text, ("Sin", "Neg")).status == "failed"
+
+
+def test_the_state_of_a_counted_loop_is_scaled(verify):
+    text = f"""(float[2,8] x) => (y) <{SIX}, int64 trips = {{2}}> {{ y = Loop(trips, "", x) <
+        body = g (int64 i, bool c, float[2,8] h) => (bool d, float[2,8] n) {{
+        d = Identity(c)  n = Clip(h, low, high) }} > }}"""
+    assert verify(text, ("Clip(h, low, high)", "Relu(h)")).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "right", "wrong"),
+    [
+        ("int64", "y = OneHot(x, five, pair)", "a = Abs(x)  y = OneHot(a, five, pair)"),
+        ("int64", "y = Neg(x)", "d = Cast <to = 11> (x)  n = Neg(d)  y = Cast <to = 7> (n)"),
+        ("float", "y = Round(x)", "a = Add(x, half)  y = Floor(a)"),
+    ],
+)
+def test_an_operator_meets_its_own_corners(verify, dtype, right, wrong):
+    text = f"""({dtype}[N,9] x) => (y)
+        <int64 five = {{5}}, float[2] pair = {{0, 1}}, float half = {{0.5}}> {{ {right} }}"""
+    assert verify(text).status == "passed"
+    assert verify(text, (right, wrong)).status == "failed"
+
+
+def test_files_that_raise_on_hard_values_fail(verify):
+    text = """(float[N,9] x) => (y) <float[8] ones = {1,1,1,1,1,1,1,1}> { y = Neg(x) }"""
+    lookup = "i = Cast <to = 7> (x)  k = Gather(ones, i)  n = Neg(x)  y = Mul(n, k)"
+    assert "fails where the source runs" in verify(text, ("y = Neg(x)", lookup)).message

@@ -134,3 +134,9 @@ def test_noise_before_a_choice_is_inconclusive_and_a_fault_there_fails(verify):
     assert result.status == "inconclusive"
     assert "last bit" in result.message
     assert verify(text.replace("100000", "3"), ("{1}", "{1.01}")).status == "failed"
+
+
+def test_a_few_draws_are_compared_with_many_of_the_sources(verify):
+    few = NOISY.replace("40,50", "4,5")
+    assert verify(few, RESEEDED).status == "passed"
+    assert verify(few, RESEEDED, ("scale = 1.0", "scale = 30.0")).status == "failed"

@@ -11,6 +11,10 @@ BOUNDED = """(float[N,16] x) => (y) <float[16,16] w,
     float[16,4] v, float low = {0}, float high = {6}, float half = {0.5}> {
     m = MatMul(x, w)  n = LayerNormalization(m, g)  h = MatMul(n, w)  k = Tanh(h)
     o = LayerNormalization <epsilon = 1e-5> (k, g)  a = Clip(o, low, high)  y = MatMul(a, v) }"""
+SHARED = BOUNDED.replace(
+    "y = MatMul(a, v)", "b = Neg(a)  s = Concat <axis = 0> (a, b)  y = MatMul(s, v)"
+)
+CLAMPED = BOUNDED.replace("Clip(o, low, high)", "Min(o, high)")
 POOLED = """(float[N,3,96,96] x) => (y) <float[4,3,3,3] w, int64[8] pads = {0,0,1,1,0,0,1,1},
     float[4] far = {100, 100, 100, 100}, float[4,4] v, float k = {1.1}> {
     t = Tanh(x)  p = Pad <mode = "constant"> (t, pads)  c = Conv(p, w)  r = Relu(c)
@@ -26,6 +30,8 @@ def compared(text, old, new, **options):
     ("text", "old", "new", "words"),
     [
         (BOUNDED, "Clip(o, low, high)", "Relu(o)", r"computes Relu, and the source Clip\(0, 6\)"),
+        (SHARED, "Clip(o, low, high)", "Relu(o)", "computes Relu"),
+        (CLAMPED, "Min(o, high)", "Identity(o)", r"the source has Min\(6\) after 'o'"),
         (BOUNDED, "epsilon = 1e-5", "epsilon = 1e-6", "epsilon 1e-06, and the source's 1e-05"),
         (POOLED, '"constant"', '"reflect"', "'c' is off by"),
     ],
@@ -59,3 +65,12 @@ def test_the_ids_that_only_the_second_model_compares_with_are_tried():
     masked = "e = Gather(table, ids)  is_pad = Equal(ids, pad)  y = Where(is_pad, zero, e)"
     with pytest.raises(irconv.VerificationError, match="12345"):
         compared(text, "y = Gather(table, ids)", masked)
+
+
+@pytest.mark.parametrize(
+    "last", ["y = Max(h, c)", "b = Cast <to = 16> (h)  y = Cast <to = 1> (b)"], ids=["rank", "type"]
+)
+def test_a_model_with_odd_inner_tensors_matches_itself(last):
+    text = f"""(float[2,8] x) => (y) <float[8,8] w, float[1,1,1] c = {{0.5}}> {{
+        h = MatMul(x, w)  {last} }}"""
+    assert irconv.verify(parse(text), parse(text)).status == "passed"

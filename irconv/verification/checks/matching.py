@@ -6,7 +6,7 @@ import functools
 
 from irconv.verification import reference, replay
 from irconv.verification.exam import GRAPH, Broken, Exam, Failed, Sieve, Tally, listed, named
-from irconv.verification.inputs.trials import Trial, breaks_down
+from irconv.verification.inputs.trials import Trial
 from irconv.verification.replay import Replay
 from irconv.verification.result import Comparison, Undecided
 from irconv.verification.workers import ChildError
@@ -33,8 +33,6 @@ def runner_matches_graph(exam: Exam) -> None:
         if (results := exam.run(trial)) is None:
             continue
         exam.outputs[trial] = dict(zip(exam.baseline.outputs, results.outputs, strict=False))
-        if trial.is_hard and breaks_down(trial.expected, trial.usual, exam.baseline.outputs):
-            continue  # only the framework has an answer here
         items = exam.judge.on(trial).results(results, trial.expected)
         unexplained: Sieve = functools.partial(exam.rounding.unexplained, trial)
         if _may_have_forked(exam) and any(item.problem for item in items):

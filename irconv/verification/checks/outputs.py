@@ -21,7 +21,7 @@ def compare(exam: Exam, trial: Trial, got: Tensors, want: Tensors) -> list[Compa
     judge, items = exam.judge.on(trial), []
     for name in exam.baseline.outputs:
         a, b = got[name], want[name]
-        if name in judge.survey.drawn:
+        if name in judge.survey.drawn or judge.is_out_of_range(name, a, b):
             continue
         if name not in judge.survey.quantised or judge.tolerance is not None or measures.form(a, b):
             items.append(judge.tensor(name, "output", a, b))
@@ -49,4 +49,7 @@ def compare_random(exam: Exam, trial: Trial, sample: Tensors) -> list[Comparison
             raise Undecided(f"The source does not run on every random draw: {error}") from error
 
     names = [name for name in baseline.outputs if name in exam.judge.survey.drawn]
-    return [compared(name) for name in names if trial is exam.trials[0]]
+    if trial.shapes != exam.trials[0].shapes:
+        return []
+    judge = exam.judge.on(trial)
+    return [compared(x) for x in names if not judge.is_out_of_range(x, sample[x], sample[x])]

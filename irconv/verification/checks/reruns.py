@@ -9,7 +9,6 @@ from irconv.verification import built, pool
 from irconv.verification.built import Built
 from irconv.verification.checks import matching, outputs
 from irconv.verification.exam import GRAPH, Broken, Exam, Failed, Tally, named
-from irconv.verification.inputs.trials import breaks_down
 from irconv.verification.result import Blame
 from irconv.verification.workers import ChildError
 
@@ -36,8 +35,6 @@ def matches_in_predict(exam: Exam) -> None:
         return exam.note(f"Call the model as model(x), since predict fails: {cause}")
     tally = Tally(exam, files.label, GRAPH)
     for trial, arrays in results.items():
-        if trial.is_hard and breaks_down(trial.expected, trial.usual, names):
-            continue
         got = dict(zip(names, arrays, strict=True))
         items = outputs.compare(exam, trial, got, trial.expected)
         items += outputs.compare_random(exam, trial, got)

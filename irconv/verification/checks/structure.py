@@ -24,10 +24,10 @@ from irconv.verification.result import Undecided
 from irconv.verification.workers import ChildError
 
 APART = 1e-2  # the error from which two inner tensors differ by more than rounded weights do
+ALIKE, HALF_ALIKE = 1e-4, 1e-2  # the error up to which two functions are one
 CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {measures.TOLERANCE:g}."
 
 _RISING = np.concatenate([np.geomspace(1e-6, 1e3, 64), np.linspace(0, 8, 65)], dtype=np.float32)
-_RAMP = np.concatenate([_RISING, -_RISING])
 
 
 class Unlike(Failed):
@@ -40,12 +40,15 @@ class _Side:
 
     def __post_init__(self) -> None:
         graph = self.model.graph
-        self.activations = {str(x.operand.name): x for x in activations.find(graph)}
+        found = activations.find(graph)
+        self.activations: dict[str, list[Activation]] = {}  # by operand
+        for item in found:
+            self.activations.setdefault(str(item.operand.name), []).append(item)
         norms = (node for node in graph if kind(node).endswith(("Normalization", "Norm")))
         self.norms = {str(required(node).name): node for node in norms}
-        values = [x.operand for x in self.activations.values()]
+        values = [x.operand for x in found]
         values += [required(node) for node in self.norms.values()]
-        results = [x.result for x in self.activations.values()]
+        results = [x.result for x in found]
         self.names = [str(x.name) for x in (*values, *results) if x.producer() is not None]
         self.tensors: Tensors = {}
 
@@ -53,22 +56,39 @@ class _Side:
         names = (*self.activations, *self.norms)
         return {x: self.tensors[x] for x in names if is_floats(self.tensors.get(x))}
 
+    def result(self, item: Activation) -> np.ndarray:
+        """In the shape of its operand, to which a constant may have added axes."""
+        return self.tensors[str(item.result.name)].reshape(
+            self.tensors[str(item.operand.name)].shape
+        )
+
+    def idle_clips(self) -> dict[str, Activation]:
+        """By operand, those that change nothing on these inputs, and would on others."""
+        found = {}
+        for name, x in self.operands().items():
+            ramp = _ramp(x)
+            for item in self.activations.get(name, ()):
+                if np.array_equal(self.result(item), x):
+                    y = activations.evaluated(item, self.model, ramp)
+                    found |= {name: item} if _parting(ramp, y, ramp, ALIKE) else {}
+        return found
+
 
 def graphs_are_alike(exam: Exam) -> None:
     judge, graph = exam.judge, exam.runner.graph()
-    is_rounded = judge.against_half or judge.survey.half or judge.survey.quantised
-    if graph is None or judge.is_lenient or is_rounded:
+    if graph is None or judge.is_lenient or judge.survey.quantised:
         return
     own, other = _Side(exam.baseline.graph()), _Side(graph.model)
-    if not (own.names and other.names):
+    if not (own.names or other.names):
         return
-    trial, is_off = _most_telling(exam)
+    is_half = bool(judge.against_half or judge.survey.half)
+    trial, is_off = (exam.trials[0], False) if is_half else _most_telling(exam)
     try:
         own.tensors = exam.baseline.tensors(trial.feed, own.names)
         other.tensors = graph.tensors(trial.feed, other.names)
     except (ChildError, Undecided) as error:
         return exam.note(f"The graphs could not be compared part by part: {error}")
-    for problem in _differences(own, other, is_off):
+    for problem in _differences(own, other, is_off, HALF_ALIKE if is_half else ALIKE):
         raise Unlike(
             f"The {exam.runner.noun} differs from the source, though no output shows it beyond "
             f"the tolerance: {problem}.\n{CLOSE_ENOUGH}",
@@ -94,7 +114,7 @@ def _most_telling(exam: Exam) -> tuple[Trial, bool]:
     return exam.trials[0], False
 
 
-def _differences(own: _Side, other: _Side, is_off: bool) -> Iterator[str]:
+def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterator[str]:
     """`is_off`: the outputs differ a little. Else unequal tensors are two ways to one result."""
     ours, theirs = own.operands(), other.operands()
     pairs = likeness.matches(ours, theirs)
@@ -108,15 +128,32 @@ def _differences(own: _Side, other: _Side, is_off: bool) -> Iterator[str]:
             a, b = (attribute(x, "epsilon", 1e-5) for x in (own.norms[name], other.norms[twin]))
             # A BatchNorm's epsilon can be moved into its variance.
             may_be_equal = kind(own.norms[name]) == "BatchNormalization" and not is_off
-            if not (np.isclose(a, b, 1e-3, 0) or may_be_equal):
+            if not (np.isclose(a, b, 10 * alike, 0) or may_be_equal):
                 yield f"{_origin(other.norms[twin])} has the epsilon {b:g}, and the source's {a:g}"
-        if name in own.activations and twin in other.activations:
-            f, g = own.activations[name], other.activations[twin]
-            results = own.tensors[str(f.result.name)], other.tensors[str(g.result.name)]
-            ramp = _RISING if min(ours[name].min(), theirs[twin].min()) >= 0 else _RAMP
-            is_paired = is_off or _error(*results, perm) <= APART
-            if str(f) != str(g) and is_paired and (x := _parting(f, own, g, other, ramp)):
-                yield f"{_origin(g.nodes[0])} computes {g}, and the source {f}, {x}"
+        ramp, theirs_here = _ramp(ours[name]), other.activations.get(twin, ())
+        for f in own.activations.get(name, ()):
+            errors = {g: _error(own.result(f), other.result(g), perm) for g in theirs_here}
+            paired = [g for g in errors if errors[g] <= APART or (is_off and len(errors) == 1)]
+            if paired and str(f) not in map(str, paired):
+                want = activations.evaluated(f, own.model, ramp)
+                got = (activations.evaluated(g, other.model, ramp) for g in paired)
+                if all(partings := [_parting(ramp, y, want, alike) for y in got]):
+                    g = paired[0]
+                    yield f"{_origin(g.nodes[0])} computes {g}, and the source {f}, {partings[0]}"
+    idle, its_idle = own.idle_clips(), other.idle_clips()
+    if len(idle) > len(its_idle) and (lone := [x for x in idle if x not in pairs]):
+        yield f"the source has {idle[lone[0]]} after {lone[0]!r}, and it has none"
+    twins = {twin for twin, _ in pairs.values()}
+    if len(its_idle) > len(idle) and (lone := [x for x in its_idle if x not in twins]):
+        extra = its_idle[lone[0]]
+        yield f"{_origin(extra.nodes[0])} computes {extra}, and the source has none"
+
+
+def _ramp(seen: np.ndarray) -> np.ndarray:
+    """A tensor that was never negative, or always a probability, may be so by its making."""
+    if seen.min() < 0:
+        return np.concatenate([_RISING, -_RISING])
+    return _RISING[_RISING <= 1] if seen.max() <= 1 else _RISING
 
 
 def _origin(node: ir.Node) -> str:
@@ -128,12 +165,13 @@ def _error(own: np.ndarray, other: np.ndarray, perm: tuple[int, ...]) -> float:
     return measures.difference(*measures.unmasked(got, own), APART)[0] or 0.0
 
 
-def _parting(f: Activation, own: _Side, g: Activation, other: _Side, x: np.ndarray) -> str | None:
-    want, got = activations.evaluated(f, own.model, x), activations.evaluated(g, other.model, x)
+def _parting(
+    x: np.ndarray, got: np.ndarray | None, want: np.ndarray | None, alike: float
+) -> str | None:
     if want is None or got is None or not got.shape == want.shape == x.shape:
         return None
     want, got = want.astype(np.float64), got.astype(np.float64)
-    differs = np.isfinite(want) & np.isfinite(got) & ~np.isclose(got, want, 1e-4, 1e-5)
+    differs = np.isfinite(want) & np.isfinite(got) & ~np.isclose(got, want, alike, alike / 10)
     if not differs.any():
         return None
     at = np.flatnonzero(differs)[np.argmin(np.abs(np.log(np.abs(x[differs]) + 1e-9)))]

@@ -20,6 +20,7 @@ from irconv.verification.survey import varying_values
 MOST_PRODUCTS = 10**10  # multiplications in one run
 MOST_ELEMENTS = 2**26  # in the results of all layers together
 UNKNOWN_DEPTH = 256
+LARGEST_STEP = 4096  # elements; with more for each, a first axis is taken for a batch
 
 _LAYERS = families.CONVOLUTIONS | {"Attention", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _LAYERS |= {"MatMulInteger", "QLinearMatMul", "Resize"}
@@ -31,10 +32,12 @@ class Layer:
     power: int  # 2 where positions meet each other, as in attention
 
 
-def layers(graph: ir.Graph, inputs: Sequence[Input]) -> dict[str, Layer]:
-    """By the names of their results. There are none to watch unless a size can grow."""
-    if all(place < 0 for place in free_sizes.symbols(inputs).values()):
-        return {}
+def layers(graph: ir.Graph, inputs: Sequence[Input]) -> dict[str, Layer] | None:
+    """By the names of their results. None if no size is to grow, as for a batch of images."""
+    places = free_sizes.symbols(inputs)
+    sample = sum(math.prod(d for d in x.shape or () if isinstance(d, int)) for x in inputs)
+    if not places or (max(places.values()) < 0 and sample > LARGEST_STEP):
+        return None
     found, varying = {}, varying_values(graph)
     for node in graph:
         if kind(node) in _LAYERS and node.outputs[0].name:
@@ -56,14 +59,19 @@ def _depth(node: ir.Node) -> int:
 
 class Cost:
     def __init__(
-        self, inputs: Sequence[Input], layers: dict[str, Layer], sizes: Sizes, readings: Readings
+        self,
+        inputs: Sequence[Input],
+        layers: dict[str, Layer] | None,
+        sizes: Sizes,
+        readings: Readings,
     ) -> None:
         """`readings` are of a run at `sizes`."""
-        self._inputs, self._known = inputs, sizes
+        self._inputs, self._known, self.is_measured = inputs, sizes, layers is not None
+        layers = layers or {}
         self._layers = [(readings[name].size, x) for name, x in layers.items() if name in readings]
         self._batches = [name for name, place in free_sizes.symbols(inputs).items() if place < 0]
 
-    def is_bearable(self, sizes: Sizes, times: int = 1) -> bool:
+    def is_bearable(self, sizes: Sizes, times: float = 1) -> bool:
         """Whether a run stays within `times` the limits, or costs no more than the known one."""
         shaped = [x for x in self._inputs if x.shape is not None]
         counts = [[math.prod(shape_at(x, at)) for at in (self._known, sizes)] for x in shaped]

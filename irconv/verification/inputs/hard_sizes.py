@@ -19,7 +19,8 @@ _LARGE = (
     ((480, 640), (224, 288), (128, 160)),
     ((96, 160, 128), (96, 128, 64)),
 )
-_SMALL = (1, 2, 3, 4, 8, 16)
+_SMALL = ((1, 2), (3, 4, 8, 16))
+_LONG_FIRST_AXIS = (67, 19)  # it may be time, and no batch
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Wish:
 
     aim: Aim
     choices: list[Sizes]
+    worth: float = 1  # times the usual limit of cost
     is_needed: bool = False  # the graph is known to differ there
 
 
@@ -38,19 +40,26 @@ def wishes(
     others = [name for name in first if places[name] >= 0]
     single = first | {name: 1 for name in first if places[name] < 0}
 
-    def wish(aim: Aim, choices: Sequence[Sizes]) -> Wish:
-        return Wish(aim, list(filter(None, map(constraints.nearest, choices))))
+    def wish(aim: Aim, choices: Sequence[Sizes], worth: float = 1) -> Wish:
+        return Wish(aim, list(filter(None, map(constraints.nearest, choices))), worth)
 
     for condition in constraints.branches[:MOST_BRANCHES]:
         for side in (condition, condition.negated()) if condition.names <= first.keys() else ():
             starts = single, first, single | dict.fromkeys(others, 64)
             found = (constraints.nearest(start, [side]) for start in starts)
-            yield Wish(Aim("sizes", f"sizes at which {side.text}"), list(filter(None, found)), True)
+            yield Wish(
+                Aim("sizes", f"sizes at which {side.text}"), list(filter(None, found)), 8, True
+            )
     yield wish(Aim("sizes", "a batch of 1"), [single])
-    if not others:
-        return
-    least = [single | dict.fromkeys(others, size) for size in _SMALL]
-    yield wish(Aim("edge", "small sizes"), [x for x in least if _is_below(x, single)])
+    if others:
+        batches = [name for name in first if name not in others]
+        long = [first | dict.fromkeys(batches, size) for size in _LONG_FIRST_AXIS]
+        yield wish(Aim("sizes", "a long first axis"), long, 0.1)
+        for row in _SMALL:
+            least = [single | dict.fromkeys(others, size) for size in row]
+            yield wish(Aim("edge", "small sizes"), [x for x in least if _is_below(x, single)])
+    else:
+        others, places = list(first), dict.fromkeys(first, 0)
     rows = _LARGE[min(max(places.values()), len(_LARGE) - 1)]
     large = [single | {name: row[places[name] % len(row)] for name in others} for row in rows]
     large.append(single | {name: 4 * first[name] for name in others})  # where sizes add up

@@ -14,8 +14,9 @@ from irconv.verification.inputs.values import Feed
 from irconv.verification.measures import is_float
 
 SPECIAL_IDS = 4  # the first rows of a table, where padding and its kin usually are
-PAST_FLOAT32 = 2**24  # from here on, a float32 skips whole numbers
+PAST_FLOAT32, PAST_FLOAT64 = 2**24, 2**53  # from here on, those floats skip whole numbers
 
+Change = Callable[[int, np.random.Generator], np.ndarray]  # of the input at a position
 Variant = tuple[str, Feed]  # with words for it
 
 
@@ -38,11 +39,10 @@ class HardValues:
         floats = [i for i in plain if is_float(ordinary[i])]
         # A lone number beside tensors is a setting, such as a temperature.
         self._floats = [i for i in floats if ordinary[i].size > 1] or floats
+        self._settings = [i for i in floats if i not in self._floats]
         self._integers = [i for i in plain if ordinary[i].dtype.kind in "iu"]
 
-    def _changed(
-        self, positions: Sequence[int], change: Callable[[int, np.random.Generator], np.ndarray]
-    ) -> Feed:
+    def _changed(self, positions: Sequence[int], change: Change) -> Feed:
         feed = list(self._ordinary)
         for i in positions:
             with np.errstate(all="ignore"):
@@ -83,7 +83,11 @@ class HardValues:
         yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
         wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]
         wide = [i for i in wide if i not in self._landmarks.overflowing]
-        yield "integers past 2**24", self._changed(wide, self._past_float32)
+        yield "integers past 2**24", self._changed(wide, self._past(PAST_FLOAT32))
+        wide = [
+            i for i in wide if self._ordinary[i].itemsize == 8 and i not in self._landmarks.rounded
+        ]
+        yield "integers past 2**53", self._changed(wide, self._past(PAST_FLOAT64))
         yield from self._compared()
 
     def _paddings(self) -> Iterator[Variant]:
@@ -110,22 +114,26 @@ class HardValues:
         rows = min(self._inputs[i].below or 1, values.greatest(array.dtype))
         return _sprinkled(array, [*range(min(SPECIAL_IDS, rows)), rows - 1], rng)
 
-    def _past_float32(self, i: int, rng: np.random.Generator) -> np.ndarray:
-        array = self._ordinary[i]
-        odd = 1 + 2 * rng.integers(PAST_FLOAT32 // 2, 2 * PAST_FLOAT32, array.shape)
-        return np.where(array < 0, -odd, odd)
+    def _past(self, bound: int) -> Change:
+        def change(i: int, rng: np.random.Generator) -> np.ndarray:
+            array = self._ordinary[i]
+            odd = 1 + 2 * rng.integers(bound // 2, 2 * bound, array.shape)
+            return np.where(array < 0, -odd, odd)
+
+        return change
 
     def _compared(self) -> Iterator[Variant]:
-        for i in (*self._floats, *self._ids, *self._integers):
+        for i in (*self._floats, *self._settings, *self._ids, *self._integers):
             array, label = self._ordinary[i], repr(self._inputs[i].label)
             stated = self._landmarks.compared.get(i, ())
             numbers = [x for x in stated if self._fits(i, x)]
             special = [x for x in numbers if not math.isfinite(x)]
             numbers = [x for x in numbers if math.isfinite(x)]
             around = [y for x in numbers for y in _around(x, array) if self._fits(i, y)]
-            for group in filter(None, (around, special)):
-                words = ", ".join(f"{x:g}" for x in (numbers if group is around else special))
-                yield f"{words} among the values of {label}", self._among(i, group)
+            for group, named in ((list(dict.fromkeys(around)), numbers), (special, special)):
+                text = f"{', '.join(f'{x:g}' for x in named)} among the values of {label}"
+                for start in range(0, len(group), array.size):
+                    yield text, self._among(i, group[start : start + array.size])
             for number in numbers if array.ndim > 1 and not is_float(array) else ():
                 yield f"{label} padded with {number:g}", self._padded(i, number)
 

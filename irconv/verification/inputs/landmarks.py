@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,8 @@ LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
 
 _BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
 _TESTS = {"IsInf": (math.inf, -math.inf), "IsNaN": (math.nan,)}
+_STEPS = {"Ceil": (1.0, -1.0), "Floor": (1.0, -1.0), "OneHot": (-1,), "Round": (0.5, 2.5, -1.5)}
+_INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _FIXED_BOUNDS = {"HardSigmoid": (-3.0, 3.0), "HardSwish": (-3.0, 3.0)}
 # Where these overflow, onnxruntime saturates and the frameworks wrap around.
 _POWERS = {"Pow", "ReduceL2", "ReduceProd", "ReduceSumSquare"}
@@ -28,7 +30,7 @@ _SUMS, _NARROW = {"ReduceL1", "ReduceMean", "ReduceSum"}, (ir.DataType.INT32, ir
 _AMOUNTS = {
     **dict.fromkeys(("Expand", "OneHot", "Pad", "Tile", "Upsample"), (1,)),
     "ConstantOfShape": (0,),
-    "Loop": range(2**16),
+    "Loop": (0, 1),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
 }
@@ -44,23 +46,33 @@ class Landmarks:
     amounts: frozenset[int] = frozenset()  # a large value in them asks for a large result
     divisors: frozenset[int] = frozenset()  # a zero in them may abort the runtime
     overflowing: frozenset[int] = frozenset()  # large integers in them would overflow
+    rounded: frozenset[int] = frozenset()  # past 2**53, onnxruntime is not exact for them
+    indices: frozenset[int] = frozenset()  # their values decide which elements are read
+    switches: list[str] = field(default_factory=list)  # the conditions of If that values decide
 
 
 def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks:
     """`inputs` are the graph's own, in the order of the source's."""
     varying = varying_values(graph)
-    compared, amounts, divisors, overflowing = {}, set(), set(), set()
+    compared: dict[int, list[float]] = {}
+    amounts, divisors, overflowing, rounded, indices = (set[int]() for _ in range(5))
+    conditions = (node.inputs[0] for node in graph if kind(node) == "If")
     for position, value in enumerate(graph.inputs if inputs is None else inputs):
-        numbers = (number for node, _ in roles.uses(value) for number in _met_at(node))
+        readers = [node for node, _ in roles.uses(value)]
+        numbers = (x for node in readers for x in _STEPS.get(kind(node)) or _met_at(node))
         compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
         reached = reached_from(graph, [value])
         for node, index in (use for item in reached for use in item.uses()):
-            if index in _AMOUNTS.get(kind(node), ()):
+            if index in _AMOUNTS.get(kind(node), ()) or _steers_loop(node, index):
                 amounts.add(position)
             if (kind(node), index) in (("Div", 1), ("Mod", 1)) and not _is_float(value):
                 divisors.add(position)
             if kind(node) in _POWERS or (kind(node) in _SUMS and value.dtype in _NARROW):
                 overflowing.add(position)
+            if kind(node) in _SUMS | {"Mod", "Mul"}:
+                rounded.add(position)
+            if kind(node) in _INDEXING and index == 1:
+                indices.add(position)
     return Landmarks(
         compared,
         _thresholds(graph, varying),
@@ -68,6 +80,9 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
         frozenset(amounts),
         frozenset(divisors),
         frozenset(overflowing),
+        frozenset(rounded),
+        frozenset(indices),
+        [str(x.name) for x in conditions if x in varying and x is not None and x.producer()],
     )
 
 
@@ -79,7 +94,21 @@ def joined(own: Landmarks, other: Landmarks) -> Landmarks:
     }
     lengths = sorted({*own.lengths, *other.lengths})
     amounts, divisors = own.amounts | other.amounts, own.divisors | other.divisors
-    return Landmarks(compared, own.thresholds, lengths, amounts, divisors, own.overflowing)
+    return replace(own, compared=compared, lengths=lengths, amounts=amounts, divisors=divisors)
+
+
+def _steers_loop(node: ir.Node, index: int) -> bool:
+    """Whether a Loop's carried operand has a say in when it ends."""
+    if kind(node) != "Loop":
+        return False
+    body = attribute(node, "body")
+    seeds = {body.inputs[index]}
+    while True:
+        reached = reached_from(body, seeds)
+        carried = {x for x, y in zip(body.inputs[1:], body.outputs, strict=False) if y in reached}
+        if carried <= seeds:
+            return body.outputs[0] in reached
+        seeds |= carried
 
 
 def _is_float(value: ir.Value) -> bool:

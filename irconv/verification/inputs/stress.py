@@ -15,15 +15,15 @@ from irconv.verification.inputs.landmarks import Landmarks
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.search import MOST_DEATHS, Run
 from irconv.verification.inputs.sizes import Sizes
-from irconv.verification.inputs.trials import Aim, Trial, Trials, is_empty, is_floats
+from irconv.verification.inputs.trials import Aim, Trial, Trials, breaks_down, is_empty, is_floats
 from irconv.verification.inputs.values import Feed
 from irconv.verification.survey import Survey
 from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
 
 SMALL = 1e-3  # where an epsilon counts
 LARGE = (30, 1000, 30000)  # the first takes normal values to ±100, where Exp overflows
+MODERATE = 8  # for a model that does not survive that
 SHOWS = 0.5  # the share of an output that should be owed to the input, and not to the biases
-NEEDED_COST = 8  # times the usual limit, for sizes at which the graph is known to differ
 
 
 class Stress:
@@ -40,20 +40,46 @@ class Stress:
         hard = HardValues(self._inputs, self._first.feed, self._trials.spread == 0, landmarks)
         for text, feed in hard.unscaled():
             self._add(feed, Aim("values", text))
-        if self._survey.half:  # onnxruntime computes them in float32, and so overflows later
-            return
-        zero = self._add(hard.zero(), Aim("values", "all zeros"))
-        self._add(hard.scaled(SMALL), Aim("values", f"values of about {SMALL:g}"))
-        self._add(hard.pixels(), Aim("values", "pixels from 0 to 255"))
+        zero = self._add(hard.zero(), Aim("values", "all zeros", 0))
+        self._add(hard.pixels(), Aim("values", "pixels from 0 to 255", 255))
+        self._add_scaled(hard, SMALL)
         before = self._first
         for scale in LARGE:
-            trial = self._add(hard.scaled(scale), Aim("values", f"values of about {scale:,}"))
+            trial = self._add_scaled(hard, scale)
+            if scale == LARGE[0] and not self._is_whole(trial):
+                self._add_scaled(hard, MODERATE)
             if trial is None:
                 break
             is_hidden = zero is not None and self._is_emerging(before, trial, zero)
             if not (tries_every_scale or is_hidden or _nears_threshold(before, trial, landmarks)):
                 break
             before = trial
+        self._turn_switches(landmarks.switches)
+
+    def _add_scaled(self, hard: HardValues, scale: float) -> Trial | None:
+        return self._add(hard.scaled(scale), Aim("values", f"values of about {scale:,}", scale))
+
+    def _is_whole(self, trial: Trial | None) -> bool:
+        names = (output.name for output in self._survey.outputs)
+        return trial is not None and not breaks_down(trial.expected, self._first.expected, names)
+
+    def _turn_switches(self, switches: Sequence[str]) -> None:
+        """Other ranges of values, until both branches of each If have run."""
+
+        def stuck() -> list[str]:
+            readings = [trial.readings for trial in self._trials.runs]
+            return [x for x in switches if len({run[x].least for run in readings if x in run}) < 2]
+
+        for spread in range(len(values.SPREADS)):
+            if stuck():
+                feed = values.generate(self._inputs, self._trials.sizes, spread, 0)
+                self._add(feed, Aim("values", "another branch of an If", LARGE[0]))
+        for name in stuck():
+            self._note(f"Only one branch was run of the If that {name!r} decides.")
+
+    def _note(self, text: str) -> None:
+        if text not in self._trials.notes:
+            self._trials.notes.append(text)
 
     def _is_emerging(self, before: Trial, now: Trial, zero: Trial) -> bool:
         """Whether biases still hide the input in some output, though less than they did."""
@@ -70,14 +96,12 @@ class Stress:
         if not (first and all(first.values())):
             return
         for wish in hard_sizes.wishes(self._inputs, first, constraints, landmarks.lengths):
-            times = NEEDED_COST if wish.is_needed else 1
-            bearable = [sizes for sizes in wish.choices if cost.is_bearable(sizes, times)]
-            if self._trials.spread is None and not wish.is_needed:  # no cost was measured
+            bearable = [sizes for sizes in wish.choices if cost.is_bearable(sizes, wish.worth)]
+            if not (cost.is_measured or wish.is_needed):
                 bearable = [x for x in bearable if all(x[name] <= first[name] for name in first)]
-            is_met = any(self._add_at(sizes, wish.aim) for sizes in bearable)
-            note = f"Not run at {wish.aim.text}: none were found that are small enough, and work."
-            if wish.is_needed and wish.choices and not is_met and note not in self._trials.notes:
-                self._trials.notes.append(note)
+            is_met = any(self._is_whole(self._add_at(sizes, wish.aim)) for sizes in bearable)
+            if wish.is_needed and wish.choices and not is_met:
+                self._note(f"Not run at {wish.aim.text}: none that are small enough work.")
 
     def _add_at(self, sizes: Sizes, aim: Aim) -> Trial | None:
         trials = self._trials
@@ -93,6 +117,7 @@ class Stress:
         if twin := next((trial for trial in self._tried if _are_equal(trial.feed, feed)), None):
             return twin if twin in self._trials.runs else None
         if self._losses >= MOST_DEATHS:
+            self._note("Some hard inputs were left out, as others hung or aborted onnxruntime.")
             return None
         try:
             trial = replace(self._run(feed), aim=aim, usual=self._first.expected)

@@ -20,6 +20,7 @@ class Aim:
 
     sort: Literal["ordinary", "values", "sizes", "edge"]
     text: str
+    scale: float = 1  # about how large its floats are
 
 
 ORDINARY, GIVEN = Aim("ordinary", "ordinary values"), Aim("ordinary", "the values of --data")
@@ -76,7 +77,9 @@ def breaks_down(tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Ite
 
 def are_telling(tensors: Sequence[Any]) -> bool:
     """Whether a wrong model would be unlikely to give the same: they are not one value."""
-    if not all(isinstance(tensor, np.ndarray) and tensor.dtype.kind != "O" for tensor in tensors):
+    if not all(
+        isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OUS" for tensor in tensors
+    ):
         return True
     seen = set()
     for tensor in tensors:
