@@ -100,10 +100,10 @@ def settled_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
     """Of two sizes, where the model's conditions decide it. An If on it then loses a branch."""
     if not (known := Symbols.of(b.model).assumptions):
         return None
-    sides = [size for value in node.inputs for size in elements.as_dims(value) or [None] * 2]
-    if len(sides) != 2 or any(size is None or may_be_empty(size) for size in sides):
+    sides = [elements.as_dims(value) or [] for value in node.inputs]
+    if any(len(side) != 1 or may_be_empty(side[0]) for side in sides):
         return None
-    left, right = (expression(size) for size in sides if size is not None)
+    left, right = (expression(side[0]) for side in sides)
     gap = right - left if kind(node).startswith("Less") else left - right
     if kind(node) == "Equal":
         holds = known.is_nonnegative(gap) and known.is_nonnegative(-gap)

@@ -84,6 +84,6 @@ def _text(formula: sympy.Basic, sizes: Mapping[sympy.Symbol, int | str]) -> str:
         return f" {formula.rel_op} ".join(parts)
     if formula.is_Pow and formula.args[1] in (2, 3):
         return " * ".join([parts[0]] * int(formula.args[1]))
-    if (sign := _SIGNS.get(type(formula).__name__)) is None:
+    if (joiner := _SIGNS.get(type(formula).__name__)) is None:
         raise ValueError(f"{formula} has no text")
-    return f" {sign} ".join(parts)
+    return f" {joiner} ".join(parts)

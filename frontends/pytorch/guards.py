@@ -95,7 +95,7 @@ class Trace:
         """Those that PyTorch recorded since the last call. Translation to ONNX adds some."""
         recorded = self._environment.guards[self._read :] if self._environment else []
         self._read += len(recorded)
-        guards = []
+        guards: list[Guard] = []
         for item in recorded:
             frame = item.sloc.framework_loc
             place = own_line(frame) if isinstance(frame, traceback.FrameSummary) else None

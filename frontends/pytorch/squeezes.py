@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -20,7 +21,7 @@ _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
 def free_sizes(program: ExportedProgram) -> list[torch.SymInt]:
     """The free sizes that the source would drop if they were 1."""
     sizes = (size for node in _squeezes(program.graph_module) for size in _sizes(node).values())
-    return [size for size in sizes if _is_free(size)]
+    return [size for size in sizes if isinstance(size, torch.SymInt) and _is_free(size)]
 
 
 def without_free_axes(program: ExportedProgram) -> ExportedProgram:
@@ -61,9 +62,9 @@ def _squeezes(root: GraphModule) -> Iterator[Node]:
 def _sizes(node: Node) -> dict[int, int | torch.SymInt]:
     """The axes that the node may drop, and their sizes."""
     shape = node.all_input_nodes[0].meta["val"].shape
-    named = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
+    named: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
     axes = [named] if isinstance(named, int) else named
-    return {axis % len(shape): shape[axis] for axis in axes} if shape else {}  # type: ignore[union-attr, operator, index]
+    return {axis % len(shape): shape[axis] for axis in axes} if shape else {}
 
 
 def _is_free(size: int | torch.SymInt) -> bool:

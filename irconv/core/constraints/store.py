@@ -70,7 +70,7 @@ class Constraints:
         A `UsageError` says if a size was fixed at a number that is not allowed.
         """
         result = Constraints(
-            tied={new for old in self.tied if isinstance(new := sizes.get(old), str)}
+            tied={word for old in self.tied if isinstance(word := sizes.get(old), str)}
         )
         for item in self.required:
             if item.names <= sizes.keys():

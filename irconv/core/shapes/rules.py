@@ -63,7 +63,9 @@ def _unchanged(node: ir.Node, symbols: Symbols) -> Shape:
 
 def _nearest(node: ir.Node, symbols: Symbols) -> Shape:
     batch, channels, *sizes = dims(required(node))
-    return [batch, channels, *(as_dims(node.inputs[1]) or [None] * len(sizes))]
+    wanted: Shape = as_dims(node.inputs[1]) or ()
+    unknown: Shape = [None] * len(sizes)
+    return [batch, channels, *(wanted or unknown)]
 
 
 def _adaptive_pool(node: ir.Node, symbols: Symbols) -> Shape:
