@@ -292,7 +292,7 @@ def _windows():
     def kernel(*shape):
         return tf.constant(np.round(normal(*shape) * 4))
 
-    for height, width in [(7, 10), (8, 5)]:
+    for height, width in [(7, 10), (9, 8)]:
         x, name = counting(2, height, width, 4) - 200, f"{height}x{width}"
         sliding = {"free": [0, 1, 2]}
         how = every(strides=[1, 2, [3, 4]], padding=["SAME", "VALID"])
@@ -400,10 +400,11 @@ def _images():
 
 
 def _detection():
-    boxes = np.float32([[0, 0, 2, 2], [0, 0, 2, 1], [2, 2, 0.1, 0], [5, 5, 6, 6], [7, 7, 7, 7]])
+    boxes = np.float32([[0, 0, 2, 2], [0, 0, 2, 1], [2, 2, 0.1, 0], [5, 5, 6, 6], [7, 7, 8, 9]])
     scores = np.float32([0.9, 0.8, 0.7, 0.5, -0.5])
     ways = every(max_output_size=[2, 7], iou_threshold=[0.5, 0.4], score_threshold=[-INF, 0.5])
     case("nms", variants(tf.image.non_max_suppression, *ways), boxes, scores)
+    case("nms_of_points", variants(tf.image.non_max_suppression, *ways), boxes * 0, scores)
     call = lambda x, y, f, **how: list(f(boxes=x, scores=y, **how))
     for padded in (False, True):
         fourth = partial(call, f=raw.NonMaxSuppressionV4, pad_to_max_output_size=padded)
@@ -463,6 +464,15 @@ def _signals():
 
 def _control_flow():
     x = counting(4, 3)
+
+    def block_cell(x, **settings):
+        gates = dict.fromkeys(("wci", "wcf", "wco"), normal(3))
+        state = {"cs_prev": x * 2, "h_prev": -x, "w": normal(6, 12), "b": normal(12)}
+        found = raw.LSTMBlockCell(x=x, **state, **gates, **settings)
+        return found.cs, found.h
+
+    ways = every(forget_bias=[0.5], cell_clip=[-1.0, 0.3], use_peephole=[False, True])
+    case("block_cell", variants(block_cell, *ways), normal(2, 3), free=[0], floor=1e-6)
 
     def filled(x, size, rounds, index=lambda i: i, **settings):
         def step(i, array):

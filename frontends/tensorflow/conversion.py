@@ -39,8 +39,10 @@ Port = TypeVar("Port")
 # tf2onnx reads the values of these operators' weights, or finds an RNN by them.
 _NEED_CONSTANTS = ("Enter", "While", "StatelessWhile", "FakeQuant", "Cudnn", "LSTM")
 # These have no meaning in ONNX, or attributes that tf2onnx cannot read.
-_UNREADABLE = ("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue")
-_UNREADABLE += ("Case", "StatelessCase")
+_UNREADABLE = (
+    *("HashTable", "MutableHashTable", "Iterator", "FIFOQueue", "QueueDequeue"),
+    *("Case", "StatelessCase"),
+)
 
 
 def convert(

@@ -9,14 +9,16 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+from flatbuffers import flexbuffers
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.lite.python import schema_py_generated as schema
 
 from irconv.core.errors import SourceError, UnsupportedError
 
 _TYPES = {code: name for name, code in vars(schema.TensorType).items() if name.isupper()}
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-_NUMBERS = ("FLOAT16", "FLOAT32", "FLOAT64", "BOOL", "COMPLEX64", "COMPLEX128")
-_NUMBERS += tuple(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+_NUMBERS = {"FLOAT16", "FLOAT32", "FLOAT64", "BOOL", "COMPLEX64", "COMPLEX128"}
+_NUMBERS |= {f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
 
 
 def read(contents: bytes) -> Any:
@@ -73,6 +75,20 @@ def operator_names(model: Any) -> list[str]:
     return found
 
 
+def flex_nodes(model: Any) -> Iterator[NodeDef]:
+    """The TensorFlow nodes of Flex operators. Each is named thrice, and every name is given."""
+    codes = operator_names(model)
+    for item in (item for graph in model.subgraphs for item in graph.operators):
+        if (code := codes[item.opcodeIndex]).startswith("Flex"):
+            try:
+                options = flexbuffers.GetRoot(bytes(item.customOptions)).AsVector
+                stated, node = options[0].AsString, NodeDef.FromString(options[1].AsStringBytes)
+            except Exception as error:  # flexbuffers has no error class of its own
+                raise SourceError(f"The options of its {code} operator are corrupt.") from error
+            for operator in dict.fromkeys([code.removeprefix("Flex"), stated, node.op or stated]):
+                yield NodeDef(name=code, op=operator, attr=node.attr)
+
+
 def is_float(tensor: Any) -> bool:
     return "FLOAT" in _TYPES.get(tensor.type, "")
 
@@ -120,12 +136,19 @@ def contents_of(model: Any, tensor: Any) -> np.ndarray:
         raise SourceError(f"The weight {tensor.name!r} does not fit its shape.") from error
 
 
+def float_constants(model: Any) -> Iterator[np.ndarray]:
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        if tensor.type == schema.TensorType.FLOAT32 and is_stored(model, tensor):
+            yield model.buffers[tensor.buffer].data.view(np.float32)
+
+
 def scales_of(tensor: Any) -> tuple[np.ndarray, np.ndarray]:
     """The scale and the zero point of a quantised tensor, shaped to broadcast against it."""
     grid, shape = tensor.quantization, []
     if len(grid.scale) > 1:
         shape = [-1 if axis == grid.quantizedDimension else 1 for axis in range(len(tensor.shape))]
-    return np.float32(grid.scale).reshape(shape), np.int32(grid.zeroPoint).reshape(shape)
+    scale, zero = np.array(grid.scale, np.float32), np.array(grid.zeroPoint, np.int32)
+    return scale.reshape(shape), zero.reshape(shape)
 
 
 def hybrid_weights(model: Any) -> Iterator[tuple[Any, Any, int]]:
@@ -187,7 +210,8 @@ def reachable(model: Any, start: int, operators: Sequence[Any]) -> list[int]:
 
 def extract(model: Any, start: int, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
     """A model of what computes `outputs` from `inputs` in one subgraph. It shares the weights."""
-    main, needed, operators = copy.copy(model.subgraphs[start]), set(outputs), []
+    main, needed = copy.copy(model.subgraphs[start]), set(outputs)
+    operators: list[Any] = []
     for operator in reversed(main.operators):
         if any(index in needed and index not in inputs for index in indices(operator.outputs)):
             operators.insert(0, operator)

@@ -80,7 +80,7 @@ def _choose(
 ) -> Stored:
     """The signatures of the graph for serving go by their names, and others by `tags:name`."""
     served = [graph for graph in graphs if "serve" in graph.meta_info_def.tags]
-    main = min(served, key=lambda graph: len(graph.meta_info_def.tags), default=None)
+    main: Any = min(served, key=lambda graph: len(graph.meta_info_def.tags), default=None)
     if len(graphs) == 1:
         main = graphs[0]
     own = {} if main is None else _signatures(main)

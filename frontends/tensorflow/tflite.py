@@ -15,7 +15,7 @@ from irconv.core.names import Namespace
 from irconv.core.source import Reading, Source
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
 from irconv.frontends.tensorflow import conversion, flatbuffer, litert, safety, serving, translating
-from irconv.frontends.tensorflow.body import NodeDef, brief, short
+from irconv.frontends.tensorflow.body import brief, short
 from irconv.frontends.tensorflow.flatbuffer import indices
 
 _HYBRID = (
@@ -23,7 +23,6 @@ _HYBRID = (
     "was compared. On a device, LiteRT may also round the inputs of those layers to 8 bits."
 )
 _CONVOLUTIONS = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D")
-_LACKS_KERNEL = ("unresolved custom op", "Select TensorFlow op")
 _SHAPE_LIKE = 8  # an integer constant up to this size is a shape, an axis or a bound
 
 
@@ -90,7 +89,7 @@ class TfLiteFile(Source):
             tensor.name = _free(tensor.name, taken)  # tf2onnx tells tensors apart by their names
             taken.add(tensor.name)
         if not self._reading.trust:  # its custom operators run only if they are TensorFlow's
-            safety.refuse_untrusted(NodeDef(name=c, op=c[4:]) for c in _flex_operators(model))
+            safety.refuse_untrusted(flatbuffer.flex_nodes(model))
         return model
 
     def lower(self) -> ir.Model:
@@ -122,11 +121,8 @@ class TfLiteFile(Source):
         return result
 
     @functools.cached_property
-    def _runnable(self) -> tuple[bytes, Any, bool]:
-        """The file that LiteRT runs, its main subgraph, and whether it has TensorFlow's kernels."""
-        model = self._extract()
-        flatbuffer.dequantise_weights(model)
-        return flatbuffer.pack(model), model.subgraphs[0], bool(_flex_operators(model))
+    def _runner(self) -> litert.Runner:
+        return litert.Runner(self._extract())
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
@@ -134,18 +130,12 @@ class TfLiteFile(Source):
         given, results, _ = self._ports
         if not set(feed) <= set(given) or not set(outputs) <= set(results):
             return None
-        contents, graph, has_flex = self._runnable
-        arrays = {
-            index: feed[name] if name in feed else self._unfed(name, graph.tensors[index])
-            for name, index in zip(given, graph.inputs, strict=True)
-        }
-        ends = dict(zip(dict.fromkeys(results.values()), graph.outputs, strict=True))
-        try:
-            return litert.invoke(contents, arrays, [ends[results[n]] for n in outputs], has_flex)
-        except (RuntimeError, ValueError) as error:
-            if any(words in str(error) for words in _LACKS_KERNEL):
-                return None
-            raise SourceError(f"LiteRT cannot run the model: {brief(error)}") from error
+        tensors = self._model.subgraphs[self._start].tensors
+        arrays = [feed[n] if n in feed else self._unfed(n, tensors[i]) for n, i in given.items()]
+        if (found := self._runner.run(arrays)) is None:
+            return None
+        ends = dict(zip(dict.fromkeys(results.values()), found, strict=True))
+        return [ends[results[name]] for name in outputs]
 
     def _unfed(self, name: str, tensor: Any) -> np.ndarray:
         """The value from --fix, or zeros for an input that the outputs do not read."""
@@ -182,13 +172,6 @@ class TfLiteFile(Source):
                         found[_free(f"{name}/scale", found)] = scale
                         found[_free(f"{name}/zero_point", found)] = zero
         return found
-
-
-def _flex_operators(model: Any) -> list[str]:
-    """The names of the operators that call TensorFlow's own kernels."""
-    codes = flatbuffer.operator_names(model)
-    used = {codes[item.opcodeIndex] for part in model.subgraphs for item in part.operators}
-    return sorted(code for code in used if code.startswith("Flex"))
 
 
 def _free(wanted: str, taken: Any) -> str:

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from flatbuffers import flexbuffers
+from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow_cases import assert_import, assert_lite_import, assert_same, evaluate, lite_file
 from tensorflow_operators import CASES
 from tensorflow_sources import checkpoint, normal, placeholder, source, v1
 
 from irconv import UnsupportedError
+from irconv.frontends.tensorflow import flatbuffer
 
 SAMPLE = """one_hot-int32 band_of_infinities-float32 sparse_cross_entropy-float32 expm1-float32
     erfc-float32 log1p-float32 atan2-float32 floormod-float32 floordiv-int64 less-int64 top_k-int64
@@ -23,11 +26,18 @@ def test_an_operator_is_exact(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["floordiv-float32", "stft-float32", "flow_scan-float32", "alike-int64", "slice-uint8"]
+    "name",
+    [
+        "floordiv-float32",
+        "stft-float32",
+        "flow_scan-float32",
+        "alike-int64",
+        "nms_scored_True-float32",
+    ],
 )
 def test_an_operator_of_tflite_is_exact(name, tmp_path):
     case = CASES[name]
-    path = lite_file(tmp_path, case.function, *case.arrays, free=case.free)
+    path = lite_file(tmp_path, case.function, *case.arrays)
     assert_lite_import(path, *case.arrays, floor=case.floor)
 
 
@@ -54,3 +64,24 @@ def test_a_tensorflow_1_cell_keeps_its_activation_and_its_padded_steps(tmp_path)
         v1.enable_control_flow_v2()
     feed = {"x": normal(2, 5, 4), "lengths": np.int32([3, 1])}
     assert_same(evaluate(read.lower(), feed), read.run(feed, ["y"]), 1e-5)
+
+
+@pytest.mark.parametrize("least", [0.2, 0.97])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_the_boxes_of_a_tflite_detector(tmp_path, by_class, least):
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(1, 40, 4)), random.random((1, 40, 4)), random.random((40, 4))]
+    arrays = [array.astype(np.float32) for array in arrays]
+    options = {"max_detections": 8, "max_classes_per_detection": 1, "detections_per_class": 3}
+    options |= {"nms_score_threshold": least, "nms_iou_threshold": 0.3, "num_classes": 3}
+    options |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
+    operator = schema.OperatorT(inputs=[0, 1, 2], outputs=[3, 4, 5, 6])
+    operator.customOptions = list(flexbuffers.Dumps({**options, "use_regular_nms": by_class}))
+    shapes = [*(array.shape for array in arrays), (1, 8, 4), (1, 8), (1, 8), (1,)]
+    tensors = [schema.TensorT(list(shape), name=f"x{i}") for i, shape in enumerate(shapes)]
+    custom = schema.BuiltinOperator.CUSTOM
+    code = schema.OperatorCodeT(custom, "TFLite_Detection_PostProcess", builtinCode=custom)
+    graph = schema.SubGraphT(tensors, operator.inputs, operator.outputs, [operator])
+    model = schema.ModelT(3, [code], [graph], buffers=[schema.BufferT()])
+    (path := tmp_path / "detector.tflite").write_bytes(flatbuffer.pack(model))
+    assert_lite_import(path, *arrays, floor=1e-6)

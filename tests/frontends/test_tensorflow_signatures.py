@@ -79,6 +79,13 @@ def test_litert_runs_int8_weights_in_floats(tmp_path):
     assert_close(run(model, {"x0": x}), [x @ kernel], 0.2)
 
 
+def test_litert_gives_an_infinity_as_one(tmp_path):
+    x = np.float32([1, -1]), np.float32([0, 0])
+    read = source(lite_file(tmp_path, tf.divide, *x))
+    (got,) = read.run({"x0": x[0], "x1": x[1]}, names(read.lower().graph.outputs))
+    np.testing.assert_array_equal(got, np.float32([np.inf, -np.inf]), strict=True)
+
+
 def test_litert_runs_a_cut(tmp_path):
     path = lite_file(tmp_path, lambda x: tf.exp(tf.sin(tf.tanh(x, "first"), "second")), X)
     read = source(path, inputs=["first"], output_tensors=["second"])
@@ -128,6 +135,16 @@ def test_an_operator_that_no_list_names_needs_trust(tmp_path):
 
     (path := tmp_path / "model.pb").write_bytes(graph_def(build).SerializeToString())
     with pytest.raises(SourceError, match=r"(?s)DebugIdentityV2.*--trust"):
+        source(path).lower()
+
+
+def test_a_flex_operator_is_judged_by_its_node(tmp_path):
+    kinds = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    path = lite_file(tmp_path, tf.sinh, X, target_spec=tf.lite.TargetSpec(kinds))
+    assert_close(run(source(path).lower(), {"x0": X}), [np.sinh(X)])
+    field = b"\x12\x04"  # a NodeDef's operator, of four letters
+    path.write_bytes(path.read_bytes().replace(field + b"Sinh", field + b"Save"))
+    with pytest.raises(SourceError, match=r"(?s)Save 'FlexSinh'.*--trust"):
         source(path).lower()
 
 

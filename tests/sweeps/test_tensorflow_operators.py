@@ -9,7 +9,6 @@ from tensorflow_operators import CASES
 from irconv import UnsupportedError
 
 REFUSED = {
-    "avg_pool2d*_2-float32-free": "strides past its window",
     "flow_backwards-*": "at 0, 1, 2",
     "flow_scan-*": "empty before it",
     "flow_scan_back-*": "at 0, 1, 2",

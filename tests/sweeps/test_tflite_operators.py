@@ -9,16 +9,23 @@ from tensorflow_operators import CASES
 
 from irconv import SourceError, UnsupportedError
 
-REFUSED = {"avg_pool2d*_2-*": "strides past its window", "fake_quant-*": "uint4"}
+REFUSED = {
+    "fake_quant-*": "uint4",
+    "quantize_dequantize-*": "uint4",
+    "nms_soft-*": "soft_nms_sigma",
+}
 # LiteRT adds up the step, and so drifts by 1e-4 in 10,000 steps. ONNX multiplies it.
-NAMES = [name for name in CASES if not name.startswith("range[0, 3000,")]
+# It also picks a box of no area again and again.
+NAMES = [name for name in CASES if not name.startswith(("range[0, 3000,", "nms_of_points"))]
 
 
+@pytest.mark.parametrize("sizes", ["fixed", "free"])
 @pytest.mark.parametrize("name", NAMES)
-def test_an_operator_is_exact_or_refused(name, tmp_path):
+def test_an_operator_is_exact_or_refused(name, sizes, tmp_path):
     case = CASES[name]
+    free = sizes == "free" and case.free
     try:
-        path = lite_file(tmp_path, case.function, *case.arrays, free=case.free)
+        path = lite_file(tmp_path, case.function, *case.arrays, free=free)
     except ConverterError:
         pytest.skip("TFLite lacks the operator or the dtype")
     settings = {"floor": case.floor, "by_specification": case.by_specification}

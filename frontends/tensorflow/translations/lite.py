@@ -84,6 +84,30 @@ def look_up(b: Builder, ids: Tensor, table: Tensor) -> Tensor:
     return b.Gather(table, b.cast(ids, np.int64))
 
 
+@translates("TFL_NON_MAX_SUPPRESSION_V4", "TFL_NON_MAX_SUPPRESSION_V5")
+def suppress(
+    b: Builder,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor,
+    overlap: Tensor,
+    least: Tensor,
+    *sigma: Tensor,
+) -> list[Tensor]:
+    """LiteRT always pads its results, and drops a box whose overlap equals the threshold."""
+    require(
+        not any(x.constant("sigma") for x in sigma), "It lowers scores (soft_nms_sigma is not 0)."
+    )
+    require(overlap.static != 0, "Its threshold of 0 drops boxes that do not overlap.")
+    below = overlap * np.nextafter(np.float32(1), np.float32(0))
+    limits = b.vector(most), b.Reshape(below, [1]), b.Reshape(least, [1])
+    chosen = b.NonMaxSuppression(b.Unsqueeze(boxes, [0]), b.Unsqueeze(scores, [0, 1]), *limits)
+    kept = b.Gather(chosen, 2, axis=1)
+    pads = b.vector(0, limits[0] - b.Shape(kept))
+    columns = [b.cast(kept, np.int32), *(b.Gather(scores, kept) for _ in sigma)]
+    return [*(b.Pad(x, pads) for x in columns), b.cast(b.Size(kept), np.int32)]
+
+
 @translates("TFL_TFLite_Detection_PostProcess")
 def detect(b: Builder, offsets: Tensor, scores: Tensor, anchors: Tensor) -> list[Tensor] | None:
     """Decode boxes and suppress overlaps. The fast form does so across all classes at once."""
@@ -100,8 +124,8 @@ def detect(b: Builder, offsets: Tensor, scores: Tensor, anchors: Tensor) -> list
     scores = b.slice(scores, 2, -b.attribute("num_classes"), END)  # without the background
     best, classes = b.ReduceMax(scores, [2], keepdims=0), b.ArgMax(scores, axis=2, keepdims=0)
     # TFLite keeps a score that equals the threshold, and ONNX does not.
-    least = np.nextafter(np.float32([b.attribute("nms_score_threshold")]), np.float32(-np.inf))
-    overlap = np.float32([b.attribute("nms_iou_threshold")])
+    least = np.nextafter(np.array([b.attribute("nms_score_threshold")], "f"), np.float32(-np.inf))
+    overlap = np.array([b.attribute("nms_iou_threshold")], "f")
     chosen = b.NonMaxSuppression(boxes, b.Unsqueeze(best, [1]), [most], overlap, least)
     kept = b.Gather(chosen, 2, axis=1)
     count = b.Shape(kept)

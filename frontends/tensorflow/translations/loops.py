@@ -49,7 +49,7 @@ def pad_old_stacks(graph: Any, nodes: list[Any]) -> list[Any]:
 
 def _counts_up_to(rows: Tensor, size: Tensor) -> bool:
     if rows.static is not None:
-        return size.static is not None and np.array_equal(rows.static, np.arange(size.static))
+        return size.static is not None and np.array_equal(rows.static, range(size.static.item()))
     if not (bounds := rows.made_by("Range")) or bounds[0].static != 0 or bounds[2].static != 1:
         return False
     return bool(bounds[1].made_by("TensorArraySizeV3")) or bounds[1].origin.name == size.origin.name

@@ -82,17 +82,14 @@ def _pad_same(
 
 
 def _padded(
-    layout: _Layout, x: Tensor, window: list[int], spans: list[int], strides: list[int], fill: Any
+    layout: _Layout, x: Tensor, window: list[int], spans: list[int], strides: list[int], fill: float
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The input with channels first, and the attributes that pad it."""
+    """The input with channels first, and the attributes that pad it. None, if a Pad does."""
     if (pads := _fixed_pads(layout, x, spans, strides)) is not None:
         return layout.enter(x), {"pads": pads if any(pads) else None}
-    # onnxruntime's auto_pad takes no dilation, and crops where a stride is far past the window.
-    if spans == window and all(span + 1 >= s for span, s in zip(spans, strides, strict=True)):
+    # onnxruntime's auto_pad takes no dilation, and goes negative where a stride is past the window.
+    if spans == window and all(span >= s for span, s in zip(spans, strides, strict=True)):
         return layout.enter(x), {"auto_pad": "SAME_UPPER"}
-    require(
-        fill is not None, "With SAME padding and strides past its window, it needs fixed sizes."
-    )
     return layout.enter(_pad_same(layout, x, spans, strides, fill)), {}
 
 
@@ -162,10 +159,12 @@ def pool(b: Builder, x: Tensor, ksize: Tensor | None = None, steps: Tensor | Non
     if x.is_integer:
         require(is_max and dtype.itemsize < 8, f"No float holds every {dtype.name} that it pools.")
         x = b.cast(x, np.float32 if dtype.itemsize < 4 else np.float64)
-    x, padding = _padded(layout, x, window, window, strides, -np.inf if is_max else None)
-    y = b.op(
-        "MaxPool" if is_max else "AveragePool", x, kernel_shape=window, strides=strides, **padding
-    )
+    padded, padding = _padded(layout, x, window, window, strides, -np.inf if is_max else 0)
+    settings = {"kernel_shape": window, "strides": strides, **padding}
+    y = b.op("MaxPool" if is_max else "AveragePool", padded, **settings)
+    if not is_max and not padding:  # the zeros must not count
+        inside = _pad_same(layout, b.Expand(b.tensor(1, dtype), b.Shape(x)), window, strides, 0)
+        y = y / b.AveragePool(layout.enter(inside), **settings)
     return b.cast(layout.leave(y), dtype)
 
 
