@@ -57,7 +57,7 @@ def _check(tensor: onnx.TensorProto, name: str, unread: bool = False) -> None:
 
 
 def _check_sparse_sizes(model: onnx.ModelProto) -> None:
-    found = []
+    found: list[onnx.SparseTensorProto] = []
     for body in all_bodies(model):
         found += getattr(body, "sparse_initializer", ())
         settings = (item for node in body.node for item in node.attribute)

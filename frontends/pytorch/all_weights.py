@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,7 +43,7 @@ def _outside_state_dict(module: nn.Module) -> Iterator[tuple[str, Any]]:
         iterators = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
         yield from iterators["named_attributes_r"]
         if hasattr(module, "forward") and module._c._has_method("forward"):
-            graph = module.inlined_graph
+            graph: Any = module.inlined_graph
             for value in (node.output() for node in graph.findAllNodes("prim::Constant")):
                 yield f"constants.{value.debugName()}", value.toIValue()
         return
@@ -61,7 +61,7 @@ def _unpacked(name: str, item: Any, skipped: frozenset[Any] = frozenset(), depth
     if torch.is_tensor(item):
         yield from _plain(name, item)
         return
-    if isinstance(item, torch.ScriptObject) and item._has_method("__getstate__"):
+    if isinstance(item, torch.ScriptObject) and cast(Any, item)._has_method("__getstate__"):
         item = item.__getstate__()  # the packed weights of a quantised layer
     elif isinstance(item, nn.Module) and item not in skipped:  # such as a layer in a plain list
         item = item.state_dict()

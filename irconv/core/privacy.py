@@ -53,7 +53,7 @@ def withhold(item: Any, found: set[str] | None = None) -> Any:
         return {name: _withhold_named(name, value, found) for name, value in item.items()}
     if isinstance(item, list | tuple):
         if len(item) == 2 and isinstance(item[0], str):  # such as an HTTP header
-            return [withhold(item[0], found), _withhold_named(*item, found)]
+            return [withhold(item[0], found), _withhold_named(item[0], item[1], found)]
         return [withhold(value, found) for value in item]
     return _without_url_secrets(item, found) if isinstance(item, str) else item
 

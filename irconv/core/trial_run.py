@@ -71,8 +71,9 @@ def _serve(folder: Path) -> None:
     except Exception:  # onnxruntime lacks a kernel
         from onnx.reference import ReferenceEvaluator
 
-        def run(names: Sequence[str], feed: Feed) -> list[np.ndarray]:  # type: ignore[misc]
-            return list(ReferenceEvaluator(onnx.load(path)).run(list(names), dict(feed)))
+        def run(names: Sequence[str], feed: Feed) -> list[np.ndarray]:
+            results = ReferenceEvaluator(onnx.load(path)).run(list(names), dict(feed))
+            return list(map(np.asarray, results))
 
     for feed in feeds:
         try:
