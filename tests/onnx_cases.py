@@ -55,9 +55,10 @@ def unary(dtype):
     lines += ["y = Sub({3}, x)", "t = Less(x, {2})  y = Where(t, {5}, x)"]
     lines += ["y = Mod <fmod = 1> (x, {3})", "t = Less(x, {2})  y = Where(t, {5}, {1})"]
     if dtype in FLOATS:
-        names += """ Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor
+        names += """ Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor
             HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Reciprocal Relu Round Selu
             Shrink Sigmoid Sin Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu"""
+        names += " Celu" if dtype == "float32" else ""
         lines += [f"y = Pow(x, {{{n}}})" for n in (2, 3, -1, 0, 1, 1.5)]
         # Frameworks take a root for these, which differs from C's pow at -0.0 and -inf.
         lines += [f"t = Abs(x)  y = Pow(t, {{{n}}})" for n in (0.5, -0.5)]

@@ -121,5 +121,7 @@ def test_hard_values(name, target, tmp_path):
         pytest.skip("IRCONV_MXNET_PYTHON is not set")
     if target in ("gluon", "tflite") and name.startswith("empty"):
         pytest.skip("its runtime raises an error for an empty result")
+    if target == "onnx" and not name.endswith("float32"):
+        pytest.skip("it keeps the operators, and onnxruntime lacks kernels for many dtypes")
     found = list(faults(name, target, list(family_and_answers(name)[1]), tmp_path))
     assert not found, "\n".join(found)
