@@ -162,7 +162,10 @@ class NoisyGraph:
                 draw = self._draw(value, 0.99 * target.max)
                 draw = draw if target.min else op("Abs", draw)
             else:
-                is_open, draw = op("IsNaN", value), op("Div", self._draw(value, 1), self._number(0))
+                is_open, draw = (
+                    op("IsNaN", value),
+                    op("Div", self._draw(value, 1.0), self._number(0)),
+                )
             is_drawn = op("And", is_open, op("Greater", self._undefined, self._number(0)))
             moved = op("Where", is_drawn, draw, value)
             self._graph.insert_before(node, self._made)

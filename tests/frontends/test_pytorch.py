@@ -209,7 +209,8 @@ def test_what_cannot_be_exported_is_refused_with_its_place(build):
 
 def test_dropout_that_is_always_on_stays_random(build):
     net = Function(lambda m, x: (F.dropout(x, 0.5), x.sin()))
-    assert "being random: 'output_0'" in build(net, "x:Nx200").report.verification.notes[-1]
+    verification = build(net, "x:Nx200").report.verification
+    assert verification.framework == "torch" and "random operators" in verification.method
 
 
 def test_missing_or_wrong_shapes_get_the_flag(build):

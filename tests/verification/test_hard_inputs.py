@@ -203,7 +203,8 @@ def test_the_first_axis_may_be_time(verify):
 def test_both_branches_of_an_if_are_run(verify, condition):
     text = f"""(float[2,8] x, float t) => (y) <float five = {{5}}, float zero = {{0}}> {{
         least = ReduceMin <keepdims = 0> (x)  go = {condition}  y = If(go) <
-        then_branch = a () => (s) {{ s = Sin(x) }}, else_branch = b () => (c) {{ c = Cos(x) }} > }}"""
+        then_branch = a () => (s) {{ s = Sin(x) }},
+        else_branch = b () => (c) {{ c = Cos(x) }} > }}"""
     assert verify(text).notes == []
     assert verify(text, ("Sin", "Neg")).status == "failed"
 

@@ -113,7 +113,7 @@ def test_inputs_stay_within_a_domain(verify, operator):
 
 
 def test_nothing_but_nan_is_inconclusive(verify):
-    result = verify("(float[5] x) => (float[5] y) { a = Exp(x)  b = Neg(a)  y = Sqrt(b) }")
+    result = verify("(float[5000] x) => (y) { a = Exp(x)  b = Neg(a)  y = Sqrt(b) }")
     assert result.status == "inconclusive"
     assert "NaN" in result.message
 

@@ -26,7 +26,8 @@ def outputs_tell_something(exam: Exam) -> None:
     where = "the inputs of --data" if is_given else "every input tried"
     advice = "Give --data on which it shows more." if is_given else ASK_FOR_DATA
     varying = [output for output in exam.judge.survey.outputs if output.varies]
-    void = [o.name for o in varying if not any(has_numbers(t.expected[o.name]) for t in trials)]
+    ordinary = [trial.expected for trial in trials if not trial.is_hard]
+    void = [o.name for o in varying if not any(has_numbers(run[o.name]) for run in ordinary)]
     if void:
         raise Undecided(
             f"The source gives only NaN or infinity for {listed(void)} on {where}, "

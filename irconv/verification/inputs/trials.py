@@ -61,8 +61,10 @@ def is_floats(tensor: Any) -> bool:
 
 
 def has_numbers(tensor: Any) -> bool:
-    """False for a tensor that holds nothing but NaN and infinities."""
-    return not is_floats(tensor) or bool(np.isfinite(tensor).any())
+    """False for a tensor of nothing but NaN and infinities, or of NaN with a rare exception."""
+    return not is_floats(tensor) or bool(
+        np.isfinite(tensor).any() and np.isnan(tensor).mean() < 0.99
+    )
 
 
 def breaks_down(tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Iterable[str]) -> bool:
