@@ -35,7 +35,6 @@ _TOKENIZER_KEY = re.compile(
 class OnnxTarget(Target):
     name = "onnx"
     layout = None
-    table = support.Table()  # it prints nothing
     checks_conditions = True
 
     def objection(self, node: ir.Node) -> support.Limit | None:

@@ -58,7 +58,7 @@ class Emitted:
 class Target(abc.ABC):
     name: str
     layout: Layout | None  # of feature maps; None leaves the ports as they are
-    table: Table  # what it prints natively
+    table = Table()  # what it prints natively
     dtypes: frozenset[ir.DataType] = frozenset(
         map(ir.DataType.from_numpy, map(np.dtype, PRIMITIVE_DTYPES))
     )

@@ -114,7 +114,7 @@ class Tally:
         self._exam, self._subject, self._against = exam, subject, against
         self._worst: dict[tuple[str, str], Comparison] = {}
         self._shown: dict[str, list[Trial]] = {}  # where a tensor agrees for better reasons
-        self._lost: dict[str, Comparison] = {}  # in rounding, on some trial
+        self._lost: dict[str, dict[Trial, Comparison]] = {}  # where rounding alone decides it
 
     def add(
         self,
@@ -130,7 +130,7 @@ class Tally:
         for item in items:
             if item.problem and not any(item is other for other in standing):
                 if not self._is_tie(item):
-                    self._lost.setdefault(item.name, plain(item))
+                    self._lost.setdefault(item.name, {})[trial] = plain(item)
                     self._exam.note(
                         f"Not compared on {trial.aim.text}, where rounding decides: {item.name!r}."
                     )
@@ -167,9 +167,14 @@ class Tally:
 
     def require_evidence(self) -> None:
         """A tensor that is lost in rounding wherever it tells something has not been compared."""
-        for name, item in self._lost.items():
-            shown = self._shown.get(name, [])
-            if not shown or (name in shown[0].expected and not is_telling(shown, name)):
+        trials = self._exam.trials
+        for name, lost in self._lost.items():
+            item, shown = next(iter(lost.values())), self._shown.get(name, [])
+            if name in trials[0].expected:
+                is_shown = bool(shown) and is_telling(shown, name)
+            else:  # only a replay looks at it, and a trial that needs none shows enough
+                is_shown = any(trial not in lost and not trial.is_hard for trial in trials)
+            if not is_shown:
                 raise Undecided(
                     f"{name!r} of the {self._subject} differs from that of the source: "
                     f"{item.problem}. But the source's own moves as much when only the last bit "
