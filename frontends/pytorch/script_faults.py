@@ -64,7 +64,7 @@ def inexact_operators(script: torch.jit.ScriptModule, exported: ir.Model) -> lis
         ),
     }
     graph = script.inlined_graph.copy()
-    torch._C._jit_pass_constant_propagation_immutable_types(graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
     found = set()
     for node in nodes_in(graph):
         test = tests.get(node.kind().removeprefix("aten::").removesuffix("_"))

@@ -5,7 +5,7 @@ The result has the script's tree of modules and its weights, and interprets the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from irconv.frontends.pytorch import script_values
 _CALL = "irconv::CallMethod"
 _MOST_UNROLLED = 64  # steps of a loop
 
-_Parameters = dict[int, tuple[torch.Tensor, nn.Parameter]]  # by the identity of the first
+_Parameters = Mapping[int, tuple[torch.Tensor, nn.Parameter]]  # by the identity of the first
 
 
 class Untraceable(Exception):

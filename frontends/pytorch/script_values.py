@@ -32,10 +32,9 @@ class _Number:
     def as_tensor(self) -> torch.Tensor:
         if self.tensor is not None:
             return self.tensor
-        if isinstance(self.value, bool | torch.SymBool):
-            return torch.scalar_tensor(self.value, dtype=torch.bool)
-        is_integer = isinstance(self.value, _INTEGERS)
-        return torch.scalar_tensor(self.value, dtype=torch.int64 if is_integer else torch.float64)
+        is_flag = isinstance(self.value, bool | torch.SymBool)
+        dtype = torch.int64 if isinstance(self.value, _INTEGERS) else torch.float64
+        return torch.scalar_tensor(self.value, dtype=torch.bool if is_flag else dtype)
 
 
 def constant(value: Any) -> Any:

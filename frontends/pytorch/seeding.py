@@ -35,9 +35,10 @@ def check(model: ir.Model, forward: Callable[[], Any]) -> None:
 def _is_random(node: ir.Node) -> bool:
     if kind(node) != "Dropout":
         return kind(node) in families.RANDOM
-    rate, training = (
-        x and ir.convenience.get_const_tensor(x) for x in (operand(node, 1), operand(node, 2))
-    )
-    return (
-        training is not None and bool(training.numpy()) and (rate is None or 0 < rate.numpy() < 1)
-    )
+    rate, training = (_number(operand(node, index)) for index in (1, 2))
+    return bool(training) and (rate is None or 0 < rate < 1)
+
+
+def _number(value: ir.Value | None) -> float | None:
+    known = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if known is None else float(known.numpy())

@@ -63,6 +63,24 @@ def test_integers_stay_exact():
     )
 
 
+def test_operands_of_two_dtypes_are_promoted():
+    names = [
+        "divide",
+        "true_divide",
+        "multiply",
+        "subtract",
+        "greater",
+        "less_equal",
+        "not_equal",
+        "max",
+        "min",
+    ]
+    functions = {name: getattr(torch, name) for name in names}
+    functions["concat"] = lambda a, b: torch.concat([a, b])
+    functions["numbers"] = lambda a, b: (b.multiply(0.5), b.greater(0.5), b.subtract(0.5, alpha=3))
+    assert not outcomes(cases([[noise(5), torch.tensor([-2, -1, 1, 2, 7])]], **functions))
+
+
 def test_a_query_that_sees_no_key_gives_zeros():
     seen = torch.ones(4, 4, dtype=torch.bool).tril() & (torch.arange(4) >= 2)
     masks = seen, torch.where(seen, 0.0, -INF)

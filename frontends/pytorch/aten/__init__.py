@@ -6,6 +6,7 @@ holds one family of operators.
 
 from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills the registry)
     activations,
+    aliases,
     arithmetic,
     attention,
     convolutions,

@@ -29,6 +29,13 @@ def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     return prims.div(*torch.broadcast_tensors(a, b)) if a.ndim and b.ndim else prims.div(a, b)
 
 
+@decomposition(aten.rsub.Scalar)
+def subtract_from(x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    """The exporter cannot promote the integers in `1.0 - mask`."""
+    dtype = torch.result_type(x, other)
+    return NotImplemented if dtype == x.dtype else torch.rsub(x.to(dtype), other, alpha=alpha)
+
+
 @decomposition(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(first: Tensor, second: Any, *, rounding_mode: str | None) -> Tensor:
     """Integers stay integers: float32 holds only 24 bits of them."""
@@ -93,8 +100,9 @@ def fmod(first: Tensor, second: Any) -> Tensor:
 @decomposition(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(first: Any, second: Any) -> Tensor:
     """Integer powers by repeated squaring, since onnxruntime takes them through float64."""
-    if torch.result_type(first, second).is_floating_point:
-        return NotImplemented
+    if (dtype := torch.result_type(first, second)).is_floating_point:
+        is_widened = torch.is_tensor(first) and first.dtype != dtype  # Pow keeps the base's dtype
+        return torch.pow(first.to(dtype), second) if is_widened else NotImplemented
     base, exponent = promoted(first, second)
     if isinstance(second, int):
         factors = []

@@ -94,7 +94,8 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
     is_set = x.flatten() != 0
     rows = torch.where(is_set, is_set.cumsum(0) - 1, size).clamp(max=size)
     flat = torch.full((size + 1,), -1).scatter(0, rows, torch.arange(x.numel()))[:size]
-    columns, rest = [], flat
+    columns: list[Tensor] = []
+    rest = flat
     for length in reversed(x.shape):
         columns.insert(0, torch.where(flat < 0, fill_value, rest % length))
         rest = rest // length

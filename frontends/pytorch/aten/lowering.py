@@ -195,8 +195,9 @@ def _untranslated(
     root: torch.fx.GraphModule, registry: _registration.ONNXRegistry
 ) -> Iterator[str]:
     for node in _calls(root):
-        if node.target is operator.getitem or _core._is_onnx_op(node.target):
+        target: Any = node.target
+        if target is operator.getitem or _core._is_onnx_op(target):
             continue
         if not _dispatching.dispatch(node, registry)[0]:
-            name = str(node.meta.get("original_aten") or node.target)
-            yield f"{name} on these dtypes" if registry.is_registered(node.target) else name
+            name = str(node.meta.get("original_aten") or target)
+            yield f"{name} on these dtypes" if registry.is_registered(target) else name

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from irconv.frontends.pytorch.aten.registry import (
     prims,
 )
 
-Axes = Sequence[int] | None
+Axes = list[int] | None
 
 
 def _axes(x: Tensor, dim: Axes) -> list[int]:
@@ -116,7 +115,7 @@ def _count_true(x: Tensor, dim: Any, keepdim: bool, negated: bool) -> Tensor:
 
 
 @decomposition(aten.logsumexp)
-def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
+def logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """ONNX's operator takes floats only."""
     return NotImplemented if x.is_floating_point() else floating(x).logsumexp(dim, keepdim)
 

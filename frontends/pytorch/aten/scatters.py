@@ -67,7 +67,7 @@ def scatter_reduce(
     """ONNX has no mean, and always includes the tensor's own elements."""
 
     def again(*operands: Any) -> Tensor:
-        return torch.scatter_reduce(*operands, reduce, include_self=include_self)  # type: ignore[call-overload]
+        return aten.scatter_reduce(*operands, reduce, include_self=include_self)
 
     if (irregular := _irregular_scatter(again, x, dim, index, source)) is not NotImplemented:
         return irregular

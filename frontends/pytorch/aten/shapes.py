@@ -140,7 +140,7 @@ def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> Tensor:
 @torch.library.custom_op("irconv::select_along_axis", mutates_args=())
 def select_along_axis(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """`index_select` with an index of any rank, whose axes take the place of `axis`."""
-    return x[(*[slice(None)] * (axis % x.ndim), index)].contiguous()
+    return aten.index(x, [*[None] * (axis % x.ndim), index]).contiguous()
 
 
 @select_along_axis.register_fake

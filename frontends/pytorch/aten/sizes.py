@@ -23,7 +23,7 @@ _FLOAT_NODES: dict[Any, str] = {
     operator.neg: "Neg",
     torch.sym_max: "Max",
     torch.sym_min: "Min",
-    torch._sym_sqrt: "Sqrt",
+    torch._sym_sqrt: "Sqrt",  # type: ignore[attr-defined]
     torch.sym_float: "Identity",
 }
 _LARGEST_DENOMINATOR = 1024  # of a factor, such as 0.75, that float64 multiplies a size by exactly

@@ -1,0 +1,26 @@
+"""Second names of operators. onnxscript translates them apart, and without type promotion."""
+
+from __future__ import annotations
+
+import torch
+
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
+
+_WITH_TENSOR_OR_NUMBER = {
+    aten.divide: torch.div,
+    aten.true_divide: torch.div,
+    aten.multiply: torch.mul,
+    aten.subtract: aten.sub,
+    aten.greater: torch.gt,
+    aten.greater_equal: torch.ge,
+    aten.less: torch.lt,
+    aten.less_equal: torch.le,
+    aten.not_equal: torch.ne,
+}
+
+for _alias, _function in _WITH_TENSOR_OR_NUMBER.items():
+    decomposition(_alias.Tensor, _alias.Scalar)(_function)
+decomposition(aten.divide.Tensor_mode, aten.divide.Scalar_mode)(torch.div)
+decomposition(aten.concat, aten.concatenate)(torch.cat)
+decomposition(aten.max.other)(torch.maximum)
+decomposition(aten.min.other)(torch.minimum)
