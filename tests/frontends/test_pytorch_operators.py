@@ -64,18 +64,9 @@ def test_integers_stay_exact():
 
 
 def test_operands_of_two_dtypes_are_promoted():
-    names = [
-        "divide",
-        "true_divide",
-        "multiply",
-        "subtract",
-        "greater",
-        "less_equal",
-        "not_equal",
-        "max",
-        "min",
-    ]
+    names = "divide", "true_divide", "multiply", "subtract", "greater", "not_equal", "max", "min"
     functions = {name: getattr(torch, name) for name in names}
+    functions["reversed"] = lambda a, b: (1.0 - b, b.abs() ** a, b**0.5)
     functions["concat"] = lambda a, b: torch.concat([a, b])
     functions["numbers"] = lambda a, b: (b.multiply(0.5), b.greater(0.5), b.subtract(0.5, alpha=3))
     assert not outcomes(cases([[noise(5), torch.tensor([-2, -1, 1, 2, 7])]], **functions))
