@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from irconv.frontends.pytorch.aten.registry import aten, decomposition
+from irconv.frontends.pytorch.aten.registry import Entry, aten, decomposition
 
-_WITH_TENSOR_OR_NUMBER = {
+_WITH_TENSOR_OR_NUMBER: dict[Any, Entry] = {
     aten.divide: torch.div,
     aten.true_divide: torch.div,
     aten.multiply: torch.mul,
