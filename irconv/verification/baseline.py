@@ -21,7 +21,7 @@ from irconv.verification.framework import Framework, PortsUnreachable, Refused
 from irconv.verification.inputs import cost, data, landmarks, roles
 from irconv.verification.inputs.search import Run, Search
 from irconv.verification.inputs.stress import Stress
-from irconv.verification.inputs.trials import Trial, Trials, breaks_down
+from irconv.verification.inputs.trials import Trial, Trials, breaks_down, is_empty
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import Program, Reference, Tensors
 from irconv.verification.result import Undecided
@@ -88,8 +88,8 @@ class Baseline:
 
     def _add_hard_trials(self) -> None:
         price = cost.Cost(self.inputs, self._layers, self.found.sizes, self.found.runs[0].readings)
-        self._stress.add_values(self.landmarks, tries_every_scale=self._has_other)
         self._stress.add_sizes(self.landmarks, self.constraints, price)
+        self._stress.add_values(self.landmarks, tries_every_scale=self._has_other)
 
     def aim_at(self, other: OwnGraph) -> None:
         """Add the inputs that a second model's graph calls for."""
@@ -149,7 +149,9 @@ class Baseline:
             return set()
         own = trial.expected if self.framework is None else self._answers.get(trial, trial.expected)
         assert not isinstance(own, Refused)
-        return {name for name in self.outputs if breaks_down(own, trial.usual, [name])}
+        emptied = {x for x in self.outputs if is_empty(own[x]) and not is_empty(trial.usual[x])}
+        found = {name for name in self.outputs if breaks_down(own, trial.usual, [name])}
+        return found | emptied if trial.aim.sort == "edge" else found
 
     def _run(self, feed: Feed, seconds: float = math.inf) -> Trial:
         return Trial(feed, *self.runtime.measure(self.program, self.named(feed), seconds))

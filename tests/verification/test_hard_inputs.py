@@ -148,11 +148,12 @@ def test_sizes_stay_inside_conditions_and_on_both_sides_of_branches(tidied, tmp_
         "r = Relu(x)  y = Mul(r, zero)",
         "s = Sin(x)  y = Slice(s, none, none, last)",
         "r = Relu(x)  n = IsNaN(r)  y = Not(n)",
+        "a = Abs(x)  f = Less(a, endless)  g = And(f, f)  y = Or(g, f)",
     ],
 )
 def test_an_output_that_is_rightly_constant_or_empty_passes(verify, body):
     text = f"""(float[N,9] x) => (y) <float zero = {{0}}, int64[1] none = {{0}},
-        int64[1] last = {{1}}> {{ {body} }}"""
+        float endless = {{inf}}, int64[1] last = {{1}}> {{ {body} }}"""
     result = verify(text)
     assert (result.status, result.notes) == ("passed", [])
 

@@ -11,6 +11,7 @@ from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.trials import Aim
 
+SINGLE = Aim("sizes", "a batch of 1")
 MOST_LENGTHS = 4
 MOST_BRANCHES = 16
 # For inputs of one, two and three free axes, from the largest down. Strides up to 32 divide them.
@@ -50,7 +51,7 @@ def wishes(
             yield Wish(
                 Aim("sizes", f"sizes at which {side.text}"), list(filter(None, found)), 8, True
             )
-    yield wish(Aim("sizes", "a batch of 1"), [single])
+    yield wish(SINGLE, [single])
     if others:
         batches = [name for name in first if name not in others]
         long = [first | dict.fromkeys(batches, size) for size in _LONG_FIRST_AXIS]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core import families
-from irconv.core.graph import attribute, constant, kind, operand, present, walk
+from irconv.core.graph import attribute, constant, kind, operand, present, scalar, walk
 from irconv.verification.inputs import roles
 from irconv.verification.survey import MOVERS, reached_from, varying_values
 
@@ -58,7 +58,7 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
     amounts, divisors, overflowing, rounded, indices = (set[int]() for _ in range(5))
     conditions = (node.inputs[0] for node in graph if kind(node) == "If")
     for position, value in enumerate(graph.inputs if inputs is None else inputs):
-        readers = [node for node, _ in roles.uses(value)]
+        readers = [node for node, _ in roles.uses(value, through=frozenset({"Abs"}))]
         numbers = (x for node in readers for x in _STEPS.get(kind(node)) or _met_at(node))
         compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
         reached = reached_from(graph, [value])
@@ -140,6 +140,8 @@ def _met_at(node: ir.Node) -> Sequence[float]:
         return _TESTS.get(kind(node)) or _FIXED_BOUNDS.get(kind(node)) or alpha
     stated = (attribute(node, name) for name in ("min", "max"))  # of a Clip before opset 11
     numbers = [number for value in present(node) for number in _numbers(value)]
+    if kind(node) in families.COMPARISONS:  # as a test for finite values is spelled
+        numbers += [x for x in map(scalar, map(stored, node.inputs)) if x in _TESTS["IsInf"]]
     return numbers + [x for x in stated if x is not None and abs(x) < 2**62]
 
 

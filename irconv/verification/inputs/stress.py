@@ -9,6 +9,7 @@ import numpy as np
 
 from irconv.core.constraints import Constraints
 from irconv.verification.inputs import hard_sizes, values
+from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs.cost import Cost
 from irconv.verification.inputs.hard_values import HardValues
 from irconv.verification.inputs.landmarks import Landmarks
@@ -34,16 +35,18 @@ class Stress:
         self._losses = 0
 
     def add_values(self, landmarks: Landmarks, tries_every_scale: bool = False) -> None:
-        """It may be called again with more landmarks. The user's own values are left alone."""
-        if self._trials.spread is None:
+        """After `add_sizes`. Either may be called again with more landmarks."""
+        if self._trials.spread is None:  # the user's own values are left alone
             return
-        hard = HardValues(self._inputs, self._first.feed, self._trials.spread == 0, landmarks)
+        before = self._first
+        if sum(array.size for array in before.feed) > free_sizes.MOST_ELEMENTS:
+            before = next((x for x in self._trials.runs if x.aim == hard_sizes.SINGLE), before)
+        hard = HardValues(self._inputs, before.feed, self._trials.spread == 0, landmarks)
         for text, feed in hard.unscaled():
             self._add(feed, Aim("values", text))
         zero = self._add(hard.zero(), Aim("values", "all zeros", 0))
         self._add(hard.pixels(), Aim("values", "pixels from 0 to 255", 255))
         self._add_scaled(hard, SMALL)
-        before = self._first
         for scale in LARGE:
             trial = self._add_scaled(hard, scale)
             if scale == LARGE[0] and not self._is_whole(trial):
