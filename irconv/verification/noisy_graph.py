@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +172,9 @@ class NoisyGraph:
             self._graph.insert_before(node, self._made)
             node.replace_input_with(index, moved)
 
-    def _replace(self, value: ir.Value, readers: list[ir.Usage], moved: ir.Value) -> None:
+    def _replace(
+        self, value: ir.Value, readers: Sequence[tuple[ir.Node, int]], moved: ir.Value
+    ) -> None:
         """The noisy tensor takes the name, so that it is the one that a run gives."""
         node = value.producer()
         assert node is not None

@@ -148,6 +148,8 @@ def test_sizes_stay_inside_conditions_and_on_both_sides_of_branches(tidied, tmp_
         "r = Relu(x)  y = Mul(r, zero)",
         "s = Sin(x)  y = Slice(s, none, none, last)",
         "r = Relu(x)  n = IsNaN(r)  y = Not(n)",
+        "s = Sin(x)  u = Unsqueeze(s, last)  i = ArgMax <axis = 1> (u)  y = Abs(i)",
+        "m = Mul(x, zero)  g = Greater(m, zero)  c = Cast <to = 7> (g)  y = Abs(c)",
         "a = Abs(x)  f = Less(a, endless)  g = And(f, f)  y = Or(g, f)",
     ],
 )

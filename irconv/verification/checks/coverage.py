@@ -53,8 +53,22 @@ def _unseen(exam: Exam, trials: Sequence[Trial], flat: Sequence[Output]) -> list
     upstream = {output.name: flow.upstream([output.name]) & flow.varying for output in flat}
     steps = {name for found in upstream.values() for name in found if name in flow.steps}
     gates = sorted(name for name in steps if flow.steps[name].origin.operator in _GATES)
-    runs = baseline.tensors_of_each([trial.feed for trial in trials], gates) if gates else []
-    closed = {name for name in gates if not are_telling([run[name] for run in runs])}
+    read = sorted({x for name in gates for x in flow.operands(name) if x in steps})
+    runs = baseline.tensors_of_each([x.feed for x in trials], [*gates, *read]) if gates else []
+
+    def tells(name: str) -> bool:
+        return name not in steps or are_telling([run[name] for run in runs])
+
+    def is_closed(name: str) -> bool:
+        """Something comes to the gate, and nothing gets through."""
+        operands = [x for x in flow.operands(name) if x in flow.varying]
+        if flow.steps[name].origin.operator in ("ArgMax", "ArgMin"):
+            operands = [
+                x for x in operands if x not in steps or runs[0][x].size > runs[0][name].size
+            ]
+        return not tells(name) and any(map(tells, operands))
+
+    closed = set(filter(is_closed, gates))
     selections = (name for name in gates if flow.steps[name].origin.operator in _SELECTING)
     unchosen = {name for name in selections if all(is_empty(run[name]) for run in runs)}
 

@@ -64,7 +64,7 @@ class _Side:
 
     def idle_clips(self) -> dict[str, Activation]:
         """By operand, those that change nothing on these inputs, and would on others."""
-        found = {}
+        found: dict[str, Activation] = {}
         for name, x in self.operands().items():
             ramp = _ramp(x)
             for item in self.activations.get(name, ()):
