@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import work_limits
@@ -64,7 +65,7 @@ class Baseline:
         )
         self.program = Program(path, self.survey.names, watched)
         self._answers: dict[Trial, Tensors | Refused] = {}
-        self._has_other = False
+        self._other: OwnGraph | None = None
         runtime.prepare(model)
         reference.save(model, path, self.survey.names)
 
@@ -89,12 +90,12 @@ class Baseline:
     def _add_hard_trials(self) -> None:
         price = cost.Cost(self.inputs, self._layers, self.found.sizes, self.found.runs[0].readings)
         self._stress.add_sizes(self.landmarks, self.constraints, price)
-        self._stress.add_values(self.landmarks, tries_every_scale=self._has_other)
+        self._stress.add_values(self.landmarks, tries_every_scale=self._other is not None)
 
     def aim_at(self, other: OwnGraph) -> None:
         """Add the inputs that a second model's graph calls for."""
         found = landmarks.find(other.model.graph, other.inputs)
-        self.landmarks, self._has_other = landmarks.joined(self.landmarks, found), True
+        self.landmarks, self._other = landmarks.joined(self.landmarks, found), other
         self._add_hard_trials()
 
     def trials(self) -> list[Trial]:
@@ -139,6 +140,8 @@ class Baseline:
         return answer
 
     def _is_sound(self, trial: Trial) -> bool:
+        if trial.is_hard and self._other and not all(map(_fits, trial.feed, self._other.inputs)):
+            return False
         if self.framework is not None and isinstance(self._answer(trial), Refused):
             return False
         return len(self.broken(trial)) < len(set(self.outputs))
@@ -188,3 +191,10 @@ def _check_size(model: ir.Model) -> None:
         with contextlib.suppress(UnsupportedError):
             model = lift(model.clone(), strict=False)
     work_limits.check_input_size(model)
+
+
+def _fits(array: np.ndarray, port: ir.Value) -> bool:
+    """A second model may take narrower integers than the source."""
+    if array.dtype.kind not in "iu" or port.dtype is None or not port.dtype.is_integer():
+        return True
+    return bool(np.array_equal(array.astype(port.dtype.numpy()), array))
