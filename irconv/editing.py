@@ -15,6 +15,7 @@ from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import walk
 from irconv.core.paths import usable
 from irconv.core.saving import LARGEST_INLINE
+from irconv.core.source import OWN_SHAPES
 from irconv.frontends.onnx import OnnxObject
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.tidy import tidy
@@ -45,6 +46,8 @@ def apply(edit: Edit, model: ir.Model) -> ir.Model:
     except SourceError as error:
         raise UsageError(f"--edit leaves an invalid model. {error}") from error
     edited.meta["declared"] = DeclaredOutputs.of(model)
+    if OWN_SHAPES in model.meta:  # a batch is freed after the edit
+        edited.meta[OWN_SHAPES] = model.meta[OWN_SHAPES]
     tidy(edited)
     _restore_notes(model, edited)
     return edited

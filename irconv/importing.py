@@ -57,9 +57,13 @@ class Importer:
         return dict.fromkeys(plugins.current().files, "plugin") | roles
 
     @property
-    def original(self) -> Source | None:
-        """The source, unless the graph is meant to differ from it."""
-        return None if self._edit else self._reference
+    def has_edit(self) -> bool:
+        return self._edit is not None
+
+    @property
+    def original(self) -> Source:
+        """The source to run in its own framework. After an edit, it only checks the import."""
+        return self.source if self._edit else self._reference
 
     @property
     def notes(self) -> list[str]:

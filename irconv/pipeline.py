@@ -102,7 +102,9 @@ class _Build:
                 scratch = stack.enter_context(folder.scratch())
                 self.declared, self.defined = DeclaredOutputs.of(model), Definitions(model)
                 if verifier is not None:
-                    verifier.set_reference(self.defined.reference, self.importer.original)
+                    verifier.set_reference(
+                        self.defined.reference, self.importer.original, self.importer.has_edit
+                    )
                 model = self.importer.lift(model)
                 if verifier is not None and options.data is None:
                     work_limits.check_input_size(model)

@@ -159,7 +159,8 @@ class _Check:
 
     def _set_reference(self, verifier: Verifier, model: ir.Model) -> None:
         self.defined = definitions.Definitions(model)
-        verifier.set_reference(self.defined.reference, self.importer.original)
+        importer = self.importer
+        verifier.set_reference(self.defined.reference, importer.original, importer.has_edit)
         if self.page is not None:
             self.page.draw(self.importer.lift(model))
         self.progress("Verifying")

@@ -132,7 +132,12 @@ class _Transfer:
         importer = self.importer
         path = self.runtime.scratch / "source.onnx"
         self.baseline = Baseline(
-            self.entered, importer.original, self.runtime.reference, path, self.options.data
+            self.entered,
+            importer.original,
+            self.runtime.reference,
+            path,
+            self.options.data,
+            importer.has_edit,
         )
         self.baseline.search()
         self.first = self.baseline.trials()[0]

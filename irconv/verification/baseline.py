@@ -42,6 +42,7 @@ class Baseline:
         runtime: Reference,
         path: Path,
         given: Path | None = None,
+        has_edit: bool = False,
     ) -> None:
         """Takes the tidy model as it stands, and saves it at `path`. `given` is `--data`."""
         if given is None:  # whoever has such inputs can judge whether the machine takes them
@@ -50,8 +51,11 @@ class Baseline:
         self.inputs, self.survey = roles.describe(model), survey(model.graph)
         self.outputs = [output.name for output in self.survey.outputs]
         self.framework: Framework | None = None
-        self.uncut: Source | None = None  # set if the framework cannot run the chosen ports
-        if source is not None and source.framework:
+        self.has_edit = has_edit  # then the graph is meant to differ from the source
+        self.uncut: Source | None = None  # set if the framework cannot run the graph as it stands
+        if source is not None and source.framework and has_edit:
+            self.uncut = source
+        elif source is not None and source.framework:
             self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)
         stated = Constraints.of(model)
         self.constraints = Constraints(list(stated.required), list(stated.branches))

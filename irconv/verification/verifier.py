@@ -67,10 +67,12 @@ class Verifier:
         else:
             pool.release(worker)
 
-    def set_reference(self, model: ir.Model, source: Source | None = None) -> None:
+    def set_reference(
+        self, model: ir.Model, source: Source | None = None, has_edit: bool = False
+    ) -> None:
         """Take the tidy model as it stands. Whether it can run is left for `check` to say."""
         data = None if self._settings.data is None else Path(self._settings.data)
-        self._baseline = Baseline(model, source, self._runtime, self._path, data)
+        self._baseline = Baseline(model, source, self._runtime, self._path, data, has_edit)
         self._judge = Judge(self._baseline.survey, self._settings.tolerance)
         self._search = self._background.submit(self._baseline.search)
 

@@ -40,6 +40,36 @@ def test_the_edited_graph_is_built_and_is_the_reference():
         verify(parse(PLAIN), "onnx")
 
 
+def test_the_import_is_checked_before_an_edit():
+    import torch
+
+    class Net(torch.nn.Module):
+        slip = 0
+
+        def forward(self, x):
+            return x.relu() + self.slip * torch.compiler.is_exporting()
+
+    net, options = Net(), {"target": "onnx", "inputs": ["x:2x4"], "edit": "edit.py:leaky"}
+    report = irconv.build(net, output="right", **options).verification
+    assert (report.status, report.framework) == ("passed", "torch")
+    net.slip = 1
+    with pytest.raises(irconv.VerificationError, match="The import is at fault"):
+        irconv.build(net, output="wrong", **options)
+
+
+def test_an_edited_graph_has_its_batch_freed():
+    import tensorflow as tf
+
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [1, 2, 3], "x")
+        tf.nn.relu(tf.reshape(x, [1, -1]), name="y")
+    Path("graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    ports = {"inputs": ["x:Nx2x3"], "output_tensors": ["y"]}
+    irconv.build("graph.pb", target="onnx", output="built", edit="edit.py:leaky", **ports)
+    (y,) = run(onnx.load("built/model.onnx"), {"x": np.full((3, 2, 3), -10, np.float32)})
+    np.testing.assert_allclose(y, np.full((3, 6), -1), rtol=1e-6)
+
+
 def test_an_edit_sees_shapes_and_may_change_the_ports():
     def shorten(graph):
         graph.outputs = [graph.tensors()["h"]]

@@ -19,7 +19,7 @@ from irconv.verification.result import Comparison, Undecided, Verification
 def graph_matches_framework(exam: Exam) -> None:
     baseline = exam.baseline
     if baseline.uncut is not None:
-        whole = _check_uncut(exam, baseline.uncut, "The import")
+        whole = _check_uncut(exam, baseline.uncut, "The import", baseline.has_edit)
         exam.report.framework = whole.framework
         exam.report.compared += whole.compared
     if (framework := baseline.framework) is None:
@@ -60,16 +60,21 @@ def other_graph_matches_framework(exam: Exam) -> None:
         _check_uncut(exam, other.uncut, f"The {exam.runner.noun}'s import")
 
 
-def _check_uncut(exam: Exam, source: Source, what: str) -> Verification:
-    """The framework cannot run between the chosen ports, so the graph is checked before the cut."""
+def _check_uncut(exam: Exam, source: Source, what: str, has_edit: bool = False) -> Verification:
+    """The framework cannot run the cut or edited graph, so the import is checked as it was."""
     cut = exam.baseline
     unchecked = f"{what} is not checked: {source.framework} cannot run it between these ports."
-    if source.selects_ports:
+    if has_edit:
+        unchecked = f"{what} is not checked against {source.framework} before --edit."
+    elif source.selects_ports:
         raise Undecided(f"{unchecked}\nChoose others, or build unchecked with --no-verify.")
     tidy(model := source.lower())
     Constraints.of(model).required += cut.constraints.required
     has_same_inputs = [x.name for x in model.graph.inputs] == [x.name for x in cut.inputs]
     whole = Baseline(model, source, cut.runtime, cut.path.with_name("whole.onnx"))
+    if has_edit:  # which may have changed what an input of the same name takes
+        forms = [[(x.dtype, x.shape) for x in side.inputs] for side in (whole, cut)]
+        has_same_inputs &= forms[0] == forms[1]
     whole.given = cut.given if has_same_inputs else None
     report = Verification("failed")
     try:
@@ -81,7 +86,8 @@ def _check_uncut(exam: Exam, source: Source, what: str) -> Verification:
         graph_matches_framework(Exam(whole, exam.runner, judge, report, trials))
     except Undecided as error:
         raise Undecided(f"{unchecked} {error}") from error
-    exam.note(f"{what} was checked against {source.framework} as a whole, before it was cut.")
+    when = "before --edit" if has_edit else "as a whole, before it was cut"
+    exam.note(f"{what} was checked against {source.framework} {when}.")
     return report
 
 
