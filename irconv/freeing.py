@@ -19,7 +19,10 @@ from irconv.passes.enter.batch import Batch
 TOLERANCE = 1e-3
 _PARTS = 3  # so many batches of the old size make the one that is tried
 _OTHER_SIZES = (32, 224)  # tried in turn for the sizes that the source leaves free
+_LOUD = 1e5  # 100 dB, past the floor of a spectrogram
+_LARGEST_SETTING = 4  # elements; so few may be an image's size or scale, which sets the work
 
+Feed = dict[str, np.ndarray]
 Shapes = Mapping[str, Sequence[Dim | None]]
 Axes = dict[str, int | None]  # by output; None for one that is the same for all samples
 
@@ -97,23 +100,49 @@ def _output_axes(model: ir.Model, exported: ir.Model, batch: Batch) -> Axes:
             break
     else:
         raise _DoesNotRun(f"it does not run on made-up inputs ({errors[0]})")
-    feed = parts[0] | {
-        name: np.concatenate([part[name] for part in parts], axis)
-        for name, axis in batch.axes.items()
-    }
+    feed = _joined(parts, batch)
     shapes = {name: item.shape for name, item in feed.items()}
-    (whole,) = trial_run.outcomes(_with_shapes(model, shapes), [feed])
+    uneven = feed if _quantises(exported) else _joined(_with_extremes(parts), batch)
+    whole, beside_extremes = trial_run.outcomes(_with_shapes(model, shapes), [feed, uneven])
     if isinstance(whole, str):
         raise _Unconfirmed(f"a larger batch fails ({whole})")
     axes: Axes = {}
     for index, value in enumerate(model.graph.outputs):
-        results = [np.asarray(single[index]) for single in singles]
+        name, results = str(value.name), [np.asarray(single[index]) for single in singles]
         is_random = not trial_run.agree(np.asarray(again[index]), results[0], TOLERANCE)
-        axes[str(value.name)] = _joining_axis(whole[index], results, is_random, str(value.name))
+        axes[name] = axis = _joining_axis(whole[index], results, is_random, name)
+        if not (is_random or axis is None or isinstance(beside_extremes, str)):
+            first = beside_extremes[index][(slice(None),) * axis + (slice(results[0].shape[axis]),)]
+            if not trial_run.agree(first, results[0], TOLERANCE):
+                raise _Unconfirmed(f"in a larger batch, {name!r} depends on the other samples")
     return axes
 
 
-def _samples(exported: ir.Model, batch: Batch, size: int) -> list[dict[str, np.ndarray]]:
+def _joined(parts: Sequence[Feed], batch: Batch) -> Feed:
+    return parts[0] | {
+        name: np.concatenate([part[name] for part in parts], axis)
+        for name, axis in batch.axes.items()
+    }
+
+
+def _with_extremes(parts: Sequence[Feed]) -> list[Feed]:
+    """A loud and a silent sample after the first, which move a maximum or minimum over all."""
+
+    def scaled(array: np.ndarray, factor: float) -> np.ndarray:
+        if array.dtype.kind != "f" or array.size <= _LARGEST_SETTING:
+            return array
+        return array * array.dtype.type(min(factor, float(np.finfo(array.dtype).max) / 8))
+
+    pairs = zip(parts[1:], (_LOUD, 0), strict=True)
+    return [parts[0], *({name: scaled(x, by) for name, x in part.items()} for part, by in pairs)]
+
+
+def _quantises(model: ir.Model) -> bool:
+    """At run time, so that other samples would move the range, and so the rounding."""
+    return any(kind(node).endswith("DynamicQuantizeLinear") for node in walk(model.graph))
+
+
+def _samples(exported: ir.Model, batch: Batch, size: int) -> list[Feed]:
     """Feeds that differ only in the inputs that have a batch."""
     wanted = dict.fromkeys(size_axes(exported), size)
     sizes = Constraints.of(exported).nearest(wanted) or wanted
@@ -129,8 +158,8 @@ def _samples(exported: ir.Model, batch: Batch, size: int) -> list[dict[str, np.n
 
     inputs = {str(value.name): value for value in exported.graph.inputs}
     first = {name: made_up(value) for name, value in inputs.items()}
-    if any(kind(node).endswith("DynamicQuantizeLinear") for node in walk(exported.graph)):
-        return [first] * _PARTS  # other samples would move the range, and so the rounding
+    if _quantises(exported):
+        return [first] * _PARTS
     others = ({name: made_up(inputs[name]) for name in batch.axes} for _ in range(_PARTS - 1))
     return [first, *(first | other for other in others)]
 

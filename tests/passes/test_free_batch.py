@@ -47,6 +47,13 @@ def test_a_graph_that_would_mix_the_samples_is_refused(tmp_path):
         build(parse(text), "onnx", tmp_path, inputs=["x:Nx4"])
 
 
+def test_samples_that_mix_only_beside_a_loud_one_are_refused(tmp_path):
+    text = """(float[1,9] x) => (float[1,9] y) <float span = {80}> {
+        top = ReduceMax(x)  floor = Sub(top, span)  y = Max(x, floor) }"""
+    with pytest.raises(irconv.UsageError, match="'y' depends on the other samples"):
+        build(parse(text), "onnx", tmp_path, inputs=["x:Nx9"])
+
+
 def test_a_long_first_axis_need_not_be_a_batch(tmp_path):
     text = "(float[{0},4] x) => (float[{0},4] y) {{ y = Softmax <axis = 0> (x) }}"
     built = build(parse(text.format(9)), "onnx", tmp_path, inputs=["x:Tx4"])
