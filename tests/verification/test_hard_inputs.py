@@ -101,6 +101,32 @@ def test_a_length_passes_each_window(verify):
     assert verify(POSITIONS, ("Min(r, window)", "Identity(r)")).status == "failed"
 
 
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "d = Sub(r, window)  far = GreaterOrEqual(d, zero)  near = Not(far)",
+        "d = Div(r, window)  near = Equal(d, zero)",
+        "near = Less(r, window)",
+    ],
+)
+def test_a_length_goes_well_past_a_long_window(verify, weights):
+    text = f"""(float[N,T] x) => (y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 window = {{4096}}, int64[1] last = {{1}}> {{
+        s = Shape(x)  t = Gather(s, one)  r = Range(zero, t, one)  {weights}
+        w = Cast <to = 1> (near)  a = Abs(x)  m = Mul(a, w)  y = ReduceSum(m, last) }}"""
+    assert verify(text).status == "passed"
+    assert verify(text, ("4096", "99999")).status == "failed"
+
+
+@pytest.mark.parametrize("bounds", ["zero, end", "start, endless"])
+def test_a_length_passes_a_cut(verify, bounds):
+    text = f"""(float[N,T] x) => (y) <int64[1] zero = {{0}}, int64[1] one = {{1}},
+        int64[1] start = {{-2048}}, int64[1] end = {{2048}}, int64[1] endless = {{99999}}> {{
+        s = Slice(x, {bounds}, one)  y = Neg(s) }}"""
+    assert verify(text).status == "passed"
+    assert verify(text, ("2048", "9999")).status == "failed"
+
+
 def test_a_length_reaches_the_end_of_a_table(verify):
     text = """(float[N,T] x) => (y) <float[200] table, int64[1] zero = {0}> {
         length = Shape <start = 1> (x)  p = Slice(table, zero, length)  y = Add(x, p) }"""

@@ -21,6 +21,7 @@ _LARGE = (
     ((96, 160, 128), (96, 128, 64)),
 )
 _SMALL = ((1, 2), (3, 4, 8, 16))
+_LONG_WINDOW = 800  # two more positions change a mean over so many by less than the tolerance
 _LONG_FIRST_AXIS = (67, 19)  # it may be time, and no batch
 
 
@@ -70,6 +71,9 @@ def wishes(
         sizes = length + 2, length, length - 2
         choices = [single | dict.fromkeys(others, size) for size in sizes]
         yield wish(Aim("sizes", f"sizes near {length}"), choices)
+    if lengths and (length := lengths[-1]) > _LONG_WINDOW:
+        choices = [single | dict.fromkeys(others, length + length // part) for part in (4, 8)]
+        yield wish(Aim("sizes", f"sizes well past {length}"), choices)
 
 
 def _is_below(sizes: Sizes, others: Sizes) -> bool:

@@ -19,6 +19,7 @@ MOST_THRESHOLDS = 64  # tensors; a run holds on to each until it ends
 LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
 
 _BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
+_OFFSETS = {"Add", "Div", "Sub"}  # as in `key > query - window` and `key // chunk`
 _TESTS = {"IsInf": (math.inf, -math.inf), "IsNaN": (math.nan,)}
 _STEPS = {"Ceil": (1.0, -1.0), "Floor": (1.0, -1.0), "OneHot": (-1,), "Round": (0.5, 2.5, -1.5)}
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
@@ -159,15 +160,34 @@ def _thresholds(graph: ir.Graph, varying: set[ir.Value]) -> dict[str, list[float
 def _lengths(graph: ir.Graph, varying: set[ir.Value]) -> Iterator[int]:
     measured = (y for node in graph if kind(node) in ("Shape", "Size") for y in node.outputs)
     of_sizes = reached_from(graph, measured) - varying
+    positions = reached_from(graph, (x.outputs[0] for x in graph if kind(x) == "Range")) & of_sizes
     for node in walk(graph):
         numbers: Sequence[float] = ()
         if kind(node) in _BOUNDS | {"Mod"} and not of_sizes.isdisjoint(node.inputs):
             numbers = [number for value in present(node) for number in _numbers(value)]
         elif kind(node) in ("Gather", "Slice") and not of_sizes.isdisjoint(node.inputs[1:]):
             numbers = _table_lengths(node)
+        elif kind(node) in _OFFSETS and not positions.isdisjoint(node.inputs):
+            whole = [value for value in present(node) if not _is_float(value)]
+            numbers = [number for value in whole for number in _numbers(value)]
+        elif kind(node) == "Slice":
+            numbers = _cuts_of_free_axes(node)
         elif kind(node) == "Trilu":
             numbers = _numbers(operand(node, 1))
         yield from (abs(int(x)) for x in numbers if x == int(x) and 4 < abs(x) <= LONGEST)
+
+
+def _cuts_of_free_axes(node: ir.Node) -> list[float]:
+    """As in `ids[:, :512]` and `past[:, -512:]`."""
+    shape = None if node.inputs[0] is None else node.inputs[0].shape
+    starts, ends = _numbers(operand(node, 1)), _numbers(operand(node, 2))
+    found = []
+    for bounds in (starts, ends):
+        axes = _numbers(operand(node, 3)) or range(len(bounds))
+        if shape is not None and len(axes) == len(bounds):
+            pairs = zip(map(int, axes), bounds, strict=True)
+            found += [x for i, x in pairs if -len(shape) <= i < len(shape) and shape.is_dynamic(i)]
+    return found
 
 
 def _table_lengths(node: ir.Node) -> list[int]:
