@@ -60,6 +60,12 @@ def test_a_fully_masked_row_gives_what_the_source_gives(target, tmp_path):
     assert_as_onnxruntime(text, target, tmp_path, x=x, seen=np.tri(3, k=-1, dtype=bool)[None])
 
 
+def test_tflite_takes_remainders_with_the_sign_of_the_dividend(tmp_path):
+    text = "(float[6] x, float[6] by) => (y) { y = Mod <fmod = 1> (x, by) }"
+    x, by = np.float32([[1e9, -1e9, -7.5, 7.5, -6, 0], [3, 3, -2, -2, 3, 5]])
+    assert results(text, "tflite", tmp_path, x=x, by=by)[0].tolist() == np.fmod(x, by).tolist()
+
+
 def test_tflite_keeps_infinities_and_large_values(tmp_path):
     text = """(float[4] x, int64[3,1] places) => (soft, infinite, root, put, added)
         <float power = {-0.5}, float[3] new = {5, 5, 7}> {
