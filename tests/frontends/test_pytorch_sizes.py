@@ -38,6 +38,13 @@ def assert_right(built, source, *shapes):
     helpers.assert_close(built.runner()(feed)[0][0], source(*tensors).detach().numpy())
 
 
+def test_a_size_is_rounded_as_python_rounds_it(build):
+    source = net(lambda self, x: x * round(x.shape[1] / 4))
+    built = build(source, "x:NxL")
+    for length in (2, 6, 7, 10):
+        assert_right(built, source, (1, length))
+
+
 def by_length(self, x):
     return x.sin() if x.shape[1] > 100 else x.cos()
 

@@ -114,7 +114,11 @@ def _rounded(how: str, x: Value) -> Value:
 translation(math.floor)(functools.partial(_rounded, "Floor"))
 translation(math.ceil)(functools.partial(_rounded, "Ceil"))
 translation(math.trunc, torch.sym_int)(functools.partial(_rounded, "Identity"))
-translation(round)(functools.partial(_rounded, "Round"))
+
+
+@translation(round)
+def round_to_integer(x: Value, digits: int | None = None) -> Value:
+    return _rounded("Round", x) if digits is None else NotImplemented
 
 
 @translation(operator.floordiv)
