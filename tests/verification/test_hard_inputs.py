@@ -122,7 +122,7 @@ def test_a_length_goes_well_past_a_long_window(verify, weights):
 def test_a_length_passes_a_cut(verify, bounds):
     text = f"""(float[N,T] x) => (y) <int64[1] zero = {{0}}, int64[1] one = {{1}},
         int64[1] start = {{-2048}}, int64[1] end = {{2048}}, int64[1] endless = {{99999}}> {{
-        s = Slice(x, {bounds}, one)  y = Neg(s) }}"""
+        rows = Slice(x, zero, endless)  s = Slice(rows, {bounds}, one)  y = Neg(s) }}"""
     assert verify(text).status == "passed"
     assert verify(text, ("2048", "9999")).status == "failed"
 

@@ -20,6 +20,7 @@ LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
 
 _BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
 _OFFSETS = {"Add", "Div", "Sub"}  # as in `key > query - window` and `key // chunk`
+_SAME_AXES = {"Cast", "Concat", "Identity", "Pad", "Slice"}
 _TESTS = {"IsInf": (math.inf, -math.inf), "IsNaN": (math.nan,)}
 _STEPS = {"Ceil": (1.0, -1.0), "Floor": (1.0, -1.0), "OneHot": (-1,), "Round": (0.5, 2.5, -1.5)}
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
@@ -179,7 +180,7 @@ def _lengths(graph: ir.Graph, varying: set[ir.Value]) -> Iterator[int]:
 
 def _cuts_of_free_axes(node: ir.Node) -> list[float]:
     """As in `ids[:, :512]` and `past[:, -512:]`."""
-    shape = None if node.inputs[0] is None else node.inputs[0].shape
+    shape = _nearest_shape(node.inputs[0])
     starts, ends = _numbers(operand(node, 1)), _numbers(operand(node, 2))
     found = []
     for bounds in (starts, ends):
@@ -188,6 +189,14 @@ def _cuts_of_free_axes(node: ir.Node) -> list[float]:
             pairs = zip(map(int, axes), bounds, strict=True)
             found += [x for i, x in pairs if -len(shape) <= i < len(shape) and shape.is_dynamic(i)]
     return found
+
+
+def _nearest_shape(value: ir.Value | None) -> ir.Shape | None:
+    """Its own, or that of a tensor with the same axes: few shapes are known yet."""
+    while value is not None and value.shape is None:
+        node = value.producer()
+        value = node.inputs[0] if node is not None and kind(node) in _SAME_AXES else None
+    return None if value is None else value.shape
 
 
 def _table_lengths(node: ir.Node) -> list[int]:
