@@ -61,7 +61,7 @@ def _settled(
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         try:
             has_cache = state.keeps_cache(module, call, examples)
-        except SourceError:
+        except Exception:  # a script that cannot be traced may not be interpretable either
             has_cache = False
         if not has_cache:
             raise error

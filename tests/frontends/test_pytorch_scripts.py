@@ -98,3 +98,15 @@ def test_control_flow_may_divide_integers(tmp_path):
     built = helpers.build(script, "onnx", tmp_path, inputs=["x:N:int64"])
     x = np.array([2**53 + 1, -(2**53) - 3, -1])
     assert_same(built, script, torch.from_numpy(x))
+
+
+def test_a_loop_too_long_to_unroll_is_kept(tmp_path):
+    class Iterated(nn.Module):
+        def forward(self, x):
+            for _ in range(100):
+                x = 0.99 * x + 0.01
+            return x
+
+    script = reloaded(torch.jit.script(Iterated()))
+    built = helpers.build(script, "onnx", tmp_path, inputs=["x:Nx3"])
+    assert_same(built, script, torch.randn(4, 3))
