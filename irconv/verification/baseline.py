@@ -21,7 +21,7 @@ from irconv.verification import reference
 from irconv.verification.framework import Framework, PortsUnreachable, Refused
 from irconv.verification.inputs import cost, data, landmarks, roles
 from irconv.verification.inputs.search import Run, Search
-from irconv.verification.inputs.stress import Stress
+from irconv.verification.inputs.stress import LARGE, Stress
 from irconv.verification.inputs.trials import Trial, Trials, breaks_down, is_empty
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import Program, Reference, Tensors
@@ -93,8 +93,9 @@ class Baseline:
 
     def _add_hard_trials(self) -> None:
         price = cost.Cost(self.inputs, self._layers, self.found.sizes, self.found.runs[0].readings)
-        self._stress.add_sizes(self.landmarks, self.constraints, price)
-        self._stress.add_values(self.landmarks, tries_every_scale=self._other is not None)
+        self._stress.add_sizes(self.landmarks, self.constraints, price, self._other is not None)
+        scale = LARGE[-1] if self._other else LARGE[1] if self.framework else 0
+        self._stress.add_values(self.landmarks, scale)
 
     def aim_at(self, other: OwnGraph) -> None:
         """Add the inputs that a second model's graph calls for."""

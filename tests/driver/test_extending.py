@@ -160,3 +160,14 @@ def test_wrong_plugins(text, words):
     Path("bad.py").write_text(text)
     with pytest.raises(irconv.UsageError, match=words):
         build(parse(PLAIN), "onnx", ".", plugins=["bad.py"])
+
+
+def test_an_edit_may_mend_the_import():
+    import torch
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return x.relu() if torch.compiler.is_exporting() else torch.where(x < 0, x / 10, x)
+
+    report = irconv.build(Net(), "onnx", "built", inputs=["x:2x4"], edit="edit.py:leaky")
+    assert (report.verification.status, report.verification.framework) == ("passed", "torch")

@@ -284,3 +284,18 @@ def test_a_padding_mask_that_only_the_port_has_is_found():
     source = parse("(int64[2,9] ids) => (y) <float[30000,2] table> { y = Gather(table, ids) }")
     with pytest.raises(VerificationError, match="chosen for 20000"):
         transfer(source, Net())
+
+
+def test_a_long_window_that_only_the_port_has_is_found():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense = torch.nn.Linear(3, 2, bias=False)
+
+        def forward(self, x):
+            return self.dense(x[:, -4096:]).mean(1)
+
+    source = parse("""(float[N,L,3] x) => (y) <float[3,2] w, int64[1] axis = {1}> {
+        a = MatMul(x, w)  y = ReduceMean <keepdims = 0> (a, axis) }""")
+    with pytest.raises(VerificationError, match="very large sizes"):
+        transfer(source, Net())

@@ -83,6 +83,7 @@ def test_a_size_that_only_the_framework_takes_is_a_fault(verify):
         ("e = Exp(x)  s = Add(e, one)  y = Log(s)", lambda x: np.logaddexp(x, 0), "about 30"),
         ("a = Abs(x)  y = Div(x, a)", np.sign, "zeros"),
         ("y = Relu(x)", lambda x: np.clip(x, 0, 6), "about 30"),
+        ("y = Relu(x)", lambda x: np.clip(x, 0, 500), "about 1,000"),
     ],
 )
 def test_a_translation_that_holds_for_ordinary_values_alone_fails(text, function, aim, verify):

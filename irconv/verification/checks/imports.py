@@ -19,7 +19,12 @@ from irconv.verification.result import Comparison, Undecided, Verification
 def graph_matches_framework(exam: Exam) -> None:
     baseline = exam.baseline
     if baseline.uncut is not None:
-        whole = _check_uncut(exam, baseline.uncut, "The import", baseline.has_edit)
+        try:
+            whole = _check_uncut(exam, baseline.uncut, "The import", baseline.has_edit)
+        except (Failed, Undecided):
+            if not baseline.has_edit or (mended := _check_edited(exam, baseline.uncut)) is None:
+                raise
+            whole = mended
         exam.report.framework = whole.framework
         exam.report.compared += whole.compared
     if (framework := baseline.framework) is None:
@@ -76,18 +81,33 @@ def _check_uncut(exam: Exam, source: Source, what: str, has_edit: bool = False) 
         forms = [[(x.dtype, x.shape) for x in side.inputs] for side in (whole, cut)]
         has_same_inputs &= forms[0] == forms[1]
     whole.given = cut.given if has_same_inputs else None
-    report = Verification("failed")
     try:
-        whole.search()
-        trials = whole.trials()
-        if whole.uncut is not None:
-            raise Undecided("It cannot run the whole model either.")
-        judge = Judge(whole.survey, exam.judge.tolerance)
-        graph_matches_framework(Exam(whole, exam.runner, judge, report, trials))
+        report = _check_other_baseline(exam, whole)
     except Undecided as error:
         raise Undecided(f"{unchecked} {error}") from error
     when = "before --edit" if has_edit else "as a whole, before it was cut"
     exam.note(f"{what} was checked against {source.framework} {when}.")
+    return report
+
+
+def _check_edited(exam: Exam, source: Source) -> Verification | None:
+    """An edit may be there to mend the import, as by spelling out an unknown operator."""
+    own = exam.baseline
+    edited = Baseline(own.graph(), source, own.runtime, own.path.with_name("edited.onnx"))
+    edited.given = own.given
+    try:
+        return _check_other_baseline(exam, edited)
+    except (Failed, Undecided):
+        return None
+
+
+def _check_other_baseline(exam: Exam, baseline: Baseline) -> Verification:
+    baseline.search()
+    trials, report = baseline.trials(), Verification("failed")
+    if baseline.uncut is not None:
+        raise Undecided("It cannot run the whole model either.")
+    judge = Judge(baseline.survey, exam.judge.tolerance)
+    graph_matches_framework(Exam(baseline, exam.runner, judge, report, trials))
     return report
 
 

@@ -20,6 +20,7 @@ _LARGE = (
     ((480, 640), (224, 288), (128, 160)),
     ((96, 160, 128), (96, 128, 64)),
 )
+_HUGE = (((10240,), (5120,), (2560,)), ((1056, 1408), (800, 1056)), ())
 _SMALL = ((1, 2), (3, 4, 8, 16))
 _LONG_WINDOW = 800  # two more positions change a mean over so many by less than the tolerance
 _LONG_FIRST_AXIS = (67, 19)  # it may be time, and no batch
@@ -36,8 +37,13 @@ class Wish:
 
 
 def wishes(
-    inputs: Sequence[Input], first: Sizes, constraints: Constraints, lengths: Sequence[int]
+    inputs: Sequence[Input],
+    first: Sizes,
+    constraints: Constraints,
+    lengths: Sequence[int],
+    goes_far: bool,
 ) -> Iterator[Wish]:
+    """`goes_far`: a second model may have windows and branches that no graph shows."""
     places = free_sizes.symbols(inputs)
     others = [name for name in first if places[name] >= 0]
     single = first | {name: 1 for name in first if places[name] < 0}
@@ -62,10 +68,16 @@ def wishes(
             yield wish(Aim("edge", "small sizes"), [x for x in least if _is_below(x, single)])
     else:
         others, places = list(first), dict.fromkeys(first, 0)
-    rows = _LARGE[min(max(places.values()), len(_LARGE) - 1)]
-    large = [single | {name: row[places[name] % len(row)] for name in others} for row in rows]
+
+    def filled(table: Sequence[Sequence[tuple[int, ...]]]) -> list[Sizes]:
+        rows = table[min(max(places.values()), len(table) - 1)]
+        return [single | {name: row[places[name] % len(row)] for name in others} for row in rows]
+
+    large = filled(_LARGE)
     large.append(single | {name: 4 * first[name] for name in others})  # where sizes add up
     yield wish(Aim("sizes", "large sizes"), [x for x in large if _is_below(single, x)])
+    if goes_far:
+        yield wish(Aim("sizes", "very large sizes"), filled(_HUGE))
     for length in lengths[-MOST_LENGTHS:]:
         # Past a window, or at the end of a table, whose first rows may be set aside.
         sizes = length + 2, length, length - 2

@@ -34,8 +34,11 @@ class Stress:
         self._tried = list(trials.runs)
         self._losses = 0
 
-    def add_values(self, landmarks: Landmarks, tries_every_scale: bool = False) -> None:
-        """After `add_sizes`. Either may be called again with more landmarks."""
+    def add_values(self, landmarks: Landmarks, least_scale: float = 0) -> None:
+        """After `add_sizes`. Either may be called again with more landmarks.
+
+        `least_scale` is reached in any case: another model may have a clip that the graph lacks.
+        """
         if self._trials.spread is None:  # the user's own values are left alone
             return
         before = self._first
@@ -54,7 +57,7 @@ class Stress:
             if trial is None:
                 break
             is_hidden = zero is not None and self._is_emerging(before, trial, zero)
-            if not (tries_every_scale or is_hidden or _nears_threshold(before, trial, landmarks)):
+            if not (scale < least_scale or is_hidden or _nears_threshold(before, trial, landmarks)):
                 break
             before = trial
         self._turn_switches(landmarks.switches)
@@ -94,11 +97,15 @@ class Stress:
                 return True
         return False
 
-    def add_sizes(self, landmarks: Landmarks, constraints: Constraints, cost: Cost) -> None:
+    def add_sizes(
+        self, landmarks: Landmarks, constraints: Constraints, cost: Cost, goes_far: bool
+    ) -> None:
         first = self._trials.sizes
         if not (first and all(first.values())):
             return
-        for wish in hard_sizes.wishes(self._inputs, first, constraints, landmarks.lengths):
+        for wish in hard_sizes.wishes(
+            self._inputs, first, constraints, landmarks.lengths, goes_far
+        ):
             bearable = [sizes for sizes in wish.choices if cost.is_bearable(sizes, wish.worth)]
             if not (cost.is_measured or wish.is_needed):
                 bearable = [x for x in bearable if all(x[name] <= first[name] for name in first)]
