@@ -18,6 +18,8 @@ LEFT_OUT = re.compile(
 WITH_TIES = ["kthvalue", "median", "mode", "nanmedian", "sort", "topk"]
 # PyTorch's own kernel overflows on large values.
 OVERFLOWING = ["nn.functional.soft_margin_loss"]
+# Its second operand is a weight. Where that is infinite, PyTorch makes NaN of 0, and ONNX keeps it.
+FINITE_ONLY = ["nn.functional.prelu"]
 SAMPLES = {torch.float32: 7, torch.int64: 2}
 
 
@@ -36,6 +38,8 @@ def test_operator(name):
         chosen = cases(name, dtype, most)
         if name in OVERFLOWING:
             chosen = [dataclasses.replace(case, feeds=case.feeds[:1]) for case in chosen]
+        elif name in FINITE_ONLY:
+            chosen = [dataclasses.replace(case, feeds=case.feeds[:2]) for case in chosen]
         elif name in WITH_TIES:
             chosen = [*map(without_indices, chosen)]
         found += outcomes(chosen) if chosen else []
