@@ -16,8 +16,10 @@ LEFT_OUT = re.compile(
 )
 # Which of equal elements these report is not specified.
 WITH_TIES = ["kthvalue", "median", "mode", "nanmedian", "sort", "topk"]
-# PyTorch's own kernel overflows on large values.
-OVERFLOWING = ["nn.functional.soft_margin_loss"]
+# On hard values PyTorch's own kernel overflows, or the factor of a matrix is not defined.
+USUAL_ONLY = ["nn.functional.soft_margin_loss", "linalg.cholesky_ex"]
+# Some of their samples hold NaN, whose place in an order ONNX does not define.
+WITHOUT_NAN = ["masked.argmax", "masked.argmin"]
 # Its second operand is a weight. Where that is infinite, PyTorch makes NaN of 0, and ONNX keeps it.
 FINITE_ONLY = ["nn.functional.prelu"]
 SAMPLES = {torch.float32: 7, torch.int64: 2}
@@ -36,10 +38,12 @@ def test_operator(name):
     found = []
     for dtype, most in SAMPLES.items():
         chosen = cases(name, dtype, most)
-        if name in OVERFLOWING:
+        if name in USUAL_ONLY:
             chosen = [dataclasses.replace(case, feeds=case.feeds[:1]) for case in chosen]
         elif name in FINITE_ONLY:
             chosen = [dataclasses.replace(case, feeds=case.feeds[:2]) for case in chosen]
+        elif name in WITHOUT_NAN:
+            chosen = [case for case in chosen if not case.feeds[0][0].isnan().any()]
         elif name in WITH_TIES:
             chosen = [*map(without_indices, chosen)]
         found += outcomes(chosen) if chosen else []

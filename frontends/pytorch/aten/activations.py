@@ -69,6 +69,8 @@ _idle_dropout.register_fake(lambda x, rate: torch.empty_like(x))
 @decomposition(aten.dropout, aten.dropout_)
 def dropout(x: Tensor, p: float, train: bool) -> Any:
     """Keep the rate of a dropout that is off, so that the built model can be trained."""
+    if train and p == 1:  # ONNX's rate has to be under 1
+        return x * 0
     is_idle = not train and 0 < p < 1 and x.is_floating_point()
     return _idle_dropout(x, p) if is_idle else NotImplemented
 
