@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +12,9 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv.core.constraints import Constraints
+from irconv.core.constraints.conditions import links, negation
 from irconv.core.errors import UnsupportedError
 
-_OPPOSITES: dict[type, type] = {
-    ast.Eq: ast.NotEq,
-    ast.Lt: ast.GtE,
-    ast.Gt: ast.LtE,
-    ast.And: ast.Or,
-}
-_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Mod: "Mod"},
     **{ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.And: "And", ast.Or: "Or"},
@@ -51,7 +44,7 @@ class Check:
             def visit_Name(self, node: ast.Name) -> ast.expr:
                 return ast.parse(size(*axes[node.id]), mode="eval").body
 
-        return ReadSizes().visit(copy.deepcopy(_negated(self.tree) if negated else self.tree))
+        return ReadSizes().visit(copy.deepcopy(negation(self.tree) if negated else self.tree))
 
     def statement(self, size: AxisReader) -> str:
         """Python that raises a ValueError where the condition does not hold."""
@@ -112,15 +105,7 @@ def _without_chains(tree: ast.expr) -> ast.expr:
     match tree:
         case ast.BoolOp(op, items):
             return ast.BoolOp(op, [_without_chains(item) for item in items])
-        case ast.Compare(first, [_, _, *_] as ops, others):
-            links = zip(ops, itertools.pairwise([first, *others]), strict=True)
-            parts = (ast.Compare(a, [op], [b]) for op, (a, b) in links)
+        case ast.Compare(ops=[_, _, *_]):
+            parts = (ast.Compare(a, [op], [b]) for a, op, b in links(tree))
             return ast.BoolOp(ast.And(), [copy.deepcopy(part) for part in parts])
     return tree
-
-
-def _negated(tree: ast.expr) -> ast.expr:
-    if isinstance(tree, ast.BoolOp):
-        return ast.BoolOp(_OPPOSITES[type(tree.op)](), [_negated(item) for item in tree.values])
-    assert isinstance(tree, ast.Compare)
-    return ast.Compare(tree.left, [_OPPOSITES[type(tree.ops[0])]()], tree.comparators)

@@ -89,7 +89,7 @@ class Condition:
 
     def negated(self) -> Condition:
         """The condition that holds wherever this one does not."""
-        return _from_tree(_negated(_tree(self.text)))
+        return _from_tree(negation(_tree(self.text)))
 
     def substituted(self, sizes: Mapping[str, int | str]) -> Condition:
         """The same condition with some names replaced by other names or by numbers."""
@@ -107,7 +107,7 @@ class Condition:
         while pending:
             node = pending.pop()
             if isinstance(node, ast.Compare):
-                yield from _links(node)
+                yield from links(node)
             elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
                 pending += node.values
 
@@ -155,7 +155,7 @@ def _check_size(node: ast.expr) -> None:
             raise ValueError(f"{ast.unparse(node)!r} is not allowed")
 
 
-def _links(chain: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+def links(chain: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
     pairs = itertools.pairwise([chain.left, *chain.comparators])
     return [(left, op, right) for op, (left, right) in zip(chain.ops, pairs, strict=True)]
 
@@ -186,8 +186,8 @@ def _formula(node: ast.expr, operators: _Operators, number: Callable[[Any], Any]
             case ast.BoolOp():
                 return functools.reduce(functools.partial(joined, part.op), map(visit, part.values))
         assert isinstance(part, ast.Compare)
-        links = (joined(op, visit(left), visit(right)) for left, op, right in _links(part))
-        return functools.reduce(functools.partial(joined, ast.And()), links)
+        parts = (joined(op, visit(left), visit(right)) for left, op, right in links(part))
+        return functools.reduce(functools.partial(joined, ast.And()), parts)
 
     return visit(node)
 
@@ -201,11 +201,12 @@ _OPPOSITES: dict[type, type] = {
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 
 
-def _negated(node: ast.expr) -> ast.expr:
+def negation(node: ast.expr) -> ast.expr:
+    """The tree that holds wherever this one does not."""
     if isinstance(node, ast.BoolOp):
-        return ast.BoolOp(_OPPOSITES[type(node.op)](), [_negated(part) for part in node.values])
+        return ast.BoolOp(_OPPOSITES[type(node.op)](), [negation(part) for part in node.values])
     assert isinstance(node, ast.Compare)
     parts: list[ast.expr] = [
-        ast.Compare(left, [_OPPOSITES[type(op)]()], [right]) for left, op, right in _links(node)
+        ast.Compare(left, [_OPPOSITES[type(op)]()], [right]) for left, op, right in links(node)
     ]
     return parts[0] if len(parts) == 1 else ast.BoolOp(ast.Or(), parts)
