@@ -38,6 +38,7 @@ def build(
     assume: Sequence[str] = (),
     signature: str | None = None,
     trainable: bool = False,
+    drop_training: Sequence[str] = (),
     io_layout: Literal["native", "keep"] = "native",
     passes: Sequence[str] | None = None,
     skip_passes: Sequence[str] = (),
@@ -71,7 +72,9 @@ def build(
         trust: Allow a file whose loading can run code.
         assume: Conditions on the free sizes, such as `"H % 32 == 0"`, that the result may rely on.
         signature: Which signature of a SavedModel or TFLite file to read.
-        trainable: Keep BatchNorm, Dropout and every weight as the source had them.
+        trainable: Build a model that trains as the source does, and check that too.
+        drop_training: Layers or modules whose training behaviour may go, where the target cannot
+            express it.
         io_layout: Whether feature maps take the target's layout or keep the source's.
         passes: The passes to run in place of the default ones.
         skip_passes: Passes to leave out.
@@ -105,6 +108,7 @@ def build(
         assume=assume,
         signature=signature,
         trainable=trainable,
+        drop_training=drop_training,
         io_layout=io_layout,
         passes=passes,
         skip_passes=skip_passes,

@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 import onnx_ir as ir
 
 from irconv import plugins
+from irconv.core import training
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import walk
 from irconv.core.paths import usable
@@ -46,6 +47,7 @@ def apply(edit: Edit, model: ir.Model) -> ir.Model:
     except SourceError as error:
         raise UsageError(f"--edit leaves an invalid model. {error}") from error
     edited.meta["declared"] = DeclaredOutputs.of(model)
+    edited.meta[training.KEY] = training.Training.of(model)
     if OWN_SHAPES in model.meta:  # a batch is freed after the edit
         edited.meta[OWN_SHAPES] = model.meta[OWN_SHAPES]
     tidy(edited)
@@ -65,6 +67,7 @@ def _restore_notes(old: ir.Model, new: ir.Model) -> None:
     for node in walk(new.graph):
         if node.name in nodes:
             node.metadata_props.update(nodes[node.name].metadata_props)
+            training.mark(node, *training.marks(nodes[node.name]))
         for value in node.outputs if onnx.defs.has(node.op_type, node.domain) else ():
             if not value.is_graph_output():
                 value.type = None

@@ -11,14 +11,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from irconv import freeing, frontends, plugins
-from irconv.core import user_code
+from irconv.core import training, user_code
 from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import NO_ROOM, IrconvError, SetupError, SourceError, UsageError
 from irconv.core.shapes import ShapeError
 from irconv.core.source import Reading, Source
 from irconv.core.target import Target
 from irconv.options import SourceOptions
-from irconv.passes.enter import sizes, validity
+from irconv.passes.enter import batch_norms, sizes, validity
 from irconv.passes.enter.cut import cut
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
@@ -34,9 +34,11 @@ _PAGE_MODULES = ("jinja2", "pygments", "pygraphviz")
 class Importer:
     """Making one only tells the source's format. Each step gives a model of the caller's own."""
 
-    def __init__(self, given: object, options: SourceOptions) -> None:
+    def __init__(self, given: object, options: SourceOptions, target: Target | None = None) -> None:
+        """Training behaviour is imported only for a `target` that can train."""
         self.options = options
-        self.source = frontends.identify(given, _reading(options))
+        self._trainer = target if options.trainable and target and target.trains else None
+        self.source = frontends.identify(given, _reading(options, self.imports_training))
         self._reference = self.source
         self._edit = None
         self._edit_files: list[Path] = []
@@ -55,6 +57,10 @@ class Importer:
             if isinstance(path := getattr(self.options, role), Path):
                 roles.setdefault(path, role)
         return dict.fromkeys(plugins.current().files, "plugin") | roles
+
+    @property
+    def imports_training(self) -> bool:
+        return self._trainer is not None
 
     @property
     def has_edit(self) -> bool:
@@ -97,6 +103,9 @@ class Importer:
         Constraints.of(model).require(assumed(options.assume, size_axes(model)))
         shapes = {name: shape.dims for name, shape in declared.items()}
         self._reference = freeing.free_batch(model, shapes, self.source)
+        if (target := self._trainer) is not None:
+            batch_norms.mark(model)
+            training.settle(model, target.name, target.expresses, options.drop_training)
         return model
 
     def lift(self, model: ir.Model) -> ir.Model:
@@ -184,7 +193,7 @@ def _install(extra: str) -> str:
     return f'In a clone of irconv, run: pip install ".[{extra}]"'
 
 
-def _reading(options: SourceOptions) -> Reading:
+def _reading(options: SourceOptions, training: bool) -> Reading:
     objects = options.custom_objects
     if isinstance(objects, Path):
         defined = vars(user_code.import_file(objects))
@@ -200,4 +209,5 @@ def _reading(options: SourceOptions) -> Reading:
         assume=options.assume,
         signature=options.signature,
         trainable=options.trainable,
+        training=training,
     )

@@ -13,7 +13,7 @@ from irconv.core import paths, privacy
 from irconv.core.errors import UsageError
 from irconv.verification.result import Settings
 
-_NAMES = ("inputs", "output_tensors", "assume", "passes", "skip_passes")
+_NAMES = ("inputs", "output_tensors", "assume", "drop_training", "passes", "skip_passes")
 _PATHS = ("weights", "custom_objects", "output", "dump_passes", "data", "html")
 
 
@@ -32,6 +32,7 @@ class SourceOptions:
     assume: Sequence[str] = ()
     signature: str | None = None
     trainable: bool = False
+    drop_training: Sequence[str] = ()
     edit: str | Callable[[Any], object] | None = None
 
     @classmethod
@@ -49,6 +50,8 @@ class SourceOptions:
         for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
             if isinstance(path, Path) and not path.is_file():
                 raise UsageError(f"{flag}: there is no file {path}.")
+        if self.drop_training and not self.trainable:
+            raise UsageError("--drop-training is for a build with --trainable.")
         for name, value in self.fix.items():
             if isinstance(value, str) and value == privacy.WITHHELD:
                 raise UsageError(

@@ -25,6 +25,7 @@ from irconv.core.graph import walk
 from irconv.core.source import Source
 from irconv.core.support import NO_ENTRY
 from irconv.core.target import Emitted
+from irconv.core.training import Training
 from irconv.definitions import Definitions
 from irconv.options import Options, check_choice
 from irconv.output_folder import OutputFolder
@@ -73,7 +74,7 @@ class _Build:
         self.goal = manager.Goal(self.target, options.io_layout == "native", options.trainable)
         self.passes = plugins.plan(self.goal, options.passes, options.skip_passes)
         importing.check_frameworks(self.target, build=True, verify=options.verify)
-        self.importer = importing.Importer(given, options)
+        self.importer = importing.Importer(given, options, self.target)
         self.source = self.importer.source
         self.page: Page | None = None
         if options.html is not None:
@@ -116,6 +117,8 @@ class _Build:
             self.progress(f"Writing the {self.target.name} model")
             with _noting(f"In the {self.target.name} back end."):
                 emitted = self.target.emit(model, scratch, self.source.title)
+            emitted.is_trainable = self.importer.imports_training
+            emitted.dropped = Training.of(model).dropped
             recipe = Recipe.of(options, self.defined.operators, scratch)
             report.write_provenance(emitted, recipe, scratch)
             verification = Verification.skipped()

@@ -29,6 +29,7 @@ class Recipe:
     code: str | None = None  # model.py as written, to which the places refer
     assume: Sequence[str] = ()
     signature: str | None = None
+    drop_training: Sequence[str] = ()
 
     @staticmethod
     def of(options: Options, defined: Sequence[str], folder: Path) -> Recipe:
@@ -45,6 +46,7 @@ class Recipe:
             path.read_text(encoding="utf-8") if path.is_file() else None,
             options.assume,
             options.signature,
+            options.drop_training,
         )
 
     @staticmethod

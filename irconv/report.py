@@ -73,6 +73,7 @@ def write_provenance(emitted: Emitted, recipe: Recipe, folder: Path) -> None:
         "schema": SCHEMA,
         "tensors": {name: asdict(location) for name, location in emitted.tensors.items()},
         "weights": {name: asdict(origin) for name, origin in emitted.weights.items()},
+        "dropped": [asdict(item) for item in emitted.dropped],
         "recipe": asdict(recipe),
     }
     text = json.dumps(fields, sort_keys=True, default=lambda item: item.tolist())  # numpy's ints

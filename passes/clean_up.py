@@ -50,6 +50,8 @@ from irconv.core.windows import Window
 
 rules = Rules()
 
+_NEVER_MERGED = families.RANDOM | families.TRAINING | {"Identity"}
+
 
 def run(model: ir.Model) -> bool:
     nodes = list(walk(model.graph))
@@ -272,14 +274,15 @@ def _share_scope(kept: ir.Node, dropped: ir.Node) -> None:
 def _is_repeatable(node: ir.Node) -> bool:
     return (
         node.domain in ("", "irconv")
-        and kind(node) not in (*families.RANDOM, "Dropout", "Identity")
+        and kind(node) not in _NEVER_MERGED
+        and not provenance.node_origin(node).behaviours
         and all(value.name for value in node.outputs)
     )
 
 
 def _operand_key(value: ir.Value | None) -> object:
     """Equal numbers and sizes are one operand. Equal weights stay two, to be trained apart."""
-    if value is None or not is_constant(value):
+    if value is None or not is_constant(value) or provenance.is_trained(value):
         return value
     if static_shape(value) == () or (not is_float(value) and sizes.is_size_like(value)):
         return value.dtype, static_shape(value), array(value).tobytes()

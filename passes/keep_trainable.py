@@ -1,43 +1,89 @@
-"""Mark the source's weights as trained, and the model as one whose Dropout stays.
+"""Protect the source's weights and training behaviour from the passes that follow.
 
-Later passes move and reshape a trained weight but never compute with it. A constant counts as
-one if it is a float tensor of rank 1 or more that has a name of its own.
+    y = Identity(x)  marked as a stopped gradient    ->  y = irconv.StopGradient(x)
+
+Later passes transpose and reshape a trained weight, but never compute with it or cut it. PyTorch
+and Keras say which constants are weights. For other sources, a float constant counts as one if it
+has a name of its own and is not an operator's setting.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import re
 
 import onnx_ir as ir
 
-from irconv.core import modules, provenance
-from irconv.core.graph import is_float, rank
-from irconv.core.names import is_made_up
+from irconv.core import families, modules, provenance, training
+from irconv.core.builder import Builder
+from irconv.core.graph import is_float, kind, rank, walk
+from irconv.core.names import is_made_up, is_weight_name
+from irconv.core.rewriting import attempt
 from irconv.core.shapes import sizes
+from irconv.core.training import Kind, Training
 
-_RECURRENT = re.compile(r"(weight|bias)_(ih|hh)_l\d+(_reverse)?")
+_FIRST_SETTING = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
+_REGROUPING = families.RESHAPES | {"Concat", "Gather", "Identity", "Slice", "Split", "Transpose"}
 
 
 def run(model: ir.Model, keep_state: bool = False) -> None:
-    """With `keep_state`, the tensors of a PyTorch source's state dict also stay in one piece."""
+    """With `keep_state`, a PyTorch source's integer buffers are kept as well."""
     model.meta["trainable"] = True
     state = modules.state(model) if keep_state else {}
+    is_declared = Training.of(model).is_declared
     for value in model.graph.initializers.values():
         if (origin := provenance.weight_origin(value)) is None:
             continue
-        if origin.name in state and (is_float(value) or not sizes.is_size_like(value)):
-            # The exporter regroups a recurrent layer's weights, and the back end undoes that.
-            is_whole = not _RECURRENT.fullmatch(origin.name.rpartition(".")[2])
-            origin = dataclasses.replace(origin, trained=True, is_whole=is_whole)
-        elif is_float(value) and _is_weight(value, origin.name):
-            origin = dataclasses.replace(origin, trained=True)
+        if is_float(value):
+            is_kept = provenance.is_declared(value) if is_declared else _is_weight(value, origin)
+            is_kept = is_kept or origin.name in state
+        else:
+            is_kept = origin.name in state and not sizes.is_size_like(value)
+        if is_kept:
+            origin = _as_trained(value, origin)
+        elif is_declared:
+            origin = dataclasses.replace(origin, is_buffer=True)
         provenance.set_weight_origin(value, origin)
+    for node in list(walk(model.graph)):
+        if kind(node) == "Identity":
+            attempt(model, node, _as_operator)
 
 
-def _is_weight(value: ir.Value, name: str) -> bool:
-    """Some operators take floats that are settings."""
-    settings = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
-    if any(index >= settings.get(node.op_type, 99) for node, index in value.uses()):
+def _as_trained(value: ir.Value, origin: provenance.WeightOrigin) -> provenance.WeightOrigin:
+    settings = {item.kind: item.settings.get("config") for item in training.marks(value)}
+    is_statistic = any(kind(node) == "BatchNormalization" and i > 2 for node, i in value.uses())
+    return dataclasses.replace(
+        origin,
+        trained=True,
+        is_whole=not _is_recurrent(value),
+        is_buffer=origin.is_buffer or is_statistic,
+        is_frozen=Kind.FROZEN in settings,
+        regularizer=settings.get(Kind.REGULARIZER),
+        constraint=settings.get(Kind.CONSTRAINT),
+    )
+
+
+def _is_weight(value: ir.Value, origin: provenance.WeightOrigin) -> bool:
+    if any(index >= _FIRST_SETTING.get(node.op_type, 99) for node, index in value.uses()):
         return False
-    return rank(value) > 0 and not is_made_up(name)
+    return not is_made_up(origin.name) and (rank(value) > 0 or is_weight_name(origin.name))
+
+
+def _is_recurrent(value: ir.Value) -> bool:
+    """Whether the weight is only regrouped for recurrent operators, which back ends undo."""
+
+    def fits(node: ir.Node, index: int) -> bool:
+        if kind(node) in ("GRU", "LSTM", "RNN"):
+            return index in (1, 2, 3)
+        if kind(node) == "Shape":
+            return True
+        return kind(node) in _REGROUPING and all(map(_is_recurrent, node.outputs))
+
+    return not value.is_graph_output() and all(fits(*use) for use in value.uses())
+
+
+def _as_operator(b: Builder, node: ir.Node) -> ir.Value | None:
+    x = node.inputs[0]
+    for behaviour in training.marks(node):
+        if behaviour.kind in training.OPERATORS:
+            x = b.op(behaviour.kind.value, x, **behaviour.settings)
+    return None if x is node.inputs[0] else x

@@ -25,6 +25,7 @@ from irconv.core.graph import array
 from irconv.core.names import identifier
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
+from irconv.core.training import Kind, Training
 
 MODEL = "model.keras"
 _IMPORTS = (
@@ -48,6 +49,7 @@ class KerasTarget(Target):
     layout = "last"
     table = TABLE
     checks_conditions = True
+    trains = frozenset({Kind.BATCH_STATISTICS})
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
     has_blocks = predicts = True
@@ -57,7 +59,8 @@ class KerasTarget(Target):
         if not graph.inputs:
             raise UnsupportedError("A Keras model needs an input, and this one has none.")
         checks = conditions.checks(model)
-        emitted, file = Emitted([], []), SourceFile([check.text for check in checks])
+        emitted = Emitted([], [])
+        file = SourceFile([check.text for check in checks], Training.of(model).dropped)
 
         def print_tree() -> Functions:
             script = Script(is_automatic)

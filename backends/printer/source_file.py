@@ -18,15 +18,16 @@ from irconv.backends.printer import literals
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.core.ports import Port
 from irconv.core.target import Emitted, Place
+from irconv.core.training import Dropped
 
 FILE = "model.py"
 LINE_LENGTH = 100
 
 
 class SourceFile:
-    def __init__(self, conditions: Sequence[str] = ()) -> None:
-        """The docstring states the `conditions` on the input sizes."""
-        self._conditions = conditions
+    def __init__(self, conditions: Sequence[str] = (), dropped: Sequence[Dropped] = ()) -> None:
+        """The docstring states the `conditions` on the input sizes, and what training lacks."""
+        self._conditions, self._dropped = conditions, dropped
         self._printed: dict[tuple[str | None, str], list[ast.stmt]] = {}  # by class and function
         self._places: list[tuple[ir.Value, ast.expr | None, dict[str, Any]]] = []
 
@@ -63,7 +64,7 @@ class SourceFile:
             code = ast.unparse(literals.tidy(ast.parse(code)))
         used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
         blocks = (_imports(block, used) for block in imports)
-        header = _header(title, emitted, self._conditions)
+        header = _header(title, emitted, self._conditions, self._dropped)
         text = "\n\n".join(filter(None, [header, *blocks, code]))
         command = [find_ruff_bin(), "format", "--isolated", f"--line-length={LINE_LENGTH}", "-"]
         text = subprocess.run(
@@ -106,7 +107,9 @@ def _imports(block: Mapping[str, str], used: set[str]) -> str:
     return "\n".join(line.format(", ".join(listed)) for line, listed in names.items())
 
 
-def _header(title: str, emitted: Emitted, conditions: Sequence[str]) -> str:
+def _header(
+    title: str, emitted: Emitted, conditions: Sequence[str], dropped: Sequence[Dropped]
+) -> str:
     def described(side: str, port: Port) -> str:
         shape = literals.tuple_of("?" if size is None else size for size in port.shape or ())
         moved = f", the source's axes in the order {port.perm}" if port.perm else ""
@@ -115,6 +118,9 @@ def _header(title: str, emitted: Emitted, conditions: Sequence[str]) -> str:
     lines = [f"Converted from {title}.", ""]
     lines += [described("Input", port) for port in emitted.inputs]
     lines += [described("Output", port) for port in emitted.outputs]
+    if dropped:
+        lines += ["", "It trains without these parts of the source:"]
+        lines += [f"- {item.description}, in {item.owner}" for item in dropped]
     wrapped = (
         textwrap.wrap(line, LINE_LENGTH - 10, subsequent_indent="    ") or [""] for line in lines
     )

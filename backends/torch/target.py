@@ -21,6 +21,7 @@ from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
+from irconv.core.training import Kind, Training
 
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 _IMPORTS = (
@@ -53,6 +54,7 @@ class TorchTarget(Target):
     layout = "first"
     table = TABLE
     checks_conditions = True
+    trains = frozenset({Kind.BATCH_STATISTICS})
     extra = "torch"
     run_modules = ("torch",)
     has_blocks = True
@@ -60,7 +62,9 @@ class TorchTarget(Target):
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         emitted = Emitted(*ports(model))
-        file = SourceFile([check.text for check in conditions.checks(model)])
+        file = SourceFile(
+            [check.text for check in conditions.checks(model)], Training.of(model).dropped
+        )
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
         is_channels_last = _prefers_channels_last(model)

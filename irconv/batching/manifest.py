@@ -36,7 +36,7 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "text in quotes, or a list of such": (
         _is_texts,
-        "source target inputs output_tensors assume passes skip_passes plugins",
+        "source target inputs output_tensors assume drop_training passes skip_passes plugins",
     ),
     "true or false": (lambda item: isinstance(item, bool), "trust trainable verify force"),
     "a number": (lambda item: type(item) in (int, float), "tolerance timeout"),

@@ -50,8 +50,12 @@ def build(
     assume: flags.Assume = None,
     signature: flags.Signature = None,
     trainable: Annotated[
-        bool, Option("--trainable", help="Keep BatchNorm, Dropout and every weight as they are.")
+        bool, Option("--trainable", help="Build a model that trains as the source does.")
     ] = False,
+    drop_training: Annotated[
+        Repeated,
+        repeated("--drop-training", "NAME", "Let a layer's inexpressible training behaviour go."),
+    ] = None,
     io_layout: Annotated[
         Literal["native", "keep"],
         Option(help="Give feature maps the target's layout, or keep the source's."),
@@ -93,6 +97,7 @@ def build(
             assume=assume or (),
             signature=signature,
             trainable=trainable,
+            drop_training=drop_training or (),
             io_layout=io_layout,
             passes=None if passes is None else flags.names([passes]),
             skip_passes=flags.names(skip_passes),

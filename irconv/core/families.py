@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from irconv.core import training
+
 
 def _group(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -40,3 +42,6 @@ SPATIAL = _group("""
 RANDOM = _group("""
     Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
 """)
+
+# These pass their input on in inference, and change it or its gradient in training.
+TRAINING = frozenset({"Dropout", *(kind.value for kind in training.OPERATORS)})

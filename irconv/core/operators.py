@@ -13,6 +13,7 @@
   is the one at its position, plus a half if `centred`, times the ratio of the sizes in float32.
 - `AdaptiveAveragePool<sizes>(x)`: PyTorch's pool to these sizes, where 0 keeps an axis as it is.
 - `Log1p(x)`, `Atan2(y, x)` and the other functions of `formulas.FORMULAS`.
+- `StopGradient(x)`, `SharedDropout(x)` and the others of `training.OPERATORS`: `x`, in inference.
 - `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
   their channels last. Its other inputs and its attributes keep ONNX's order.
 """
@@ -24,7 +25,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, formulas, provenance
+from irconv.core import axes, formulas, provenance, training
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -116,6 +117,8 @@ def expand(b: Builder, node: ir.Node) -> ir.Value:
 def spell_out(b: Builder, node: ir.Node) -> ir.Value:
     """The node's result from standard operators."""
     x = required(node)
+    if kind(node) in training.OPERATORS:
+        return b.Identity(x)
     if kind(node) == ATTENTION:
         return _attention(b, node)
     if kind(node) in formulas.FORMULAS:

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.core import axes
+from irconv.core import axes, training
 from irconv.core.axes import Perm
 from irconv.core.graph import is_float, kind, walk
 
@@ -31,6 +31,7 @@ class NodeOrigin:
     operator: str
     scope: tuple[str, ...]  # the modules around it, outermost first
     upcast: Upcast | None = None
+    behaviours: tuple[training.Behaviour, ...] = ()  # in training
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name!r}"
@@ -47,7 +48,10 @@ class WeightOrigin:
     steps: tuple[tuple[str, Any], ...] = ()
     trained: bool = False  # whether it must stay a parameter, for fine-tuning
     is_buffer: bool = False  # the source says that no gradient changes it
-    is_whole: bool = False  # whether it must not even be cut or joined, to fit a state dict
+    is_whole: bool = False  # whether it must not even be cut or joined
+    is_frozen: bool = False  # a parameter that the source does not train
+    regularizer: str | None = None  # Keras's config of it, as JSON
+    constraint: str | None = None  # the same
 
     @property
     def is_exact(self) -> bool:
@@ -71,6 +75,17 @@ def mark_buffer(value: ir.Value) -> None:
     value.meta["buffer"] = True
 
 
+def mark_weight(value: ir.Value, is_buffer: bool = False) -> None:
+    """For a front end that sets `Training.is_declared`: the source stores this constant."""
+    value.meta["declared"] = True
+    if is_buffer:
+        mark_buffer(value)
+
+
+def is_declared(value: ir.Value) -> bool:
+    return "declared" in value.meta
+
+
 def record(model: ir.Model) -> None:
     """Take the model as it stands for the source."""
     for graph in model.graphs():
@@ -82,7 +97,8 @@ def record(model: ir.Model) -> None:
         label = None if (node.name or "").startswith("node_") else node.name
         noted = node.metadata_props.get(UPCAST_KEY)
         upcast = next((item for item in Upcast if item.value == noted), None)
-        origin = NodeOrigin(label or node.outputs[0].name or "", kind(node), _scope(node), upcast)
+        name = label or node.outputs[0].name or ""
+        origin = NodeOrigin(name, kind(node), _scope(node), upcast, training.marks(node))
         set_node_origin(node, origin)
         for value in node.outputs:
             value.meta["sources"] = {value.name: None} if value.name else {}
@@ -99,6 +115,11 @@ def _scope(node: ir.Node) -> tuple[str, ...]:
 
 def node_origin(node: ir.Node) -> NodeOrigin:
     return node.meta.get("origin") or NodeOrigin(node.outputs[0].name or "", kind(node), ())
+
+
+def behaviour(node: ir.Node, *kinds: training.Kind) -> training.Behaviour | None:
+    """What the source node that this was made from does in training, if it is of these kinds."""
+    return next((item for item in node_origin(node).behaviours if item.kind in kinds), None)
 
 
 def set_node_origin(node: ir.Node, origin: NodeOrigin) -> None:
@@ -120,6 +141,11 @@ def is_learned(value: ir.Value) -> bool:
     if origin is None or origin.is_buffer or tensor is None or not is_float(value):
         return False
     return origin.trained or (origin.is_exact and tensor.size > 1)
+
+
+def is_frozen(value: ir.Value) -> bool:
+    """Whether a constant is a parameter that the source does not train."""
+    return (origin := weight_origin(value)) is not None and origin.is_frozen
 
 
 def set_weight_origin(value: ir.Value, origin: WeightOrigin | None) -> None:

@@ -32,6 +32,7 @@ class Reading:
     assume: Sequence[str] = ()
     signature: str | None = None
     trainable: bool = False
+    training: bool = False  # whether to mark what the source does in training; see `training`
 
 
 class Source(abc.ABC):

@@ -20,6 +20,7 @@ from irconv.core.limits import PRIMITIVE_DTYPES
 from irconv.core.ports import Port
 from irconv.core.provenance import WeightOrigin
 from irconv.core.support import Limit, Table
+from irconv.core.training import Behaviour, Dropped, Kind
 
 Layout = Literal["first", "last"]
 Place = Any  # where a tensor is in the written files: plain JSON that only its target reads
@@ -45,6 +46,8 @@ class Emitted:
     tensors: dict[str, Location] = field(default_factory=dict)  # by the source's name
     weights: dict[str, WeightOrigin] = field(default_factory=dict)  # by the stored name
     custom_layers: list[str] = field(default_factory=list)
+    is_trainable: bool = False  # whether the files are meant to train as the source does
+    dropped: list[Dropped] = field(default_factory=list)  # but for these behaviours
 
     def locate(self, value: ir.Value, place: Place) -> None:
         for name, perm in provenance.sources(value).items():
@@ -68,6 +71,7 @@ class Target(abc.ABC):
     has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
     checks_conditions = False  # whether its files raise an error outside the model's conditions
     runs_on_gpu = False  # whether it has `load_on`
+    trains: frozenset[Kind] = frozenset()  # what it expresses; empty if it has no training mode
     predicts = False  # internal: whether it has `load_to_predict`
 
     def objection(self, node: ir.Node) -> Limit | None:
@@ -81,6 +85,10 @@ class Target(abc.ABC):
             if value.dtype not in self.dtypes and value.dtype
         }
         return Limit(f"{min(foreign)} data") if foreign else None
+
+    def expresses(self, behaviour: Behaviour) -> bool:
+        """Whether the files can do in training what the source does."""
+        return behaviour.kind in self.trains
 
     def check_machine(self, verify: bool) -> None:  # noqa: B027  (most need only their modules)
         """Raise a `SetupError` before the work starts, if something else is missing."""

@@ -82,6 +82,7 @@ def as_built(options: CheckOptions, folder: Folder) -> CheckOptions:
         assume=options.assume or recipe.assume,
         signature=options.signature or recipe.signature,
         trainable=recipe.trainable,
+        drop_training=recipe.drop_training,
     )
 
 

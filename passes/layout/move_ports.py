@@ -22,7 +22,8 @@ _JOIN_FIRST_INPUT = (
     _SEEDS
     | families.SPATIAL
     | families.REDUCTIONS
-    | {"ArgMax", "ArgMin", "CastLike", "CumSum", "DequantizeLinear", "Dropout", "Expand", "Gather"}
+    | families.TRAINING
+    | {"ArgMax", "ArgMin", "CastLike", "CumSum", "DequantizeLinear", "Expand", "Gather"}
     | {"DynamicQuantizeLinear", "GridSample", "Hardmax", "LogSoftmax", "LpNormalization", "Pad"}
     | {"MeanVarianceNormalization", "QuantizeLinear", "Slice", "Softmax", "Split", "Tile", "TopK"}
 )

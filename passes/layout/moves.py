@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families, schemas, weights
+from irconv.core import axes, families, schemas, training, weights
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder
 from irconv.core.graph import (
@@ -28,6 +28,7 @@ from irconv.core.graph import (
     slice_axes,
     static_shape,
 )
+from irconv.core.training import Kind
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,15 @@ def _axis(node: ir.Node) -> int:
     return attribute(node, "axis", usual) % rank(required(node))
 
 
-@_on(*families.UNARY, "Clip", "Dropout")
+@_on(*families.UNARY, "Clip", "Dropout", Kind.STOP_GRADIENT)
 def _unary(node: ir.Node, perm: Perm) -> Move:
     return Move({0: perm}, perm, _rebuilt(node))
+
+
+@_on(*training.NOISE)
+def _noise(node: ir.Node, perm: Perm) -> Move:
+    shared = sorted(map(perm.index, attribute(node, "shared", ())))
+    return Move({0: perm}, perm, _rebuilt(node, shared=shared or None))
 
 
 @_on(*families.BROADCASTING)

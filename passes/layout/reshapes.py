@@ -24,9 +24,10 @@ from irconv.core.graph import (
 )
 from irconv.core.operators import LINEAR
 from irconv.core.shapes.symbols import same_product
+from irconv.core.training import Kind
 from irconv.passes.layout.moves import Move
 
-_PER_ELEMENT = families.UNARY | {"Clip", "Dropout"}
+_PER_ELEMENT = families.UNARY | {"Clip", "Dropout", Kind.STOP_GRADIENT}
 
 
 def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -> Move | None:

@@ -276,6 +276,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth", operators.PIXEL_UNSHUFFLE], _blocks),
     **dict.fromkeys(["BatchNormalization", "GroupNormalization"], _unchanged),
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
+    **dict.fromkeys(families.TRAINING - {"Dropout"}, _unchanged),
     operators.ADAPTIVE_POOL: _adaptive_pool,
     operators.ATTENTION: _attention,
     operators.LINEAR: _linear,
