@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, provenance, schemas, weights
+from irconv.core import families, provenance, regrouping, schemas, weights
 from irconv.core.graph import (
     array,
     attribute,
     dtype,
+    ints,
     is_constant,
     kind,
     present,
     required,
+    slice_axes,
+    slice_steps,
     static_shape,
     transpose_perm,
 )
@@ -115,11 +119,42 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
         return None
     if operator == "Cast" and _is_exact(node):
         return [_cast(inputs[0], node.outputs[0])]
-    if operator not in _ONLY_MOVING and any(map(provenance.is_trained, inputs)):
-        return None
+    if any(map(provenance.is_trained, inputs)):
+        if operator not in _ONLY_MOVING:
+            return None
+        if (results := _regrouped(node)) is not None:
+            return results
     if operator not in _FOLDABLE or any(value.dtype is None for value in node.outputs):
         return None
     return _evaluate(node, opset) if _is_of_foldable_size(node) else None
+
+
+def _regrouped(node: ir.Node) -> list[ir.Value] | None:
+    """Trained weights, cut or joined so that each element keeps its provenance."""
+    weight, shapes = required(node), [static_shape(value) for value in node.outputs]
+    if any(shape is None or 0 in shape for shape in shapes):
+        return None
+    sizes = weights.shape_of(weight)
+    axis = attribute(node, "axis", 0) % max(len(sizes), 1)
+    if kind(node) == "Concat":
+        is_plain = all(provenance.is_trained(x) or not array(x).any() for x in present(node))
+        return [weights.join(present(node), axis)] if is_plain else None
+    if kind(node) == "Split":
+        ends = np.cumsum([0, *(shape[axis] for shape in shapes if shape)]).tolist()
+        return [weights.take(weight, axis, [bounds]) for bounds in itertools.pairwise(ends)]
+    if kind(node) == "Gather":
+        picks = {axis: array(required(node, 1)).ravel() % sizes[axis]}
+    elif kind(node) == "Slice":
+        bounds = ints(node.inputs[1]), ints(node.inputs[2]), slice_steps(node)
+        cuts = zip(slice_axes(node) or (), *(items or () for items in bounds), strict=True)
+        picks = {own: np.arange(sizes[own])[start:end:step] for own, start, end, step in cuts}
+    else:
+        return None
+    for own, indices in picks.items():
+        if len(set(indices.tolist())) < len(indices):  # copies would train apart
+            return None
+        weight = weights.take(weight, own, regrouping.runs(indices.tolist()))
+    return [weights.reshape(weight, shapes[0] or ())]
 
 
 def _is_of_foldable_size(node: ir.Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -41,7 +41,14 @@ class NodeOrigin:
 class WeightOrigin:
     """The source weight that a constant was made from, and the steps since.
 
-    A step is its name and what it takes to undo it. Only `compute` cannot be undone.
+    A step is a name and its details:
+
+    - `transpose`: the permutation.
+    - `reshape`: the shapes before and after.
+    - `take`: an axis, and its (start, stop) ranges that are kept.
+    - `join`, always the first step: an axis, and the origin and shape of each part.
+    - `add`: the origin of the other term.
+    - `compute`: the names of what else went in.
     """
 
     name: str
@@ -55,7 +62,27 @@ class WeightOrigin:
 
     @property
     def is_exact(self) -> bool:
-        return all(step != "compute" for step, _ in self.steps)
+        """Whether the steps only rearrange one source weight."""
+        return all(step in ("transpose", "reshape", "take") for step, _ in self.steps)
+
+    def sources(self) -> list[WeightOrigin]:
+        """This origin, or its parts if it is joined, and the terms that were added."""
+        is_joined = bool(self.steps) and self.steps[0][0] == "join"
+        others = [part for part, _ in self.steps[0][1][1] if part] if is_joined else []
+        others += [detail for step, detail in self.steps if step == "add"]
+        return [*([] if is_joined else [self]), *(x for other in others for x in other.sources())]
+
+    @staticmethod
+    def read(stored: dict[str, Any]) -> WeightOrigin:
+        """From `provenance.json`. Another version may have stored more keys, or fewer."""
+
+        def restored(item: Any) -> Any:
+            if isinstance(item, dict):
+                return WeightOrigin.read(item)
+            return tuple(map(restored, item)) if isinstance(item, list) else item
+
+        known = {item.name for item in fields(WeightOrigin)}
+        return WeightOrigin(**{key: restored(x) for key, x in stored.items() if key in known})
 
     def then(self, step: str, detail: Any) -> WeightOrigin:
         """Steps that undo each other cancel, so that equal weights have equal origins."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance
-from irconv.core.graph import dtype, static_shape
+from irconv.core import axes, provenance, regrouping
+from irconv.core.graph import array, dtype, static_shape
+from irconv.core.regrouping import replay as replay
 
 SMALL = 1024  # elements; a constant up to this size is computed at once
 _STRIP = 64  # columns
@@ -116,10 +117,42 @@ def reshape(weight: ir.Value, shape: Sequence[int]) -> ir.Value:
 
 def take(weight: ir.Value, axis: int, ranges: Sequence[tuple[int, int]]) -> ir.Value:
     """The (start, stop) ranges of one axis, joined: a split, or gates in another order."""
-    index = np.concatenate([np.arange(*bounds) for bounds in ranges])
+    index = regrouping.indices_of(ranges)
     shape = list(shape_of(weight))
     shape[axis] = len(index)
-    return derive(weight, ("take", (axis, tuple(ranges))), shape, lambda w: w.take(index, axis))
+    value = derive(weight, ("take", (axis, tuple(ranges))), shape, lambda w: w.take(index, axis))
+    if provenance.is_trained(weight):
+        origin = regrouping.taken(_part(weight), axis % len(shape), tuple(ranges))
+        provenance.set_weight_origin(value, origin)
+    return value
+
+
+def join(parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    """The constants side by side. Of trained ones, the provenance keeps every part."""
+    value = from_array(np.concatenate([array(part) for part in parts], axis), parts[0].name)
+    if any(map(provenance.is_trained, parts)):
+        origin = regrouping.joined([_part(part) for part in parts], axis % len(shape_of(value)))
+    else:
+        first = provenance.weight_origin(parts[0])
+        origin = first and first.then("compute", ("Concat",))
+    provenance.set_weight_origin(value, origin)
+    return value
+
+
+def add(first: ir.Value, second: ir.Value) -> ir.Value:
+    """The sum of two constants of one shape, such as a recurrent layer's two biases."""
+    other = provenance.weight_origin(second)
+    if provenance.is_trained(first) and not provenance.is_trained(second):
+        if not array(second).any():
+            return first
+    elif provenance.is_trained(first):
+        return derive(first, ("add", other), shape_of(first), lambda own: own + array(second))
+    return combine(first, [second], lambda own: own + array(second))
+
+
+def _part(weight: ir.Value) -> regrouping.Part:
+    origin = provenance.weight_origin(weight) if provenance.is_trained(weight) else None
+    return origin, shape_of(weight)
 
 
 def combine(
@@ -135,8 +168,12 @@ def combine(
 def identity(weight: ir.Value) -> object:
     """Equal for two constants that were made from one constant by the same exact steps."""
     origin, tensor = provenance.weight_origin(weight), weight.const_value
-    if origin is not None and origin.is_exact:
+    if origin is not None and (origin.is_exact or (origin.trained and _is_traced(origin))):
         return origin
     if isinstance(tensor, _Derived) and tensor.history.is_exact:  # from a folded constant
         return origin, tensor.root, tensor.history
     return weight
+
+
+def _is_traced(origin: provenance.WeightOrigin) -> bool:
+    return all(step != "compute" for step, _ in origin.steps)
