@@ -72,7 +72,8 @@ class KerasReceiver(Receiver):
         return {name: np.array(self._keras.to_numpy(v)) for name, v in _floats(self._model).items()}
 
     def parameters(self) -> set[str]:
-        return set(_floats(self._model))
+        statistics = {id(x) for layer in _normalisations(self._model) for x in layer.weights}
+        return {name for name, x in _floats(self._model).items() if id(x) not in statistics}
 
     def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
         has_graph = self._keras.graph_of(self._model) is not None
@@ -103,13 +104,18 @@ class KerasReceiver(Receiver):
     @contextlib.contextmanager
     def _holding(self, weights: Arrays) -> Iterator[None]:
         variables, before = _floats(self._model), self.weights()
+        copies = {layer: (layer.mean, layer.variance) for layer in _normalisations(self._model)}
         try:
             for name, contents in weights.items():
                 variables[name].assign(contents.astype(before[name].dtype))
+            for layer in copies:
+                layer.finalize_state()  # it computes with copies of its weights
             yield
         finally:
             for name, contents in before.items():
                 variables[name].assign(contents)
+            for layer, (mean, variance) in copies.items():
+                layer.mean, layer.variance = mean, variance
 
     def _run(self, model: Any, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
         keras = self._keras
@@ -127,6 +133,12 @@ class KerasReceiver(Receiver):
 
 def _floats(model: Any) -> dict[str, Any]:
     return {name: v for name, v in naming.named_weights(model).items() if "float" in str(v.dtype)}
+
+
+def _normalisations(model: Any) -> list[Any]:
+    """The Normalization layers whose statistics are weights, and not arguments."""
+    layers = (x for x in model._flatten_layers() if versions.stock_name(x) == "Normalization")
+    return [layer for layer in layers if layer.weights]
 
 
 def _stated_shape(value: ir.Value) -> tuple[int | None, ...]:

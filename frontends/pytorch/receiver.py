@@ -20,7 +20,8 @@ from irconv.core.errors import UsageError
 from irconv.core.ports import Port
 from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
 from irconv.core.source import Reading
-from irconv.frontends.pytorch import calls, loading, modules
+from irconv.core.specs import listed
+from irconv.frontends.pytorch import calls, loading, modules, weight_norm
 from irconv.frontends.pytorch.failures import cause, quietly, refusing
 
 _SAFETENSORS = ".safetensors"
@@ -32,7 +33,14 @@ class TorchReceiver(Receiver):
 
     def __init__(self, model: Any, make: Factory) -> None:
         self._given, self._make = model, make
-        self._module = modules.private_copy(model).eval()
+        self._own = modules.private_copy(model).eval()
+        self._module = self._own
+        if normalised := [item.key for item in weight_norm.find(self._own)]:
+            self._module = weight_norm.remove(modules.private_copy(self._own))
+            self.notes = [
+                "These have weight normalisation, so each is stored as its length and its "
+                f"direction: {listed(normalised)}."
+            ]
 
     def check_file(self, path: Path) -> None:
         if path.suffix.lower() in (".h5", ".hdf5", ".keras", ".onnx", ".py"):
@@ -87,6 +95,8 @@ class TorchReceiver(Receiver):
 
     def save(self, weights: Arrays, path: Path) -> None:
         state = _filled(modules.private_copy(self._module), weights).state_dict()
+        if self._own is not self._module:
+            state = _normalised(modules.private_copy(self._own), state)
         if path.suffix.lower() != _SAFETENSORS:
             with path.open("wb") as file:  # given a name, PyTorch reports no OSError
                 return torch.save(state, file)
@@ -132,6 +142,15 @@ def _filled(module: nn.Module, weights: Arrays) -> nn.Module:
         for name, item in _floats(module).items():
             item.copy_(_tensor(weights[name]))
     return module
+
+
+def _normalised(module: nn.Module, plain: dict[str, Any]) -> dict[str, Any]:
+    """The module's state dict, from that of the same module without weight normalisation."""
+    module.load_state_dict(plain, strict=False)
+    with torch.no_grad():
+        for item in weight_norm.find(module):
+            item.assign(plain[item.key])
+    return module.state_dict()
 
 
 def _load(module: nn.Module, path: Path) -> None:

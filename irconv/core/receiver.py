@@ -23,6 +23,7 @@ class Receiver(abc.ABC):
 
     framework: str  # "torch" or "keras"
     channels_last: bool  # the framework's habit
+    notes: Sequence[str] = ()  # for the report, on how the weights are stored
 
     @abc.abstractmethod
     def check_file(self, path: Path) -> None:

@@ -79,6 +79,18 @@ class Filling:
             account.sources |= dict.fromkeys(part.names)
             account.remarks |= dict.fromkeys([remark] * bool(remark))
 
+    def take_root(self, variance: str) -> None:
+        """The graph holds a variance as its root, also where the source gives it no value."""
+        numbers, is_own = self.weights[variance], ~self.given[variance]
+        numbers[is_own] = np.sqrt(numbers[is_own])
+
+    def square(self, variance: str, own: np.ndarray) -> None:
+        """From the root that the graph holds to what the model stores."""
+        numbers = self.weights[variance]
+        numbers[...] = np.where(self.given[variance], numbers**2, own)
+        if variance in self.accounts:
+            self.accounts[variance].remarks["the square of the deviation"] = None
+
     def complete_tables(self, stored: Arrays) -> None:
         """Of a table of positions, a graph with fixed sizes shows only the rows that it reads."""
         for name, account in self.accounts.items():
@@ -127,13 +139,38 @@ def _idle_norm(norm: Layer) -> Offers:
 
 
 def _between_scales(ours: Layer, theirs: Layer) -> Offers | None:
-    """One side may have a BatchNorm as a plain Mul and Add."""
-    parts = theirs.parts
-    if ours.kind == BATCH_NORM and theirs.kind != BATCH_NORM:
-        return _idle_norm(ours) | {role: (part, "") for role, part in parts.items()}
-    if ours.kind == BATCH_NORM or theirs.kind != BATCH_NORM:
+    """A BatchNorm, `x * scale + bias` and `(x - mean) / deviation` can stand for each other."""
+    if _form(ours) == _form(theirs):
         return None
-    gain, shift, mean, variance = (part.array.astype(np.float64) for part in parts.values())
-    scale = gain / np.sqrt(variance + _epsilon(theirs))
+    offers = _as_scale_and_bias(theirs)
+    if _form(ours) == BATCH_NORM:
+        return _idle_norm(ours) | offers
+    if _form(ours) == "scale":
+        return offers
+    scale = offers["scale"][0].array.astype(np.float64)
+    bias = offers["bias"][0].array if "bias" in offers else 0.0
+    with np.errstate(all="ignore"):  # a scale of 0 fails the check that follows
+        solved = {"deviation": 1 / scale, "mean": -bias / scale}
+    return {
+        role: (Part(x, theirs.weights), "from a scale and a bias") for role, x in solved.items()
+    }
+
+
+def _form(layer: Layer) -> str:
+    if layer.kind == BATCH_NORM:
+        return BATCH_NORM
+    return "deviation" if "deviation" in layer.parts else "scale"
+
+
+def _as_scale_and_bias(layer: Layer) -> Offers:
+    if _form(layer) == "scale":
+        return {role: (part, "") for role, part in layer.parts.items()}
+    arrays = [part.array.astype(np.float64) for part in layer.parts.values()]
+    if _form(layer) == BATCH_NORM:
+        gain, shift, mean, variance = arrays
+        scale, remark = gain / np.sqrt(variance + _epsilon(layer)), "BatchNorm folded"
+    else:
+        (deviation, mean), shift = arrays, np.zeros(())
+        scale, remark = 1 / deviation, "from a mean and a deviation"
     folded = {"scale": scale, "bias": shift - mean * scale}
-    return {role: (Part(item, theirs.weights), "BatchNorm folded") for role, item in folded.items()}
+    return {role: (Part(item, layer.weights), remark) for role, item in folded.items()}

@@ -156,6 +156,8 @@ class _Finder:
             yield self._with_shift(Layer(SCALE, node, parts, x, [y]))
         elif operator == "Gather" and is_constant(x) and is_float(x):
             yield Layer("Embedding", node, self._parts(node, table=0), required(node, 1), [y])
+        elif operator == "Sub" and (standardising := self._standardising(node)):
+            yield standardising
         elif operator not in _OPERANDS_ARE_SETTINGS:
             yield from self._plain_constants(node)
 
@@ -195,6 +197,21 @@ class _Finder:
         parts = {"weight": Part(matrix, self._names(required(node, 1)))}
         layer = Layer(DENSE, node, parts, required(node), [node.outputs[0]])
         return self._with_bias(layer, -1, len(matrix))
+
+    def _standardising(self, node: ir.Node) -> Layer | None:
+        """`(x - mean) / deviation`, with one of each for every feature."""
+        divide = only_reader(node.outputs[0])
+        if divide is None or kind(divide) != "Div":
+            return None
+        held = {"deviation": required(divide, 1), "mean": required(node, 1)}
+        if not all(is_constant(value) and is_float(value) for value in held.values()):
+            return None
+        parts = {role: self._part(value) for role, value in held.items()}
+        shapes = {part.array.shape for part in parts.values()}
+        if len(shapes) > 1 or not any(part.names for part in parts.values()):
+            return None
+        self.absorbed.add(divide)
+        return Layer(SCALE, node, parts, required(node), [divide.outputs[0]])
 
     def _plain_constants(self, node: ir.Node) -> Iterator[Layer]:
         """Such as a layer scale, a table of positions, a class token or the slopes of a PRelu."""

@@ -17,9 +17,12 @@ from irconv.core.graph import (
     dtype,
     is_float,
     kind,
+    made_only_for,
+    operand,
     present,
     rank,
     required,
+    scalar,
     static_shape,
 )
 from irconv.core.names import is_made_up
@@ -44,6 +47,7 @@ class Lowered:
     model: ir.Model
     stored: dict[str, np.ndarray]  # the float constants as they were before the passes
     joined: dict[str, list[str]]  # by weight, all those that it is joined or computed with
+    variances: tuple[str, ...] = ()  # the weights that stand in the graph for their own roots
 
     @property
     def labels(self) -> Labels:
@@ -80,9 +84,26 @@ def of_user(model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags) -> Lowe
     for name, value in model.graph.initializers.items():
         if tags.names(array(value)):
             provenance.set_weight_origin(value, WeightOrigin(name, trained=True))
+    variances = [name for weight in _skip_roots(model) for name in tags.names(array(weight))]
     _run_passes(model)
     _spread_weights(model)
-    return Lowered(model, {}, {})
+    return Lowered(model, {}, {}, tuple(dict.fromkeys(variances)))
+
+
+def _skip_roots(model: ir.Model) -> list[ir.Value]:
+    """Let a stored variance stand for `max(sqrt(variance), epsilon)`, as Normalization has it."""
+    variances = []
+    for node in model.graph:
+        root = made_only_for(operand(node, 0), "Sqrt") if kind(node) == "Max" else None
+        if root is None or not 0 < (scalar(operand(node, 1)) or 0) < 1e-6:
+            continue
+        weight = x = required(root)
+        while moving := made_only_for(weight, "Cast", "Reshape"):
+            weight = required(moving)
+        if provenance.is_trained(weight) and {use.node for use in x.uses()} == {root}:
+            replace(Builder(model, node), node, x)
+            variances.append(weight)
+    return variances
 
 
 def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:

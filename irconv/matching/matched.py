@@ -63,12 +63,16 @@ class Matched:
             if layer.kind != PORT:
                 self.filling.fill(layer, partner)
         self.filling.complete_tables(source.stored)
+        for name in user.variances:
+            self.filling.take_root(name)
         for value in names:
             places, tagged = tags.places(array(value)), array(value)
             filled = np.where(places == NONE, tagged, self.filling.numbers[places])
             value.const_value = ir.tensor(
                 np.asarray(filled, tagged.dtype, order="C"), name=value.name
             )
+        for name in user.variances:
+            self.filling.square(name, own[name])
 
 
 def _refuse_computed(
@@ -78,7 +82,7 @@ def _refuse_computed(
     found = (name for value in operands for name in names.get(value, ()) if name in parameters)
     if computed := dict.fromkeys(found):
         raise UnsupportedError(
-            f"Your model computes with {listed(computed)} before any input meets them, as weight "
+            f"Your model computes with {listed(computed)} before any input meets them, as spectral "
             "normalisation does, and a transfer cannot undo that.\n"
             "Transfer into the model without it, and apply it afterwards."
         )

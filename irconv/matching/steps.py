@@ -125,7 +125,7 @@ class _Transfer:
         )
         self.baseline.search()
         self.first = self.baseline.trials()[0]
-        report.notes = [note for note in importer.notes if not note.startswith("The built model")]
+        report.notes = [*importer.notes, *receiver.notes]
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
         matched = self._match(self.first)

@@ -20,9 +20,9 @@ def make(width, activation="relu"):
     left, right = (keras.layers.Dense(width, activation, False, name=n) for n in ("left", "right"))
     return keras.Model(x, left(x) + right(x))
 
-def weight_norm():
+def spectral():
     from torch import nn
-    return nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
 
 def nothing():
     return 3
@@ -101,7 +101,7 @@ def test_a_bad_mapping(text, words, folder):
         ({"--plugin": "none.py"}, 2, "--plugin: there is no file"),
         ({"--into-argument": None}, 2, "Give each argument as --into-argument"),
         ({"--into": "net.py:nothing", "--into-argument": None}, 2, "not int"),
-        ({"--into": "net.py:weight_norm", "--into-argument": None, "-o": "w.pt"}, 4, "computes"),
+        ({"--into": "net.py:spectral", "--into-argument": None, "-o": "w.pt"}, 4, "computes"),
     ],
 )
 def test_a_refusal_changes_no_file(changes, code, words, folder):

@@ -106,7 +106,16 @@ def unit_length(b: LayerBuilder, x: ir.Value, axis: Any, epsilon: float) -> ir.V
 def standardisation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     """`call` reads the layer's `mean` and `variance`, which are copies of its weights."""
     x = b.cast(x, dtype_of(layer.compute_dtype))
-    deviation = np.sqrt(b.keras.to_numpy(layer.variance))
-    deviation = np.maximum(deviation, b.keras.module.backend.epsilon())
-    mean, spread = b.tensor(layer.mean, dtype(x)), b.constant(deviation, x)
+    mean, variance = (_statistic(b, layer, name, x) for name in ("mean", "variance"))
+    spread = b.Max(b.Sqrt(variance), b.keras.module.backend.epsilon())
     return b.Add(b.Mul(x, spread), mean) if layer.invert else b.Div(b.Sub(x, mean), spread)
+
+
+def _statistic(b: LayerBuilder, layer: Any, name: str, like: ir.Value) -> ir.Value:
+    """The weight, unless the layer has none or its copy is out of date."""
+    copy, variable = b.keras.to_numpy(getattr(layer, name)), getattr(layer, f"adapt_{name}", None)
+    if variable is None or not np.array_equal(b.keras.to_numpy(variable).ravel(), copy.ravel()):
+        return b.constant(copy, like)
+    is_aligned = copy.shape[copy.ndim - len(variable.shape) :] == tuple(variable.shape)
+    weight = b.weight(variable, like)
+    return weight if is_aligned else b.reshape(weight, copy.shape)
