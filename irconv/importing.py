@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -103,10 +103,14 @@ class Importer:
         Constraints.of(model).require(assumed(options.assume, size_axes(model)))
         shapes = {name: shape.dims for name, shape in declared.items()}
         self._reference = freeing.free_batch(model, shapes, self.source)
+        return model
+
+    def settle_training(self, model: ir.Model, drop: Sequence[str] | None = None) -> None:
+        """Before `lift`: drop or refuse what the target cannot do in training."""
         if (target := self._trainer) is not None:
             batch_norms.mark(model)
-            training.settle(model, target.name, target.expresses, options.drop_training)
-        return model
+            names = self.options.drop_training if drop is None else drop
+            training.settle(model, target.name, target.expresses, names)
 
     def lift(self, model: ir.Model) -> ir.Model:
         """In place."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from irconv import backends, definitions, importing, lineage, plugins, report
-from irconv.core import work_limits
+from irconv.core import training, work_limits
 from irconv.core.constraints import Constraints
 from irconv.core.errors import (
     IrconvError,
@@ -25,7 +25,6 @@ from irconv.core.graph import walk
 from irconv.core.source import Source
 from irconv.core.support import NO_ENTRY
 from irconv.core.target import Emitted
-from irconv.core.training import Training
 from irconv.definitions import Definitions
 from irconv.options import Options, check_choice
 from irconv.output_folder import OutputFolder
@@ -96,6 +95,7 @@ class _Build:
             self.progress("Reading the source")
             with _noting("In the front end."):
                 model = self.importer.enter()
+                self.importer.settle_training(model)
                 self.target.check_size(model)
                 self.target.refuse_unchecked_conditions(model)
                 folder = _output_folder(self.source, options)  # by now all its files are known
@@ -118,7 +118,7 @@ class _Build:
             with _noting(f"In the {self.target.name} back end."):
                 emitted = self.target.emit(model, scratch, self.source.title)
             emitted.is_trainable = self.importer.imports_training
-            emitted.dropped = Training.of(model).dropped
+            emitted.dropped = training.Training.of(model).dropped
             recipe = Recipe.of(options, self.defined.operators, scratch)
             report.write_provenance(emitted, recipe, scratch)
             verification = Verification.skipped()
@@ -218,6 +218,8 @@ class _Build:
         def graph() -> ir.Model:
             model = entered()
             model.meta["declared"] = self.declared
+            if training.KEY in model.meta:  # the verifier's copy has no marks to settle
+                self.importer.settle_training(model)
             definitions.expand(self.importer.lift(model), self.target)
             return model
 

@@ -15,20 +15,20 @@ import onnx_ir as ir
 
 from irconv.core import families, modules, provenance, training
 from irconv.core.builder import Builder
-from irconv.core.graph import is_float, kind, rank, walk
+from irconv.core.graph import is_embedding, is_float, kind, rank, required, walk
 from irconv.core.names import is_made_up, is_weight_name
 from irconv.core.rewriting import attempt
 from irconv.core.shapes import sizes
+from irconv.core.target import Target
 from irconv.core.training import Kind, Training
 
 _FIRST_SETTING = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
 _REGROUPING = families.RESHAPES | {"Concat", "Gather", "Identity", "Slice", "Split", "Transpose"}
 
 
-def run(model: ir.Model, keep_state: bool = False) -> None:
-    """With `keep_state`, a PyTorch source's integer buffers are kept as well."""
+def run(model: ir.Model, target: Target) -> None:
     model.meta["trainable"] = True
-    state = modules.state(model) if keep_state else {}
+    state = modules.state(model) if target.keeps_state_dict else {}
     is_declared = Training.of(model).is_declared
     for value in model.graph.initializers.values():
         if (origin := provenance.weight_origin(value)) is None:
@@ -46,6 +46,9 @@ def run(model: ir.Model, keep_state: bool = False) -> None:
     for node in list(walk(model.graph)):
         if kind(node) == "Identity":
             attempt(model, node, _as_operator)
+        elif kind(node) == "Gather" and provenance.behaviour(node, Kind.PADDING_ROW):
+            if Kind.PADDING_ROW not in target.trains or not is_embedding(node):
+                attempt(model, node, _stop_at_padding)
 
 
 def _as_trained(value: ir.Value, origin: provenance.WeightOrigin) -> provenance.WeightOrigin:
@@ -87,3 +90,14 @@ def _as_operator(b: Builder, node: ir.Node) -> ir.Value | None:
         if behaviour.kind in training.OPERATORS:
             x = b.op(behaviour.kind.value, x, **behaviour.settings)
     return None if x is node.inputs[0] else x
+
+
+def _stop_at_padding(b: Builder, node: ir.Node) -> ir.Value:
+    """For an embedding that is not printed as a layer with a padding index."""
+    table, ids = required(node), required(node, 1)
+    padding = provenance.behaviour(node, Kind.PADDING_ROW)
+    assert padding is not None
+    b.origin = dataclasses.replace(b.origin, behaviours=())
+    rows = b.Gather(table, ids)
+    is_padding = b.Unsqueeze(b.Equal(ids, padding.settings["index"]), [-1])
+    return b.Where(is_padding, b.op(Kind.STOP_GRADIENT.value, rows), rows)

@@ -16,12 +16,13 @@ import onnx_ir as ir
 from irconv.core import limits, provenance, support
 from irconv.core.builder import Builder
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import is_constant, is_ranked, kind, walk
+from irconv.core.graph import attribute, is_constant, is_ranked, kind, made_by, walk
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.support import Limit
 from irconv.core.target import Target
-from irconv.passes import clean_up, fold_constants, simplify_shapes
+from irconv.core.training import Kind, Training, drop_flag
+from irconv.passes import clean_up, fold_constants, simplify_shapes, training_losses
 
 MOST_ROUNDS = 32  # each round undoes one level of decomposition
 _QUANTISED = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
@@ -61,9 +62,22 @@ def run(model: ir.Model, target: Target) -> None:
         advice = "Cut the graph short of them with --output-tensor or --input."
         if any(_rank_rests_on_sizes(node) for node in walk(model.graph)):
             advice += "\nWhere a rank depends on a free size, fix that with --input NAME:SHAPE."
+        if flags := _flags_that_avoid(model, target):
+            advice += f"\nSome run only in training. To train without that code, add:\n  {flags}"
         raise UnsupportedError(
             "\n".join([f"The {target.name} target cannot take:", *lines, advice])
         )
+    Training.of(model).drop_or_refuse(training_losses.find(model), target.name)
+
+
+def _flags_that_avoid(model: ir.Model, target: Target) -> str:
+    """The `--drop-training` flags for training branches that hold a node which the target lacks."""
+    owners = []
+    for node in walk(model.graph):
+        mode = made_by(node.inputs[0], Kind.MODE) if kind(node) == "If" else None
+        if mode and any(map(target.objection, walk(attribute(node, "then_branch")))):
+            owners += [item.owner for item in provenance.node_origin(mode).behaviours]
+    return " ".join(map(drop_flag, dict.fromkeys(owners)))
 
 
 def _rank_rests_on_sizes(node: ir.Node) -> bool:

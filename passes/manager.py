@@ -75,8 +75,8 @@ PASSES = {
     for item in (
         Pass(
             "keep-trainable",
-            "Mark the weights and Dropout that later passes must leave",
-            lambda model, goal: keep_trainable.run(model, goal.target.name.startswith("torch")),
+            "Protect the weights and the training behaviour from later passes",
+            lambda model, goal: keep_trainable.run(model, goal.target),
             required=True,
             applies=lambda goal: goal.trainable,
         ),

@@ -57,7 +57,7 @@ class TorchTarget(Target):
     trains = frozenset({Kind.BATCH_STATISTICS})
     extra = "torch"
     run_modules = ("torch",)
-    has_blocks = True
+    has_blocks = keeps_state_dict = True
     runs_on_gpu = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

@@ -72,6 +72,7 @@ class Target(abc.ABC):
     checks_conditions = False  # whether its files raise an error outside the model's conditions
     runs_on_gpu = False  # whether it has `load_on`
     trains: frozenset[Kind] = frozenset()  # what it expresses; empty if it has no training mode
+    keeps_state_dict = False  # internal: whether a trainable build has a PyTorch source's keys
     predicts = False  # internal: whether it has `load_to_predict`
 
     def objection(self, node: ir.Node) -> Limit | None:
@@ -88,6 +89,8 @@ class Target(abc.ABC):
 
     def expresses(self, behaviour: Behaviour) -> bool:
         """Whether the files can do in training what the source does."""
+        if behaviour.kind is Kind.PADDING_ROW and Kind.STOP_GRADIENT in self.trains:
+            return True  # `keep-trainable` spells it out
         return behaviour.kind in self.trains
 
     def check_machine(self, verify: bool) -> None:  # noqa: B027  (most need only their modules)

@@ -19,6 +19,7 @@ from irconv.core.blocks import Block
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import kind, present, subgraphs, walk
 from irconv.core.ports import Port, ports
+from irconv.core.training import TrainingRefusal
 from irconv.debug import flops, likely_ports
 from irconv.debug.likely_ports import LikelyPorts
 from irconv.options import SourceOptions, check_choice
@@ -70,7 +71,9 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
     if target is not None:
         check_choice("--target", target, backends.names())
     with importing.machine_errors():
-        importer = importing.Importer(given, options)
+        has_graph = target not in (None, "npy")
+        chosen = backends.target(target if target and has_graph else "torch")
+        importer = importing.Importer(given, options, chosen if has_graph else None)
         model, likely = likely_ports.read(given, importer)
         result = InspectReport(importer.source.title, target=target, likely=likely)
         if model is None:
@@ -80,8 +83,7 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
         result.parameters = sum(tensor.size for tensor in weights)
         result.parameter_bytes = sum(tensor.nbytes for tensor in weights)
         declared = DeclaredOutputs.of(model)
-        has_graph = target not in (None, "npy")
-        chosen = backends.target(target if target and has_graph else "torch")
+        untrained = _training_obstacles(importer, model)
         definitions.expand(importer.lift(model), chosen)
         result.inputs, outputs = ports(model)
         result.outputs = list(map(declared.with_size_names, outputs))
@@ -94,7 +96,18 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
         result.blocks = _parts(structure.find(model))
         if target is not None:
             result.unsupported = _obstacles(model, passes[split:], goal) if has_graph else []
+            result.unsupported += untrained
     return result
+
+
+def _training_obstacles(importer: importing.Importer, model: ir.Model) -> list[Obstacle]:
+    """They are then let go, so that the passes can show what else is in the way."""
+    try:
+        importer.settle_training(model)
+    except TrainingRefusal as refusal:
+        importer.settle_training(model, [x for names in refusal.owners.values() for x in names])
+        return [Obstacle(f"{text}, in training", names) for text, names in refusal.owners.items()]
+    return []
 
 
 def _obstacles(model: ir.Model, passes: list[manager.Pass], goal: manager.Goal) -> list[Obstacle]:
