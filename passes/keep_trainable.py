@@ -43,12 +43,14 @@ def run(model: ir.Model, target: Target) -> None:
         elif is_declared:
             origin = dataclasses.replace(origin, is_buffer=True)
         provenance.set_weight_origin(value, origin)
+    has_padding_index = Kind.PADDING_ROW in target.trains
     for node in list(walk(model.graph)):
         if kind(node) == "Identity":
             attempt(model, node, _as_operator)
         elif kind(node) == "Gather" and provenance.behaviour(node, Kind.PADDING_ROW):
-            if Kind.PADDING_ROW not in target.trains or not is_embedding(node):
-                attempt(model, node, _stop_at_padding)
+            if has_padding_index and is_embedding(node):
+                continue
+            attempt(model, node, _stop_at_padding)
 
 
 def _as_trained(value: ir.Value, origin: provenance.WeightOrigin) -> provenance.WeightOrigin:
