@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import training
 from irconv.core.builder import Builder, value_names
 from irconv.core.graph import OPSET, Dim, dims, dtype, rank
 from irconv.core.provenance import NodeOrigin
+from irconv.core.training import Behaviour, Kind
+from irconv.frontends.keras.modes import Modes
 from irconv.frontends.keras.versions import Keras, dtype_of
 
 
@@ -23,7 +26,8 @@ class Unhandled(Exception):
 class LayerBuilder(Builder, abc.ABC):
     """As in Keras, a mask rides on the tensor that it belongs to."""
 
-    def __init__(self, keras: Keras, variables: dict[str, Any]) -> None:
+    def __init__(self, keras: Keras, variables: dict[str, Any], title: str = "") -> None:
+        """`title` is the model's name, which owns what the model itself does in training."""
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
         anchor = ir.node("Identity", [], outputs=[ir.Value(name="model")])
         super().__init__(ir.Model(self.graph, ir_version=10), anchor, self.graph)
@@ -32,6 +36,11 @@ class LayerBuilder(Builder, abc.ABC):
         self.weights: dict[ir.Value, Any] = {}
         self.result_dtype = np.dtype(np.float32)  # of the operation at hand, as Keras has it
         self.thresholds: list[tuple[Dim, int]] = []  # sizes at which a layer changes its way
+        self.modes: Modes | None = None  # None unless training is imported
+        self.behaviours: dict[ir.Node, list[Behaviour]] = {}
+        self.notes: list[Behaviour] = []  # that belong to no node
+        self.penalties: list[ir.Value] = []  # the tensors that add to the loss
+        self._title = title
         self._names = {id(variable): name for name, variable in variables.items()}
         self._values: dict[int, ir.Value] = {}
         for name in variables:
@@ -59,6 +68,63 @@ class LayerBuilder(Builder, abc.ABC):
         finally:
             self.origin = outer
 
+    @property
+    def is_training(self) -> bool:
+        """Whether the call at hand is in training mode while the model trains."""
+        return self.modes is not None and bool(self.modes.own)
+
+    @property
+    def owner(self) -> str:
+        return "/".join(self.origin.scope) or self._title
+
+    def mark(self, y: ir.Value, kind: Kind, detail: str = "", **settings: Any) -> None:
+        """The node that makes `y` has this behaviour, of the layer at hand."""
+        if (node := y.producer()) is not None:
+            behaviour = Behaviour(kind, self.owner, settings, detail)
+            self.behaviours.setdefault(node, []).append(behaviour)
+
+    def marked(self, x: ir.Value, kind: Kind, detail: str = "", **settings: Any) -> ir.Value:
+        """A copy of `x`, with its mask, that has this behaviour."""
+        y = self.alias(x)
+        node = y.producer()
+        assert node is not None
+        node.name = y.name = value_names(self.model).claim(f"{self.origin.name}/Identity")
+        self.mark(y, kind, detail, **settings)
+        self.masks[y] = self.masks.get(x)
+        return y
+
+    def note(self, detail: str) -> None:
+        """The layer at hand does something in training that the IR cannot hold."""
+        self.notes.append(Behaviour(Kind.OTHER, self.owner, detail=detail))
+
+    def leave_marks(self) -> None:
+        for node, behaviours in self.behaviours.items():
+            training.mark(node, *behaviours)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If this way to lower a layer fails, what it has said of training is taken back."""
+        counts = len(self.notes), len(self.penalties)
+        inherited = self.modes.inherited if self.modes else None
+        try:
+            yield
+        except Exception:
+            del self.notes[counts[0] :], self.penalties[counts[1] :]
+            if self.modes:
+                self.modes.inherited = inherited
+            raise
+
+    @contextlib.contextmanager
+    def inference_only(self) -> Iterator[None]:
+        modes, self.modes = self.modes, None
+        try:
+            yield
+        finally:
+            self.modes = modes
+
+    def name_of(self, variable: Any) -> str:
+        return self._names[id(variable)]
+
     def is_weight(self, item: Any) -> bool:
         return id(item) in self._names
 
@@ -66,6 +132,8 @@ class LayerBuilder(Builder, abc.ABC):
         """It gets its contents last, so that nothing folds it away from its name and axes."""
         if not self.is_weight(variable):  # such as a kernel that a property computes
             value = self.constant(self.keras.to_numpy(variable))
+            if self.modes is not None:
+                self.note("a weight that is quantised, or computed outside its layer")
         elif (value := self._values.get(id(variable))) is None:  # type: ignore[assignment]
             element = ir.TensorType(ir.DataType.from_numpy(dtype_of(variable.dtype)))
             shape = ir.Shape(list(variable.shape))

@@ -96,7 +96,7 @@ def _differ(left: object, right: object) -> bool:
 
 
 @contextlib.contextmanager
-def _swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+def swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
     before = getattr(owner, name, None)
     setattr(owner, name, stand_in)
     try:
@@ -111,7 +111,7 @@ def _own_tensorflow_seeds() -> contextlib.AbstractContextManager[None]:
     context = module and module.context_safe()
     if getattr(context, "_rng", None) is None:
         return contextlib.nullcontext()
-    return _swapped(context, "_rng", random.Random())
+    return swapped(context, "_rng", random.Random())
 
 
 @contextlib.contextmanager
@@ -119,8 +119,8 @@ def _keras_3_state(keras: Keras) -> Iterator[None]:
     state = sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
     counters = copy.copy(getattr(state, "object_name_uids", None))
     with (
-        _swapped(state, "object_name_uids", counters),
-        _swapped(state, "global_seed_generator", None),
+        swapped(state, "object_name_uids", counters),
+        swapped(state, "global_seed_generator", None),
     ):
         yield
 
@@ -132,7 +132,7 @@ def _keras_2_state(keras: Keras) -> Iterator[None]:
     before, observed = dict(counters), set(backend.OBSERVED_NAMES)
     generator = copy.copy(getattr(backend._SEED_GENERATOR, "generator", None))
     try:
-        with _swapped(backend._SEED_GENERATOR, "generator", generator):
+        with swapped(backend._SEED_GENERATOR, "generator", generator):
             yield
     finally:
         counters.clear()

@@ -31,6 +31,13 @@ def named_weights(model: Any) -> dict[str, Any]:
     return dict(found.values())
 
 
+def named_layers(layer: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The layer, whose own path is empty, and all inside it."""
+    yield prefix.removesuffix("/"), layer
+    for part, own in _parts(layer, prefix):
+        yield from named_layers(part, own)
+
+
 def _parts(layer: Any, prefix: str) -> Iterator[tuple[Any, str]]:
     is_model = derives_from(layer, "Model")
     parts = layer.layers if is_model else layer._flatten_layers(include_self=False, recursive=False)

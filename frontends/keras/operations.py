@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, is_float, rank, scalar
+from irconv.core.training import Kind
 from irconv.frontends.keras import indexing, registry
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled, axis_list
 from irconv.frontends.keras.layers.activations import FORMULAS, rectified, softmax_over
@@ -198,6 +199,12 @@ def inverse_root(b: LayerBuilder, x: Any) -> ir.Value:
 @operation("Cast", "cast")
 def cast(b: LayerBuilder, x: Any, dtype: Any) -> ir.Value:
     return b.tensor(x, b.result_dtype)
+
+
+@operation("StopGradient", "stop_gradient")
+def stop_gradient(b: LayerBuilder, x: Any) -> ir.Value:
+    x = b.tensor(x, b.result_dtype)
+    return b.marked(x, Kind.STOP_GRADIENT) if b.modes and is_float(x) else b.Identity(x)
 
 
 @operation("Clip", "clip_by_value")

@@ -19,7 +19,8 @@ from irconv.core.graph import dims, is_used
 from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
-from irconv.frontends.keras import files, inputs, isolation, naming, versions
+from irconv.frontends.keras import declaring, files, inputs, isolation, naming, versions
+from irconv.frontends.keras.modes import Modes
 from irconv.frontends.keras.replay import Replay
 from irconv.frontends.keras.versions import Keras
 from irconv.frontends.keras.walker import Walker
@@ -58,7 +59,8 @@ class _KerasSource(Source):
             isolation.no_new_weights(model),
         ):
             given = inputs.of(keras, model, self._reading.inputs)
-            b = Walker(keras, naming.named_weights(model))
+            b = Walker(keras, naming.named_weights(model), model.name)
+            b.modes = Modes(keras) if self._reading.training else None
             results = _walk(b, model, given)
             self._outputs = naming.output_names(keras, model, results, given.names)
             _set_outputs(b, dict(zip(self._outputs, keras.tree.flatten(results), strict=True)))
@@ -71,6 +73,9 @@ class _KerasSource(Source):
             }
             _drop_unused(b)
         _clear_working_notes(b.model)
+        if self._reading.training:
+            b.leave_marks()
+            declaring.declare(b, model)
         b.model.meta[OWN_SHAPES] = given.own_shapes
         Constraints.of(b.model).branches += _branches(b)
         return b.model

@@ -12,8 +12,18 @@ import onnx_ir as ir
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_float, rank
-from irconv.frontends.keras import custom, layers, naming, operations, registry, symbolic
+from irconv.frontends.keras import (
+    custom,
+    layers,
+    naming,
+    operations,
+    registry,
+    regularisers,
+    symbolic,
+)
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.layers import augmentation
+from irconv.frontends.keras.modes import IN_TRAINING
 from irconv.frontends.keras.replay import Step
 from irconv.frontends.keras.versions import Keras, dtype_of
 
@@ -23,8 +33,8 @@ __all__ = ["Walker", "layers"]  # importing `layers` fills the table
 class Walker(LayerBuilder):
     """Lowers each layer by its own function, by the graph that its code makes, or by a trace."""
 
-    def __init__(self, keras: Keras, variables: dict[str, Any]) -> None:
-        super().__init__(keras, variables)
+    def __init__(self, keras: Keras, variables: dict[str, Any], title: str = "") -> None:
+        super().__init__(keras, variables, title)
         self.step = Step(None, (), {})  # the call at hand; at the end, the model's
         self._named: set[ir.Value] = set()
 
@@ -48,7 +58,7 @@ class Walker(LayerBuilder):
         return results
 
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
-        with contextlib.suppress(Unhandled):
+        with contextlib.suppress(Unhandled), self.attempt():
             return symbolic.expand(self, function, x, self.run_graph)
         return custom.trace(self, function, (x,), {})
 
@@ -60,12 +70,27 @@ class Walker(LayerBuilder):
             with contextlib.suppress(Unhandled):
                 return operations.lower(self, layer, args, kwargs)
             return custom.trace(self, layer, args, kwargs)
-        with contextlib.suppress(Unhandled):
+        if self.modes is None:
+            return self._lower_layer(layer, args, kwargs)
+        with self.modes.entering(layer, _stated_mode(layer, args, kwargs)):
+            if augmentation.is_augmentation(layer):
+                with self.inference_only():
+                    results = self._lower_layer(layer, args, kwargs)
+                if self.is_training:
+                    results = augmentation.marked(
+                        self, layer, self._values_in([args, kwargs]), results
+                    )
+            else:
+                results = self._lower_layer(layer, args, kwargs)
+        return regularisers.penalised(self, layer, results)
+
+    def _lower_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.suppress(Unhandled), self.attempt():
             return self._call_layer(layer, args, kwargs)
         self.step.inner, self.step.preactivation = [], None
         return custom.trace(self, layer, args, kwargs)
 
-    def run_graph(self, graph: Any, inputs: list[Any]) -> Any:
+    def run_graph(self, graph: Any, inputs: list[Any], is_model: bool = False) -> Any:
         """`inputs` are flat, and the results are nested as the model's."""
         tree = self.keras.tree
         known = {id(tensor): value for tensor, value in zip(graph.inputs, inputs, strict=True)}
@@ -76,7 +101,10 @@ class Walker(LayerBuilder):
         for call in self.keras.calls(graph):
             if operations.is_operation(call.layer):
                 self.result_dtype = dtype_of(call.outputs[0].dtype)
-            results = self.call(call.layer, *filled(call.args), **filled(call.kwargs))
+            kwargs = filled(call.kwargs)
+            if is_model and self.modes and not operations.is_operation(call.layer):
+                kwargs = self.modes.in_graph(call.layer, kwargs)
+            results = self.call(call.layer, *filled(call.args), **kwargs)
             known.update(zip(map(id, call.outputs), tree.flatten(results), strict=True))
         results = filled(self.keras.nested_outputs(graph))
         return results[0] if isinstance(results, list | tuple) and len(results) == 1 else results
@@ -84,7 +112,7 @@ class Walker(LayerBuilder):
     def _call_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = inspect.signature(layer.call)
         given = _by_name(signature, args, kwargs)
-        if given.pop("training", None):
+        if (stated := given.pop("training", None)) and stated is not IN_TRAINING:
             raise UnsupportedError(
                 f"The layer {self.origin.name!r} is always called with training=True, and irconv "
                 "converts what a model does in inference. Call it without that argument."
@@ -133,7 +161,8 @@ class Walker(LayerBuilder):
         ):
             raise Unhandled
         pairs = zip(flat, graph.inputs, strict=True)
-        return self.run_graph(graph, [self._recast(x, declared.dtype) for x, declared in pairs])
+        cast = [self._recast(x, declared.dtype) for x, declared in pairs]
+        return self.run_graph(graph, cast, is_model=True)
 
     def _autocast(self, layer: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Keras 2 casts the first argument only."""
@@ -195,6 +224,13 @@ class Walker(LayerBuilder):
             return copy
 
         return self.keras.tree.map_structure(own, results)
+
+
+def _stated_mode(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The `training` argument of a call, if it has one. Keras 2 also takes it by position."""
+    names = list(inspect.signature(layer.call).parameters) if args[1:] else []
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return {key: item for key, item in named.items() if key == "training"}
 
 
 def _by_name(

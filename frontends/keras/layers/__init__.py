@@ -3,9 +3,11 @@
 from irconv.frontends.keras.layers import (
     activations,
     attention,
+    augmentation,
     convolutions,
     core,
     merging,
+    noise,
     normalisation,
     recurrent,
     reshaping,
@@ -15,9 +17,11 @@ from irconv.frontends.keras.layers import (
 __all__ = [
     "activations",
     "attention",
+    "augmentation",
     "convolutions",
     "core",
     "merging",
+    "noise",
     "normalisation",
     "recurrent",
     "reshaping",

@@ -16,6 +16,7 @@ from irconv.frontends.keras.builder import (
     Unhandled,
 )
 from irconv.frontends.keras.layers.activations import masked_softmax
+from irconv.frontends.keras.layers.noise import dropped
 from irconv.frontends.keras.registry import lowering
 from irconv.frontends.keras.versions import (
     stock_name,
@@ -116,10 +117,10 @@ def single_head(
         shares = b.Softmax(scores, axis=-1)
     else:
         shares = masked_softmax(b, scores, kept, -1, adds=b.keras.is_2)
-    is_dropped = 0 < layer.dropout < 1
-    y = b.MatMul(b.Dropout(shares, b.constant(layer.dropout)) if is_dropped else shares, value)
+    shares, plain = dropped(b, shares, layer.dropout), shares
+    y = b.MatMul(shares, value)
     y = b.Where(b.Unsqueeze(b.cast(mask[0], np.bool_), [2]), y, 0) if mask[0] else y
-    return (y, shares) if return_attention_scores else y
+    return (y, shares if b.modes else plain) if return_attention_scores else y
 
 
 def _scores(b: LayerBuilder, layer: Any, query: ir.Value, key: ir.Value) -> ir.Value:

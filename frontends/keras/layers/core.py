@@ -1,4 +1,4 @@
-"""Dense layers, embeddings, masking, dropout, scaling and TimeDistributed."""
+"""Dense layers, embeddings, masking, scaling and TimeDistributed."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import dims, dtype, is_float, rank
+from irconv.core.graph import dims, dtype, rank
+from irconv.core.training import Behaviour, Kind
 from irconv.core.weights import shape_of
+from irconv.frontends.keras import isolation, regularisers
 from irconv.frontends.keras.builder import (
     LayerBuilder,
     Unhandled,
     axis_list,
 )
 from irconv.frontends.keras.layers.activations import activate
-from irconv.frontends.keras.registry import ALL_SETTINGS, lowering, ranked
+from irconv.frontends.keras.registry import ALL_SETTINGS, lowering
 from irconv.frontends.keras.versions import (
     dtype_of,
     stock_name,
@@ -108,32 +110,9 @@ def masking(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return y
 
 
-@lowering("Dropout", *ranked("SpatialDropout{}"), reads=ALL_SETTINGS, integers=True)
-def dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    keeps_rate = is_float(x) and 0 < layer.rate < 1
-    return b.Dropout(x, b.constant(float(layer.rate))) if keeps_rate else x
-
-
-@lowering(
-    *("ActivityRegularization", "AlphaDropout", "GaussianDropout", "GaussianNoise", "Identity"),
-    reads=ALL_SETTINGS,
-    integers=True,
-)
+@lowering("ActivityRegularization", "Identity", reads=ALL_SETTINGS, integers=True)
 def identity(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return x
-
-
-@lowering(
-    *("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation"),
-    "RandomZoom",
-    reads=ALL_SETTINGS,
-    integers=True,
-)
-def augmentation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    if not isinstance(x, ir.Value):
-        raise Unhandled
-    keeps_integers = stock_name(layer) in ("RandomBrightness", "RandomContrast")
-    return x if keeps_integers and not b.keras.is_2 else b.cast(x, dtype_of(layer.compute_dtype))
 
 
 @lowering("Rescaling", reads="scale offset", integers=True)
@@ -158,8 +137,8 @@ def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -
     steps_in_a_loop = b.keras.is_2 and not layer._always_use_reshape
     if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
         raise Unhandled
-    if stock_name(layer.layer) in ("Dense", "Dropout"):
-        y = b.call(layer.layer, x)
+    if stock_name(layer.layer) in ("Dense", "Dropout") and not _counts_steps(b, layer.layer):
+        y = _call_wrapped(b, layer, x)
         b.masks[y] = None  # whether it goes on is the wrapper's to say
         return y
 
@@ -171,9 +150,33 @@ def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -
 
     frames = joined(x)
     b.masks[frames] = mask and joined(mask)
-    if not isinstance(inner := b.call(layer.layer, frames), ir.Value):
+    if not isinstance(inner := _call_wrapped(b, layer, frames), ir.Value):
         raise Unhandled
     y = parted(inner)
     if b.keras.is_2 and (inner_mask := b.masks.get(inner)) is not None:
         b.masks[y] = parted(inner_mask)
     return y
+
+
+def _counts_steps(b: LayerBuilder, inner: Any) -> bool:
+    """Whether it matters in training that the steps are no axis of the layer's input."""
+    is_penalised = b.keras.is_2 and inner.activity_regularizer is not None
+    return b.modes is not None and (is_penalised or getattr(inner, "noise_shape", None) is not None)
+
+
+def _call_wrapped(b: LayerBuilder, layer: Any, x: ir.Value) -> Any:
+    """Keras 3 runs the layer's `call` once for each step, which skips its activity regulariser."""
+    if b.modes is None or b.keras.is_2:
+        return b.call(layer.layer, x)
+    count = len(b.behaviours)
+    with isolation.swapped(layer.layer, regularisers.activity_attribute(b.keras), None):
+        y = b.call(layer.layer, x)
+    if any(_spans_batch(item) for made in [*b.behaviours.values()][count:] for item in made):
+        b.note("a layer that works across the batch, once for each step")
+    return y
+
+
+def _spans_batch(item: Behaviour) -> bool:
+    if item.kind is Kind.KERAS_LAYER:
+        return not item.settings["layer"].startswith("Random")
+    return item.kind is Kind.BATCH_STATISTICS or 0 in item.settings.get("shared", ())

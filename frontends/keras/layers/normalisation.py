@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, rank
+from irconv.core.training import Kind
 from irconv.frontends.keras.builder import (
     LayerBuilder,
     Unhandled,
@@ -50,7 +51,21 @@ def batch(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.V
         epsilon=float(layer.epsilon),
         momentum=float(layer.momentum),
     )
+    if b.modes is not None:
+        _mark_statistics(b, layer, y, mask)
     return b.cast(b.move_axis(y, 1, axis), dtype_of(layer.compute_dtype))
+
+
+def _mark_statistics(b: LayerBuilder, layer: Any, y: ir.Value, mask: Any) -> None:
+    if not (b.is_training and layer.trainable):
+        b.mark(y, Kind.FIXED_STATISTICS)
+        return
+    is_fused = b.keras.is_2 and bool(layer.fused)  # which ignores a mask
+    b.mark(y, Kind.BATCH_STATISTICS)
+    if getattr(layer, "renorm", False):
+        b.mark(y, Kind.OTHER, "batch renormalisation")
+    if mask is not None and not is_fused:
+        b.mark(y, Kind.OTHER, "batch statistics that leave out masked steps")
 
 
 @lowering("LayerNormalization", reads="axis epsilon center scale rms_scaling")

@@ -11,11 +11,14 @@ import onnx_ir as ir
 
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, rank
+from irconv.core.training import Kind
+from irconv.frontends.keras import regularisers
 from irconv.frontends.keras.builder import (
     LayerBuilder,
     Unhandled,
 )
 from irconv.frontends.keras.layers.activations import name_of
+from irconv.frontends.keras.layers.noise import dropped
 from irconv.frontends.keras.registry import entry_for, lowering
 from irconv.frontends.keras.versions import (
     dtype_of,
@@ -42,6 +45,36 @@ _SETTINGS = (
 
 
 @dataclass(frozen=True)
+class _Dropout:
+    """The rates at which a layer drops in training."""
+
+    each_step: float = 0  # of the inputs, with a new mask at each step
+    inputs: float = 0  # with one mask for all steps
+    state: float = 0
+    is_per_gate: bool = False
+
+    @classmethod
+    def of(cls, b: LayerBuilder, layer: Any) -> _Dropout:
+        if not b.is_training:
+            return cls()
+        cell = layer.cell
+        if b.keras.is_2 and getattr(layer, "_could_use_gpu_kernel", False):
+            return cls(each_step=cell.dropout)
+        is_per_gate = getattr(cell, "implementation", 2) == 1
+        return cls(0, float(cell.dropout), float(cell.recurrent_dropout), is_per_gate)
+
+    def mark(self, b: LayerBuilder, y: ir.Value) -> None:
+        """A stock layer has a mask for each gate exactly where it also drops its state."""
+        for kind, rate in ((Kind.STEP_DROPOUT, self.inputs), (Kind.RECURRENT_DROPOUT, self.state)):
+            if 0 < rate < 1:
+                b.mark(y, kind, rate=rate)
+            elif rate:
+                b.mark(y, Kind.OTHER, "dropout that keeps nothing")
+        if self.is_per_gate and self.inputs and not self.state:
+            b.mark(y, Kind.OTHER, "dropout with a mask for each gate")
+
+
+@dataclass(frozen=True)
 class _Form:
     """What two directions must share to be one node."""
 
@@ -50,6 +83,7 @@ class _Form:
     activations: tuple[tuple[Any, ...], ...]
     use_bias: bool
     resets_last: bool
+    dropout: _Dropout
 
     @classmethod
     def of(cls, b: LayerBuilder, layer: Any) -> _Form:
@@ -72,7 +106,9 @@ class _Form:
             raise Unhandled
         activations = tuple(_ACTIVATIONS[name] for name in names)
         resets_last = bool(getattr(cell, "reset_after", False))
-        return cls(operator, cell.units, activations, cell.use_bias, resets_last)
+        return cls(
+            operator, cell.units, activations, cell.use_bias, resets_last, _Dropout.of(b, layer)
+        )
 
     @property
     def states(self) -> int:
@@ -153,6 +189,7 @@ def _run(
     if rank(x) != 3 or len(initial) not in (0, form.states * len(layers)):
         raise Unhandled
     x = b.cast(x, dtype_of(layers[0].compute_dtype))
+    x = dropped(b, x, form.dropout.each_step)
     initial = [b.tensor(state, dtype(x)) for state in initial]
     if layers[0].go_backwards:
         x, mask = b.flip(x, 1), mask and b.flip(mask, 1)
@@ -168,6 +205,7 @@ def _run(
         *(_stacked(b, initial[i :: form.states]) for i in range(form.states) if initial),
         **form.attributes(len(layers)),
     )
+    form.dropout.mark(b, steps)
 
     def direction(stack: ir.Value, axis: int, index: int) -> ir.Value:
         return b.Gather(stack, index, axis=axis) if layers[1:] else b.Squeeze(stack, [axis])
@@ -230,13 +268,17 @@ def bidirectional(
 ) -> Any:
     x, mask, initial = _operands(b, inputs, mask, initial_state)
     forward, backward, half = layer.forward_layer, layer.backward_layer, len(initial) // 2
-    if _Form.of(b, forward) == _Form.of(b, backward) and not forward.go_backwards:
+    form = _Form.of(b, forward)
+    if form == _Form.of(b, backward) and not forward.go_backwards and not form.dropout.each_step:
         (y, *states), (z, *others) = _run(b, [forward, backward], x, mask, initial)
     else:
         ((y, *states),) = _run(b, [forward], x, mask, initial[:half])
         ((z, *others),) = _run(b, [backward], x, mask, initial[half:])
         z = b.flip(z, 1) if layer.return_sequences else z
+    count = len(states) if layer.return_state else 0
+    y, *states = regularisers.penalised(b, forward, [y, *states[:count]])
+    z, *others = regularisers.penalised(b, backward, [z, *others[:count]])
     if layer.return_sequences and forward.supports_masking:
         b.masks[y] = mask or b.masks.get(x)  # the forward layer's doing; it shows without a merge
-    results = _MERGES[layer.merge_mode](b, y, z) + (states + others if layer.return_state else [])
+    results = _MERGES[layer.merge_mode](b, y, z) + states + others
     return results if results[1:] else results[0]

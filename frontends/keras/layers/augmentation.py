@@ -1,0 +1,67 @@
+"""Augmentation layers, which do nothing in inference but cast."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv.core.graph import is_float, made_by, required
+from irconv.core.training import Kind
+from irconv.frontends.keras.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.registry import ALL_SETTINGS, constructor_defaults, lowering
+from irconv.frontends.keras.versions import dtype_of, stock_name
+
+_MIXING = ("AugMix", "CutMix", "MixUp", "Mosaic", "RandAugment", "Solarization")
+_RESIZING = ("RandomCrop", "RandomHeight", "RandomWidth")
+# Keras 2's RandomContrast draws once for a batch, and Keras 3's for each image.
+_SAME_IN_BOTH = (
+    *("RandomBrightness", "RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom"),
+)
+_LEFT_OUT = ("name", "dtype", "trainable", "batch_input_shape", "activity_regularizer", "rng_type")
+
+
+@lowering(*_SAME_IN_BOTH, "RandomContrast", reads=ALL_SETTINGS, integers=True)
+def augmentation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    if not isinstance(x, ir.Value):
+        raise Unhandled
+    keeps_integers = stock_name(layer) in ("RandomBrightness", "RandomContrast")
+    return x if keeps_integers and not b.keras.is_2 else b.cast(x, dtype_of(layer.compute_dtype))
+
+
+def is_augmentation(layer: Any) -> bool:
+    name = stock_name(layer) or ""
+    return name in _MIXING or (name.startswith("Random") and name != "RandomFourierFeatures")
+
+
+def marked(b: LayerBuilder, layer: Any, inputs: list[ir.Value], y: Any) -> Any:
+    """`y`, which the layer gives in inference, with the layer as its behaviour in training."""
+    name = type(layer).__name__
+    is_carried = name in _SAME_IN_BOTH if b.keras.is_2 else name not in _RESIZING
+    if is_carried and isinstance(y, ir.Value) and is_float(y) and _is_copy(y, inputs):
+        settings = {"layer": name, "config": json.dumps(_config(layer))}
+        return b.marked(y, Kind.KERAS_LAYER, f"the augmentation {name}", **settings)
+    b.note(f"the augmentation {name}")
+    return y
+
+
+def _is_copy(y: ir.Value, inputs: list[ir.Value]) -> bool:
+    while y not in inputs and (node := made_by(y, "Cast", "Identity")) is not None:
+        y = required(node)
+    return [y] == inputs
+
+
+def _config(layer: Any) -> dict[str, Any]:
+    """The arguments that are not at their defaults."""
+
+    def plain(item: Any) -> Any:
+        return json.loads(json.dumps(item, default=lambda number: number.tolist()))
+
+    defaults = constructor_defaults(layer) | {"data_format": "channels_last"}
+    config = layer.get_config() | {"data_format": getattr(layer, "data_format", "channels_last")}
+    return {
+        key: plain(item)
+        for key, item in config.items()
+        if key not in _LEFT_OUT and (key not in defaults or plain(item) != plain(defaults[key]))
+    }
