@@ -100,6 +100,7 @@ def _plain_tensors() -> Any:
             kwargs = kwargs or {}
             if function in draws:
                 return args[0] if args else kwargs["tensor"]
+            function = torch.zeros if function is torch.randn else function
             result = function(*args, **kwargs)
             # The source leaves float32 unsaid, and the caller may have set another default.
             if function in factories and not kwargs.get("dtype") and result.is_floating_point():

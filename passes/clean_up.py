@@ -275,6 +275,7 @@ def _is_repeatable(node: ir.Node) -> bool:
     return (
         node.domain in ("", "irconv")
         and kind(node) not in _NEVER_MERGED
+        and not attribute(node, "dropout")
         and not provenance.node_origin(node).behaviours
         and all(value.name for value in node.outputs)
     )

@@ -43,10 +43,24 @@ class Body:
         self.statements += [Statement(tree, False) for tree in trees]
         return trees
 
+    def choose(self, test: str, first: list[Statement], second: list[Statement]) -> None:
+        """Add an `if`. Each branch ends with an assignment to the same variables.
+
+        Where the second only passes a variable on, that is done beforehand and needs no `else`.
+        """
+        match [item.tree for item in second]:
+            case [ast.Assign([ast.Name(result)], ast.Name(given))] if given.startswith(PREFIX):
+                for name in (name for item in first for name in variables(item.tree)):
+                    name.id = result if name.id == given else name.id
+                self.statements.append(second.pop())
+        tree = ast.If(literals.parsed(test), [s.tree for s in first], [s.tree for s in second])
+        self.statements.append(Statement(tree, False, branches=[first, second]))
+
     def finish(self, parameters: Mapping[str, str], taken: Iterable[str] = ()) -> list[ast.stmt]:
         """`parameters` gives the names of the variables that are not assigned."""
         for statement in self.statements:
             literals.tidy(statement.tree)
+            _finish_branches(statement)
         kept = self._inlined()
         name_variables(kept, parameters, taken)
         return _tidied([statement.tree for statement in kept])
@@ -75,6 +89,32 @@ class Body:
                 statement.calls_layer |= taken.calls_layer
             kept.append(statement)
         return kept
+
+
+def _finish_branches(statement: Statement) -> None:
+    """Inline within the branches of an `if`, and reuse the variables that are their own."""
+    for branch, field in zip(statement.branches, ("body", "orelse"), strict=False):
+        for inner in branch:
+            _finish_branches(inner)
+        trees = [inner.tree for inner in Body(branch)._inlined()]
+        last_read = {name.id: i for i, tree in enumerate(trees) for name in variables(tree)}
+        own: dict[str, str] = {}
+        for index, tree in enumerate(trees[:-1]):
+            stored = [name.id for name in variables(tree, ast.Store)]
+            is_plain = isinstance(tree, ast.Assign) and len(stored) == 1
+            ending = (n.id for n in variables(tree) if n.id in own and last_read[n.id] == index)
+            if is_plain:
+                own[stored[0]] = own.get(next(ending, ""), stored[0])
+        match trees[-2:]:
+            case [ast.Assign([ast.Name(made)]) as maker, ast.Assign(results, ast.Name(read))] if (
+                made == read
+            ):
+                maker.targets = results
+                del trees[-1]
+        for tree in trees:
+            for name in (*variables(tree), *variables(tree, ast.Store)):
+                name.id = own.get(name.id, name.id)
+        setattr(statement.tree, field, trees)
 
 
 def _may_take(statement: Statement, earlier: Statement) -> bool:
@@ -131,6 +171,11 @@ def _tidied(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
                     last.body.append(tree)
                 else:
                     found.append(ast.If(test, [tree], []))
+            case ast.If(test, [ast.Assign([ast.Name()], code) as one], [ast.Assign(_, other)]) if (
+                len(ast.unparse(code)) + len(ast.unparse(other)) < LONGEST_LINE - 20
+            ):
+                one.value = ast.IfExp(test, code, other)
+                found.append(one)
             case _:
                 found.append(tree)
     return found

@@ -286,9 +286,21 @@ def _call_shortcuts(definition: Definition, template: Template) -> None:
                     member.usual = "shortcut"
 
 
-def printed(tree: Block, print_tree: Callable[[], Printed]) -> Printed:
-    """Print until every block that is left has proved worth a definition."""
-    tree.dissolve(lambda block: any(map(subgraphs, block.nodes())))
+def printed(
+    tree: Block,
+    print_tree: Callable[[], Printed],
+    is_in_place: Callable[[ir.Node], bool] = lambda node: False,
+) -> Printed:
+    """Print until every block that is left has proved worth a definition.
+
+    A block can hold a node with subgraphs only if the target prints those in place.
+    """
+
+    def needs_functions(node: ir.Node) -> bool:
+        inner = (own for graph in subgraphs(node) for own in graph)
+        return bool(subgraphs(node)) and (not is_in_place(node) or any(map(needs_functions, inner)))
+
+    tree.dissolve(lambda block: any(map(needs_functions, block.nodes())))
     while unwanted := (result := print_tree()).unwanted:
         tree.dissolve(unwanted.__contains__)
     return result

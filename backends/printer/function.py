@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 import ast
 import builtins
+import contextlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from irconv.backends.printer import literals
 from irconv.backends.printer.body import Body
 from irconv.backends.printer.sizes import Size
+from irconv.backends.printer.statements import Statement, variables
 from irconv.core import provenance
 from irconv.core.graph import (
     Dim,
@@ -92,6 +94,20 @@ class FunctionPrinter(abc.ABC):
             self._reading = present(node)
             self.print_node(node)
         self._reading = []
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[list[Statement]]:
+        """Collects the statements of a branch. Later code cannot use what they compute."""
+        outer = self.body.statements, self._nodes, self._reading, dict(self._latest)
+        known, axes = dict(self._variables), set(self._axis_numbers)
+        inner = self.body.statements = list[Statement]()
+        yield inner
+        self.body.statements, self._nodes, self._reading, self._latest = outer
+        local = {name.id for item in inner for name in variables(item.tree, ast.Store)}
+        self._variables = {v: code for v, code in self._variables.items() if code not in local}
+        self._variables |= known
+        for dim in self._axis_numbers.keys() - axes:
+            del self._axis_numbers[dim]
 
     def prints(self, node: ir.Node) -> bool:
         """Whether the node belongs to this function."""

@@ -38,6 +38,7 @@ class Member:
     name: str = ""
     is_layer: bool = True  # or a block; not a stored tensor
     results: list[ir.Value] = field(default_factory=list)  # which no statement shows, in a list
+    lacks: Sequence[str] = ()  # parameters that `code` makes and the layer must not have
 
     def inside(self) -> Iterator[tuple[str, Member]]:
         """The members within it, under their dotted names."""
@@ -116,11 +117,15 @@ class NestingPrinter(FunctionPrinter):
                 for value, name in zip(present(item), _roles(item), strict=False):
                     self.body.hint(self._variables.get(value, ""), name)
 
+    def reads(self, node: ir.Node) -> list[ir.Value]:
+        """The values that the node's code needs."""
+        return present(node)
+
     def print_block(self, block: Block) -> None:
         nodes = list(block.nodes())
         made = {value for node in nodes for value in node.outputs}
         read = [
-            v for node in nodes for v in present(node) if v not in made and not self.is_sizes(v)
+            v for node in nodes for v in self.reads(node) if v not in made and not self.is_sizes(v)
         ]
         inner = self.for_block(block, [*filter(is_float, read), *read, *self.inputs][0])
         inner.outer = self

@@ -19,6 +19,7 @@ class Statement:
     calls_layer: bool = False
     is_counted: bool = False  # it calls a block, whose calls must keep their order
     hints: dict[int, str] = field(default_factory=dict)  # names for its results, by position
+    branches: Sequence[list[Statement]] = ()  # of an `if`, which are in its tree too
 
 
 def variables(tree: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:

@@ -5,10 +5,12 @@ from irconv.backends.torch import (  # noqa: F401  (each fills the table)
     elementwise,
     indexing,
     layers,
+    norms,
     recurrent,
     reductions,
     shapes,
     spatial,
+    training,
 )
 from irconv.backends.torch.target import TorchTarget
 

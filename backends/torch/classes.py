@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import functools
 import itertools
 import math
 import textwrap
@@ -18,11 +19,11 @@ from irconv.backends.printer.literals import tidy
 from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.printer.statements import Statement
-from irconv.backends.torch import containers
+from irconv.backends.torch import containers, freezing
 from irconv.backends.torch.attributes import Attributes
 from irconv.backends.torch.containers import ITSELF, Containers
 from irconv.backends.torch.precision import KEEPER
-from irconv.backends.torch.printer import Job, Printer
+from irconv.backends.torch.printer import Job, Printer, is_learned, may_train
 from irconv.backends.torch.state import TAKEN, State, is_usable, prefixes
 from irconv.core import modules, provenance, weights
 from irconv.core.blocks import Block
@@ -34,10 +35,12 @@ _ARGUMENTS = {
     r"Linear": ("in_features", "out_features"),
     r"Embedding": ("count", "dim"),
     r"GroupNorm": ("groups", "channels"),
-    r"(Batch|Instance)Norm\dd|PReLU": ("channels",),
+    r"(Batch|FrozenBatch|Instance)Norm\dd|PReLU": ("channels",),
     r"(Layer|RMS)Norm": ("dim",),
     r"LSTM|GRU|RNN": ("input_size", "hidden_size"),
-    r"Dropout": ("dropout",),
+    r"\w*Dropout(\dd)?": ("dropout",),
+    r"DropPath": ("drop_rate",),
+    r"GaussianNoise": ("stddev",),
     r"(Max|Avg)Pool\dd": ("pool",),
     r"(max|avg)_pool\dd": ("x", "pool"),
     r"pad": ("x", "pads"),
@@ -67,6 +70,8 @@ class Classes(Outliner):
         self._printer.body.add(f"return {', '.join(results)}")
         self.root = self._printer.routine(tree)
         self.member_names = [*TAKEN, *self.job.methods]
+        for name in self.job.snippets - {KEEPER}:
+            self._names.claim(name)
         if not self.unwanted:
             self.outline(self.root, "Model")
 
@@ -154,19 +159,63 @@ class Classes(Outliner):
         assert self.root.definition is not None
         return [self._class(file, item) for item in (*self.definitions, self.root.definition)]
 
+    def members(self) -> Iterator[tuple[str, Member]]:
+        """Every layer, block and tensor, under its key."""
+        for name, member in self.root.member.inside():
+            yield name.removeprefix(f"{ITSELF}."), member
+
     def weights(self) -> tuple[dict[str, ir.Value], dict[str, str]]:
         """What the file stores, and the keys that are tied to another."""
         stored: dict[str, ir.Value] = {}
-        ties: dict[str, str] = {}
+        ties = self._shared_norms()
+        aliases = tuple(f"{key}." for key in ties)
         holders: dict[object, str] = {}
         for key, weight in _weights(self.root.member):
+            if key.startswith(aliases):
+                continue
             first = holders.setdefault(State.identity(weight), key)
             is_worth = provenance.is_trained(weight) or _size(weight) > weights.SMALL
+            is_worth = is_worth or (self.job.is_trainable and may_train(weight))
             if first != key and is_worth and ".running_" not in first + key:
                 ties[key] = first
             else:
                 stored[key] = weight
         return stored, ties
+
+    def _shared_norms(self) -> dict[str, str]:
+        """A BatchNorm in several places is one module. Tied buffers would part at `to()`."""
+        firsts: dict[object, str] = {}
+        ties = {}
+        for key, member in self.members() if self.job.is_trainable else ():
+            is_norm = "running_mean" in member.weights
+            if is_norm and (first := firsts.setdefault(self.job.layers[member], key)) != key:
+                ties[key] = first
+        return ties
+
+    @functools.cached_property
+    def _frozen(self) -> tuple[dict[Definition, list[freezing.Call]], list[freezing.Call]]:
+        """The `requires_grad_` calls of each class, and those of the model.
+
+        A class freezes what is frozen in all its instances, if that makes fewer lines in all.
+        """
+        trains = dict(_parameters(self.root.member)) if self.job.is_trainable else {}
+        if all(trains.values()):
+            return {}, []
+        own: dict[Definition, list[freezing.Call]] = {}
+        done: dict[Definition, list[str]] = {}
+        for definition in self.definitions:
+            each = [dict(_parameters(routine.member)) for routine in definition.routines]
+            common = {key: any(found.get(key, True) for found in each) for key in each[0]}
+            common |= {key: True for found in each for key in found if key not in common}
+            inside = _frozen_by_classes(definition.routines[0].member, done)
+            own[definition] = freezing.calls(common, inside)
+            done[definition] = [key for key, flag in common.items() if not flag]
+        rest = freezing.calls(trains, _frozen_by_classes(self.root.member, done))
+        plain = freezing.calls(trains)
+        # A class that turns training on again could undo a tie's or an inner class's freezing.
+        is_simple = not any(flag for found in own.values() for _, flag in found)
+        is_shorter = len(rest) + sum(map(len, own.values())) < len(plain)
+        return (own, rest) if is_simple and is_shorter else ({}, plain)
 
     def _class(self, file: SourceFile, definition: Definition) -> str:
         is_root = definition is self.root.definition
@@ -195,6 +244,8 @@ class Classes(Outliner):
         lines = [*_members(definition, access, optional), *(f"self.{n} = {n}" for n in kept)]
         for key, first in self.weights()[1].items() if is_root else ():
             lines.append(access.assignment(key, access.code(first)))
+        for key, flag in self._frozen[1] if is_root else self._frozen[0].get(definition, ()):
+            lines.append(f"{access.code(key)}.requires_grad_({flag})")
         parameters = ", ".join(["self", *definition.parameters()])
         if (parameters, lines) != ("self", ["super().__init__()"]):
             methods.insert(0, "\n    ".join([f"def __init__({parameters}) -> None:", *lines]))
@@ -225,7 +276,16 @@ def _members(definition: Definition, access: Attributes, optional: Mapping[str, 
             lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
         else:
             lines += access.assign(member.name, code)
+        start = "" if member.name == ITSELF else f"{member.name}."
+        lines += [access.assignment(f"{start}{name}", "None") for name in _lacking(member)]
     return lines
+
+
+def _lacking(member: Member) -> Iterator[str]:
+    """The parameters to take from a stock layer, or from those in a list."""
+    yield from member.lacks
+    for index, part in enumerate(member.parts):
+        yield from (f"{index}.{name}" for name in _lacking(part))
 
 
 def _method(
@@ -250,6 +310,26 @@ def _weights(member: Member) -> Iterator[tuple[str, ir.Value]]:
     for name, inner in member.inside():
         for key, weight in inner.weights.items():
             yield f"{name}.{key}".removeprefix(f"{ITSELF}.").removesuffix("."), weight
+
+
+def _parameters(member: Member) -> Iterator[tuple[str, bool]]:
+    """The key of each parameter within, and whether the source trains it."""
+    for name, inner in member.inside():
+        for key, weight in inner.weights.items():
+            is_buffer = key.startswith(("running_", "num_batches"))
+            if not is_buffer if inner.is_layer else not key and is_learned(weight):
+                whole = f"{name}.{key}".removeprefix(f"{ITSELF}.").removesuffix(".")
+                yield whole, may_train(weight) and not provenance.is_frozen(weight)
+
+
+def _frozen_by_classes(member: Member, frozen: Mapping[Definition, list[str]]) -> dict[str, bool]:
+    """The parameters within that their blocks' own classes have frozen."""
+    return {
+        f"{name}.{key}".removeprefix(f"{ITSELF}."): False
+        for name, inner in member.inside()
+        if inner.routine and inner.routine.definition
+        for key in frozen.get(inner.routine.definition, ())
+    }
 
 
 def _is_same(a: Member, b: Member) -> bool:

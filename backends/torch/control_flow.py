@@ -1,25 +1,38 @@
-"""If and Loop as Python's own, with each branch and body as a method."""
+"""If and Loop as Python's own, with each branch and body as a method.
+
+The branches of `if self.training` stay in place instead.
+"""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, tuple_of
-from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.backends.torch.printer import Printer, is_mode, lowering, torch_dtype
 from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 
 
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
     """Print the graph as a method, and give its call."""
-    arguments = arguments | {value: p[value] for value in captures(graph)}
+    arguments = arguments | {value: p[value] for value in captures(graph) if not is_mode(value)}
     name = p.method(wanted, graph, list(arguments))
     return call(f"self.{name}", *arguments.values())
+
+
+def _by_mode(p: Printer, node: ir.Node, training: ir.Graph, inference: ir.Graph) -> None:
+    results = [p.body.variable() for _ in node.outputs]
+    p.body.choose("self.training", p.branch(training, results), p.branch(inference, results))
+    for value, variable in zip(node.outputs, results, strict=True):
+        p.bind([value], variable)
 
 
 @lowering("If", outputs=None)
 def branch(
     p: Printer, node: ir.Node, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> None:
+    if is_mode(condition):
+        _by_mode(p, node, then_branch, else_branch)
+        return
     first, second = _method(p, "if_true", then_branch, {}), _method(p, "if_false", else_branch, {})
     p.bind(node.outputs, f"{first} if {p[condition]} else {second}", may_inline=False)
 

@@ -39,7 +39,12 @@ _OPERATORS = {
 
 
 def _in_place(p: Printer, x: ir.Value) -> object:
-    """Whether the tensor is a new one that nothing else reads, not even its maker's gradient."""
+    """Whether the tensor is a new one that nothing else reads, not even its maker's gradient.
+
+    A model for training changes none, since backward hooks forbid it.
+    """
+    if p.job.is_trainable:
+        return None
     maker = made_only_for(x, "Add", "BatchNormalization", "Conv", "ConvTranspose", LINEAR)
     return unless(maker is not None and p.prints(maker) and is_float(x), False)
 
@@ -185,8 +190,11 @@ def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
 
 @lowering("RandomUniformLike", reads=["dtype", "seed"])
 def uniform(p: Printer, node: ir.Node, x: ir.Value, *, low: float, high: float) -> str:
-    empty = f"torch.empty_like({p[x]}, dtype={torch_dtype(node.outputs[0])})"
-    return f"{empty}.uniform_({number(low)}, {number(high)})"
+    element = unless(torch_dtype(node.outputs[0]), torch_dtype(x))
+    code = call("torch.rand_like", p[x], dtype=element)
+    if high - low != 1:
+        code += f" * {number(high - low)}"
+    return f"{code} + {number(low)}" if low else code
 
 
 @lowering("RandomNormalLike", reads=["dtype", "seed"])

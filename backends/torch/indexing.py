@@ -15,11 +15,13 @@ from irconv.core.graph import (
     dtype,
     is_constant,
     is_embedding,
+    is_float,
     is_used,
     kind,
     present,
     rank,
 )
+from irconv.core.training import Kind
 
 # Their results are not negative if so many of their inputs are not; None stands for all.
 _KEEPING_SIGNS: dict[str, int | None] = {
@@ -58,13 +60,23 @@ def _counts_from_start(indices: ir.Value, trusts_inputs: bool, depth: int = 12) 
     return all(_counts_from_start(x, trusts_inputs, depth - 1) for x in sources)
 
 
+def _rows(p: Printer, table: ir.Value, indices: ir.Value, axis: int = 0) -> str:
+    is_plain = _counts_from_start(indices, trusts_inputs=_was_embedding(table))
+    return p[indices] if is_plain else p.index(indices, p.size(table, axis))
+
+
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
+    padding = provenance.behaviour(node, Kind.PADDING_ROW) if is_float(x) else None
+    row = padding and padding.settings["index"]
     if is_embedding(node):
-        code = call("nn.Embedding", *dims(x), dtype=unusual_dtype(x))
-        plain = _counts_from_start(indices, trusts_inputs=_was_embedding(x))
-        rows = p[indices] if plain else p.index(indices, dims(x)[0])
-        return f"{p.layer(node, 'embedding', code, weight=x)}({rows})"
+        code = call("nn.Embedding", *dims(x), padding_idx=row, dtype=unusual_dtype(x))
+        if layer := p.stock(node, "embedding", code, {"weight": x}):
+            return f"{layer}({_rows(p, x, indices)})"
+    if padding and rank(x) == 2:
+        table = p[x] if axis % 2 == 0 else f"{p[x]}.T"
+        code = call("F.embedding", _rows(p, x, indices, axis), table, padding_idx=row)
+        return code if axis % 2 == 0 else f"{code}.movedim(-1, 0)"
     if rank(indices) == 0 and p.is_sizes(indices):
         return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
     return f"{p[x]}[{':, ' * (axis % rank(x))}{p[indices]}]"  # TorchScript takes no `...` here

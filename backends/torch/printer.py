@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,27 @@ from irconv.backends.printer import literals
 from irconv.backends.printer.literals import call, parsed, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
-from irconv.backends.torch import precision, stacks
+from irconv.backends.printer.statements import Statement
+from irconv.backends.torch import initial_values, precision, stacks
 from irconv.backends.torch.state import State
 from irconv.core import axes, provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import (
     array,
+    captures,
     dtype,
     is_constant,
     is_float,
+    made_by,
     present,
     rank,
+    subgraphs,
     transpose_perm,
     walk,
 )
 from irconv.core.names import is_weight_name, layer_path, weight_path
 from irconv.core.support import Table
+from irconv.core.training import Kind
 
 TABLE = Table()
 lowering = TABLE.on
@@ -54,7 +59,10 @@ class Job:
         self.constants: dict[str, ir.Value] = {}  # that are in no state dict, by their keys
         self.unwanted: set[Block] = set()
         self.precision = precision.Precision(model.graph)
-        self.keeps_float32 = False  # whether the source needs the class for that
+        self.snippets: set[str] = set()  # the classes that the source needs
+        self.is_trainable = bool(model.meta.get("trainable"))
+        self.layers: dict[Member, object] = {}  # equal for those that are one layer of the source
+        self.statistics = initial_values.per_layer_buffers(model.graph)
         self.moves_channels = any(map(_gives_channels_last_strides, walk(model.graph)))
 
 
@@ -71,20 +79,32 @@ def _cast(value: ir.Value, code: str, element: str) -> str:
     return f"{cast}.nan_to_num()" if precision.is_finite_mask(value) else cast
 
 
-def _is_learned(value: ir.Value) -> bool:
+def is_mode(value: ir.Value | None) -> bool:
+    """Whether the value tells training from inference."""
+    return made_by(value, Kind.MODE.value) is not None
+
+
+def is_mode_branch(node: ir.Node) -> bool:
+    return node.op_type == "If" and is_mode(node.inputs[0])
+
+
+def is_learned(value: ir.Value) -> bool:
+    """Whether a tensor outside a stock layer is a parameter."""
     origin = provenance.weight_origin(value)
     is_number = origin and not origin.is_buffer and _is_learned_number(value)
-    return provenance.is_learned(value) or bool(is_number)
+    return (provenance.is_learned(value) or bool(is_number)) and not _is_statistic(value)
+
+
+def may_train(value: ir.Value) -> bool:
+    """Whether a stock layer may have the constant as a parameter."""
+    origin = provenance.weight_origin(value)
+    return origin is not None and not origin.is_buffer
 
 
 def _is_learned_number(value: ir.Value) -> bool:
     return (
         weights.shape_of(value) == (1,) and is_float(value) and is_weight_name(weight_path(value))
     )
-
-
-class _OtherKeys(Exception):
-    """A stock layer would not hold the weights as the source's state dict has them."""
 
 
 class Printer(NestingPrinter):
@@ -96,9 +116,7 @@ class Printer(NestingPrinter):
         super().__init__(TABLE, inputs, names)
         self.job, self.block = job, block
         self._shared: dict[object, str] = {}
-        self._operands: dict[ir.Value, ir.Value] = {}  # stand-ins that hide a weight from a layer
         self.stacks: dict[ir.Node, stacks.Stack] = {}
-        self._insists = False
         self._cast: set[ir.Value] = set()  # which have been given the module's dtype
         self._widened: dict[ir.Value, str] = {}  # float32 copies of values in the module's dtype
         self.upcasts = False  # whether the node being printed computes in float32
@@ -118,10 +136,30 @@ class Printer(NestingPrinter):
         inner.print_return(graph.outputs)
         return name
 
+    def branch(self, graph: ir.Graph, results: Sequence[str]) -> list[Statement]:
+        """Print a subgraph in place, as statements that end by setting the variables `results`."""
+        own = self.stacks, self._cast, self._widened
+        self._cast, self._widened = set(self._cast), dict(self._widened)
+        with self.nested() as statements:
+            self.print_items(list(graph))
+            codes = [self[value] for value in graph.outputs]
+            self.body.assign(results, ", ".join(codes), may_inline=False)
+        self.stacks, self._cast, self._widened = own
+        return statements
+
+    def reads(self, node: ir.Node) -> list[ir.Value]:
+        inner = (value for graph in subgraphs(node) for value in captures(graph))
+        return [value for value in (*present(node), *inner) if not is_mode(value)]
+
+    def snippet(self, name: str) -> str:
+        """The name of a class of `snippets.SOURCES`, which the file then defines."""
+        self.job.snippets.add(name)
+        return name
+
     def is_number(self, value: ir.Value) -> bool:
         """A block's own learned number is a parameter, not an argument of its class."""
-        is_learned = self.outer and is_constant(value) and _is_learned_number(value)
-        return super().is_number(value) and not is_learned
+        is_own = self.outer and is_constant(value) and _is_learned_number(value)
+        return super().is_number(value) and not is_own
 
     def print_items(self, items: Sequence[ir.Node | Block]) -> None:
         self.stacks, covered = stacks.find([item for item in items if isinstance(item, ir.Node)])
@@ -138,7 +176,7 @@ class Printer(NestingPrinter):
         element = f"{self[like]}.dtype" if like and own else _OWN_DTYPE
         self._variables |= {value: _cast(value, code, element) for value, code in own.items()}
         self._weighted, self.upcasts = None, node in plan.upcast
-        self._print_with_own_keys(node)
+        super().print_node(node)
         self._variables |= own
         self.upcasts = False
         if (like := plan.cast_back.get(y := node.outputs[0])) is not None:
@@ -172,37 +210,18 @@ class Printer(NestingPrinter):
 
     def _kept(self, value: ir.Value) -> str:
         """A module that holds the constant, and keeps it from being converted."""
-        self.job.keeps_float32, held = True, {}
+        keeper, held = self.snippet(precision.KEEPER), {}
         if (literal := self._outside_state(value)) is not None:
-            code = call(precision.KEEPER, literal, persistent=False)
+            code = call(keeper, literal, persistent=False)
         else:
-            code = call(precision.KEEPER, call("torch.zeros", *weights.shape_of(value) or ["()"]))
-            held = {"values": value}
+            code, held = call(keeper, self._initial(value, is_buffer=True)), {"values": value}
         member = stored_tensor(value, code=parsed(code), weights=held)
         return self._member(member, None, (precision.KEEPER, literal or weights.identity(value)))
 
-    def _print_with_own_keys(self, node: ir.Node) -> None:
-        """Where a layer would rename or reorder weights, use its function on the source's own."""
-        self._insists = True
-        try:
-            super().print_node(node)
-        except _OtherKeys:
-            given, self._insists = list(node.inputs), False
-            for index, value in enumerate(given):
-                if value is not None and is_constant(value) and is_float(value):
-                    hidden = ir.Value(type=value.type, shape=value.shape)
-                    self._operands[hidden] = value
-                    node.replace_input_with(index, hidden)
-            if has_function := TABLE.objection(node) is None:
-                super().print_node(node)
-            for index, value in enumerate(given):
-                node.replace_input_with(index, value)
-            if not has_function:
-                super().print_node(node)
-
     def __getitem__(self, value: ir.Value) -> str:
         is_upcast = self.upcasts and value in self._reading and precision.is_single(value)
-        value = self._operands.get(value, value)
+        if is_mode(value):
+            return call("torch.tensor", "self.training", device=self.device)
         if is_upcast and value not in self.job.precision.wide:
             return self._as_float32(value)
         return super().__getitem__(value)
@@ -211,16 +230,53 @@ class Printer(NestingPrinter):
         cast = f".to({self._weighted}.dtype)" if self._weighted else ""
         return super().resolved(code).replace(f".to({_OWN_DTYPE})", cast)
 
-    def layer(self, node: ir.Node, usual: str, code: str, **state: ir.Value | None) -> str:
-        """A submodule. Layers that share all their weights, and their settings, are one."""
-        held = {key: weight for key, weight in state.items() if weight is not None}
+    def stock(
+        self,
+        node: ir.Node,
+        usual: str,
+        code: str,
+        state: Mapping[str, ir.Value | None],
+        lacks: Sequence[str] = (),
+    ) -> str | None:
+        """A stock layer without the parameters that it `lacks`, if it can hold these tensors.
+
+        It must not rename or reorder the source's state dict, train what the source does not, or
+        hold a second copy of a weight.
+        """
+        held = {name: weight for name, weight in state.items() if weight is not None}
+        if not all(map(is_constant, held.values())):
+            return None
+        if self.job.is_trainable and not all(
+            (name.startswith("running_") or may_train(weight)) and not self.job.state.view(weight)
+            for name, weight in held.items()
+        ):
+            return None
         key = self.job.state.layer_key(node, code, held)
-        if key is None and held and self.job.state.is_known and self._insists:
-            raise _OtherKeys
-        if key is not None and self.job.state.is_known:
-            held = {name: self.job.state.value(f"{key}.{name}") for name in held}
-        identity = key or ((code, *map(weights.identity, held.values())) if held else node)
-        return self._member(Member(layer_path(node), usual, parsed(code), held), key, identity)
+        if key is None and self.job.state.is_known:
+            return None
+        return self._layer(node, Member(layer_path(node), usual, lacks=lacks), code, held, key)
+
+    def layer(self, node: ir.Node, usual: str, code: str, **state: ir.Value | None) -> str:
+        """A submodule that has no other form."""
+        held = {name: weight for name, weight in state.items() if weight is not None}
+        key = self.job.state.layer_key(node, code, held)
+        return self._layer(node, Member(layer_path(node), usual), code, held, key)
+
+    def _layer(
+        self, node: ir.Node, member: Member, code: str, held: dict[str, ir.Value], key: str | None
+    ) -> str:
+        """Layers that share all their weights, and their settings, are one."""
+        state = self.job.state
+        if key is not None and state.is_known:
+            held = {name: state.value(f"{key}.{name}") for name in held}
+        if (count := state.batch_count(held.get("running_mean"))) is not None:
+            held["num_batches_tracked"] = count
+        for weight in held.values():
+            state.keep(weight)
+        member.code, member.weights = parsed(code), held
+        identity = (code, *map(weights.identity, held.values())) if held else node
+        self.job.layers[member] = code, *map(state.identity, held.values())
+        return self._member(member, key, key or identity)
 
     def _member(self, member: Member, key: str | None, identity: object) -> str:
         """`key` is where the source's state dict has it, if that must stay so."""
@@ -242,40 +298,66 @@ class Printer(NestingPrinter):
         return f"{self[self.inputs[0]]}.device" if self.inputs else None
 
     def constant(self, value: ir.Value) -> str:
+        if self.job.is_trainable and (view := self.job.state.view(value)):
+            return _with_steps(self.constant(view[0]), view[1])
         if (found := self.job.state.original(value)) is not None:
             key, original, steps = found
             return _with_steps(self.stored(original, key), steps)
+        is_updated = _is_updated(value)
+        if is_updated and self.outer and len(value.uses()) > 1:
+            self.job.unwanted.add(self.block)  # all its users need the one buffer
         if (code := self._outside_state(value)) is None:
             return self.stored(value, None)
         made = parsed(f"nn.Buffer({code}, persistent=False)")
-        name = self._member(stored_tensor(value, code=made), None, code)
+        name = self._member(stored_tensor(value, code=made), None, value if is_updated else code)
         self._weighted = self._weighted or (name if is_float(value) else None)
         return name
 
     def _outside_state(self, value: ir.Value) -> str | None:
         """The code that makes a constant, unless it belongs in the state dict."""
-        shape, code = weights.shape_of(value), None
-        count = int(np.prod(shape))
-        if 0 < count <= MOST_SPELLED_OUT and not _is_learned(value):
-            plain = dtype(value).name in ("bool", "float32", "int64")
-            element = None if plain else torch_dtype(value)
-            is_column = rank(value) > 1 and count > 1 and shape[-1] == 1
-            numbers = array(value).ravel() if is_column else array(value)
-            code = call("torch.tensor", literals.nested(numbers), dtype=element)
-            code += f".reshape{shape}" * is_column
-        elif dtype(value).name == "int64" and _counts_up(value):
-            code = f"torch.arange({count})" + f".reshape{shape}" * (len(shape) > 1)
-        elif self.job.state.is_known:
-            key = self.job.state.constant_key(value)
-            self.job.constants[key], code = value, f"stored({key!r})"
-        return code
+        is_known = self.job.state.is_known
+        if (provenance.is_trained(value) or _is_updated(value)) and not is_known:
+            return None
+        if (code := None if is_learned(value) else _spelled_out(value)) is not None:
+            return code
+        if is_known or (self.job.is_trainable and not is_learned(value)):
+            return _filled(value) or self._from_file(value)
+        return None
+
+    def _from_file(self, value: ir.Value) -> str:
+        key = self.job.state.constant_key(value, initial_values.contents(value))
+        self.job.constants[key] = value
+        return f"stored({key!r})"
 
     def stored(self, value: ir.Value, key: str | None) -> str:
         """A parameter or a buffer that is in the state dict."""
-        zeros = call("torch.zeros", *weights.shape_of(value) or ["()"], dtype=unusual_dtype(value))
-        code = f"nn.{'Parameter' if _is_learned(value) else 'Buffer'}({zeros})"
+        is_buffer = not is_learned(value)
+        if key is None and self.job.is_trainable and (attribute := self._in_layer(value)):
+            return attribute
+        self.job.state.keep(value)
+        code = f"nn.{'Buffer' if is_buffer else 'Parameter'}({self._initial(value, is_buffer)})"
         member = stored_tensor(value, code=parsed(code), weights={"": value})
         return self._member(member, key, key or weights.identity(value))
+
+    def _in_layer(self, value: ir.Value) -> str | None:
+        """The weight, as an attribute of a layer of this module that has it already."""
+        identity = State.identity(value)
+        for name, member in self.members.items():
+            for attribute, weight in member.weights.items() if member.is_layer else ():
+                if State.identity(weight) == identity:
+                    return f"{name}.{attribute}"
+        return None
+
+    def _initial(self, value: ir.Value, is_buffer: bool) -> str:
+        """What a tensor of the state dict holds before that is loaded."""
+        shape, element = weights.shape_of(value), unusual_dtype(value)
+        readers, origin = self.job.state.readers(value), provenance.weight_origin(value)
+        if not self.job.is_trainable or not readers or 0 in shape:
+            return call("torch.zeros", *shape or ["()"], dtype=element)
+        is_statistic = origin is not None and origin.name in self.job.statistics
+        if not is_buffer or is_statistic or any(map(_is_updated, readers)):
+            return initial_values.by_role(readers, shape, element)
+        return _spelled_out(value) or _filled(value) or self._from_file(value)
 
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
         listed = f"[{', '.join(map(str, elements.flat))}]" if rank(value) else elements.item()
@@ -298,6 +380,42 @@ class Printer(NestingPrinter):
         if self.is_never_negative(indices):
             return code
         return f"torch.where({code} < 0, {code} + {size}, {code})"
+
+
+def _is_statistic(value: ir.Value) -> bool:
+    return any(node.op_type == "BatchNormalization" and index > 2 for node, index in value.uses())
+
+
+def _is_updated(value: ir.Value) -> bool:
+    """Whether a BatchNorm changes the constant in training."""
+    return any(
+        index > 2 and provenance.behaviour(node, Kind.BATCH_STATISTICS, Kind.CUMULATIVE_STATISTICS)
+        for node, index in value.uses()
+    )
+
+
+def _spelled_out(value: ir.Value) -> str | None:
+    """The code that makes a constant, if that is short."""
+    shape = weights.shape_of(value)
+    count = int(np.prod(shape))
+    if 0 < count <= MOST_SPELLED_OUT:
+        plain = dtype(value).name in ("bool", "float32", "int64")
+        element = None if plain else torch_dtype(value)
+        is_column = rank(value) > 1 and count > 1 and shape[-1] == 1
+        numbers = array(value).ravel() if is_column else array(value)
+        code = call("torch.tensor", literals.nested(numbers), dtype=element)
+        return f"{code}.reshape{shape}" if is_column else code
+    if dtype(value).name == "int64" and _counts_up(value):
+        return f"torch.arange({count})" + (f".reshape{shape}" if len(shape) > 1 else "")
+    return None
+
+
+def _filled(value: ir.Value) -> str | None:
+    """The code that makes a constant of only zeros or only ones."""
+    for name, fill in (("torch.zeros", 0), ("torch.ones", 1)):
+        if (array(value) == fill).all():
+            return call(name, *weights.shape_of(value), dtype=unusual_dtype(value))
+    return None
 
 
 def _counts_up(value: ir.Value) -> bool:

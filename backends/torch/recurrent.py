@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, unless
+from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.backends.torch.stacks import Stack
-from irconv.core import recurrent
+from irconv.core import provenance, recurrent
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required
 from irconv.core.support import limit
+from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "rzh", "RNN": "h"}
+_LIMITS = [*recurrent.LIMITS, recurrent.MASK_PER_DIRECTION]
 
 
 @limit("the reset gate applied before the recurrent weights")
@@ -19,8 +21,8 @@ def _RESET_FIRST(node: ir.Node) -> bool:
     return not attribute(node, "linear_before_reset")
 
 
-@lowering("LSTM", "RNN", unless=recurrent.LIMITS, reads=recurrent.ATTRIBUTES, outputs=3)
-@lowering("GRU", unless=[*recurrent.LIMITS, _RESET_FIRST], reads=recurrent.ATTRIBUTES, outputs=2)
+@lowering("LSTM", "RNN", unless=_LIMITS, reads=recurrent.ATTRIBUTES, outputs=3)
+@lowering("GRU", unless=[_RESET_FIRST, *_LIMITS], reads=recurrent.ATTRIBUTES, outputs=2)
 def layer(
     p: Printer,
     node: ir.Node,
@@ -41,11 +43,12 @@ def layer(
         num_layers=unless(len(stack.layers), 1),
         bias=unless(bool(bias), True),
         batch_first=unless(stack.batch_first, False),
+        dropout=unless(number(stack.dropout), 0.0),
         bidirectional=unless(count == 2, False),
         dtype=unusual_dtype(x),
     )
+    steps, order = _dropped(p, stack), {"batch_first": unless(stack.batch_first, False)}
     module = p.layer(node, kind(node).lower(), code, **_state(stack))
-    steps, order = p[stack.input], {"batch_first": unless(stack.batch_first, False)}
     if lengths:
         pack, sizes = "nn.utils.rnn.pack_padded_sequence", f"{p[lengths]}.cpu()"
         steps = p.let(call(pack, steps, sizes, **order, enforce_sorted=False))
@@ -62,17 +65,27 @@ def layer(
         if index in stack.finals:
             p.bind([stack.finals[index]], whole)
             continue
-        for number, own in enumerate(stack.layers):
+        for depth, own in enumerate(stack.layers):
             if index < len(own.outputs) and is_used(own.outputs[index]):
-                part = f"[{number * count or ''}:{(number + 1) * count}]" * (len(stack.layers) > 1)
+                part = f"[{depth * count or ''}:{(depth + 1) * count}]" * (len(stack.layers) > 1)
                 p.bind([own.outputs[index]], whole + part)
+
+
+def _dropped(p: Printer, stack: Stack) -> str:
+    """The input, after the dropout that has one mask for all steps."""
+    first = stack.layers[0]
+    if (found := provenance.behaviour(first, Kind.STEP_DROPOUT)) is None:
+        return p[stack.input]
+    rate, time = number(found.settings["rate"]), int(stack.batch_first)
+    code = call(p.snippet("SharedDropout"), rate, shared=[time])
+    return p.let(f"{p.layer(first, 'dropout', code)}({p[stack.input]})")
 
 
 def _state(stack: Stack) -> dict[str, ir.Value]:
     state: dict[str, ir.Value] = {}
-    for number, node in enumerate(stack.layers):
+    for depth, node in enumerate(stack.layers):
         directions = recurrent.directions(node, _GATES[kind(node)])
-        for weights, end in zip(directions, (f"l{number}", f"l{number}_reverse"), strict=False):
+        for weights, end in zip(directions, (f"l{depth}", f"l{depth}_reverse"), strict=False):
             state[f"weight_ih_{end}"] = weights.kernel
             state[f"weight_hh_{end}"] = weights.recurrent_kernel
             if operand(node, 3):

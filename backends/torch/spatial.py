@@ -44,16 +44,16 @@ def convolution(
     }
     if not transposed and limits.UNEVEN_PADS.applies(node):
         settings |= {"padding": "'same'", "output_padding": None}
-    if not all(is_constant(value) for value in (kernel, bias) if value):
-        name = f"F.conv{'_transpose' * transposed}{geometry.rank}d"
-        return call(name, p[x], p[kernel], bias and p[bias], **settings)
-    outer, inner, *_ = weights.shape_of(kernel)
-    channels = (outer, inner * group) if transposed else (inner * group, outer)
-    settings |= {"bias": unless(bool(bias), True), "dtype": unusual_dtype(x)}
-    code = call(
-        f"nn.{kind(node)}{geometry.rank}d", *channels, one_or_all(geometry.kernel), **settings
-    )
-    return f"{p.layer(node, 'conv', code, weight=kernel, bias=bias)}({p[x]})"
+    if is_constant(kernel):
+        outer, inner, *_ = weights.shape_of(kernel)
+        channels = (outer, inner * group) if transposed else (inner * group, outer)
+        own = settings | {"bias": unless(bool(bias), True), "dtype": unusual_dtype(x)}
+        name = f"nn.{kind(node)}{geometry.rank}d"
+        code = call(name, *channels, one_or_all(geometry.kernel), **own)
+        if layer := p.stock(node, "conv", code, {"weight": kernel, "bias": bias}):
+            return f"{layer}({p[x]})"
+    name = f"F.conv{'_transpose' if transposed else ''}{geometry.rank}d"
+    return call(name, p[x], p[kernel], bias and p[bias], **settings)
 
 
 @limit("a window in three dimensions that may be larger than the data")

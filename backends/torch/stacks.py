@@ -1,6 +1,7 @@
 """Finds all that one call of PyTorch's LSTM, GRU or RNN does, which ONNX spreads over many nodes.
 
-That is: several layers, a batch in front, states of zeros, and joined directions.
+That is: several layers and the dropout between them, a batch in front, states of zeros, and
+joined directions.
 """
 
 from __future__ import annotations
@@ -25,9 +26,11 @@ from irconv.core.graph import (
     operand,
     present,
     required,
+    scalar,
     transpose_perm,
 )
-from irconv.core.provenance import is_trained, node_origin
+from irconv.core.provenance import behaviour, is_trained, node_origin
+from irconv.core.training import Kind
 
 STATES = (5, 6)  # the inputs that hold the initial hidden and cell states
 _TIME_FIRST, _BATCH_FIRST = "TBH", "BTH"
@@ -38,6 +41,7 @@ class Stack:
     layers: list[ir.Node]
     input: ir.Value
     batch_first: bool = False
+    dropout: float = 0.0  # between the layers
     output: ir.Value | None = None  # as the module gives it, if the graph has that
     swaps_output: bool = False  # whether `output` has time and batch the other way round
     # For the hidden and the cell state of all layers: None for zeros, or what to join.
@@ -68,9 +72,22 @@ def _grow(first: ir.Node, places: dict[ir.Node, int], covered: set[ir.Node]) -> 
         covered.update(steps)
         stack.output = steps[-1].outputs[0] if steps else None
         after = stack.output and only_reader(stack.output)
-        if not (order == _TIME_FIRST and after in places and _continues(stack, after, places)):
+        dropout = after if after in places and _drops_within(first, after) else None
+        rate = float(scalar(dropout.inputs[1]) or 0) if dropout else 0.0
+        given = dropout.outputs[0] if dropout else stack.output
+        after = given and only_reader(given)
+        if (
+            order != _TIME_FIRST
+            or after is None
+            or after not in places
+            or after.inputs[0] is not given
+        ):
+            break
+        if not _continues(stack, after, places) or (stack.layers[1:] and rate != stack.dropout):
             break
         stack.layers.append(after)
+        stack.dropout = rate
+        covered.update([dropout] if dropout else [])
     swap = made_only_for(stack.input, "Transpose")
     if swap in places and swap not in covered and transpose_perm(swap) == (1, 0, 2):
         stack.input, stack.batch_first = required(swap), True
@@ -115,10 +132,17 @@ def _is_swap(node: ir.Node | None, places: Collection[ir.Node]) -> bool:
     )
 
 
-def _continues(stack: Stack, node: ir.Node | None, places: dict[ir.Node, int]) -> bool:
+def _drops_within(layer: ir.Node, node: ir.Node | None) -> bool:
+    """Whether the node is a Dropout of the layer's own module."""
+    if node is None or kind(node) != "Dropout" or scalar(operand(node, 1)) is None:
+        return False
+    return node_origin(node).scope == node_origin(layer).scope
+
+
+def _continues(stack: Stack, node: ir.Node, places: dict[ir.Node, int]) -> bool:
     """Whether the node is the next layer of the same module."""
     first = stack.layers[0]
-    if node is None or node.inputs[0] is not stack.output or kind(node) != kind(first):
+    if kind(node) != kind(first) or behaviour(node, Kind.STEP_DROPOUT):
         return False
     if attributes(node) != attributes(first) or node_origin(node).scope != node_origin(first).scope:
         return False

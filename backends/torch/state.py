@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import modules, provenance, weights
+from irconv.core import axes, modules, provenance, weights
 from irconv.core.graph import array, is_float
 from irconv.core.names import Namespace, is_made_up, weight_name
 from irconv.core.provenance import WeightOrigin
@@ -26,6 +28,9 @@ TAKEN = """
     register_full_backward_pre_hook register_load_state_dict_post_hook
     register_load_state_dict_pre_hook register_state_dict_post_hook register_state_dict_pre_hook
 """.split()  # noqa: SIM905
+_COUNT = "num_batches_tracked"
+
+Steps = Sequence[tuple[str, Any]]
 
 
 class State:
@@ -42,6 +47,14 @@ class State:
         self._layers: dict[str, object] = {}  # what stands at each key
         self._constants: dict[object, str] = {}
         self._constant_names = Namespace()
+        self._kept: dict[str, ir.Value] = {}  # the one form in which each source weight is stored
+        self._readers = collections.defaultdict[str, list[ir.Value]](list)
+        self._frozen: set[str] = set()
+        for value in model.graph.initializers.values():
+            origin = provenance.weight_origin(value)
+            for part in origin.sources() if origin else ():
+                self._readers[part.name].append(value)
+                self._frozen |= {part.name} if part.is_frozen else set()
 
     def layer_key(self, node: ir.Node, code: str, held: Mapping[str, ir.Value]) -> str | None:
         """The path of the source's module that the layer is."""
@@ -56,6 +69,8 @@ class State:
         own = [".".join(modules.path(node))]
         for key in filter(is_usable, own + stems if self.is_known else stems + own):
             fits = all(self._holds(f"{key}.{name}", weight, node) for name, weight in held.items())
+            if self.is_known and "running_mean" in held:  # the stock layer would add this key
+                fits = fits and f"{key}.{_COUNT}" in self.entries
             what = code, *map(self.identity, held.values())
             if (
                 fits
@@ -75,7 +90,7 @@ class State:
             return np.array_equal(entry.tensor.numpy(), array(weight))
         return entry.weight == origin.name and not origin.steps
 
-    def original(self, value: ir.Value) -> tuple[str, ir.Value, Sequence[tuple[str, Any]]] | None:
+    def original(self, value: ir.Value) -> tuple[str, ir.Value, Steps] | None:
         """The key and the tensor that a constant was made from, and the steps since."""
         origin = provenance.weight_origin(value)
         if origin is None or not origin.is_exact or not self.keeps_keys:
@@ -89,12 +104,40 @@ class State:
         entry = self.entries[key]
         value = weights.from_tensor(entry.tensor, key)
         origin = WeightOrigin(entry.weight, trained=is_float(value), is_buffer=entry.is_buffer)
-        provenance.set_weight_origin(value, origin)
+        is_frozen = entry.is_frozen or entry.weight in self._frozen
+        provenance.set_weight_origin(value, dataclasses.replace(origin, is_frozen=is_frozen))
         return value
 
-    def constant_key(self, value: ir.Value) -> str:
-        """For a tensor that must stay out of the state dict."""
-        identity = weights.identity(value)
+    def batch_count(self, mean: ir.Value | None) -> ir.Value | None:
+        """How many batches the source's BatchNorm with this running mean has seen."""
+        origin = mean and provenance.weight_origin(mean)
+        key = f"{origin.name.removesuffix('running_mean')}{_COUNT}" if origin else None
+        return self.value(key) if key is not None and key in self.entries else None
+
+    def readers(self, weight: ir.Value) -> list[ir.Value]:
+        """The graph's constants that are made from the same source weight."""
+        origin = provenance.weight_origin(weight)
+        return self._readers.get(origin.name, []) if origin else [weight]
+
+    def keep(self, weight: ir.Value) -> None:
+        """Note that the state dict has the weight in this form."""
+        if (origin := _rearranged(weight)) is not None:
+            self._kept.setdefault(origin.name, weight)
+
+    def view(self, weight: ir.Value) -> tuple[ir.Value, Steps] | None:
+        """The stored form of the source weight and the steps from it, if this is another form."""
+        origin = None if self.is_known else _rearranged(weight)
+        if origin is None or (kept := self._kept.get(origin.name)) is None:
+            return None
+        first, way = _rearranged(kept), WeightOrigin("")
+        for step, detail in reversed(first.steps if first else ()):
+            way = way.then(step, axes.inverse(detail) if step == "transpose" else detail[::-1])
+        for step, detail in origin.steps:
+            way = way.then(step, detail)
+        return (kept, way.steps) if way.steps else None
+
+    def constant_key(self, value: ir.Value, identity: object) -> str:
+        """Its name in the file of constants, which holds those of one `identity` once."""
         if identity not in self._constants:
             self._constants[identity] = self._constant_names.claim(weight_name(value))
         return self._constants[identity]
@@ -104,6 +147,13 @@ class State:
         """Equal for the weights that are one tensor."""
         found = weights.identity(weight)
         return (found.name, found.steps) if isinstance(found, WeightOrigin) else found
+
+
+def _rearranged(weight: ir.Value) -> WeightOrigin | None:
+    """The origin of a constant that is a whole source weight, at most transposed and reshaped."""
+    origin = provenance.weight_origin(weight)
+    is_whole = origin is not None and all(s in ("transpose", "reshape") for s, _ in origin.steps)
+    return origin if is_whole else None
 
 
 def is_usable(key: str) -> bool:

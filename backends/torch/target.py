@@ -13,15 +13,14 @@ import onnx_ir as ir
 from irconv.backends import conditions
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
-from irconv.backends.torch import weights_file
+from irconv.backends.torch import snippets, weights_file
 from irconv.backends.torch.classes import Classes
-from irconv.backends.torch.precision import KEEPER_SOURCE
-from irconv.backends.torch.printer import TABLE
+from irconv.backends.torch.printer import TABLE, is_mode_branch
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
-from irconv.core.training import Kind, Training
+from irconv.core.training import NOISE, Kind, Training
 
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 _IMPORTS = (
@@ -54,7 +53,16 @@ class TorchTarget(Target):
     layout = "first"
     table = TABLE
     checks_conditions = True
-    trains = frozenset({Kind.BATCH_STATISTICS})
+    trains = NOISE | {
+        Kind.STOP_GRADIENT,
+        Kind.MODE,
+        Kind.BATCH_STATISTICS,
+        Kind.CUMULATIVE_STATISTICS,
+        Kind.FIXED_STATISTICS,
+        Kind.PADDING_ROW,
+        Kind.STEP_DROPOUT,
+        Kind.FROZEN,
+    }
     extra = "torch"
     run_modules = ("torch",)
     has_blocks = keeps_state_dict = True
@@ -68,12 +76,16 @@ class TorchTarget(Target):
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
         is_channels_last = _prefers_channels_last(model)
-        classes = definitions.printed(tree, lambda: Classes(model, tree, names, is_channels_last))
+        classes = definitions.printed(
+            tree, lambda: Classes(model, tree, names, is_channels_last), is_mode_branch
+        )
         (stored, ties), constants = classes.weights(), classes.job.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
+        if any(member.is_layer for key, member in classes.members() if key in ties):
+            fill = "load_model(model, {}, strict=False)  # a shared BatchNorm counts batches twice"
         parts = [
             *([_STORED] if constants else []),
-            *([KEEPER_SOURCE] if classes.job.keeps_float32 else []),
+            *(text for name, text in snippets.SOURCES.items() if name in classes.job.snippets),
             *classes.text(file),
             _LOAD.format(fill.format(_PATH), _CHANNELS_LAST * is_channels_last),
         ]

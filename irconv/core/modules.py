@@ -24,6 +24,7 @@ class Entry:
     weight: str  # its name in the graph, which tied entries have in common
     is_buffer: bool
     is_read: bool  # by the graph
+    is_frozen: bool = False  # a parameter that the source does not train
 
 
 def record(model: ir.Model) -> None:

@@ -7,7 +7,8 @@
   boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
   A row of nothing else gives what `shut_rows` says, "zero" or "nan"; without that attribute it
   does not matter. With `length_first` the tensors are (batch, length, heads, size). So many
-  `groups` of heads of `q` in a row share each head of `k` and `v`.
+  `groups` of heads of `q` in a row share each head of `k` and `v`. In training, the shares
+  are dropped at the rate `dropout`.
 - `PixelUnshuffle<blocksize, channels>(x)`: SpaceToDepth with each channel's pixels side by side.
 - `Nearest<centred>(x, sizes)`: PyTorch's nearest resizing of all spatial axes. A result's pixel
   is the one at its position, plus a half if `centred`, times the ratio of the sizes in float32.
@@ -191,4 +192,6 @@ def _attention(b: Builder, node: ir.Node) -> ir.Value:
     shares = b.Softmax(scores, axis=-1)
     if attribute(node, "shut_rows") == "zero":
         shares = b.Where(b.IsNaN(shares), 0, shares)
+    if rate := attribute(node, "dropout"):
+        shares = b.Dropout(shares, b.constant(rate, np.float32))
     return b.transpose(b.MatMul(shares, v), order)

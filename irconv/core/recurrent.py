@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, weights
+from irconv.core import limits, provenance, weights
 from irconv.core.graph import attribute, dtype, kind, operand, required
 from irconv.core.support import limit
+from irconv.core.training import Kind
 
 ATTRIBUTES = ("activations", "direction", "hidden_size", "linear_before_reset")
 
@@ -21,6 +22,12 @@ _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"],
 def _UNUSUAL_ACTIVATIONS(node: ir.Node) -> bool:
     usual, given = _ACTIVATIONS[kind(node)], attribute(node, "activations") or []
     return any(name.lower() != usual[i % len(usual)] for i, name in enumerate(given))
+
+
+@limit("a dropout mask for each direction")
+def MASK_PER_DIRECTION(node: ir.Node) -> bool:
+    drops = provenance.behaviour(node, Kind.STEP_DROPOUT) is not None
+    return drops and attribute(node, "direction") == "bidirectional"
 
 
 LIMITS = (

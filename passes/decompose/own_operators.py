@@ -14,7 +14,7 @@ from irconv.passes.decompose.registry import decomposition, remedy
 @decomposition(operators.LINEAR, operators.SILU)
 @decomposition(operators.RMS_NORM, reads=["epsilon"])
 @decomposition(
-    operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first", "groups"]
+    operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first", "groups", "dropout"]
 )
 @decomposition(operators.PIXEL_UNSHUFFLE, reads=["blocksize", "channels"])
 def spell_out(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:

@@ -4,7 +4,7 @@
         ->  y = Attention<scale = a * b * c>(q, k, v, mask)
 
 The products may be Einsums, and the mask a Where. It stays spelled out if anything else reads the
-scores or the shares.
+scores or the shares. Dropout of the shares becomes an attribute, for targets that take it.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from irconv.core.graph import (
     present,
     rank,
     required,
+    scalar,
     transpose_perm,
     walk,
 )
@@ -45,12 +46,14 @@ from irconv.core.target import Target
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number
 
-rules, standard = Rules(), Rules()
+rules, with_dropout, standard = Rules(), Rules(), Rules()
 _ABSORBING = -1e30  # adding a score to this leaves it as it is
 
 
 def run(model: ir.Model, target: Target) -> bool:
-    changed = rules.apply(model)
+    entries = target.table.entries.get(ATTENTION, ())
+    takes_dropout = any("dropout" in entry.keywords | entry.also_reads for entry in entries)
+    changed = (with_dropout if takes_dropout else rules).apply(model)
     if target.layout is not None:  # the target that writes ONNX keeps ONNX's own operator
         changed |= standard.apply(model)
     for node in [node for node in walk(model.graph) if kind(node) == ATTENTION]:
@@ -213,6 +216,7 @@ def attend(
     added: Sequence[ir.Value],
     guarded: bool,
     causal: bool = False,
+    dropout: float | None = None,
 ) -> ir.Value | None:
     """`tensors` are the queries, keys and values. None unless the operator is exact for them."""
     if dtype(tensors[0]).name not in ("float16", "float32", "float64"):
@@ -232,15 +236,36 @@ def attend(
         return None  # where all of a row is masked, the result rests on how the sum is rounded
     shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
-    return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows)
+    return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows, dropout=dropout)
+
+
+def _before_dropout(shares: ir.Value) -> tuple[ir.Value, float | None]:
+    """The shares that a plain Dropout got, and its rate."""
+    node = made_only_for(shares, "Dropout")
+    if node is None or operand(node, 2) or any(map(is_used, node.outputs[1:])):
+        return shares, None
+    rate = scalar(operand(node, 1))
+    return (required(node), float(rate)) if rate and rate < 1 else (shares, None)
+
+
+@with_dropout.on("MatMul", "Einsum")
+def spelled_out_with_dropout(b: Builder, node: ir.Node) -> ir.Value | None:
+    return _raised(b, node, [_before_dropout(x) for x in present(node)])
 
 
 @rules.on("MatMul", "Einsum")
 def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
+    return _raised(b, node, [(x, None) for x in present(node)])
+
+
+def _raised(
+    b: Builder, node: ir.Node, factors: Sequence[tuple[ir.Value, float | None]]
+) -> ir.Value | None:
+    """`factors` are the product's operands before any dropout, each with its rate."""
     if not is_float(node.outputs[0]) or (labels := _labels(node)) is None:
         return None
-    index = int(kind(node) == "Einsum" and _softmax(required(node)) is None)
-    if (softmax := _softmax(required(node, index))) is None:
+    index = int(kind(node) == "Einsum" and _softmax(factors[0][0]) is None)
+    if (softmax := _softmax(factors[index][0])) is None:
         return None
     shares, values, result = labels[index], labels[1 - index], labels[2]
     size = "".join(set(values) - set(shares))
@@ -259,7 +284,8 @@ def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
         and dims(q)[1] == dims(k)[1]
     ):
         k, v = keys, few
-    y = attend(b, [q, k, v], scale * q_scale * k_scale, added, guarded=softmax[1])
+    scale *= q_scale * k_scale
+    y = attend(b, [q, k, v], scale, added, guarded=softmax[1], dropout=factors[index][1])
     return y and b.transpose(y, back)
 
 

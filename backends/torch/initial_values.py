@@ -1,0 +1,79 @@
+"""What the tensors outside stock layers hold in a new `Model()`, so that it can train."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from irconv.backends.printer.literals import call
+from irconv.core import families, provenance, weights
+from irconv.core.graph import array, is_float, kind, present, scalar
+from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM
+from irconv.core.training import Kind
+
+Use = tuple[str, int]  # an operator, and which of its inputs
+
+_MOVES = families.RESHAPES | {"Cast", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
+_MOVES |= {Kind.STOP_GRADIENT.value}
+_NORMS = ["BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"]
+_POSITIVE = {("Div", 1), ("Log", 0), ("Reciprocal", 0), ("Sqrt", 0), ("BatchNormalization", 4)}
+_POSITIVE |= {("Pow", 0), ("Pow", 1), ("Clip", 2), ("Min", 0), ("Min", 1)}
+_GAINS = {("Mul", 0), ("Mul", 1), ("Div", 0), *((name, 1) for name in (*_NORMS, RMS_NORM))}
+_OFFSETS = {(name, index) for name in ("Add", "Sub") for index in (0, 1)}
+_OFFSETS |= {(name, 2) for name in (*_NORMS, LINEAR, "Conv", "ConvTranspose")}
+_OFFSETS |= {("BatchNormalization", 3), (ATTENTION, 3), ("Exp", 0), ("Sigmoid", 0), ("Tanh", 0)}
+
+
+def by_role(readers: Sequence[ir.Value], shape: Sequence[int], element: object) -> str:
+    """Ones for a gain or a divisor, zeros for an offset, else small normal numbers.
+
+    `readers` are the graph's constants that are made from the tensor.
+    """
+    uses = {use for value in readers for use in _uses(value, through_numbers=False)}
+    further = {use for value in readers for use in _uses(value, through_numbers=True)}
+    is_matrix = sum(size > 1 for size in shape) > 1
+    if further & _POSITIVE or (uses & _GAINS and (not is_matrix or uses <= _GAINS)):
+        function = "torch.ones"
+    elif uses <= _OFFSETS:
+        function = "torch.zeros"
+    else:
+        function = "0.02 * torch.randn"
+    return call(function, *shape or ["()"], dtype=element)
+
+
+def _uses(value: ir.Value, through_numbers: bool, depth: int = 8) -> Iterator[Use]:
+    """What computes with the value. `through_numbers` looks past steps such as `+ epsilon`."""
+    for node, index in value.uses():
+        is_slight = kind(node) in ("Add", "Max", "Clip", "Abs") and all(
+            other is value or scalar(other) is not None for other in present(node)
+        )
+        if depth and ((kind(node) in _MOVES and index == 0) or (through_numbers and is_slight)):
+            for result in node.outputs:
+                yield from _uses(result, through_numbers, depth - 1)
+        if kind(node) not in _MOVES and kind(node) != "Shape":
+            yield kind(node), index
+
+
+def per_layer_buffers(graph: ir.Graph) -> set[str]:
+    """The source's names of vectors that many layers have with other contents: statistics.
+
+    Their real values would be an argument of every block, so they start by their role.
+    """
+    groups = collections.defaultdict[str, dict[str, ir.Value]](dict)
+    for value in graph.initializers.values():
+        origin = provenance.weight_origin(value)
+        is_state = origin is not None and origin.trained and origin.is_buffer and is_float(value)
+        if origin and is_state and sum(size > 1 for size in weights.shape_of(value)) < 2:
+            groups[re.split(r"[./]", origin.name)[-1]][origin.name] = value
+    many = (group for group in groups.values() if len(set(map(contents, group.values()))) > 2)
+    return {name for group in many for name in group}
+
+
+def contents(value: ir.Value) -> object:
+    """Equal for two constants that hold the same."""
+    numbers = array(value)
+    return value.dtype, numbers.shape, hashlib.sha256(numbers.tobytes()).digest()

@@ -1,0 +1,93 @@
+"""Small modules that PyTorch lacks. `model.py` gets those that it uses."""
+
+from __future__ import annotations
+
+from irconv.backends.torch.precision import KEEPER, KEEPER_SOURCE
+
+_MASK_SHAPE = "[1 if axis in self.shared else size for axis, size in enumerate(x.shape)]"
+
+_DROP_PATH = '''
+class DropPath(nn.Module):
+    """Stochastic depth: dropout of whole samples."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        return x * F.dropout(x.new_ones([x.shape[0]] + [1] * (x.dim() - 1)), self.p)
+'''
+_SHARED_DROPOUT = f'''
+class SharedDropout(nn.Module):
+    """Dropout with one draw for all positions along the `shared` axes."""
+
+    def __init__(self, p: float, shared: list[int]) -> None:
+        super().__init__()
+        self.p, self.shared = p, shared
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        shape = {_MASK_SHAPE}
+        return x * F.dropout(x.new_ones(shape), self.p)
+'''
+_SHARED_ALPHA_DROPOUT = f'''
+class SharedAlphaDropout(nn.Module):
+    """Alpha dropout with one draw for all positions along the `shared` axes."""
+
+    def __init__(self, p: float, shared: list[int]) -> None:
+        super().__init__()
+        self.p, self.shared = p, shared
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        shape = {_MASK_SHAPE}
+        floor = -1.7580993408473766  # SELU's lower limit
+        x = x.masked_fill(torch.rand(shape, device=x.device) < self.p, floor)
+        return (x - self.p * floor) / ((1 - self.p) * (1 + self.p * floor**2)) ** 0.5
+'''
+_GAUSSIAN_DROPOUT = '''
+class GaussianDropout(nn.Module):
+    """Multiplies by normal noise that has the mean and the variance of dropout's."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        return x * (1 + (self.p / (1 - self.p)) ** 0.5 * torch.randn_like(x))
+'''
+_GAUSSIAN_NOISE = '''
+class GaussianNoise(nn.Module):
+    """Adds normal noise in training."""
+
+    def __init__(self, stddev: float) -> None:
+        super().__init__()
+        self.stddev = stddev
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.stddev * torch.randn_like(x) if self.training else x
+'''
+_FROZEN_BATCH_NORM = '''
+class FrozenBatchNorm{0}d(nn.BatchNorm{0}d):
+    """Normalises by its running statistics in training too, and leaves them as they are."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+'''
+
+SOURCES = {
+    KEEPER: KEEPER_SOURCE,
+    "DropPath": _DROP_PATH,
+    "SharedDropout": _SHARED_DROPOUT,
+    "SharedAlphaDropout": _SHARED_ALPHA_DROPOUT,
+    "GaussianDropout": _GAUSSIAN_DROPOUT,
+    "GaussianNoise": _GAUSSIAN_NOISE,
+    **{f"FrozenBatchNorm{count}d": _FROZEN_BATCH_NORM.format(count) for count in (1, 2, 3)},
+}
