@@ -16,7 +16,7 @@ import onnx_ir as ir
 from irconv import plugins
 from irconv.core import provenance
 from irconv.core.builder import Builder
-from irconv.core.graph import attributes, constant, is_constant, kind, walk
+from irconv.core.graph import array, attributes, is_constant, kind, walk
 from irconv.core.ports import Labels
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import infer_model
@@ -124,8 +124,9 @@ class Definitions:
 
     def _problem(self, call: _Call, tensors: dict[str, Any], verifier: Verifier) -> str | None:
         def contents(value: ir.Value | None) -> Any:
-            is_stored = value is None or is_constant(value)
-            return constant(value) if is_stored else tensors[str(value and value.name)]
+            if value is None:
+                return None
+            return array(value) if is_constant(value) else tensors[str(value.name)]
 
         function = plugins.current().references[call.operator]
         assert function is not None

@@ -296,4 +296,4 @@ def _settings(node: ir.Node) -> object:
         name: (item.dtype, item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
         for name, item in attributes(node).items()
     }
-    return len(node.outputs), repr(sorted(exact.items()))
+    return len(node.outputs), provenance.kink(node), repr(sorted(exact.items()))

@@ -21,6 +21,7 @@ from irconv.passes import (
     fold_batchnorm,
     fold_constants,
     fuse_pad,
+    keep_gradients,
     keep_trainable,
     legalise,
     pointwise_to_dense,
@@ -140,6 +141,13 @@ PASSES = {
         _simple("raise-reductions", "Recognise a spelled-out mean or Softmax", reductions.run),
         _simple("fuse-pad", "Fuse Pad into convolutions and pools", fuse_pad.run),
         Pass(
+            "keep-gradients",
+            "Keep gradients finite at zeros and in masked rows, where the source's are",
+            lambda model, goal: keep_gradients.run(model),
+            required=True,
+            applies=lambda goal: goal.trainable and bool(goal.target.trains),
+        ),
+        Pass(
             "legalise",
             "Rewrite what the target lacks into what it has",
             lambda model, goal: legalise.run(model, goal.target),
@@ -206,6 +214,7 @@ DEFAULT_ORDER = (
     "fold-batchnorm",
     "fuse-pad",
     "carry-biases",
+    "keep-gradients",
     "legalise",
     "channels-last",
     "layout",
@@ -242,7 +251,9 @@ def _completed(names: list[str]) -> list[str]:
     """Add the required passes. `legalise` follows whatever could make a node that it must see."""
     harmless = {"fold-constants", "simplify-shapes", "clean-up", "layout", "channels-last"}
     harmless.add("pointwise-to-dense")
-    start = [name for name in ("keep-trainable", "move-ports") if name not in names]
+    start = [
+        name for name in ("keep-trainable", "keep-gradients", "move-ports") if name not in names
+    ]
     cut = max((i + 1 for i, name in enumerate(names) if name not in harmless), default=len(names))
     early = [name for name in names[:cut] if name != "channels-last"]
     late = names[cut:] if "channels-last" in names[cut:] else ["channels-last", *names[cut:]]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer.literals import call, number, tuple_of, unless
-from irconv.core import limits
+from irconv.core import limits, provenance
 from irconv.core.graph import (
     array,
     dtype,
@@ -17,7 +17,9 @@ from irconv.core.graph import (
     rank,
     scalar,
 )
+from irconv.core.kinks import Kink
 from irconv.core.operators import SILU
+from irconv.core.support import limit
 
 _SAME_NAME = """
     Abs Ceil Cos Cosh Erf Exp Floor IsInf IsNaN Log Reciprocal Round Sign Sin Sinh Sqrt Tan
@@ -25,6 +27,7 @@ _SAME_NAME = """
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()}
 _FUNCTIONS |= {f"A{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")}
 _FUNCTIONS |= {"BitwiseNot": "bitwise_not", "Neg": "negative", "Not": "logical_not"}
+_RAISED = {"irconv.Atan2": "arctan2", "irconv.Expm1": "expm1", "irconv.Log1p": "log1p"}
 ACTIVATIONS = {
     name: name.lower() for name in ("Mish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 }
@@ -54,6 +57,11 @@ def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"ops.{_FUNCTIONS[kind(node)]}({p[x]})"
 
 
+@lowering(*_RAISED)
+def raised_function(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
+    return call(f"ops.{_RAISED[kind(node)]}", *(p[x] for x in inputs))
+
+
 @lowering("Identity")
 def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p[x]
@@ -71,7 +79,13 @@ def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering(
     *_BINARY,
-    unless=[limits.VARIADIC, limits.MIXED_DTYPES, limits.SMALL_INTEGERS, limits.NEGATIVE_POWERS],
+    unless=[
+        limits.VARIADIC,
+        limits.MIXED_DTYPES,
+        limits.SMALL_INTEGERS,
+        limits.NEGATIVE_POWERS,
+        limits.SHARED_TIES,
+    ],
 )
 def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     left, right = p.operands(*inputs)
@@ -114,9 +128,15 @@ def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Val
     return call("ops.where", *codes)
 
 
-@lowering("Clip", unless=[limits.UNUSUAL_BOUNDS, limits.INTEGERS])
+@limit("bounds that stop the gradient")
+def _FLAT_BOUNDS(node: ir.Node) -> bool:
+    return provenance.kink(node) is Kink.FLAT and not limits.is_relu6(node)
+
+
+@lowering("Clip", unless=[limits.UNUSUAL_BOUNDS, limits.INTEGERS, _FLAT_BOUNDS])
 def clip(p: Printer, node: ir.Node, x: ir.Value, low: ir.Value, high: ir.Value) -> str:
-    if scalar(low) == 0 and 0 < scalar(high) < float("inf"):
+    is_relu = scalar(low) == 0 and 0 < scalar(high) < float("inf")
+    if is_relu and provenance.kink(node) is not Kink.FIRST:
         return p.layer(x, "ReLU", p.number(high))
     return call("ops.clip", p[x], p.number(low), p.number(high))
 
@@ -130,7 +150,7 @@ def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
 def leaky_relu(p: Printer, node: ir.Node, x: ir.Value, *, alpha: float) -> str:
     if 0 <= alpha <= 1:
         return p.layer(x, "LeakyReLU", number(alpha))
-    return f"ops.where({p[x]} < 0, {p[x]} * {number(alpha)}, {p[x]})"
+    return f"ops.where({p[x]} > 0, {p[x]}, {p[x]} * {number(alpha)})"
 
 
 @lowering("Elu")

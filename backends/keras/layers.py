@@ -10,7 +10,7 @@ from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, one_or_all, unless
 from irconv.backends.summing import has_large_maps
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required, scalar
+from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
 from irconv.core.support import limit
 
@@ -31,7 +31,7 @@ def _fused_name(node: ir.Node) -> str | None:
         gates = (reader := only_reader(node.outputs[0])) is not None and kind(reader) == "Mul"
         return {"HardSigmoid": "hard_sigmoid"}.get(kind(node), "sigmoid") if gates else None
     if kind(node) == "Clip":
-        return "relu6" if [scalar(bound) for bound in node.inputs[1:]] == [0, 6] else None
+        return "relu6" if limits.is_relu6(node) else None
     return None if attribute(node, "approximate") == "tanh" else _FUSED.get(kind(node))
 
 

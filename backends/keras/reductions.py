@@ -29,7 +29,12 @@ _SUMS = {
 
 @lowering("ReduceSum", "ReduceProd", unless=_USUAL, reads=_NOOP)
 @lowering("ReduceMean", unless=[limits.COMPUTED_AXES, limits.INTEGERS, limits.HALVES], reads=_NOOP)
-@lowering("ReduceMax", "ReduceMin", unless=[*_USUAL, limits.EMPTY, limits.EMPTIED], reads=_NOOP)
+@lowering(
+    "ReduceMax",
+    "ReduceMin",
+    unless=[*_USUAL, limits.EMPTY, limits.EMPTIED, limits.FIRST_EXTREME],
+    reads=_NOOP,
+)
 def reduce(
     p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
 ) -> str:

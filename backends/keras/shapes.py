@@ -186,7 +186,7 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
         limits.COMPUTED_AXES,
         limits.COMPUTED_PADS,
         limits.NEGATIVE_PADS,
-        limits.computed("fill", 2),
+        limits.COMPUTED_FILL,
         limits.attribute_outside("mode", "constant", "reflect"),
         limits.LONG_REFLECTION,
     ],

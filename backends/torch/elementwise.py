@@ -8,7 +8,7 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch import precision
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
-from irconv.core import limits
+from irconv.core import limits, provenance
 from irconv.core.formulas import FORMULAS
 from irconv.core.graph import (
     dims,
@@ -21,6 +21,7 @@ from irconv.core.graph import (
     rank,
     scalar,
 )
+from irconv.core.kinks import Kink
 from irconv.core.operators import ATTENTION, LINEAR, SILU
 
 _SAME_NAME = """
@@ -110,9 +111,13 @@ def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str
 
 @lowering("Min", "Max", unless=[limits.VARIADIC])
 def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
-    x, bound = sorted(inputs, key=p.is_number)
-    if p.is_number(bound) and rank(bound) <= rank(x):
-        return f"{p[x]}.clamp({'max' if kind(node) == 'Min' else 'min'}={p.number(bound)})"
+    """At a tie `clamp` gives the gradient to its tensor, and `maximum` shares it."""
+    kink, side = provenance.kink(node), "max" if kind(node) == "Min" else "min"
+    x, bound = inputs if kink else sorted(inputs, key=p.is_number)
+    if kink is not Kink.SHARED and p.is_number(bound) and rank(bound) <= rank(x):
+        return f"{p[x]}.clamp({side}={p.number(bound)})"
+    if kink is Kink.FIRST:
+        return f"{p[x]}.clamp({side}={p[bound]})"
     return f"torch.{kind(node).lower()}imum({p[x]}, {p[bound]})"
 
 
@@ -143,8 +148,12 @@ def clip(
 ) -> str:
     bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
     are_numbers = all(map(p.is_number, bounds.values()))
-    if are_numbers and (scalar(low), scalar(high)) == (0, 6) and is_float(x):
+    if are_numbers and limits.is_relu6(node) and is_float(x):
         return call("F.relu6", p[x], inplace=_in_place(p, x))
+    if are_numbers and low and high and provenance.kink(node) is Kink.FLAT:
+        return call("F.hardtanh", p[x], p.number(low), p.number(high))
+    if are_numbers and high and provenance.kink(node) is Kink.FLAT_BELOW:
+        return f"F.relu({p[x]}).clamp(max={p.number(high)})"
     code = p.number if are_numbers else p.__getitem__
     return (
         call(f"{p[x]}.clamp", **{name: code(v) for name, v in bounds.items()}) if bounds else p[x]

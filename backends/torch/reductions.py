@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, one_or_all, unless
 from irconv.backends.torch.printer import Printer, lowering, torch_dtype
-from irconv.core import limits
+from irconv.core import limits, provenance
 from irconv.core.graph import is_float, kind, reduced_axes, scalar
+from irconv.core.support import Limit
 
 _METHODS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "amax", "ReduceMin": "amin"}
 _NOOP = ["noop_with_empty_axes"]
@@ -31,9 +32,28 @@ def reduce(
 ) -> str:
     if not (reduced := reduced_axes(node)):
         return p[x]
+    if kind(node) in ("ReduceMax", "ReduceMin") and limits.FIRST_EXTREME.applies(node):
+        code, name = p[x], kind(node).removeprefix("Reduce").lower()
+        for axis in reversed(reduced):
+            code = call(f"{code}.{name}", axis, keepdim=unless(bool(keepdims), False)) + ".values"
+        return code
     element = _narrow(x) if kind(node) == "ReduceSum" else None
     method = f"{p[x]}.{_METHODS[kind(node)]}"
     return call(method, one_or_all(reduced), keepdim=unless(bool(keepdims), False), dtype=element)
+
+
+# A sum of squares is more accurate on a long axis, but its root has no gradient at 0.
+_ANY_GRADIENT = Limit("no need of a gradient at 0", lambda node: not provenance.kink(node))
+
+
+@lowering("ReduceL2", unless=[limits.COMPUTED_AXES, _ANY_GRADIENT], reads=_NOOP)
+def norm(
+    p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None, *, keepdims: int
+) -> str:
+    if not (reduced := reduced_axes(node)):
+        return f"{p[x]}.abs()"
+    keeps = unless(bool(keepdims), False)
+    return call("torch.linalg.vector_norm", p[x], dim=one_or_all(reduced), keepdim=keeps)
 
 
 @lowering("ReduceProd", unless=[limits.COMPUTED_AXES], reads=_NOOP)

@@ -195,7 +195,14 @@ def _UNUSUAL_BORDER(node: ir.Node) -> bool:
 
 
 @lowering(
-    "Pad", unless=[limits.COMPUTED_AXES, limits.NEGATIVE_PADS, limits.WIDE_FILL, _UNUSUAL_BORDER]
+    "Pad",
+    unless=[
+        limits.COMPUTED_AXES,
+        limits.NEGATIVE_PADS,
+        limits.WIDE_FILL,
+        limits.TRAINED_FILL,
+        _UNUSUAL_BORDER,
+    ],
 )
 def pad(
     p: Printer,

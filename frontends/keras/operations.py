@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import kinks
 from irconv.core.graph import dtype, is_float, rank, scalar
 from irconv.core.training import Kind
 from irconv.frontends.keras import indexing, registry
@@ -212,7 +213,9 @@ def clip(b: LayerBuilder, x: Any, x_min: Any, x_max: Any) -> ir.Value:
     x, low, high = (b.tensor(item, b.result_dtype) for item in (x, x_min, x_max))
     least, most = (None if rank(bound) else scalar(bound) for bound in (low, high))
     if least is not None and most is not None and least <= most:
-        return b.Clip(x, low, high)
+        y = b.Clip(x, low, high)
+        kinks.mark(y.producer(), kinks.Kink.FIRST)
+        return y
     if b.keras.back_end() == "tensorflow":  # where the bounds cross, the lower one wins
         return b.Max(b.Min(x, high), low)
     return b.Min(b.Max(x, low), high)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import kinks
 from irconv.core.builder import value_names
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import SourceError, UsageError
@@ -72,6 +73,7 @@ class _KerasSource(Source):
                 if name in values
             }
             _drop_unused(b)
+            _mark_ties(b)
         _clear_working_notes(b.model)
         if self._reading.training:
             b.leave_marks()
@@ -196,6 +198,14 @@ def _set_outputs(b: Walker, results: dict[str, Any]) -> None:
             namesake.name = value_names(b.model).claim(name)
         value.name = name
         b.graph.outputs.append(value)
+
+
+def _mark_ties(b: Walker) -> None:
+    """TensorFlow gives the gradient at a tie to the first operand, and the others share it."""
+    kink = kinks.Kink.FIRST if b.keras.back_end() == "tensorflow" else kinks.Kink.SHARED
+    for node in b.graph.all_nodes():
+        if node.op_type in ("Max", "Min"):
+            kinks.mark(node, kink)
 
 
 def _clear_working_notes(model: ir.Model) -> None:

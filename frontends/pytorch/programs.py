@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
-from irconv.frontends.pytorch import upcasts
+from irconv.frontends.pytorch import kinks, upcasts
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
 
@@ -18,6 +18,7 @@ def to_onnx(program: ExportedProgram) -> ir.Model:
     """The program is left as it was, to be the reference."""
     with refusing("PyTorch cannot export the model to ONNX"):
         upcasts.note(program)
+        kinks.note(program)
         decomposed = lowering.decompose(program)
         if changed := list(decomposed.graph_signature.buffers_to_mutate.values()):
             raise SourceError(
@@ -25,6 +26,7 @@ def to_onnx(program: ExportedProgram) -> ir.Model:
                 "state.\nExport the model in eval mode, and pass any state in and out as tensors."
             )
         upcasts.carry_over(model := lowering.translate(decomposed))
+        kinks.carry_over(model)
         return model
 
 

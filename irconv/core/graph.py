@@ -52,9 +52,16 @@ def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.const_value is not None
 
 
+def may_be_trained(value: ir.Value) -> bool:
+    """Whether it is a float weight of a trainable build. No rewrite may rest on its contents."""
+    return getattr(value.meta.get("origin"), "trained", False) and is_float(value)
+
+
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """The value's contents if they are known. This reads a lazy weight."""
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    """The value's contents if they are known, and stay so in training. This reads a lazy weight."""
+    if value is None or value.const_value is None or may_be_trained(value):
+        return None
+    return value.const_value.numpy()
 
 
 def array(value: ir.Value) -> np.ndarray:
@@ -70,10 +77,10 @@ def ints(value: ir.Value | None) -> list[int] | None:
 
 
 def scalar(value: ir.Value | None) -> Any:
-    """The Python number in a constant of one element, else None."""
+    """The Python number in a constant of one element that no training changes, else None."""
     if value is None or value.const_value is None or value.const_value.size != 1:
         return None
-    return value.const_value.numpy().item()
+    return None if may_be_trained(value) else value.const_value.numpy().item()
 
 
 def dims(value: ir.Value) -> tuple[Dim, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from irconv.core import families, windows
+from irconv.core import families, provenance, windows
 from irconv.core.graph import (
     attribute,
     constant,
@@ -28,6 +28,7 @@ from irconv.core.graph import (
     slice_steps,
     static_shape,
 )
+from irconv.core.kinks import Kink
 from irconv.core.operators import channels_first_dims, plain_kind
 from irconv.core.shapes.symbols import assuming, expression, may_be_empty
 from irconv.core.support import Limit, limit
@@ -126,6 +127,17 @@ def WIDE_FILL(node: ir.Node) -> bool:
 @limit("int64 data, whose remainder would be taken in float64")
 def WIDE_REMAINDERS(node: ir.Node) -> bool:
     return dtype(required(node)).name == "int64" and _depends_on_data(required(node))
+
+
+@limit("a fill that is computed or trained")
+def COMPUTED_FILL(node: ir.Node) -> bool:
+    fill = operand(node, 2)
+    return fill is not None and constant(fill) is None
+
+
+@limit("a fill that needs a gradient")
+def TRAINED_FILL(node: ir.Node) -> bool:
+    return provenance.is_trained(operand(node, 2))
 
 
 @limit("computed pads")
@@ -291,6 +303,22 @@ def BROADCAST_GAIN(node: ir.Node) -> bool:
 def UNUSUAL_BOUNDS(node: ir.Node) -> bool:
     low, high = scalar(operand(node, 1)), scalar(operand(node, 2))
     return low is None or high is None or low > high
+
+
+@limit("a gradient that is shared at a tie")
+def SHARED_TIES(node: ir.Node) -> bool:
+    return kind(node) in ("Max", "Min") and provenance.kink(node) is Kink.SHARED
+
+
+@limit("a gradient that goes to the first of equal elements")
+def FIRST_EXTREME(node: ir.Node) -> bool:
+    return provenance.kink(node) is Kink.FIRST and bool(reduced_axes(node))
+
+
+def is_relu6(clip: ir.Node) -> bool:
+    """Whether a Clip is ReLU6, which passes no gradient on at its bounds."""
+    bounds = [scalar(bound) for bound in clip.inputs[1:]]
+    return bounds == [0, 6] and provenance.kink(clip) in (None, Kink.FLAT)
 
 
 @limit("a reflection that is computed or longer than the data")

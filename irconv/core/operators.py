@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, formulas, provenance, training
+from irconv.core import axes, formulas, kinks, provenance, training
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -189,6 +189,8 @@ def _attention(b: Builder, node: ir.Node) -> ir.Value:
     if mask is not None:
         bias = mask if is_float(mask) else b.Where(mask, b.constant(0, q), -np.inf)
         scores = b.Add(scores, bias)
+    if attribute(node, "shut_rows") == "zero" and training.Training.of(b.model).is_declared:
+        scores = kinks.stopped_at(b, scores, -np.inf)
     shares = b.Softmax(scores, axis=-1)
     if attribute(node, "shut_rows") == "zero":
         shares = b.Where(b.IsNaN(shares), 0, shares)

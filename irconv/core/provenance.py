@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.core import axes, training
+from irconv.core import axes, kinks, training
 from irconv.core.axes import Perm
 from irconv.core.graph import is_float, kind, walk
 
@@ -32,6 +32,7 @@ class NodeOrigin:
     scope: tuple[str, ...]  # the modules around it, outermost first
     upcast: Upcast | None = None
     behaviours: tuple[training.Behaviour, ...] = ()  # in training
+    kink: kinks.Kink | None = None  # the same
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name!r}"
@@ -120,12 +121,14 @@ def record(model: ir.Model) -> None:
             value.meta["sources"] = {value.name: None}
         for name, value in graph.initializers.items():
             set_weight_origin(value, WeightOrigin(name, is_buffer="buffer" in value.meta))
+    trains = training.Training.of(model).is_declared
     for node in walk(model.graph):
         label = None if (node.name or "").startswith("node_") else node.name
         noted = node.metadata_props.get(UPCAST_KEY)
         upcast = next((item for item in Upcast if item.value == noted), None)
         name = label or node.outputs[0].name or ""
-        origin = NodeOrigin(name, kind(node), _scope(node), upcast, training.marks(node))
+        chosen = kinks.marked(node) if trains else None
+        origin = NodeOrigin(name, kind(node), _scope(node), upcast, training.marks(node), chosen)
         set_node_origin(node, origin)
         for value in node.outputs:
             value.meta["sources"] = {value.name: None} if value.name else {}
@@ -147,6 +150,11 @@ def node_origin(node: ir.Node) -> NodeOrigin:
 def behaviour(node: ir.Node, *kinds: training.Kind) -> training.Behaviour | None:
     """What the source node that this was made from does in training, if it is of these kinds."""
     return next((item for item in node_origin(node).behaviours if item.kind in kinds), None)
+
+
+def kink(node: ir.Node) -> kinks.Kink | None:
+    """The gradient to give where the node has no derivative. None leaves that to the target."""
+    return node_origin(node).kink if is_float(node.outputs[0]) else None
 
 
 def set_node_origin(node: ir.Node, origin: NodeOrigin) -> None:

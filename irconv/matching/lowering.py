@@ -39,7 +39,7 @@ from irconv.passes.enter.tidy import tidy
 Shapes = Mapping[str, tuple[int, ...]]
 
 # The first would keep the source's constants from folding. The others serve a printer.
-_LEFT_OUT = ("keep-trainable", "legalise", "raise-attention", "structure")
+_LEFT_OUT = ("keep-trainable", "keep-gradients", "legalise", "raise-attention", "structure")
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import limits
+from irconv.core import limits, provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, required
+from irconv.core.kinks import Kink
+from irconv.passes.decompose.kinks import first_wins
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -29,7 +31,7 @@ def softplus(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
 
 @decomposition("PRelu")
 def prelu(b: Builder, node: ir.Node, x: ir.Value, slope: ir.Value) -> ir.Value:
-    return b.Where(b.Less(x, 0), b.Mul(x, slope), x)
+    return b.Where(b.Greater(x, 0), x, b.Mul(x, slope))
 
 
 @decomposition("Selu")
@@ -39,7 +41,7 @@ def selu(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float, gamma: float) 
 
 @decomposition("Elu")
 def elu(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float) -> ir.Value:
-    return b.Where(b.Less(x, 0), b.Mul(b.Sub(b.Exp(b.Min(x, 0)), 1), alpha), x)
+    return b.Where(b.Greater(x, 0), x, b.Mul(b.Sub(b.Exp(b.Min(x, 0)), 1), alpha))
 
 
 @decomposition("Clip")
@@ -50,8 +52,15 @@ def clip(
     low: ir.Value | None = None,
     high: ir.Value | None = None,
 ) -> ir.Value:
-    x = x if low is None else b.Max(x, b.Reshape(low, []))
-    return x if high is None else b.Min(x, b.Reshape(high, []))
+    if kink := provenance.kink(node):
+        first_wins(b)
+    if low is not None:
+        pair = x, b.Reshape(low, [])
+        x = b.Max(*(pair[::-1] if kink in (Kink.FLAT, Kink.FLAT_BELOW) else pair))
+    if high is not None:
+        pair = x, b.Reshape(high, [])
+        x = b.Min(*(pair[::-1] if kink is Kink.FLAT else pair))
+    return x
 
 
 @remedy(limits.MASKED_ROWS)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from irconv.core import limits, operators
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, is_float, operand, present, rank, required
+from irconv.core.training import Training
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -38,7 +39,10 @@ def fill_shut_rows(b: Builder, node: ir.Node) -> ir.Value:
     mask = required(node, 3)
     highest = b.ReduceMax(mask, [-1])
     is_open = b.Greater(highest, -np.inf) if is_float(mask) else highest
+    inputs = list(node.inputs)
+    if is_float(mask) and Training.of(b.model).is_declared:
+        inputs[3] = b.Where(is_open, mask, 0)  # a row of NaN would spoil the gradients
     if attribute(node, "length_first"):
         is_open = b.transpose(is_open, operators.SWAP_HEADS)
     fill = 0 if attribute(node, "shut_rows") == "zero" else np.nan
-    return b.Where(is_open, b.like(node, *node.inputs, shut_rows=None), fill)
+    return b.Where(is_open, b.like(node, *inputs, shut_rows=None), fill)

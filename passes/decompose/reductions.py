@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
+from irconv.core import kinks, limits, provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes, required
 from irconv.core.rewriting import Results
@@ -48,6 +48,8 @@ def summed(
         terms = b.ReduceSum(
             terms, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
         )
+    if provenance.kink(node) is kinks.Kink.FLAT:
+        terms = kinks.stopped_at(b, terms, 0)
     return b.cast(b.op(after, terms) if after else terms, x)
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -97,6 +98,8 @@ def mish(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Clip", "Min")
 def capped_relu(b: Builder, node: ir.Node) -> ir.Value | None:
+    if provenance.kink(node):  # the two bounds differ in their gradients
+        return None
     relu = made_only_for(node.inputs[0], "Relu")
     if kind(node) == "Clip":
         top = number(operand(node, 2)) if operand(node, 1) is None else None

@@ -29,8 +29,10 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.rewriting import Rules
+from irconv.core.training import Kind
 from irconv.passes import clean_up
 from irconv.passes.idioms.polynomials import number
+from irconv.passes.idioms.spreads import mean_of
 
 rules = Rules()
 
@@ -81,9 +83,31 @@ def _keeping(b: Builder, value: ir.Value, shape: tuple[Dim, ...], depth: int) ->
     return None if None in inputs else b.like(node, *inputs)
 
 
-def _over_one_axis(value: ir.Value, operator: str, x: ir.Value) -> int | None:
-    node = made_by(value, operator)
-    if node is None or node.inputs[0] is not x or not attribute(node, "keepdims", 1):
+def _unstopped(value: ir.Value) -> ir.Value:
+    stop = made_by(value, Kind.STOP_GRADIENT)
+    return required(stop) if stop else value
+
+
+@rules.on("ReduceMean")
+def variance(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A variance has no slope in the mean, so stopping that gradient only hides a norm."""
+    square = made_by(node.inputs[0], "Mul", "Pow")
+    centring = made_by(square.inputs[0], "Sub") if square else None
+    if square is None or centring is None:
+        return None
+    (x, stopped), (base, other) = present(centring), present(square)
+    is_square = other is base if kind(square) == "Mul" else number(other) == 2
+    mean = _unstopped(stopped)
+    if not is_square or mean is stopped or mean_of(mean) != (x, reduced_axes(node)):
+        return None
+    centred = b.like(centring, x, mean)
+    return b.like(
+        node, b.like(square, centred, centred if other is base else other), *node.inputs[1:]
+    )
+
+
+def _over_one_axis(node: ir.Node | None) -> int | None:
+    if node is None or not attribute(node, "keepdims", 1):
         return None
     reduced = reduced_axes(node) or ()
     return reduced[0] if len(reduced) == 1 else None
@@ -95,11 +119,19 @@ def softmax(b: Builder, node: ir.Node) -> ir.Value | None:
     shift = made_by(power.inputs[0], "Sub") if power else None
     if shift is None or not is_ranked(shift):
         return None
-    x, highest = present(shift)
+    # The shift does not change the result, so its gradient may as well be stopped.
+    x, highest = required(shift), _unstopped(required(shift, 1))
     if (floor := made_by(highest, "Max")) and len(floor.inputs) == 2:
         inner, bound = sorted(present(floor), key=is_constant)
         highest = inner if number(bound) == -math.inf else highest
-    axis = _over_one_axis(required(node, 1), "ReduceSum", required(node))
-    if axis is None or axis != _over_one_axis(highest, "ReduceMax", x):
+    total, peak = made_by(node.inputs[1], "ReduceSum"), made_by(highest, "ReduceMax")
+    if not (total and peak and total.inputs[0] is node.inputs[0]):
+        return None
+    axis = _over_one_axis(total)
+    if (
+        axis is None
+        or axis != _over_one_axis(peak)
+        or x not in (required(peak), _unstopped(required(peak)))
+    ):
         return None
     return b.Softmax(x, axis=axis) if rank(x) == rank(node.outputs[0]) else None

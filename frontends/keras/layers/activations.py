@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import kinks
 from irconv.core.graph import dtype, is_float
 from irconv.frontends.keras.builder import (
     LayerBuilder,
@@ -110,7 +111,10 @@ def rectified(
     if top is None and not threshold:
         return b.LeakyRelu(x, alpha=slope) if slope else b.Relu(x)
     y = b.ThresholdedRelu(x, alpha=threshold) if threshold else x
-    y = y if top is None else b.Clip(y, 0, top)
+    if top is not None:
+        y = b.Clip(y, 0, top)
+        is_relu6 = top == 6 and not threshold
+        kinks.mark(y.producer(), kinks.Kink.FLAT if is_relu6 else kinks.Kink.FLAT_BELOW)
     return b.Sub(y, b.Mul(b.Relu(b.Sub(threshold, x)), slope)) if slope else y
 
 

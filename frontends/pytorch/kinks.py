@@ -1,0 +1,54 @@
+"""Marks the gradients that PyTorch takes at ties, bounds and zeros. See `core.kinks`."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+
+from irconv.core import kinks
+from irconv.core.graph import walk
+from irconv.core.kinks import Kink
+
+_OPERATOR = "irconv.operator"  # in a node's custom metadata, which its decomposition inherits
+
+_FIRST_EXTREME = {"ReduceMax": Kink.FIRST, "ReduceMin": Kink.FIRST}
+_FLAT_ROOT = {"Sqrt": Kink.FLAT, "Pow": Kink.FLAT}
+_USUAL = {"Clip": Kink.FIRST, "Max": Kink.FIRST, "Min": Kink.FIRST, "ReduceL2": Kink.FLAT}
+
+# By the ATen operator that a node is translated from, or that it is a part of.
+_UNUSUAL = {
+    "maximum": {"Max": Kink.SHARED},
+    "minimum": {"Min": Kink.SHARED},
+    "hardtanh": {"aten_hardtanh": Kink.FLAT},  # a function, whose nodes inherit the mark
+    "relu6": {"Clip": Kink.FLAT, "aten_hardtanh": Kink.FLAT},
+    **dict.fromkeys(["max.dim", "min.dim", "aminmax"], _FIRST_EXTREME),
+    **dict.fromkeys([f"adaptive_max_pool{count}d" for count in (1, 2, 3)], _FIRST_EXTREME),
+    **dict.fromkeys(["cdist", "_cdist_forward", "_euclidean_dist"], _FLAT_ROOT),
+    **dict.fromkeys(["linalg_vector_norm", "std", "std_mean"], _FLAT_ROOT),
+}
+
+
+def note(program: ExportedProgram) -> None:
+    """Before the program is decomposed."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if name := _listed(node):
+                node.meta["custom"] = {**node.meta.get("custom", {}), _OPERATOR: name}
+
+
+def carry_over(model: ir.Model) -> None:
+    """Mark the ONNX nodes that the decomposed program was translated to."""
+    for node in walk(model.graph):
+        if traced := node.meta.get("node"):
+            whole = _UNUSUAL.get(traced.meta.get("custom", {}).get(_OPERATOR), {})
+            known = _USUAL | whole | _UNUSUAL.get(_listed(traced), {})
+            if node.op_type in known:
+                kinks.mark(node, known[node.op_type])
+
+
+def _listed(node: torch.fx.Node) -> str:
+    """The node's key in the table, or an empty one. An operator in place counts as its twin."""
+    name, _, overload = str(node.target).removeprefix("aten.").partition(".")
+    keys = f"{name}.{overload}", name.removesuffix("_")
+    return next((key for key in keys if key in _UNUSUAL), "")

@@ -1,0 +1,41 @@
+"""Which gradient the source takes where an operator has no derivative.
+
+Real data does hit such points: a padded row is all zeros, and so is a new bias. PyTorch's `clamp`
+and `hardtanh` are one Clip in ONNX, but only the first passes a gradient on at its bounds. So a
+front end marks the nodes, and the marks count in a build that trains.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+if TYPE_CHECKING:
+    from irconv.core.builder import Builder
+
+KEY = "irconv.kink"  # in a node's metadata, until `provenance.record` takes it over
+
+
+class Kink(enum.Enum):
+    FIRST = "first"  # Max, Min, Clip: the first operand gets it; a reduction: the first extreme
+    SHARED = "shared"  # Max, Min: each operand gets half
+    FLAT = "flat"  # Clip: none at the bounds. Sqrt, Pow, ReduceL2: none at 0
+    FLAT_BELOW = "flat below"  # Clip: none at the lower bound, which is 0
+
+
+def mark(node: ir.Node | None, kink: Kink) -> None:
+    """For a front end. The first mark stands. None stands for a node that was folded."""
+    if node is not None:
+        node.metadata_props.setdefault(KEY, kink.value)
+
+
+def marked(node: ir.Node) -> Kink | None:
+    """As the front end left it. After entry, ask `provenance.kink`."""
+    return Kink(node.metadata_props[KEY]) if KEY in node.metadata_props else None
+
+
+def stopped_at(b: Builder, x: ir.Value, number: float) -> ir.Value:
+    """`x`, with no gradient where it is this number. Unlike a product, a choice drops a NaN."""
+    return b.Where(b.Equal(x, number), number, x)

@@ -1,0 +1,36 @@
+"""Extremes whose ties must get another gradient than the target's own operator gives."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx_ir as ir
+
+from irconv.core import limits
+from irconv.core.builder import Builder
+from irconv.core.graph import attribute, kind, present, reduced_axes, required
+from irconv.core.kinks import Kink
+from irconv.passes.decompose.registry import remedy
+
+
+def first_wins(b: Builder) -> None:
+    """From here on, the first operand of a new Max or Min gets the gradient at a tie."""
+    b.origin = dataclasses.replace(b.origin, kink=Kink.FIRST)
+
+
+@remedy(limits.SHARED_TIES)
+def in_both_orders(b: Builder, node: ir.Node) -> ir.Value:
+    """Halved before they are added, since a mask's lowest number would overflow."""
+    first_wins(b)
+    orders = present(node), present(node)[::-1]
+    return b.Add(*(b.Div(b.op(kind(node), *operands), 2) for operands in orders))
+
+
+@remedy(limits.FIRST_EXTREME)
+def by_position(b: Builder, node: ir.Node) -> ir.Value:
+    """The last axis goes first, so that of equal elements the first in memory is taken."""
+    x, chosen = required(node), reduced_axes(node) or []
+    for axis in reversed(chosen):
+        place = b.op(kind(node).replace("Reduce", "Arg"), x, axis=axis)
+        x = b.GatherElements(x, place, axis=axis)
+    return x if attribute(node, "keepdims", 1) else b.Squeeze(x, chosen)
