@@ -13,7 +13,7 @@ import dataclasses
 
 import onnx_ir as ir
 
-from irconv.core import families, modules, provenance, training
+from irconv.core import families, modules, provenance, training, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import is_embedding, is_float, kind, rank, required, walk
 from irconv.core.names import is_made_up, is_weight_name
@@ -40,6 +40,8 @@ def run(model: ir.Model, target: Target) -> None:
             is_kept = origin.name in state and not sizes.is_size_like(value)
         if is_kept:
             origin = _as_trained(value, origin)
+            before = training.SourceWeight(weights.shape_of(value), training.marks(value))
+            Training.of(model).weights[origin.name] = before
         elif is_declared:
             origin = dataclasses.replace(origin, is_buffer=True)
         provenance.set_weight_origin(value, origin)

@@ -97,6 +97,14 @@ class Dropped:
     description: str
 
 
+@dataclass(frozen=True)
+class SourceWeight:
+    """A trained weight as the source has it, before any pass."""
+
+    shape: tuple[int, ...]
+    marks: tuple[Behaviour, ...]
+
+
 @dataclass
 class Training:
     """What is known of a model's training as a whole."""
@@ -105,6 +113,7 @@ class Training:
     drop: Sequence[str] = ()  # the names given to `--drop-training`
     dropped: list[Dropped] = field(default_factory=list)
     behaviours: list[Behaviour] = field(default_factory=list)  # that belong to no node
+    weights: dict[str, SourceWeight] = field(default_factory=dict)  # by name; `keep-trainable`'s
 
     @staticmethod
     def of(model: ir.Model) -> Training:
