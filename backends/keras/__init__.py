@@ -5,6 +5,8 @@ from irconv.backends.keras import (  # noqa: F401  (each fills the table)
     elementwise,
     indexing,
     layers,
+    noise,
+    norms,
     recurrent,
     reductions,
     shapes,

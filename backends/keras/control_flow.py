@@ -11,10 +11,12 @@ from irconv.backends.keras import models, snippets
 from irconv.backends.keras.printer import Printer, lowering, specs
 from irconv.backends.printer.literals import call
 from irconv.core import weights
-from irconv.core.graph import captures, is_tensor, subgraphs
+from irconv.core.graph import captures, is_tensor, made_by, subgraphs
 from irconv.core.support import limit
+from irconv.core.training import Kind
 
 _FOR_EVER = 2**31 - 1  # the most that every Keras back end can count
+_CLASSES = {"If": snippets.IF, "IfTraining": snippets.IF_TRAINING, "Loop": snippets.LOOP}
 
 
 @limit("a subgraph with a port of unknown rank")
@@ -29,10 +31,10 @@ def _model(p: Printer, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value])
     return f"{name}()"
 
 
-def _bind(p: Printer, node: ir.Node, source: str, nested: Sequence[str], *arguments: str) -> None:
+def _bind(p: Printer, node: ir.Node, name: str, nested: Sequence[str], *arguments: str) -> None:
     p.script.helpers |= dict.fromkeys([snippets.COMPUTED, snippets.NESTED])
-    p.script.classes[node.op_type] = source
-    layer = call(node.op_type, *specs(node.outputs), models=f"[{', '.join(nested)}]")
+    p.script.classes[name] = _CLASSES[name]
+    layer = call(name, *specs(node.outputs), models=f"[{', '.join(nested)}]")
     p.bind(node.outputs, call(layer, *arguments), may_inline=False)
 
 
@@ -40,9 +42,16 @@ def _bind(p: Printer, node: ir.Node, source: str, nested: Sequence[str], *argume
 def branch(
     p: Printer, node: ir.Node, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> None:
-    inputs = list(dict.fromkeys([condition, *captures(then_branch), *captures(else_branch)]))
+    read = [*captures(then_branch), *captures(else_branch), *p.script.ties.hoisted([node])]
+    if made_by(condition, Kind.MODE):
+        inputs = list(dict.fromkeys(read)) or p.inputs[:1]
+        bodies = {"in_training": then_branch, "in_inference": else_branch}
+        nested = [_model(p, name, body, inputs) for name, body in bodies.items()]
+        _bind(p, node, "IfTraining", nested, f"[{', '.join([p[value] for value in inputs])}]")
+        return
+    inputs = list(dict.fromkeys([condition, *read]))
     nested = [_model(p, "if_true", then_branch, inputs), _model(p, "if_false", else_branch, inputs)]
-    _bind(p, node, snippets.IF, nested, *[p[value] for value in inputs])
+    _bind(p, node, "If", nested, *[p[value] for value in inputs])
 
 
 @lowering("Loop", unless=[_UNRANKED_PORTS], outputs=None)
@@ -55,9 +64,9 @@ def loop(
     body: ir.Graph,
 ) -> None:
     p.script.is_eager = True
-    fixed = captures(body)
+    fixed = [*captures(body), *p.script.ties.hoisted(body)]
     step = _model(p, "step", body, [*body.inputs, *fixed])
     trips = trips or weights.from_array(np.array(_FOR_EVER))
     condition = condition or weights.from_array(np.array(True))
     lists = (f"[{', '.join([p[value] for value in values])}]" for values in (initial, fixed))
-    _bind(p, node, snippets.LOOP, [step], p[trips], p[condition], *lists)
+    _bind(p, node, "Loop", [step], p[trips], p[condition], *lists)

@@ -184,10 +184,11 @@ def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
 
 def _random(p: Printer, node: ir.Node, x: ir.Value, name: str, *parameters: float) -> None:
     shape = tuple_of(p.size(x, axis) for axis in range(rank(x)))
+    element = dtype_name(node.outputs[0])
     drawn = call(
-        f"keras.random.{name}", shape, *map(number, parameters), dtype=dtype_name(node.outputs[0])
+        f"keras.random.{name}", shape, *map(number, parameters), dtype=element, seed="self.seeds"
     )
-    p.compute(node.outputs, drawn)
+    p.compute(node.outputs, drawn, is_random=True)
 
 
 @lowering("RandomUniformLike", reads=["dtype", "seed"])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from irconv.backends.keras import models
+from irconv.backends.keras import models, ties
 from irconv.backends.keras.printer import Script
 from irconv.backends.printer import naming, progressions
 from irconv.backends.printer.definitions import Definition, Outliner
@@ -26,7 +26,9 @@ _ARGUMENTS = {
     r"Dense|LSTM|GRU|SimpleRNN": ("units",),
     r"Embedding": ("count", "dim"),
     r"GroupNormalization": ("groups",),
-    r"Dropout": ("dropout",),
+    r"\w*Dropout(\dD)?": ("dropout",),
+    r"GaussianNoise": ("noise",),
+    r"L1|L2": ("decay",),
     r"\w+Pooling\dD": ("pool",),
     r"ZeroPadding\dD": ("pads",),
     r"Activation": ("activation",),
@@ -40,15 +42,19 @@ def dissolve_unfit(tree: Block) -> None:
         for value in filter(is_constant, present(node)):
             assert value.const_value is not None
             if provenance.is_trained(value) or value.const_value.size > weights.SMALL:
-                readers[weights.identity(value)].add(node)
+                readers[_shared(value)].add(node)
 
     def is_unfit(block: Block) -> bool:
         nodes = dict.fromkeys(block.nodes())
-        held = (weights.identity(v) for node in nodes for v in present(node) if is_constant(v))
+        held = (_shared(v) for node in nodes for v in present(node) if is_constant(v))
         shares = any(not nodes.keys() >= readers.get(weight, set()) for weight in held)
         return shares or models.depth(nodes, {}) > models.DEEPEST
 
     tree.dissolve(is_unfit)
+
+
+def _shared(weight: ir.Value) -> object:
+    return ties.source(weight) if provenance.is_trained(weight) else weights.identity(weight)
 
 
 class Functions(Outliner):

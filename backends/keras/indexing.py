@@ -7,6 +7,7 @@ import math
 
 import onnx_ir as ir
 
+from irconv.backends.keras.layers import embedding
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
@@ -28,8 +29,8 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
 
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
-    if is_embedding(node):
-        return call(p.holding(node, "embedding", p.stock(x, "Embedding", *dims(x)), x), p[indices])
+    if is_embedding(node) and not p.is_loose(x):
+        return call(embedding(p, node, x), p[indices])
     if rank(indices) == 0 and p.is_sizes(indices):
         return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
     return call("ops.take", p[x], p.operand(indices), axis=axis)

@@ -1,29 +1,36 @@
-"""Layers with weights, other than convolutions."""
+"""Dense layers, embeddings, attention and PReLU."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
-from irconv.backends.keras import snippets
+from irconv.backends.keras import variables
 from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
-from irconv.backends.printer.literals import call, number, one_or_all, unless
-from irconv.backends.summing import has_large_maps
+from irconv.backends.printer.literals import call, number, unless
 from irconv.core import limits, provenance, weights
-from irconv.core.graph import attribute, dims, is_float, kind, only_reader, rank, required
-from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM, is_placeholder, unusual_scale
+from irconv.core.graph import (
+    attribute,
+    dims,
+    is_embedding,
+    is_float,
+    kind,
+    only_reader,
+    rank,
+    required,
+)
+from irconv.core.operators import ATTENTION, LINEAR, unusual_scale
 from irconv.core.support import limit
 
-_FIXED = [
-    limits.COMPUTED_WEIGHTS,
-    limits.MIXED_DTYPES,
-    limits.rank_outside(2, 5),
-    limits.FREE_CHANNELS,
-]
 # Verification looks at what enters a saturating activation, so those stay layers of their own,
 # unless they are gates.
 _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigmoid", "Tanh")}
 _FUSED["Gelu"] = "gelu"
+
+# From the bias that a layer holds and its `activation` argument, to the code of its call.
+Maker = Callable[[ir.Value | None, object], str]
 
 
 def _fused_name(node: ir.Node) -> str | None:
@@ -46,87 +53,52 @@ def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, object]:
     return after.outputs[0], repr(name)
 
 
+def call_with_bias(
+    p: Printer, node: ir.Node, kernel: ir.Value, bias: ir.Value | None, make: Maker
+) -> None:
+    """Bind a layer's result. A bias that the layer cannot hold is added after it."""
+    if bias is None or p.can_hold(bias, variables.trains(kernel)):
+        y, activation = activation_after(p, node)
+        p.bind([y], make(bias, activation))
+    else:
+        y = p.let(make(None, unless(None, None)), may_inline=False)
+        p.bind(node.outputs, f"{y} + {p[bias]}")
+
+
+def _is_reversed(table: ir.Value) -> bool:
+    """Whether the weight is an embedding's table and an output head's kernel, and nothing else."""
+    lookups = [node for node in table.consumers() if kind(node) == "Gather" and is_embedding(node)]
+    heads = [node for node, index in table.uses() if (kind(node), index) == (LINEAR, 1)]
+    is_both = bool(lookups and heads) and len(lookups) + len(heads) == len(table.uses())
+    return is_both and provenance.is_trained(table)
+
+
+def embedding(p: Printer, node: ir.Node, table: ir.Value) -> str:
+    name = "ReversibleEmbedding" if _is_reversed(table) else "Embedding"
+    return p.holding(node, "embedding", p.stock(table, name, *dims(table)), {"embeddings": table})
+
+
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.rank_outside(2, 32)])
 def dense(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value | None = None
-) -> None:
-    (y, activation), (outputs, inputs) = activation_after(p, node), dims(weight)
-    code = p.stock(x, "Dense", outputs, activation=activation, use_bias=unless(bool(bias), True))
-    layer = p.holding(node, "dense", code, weights.transpose(weight, (1, 0)), bias)
-    p.bind([y], call(layer, p.with_last_size(x, inputs)))
+) -> str | None:
+    (outputs, inputs), kernel = dims(weight), weights.transpose(weight, (1, 0))
 
+    def make(held: ir.Value | None, activation: object) -> str:
+        code = p.stock(
+            x, "Dense", outputs, activation=activation, use_bias=unless(bool(held), True)
+        )
+        layer = p.holding(node, "dense", code, {"kernel": kernel, "bias": held})
+        return call(layer, p.with_last_size(x, inputs))
 
-def _epsilon(epsilon: float) -> object:
-    return unless(number(epsilon), 1e-3)
-
-
-@lowering("BatchNormalization", unless=_FIXED)
-def batch_norm(
-    p: Printer, node: ir.Node, x: ir.Value, *statistics: ir.Value, epsilon: float, momentum: float
-) -> str:
-    inertia = unless(number(momentum) if provenance.is_trained(statistics[0]) else 0.99, 0.99)
-    code = p.stock(x, "BatchNormalization", momentum=inertia, epsilon=_epsilon(epsilon))
-    return call(p.holding(node, "norm", code, *statistics), p[x])
-
-
-def _affine(gain: ir.Value, shift: ir.Value | None) -> tuple[dict[str, object], list[ir.Value]]:
-    """A norm's arguments and weights. What it lacked in the source, it does not get to train."""
-    scales, centres = not is_placeholder(gain, 1), not is_placeholder(shift, 0)
-    held = [weight for weight, kept in ((gain, scales), (shift, centres)) if weight and kept]
-    return {"center": unless(centres, True), "scale": unless(scales, True)}, held
-
-
-@lowering("GroupNormalization", "InstanceNormalization", unless=_FIXED, reads=["stash_type"])
-def group_norm(
-    p: Printer,
-    node: ir.Node,
-    x: ir.Value,
-    gain: ir.Value,
-    shift: ir.Value,
-    *,
-    epsilon: float,
-    num_groups: int = -1,
-) -> str:
-    settings, held = _affine(gain, shift)
-    width = 1 if num_groups == -1 else weights.shape_of(gain)[0] // num_groups
-    # A single group spans all trailing axes, which TensorFlow sums accurately.
-    is_large = num_groups != 1 and has_large_maps(x, range(1, rank(x) - 1), width)
-    settings = {"axis": unless(1 if is_large else -1, -1), "epsilon": _epsilon(epsilon), **settings}
-    code = p.stock(x, "GroupNormalization", num_groups, **settings)
-    layer = p.holding(node, "norm", code, *held) if held else code
-    if not is_large:
-        return call(layer, p[x])
-    p.script.helpers[snippets.CHANNELS_FIRST] = None
-    return call("channels_first", layer, p[x])
-
-
-@lowering(
-    "LayerNormalization",
-    unless=[limits.COMPUTED_WEIGHTS, limits.BROADCAST_GAIN],
-    reads=["stash_type"],
-)
-def layer_norm(
-    p: Printer,
-    node: ir.Node,
-    x: ir.Value,
-    gain: ir.Value,
-    shift: ir.Value | None = None,
-    *,
-    axis: int,
-    epsilon: float,
-) -> str:
-    axes = unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1)
-    settings, held = _affine(gain, shift)
-    code = p.stock(x, "LayerNormalization", axis=axes, epsilon=_epsilon(epsilon), **settings)
-    return call(p.holding(node, "norm", code, *held) if held else code, p[x])
-
-
-@lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])
-def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon: float) -> str:
-    if is_placeholder(gain, 1):
-        return call("ops.rms_normalization", p[x], epsilon=number(epsilon))
-    code = p.stock(x, "RMSNormalization", epsilon=unless(number(epsilon), 1e-6))
-    return call(p.holding(node, "norm", code, gain), p[x])
+    if p.is_loose(weight):
+        product = f"{p[x]} @ {p[kernel]}"
+    elif _is_reversed(weight):
+        product = call(embedding(p, node, weight), p[x], reverse=True)
+    else:
+        call_with_bias(p, node, kernel, bias, make)
+        return None
+    return f"{product} + {p[bias]}" if bias else product
 
 
 @limit("values of another size than the keys")
@@ -167,11 +139,6 @@ def attention(
     )
 
 
-@lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
-def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
-    return p.layer(x, "Dropout", p.number(ratio) if ratio else 0.5)
-
-
 @limit("a slope that differs within the batch or along a free axis")
 def _PER_SAMPLE(node: ir.Node) -> bool:
     x, slope = required(node), required(node, 1)
@@ -182,7 +149,9 @@ def _PER_SAMPLE(node: ir.Node) -> bool:
 
 @lowering("PRelu", unless=[limits.COMPUTED_WEIGHTS, limits.INTEGERS, _PER_SAMPLE])
 def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
+    if p.is_loose(slope):
+        return f"ops.where({p[x]} > 0, {p[x]}, {p[x]} * {p[slope]})"
     shape = (*[1] * rank(x), *weights.shape_of(slope))[1 - rank(x) :]
     shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
     code = p.stock(x, "PReLU", shared_axes=unless(shared or None, None))
-    return call(p.holding(node, "prelu", code, weights.reshape(slope, shape)), p[x])
+    return call(p.holding(node, "prelu", code, {"alpha": weights.reshape(slope, shape)}), p[x])

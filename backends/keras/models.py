@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from irconv.backends.conditions import Check
+from irconv.backends.keras import snippets
 from irconv.backends.keras.conditions import print_checks
 from irconv.backends.keras.printer import Printer, Script, dtype_name, shape_of
 from irconv.backends.printer.literals import call, unless
@@ -60,6 +61,9 @@ def function(
         one_or_list(results),
         name=None if ports[0] else repr(script.name(name)),
     )
+    if ports[0] and script.constants:
+        script.helpers[snippets.WITH_CONSTANTS] = None
+        model = call("with_constants", model)
     if ports[0] and script.is_eager:
         model = p.let(model, may_inline=False)
         p.body.add(f"{model}.compile('sgd', run_eagerly=True, jit_compile=False)")
@@ -111,7 +115,7 @@ def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> 
         for v in _reads(node)
         if v.producer() not in inside and not is_constant(v)
     )
-    inputs = list(dict.fromkeys(read)) or p.inputs[:1]
+    inputs = [*(dict.fromkeys(read) or p.inputs[:1]), *p.script.ties.hoisted(nodes)]
     made = (value for node in nodes for value in node.outputs)
     outputs = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
     name = p.script.definitions.claim("part")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.keras import snippets
+from irconv.backends.keras import penalties, snippets, ties, variables
+from irconv.backends.keras.ties import Ties
 from irconv.backends.printer import literals, statements
 from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.literals import call, tuple_of, unless
@@ -17,9 +18,10 @@ from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, sto
 from irconv.backends.printer.sizes import Size
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
-from irconv.core.graph import array, dims, dtype, is_constant, is_float, present, rank
+from irconv.core.graph import array, dims, dtype, is_constant, is_float, made_by, present, rank
 from irconv.core.names import Namespace, layer_path
 from irconv.core.support import Table
+from irconv.core.training import Kind, Training
 
 TABLE = Table()
 lowering = TABLE.on
@@ -27,6 +29,18 @@ lowering = TABLE.on
 MOST_SPELLED_OUT = 16  # elements of a constant that stands in the source
 LARGEST_EXACT = 2**24  # integer that float32 holds
 _LAYER_CALLS = ("layers.", "channels_first(")  # each gets a line of its own
+_PENALISED = (
+    "alpha",
+    "beta",
+    "bias",
+    "depthwise",
+    "embeddings",
+    "gamma",
+    "kernel",
+    "pointwise",
+    "recurrent",
+)  # the weights for which stock layers take a regulariser and a constraint
+_FIXED_RANK = re.compile(r"layers\.(\w+Normalization|PReLU)\(")
 _RUNTIME = re.compile(r"\bops\.shape\(|(?<![.\w])size\(")
 
 
@@ -42,13 +56,27 @@ def specs(values: Sequence[ir.Value]) -> list[str]:
     return [f"({shape_of(value)}, {dtype_name(value)})" for value in values]
 
 
+def _with_keywords(code: str, **keywords: object) -> str:
+    """A call with more arguments."""
+    more = call("", **keywords)[1:-1]
+    return f"{code[:-1]}{', ' if more and code[-2] != '(' else ''}{more})"
+
+
 def shares_weights(node: ir.Node) -> bool:
-    return any(is_constant(value) and len(value.consumers()) > 1 for value in present(node)[:2])
+    held = [*present(node)[:2], *filter(provenance.is_trained, present(node)[2:])]
+    return any(is_constant(value) and len(value.consumers()) > 1 for value in held)
 
 
 class Script:
-    def __init__(self, is_automatic: Callable[[str], bool]) -> None:
-        """`is_automatic` tells the names that Keras may give to an operation of its own accord."""
+    def __init__(
+        self, is_automatic: Callable[[str], bool], ties: Ties, training: Training | None
+    ) -> None:
+        """`is_automatic` tells the names that Keras may give to an operation of its own accord.
+
+        `training` is None unless the model is meant to train as its source does.
+        """
+        self.ties, self.training = ties, training
+        self.constants: set[ir.Value] = set()  # that `build` must fill in, since none is learned
         self.helpers: dict[str, None] = {}
         self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
@@ -64,13 +92,18 @@ class Script:
     def is_free(self, name: str) -> bool:
         return self.layers.is_free(name) and not self._is_automatic(name)
 
-    def computed_class(self, wanted: str, parameters: Sequence[str], code: str) -> str:
+    def computed_class(
+        self, wanted: str, parameters: Sequence[str], code: str, is_random: bool
+    ) -> str:
         """A layer class that computes one expression. Equal expressions share one."""
         method = f"def call(self, {', '.join(parameters)}):\n        return {code}"
         if method not in self._computed:
             self.helpers[snippets.COMPUTED] = None
+            if is_random:
+                self.helpers[snippets.RANDOM] = None
             name = self._computed[method] = self.definitions.claim(wanted).replace("_", "")
-            self.classes[name] = f"{snippets.REGISTER}\nclass {name}(Computed):\n    {method}"
+            base = "Random" if is_random else "Computed"
+            self.classes[name] = f"{snippets.REGISTER}\nclass {name}({base}):\n    {method}"
         return self._computed[method]
 
 
@@ -81,11 +114,18 @@ class Printer(NestingPrinter):
         super().__init__(TABLE, inputs, names)
         self.script = script
         self.absorbed: set[ir.Node] = set()  # activations that a layer has taken in
-        self._constants: dict[ir.Value, str] = {}
+        self._constants: dict[object, str] = {}
         self._layers: dict[object, str] = {}
 
     def for_block(self, block: Block, first_input: ir.Value) -> Printer:
         return Printer(self.script, [first_input])
+
+    def __getitem__(self, value: ir.Value) -> str:
+        if value not in self._variables and made_by(value, Kind.MODE):
+            self.script.helpers[snippets.COMPUTED] = None
+            self.script.classes["IsTraining"] = snippets.IS_TRAINING
+            self.bind([value], call(call("IsTraining", *specs([value])), self[self.inputs[0]]))
+        return super().__getitem__(value)
 
     def print_node(self, node: ir.Node) -> None:
         if node not in self.absorbed:
@@ -99,7 +139,7 @@ class Printer(NestingPrinter):
         else:
             super().bind(values, code, may_inline and not code.startswith(_LAYER_CALLS))
 
-    def compute(self, values: Sequence[ir.Value], code: str) -> None:
+    def compute(self, values: Sequence[ir.Value], code: str, is_random: bool = False) -> None:
         """Bind the values to an expression that works on real tensors only."""
         tree = ast.parse(self.resolved(code), mode="eval")
         read = list(statements.variables(tree))
@@ -109,7 +149,9 @@ class Printer(NestingPrinter):
             name.id = parameters[arguments.index(name.id)]
         maker = values[0].producer()
         wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
-        layer = self.script.computed_class(wanted, parameters, ast.unparse(literals.tidy(tree)))
+        layer = self.script.computed_class(
+            wanted, parameters, ast.unparse(literals.tidy(tree)), is_random
+        )
         super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
 
     def layer(self, x: ir.Value, name: str, /, *arguments: object, **settings: object) -> str:
@@ -121,20 +163,67 @@ class Printer(NestingPrinter):
         element = unless(dtype_name(like), "'float32'") if is_float(like) else None
         return call(f"layers.{name}", *arguments, **settings, dtype=element)
 
-    def holding(self, node: ir.Node, usual: str, code: str, *held: ir.Value | None) -> str:
-        """The layer that `code` makes, named and given its weights in Keras's order.
+    def is_loose(self, weight: ir.Value) -> bool:
+        """Whether no stock layer may hold the weight, as `ties` explains."""
+        return self.script.ties.is_loose(weight)
 
-        Nodes that share their weights and settings share the layer.
+    def can_hold(self, weight: ir.Value, trains: bool) -> bool:
+        """Whether a layer whose `trainable` is `trains` can have the weight as a variable."""
+        agrees = self.script.training is None or variables.trains(weight) == trains
+        return agrees and not self.is_loose(weight)
+
+    def holding(
+        self,
+        node: ir.Node,
+        usual: str,
+        code: str,
+        held: Mapping[str, ir.Value | None],
+        trains: bool | None = None,
+    ) -> str:
+        """The layer that `code` makes. `held` has its weights in Keras's order and by their roles.
+
+        It trains if its first weight does, unless `trains` says otherwise.
         """
-        stored = [weight for weight in held if weight is not None]
-        identity = code, *map(weights.identity, stored)
+        if not (stored := {role: weight for role, weight in held.items() if weight is not None}):
+            return code
+        code = _with_keywords(code, **self.training_settings(stored, trains))
+        return self.named(node, usual, code, list(stored.values()))
+
+    def training_settings(
+        self, held: Mapping[str, ir.Value], trains: bool | None = None, can_loosen: bool = True
+    ) -> dict[str, object]:
+        """A layer's arguments for its regularisers, its constraints and `trainable`."""
+        if (training := self.script.training) is None:
+            return {}
+        settings: dict[str, object] = {}
+        for role, weight in held.items():
+            if not variables.is_parameter(weight) and not role.startswith("moving_"):
+                self.script.constants.add(weight)
+            for penalty in penalties.of(weight):
+                code = penalties.code_on(weight, penalty, training) if role in _PENALISED else None
+                if code is not None:
+                    settings[f"{role}_{penalty.kind.value}"] = code
+                elif can_loosen:
+                    self.script.ties.loosen(weight)
+                else:
+                    penalties.give_up(weight, penalty, training)
+        trains = variables.trains(next(iter(held.values()))) if trains is None else trains
+        return settings | {"trainable": unless(trains, True)}
+
+    def named(self, node: ir.Node, usual: str, code: str, held: Sequence[ir.Value]) -> str:
+        """The layer with its name. Nodes that share their weights and settings share the layer."""
+        # Such a layer takes only the rank that it was built for.
+        fixed_rank = rank(present(node)[0]) if _FIXED_RANK.match(code) else None
+        identity = code, fixed_rank, *map(weights.identity, held)
         if identity not in self._layers:
-            by_place = {str(index): weight for index, weight in enumerate(stored)}
+            self.script.ties.hold(held)
+            by_place = {str(index): weight for index, weight in enumerate(held)}
             name = self.add_member(Member(layer_path(node), usual, weights=by_place))
-            code = f"{code[:-1]}{', ' * (code[-2] != '(')}name={name})"
+            code = _with_keywords(code, name=name)
             if not shares_weights(node):
                 return code
             self._layers[identity] = self.let(code, may_inline=False)
+            self.body.hint(self._layers[identity], usual)
         return self._layers[identity]
 
     def with_last_size(self, x: ir.Value, size: object) -> str:
@@ -153,9 +242,24 @@ class Printer(NestingPrinter):
 
     def constant(self, value: ir.Value) -> str:
         """A symbolic tensor. `operand` is shorter, where another operand is symbolic."""
-        if value not in self._constants:
-            self._constants[value] = self._stored(value)
-        return self._constants[value]
+        key = weights.identity(value) if provenance.is_trained(value) else value
+        if key not in self._constants:
+            self._constants[key] = (
+                self._view(value) if self.is_loose(value) else self._stored(value)
+            )
+        return self._constants[key]
+
+    def _view(self, value: ir.Value) -> str:
+        """A loose weight, from the variable that has it in the source's form."""
+        base = self.script.ties.base(value)
+        if (key := weights.identity(base)) not in self._constants:
+            self._constants[key] = self._variables.get(base) or self._weight(base, value)
+        if not ties.views(value):
+            return self._constants[key]
+        code = self._constants[key]
+        for step, detail in ties.views(value):
+            code = call(f"ops.{step}", code, tuple_of(detail if step == "transpose" else detail[1]))
+        return self.let(code)
 
     def _stored(self, value: ir.Value) -> str:
         shape = weights.shape_of(value)
@@ -166,21 +270,50 @@ class Printer(NestingPrinter):
             made = ir.Value(type=value.type, shape=value.shape)
             self.compute([made], f"ops.convert_to_tensor({listed}.reshape({shape}))")
             return self[made]
-        self.script.helpers[snippets.WEIGHT] = None
-        name = self.add_member(stored_tensor(value, weights={"": weights.reshape(value, [1, -1])}))
+        is_plain = not provenance.is_trained(value) and not provenance.is_learned(value)
+        if self.script.training is not None and is_plain and np.prod(shape) <= MOST_SPELLED_OUT:
+            self.script.helpers[snippets.NUMPY_TENSOR] = None
+            element = unless(dtype_name(value), "'float32'")
+            listed = literals.nested(array(value))
+            return self.let(call("numpy_tensor", self[self.inputs[0]], listed, element))
+        return self._weight(value, value)
+
+    def _weight(self, value: ir.Value, used: ir.Value) -> str:
+        """A variable of no layer. `used` is the form of it that the graph reads."""
+        training, is_learned = self.script.training, provenance.is_learned(value)
+        is_shaped = not all(penalty.is_elementwise for penalty in penalties.of(value))
+        held = value if is_shaped else weights.reshape(value, [1, -1])
+        settings: dict[str, object] = {"trainable": unless(is_learned, True)}
+        if training is not None:
+            start = variables.start(used) if is_learned else variables.only_value(value)
+            if start is None and not is_learned:
+                self.script.constants.add(held)
+            settings["trainable"] = unless(is_learned and variables.trains(value), True)
+            settings["start"] = unless(start, None)
+            for penalty in penalties.of(value):
+                if (code := penalties.code_on(held, penalty, training)) is not None:
+                    settings[penalty.kind.value] = code
+                elif self.is_loose(value):
+                    penalties.give_up(value, penalty, training)
+                else:
+                    self.script.ties.loosen(value)
+        usual = snippets.WEIGHT if training is None else snippets.TRAINABLE_WEIGHT
+        self.script.helpers[snippets.SHAPED_WEIGHT if is_shaped else usual] = None
+        self.script.ties.hold([value])
         code = call(
-            "weight",
+            "shaped_weight" if is_shaped else "weight",
             self[self.inputs[0]],
-            name,
-            shape,
+            self.add_member(stored_tensor(used, weights={"": held})),
+            weights.shape_of(value),
             unless(dtype_name(value), "'float32'"),
-            trainable=unless(provenance.is_learned(value), True),
+            **settings,
         )
         return self.let(code, may_inline=False)
 
     def operand(self, value: ir.Value) -> str:
         """A tensor that is passed beside a symbolic one."""
-        if not is_constant(value) or provenance.is_learned(value) or rank(value) == 0:
+        is_variable = provenance.is_learned(value) or provenance.is_trained(value)
+        if not is_constant(value) or is_variable or rank(value) == 0:
             return self[value]
         if not 0 < np.prod(weights.shape_of(value)) <= MOST_SPELLED_OUT:
             return self[value]

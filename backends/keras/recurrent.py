@@ -2,33 +2,95 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import call, unless
-from irconv.core import recurrent, weights
-from irconv.core.graph import array, attribute, dims, is_used, kind
+from irconv.backends.keras import ties, variables
+from irconv.backends.keras.printer import Printer, lowering, shares_weights
+from irconv.backends.printer.literals import call, number, unless
+from irconv.core import provenance, recurrent, weights
+from irconv.core.graph import array, attribute, dims, is_used, kind, operand, present
+from irconv.core.support import limit
+from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "zrh", "RNN": "h"}
+_DROPOUTS = {"dropout": Kind.STEP_DROPOUT, "recurrent_dropout": Kind.RECURRENT_DROPOUT}
 
 
-def _held(node: ir.Node, direction: recurrent.Direction, has_bias: bool) -> list[ir.Value]:
-    held = [weights.transpose(w, (1, 0)) for w in (direction.kernel, direction.recurrent_kernel)]
-    first, second = direction.bias, direction.recurrent_bias
-    if has_bias and attribute(node, "linear_before_reset"):
-        shape = 2, *weights.shape_of(first)
-        held.append(
-            weights.derive(
-                first, ("compute", ()), shape, lambda own: np.stack([own, array(second)])
-            )
+def _held(node: ir.Node) -> list[dict[str, ir.Value]]:
+    """Each direction's weights. Keras has one bias, but for a GRU that resets last."""
+    found, bias = [], operand(node, 3)
+    is_made_up = bias and provenance.is_trained(node.inputs[1]) and not variables.is_parameter(bias)
+    for direction in recurrent.directions(node, _GATES[kind(node)]):
+        kernels = {"kernel": direction.kernel, "recurrent": direction.recurrent_kernel}
+        found.append({role: weights.transpose(weight, (1, 0)) for role, weight in kernels.items()})
+        biases = direction.bias, direction.recurrent_bias
+        if bias is None or (is_made_up and not array(bias).any()):
+            continue
+        if attribute(node, "linear_before_reset"):
+            found[-1]["bias"] = weights.reshape(weights.join(biases, 0), [2, -1])
+        else:
+            found[-1]["bias"] = weights.add(*biases)
+    return found
+
+
+@limit("weights of which only some train")
+def _PARTLY_FROZEN(node: ir.Node) -> bool:
+    """A Keras layer trains all of its weights or none."""
+    origins = filter(None, map(provenance.weight_origin, present(node)[1:4]))
+    if not any(
+        part.is_frozen or part.is_buffer for x in origins if x.trained for part in x.sources()
+    ):
+        return False
+    for held in _held(node):
+        states = set(map(variables.trains, held.values()))
+        for origin in filter(None, map(provenance.weight_origin, held.values())):
+            if not any(step == "add" for step, _ in origin.steps):
+                states |= {not (part.is_frozen or part.is_buffer) for part in origin.sources()}
+        if len(states) > 1:
+            return True
+    return False
+
+
+def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
+    directions = _held(node)
+    if loose := [weight for held in directions for weight in held.values() if p.is_loose(weight)]:
+        raise ties.refusal(loose)
+    rates = {name: provenance.behaviour(node, which) for name, which in _DROPOUTS.items()}
+    resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
+    is_shared = p.script.training is not None and shares_weights(node)  # some calls may have a mask
+
+    def direction(held: dict[str, ir.Value], **more: object) -> str:
+        return p.stock(
+            x,
+            "SimpleRNN" if kind(node) == "RNN" else kind(node),
+            recurrent.hidden_size(node),
+            use_bias=unless("bias" in held, True),
+            reset_after=unless(not resets_first, True),
+            **{name: number(item.settings["rate"]) for name, item in rates.items() if item},
+            return_sequences=True,
+            return_state=True,
+            zero_output_for_mask=unless(has_lengths or is_shared, False),
+            **p.training_settings(held, can_loosen=False),
+            **more,
         )
-    elif has_bias:
-        held.append(weights.combine(first, [second], lambda own: own + array(second)))
-    return held
+
+    code = direction(directions[0])
+    if len(directions) == 2:
+        differs = direction(directions[1]) != code
+        backward = direction(directions[1], go_backwards=True) if differs else None
+        code = p.stock(x, "Bidirectional", code, merge_mode="None", backward_layer=backward)
+    every = [weight for held in directions for weight in held.values()]
+    return p.named(node, kind(node).lower(), code, every)
 
 
-@lowering("GRU", "LSTM", "RNN", unless=recurrent.LIMITS, reads=recurrent.ATTRIBUTES, outputs=3)
+@lowering(
+    "GRU",
+    "LSTM",
+    "RNN",
+    unless=[*recurrent.LIMITS, _PARTLY_FROZEN],
+    reads=recurrent.ATTRIBUTES,
+    outputs=3,
+)
 def layer(
     p: Printer,
     node: ir.Node,
@@ -40,23 +102,8 @@ def layer(
     hidden: ir.Value | None = None,
     cell: ir.Value | None = None,
 ) -> None:
-    directions, states = recurrent.directions(node, _GATES[kind(node)]), 1 + (kind(node) == "LSTM")
-    held = [weight for direction in directions for weight in _held(node, direction, bool(bias))]
-    resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
-    code = p.stock(
-        x,
-        "SimpleRNN" if kind(node) == "RNN" else kind(node),
-        recurrent.hidden_size(node),
-        use_bias=unless(bool(bias), True),
-        reset_after=unless(not resets_first, True),
-        return_sequences=True,
-        return_state=True,
-        zero_output_for_mask=unless(bool(lengths), False),
-    )
-    if len(directions) == 2:
-        code = p.stock(x, "Bidirectional", code, merge_mode="None")
-    code = p.holding(node, kind(node).lower(), code, *held)
-
+    code, states = _layer(p, node, x, bool(lengths)), 1 + (kind(node) == "LSTM")
+    count = weights.shape_of(kernel)[0]
     steps, start, mask = (
         p.let(
             f"ops.transpose({p.with_last_size(x, dims(kernel)[2])}, (1, 0, 2))", may_inline=False
@@ -66,16 +113,14 @@ def layer(
     )
     if given := hidden or cell:
         tensors = [p[s] if s else f"ops.zeros_like({p[given]})" for s in (hidden, cell)[:states]]
-        start = (
-            f"[{', '.join(f'{s}[{index}]' for index in range(len(directions)) for s in tensors)}]"
-        )
+        start = f"[{', '.join(f'{s}[{index}]' for index in range(count) for s in tensors)}]"
     if lengths:
         counts = f"ops.cumsum(ops.ones_like({steps}[:, :, 0], 'int32'), axis=1)"
         mask = p.let(f"{counts} <= ops.expand_dims({p[lengths]}, 1)", may_inline=False)
-    results = p.let(
-        call(code, steps, initial_state=start, mask=mask), len(directions) * (1 + states)
-    ).split(", ")
-    sequences, last = results[: len(directions)], results[len(directions) :]
+    results = p.let(call(code, steps, initial_state=start, mask=mask), count * (1 + states)).split(
+        ", "
+    )
+    sequences, last = results[:count], results[count:]
     codes = [f"ops.transpose(ops.stack([{', '.join(sequences)}]), (2, 0, 1, 3))"]
     codes += [f"ops.stack([{', '.join(last[index::states])}])" for index in range(states)]
     for value, result in zip(node.outputs, codes, strict=False):

@@ -1,5 +1,7 @@
 """Definitions that `model.py` gets if it uses them."""
 
+from irconv.backends.keras.variables import CONSTANTS
+
 REGISTER = "@keras.saving.register_keras_serializable(PACKAGE)"
 
 WEIGHT = '''
@@ -9,6 +11,44 @@ def weight(anchor, name, shape, dtype="float32", trainable=True):
     table = layers.Embedding(1, int(np.prod(shape)), name=name, dtype=stored, trainable=trainable)
     values = ops.reshape(table(ops.zeros_like(ops.any(anchor), "int32")), shape)
     return values if stored == dtype else ops.cast(values, dtype)
+'''
+
+TRAINABLE_WEIGHT = '''
+def weight(anchor, name, shape, dtype="float32", trainable=True, start=None, **penalties):
+    """A stored tensor. A one-row Embedding holds it, which loads without a custom layer."""
+    stored = dtype if "float" in dtype else "float32"
+    initializer = "uniform" if start is None else keras.initializers.Constant(start)
+    settings = {f"embeddings_{key}": penalty for key, penalty in penalties.items()}
+    settings.update(name=name, dtype=stored, trainable=trainable)
+    table = layers.Embedding(1, int(np.prod(shape)), initializer, **settings)
+    values = ops.reshape(table(ops.zeros_like(ops.any(anchor), "int32")), shape)
+    return values if stored == dtype else ops.cast(values, dtype)
+'''
+
+SHAPED_WEIGHT = '''
+def shaped_weight(anchor, name, shape, dtype="float32", trainable=True, start=None, **penalties):
+    """A stored tensor whose axes matter to its penalties. A PReLU holds it as its slopes."""
+    initializer = "uniform" if start is None else keras.initializers.Constant(start)
+    settings = {f"alpha_{key}": penalty for key, penalty in penalties.items()}
+    slopes = layers.PReLU(initializer, name=name, dtype=dtype, trainable=trainable, **settings)
+    return -slopes(-ops.broadcast_to(ops.ones_like(ops.any(anchor), dtype), (1, *shape)))[0]
+'''
+
+NUMPY_TENSOR = '''
+def numpy_tensor(anchor, values, dtype="float32"):
+    """A few numbers as a symbolic tensor, which needs no variable."""
+    values = np.array(values, dtype)
+    return ops.where(ops.any(anchor), values, values)
+'''
+
+WITH_CONSTANTS = f'''
+def with_constants(model):
+    """Fill in the masks, tables and other tensors that are not learned."""
+    variables = {{variable.path: variable for variable in model.weights}}
+    with np.load(Path(__file__).with_name("{CONSTANTS}")) as stored:
+        for path, values in stored.items():
+            variables[path].assign(values)
+    return model
 '''
 
 CHANNELS_FIRST = '''
@@ -47,6 +87,24 @@ class Computed(keras.Layer):
         return cls(*config.pop("results"), **config)
 '''
 
+RANDOM = '''
+class Random(Computed):
+    """A step that draws other numbers at each call, also in a compiled function."""
+
+    def __init__(self, *results, **kwargs):
+        super().__init__(*results, **kwargs)
+        self.seeds = keras.random.SeedGenerator()
+'''
+
+IS_TRAINING = f'''
+{REGISTER}
+class IsTraining(Computed):
+    """Whether the model is being trained, as a tensor."""
+
+    def call(self, anchor, training=False):
+        return ops.convert_to_tensor(bool(training))
+'''
+
 NESTED = '''
 class Nested(Computed):
     """Control flow around other models."""
@@ -77,6 +135,16 @@ class If(Nested):
     def call(self, *inputs):
         condition = ops.reshape(inputs[0], ())
         results = ops.cond(condition, lambda: self.run(0, inputs), lambda: self.run(1, inputs))
+        return results[0] if len(results) == 1 else results
+'''
+
+IF_TRAINING = f'''
+{REGISTER}
+class IfTraining(Nested):
+    """Runs the first model in training, and the second in inference."""
+
+    def call(self, inputs, training=False):
+        results = self.run(0 if training else 1, inputs)
         return results[0] if len(results) == 1 else results
 '''
 

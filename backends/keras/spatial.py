@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.keras.layers import activation_after
+from irconv.backends.keras import variables
+from irconv.backends.keras.layers import call_with_bias
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
@@ -35,6 +36,8 @@ def _pointwise_after(p: Printer, depthwise: ir.Node) -> ir.Node | None:
     if node is None or plain_kind(node) != "Conv" or not p.prints(node):
         return None
     if not all(map(is_constant, present(node)[1:])) or attribute(node, "group", 1) != 1:
+        return None
+    if not p.can_hold(required(node, 1), variables.trains(required(depthwise, 1))):
         return None
     window = Window.of(node)
     plain = max(window.kernel) == 1 and not (window.is_strided or window.is_padded)
@@ -67,10 +70,12 @@ def convolution(
     }
     order = (*range(2, rank(kernel)), 1, 0)
     depthwise = group > 1 and dims(kernel)[1] == 1
-    if not all(is_constant(value) for value in (kernel, bias) if value):
+    if p.is_loose(kernel) or not all(is_constant(value) for value in (kernel, bias) if value):
         name, filters = (
             "ops.conv_transpose" if transposed else "ops.conv",
-            f"ops.transpose({p[kernel]}, {order})",
+            p[weights.transpose(kernel, order)]
+            if p.is_loose(kernel)
+            else f"ops.transpose({p[kernel]}, {order})",
         )
         if depthwise:
             name, filters = (
@@ -90,16 +95,20 @@ def convolution(
         settings["depth_multiplier"] = unless(outer // group, 1)
     else:
         settings["groups"] = unless(group, 1)
-    held, last = [kernel], node
+    held, last = {"depthwise" if depthwise else "kernel": kernel}, node
     if depthwise and not bias and (pointwise := _pointwise_after(p, node)):
         p.absorbed.add(pointwise)
-        held.append(weights.transpose(required(pointwise, 1), order))
-        name, given = f"SeparableConv{geometry.rank}D", [dims(held[1])[-1], size]
+        held["pointwise"] = weights.transpose(required(pointwise, 1), order)
+        name, given = f"SeparableConv{geometry.rank}D", [dims(held["pointwise"])[-1], size]
         last, bias = pointwise, operand(pointwise, 2)
-    y, settings["activation"] = activation_after(p, last)
-    code = p.stock(x, name, *given, **settings, use_bias=unless(bool(bias), True))
-    channels = outer if transposed else inner * group
-    p.bind([y], call(p.holding(node, "conv", code, *held, bias), p.with_last_size(x, channels)))
+
+    def make(own: ir.Value | None, activation: object) -> str:
+        uses_bias = unless(bool(own), True)
+        code = p.stock(x, name, *given, **settings, activation=activation, use_bias=uses_bias)
+        layer = p.holding(node, "conv", code, held | {"bias": own})
+        return call(layer, p.with_last_size(x, outer if transposed else inner * group))
+
+    call_with_bias(p, last, kernel, bias, make)
     return None
 
 

@@ -14,9 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends import conditions
-from irconv.backends.keras import models
+from irconv.backends.keras import models, noise, penalties, variables
 from irconv.backends.keras.functions import Functions, dissolve_unfit
 from irconv.backends.keras.printer import TABLE, Script
+from irconv.backends.keras.ties import Ties
+from irconv.backends.keras.trainee import stored_names
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import blocks, silence
@@ -25,7 +27,7 @@ from irconv.core.graph import array
 from irconv.core.names import identifier
 from irconv.core.ports import ports
 from irconv.core.target import Emitted, Place, Runner, Target
-from irconv.core.training import Kind, Training
+from irconv.core.training import Behaviour, Kind, Training
 
 MODEL = "model.keras"
 _IMPORTS = (
@@ -49,10 +51,18 @@ class KerasTarget(Target):
     layout = "last"
     table = TABLE
     checks_conditions = True
-    trains = frozenset({Kind.BATCH_STATISTICS})
+    trains = frozenset(Kind) - {Kind.CUMULATIVE_STATISTICS, Kind.PADDING_ROW, Kind.OTHER}
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
     has_blocks = predicts = True
+
+    def expresses(self, behaviour: Behaviour) -> bool:
+        if behaviour.kind is Kind.KERAS_LAYER:
+            return noise.layer_arguments(**behaviour.settings) is not None
+        if behaviour.kind in (Kind.REGULARIZER, Kind.CONSTRAINT):
+            penalty = penalties.Penalty.read(behaviour.kind, behaviour.settings["config"])
+            return penalty.code() is not None
+        return super().expresses(behaviour)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         graph, tree, is_automatic = model.graph, blocks.of(model), _automatic_names()
@@ -60,10 +70,11 @@ class KerasTarget(Target):
             raise UnsupportedError("A Keras model needs an input, and this one has none.")
         checks = conditions.checks(model)
         emitted = Emitted([], [])
-        file = SourceFile([check.text for check in checks], Training.of(model).dropped)
+        training = Training.of(model) if model.meta.get("trainable") else None
+        ties = Ties(Training.of(model))
 
-        def print_tree() -> Functions:
-            script = Script(is_automatic)
+        def print_script() -> Script:
+            script = Script(is_automatic, ties, training)
             emitted.inputs, emitted.outputs = (
                 [dataclasses.replace(p, name=script.name(identifier(p.name, usual))) for p in side]
                 for side, usual in zip(ports(model), ("input", "output"), strict=True)
@@ -79,11 +90,18 @@ class KerasTarget(Target):
                 runs_once=True,
                 checks=checks,
             )
-            return Functions(script, keeps_names=bool(model.meta.get("trainable")))
+            return script
+
+        def print_tree() -> Functions:
+            script = print_script()
+            while not ties.settle():
+                script = print_script()
+            return Functions(script, keeps_names=training is not None)
 
         dissolve_unfit(tree)
         functions = definitions.printed(tree, print_tree)
         script = functions.script
+        file = SourceFile([check.text for check in checks], Training.of(model).dropped)
         emitted.custom_layers = list(script.classes)
         parts = [*script.helpers, *script.classes.values(), *functions.text(file), _LOAD]
         if script.classes:  # two models' classes of one name must not replace each other
@@ -91,7 +109,7 @@ class KerasTarget(Target):
             parts.insert(0, f"PACKAGE = 'model_{digest[:8]}'")
         file.write(folder, title, _IMPORTS, parts, emitted)
 
-        _with_default_settings(lambda: _save(folder, functions.weights, emitted))
+        _with_default_settings(lambda: _save(folder, functions, emitted))
         return emitted
 
     def load(
@@ -134,15 +152,23 @@ class KerasTarget(Target):
         return first + line if emitted.custom_layers else line
 
 
-def _save(folder: Path, weights: Mapping[str, Sequence[ir.Value]], emitted: Emitted) -> None:
-    """Run `model.py`, give each layer its `weights`, and save the model."""
+def _save(folder: Path, functions: Functions, emitted: Emitted) -> None:
+    """Run `model.py`, give each layer its weights, and save the model and its constants."""
+    constants: dict[str, Any] = {}
+    if functions.script.constants:
+        np.savez(folder / variables.CONSTANTS)  # `build` reads it
     net = source_file.run(folder).build()
     for layer in _operations(net):
-        if held := weights.get(layer.name):
-            for variable, weight in zip(layer.weights, held, strict=True):
-                variable.assign(np.asarray(array(weight), variable.dtype))
-                emitted.store(f"{layer.name}/{variable.name}", weight)
+        if held := functions.weights.get(layer.name):
+            for key, variable, weight in zip(stored_names(layer), layer.weights, held, strict=True):
+                values = np.asarray(array(weight), variable.dtype)
+                variable.assign(values)
+                emitted.store(key, weight)
+                if weight in functions.script.constants:
+                    constants[variable.path] = values
     net.save(folder / MODEL)
+    if constants:
+        np.savez(folder / variables.CONSTANTS, **constants)
 
 
 def _outputs(call: Callable[[Any], Any], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
