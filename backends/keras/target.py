@@ -146,6 +146,16 @@ class KerasTarget(Target):
         net = keras.saving.load_model(folder / MODEL)
         return lambda arrays: (_outputs(net.predict_on_batch, arrays), {})
 
+    def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        import keras
+
+        source_file.run(folder)  # which registers the custom layers
+        net = keras.saving.load_model(folder / MODEL)
+        layers = [x for x in _operations(net) if isinstance(x, keras.Layer)]
+        layers.sort(key=lambda x: hasattr(x, "operations") or hasattr(x, "models"))  # owners first
+        named = (zip(stored_names(x), x.weights, strict=True) for x in layers)
+        return net, {key: variable for pairs in named for key, variable in pairs}
+
     def usage(self, folder: Path, emitted: Emitted) -> str:
         line = f"net = keras.saving.load_model({str(folder / MODEL)!r})"
         first = f"import model  # from {str(folder)!r}: it registers the custom layers\n"
