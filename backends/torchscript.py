@@ -57,6 +57,12 @@ class TorchScriptTarget(TorchTarget):
         with silence.this_thread():
             return runner(torch.jit.load(folder / FILE), {})
 
+    def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        import torch
+
+        with silence.this_thread():
+            return torch.jit.load(folder / FILE), {}
+
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"net = torch.jit.load({str(folder / FILE)!r})"
 

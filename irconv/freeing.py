@@ -13,6 +13,8 @@ from irconv.core.constraints import Constraints, size_axes
 from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, dims, dtype, is_tensor, kind, walk
 from irconv.core.source import OWN_SHAPES, Source
+from irconv.core.trainee import Trainee
+from irconv.core.training import Dropped
 from irconv.passes.enter import batch as batch_pass
 from irconv.passes.enter.batch import Batch
 
@@ -191,6 +193,11 @@ class _InParts(Source):
 
     def lower(self) -> ir.Model:
         return self._source.lower()
+
+    def trainee(
+        self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
+    ) -> Trainee:
+        return self._source.trainee(inputs, outputs, dropped)
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]

@@ -31,7 +31,7 @@ from irconv.output_folder import OutputFolder
 from irconv.passes import manager
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.recipe import Recipe
-from irconv.verification.result import Verification
+from irconv.verification.result import TrainingCheck, Verification
 
 if TYPE_CHECKING:
     from irconv.debug.blame import Rerun
@@ -199,6 +199,8 @@ class _Build:
         files = verifier.files(folder, emitted)
         result = verifier.judge(files)
         self.defined.check(verifier, result)
+        if self.options.trainable and not self.target.trains:
+            result.training = TrainingCheck.without_mode(self.target.name)
         if result.status == "failed" or self.page is not None:
             from irconv.debug import blame, code, locating
 

@@ -6,6 +6,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,13 @@ from irconv.importing import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
-from irconv.verification.result import Comparison, Undecided, VerifyReport, without_no_verify
+from irconv.verification.result import (
+    Comparison,
+    TrainingCheck,
+    Undecided,
+    VerifyReport,
+    without_no_verify,
+)
 from irconv.verification.second import Other, Second
 from irconv.verification.workers import ChildError
 
@@ -114,7 +121,8 @@ class _Check:
             contextlib.ExitStack() as stack,
         ):
             model = self._enter(str(folder.path))
-            tensors = folder.tensors if folders.is_its_source(model, folder) else {}
+            is_its_source = folders.is_its_source(model, folder)
+            tensors = folder.tensors if is_its_source else {}
             code = Code(folder.path, folder.recipe.code, tensors)
             self._set_reference(verifier, model)
             path, notes = folder.path, []
@@ -129,11 +137,16 @@ class _Check:
             except ChildError as error:
                 message = f"The built files cannot be loaded: {error}\n{code.described_edits()}"
                 return Verification("failed", message, at_fault="build")
+            unchecked = _why_not_trained(folder, target, is_its_source)
+            emitted = Emitted(folder.inputs, folder.outputs, weights=folder.origins)
+            emitted.is_trainable = folder.recipe.trainable and unchecked is None
+            emitted.dropped = folder.dropped or []
             sure, all_places = (
-                verifier.files(path, Emitted(folder.inputs, folder.outputs, places))
+                verifier.files(path, replace(emitted, tensors=places))
                 for places in (code.unchanged, code.tensors)
             )
             report = verifier.judge(sure)
+            report.training = report.training or unchecked
 
             def trace() -> list[Comparison]:
                 subject = _read_back(folder, verifier, model) if report.tensors else None
@@ -189,6 +202,16 @@ class _Check:
                     if record != then:
                         break
                     page.add_dump(model)
+
+
+def _why_not_trained(folder: Folder, target: Target, is_its_source: bool) -> TrainingCheck | None:
+    if not folder.recipe.trainable:
+        return None
+    if not target.trains:
+        return TrainingCheck.without_mode(target.name)
+    if folder.dropped is None:
+        return TrainingCheck(reason="an earlier irconv built the folder, so build it again")
+    return None if is_its_source else TrainingCheck(reason="it was built from another source")
 
 
 def _read_back(folder: Folder, verifier: Verifier, source: ir.Model) -> Second | None:

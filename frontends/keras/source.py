@@ -20,6 +20,8 @@ from irconv.core.graph import dims, is_used
 from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
+from irconv.core.trainee import Trainee
+from irconv.core.training import Dropped
 from irconv.frontends.keras import declaring, files, inputs, isolation, naming, versions
 from irconv.frontends.keras.modes import Modes
 from irconv.frontends.keras.replay import Replay
@@ -106,6 +108,15 @@ class _KerasSource(Source):
             else:
                 results = self._replay.run(tensors, outputs)
             return None if results is None else [keras.to_numpy(y) for y in results]
+
+    def trainee(
+        self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
+    ) -> Trainee:
+        from irconv.frontends.keras import trainee
+
+        ports = trainee.Ports(inputs, outputs, self._outputs, self._fixed)
+        with self._isolated():
+            return trainee.of_source(self._model, self._reading.inputs, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
         variables = naming.named_weights(self._model)

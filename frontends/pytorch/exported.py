@@ -44,6 +44,10 @@ class Exported:
     def __post_init__(self) -> None:
         self._outputs = [str(value.name) for value in self.model.graph.outputs]
 
+    def places_of(self, outputs: Sequence[str]) -> tuple[list[int], int]:
+        """Where these are among the model's own outputs, and how many of those there are."""
+        return [self._outputs.index(name) for name in outputs], len(self._outputs)
+
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
     ) -> list[np.ndarray] | None:

@@ -14,6 +14,8 @@ import onnx_ir as ir
 from irconv.core import user_code
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.source import Reading, Source
+from irconv.core.trainee import Trainee
+from irconv.core.training import Dropped
 from irconv.frontends.pytorch.failures import quietly
 from irconv.frontends.pytorch.files import Form
 
@@ -49,6 +51,15 @@ class _TorchSource(Source):
     ) -> list[np.ndarray] | None:
         with quietly():
             return self._exported.run(feed, outputs)
+
+    def trainee(
+        self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
+    ) -> Trainee:
+        from irconv.frontends.pytorch import trainee
+
+        with quietly():
+            places = self._exported.places_of(outputs)
+            return trainee.of_source(self._runnable, self._reading, inputs, places, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
         from irconv.frontends.pytorch import loading

@@ -11,7 +11,7 @@ from irconv.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
-    from irconv.verification.result import Pairing, Verification, VerifyReport
+    from irconv.verification.result import Pairing, TrainingCheck, Verification, VerifyReport
 
 MOST_PORTS = 8  # a side; ports that moved are all listed
 
@@ -55,10 +55,24 @@ def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:
             rows += [("", _pairing(pair)) for pair in result.compared]
         if result.method != "direct":
             rows.append(("method", str(result.method)))
+        if result.training is not None:
+            rows.append(("training", _training(result.training)))
     else:
         rows.append(("verified", "no (--no-verify)"))
     rows += [("note", note) for note in result.notes]
     return rows + [("page", str(page))] * (page is not None)
+
+
+def _training(check: TrainingCheck) -> str:
+    if not check.compared:
+        return f"gradients were not compared: {check.reason}"
+    text = f"matches the source in the gradients of {check.weights} weight"
+    text += "" if check.weights == 1 else "s"
+    if check.max_error is not None:
+        text += f", largest error {check.max_error:.1e}"
+    if check.within_rounding:
+        text += f" ({check.within_rounding} only within the source's own rounding)"
+    return text
 
 
 def _pairing(pair: Pairing) -> str:

@@ -12,6 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.stored_weights import stored_weights
+from irconv.core.trainee import NoTraining, Trainee
+from irconv.core.training import Dropped
 
 # A key of `model.meta`, for a front end that applies `--input` itself: the source's own shapes of
 # those inputs, by name. The importer needs them to free a batch that the graph has baked in.
@@ -56,6 +58,12 @@ class Source(abc.ABC):
         None if the framework cannot be given these inputs or asked for these outputs.
         """
         return None
+
+    def trainee(
+        self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
+    ) -> Trainee:
+        """Internal: the source in training mode between these ports, or a `NoTraining`."""
+        raise NoTraining("the source is a graph that has no training mode")
 
     def weights(self) -> dict[str, np.ndarray]:
         """The model's own weights, under its names and in its axes, without training state."""

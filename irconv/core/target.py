@@ -140,6 +140,10 @@ class Target(abc.ABC):
         """Internal: as `load`, for Keras's `predict`, which optimises and shows no inner tensor."""
         raise NotImplementedError(f"the {self.name} target has one way to run")
 
+    def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]] | None:
+        """Internal: the PyTorch module, or the Keras model with its variables by stored name."""
+        return None
+
     @abc.abstractmethod
     def usage(self, folder: Path, emitted: Emitted) -> str:
         """How to load the result, in a line or two of Python."""

@@ -13,7 +13,9 @@ from irconv import backends, plugins, report
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.paths import usable
 from irconv.core.ports import Labels, Port
+from irconv.core.provenance import WeightOrigin
 from irconv.core.target import Location
+from irconv.core.training import Dropped
 from irconv.options import CheckOptions
 from irconv.passes.manager import PassRecord
 from irconv.recipe import SOURCE_FILE, Recipe
@@ -44,6 +46,9 @@ class Folder:
             self.hashes: dict[str, str] = dict(told["files"])
             self.recipe = Recipe.read(kept.get("recipe", {}))
             self.weights: dict[str, str] = {x: item["name"] for x, item in kept["weights"].items()}
+            self.origins = {x: WeightOrigin.read(item) for x, item in kept["weights"].items()}
+            # None in a folder from before training was carried over.
+            self.dropped = [Dropped(**x) for x in kept["dropped"]] if "dropped" in kept else None
             self.tensors = {
                 name: Location(item["place"], item["perm"] and tuple(item["perm"]))
                 for name, item in kept["tensors"].items()

@@ -13,6 +13,7 @@ from irconv import plugins
 from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.target import Emitted, Target
+from irconv.core.trainee import Plan, Weight
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import LOAD_SECONDS
 from irconv.verification.runner import Results
@@ -35,7 +36,7 @@ class Built:
         self, worker: Worker, target: Target, folder: Path, emitted: Emitted, seconds: float
     ) -> None:
         self._worker, self._folder = worker, folder.resolve()
-        self._emitted, self._seconds, self.target = emitted, seconds, target
+        self.emitted, self._seconds, self.target = emitted, seconds, target
 
     def on(self, device: str, worker: Worker) -> Built:
         """The same files, in a child that sees that device."""
@@ -54,7 +55,7 @@ class Built:
 
     def holds(self, name: str) -> bool:
         """Whether the source's tensor is still there, after all the passes."""
-        return name in self._emitted.tensors
+        return name in self.emitted.tensors
 
     def graph(self) -> None:
         """What a build writes comes from the source's own graph."""
@@ -72,7 +73,7 @@ class Built:
 
     def load(self, inner: Iterable[str]) -> None:
         """From now on, runs also give those of the inner tensors that are there."""
-        emitted, inner = self._emitted, list(inner)
+        emitted, inner = self.emitted, list(inner)
         (loaded, error), self._preloaded = self._preloaded, (None, None)
         if error is not None:
             raise error
@@ -90,8 +91,19 @@ class Built:
             seconds=max(LOAD_SECONDS, self._seconds),
         )
 
+    def load_to_train(self) -> tuple[str, dict[str, Weight]] | None:
+        """Gives the framework and the weights. None if the target cannot be run so."""
+        arguments = self.target.name, plugins.current().files, self._folder
+        return self._worker.ask(
+            "load_trainee", *arguments, seconds=max(LOAD_SECONDS, self._seconds)
+        )
+
+    def train(self, request: str, plan: Plan) -> Any:
+        """After `load_to_train`. A backward pass costs as much as two forward ones."""
+        return self._worker.ask(request, plan, seconds=self._seconds * (len(plan.feeds) + 2))
+
     def run(self, feed: Feed) -> Results:
-        emitted = self._emitted
+        emitted = self.emitted
         arrays = [arranged(x, port.perm) for x, port in zip(feed, emitted.inputs, strict=True)]
         outputs, inner = self._worker.ask("run", arrays, seconds=self._seconds)
         perms = dict(enumerate(port.perm for port in emitted.outputs))

@@ -27,6 +27,7 @@ class Host:
 
     def __init__(self) -> None:
         self._run: Callable[[Any], Any] | None = None
+        self._trainee: Any = None
 
     def load_onnxruntime(self, path: Path, names: list[str], provider: str) -> str:
         from irconv.core import runtime
@@ -51,14 +52,32 @@ class Host:
         self, name: str, plugin_files: list[Path], loader: Sequence[str], folder: Path, *rest: Any
     ) -> None:
         """`loader` is a method of the target, then its arguments before the folder."""
-        from irconv import backends, plugins
         from irconv.core import user_code
 
         self.unload()
-        with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
-            target = backends.target(name)
+        target = _target(name, plugin_files)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
             self._run = getattr(target, loader[0])(*loader[1:], folder, *rest)
+
+    def load_trainee(self, name: str, plugin_files: list[Path], folder: Path) -> Any:
+        """Its framework and its weights, or None."""
+        from irconv.core import user_code
+        from irconv.frontends import trainees
+
+        self.unload()
+        with user_code.searching(folder):
+            if (loaded := _target(name, plugin_files).load_to_train(folder)) is None:
+                return None
+        self._trainee = trainees.identify(*loaded)
+        return self._trainee.framework, self._trainee.weights()
+
+    def step(self, plan: Any) -> Any:
+        return self._trainee.step(plan)
+
+    def not_finite(self, plan: Any) -> list[str]:
+        """The weights with such a gradient."""
+        step = self.step(plan)
+        return [name for name, x in step.gradients.items() if not np.isfinite(x).all()]
 
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""
@@ -80,7 +99,14 @@ class Host:
         return {name: tensors[name] for name in names}, readings
 
     def unload(self) -> None:
-        self._run = None
+        self._run = self._trainee = None
+
+
+def _target(name: str, plugin_files: list[Path]) -> Any:
+    from irconv import backends, plugins
+
+    with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
+        return backends.target(name)
 
 
 def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:

@@ -48,6 +48,10 @@ class Broken(Failed):
     """The runner does not load or does not run."""
 
 
+class FailedInTraining(Failed):
+    """It is right in inference, so no tensor of the graph shows the fault."""
+
+
 @dataclass
 class Exam:
     baseline: Baseline

@@ -95,6 +95,21 @@ class Blame:
     skip_pass: str | None = None  # a build without it was seen to pass
 
 
+@dataclass(frozen=True)
+class TrainingCheck:
+    """What was shown of a trainable build in training mode."""
+
+    compared: bool = False  # whether its gradients are the source's
+    reason: str | None = None  # why that was not shown, as a clause
+    weights: int = 0  # whose gradient was compared
+    max_error: float | None = None  # of those gradients, less the ones counted next
+    within_rounding: int = 0  # of the weights: those that only the source's own rounding explains
+
+    @staticmethod
+    def without_mode(target: str) -> TrainingCheck:
+        return TrainingCheck(reason=f"the {target} target has no training mode")
+
+
 @dataclass
 class Verification:
     """The verdict on a model, with what was measured."""
@@ -116,6 +131,7 @@ class Verification:
     notes: list[str] = field(default_factory=list)  # what the check could not see
     divergence: Divergence | None = None
     blame: Blame | None = None
+    training: TrainingCheck | None = None  # None unless a trainable build got that far
 
     @property
     def first_divergence(self) -> str | None:

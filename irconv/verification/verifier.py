@@ -20,7 +20,7 @@ from irconv.verification import built, checks, cuda, pool, reference, tracing, w
 from irconv.verification.baseline import Baseline
 from irconv.verification.built import Built
 from irconv.verification.checks import matching
-from irconv.verification.exam import Exam, Failed
+from irconv.verification.exam import Exam, Failed, FailedInTraining
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
 from irconv.verification.judge import Judge
@@ -158,5 +158,7 @@ class Verifier:
         It sets the report's `divergence`.
         """
         if not report.tensors or report.at_fault in ("import", "both"):
+            return []
+        if isinstance(self._failure, FailedInTraining):
             return []
         return tracing.trace(self._baseline, runner, self._judge, report, self._faulty)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from irconv.verification.checks import coverage, imports, matching, reruns, structure
+from irconv.verification.checks import coverage, imports, matching, reruns, structure, training
 from irconv.verification.exam import Exam, Failed
 from irconv.verification.result import Undecided
 
@@ -20,6 +20,7 @@ CHECKS: tuple[Check, ...] = (
     coverage.outputs_tell_something,
     reruns.matches_in_predict,
     reruns.matches_on_gpu,
+    training.trains_as_the_source,
 )
 
 

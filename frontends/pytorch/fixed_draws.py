@@ -1,0 +1,77 @@
+"""Fixes PyTorch's random numbers below autograd, where every kind of dropout looks the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from irconv.core.trainee import LOW, Recorder
+
+_UNIFORM = ("rand", "rand_like", "uniform")
+_NORMAL = ("normal", "randn", "randn_like")
+_BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit")
+
+
+class FixedDraws(TorchDispatchMode):
+    """With `biased_variance`, running variances also divide by n, as those of Keras do."""
+
+    def __init__(self, recorder: Recorder, biased_variance: bool) -> None:
+        super().__init__()
+        self._recorder, self._is_biased = recorder, biased_variance
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the compiler, and take seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
+        if name in _BATCH_NORMS and self._is_biased:
+            return _with_biased_variance(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._fix(name, _arguments(func, args, kwargs), result)
+        return result
+
+    def _fix(self, name: str, given: dict[str, Any], result: Any) -> None:
+        recorder = self._recorder
+        if name == "bernoulli":
+            result.copy_(self._mask(given.get("p", given["self"]), result.numel()))
+        elif name == "native_dropout":
+            if given["train"] is not False and 0 < given["p"] < 1:
+                result[1].copy_(self._mask(1 - given["p"], result[1].numel()))
+                result[0].copy_(given["input"] * result[1] / (1 - given["p"]))
+        elif name in _UNIFORM:
+            low, high = given.get("from", 0), given.get("to", 1)
+            result.fill_(low + (high - low) * recorder.level("uniform", result.numel()))
+        elif name in _NORMAL:
+            value = given.get("mean", 0) + given.get("std", 1) * recorder.normal(result.numel())
+            result.copy_(torch.as_tensor(value, dtype=result.dtype))
+        elif given.get("training", True) and given.get("dropout_p", 1):
+            recorder.level("other", 0, name=name)
+
+    def _mask(self, keep: Any, count: int) -> torch.Tensor:
+        chances = torch.as_tensor(keep, dtype=torch.float64)
+        is_open = (chances > 0) & (chances < 1)
+        if not is_open.any():
+            return chances > 0
+        rate = 1 - float(chances.max()) if chances.min() == chances.max() else None
+        is_low = self._recorder.level("mask", count, rate=rate) == LOW
+        return chances >= 1 if is_low else chances > 0
+
+
+def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    declared = func._schema.arguments
+    defaults = {item.name: item.default_value for item in declared if item.has_default_value()}
+    return defaults | dict(zip((item.name for item in declared), args, strict=False)) | kwargs
+
+
+def _with_biased_variance(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    given = _arguments(func, args, kwargs)
+    if (variance := given.get("running_var")) is None or not given["training"]:
+        return func(*args, **kwargs)
+    kept = variance * (1 - given["momentum"])
+    result = func(*args, **kwargs)
+    variance.data.sub_((variance - kept) * variance.numel() / given["input"].numel())
+    return result

@@ -1,0 +1,161 @@
+"""A step of training of a PyTorch module, be it a source or a built one."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from irconv.core.source import Reading
+from irconv.core.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
+from irconv.core.training import Dropped
+from irconv.frontends.pytorch import calls, eager, modules, switches
+from irconv.frontends.pytorch.failures import quietly
+from irconv.frontends.pytorch.fixed_draws import FixedDraws
+from irconv.frontends.pytorch.loading import array
+
+Forward = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def of_source(
+    runnable: modules.Runnable,
+    reading: Reading,
+    inputs: Sequence[str],
+    outputs: tuple[list[int], int],
+    dropped: Sequence[Dropped],
+) -> Trainee:
+    """`outputs` are the places of those that are wanted, and the number of all."""
+    if not isinstance(runnable, nn.Module) or isinstance(runnable, torch.jit.ScriptModule):
+        raise NoTraining("the source is a captured program, which has no training mode")
+    with torch.inference_mode(False):
+        module = modules.private_copy(runnable)
+    call, (places, count) = calls.plan(module, reading), outputs
+
+    def forward(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        fixed = {name: x.clone() for name, x in call.fixed.items()}
+        placed, named = call.arguments(fixed | dict(zip(inputs, tensors, strict=True)))
+        leaves = pytree.tree_leaves(module(*placed, **named))
+        results = [item for item in leaves if torch.is_tensor(item)]
+        if len(results) < count:  # a returned size is a tensor in the graph
+            results = [torch.as_tensor(item) for item in leaves if item is not None]
+        return [results[place] for place in places] if len(results) == count else results
+
+    return TorchTrainee(module, forward, dropped)
+
+
+class TorchTrainee(Trainee):
+    framework = "torch"
+
+    def __init__(
+        self, module: nn.Module, forward: Forward | None = None, dropped: Sequence[Dropped] = ()
+    ) -> None:
+        """It puts the module in training mode, so nobody else may hold it."""
+        self._module, self._forward = module, forward or self._call
+        self._owners = {id(part): path for path, part in module.named_modules()}
+        self._owners[id(module)] = type(module).__name__
+        module.train()
+        self._doubtful = switches.apply(module, dropped)
+
+    def _call(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        results = self._module(*inputs)
+        return results if isinstance(results, tuple) else [results]
+
+    def weights(self) -> dict[str, Weight]:
+        found: dict[int, Weight] = {}
+        named = {}
+        for tensors, may_train in (
+            (self._module.named_parameters(remove_duplicate=False), True),
+            (self._module.named_buffers(remove_duplicate=False), False),
+        ):
+            for name, x in tensors:
+                weight = Weight(name, tuple(x.shape), may_train and x.requires_grad)
+                named[name] = found.setdefault(id(x), weight)
+        return named
+
+    def padding_ids(self) -> list[int]:
+        ids = (getattr(part, "padding_idx", None) for part in self._module.modules())
+        return sorted({index for index in ids if isinstance(index, int)})
+
+    def unswitched(self) -> list[str]:
+        return self._doubtful
+
+    def step(self, plan: Plan) -> Step:
+        trained = {name: x for name, x in self._module.named_parameters() if x.requires_grad}
+        with quietly(), _process_unchanged(), self._restored(trained):
+            for index, weight in enumerate(trained.values() if plan.jitter else ()):
+                weight.data = _tensor(plan.jittered(array(weight), index))
+            before = {name: array(x).copy() for name, x in self._module.named_buffers()}
+            result = self._first(plan, trained)
+            for feed in plan.feeds[1:]:
+                with self._fixed(plan), torch.no_grad():
+                    self._forward([_tensor(np.array(x, order="C")) for x in feed])
+            for name, buffer in self._module.named_buffers():
+                if name in before and not np.array_equal(before[name], now := array(buffer)):
+                    result.updates[name] = before[name], now.copy()
+        return result
+
+    def _first(self, plan: Plan, trained: dict[str, nn.Parameter]) -> Step:
+        inputs = list(map(_tensor, plan.inputs()))
+        watched = {index: inputs[index].requires_grad_() for index in plan.watched}
+        for weight in trained.values():
+            weight.retain_grad()  # those of a copied script are no leaves
+        with self._fixed(plan) as recorder:
+            outputs = self._forward([x.clone() for x in inputs])  # it may write to them
+        result = Step([array(y).copy() for y in outputs], recorder.draws)
+        ends = {i: y for i, y in enumerate(outputs) if y.requires_grad and y.is_floating_point()}
+        if plan.backward and ends:
+            seeds = [_tensor(plan.cotangent(i, y.shape)).to(y.dtype) for i, y in ends.items()]
+            with self._fixed(plan):  # a checkpoint runs its part again
+                torch.autograd.backward(list(ends.values()), seeds)
+            result.gradients = {k: _dense(x.grad) for k, x in trained.items() if x.grad is not None}
+            result.input_gradients = {
+                i: _dense(x.grad) for i, x in watched.items() if x.grad is not None
+            }
+        return result
+
+    @contextlib.contextmanager
+    def _fixed(self, plan: Plan) -> Iterator[Recorder]:
+        recorder = Recorder(self._owners, plan.levels)
+        with (
+            eager.ordinary_path(),
+            torch.set_grad_enabled(plan.backward),
+            torch.jit.optimized_execution(False),
+            FixedDraws(recorder, plan.biased_variance),
+        ):
+            yield recorder
+
+    @contextlib.contextmanager
+    def _restored(self, trained: dict[str, nn.Parameter]) -> Iterator[None]:
+        snapshot, held = eager.Snapshot(self._module), [(x, x.data) for x in trained.values()]
+        try:
+            yield
+        finally:
+            snapshot.restore()
+            for weight, contents in held:
+                weight.data, weight.grad = contents, None
+
+
+@contextlib.contextmanager
+def _process_unchanged() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with eager.repeatable(), torch.inference_mode(False):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _tensor(contents: np.ndarray) -> torch.Tensor:
+    if contents.dtype.name == "bfloat16":
+        return torch.from_numpy(contents.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(contents)
+
+
+def _dense(gradient: torch.Tensor) -> np.ndarray:
+    return array(gradient.to_dense())

@@ -1,0 +1,1 @@
+"""Compares a step of training of the built files with one of the source."""

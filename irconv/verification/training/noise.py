@@ -1,0 +1,130 @@
+"""Tells a fault in training from rounding, by the source's own response to other last bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from irconv.core.trainee import Step
+from irconv.verification import measures
+from irconv.verification.training.quantities import Quantity, wide
+from irconv.verification.training.session import Session
+
+# Each is run with both signs, so that a unit at the very kink of a ReLU flips in one of the two.
+JITTERS = (2**-20, 2**-20, 2**-18, 2**-18, 2**-17)
+HALF_JITTERS = (2**-10, 2**-10, 2**-8, 2**-8)
+SPANS = 3  # times what the source was seen to move
+CANCELLED = 1e-5  # of its layer's largest: what is left of terms that add up to zero
+FLOOR = 1e-6  # of the model's largest: where saturated functions keep no digits
+UNTELLING = 0.1  # of a tensor: with so much excused, it has not been compared
+
+
+@dataclass
+class Gap:
+    """How far the built quantity is from the source's."""
+
+    quantity: Quantity
+    peak: float  # of the source's
+    norm: float
+    own_peak: float  # of the built one
+    error: float  # the largest
+    error_norm: float
+    moved: float = 0.0  # the same two, of the source against itself
+    moved_norm: float = 0.0
+
+    @property
+    def relative(self) -> float:
+        return self.error / self.peak if self.peak else float(self.error > 0)
+
+    def is_within(self, tolerance: float) -> bool:
+        """Flips change a few elements much, so the norm still shows a fault that changes all."""
+        if self.error <= tolerance * self.peak:
+            return True
+        fits_in_norm = self.error_norm <= tolerance * self.norm + SPANS * self.moved_norm
+        return fits_in_norm and self.error <= tolerance * self.peak + SPANS * self.moved
+
+
+@dataclass
+class Verdict:
+    faults: list[Gap] = field(default_factory=list)
+    agreed: list[Gap] = field(default_factory=list)  # within the tolerance
+    excused: list[Gap] = field(default_factory=list)  # zero but for rounding, or within its reach
+    unseen: list[Gap] = field(default_factory=list)  # rounding decides them
+
+
+def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
+    want, got, tolerance = session.source.step, session.built.step, session.tolerance
+    gaps, verdict = [gap(item, want, got) for item in quantities], Verdict()
+    coarseness = 1000 if session.is_half else 1
+    largest: dict[tuple[str, str | None], float] = {}
+    for item in gaps:
+        for key in ((item.quantity.sort, item.quantity.layer), (item.quantity.sort, None)):
+            largest[key] = max(largest.get(key, 0.0), item.peak)
+    doubted = []
+    for item in gaps:
+        neighbours = largest[item.quantity.sort, item.quantity.layer]
+        if item.is_within(tolerance):
+            verdict.agreed.append(item)
+        elif max(item.peak, item.own_peak) <= CANCELLED * coarseness * neighbours:
+            verdict.excused.append(item)
+        else:
+            doubted.append(item)
+
+    def is_cancelled(item: Gap) -> bool:
+        """The source's is noise, of which another framework may have more."""
+        scale = largest[item.quantity.sort, None] * coarseness
+        return item.moved >= UNTELLING * item.peak > 0 and item.error <= 10 * CANCELLED * scale
+
+    for seed, jitter in enumerate(HALF_JITTERS if session.is_half else JITTERS):
+        if all(item.is_within(tolerance) or is_cancelled(item) for item in doubted):
+            break
+        for sign in (1, -1):
+            _note_moves(doubted, want, session.source.run(jitter=sign * jitter, seed=seed))
+    size = max(map(measures.ordinary_peak, want.outputs), default=0.0)
+    for item in doubted:
+        is_gradient = item.quantity.sort in ("gradient", "input gradient")
+        floor = FLOOR * max(largest.get(("gradient", None), 0.0), size) if is_gradient else 0.0
+        if is_cancelled(item) and item.peak < largest[item.quantity.sort, None]:
+            verdict.excused.append(item)
+        elif item.is_within(tolerance) or item.error <= floor:
+            is_lost = item.peak > 0 and item.error_norm > UNTELLING * item.norm
+            (verdict.unseen if is_lost else verdict.excused).append(item)
+        else:
+            verdict.faults.append(item)
+    return verdict
+
+
+def gap(quantity: Quantity, want: Step, got: Step) -> Gap:
+    expected, actual = quantity.pair(want, got)
+    errors = errors_of(quantity, expected, actual)
+    if quantity.sort == "output":
+        expected = measures.unmasked(actual, expected)[1]
+    expected = np.where(np.isfinite(expected), expected, 0)
+    return Gap(quantity, *_sizes(expected), _sizes(actual)[0], *_sizes(errors))
+
+
+def errors_of(quantity: Quantity, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Nothing is expected where the source's is not finite, and all where it is."""
+    if quantity.sort == "output":
+        actual, expected = measures.unmasked(actual, expected)
+    with np.errstate(all="ignore"):
+        errors = np.maximum(np.abs(actual - expected) - quantity.slack, 0)
+    return np.where(np.isfinite(expected), np.where(np.isnan(errors), np.inf, errors), 0)
+
+
+def _note_moves(gaps: Sequence[Gap], usual: Step, other: Step) -> None:
+    for item in gaps:
+        before, after = (wide(item.quantity.of_source(step)) for step in (usual, other))
+        if before.shape == after.shape:
+            moves = errors_of(item.quantity, before, after)
+            peak, norm = _sizes(np.where(np.isfinite(moves), moves, 0))
+            item.moved, item.moved_norm = max(item.moved, peak), max(item.moved_norm, norm)
+
+
+def _sizes(array: np.ndarray) -> tuple[float, float]:
+    """The largest magnitude and the norm, whose squares could leave float32's range."""
+    peak = float(np.abs(array).max(initial=0))
+    is_scalable = 0 < peak < np.inf
+    return peak, peak * float(np.linalg.norm((array / peak).ravel())) if is_scalable else peak

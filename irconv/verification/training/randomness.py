@@ -1,0 +1,197 @@
+"""Pairs the random draws of the built files with those of the source."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from irconv.core.trainee import HIGH, LOW, Draw, Step
+from irconv.verification.training import noise, quantities
+from irconv.verification.training.session import Session, Side
+
+RATE_ERROR = 1e-4  # of a rate that both sides state
+MARGIN, HALF_MARGIN = 2e-3, 2e-2  # of a rate that is found by trying
+MOST_PLACES = 3  # of code that spells a mask out; each doubles the runs
+MOST_RATES_TRIED = 4
+
+Spelled = dict[int, Draw]  # by the number of a uniform draw: the other side's mask
+
+
+class Pairing:
+    """A mask on one side may be spelled with uniform numbers on the other."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        want, got = (dict(enumerate(x.step.draws)) for x in (session.source, session.built))
+        is_same = session.source.trainee.framework == session.built.trainee.framework
+        self.uniforms: list[tuple[int, int]] = []  # that both sides use as they are
+        for index, other in _take_pairs(want, got, lambda a, b: _is_alike(a, b, is_same)):
+            if session.source.step.draws[index].kind == "uniform":
+                self.uniforms.append((index, other))
+        self._spelled: dict[str, Spelled] = {}
+        for name, own, others in (("source", want, got), ("built", got, want)):
+            masks = dict(others)
+            self._spelled[name] = {i: masks[j] for i, j in _take_pairs(own, others, _spells)}
+        self._left = {"source": want, "built": got}
+
+    def settle(self) -> None:
+        """Give spelled masks the level at which they keep everything, as the others do."""
+        session = self._session
+        places = [
+            (name, place)
+            for name, spelled in self._spelled.items()
+            for place in dict.fromkeys(self._side(name).step.draws[i].place for i in spelled)
+        ][:MOST_PLACES]
+        best, least = session, math.inf
+        for ends in itertools.product((HIGH, LOW), repeat=len(places)) if places else ():
+            lows = [place for place, end in zip(places, ends, strict=True) if end == LOW]
+            tried = replace(session, **{name: self._lowered(name, lows) for name in self._spelled})
+            if (distance := _distance(tried)) < least:
+                best, least = tried, distance
+            if least <= session.tolerance:
+                break
+        session.source, session.built = best.source, best.built
+
+    def _side(self, name: str) -> Side:
+        return getattr(self._session, name)
+
+    def _lowered(self, name: str, places: Sequence[tuple[str, str]]) -> Side:
+        side = self._side(name)
+        lows = [i for i in self._spelled[name] if (name, side.step.draws[i].place) in places]
+        return side.at(dict.fromkeys(lows, LOW)) if lows else side
+
+    def problems(self) -> Iterator[str]:
+        """After `settle`."""
+        want, got = (self._in_use(name) for name in ("source", "built"))
+        if want or got:
+            yield _unpaired(want, got)
+        for name in self._spelled:
+            yield from self._wrong_rates(name)
+
+    def _in_use(self, name: str) -> list[Draw]:
+        """The unpaired draws, less as many of their kind as nothing depends on."""
+        side, left = self._side(name), self._left[name]
+        draws, spare = side.step.draws, set()
+        for index in sorted(left):
+            alike = [i for i, x in enumerate(draws) if _is_alike(x, left[index], False)]
+            tried = dict.fromkeys([index, *alike] if left[index].count else [])
+            idle = (i for i in tried if i not in spare and not _changes(side, {i: LOW}))
+            if (found := next(idle, None)) is None:
+                return [draw for i, draw in left.items() if i >= index]
+            spare.add(found)
+        return []
+
+    def _wrong_rates(self, name: str) -> Iterator[str]:
+        """A mask keeps just inside its rate, and drops just outside."""
+        side, margin = self._side(name), HALF_MARGIN if self._session.is_half else MARGIN
+        rates = {i: x.rate for i, x in self._spelled[name].items() if x.rate is not None}
+
+        def level(index: int, share: float) -> float:
+            share = min(max(share, 0), 1)
+            keeps_low = side.plan.levels.get(index) == LOW
+            return min(1 - share if keeps_low else share, HIGH)
+
+        inside = {i: level(i, rate + margin) for i, rate in rates.items()}
+        if inside and _changes(side, inside):
+            index = next((i for i in inside if _changes(side, {i: inside[i]})), min(inside))
+            yield self._wrong_rate(name, index, "more")
+        distinct = list({rate: i for i, rate in rates.items() if rate > margin}.values())
+        for index in distinct[:: max(1, math.ceil(len(distinct) / MOST_RATES_TRIED))]:
+            keeps = not _changes(side, {index: level(index, rates[index] - margin)})
+            if keeps and _changes(side, {index: level(index, 0)}):
+                yield self._wrong_rate(name, index, "less")
+
+    def _wrong_rate(self, name: str, index: int, how: str) -> str:
+        mask, own = self._spelled[name][index], self._side(name).step.draws[index]
+        stated = f"{_described(mask)}{_where(mask)}"
+        found = f"a rate of {how} than {mask.rate:.6g}{_where(own)}"
+        got, want = (stated, found) if name == "source" else (found, stated)
+        return f"A random layer differs: got {got}, expected {want}."
+
+
+def _take_pairs(left: dict[int, Draw], right: dict[int, Draw], fit: Any) -> list[tuple[int, int]]:
+    """Removes them. Layers of one name are paired first, so that the right ones are left over."""
+    pairs = []
+    for needs_name in (True, False):
+        for index, draw in list(left.items()):
+            named = (j for j, x in right.items() if not needs_name or _is_namesake(draw, x))
+            if (other := next((j for j in named if fit(draw, right[j])), None)) is not None:
+                del left[index], right[other]
+                pairs.append((index, other))
+    return pairs
+
+
+def _is_namesake(a: Draw, b: Draw) -> bool:
+    return a.owner.replace(".", "_").replace("/", "_") == b.owner.replace(".", "_").replace(
+        "/", "_"
+    )
+
+
+def _is_alike(a: Draw, b: Draw, with_settings: bool) -> bool:
+    """The two versions of Keras store a layer's settings in other forms."""
+    is_same_rate = a.rate == b.rate or (a.rate and b.rate and abs(a.rate - b.rate) <= RATE_ERROR)
+    is_same = (a.kind, a.count, a.name) == (b.kind, b.count, b.name) and bool(is_same_rate)
+    return is_same and (not with_settings or a.settings == b.settings)
+
+
+def _spells(own: Draw, other: Draw) -> bool:
+    return (own.kind, other.kind, own.count) == ("uniform", "mask", other.count)
+
+
+def _distance(session: Session) -> float:
+    """Gradients count too, as a branch may start with weights of zero."""
+    want, got = session.source.step, session.built.step
+    distance = 0.0
+    for items in (quantities.outputs(session), quantities.gradients(session)):
+        gaps = [noise.gap(item, want, got) for item in items]
+        size = sum(item.norm for item in gaps)
+        distance += min(sum(item.error_norm for item in gaps) / (size or 1.0), 1e30)
+    return distance
+
+
+def _changes(side: Side, levels: dict[int, float]) -> bool:
+    return not _are_equal(side.step, side.run(levels, feeds=side.plan.feeds[:1]))
+
+
+def _are_equal(a: Step, b: Step) -> bool:
+    if len(a.outputs) != len(b.outputs) or a.gradients.keys() != b.gradients.keys():
+        return False
+    pairs = [*zip(a.outputs, b.outputs, strict=True)]
+    pairs += [(a.gradients[name], b.gradients[name]) for name in a.gradients]
+    for x, y in (map(quantities.wide, pair) for pair in pairs):
+        slack = 1e-5 * np.abs(x[np.isfinite(x)]).max(initial=0)  # threads add in any order
+        if x.shape != y.shape or not np.allclose(x, y, 0, slack, equal_nan=True):
+            return False
+    return True
+
+
+def _unpaired(want: Sequence[Draw], got: Sequence[Draw]) -> str:
+    if not got:
+        return f"A random layer is lost: got none, expected {_described(want[0])}{_where(want[0])}."
+    if not want:
+        return f"A random layer is extra: got {_described(got[0])}{_where(got[0])}, expected none."
+    other = next((x for x in got if _is_namesake(x, want[0])), got[0])
+    first, second = (
+        _described(x, y.settings) + _where(x) for x, y in ((other, want[0]), (want[0], other))
+    )
+    return f"A random layer differs: got {first}, expected {second}."
+
+
+def _described(draw: Draw, usual: Any = None) -> str:
+    if draw.kind == "layer":
+        own = [f"{k}={x!r}" for k, x in draw.settings.items() if usual and usual.get(k) != x]
+        return f"{draw.name}({', '.join(own)})" if own else draw.name
+    if draw.kind == "mask":
+        rate = "" if draw.rate is None else f" at a rate of {draw.rate:.6g}"
+        return f"dropout{rate} with {draw.count} independent draws"
+    return draw.name or f"{draw.count} {draw.kind} draws"
+
+
+def _where(draw: Draw) -> str:
+    owner = f" in {draw.owner!r}" if draw.owner else ""
+    return f"{owner} ({draw.place})" if draw.place else owner

@@ -1,0 +1,37 @@
+"""The built files as they train in the child, seen in the source's layout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from irconv.core.trainee import Plan, Step, Trainee, Weight
+from irconv.verification.built import Built, arranged, restored
+
+
+class BuiltTrainee(Trainee):
+    def __init__(self, files: Built, framework: str, weights: dict[str, Weight]) -> None:
+        self._files, self.framework, self._weights = files, framework, weights
+        self._emitted = files.emitted
+
+    def weights(self) -> dict[str, Weight]:
+        return self._weights
+
+    def step(self, plan: Plan) -> Step:
+        own, perms = self._arranged(plan), [port.perm for port in self._emitted.outputs]
+        step: Step = self._files.train("step", own)
+        if len(step.outputs) == len(perms):
+            step.outputs = list(map(restored, step.outputs, perms))
+        step.input_gradients = {
+            index: restored(array, self._emitted.inputs[index].perm)
+            for index, array in step.input_gradients.items()
+        }
+        return step
+
+    def not_finite(self, plan: Plan) -> list[str]:
+        """The weights whose gradient holds NaN or infinity. The gradients stay in the child."""
+        return self._files.train("not_finite", self._arranged(plan))
+
+    def _arranged(self, plan: Plan) -> Plan:
+        perms = [port.perm for port in self._emitted.inputs]
+        feeds = [list(map(arranged, feed, perms)) for feed in plan.feeds]
+        return replace(plan, feeds=feeds, perms=[port.perm for port in self._emitted.outputs])
