@@ -36,11 +36,12 @@ from irconv.core.graph import (
 from irconv.core.names import Namespace, layer_name, weight_name
 from irconv.core.operators import LINEAR
 from irconv.core.ports import ports
-from irconv.core.provenance import is_learned, is_trained
+from irconv.core.provenance import behaviour, is_frozen, is_learned, is_trained, weight_origin
 from irconv.core.resizing import ATTRIBUTES as RESIZE_ATTRIBUTES
 from irconv.core.resizing import Resizing
 from irconv.core.support import Limit, Table, limit
 from irconv.core.target import Emitted, Place, Runner, Target
+from irconv.core.training import Kind, Training
 from irconv.core.weights import identity as weight_identity
 from irconv.core.weights import reshape as reshape_weight
 from irconv.core.windows import ATTRIBUTES as WINDOW_ATTRIBUTES
@@ -60,6 +61,8 @@ __all__ = [  # noqa: RUF022  (by purpose)
     # Weights and names.
     "is_learned", "is_trained", "weight_identity", "reshape_weight",
     "Namespace", "layer_name", "weight_name",
+    # Training as the source does.
+    "Kind", "Training", "behaviour", "is_frozen", "weight_origin",
     # Printing Python.
     "FunctionPrinter", "SourceFile", "Size", "call", "number", "one_or_all", "tuple_of", "unless",
     "expand_target", "pad_pairs", "reshape_target", "resize_target",

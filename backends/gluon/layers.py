@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from irconv import backend as b
@@ -78,9 +80,19 @@ def global_pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p.layer(node, "global_pool", f"nn.GlobalAvgPool{rank(x) - 2}D()")
 
 
+def _shares_in_part(node: ir.Node) -> bool:
+    """Whether another operator has some of the node's weights. Layers can share only all."""
+    users = (user for weight in node.inputs[1:] if weight for user in weight.consumers())
+    return any((b.kind(user), user.inputs[1:]) != (b.kind(node), node.inputs[1:]) for user in users)
+
+
 @lowering(b.LINEAR, unless=[*_STORED, limits.INTEGERS, limits.rank_outside(2, 6)])
 def dense(p: Printer, node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None = None) -> str:
-    settings = {"use_bias": None if bias else False, "flatten": unless(rank(x) == 2, True)}
+    flatten = unless(rank(x) == 2, True)
+    if p.is_trainable and _shares_in_part(node):
+        sizes = {"num_hidden": dims(w)[0], "no_bias": None if bias else True}
+        return call("F.FullyConnected", p[x], p[w], bias and p[bias], **sizes, flatten=flatten)
+    settings = {"use_bias": None if bias else False, "flatten": flatten}
     code = call("nn.Dense", dims(w)[0], **settings, in_units=dims(w)[1])
     return p.layer(node, "dense", code, weight=w, bias=bias)
 
@@ -104,6 +116,7 @@ def norm(p: Printer, node: ir.Node, x: ir.Value, *state: ir.Value, epsilon: floa
         momentum=unless(number(b.attribute(node, "momentum", 0.9)), 0.9),
         epsilon=unless(number(epsilon), 1e-5),
         scale=unless(name == "InstanceNorm", False),
+        use_global_stats=unless(bool(b.behaviour(node, b.Kind.FIXED_STATISTICS)), False),
         in_channels=dims(state[0])[0],
     )
     if name == "InstanceNorm" and _LARGE_MAP.applies(node):  # this one compensates its sums
@@ -133,6 +146,19 @@ def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
 def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = None) -> str:
     rate = b.array(ratio).item() if ratio else 0.5
     return p.layer(node, "dropout", call("nn.Dropout", number(rate)))
+
+
+@lowering(b.Kind.SHARED_DROPOUT.value)
+def shared_dropout(
+    p: Printer, node: ir.Node, x: ir.Value, *, rate: float, shared: Sequence[int] = ()
+) -> str:
+    axes = b.tuple_of(axis % rank(x) for axis in shared)
+    return p.layer(node, "dropout", call("nn.Dropout", number(rate), axes=unless(axes, "()")))
+
+
+@lowering(b.Kind.STOP_GRADIENT.value)
+def stop_gradient(p: Printer, node: ir.Node, x: ir.Value) -> str:
+    return f"F.stop_gradient({p[x]})"
 
 
 @b.limit("sampling that MXNet does not have")

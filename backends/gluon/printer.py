@@ -24,11 +24,21 @@ _TAKEN = """
 """
 
 
+def _trains(weight: ir.Value) -> bool:
+    """Whether a layer's weight is one that the source trains."""
+    origin = b.weight_origin(weight)
+    return origin is not None and not (origin.is_buffer or origin.is_frozen)
+
+
 class Printer(b.FunctionPrinter):
-    def __init__(self, inputs: Sequence[ir.Value], names: Sequence[str]) -> None:
+    def __init__(
+        self, inputs: Sequence[ir.Value], names: Sequence[str], is_trainable: bool
+    ) -> None:
         super().__init__(TABLE, inputs, [n + "_in" * (n.strip("_") == "params") for n in names])
         self.members: dict[str, str] = {}  # the code of each layer and parameter
         self.weights: dict[str, ir.Value] = {}  # by their keys in the file
+        self.is_trainable = is_trainable
+        self.frozen: list[str] = []  # the keys of the parameters that must not train
         self._names = b.Namespace([*_TAKEN.split(), *self.parameters.values()])
         self._known: dict[object, str] = {}
 
@@ -40,10 +50,12 @@ class Printer(b.FunctionPrinter):
             name = self._names.claim(b.layer_name(node, usual) if held else usual)
             self._known[code, shared], self.members[name] = name, code
             first = self._known.setdefault(shared, name)
-            if first != name and any(map(b.is_trained, held.values())):
+            if first != name and held and self.is_trainable:
                 self.members[name] = f"{code[:-1]}, params=self.{first}.params)"
             else:
                 self.weights |= {f"{name}.{key}": weight for key, weight in held.items()}
+                still = (k for k, w in held.items() if not (k.startswith("running") or _trains(w)))
+                self.frozen += [f"{name}.{key}" for key in still if self.is_trainable]
         return f"self.{self._known[code, shared]}({self[b.required(node)]})"
 
     def is_number(self, value: ir.Value) -> bool:
@@ -55,6 +67,7 @@ class Printer(b.FunctionPrinter):
         if (identity := b.weight_identity(value)) not in self._known:
             name = self._known[identity] = self._names.claim(b.weight_name(value))
             self.weights[name] = value
+            self.frozen += [name] if b.is_frozen(value) else []
             self.members[name] = b.call(
                 "self.params.get",
                 repr(name),

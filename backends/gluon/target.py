@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import os
@@ -48,6 +49,15 @@ class GluonTarget(b.Target):
     layout = "first"
     table = TABLE
     checks_conditions = True
+    trains = frozenset(
+        {
+            b.Kind.STOP_GRADIENT,
+            b.Kind.SHARED_DROPOUT,
+            b.Kind.BATCH_STATISTICS,
+            b.Kind.FIXED_STATISTICS,
+            b.Kind.FROZEN,
+        }
+    )
     dtypes = frozenset(ir.DataType.from_numpy(np.dtype(name)) for name in _TYPE_CODES)
 
     def objection(self, node: ir.Node) -> b.Limit | None:
@@ -61,19 +71,25 @@ class GluonTarget(b.Target):
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> b.Emitted:
         emitted, graph, checks = b.Emitted(*b.ports(model)), model.graph, b.size_checks(model)
-        file = b.SourceFile([check.text for check in checks])
+        file = b.SourceFile([check.text for check in checks], b.Training.of(model).dropped)
         if not graph.inputs:
             raise b.UnsupportedError("A Gluon model needs an input, and this one has none.")
         if scalars := [port.name for port in emitted.inputs + emitted.outputs if not port.shape]:
             raise b.UnsupportedError(f"MXNet has no scalars, and these ports are: {scalars}.")
-        p = Printer(graph.inputs, [port.name for port in emitted.inputs])
+        p = Printer(
+            graph.inputs, [port.name for port in emitted.inputs], bool(model.meta.get("trainable"))
+        )
         p.print_nodes(graph)
         p.body.add(f"return {', '.join([p[value] for value in graph.outputs])}")
+        if p.is_trainable:
+            _refuse_copies(p.weights)
+        lines = [f"self.{name} = {code}" for name, code in p.members.items()]
+        lines += [f"self.{key}.grad_req = 'null'" for key in p.frozen]
         parameters = [*p.parameters.values(), *["**params"] * any("." not in k for k in p.weights)]
         forward = file.function(f"def hybrid_forward(self, F, {', '.join(parameters)}):", p)
         definition = _CLASS.format(
             note=_NOT_HYBRID * bool(re.search(r"\.shape\[|\.asscalar\(|F\.array\(", forward)),
-            members="".join(f"\n        self.{name} = {code}" for name, code in p.members.items()),
+            members="".join(f"\n        {line}" for line in lines),
             forward=textwrap.indent(_checked_forward(p, checks) + forward, "    "),
         )
         file.write(folder, title, _IMPORTS, [definition, _LOAD], emitted)
@@ -116,6 +132,18 @@ def _checked_forward(p: Printer, checks: Sequence[b.SizeCheck]) -> str:
     listed = ", ".join(names.values())
     body = textwrap.indent("\n".join([*lines, f"return super().forward({listed})"]), "    ")
     return f"def forward(self, {listed}):\n{body}\n\n"
+
+
+def _refuse_copies(weights: Mapping[str, ir.Value]) -> None:
+    """Two copies of one weight would train apart."""
+    learned = (w for w in weights.values() if b.is_trained(w) or b.is_learned(w))
+    origins = filter(None, map(b.weight_origin, learned))
+    counts = collections.Counter(o.name for o in origins if "take" not in dict(o.steps))
+    if copied := [name for name, count in counts.items() if count > 1]:
+        raise b.UnsupportedError(
+            "The gluon target cannot keep a weight tied where its uses differ in kind or in "
+            f"layout: {', '.join(map(repr, copied))}.\nBuild without --trainable, or for torch."
+        )
 
 
 def _save(weights: Mapping[str, ir.Value], path: Path) -> None:
