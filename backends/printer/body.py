@@ -156,6 +156,14 @@ def _call_depth(tree: ast.AST, inlined: Mapping[str, int]) -> int:
     return below + isinstance(tree, ast.Call)
 
 
+def _choice_for(name: str, trees: Sequence[ast.stmt]) -> ast.expr | None:
+    """The conditional expression that the last statement assigns to the variable."""
+    match trees[-1:]:
+        case [ast.Assign([ast.Name(target)], ast.IfExp() as code)] if target == name:
+            return code
+    return None
+
+
 def _tidied(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
     """Without `x = x`, and with `x = f(x) if flag else x` as a statement."""
     found: list[ast.stmt] = []
@@ -176,6 +184,8 @@ def _tidied(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
             ):
                 one.value = ast.IfExp(test, code, other)
                 found.append(one)
+            case ast.Return(ast.Name(name)) if chosen := _choice_for(name, found):
+                found[-1] = ast.Return(chosen)
             case _:
                 found.append(tree)
     return found

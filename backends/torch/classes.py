@@ -15,11 +15,11 @@ import onnx_ir as ir
 from irconv.backends import conditions
 from irconv.backends.printer.definitions import Definition, Outliner, substitute
 from irconv.backends.printer.function import RESERVED
-from irconv.backends.printer.literals import tidy
+from irconv.backends.printer.literals import parsed, tidy
 from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.printer.statements import Statement
-from irconv.backends.torch import containers, freezing
+from irconv.backends.torch import containers, freezing, norms
 from irconv.backends.torch.attributes import Attributes
 from irconv.backends.torch.containers import ITSELF, Containers
 from irconv.backends.torch.precision import KEEPER
@@ -35,7 +35,7 @@ _ARGUMENTS = {
     r"Linear": ("in_features", "out_features"),
     r"Embedding": ("count", "dim"),
     r"GroupNorm": ("groups", "channels"),
-    r"(Batch|FrozenBatch|Instance)Norm\dd|PReLU": ("channels",),
+    r"(Batch|Instance)Norm\dd|PReLU": ("channels",),
     r"(Layer|RMS)Norm": ("dim",),
     r"LSTM|GRU|RNN": ("input_size", "hidden_size"),
     r"\w*Dropout(\dd)?": ("dropout",),
@@ -47,6 +47,7 @@ _ARGUMENTS = {
     r"range": ("depth",),
     r"tensor|stored": ("values",),
 }
+_ALIAS = "alias"  # a member that is only another name for a layer
 
 
 class Classes(Outliner):
@@ -146,13 +147,34 @@ class Classes(Outliner):
         """
         held, members = dict(_weights(self.root.member)), dict(self.root.member.inside())
         present = set(map(State.identity, held.values()))
+        aliases = self._add_aliases(held)
         for key, entry in self.job.state.entries.items():
             layer, _, last = key.rpartition(".")
             is_lost = entry.is_read and (entry.weight, ()) not in present
             if is_lost and entry.tensor.dtype.is_floating_point():
                 continue
+            if layer in aliases and last in aliases[layer].weights:
+                continue
             if key not in held and not (last == "num_batches_tracked" and layer in members):
                 self._printer.stored(self.job.state.value(key), key)
+
+    def _add_aliases(self, held: Mapping[str, ir.Value]) -> dict[str, Member]:
+        """A BatchNorm's further names. Copies of its statistics would go stale in training."""
+        norms = {
+            State.identity(member.weights["running_mean"]): member
+            for _, member in self.members()
+            if "running_mean" in member.weights
+        }
+        aliases = {}
+        for key, entry in self.job.state.entries.items():
+            name, _, last = key.rpartition(".")
+            norm = norms.get((entry.weight, ())) if last == "running_mean" else None
+            keys = {f"{name}.{own}" for own in norm.weights} if norm else set()
+            if norm and name and key not in held and keys <= self.job.state.entries.keys():
+                alias = Member("", _ALIAS, parsed("nn.Identity()"), norm.weights, name=name)
+                aliases[name], self.job.layers[alias] = alias, self.job.layers[norm]
+                self._printer.add_member(alias)
+        return aliases
 
     def text(self, file: SourceFile) -> list[str]:
         """Ask for `weights` first."""
@@ -174,19 +196,24 @@ class Classes(Outliner):
             if key.startswith(aliases):
                 continue
             first = holders.setdefault(State.identity(weight), key)
-            is_worth = provenance.is_trained(weight) or _size(weight) > weights.SMALL
-            is_worth = is_worth or (self.job.is_trainable and may_train(weight))
-            if first != key and is_worth and ".running_" not in first + key:
+            if first != key and self._needs_tie(weight, first + key):
                 ties[key] = first
             else:
                 stored[key] = weight
         return stored, ties
 
+    def _needs_tie(self, weight: ir.Value, keys: str) -> bool:
+        is_large = _size(weight) > weights.SMALL
+        if self.job.is_trainable:
+            return is_large or provenance.is_trained(weight) or may_train(weight)
+        return is_large and ".running_" not in keys
+
     def _shared_norms(self) -> dict[str, str]:
         """A BatchNorm in several places is one module. Tied buffers would part at `to()`."""
         firsts: dict[object, str] = {}
         ties = {}
-        for key, member in self.members() if self.job.is_trainable else ():
+        members = self.members() if self.job.is_trainable else ()
+        for key, member in sorted(members, key=lambda item: item[1].usual == _ALIAS):
             is_norm = "running_mean" in member.weights
             if is_norm and (first := firsts.setdefault(self.job.layers[member], key)) != key:
                 ties[key] = first
@@ -269,9 +296,12 @@ def _members(definition: Definition, access: Attributes, optional: Mapping[str, 
     members = {key: definition.member(key) for key in definition.members}
     for key, member in sorted(members.items(), key=lambda item: access.depth(item[1].name)):
         assert member.code is not None
-        code = ast.unparse(tidy(substitute(member.code, lambda k: definition.settings[k].name)))
+        tree = tidy(substitute(member.code, lambda k: definition.settings[k].name))
+        code = ast.unparse(norms.choose_classes(tree))
         if member.name == ITSELF:
             lines[0] = code.replace("nn.Sequential", "super().__init__", 1)
+        elif member.usual == _ALIAS:  # only the modules on the way to it; its tie comes later
+            lines += list(access.assign(member.name, code))[:-1]
         elif key in optional:
             lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
         else:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, tuple_of
-from irconv.backends.torch.printer import Printer, is_mode, lowering, torch_dtype
+from irconv.backends.torch.modes import is_mode
+from irconv.backends.torch.printer import Printer, lowering, torch_dtype
 from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 
 
@@ -21,7 +22,7 @@ def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, 
 
 def _by_mode(p: Printer, node: ir.Node, training: ir.Graph, inference: ir.Graph) -> None:
     results = [p.body.variable() for _ in node.outputs]
-    p.body.choose("self.training", p.branch(training, results), p.branch(inference, results))
+    p.body.choose("self.training", *(p.branch(node, own, results) for own in (training, inference)))
     for value, variable in zip(node.outputs, results, strict=True):
         p.bind([value], variable)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 from decimal import Decimal
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.literals import call, number, one_or_all, parsed, tuple_of, unless
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import attributes, constant, dims, kind, present, rank, required
@@ -112,20 +113,20 @@ def batch_norm(
     is_fixed, update = mode is Kind.FIXED_STATISTICS, "0.1"
     if mode is Kind.CUMULATIVE_STATISTICS:
         update = "None"
-    elif p.job.is_trainable and not is_fixed:
+    elif p.job.is_trainable:
         update = repr(float(1 - Decimal(number(momentum))))  # 1 - 0.9 is not 0.1 in binary
     settings = {"eps": _epsilon(epsilon), "momentum": unless(update, 0.1)}
     statistics = {"running_mean": mean, "running_var": variance}
-    name = f"{'Frozen' if is_fixed else 'nn.'}BatchNorm{max(rank(x) - 2, 1)}d"
+    name = f"BatchNorm{max(rank(x) - 2, 1)}d"
 
     def made(is_affine: bool) -> str:
         given = {"affine": unless(is_affine, True), "dtype": unusual_dtype(x)}
-        return call(name, *dims(mean), **settings, **given)
+        return call(f"nn.{name}", *dims(mean), **settings, **given, frozen=unless(is_fixed, False))
 
     code, held = made(any(affine.values())), affine | statistics
     if _has_layer(p, node) and (layer := p.stock(node, "norm", code, held, _lacking(affine))):
         if is_fixed:
-            p.snippet(name)
+            p.snippet(f"Frozen{name}")
         return f"{layer}({p[x]})"
     if mode is Kind.CUMULATIVE_STATISTICS:  # only the layer counts batches
         code = f"{p.layer(node, 'norm', made(False), **statistics)}({p[x]})"
@@ -134,8 +135,21 @@ def batch_norm(
             code += f" {'*' if own == 'weight' else '+'} {operand}{spread}"
         return code
     stored = p[x], p[mean], p[variance]
-    training = None if is_fixed else "self.training"
-    return call("F.batch_norm", *stored, **_codes(p, affine), training=training, **settings)
+    how = {"eps": settings["eps"]} if is_fixed else {"training": "self.training", **settings}
+    return call("F.batch_norm", *stored, **_codes(p, affine), **how)
+
+
+def choose_classes(tree: ast.expr) -> ast.expr:
+    """Turn a BatchNorm's `frozen` into its class. As an argument it lets blocks merge."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(
+                ast.Attribute(ast.Name("nn"), name), _, [*rest, ast.keyword("frozen", on)]
+            ):
+                frozen, is_always = parsed(f"Frozen{name}"), isinstance(on, ast.Constant)
+                node.func = frozen if is_always else ast.IfExp(on, frozen, node.func)
+                node.keywords = rest
+    return tree
 
 
 @limit("a single pixel")

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends.torch.modes import is_mode_branch, tensors_read
 from irconv.core import families, provenance
 from irconv.core.graph import (
     array,
@@ -80,7 +81,8 @@ class Precision:
         if any(map(_is_quantised, nodes)):  # it computes integers in float32, so it cannot convert
             return
         self._upcast_positions(graph, nodes)
-        if not any(map(subgraphs, nodes)):  # a body's inputs are taken to have the module's dtype
+        # A method's inputs are taken to have the module's dtype.
+        if all(is_mode_branch(node) for node in nodes if subgraphs(node)):
             self._upcast_marked(nodes)
         for node in nodes:
             if node not in self.upcast and not self._stays_wide(node):
@@ -114,6 +116,8 @@ class Precision:
         return not _is_weight(constant) and self.upcast.issuperset(_readers(constant))
 
     def _stays_wide(self, node: ir.Node) -> bool:
+        if is_mode_branch(node):
+            return self.wide.issuperset(filter(is_float, tensors_read(node)))
         others = [value for value in _floats(node) if value not in self.wide]
         if subgraphs(node) or all(map(_is_number, others)):
             return not subgraphs(node)

@@ -15,19 +15,17 @@ from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tenso
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.statements import Statement
 from irconv.backends.torch import initial_values, precision, stacks
+from irconv.backends.torch.modes import is_mode, tensors_read
 from irconv.backends.torch.state import State
 from irconv.core import axes, provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import (
     array,
-    captures,
     dtype,
     is_constant,
     is_float,
-    made_by,
     present,
     rank,
-    subgraphs,
     transpose_perm,
     walk,
 )
@@ -79,15 +77,6 @@ def _cast(value: ir.Value, code: str, element: str) -> str:
     return f"{cast}.nan_to_num()" if precision.is_finite_mask(value) else cast
 
 
-def is_mode(value: ir.Value | None) -> bool:
-    """Whether the value tells training from inference."""
-    return made_by(value, Kind.MODE.value) is not None
-
-
-def is_mode_branch(node: ir.Node) -> bool:
-    return node.op_type == "If" and is_mode(node.inputs[0])
-
-
 def is_learned(value: ir.Value) -> bool:
     """Whether a tensor outside a stock layer is a parameter."""
     origin = provenance.weight_origin(value)
@@ -136,20 +125,26 @@ class Printer(NestingPrinter):
         inner.print_return(graph.outputs)
         return name
 
-    def branch(self, graph: ir.Graph, results: Sequence[str]) -> list[Statement]:
+    def branch(self, node: ir.Node, graph: ir.Graph, results: Sequence[str]) -> list[Statement]:
         """Print a subgraph in place, as statements that end by setting the variables `results`."""
         own = self.stacks, self._cast, self._widened
         self._cast, self._widened = set(self._cast), dict(self._widened)
         with self.nested() as statements:
             self.print_items(list(graph))
-            codes = [self[value] for value in graph.outputs]
+            plan = self.job.precision
+            like = plan.example(tensors_read(node))
+            codes = [
+                self.with_dtype_of(value, like)
+                if like and value in plan.wide and result not in plan.wide
+                else self[value]
+                for value, result in zip(graph.outputs, node.outputs, strict=True)
+            ]
             self.body.assign(results, ", ".join(codes), may_inline=False)
         self.stacks, self._cast, self._widened = own
         return statements
 
     def reads(self, node: ir.Node) -> list[ir.Value]:
-        inner = (value for graph in subgraphs(node) for value in captures(graph))
-        return [value for value in (*present(node), *inner) if not is_mode(value)]
+        return tensors_read(node)
 
     def snippet(self, name: str) -> str:
         """The name of a class of `snippets.SOURCES`, which the file then defines."""
@@ -274,9 +269,14 @@ class Printer(NestingPrinter):
         for weight in held.values():
             state.keep(weight)
         member.code, member.weights = parsed(code), held
-        identity = (code, *map(weights.identity, held.values())) if held else node
+        identity = (code, *map(self._identity, held.values())) if held else node
         self.job.layers[member] = code, *map(state.identity, held.values())
         return self._member(member, key, key or identity)
+
+    def _identity(self, weight: ir.Value) -> object:
+        """A made-up part, such as a second bias of zeros, is a new constant for each call."""
+        is_made_up = self.job.is_trainable and provenance.weight_origin(weight) is None
+        return initial_values.contents(weight) if is_made_up else weights.identity(weight)
 
     def _member(self, member: Member, key: str | None, identity: object) -> str:
         """`key` is where the source's state dict has it, if that must stay so."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.printer.literals import call, number, parsed, unless
+from irconv.backends.printer.nesting import Member
 from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
 from irconv.backends.torch.stacks import Stack
 from irconv.core import provenance, recurrent
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required
+from irconv.core.names import layer_path
 from irconv.core.support import limit
 from irconv.core.training import Kind
 
@@ -78,7 +80,8 @@ def _dropped(p: Printer, stack: Stack) -> str:
         return p[stack.input]
     rate, time = number(found.settings["rate"]), int(stack.batch_first)
     code = call(p.snippet("SharedDropout"), rate, shared=[time])
-    return p.let(f"{p.layer(first, 'dropout', code)}({p[stack.input]})")
+    module = p.add_member(Member(f"{layer_path(first)}.dropout", "dropout", parsed(code)))
+    return p.let(f"{module}({p[stack.input]})")
 
 
 def _state(stack: Stack) -> dict[str, ir.Value]:

@@ -15,7 +15,8 @@ from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.torch import snippets, weights_file
 from irconv.backends.torch.classes import Classes
-from irconv.backends.torch.printer import TABLE, is_mode_branch
+from irconv.backends.torch.modes import is_mode_branch
+from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
 from irconv.core.ports import ports
@@ -39,6 +40,8 @@ def stored(name: str) -> torch.Tensor:
     """A constant that is no part of the state dict."""
     return load_file(Path(__file__).with_name("{CONSTANTS}"))[name]
 '''
+_LOOSE_FILL = """# A strict load takes a shared BatchNorm's count of batches for an unexpected key.
+    load_model(model, {}, strict=False)"""
 _LOAD = '''
 def load() -> Model:
     """The model with its weights, in eval mode."""
@@ -82,7 +85,7 @@ class TorchTarget(Target):
         (stored, ties), constants = classes.weights(), classes.job.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
         if any(member.is_layer for key, member in classes.members() if key in ties):
-            fill = "load_model(model, {}, strict=False)  # a shared BatchNorm counts batches twice"
+            fill = _LOOSE_FILL
         parts = [
             *([_STORED] if constants else []),
             *(text for name, text in snippets.SOURCES.items() if name in classes.job.snippets),
@@ -136,6 +139,9 @@ class TorchTarget(Target):
             if (layer := layers.get(place.get("layer"))) is not None:
                 layer.register_forward_hook(functools.partial(keep_first, key))
         return runner(net, seen, device)
+
+    def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        return source_file.run(folder).load(), {}
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
