@@ -59,7 +59,11 @@ def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering(*_RAISED)
 def raised_function(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
-    return call(f"ops.{_RAISED[kind(node)]}", *(p[x] for x in inputs))
+    codes = [p[x] for x in inputs]
+    if kind(node) == "irconv.Atan2" and provenance.kink(node):  # TensorFlow gives NaN at the origin
+        at_origin = p.let(f"ops.logical_and(ops.equal({codes[0]}, 0), ops.equal({codes[1]}, 0))")
+        codes = [f"ops.where({at_origin}, ops.stop_gradient({x}), {x})" for x in codes]
+    return call(f"ops.{_RAISED[kind(node)]}", *codes)
 
 
 @lowering("Identity")
@@ -67,7 +71,8 @@ def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return p[x]
 
 
-@lowering(*(name for name in ACTIVATIONS if name != "HardSwish"))
+@lowering(*(name for name in ACTIVATIONS if name not in ("HardSwish", "Relu")))
+@lowering("Relu", unless=[limits.ROOT_AFTERWARDS])
 @lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS])
 def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
     if not is_float(x):
@@ -85,6 +90,7 @@ def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
         limits.SMALL_INTEGERS,
         limits.NEGATIVE_POWERS,
         limits.SHARED_TIES,
+        limits.ZERO_TO_ZERO,
     ],
 )
 def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
@@ -98,7 +104,7 @@ def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     return f"ops.{_BINARY[kind(node)]}({left}, {right})"
 
 
-@lowering("Mod", unless=[limits.SMALL_INTEGERS, limits.HALVES])
+@lowering("Mod", unless=[limits.SMALL_INTEGERS, limits.HALVES, limits.SLOPE_AT_ZERO])
 def modulo(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) -> str:
     return call("ops.fmod" if fmod else "ops.mod", *p.operands(a, b))
 

@@ -2,18 +2,51 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import ties, variables
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, unless
-from irconv.core import provenance, recurrent, weights
+from irconv.core import limits, provenance, recurrent, weights
 from irconv.core.graph import array, attribute, dims, is_used, kind, operand, present
 from irconv.core.support import limit
 from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "zrh", "RNN": "h"}
 _DROPOUTS = {"dropout": Kind.STEP_DROPOUT, "recurrent_dropout": Kind.RECURRENT_DROPOUT}
+_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_PLAIN = ("relu", "sigmoid", "softplus", "softsign", "tanh")
+# Keras's name, and the alpha and beta that it has.
+_SLOPED = {"affine": ("linear", (1.0, 0.0)), "hardsigmoid": ("hard_sigmoid", (1 / 6, 0.5))}
+
+
+def _activations(node: ir.Node) -> list[dict[str, object]] | None:
+    """Each direction's arguments. None if Keras has no such layer."""
+    usual, count = _USUAL[kind(node)], 2 if attribute(node, "direction") == "bidirectional" else 1
+    numbers = (attribute(node, f"activation_{name}") or () for name in ("alpha", "beta"))
+    slopes = zip(*numbers, strict=False)
+    names = []
+    for given in (attribute(node, "activations") or usual * count)[: len(usual) * count]:
+        name, wanted = _SLOPED.get(given.lower(), (given.lower(), None))
+        has = [np.float32(x) for x in next(slopes, ())] if wanted else None
+        if not (has == [np.float32(x) for x in wanted] if wanted else name in _PLAIN):
+            return None
+        names.append(repr(name))
+    found = []
+    for index in range(count):
+        own = names[index * len(usual) : (index + 1) * len(usual)]
+        if len(own) < len(usual) or len(set(own[1:])) > 1:
+            return None
+        found.append({"activation": unless(own[-1], "'tanh'")})
+        if own[1:]:
+            found[-1]["recurrent_activation"] = unless(own[0], "'sigmoid'")
+    return found
+
+
+@limit("activations that Keras's layer lacks")
+def _OTHER_ACTIVATIONS(node: ir.Node) -> bool:
+    return _activations(node) is None
 
 
 def _held(node: ir.Node) -> list[dict[str, ir.Value]]:
@@ -52,18 +85,21 @@ def _PARTLY_FROZEN(node: ir.Node) -> bool:
 
 
 def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
-    directions = _held(node)
+    directions, activations = _held(node), _activations(node)
+    assert activations is not None
     if loose := [weight for held in directions for weight in held.values() if p.is_loose(weight)]:
         raise ties.refusal(loose)
     rates = {name: provenance.behaviour(node, which) for name, which in _DROPOUTS.items()}
     resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
     is_shared = p.script.training is not None and shares_weights(node)  # some calls may have a mask
 
-    def direction(held: dict[str, ir.Value], **more: object) -> str:
+    def direction(index: int, **more: object) -> str:
+        held = directions[index]
         return p.stock(
             x,
             "SimpleRNN" if kind(node) == "RNN" else kind(node),
             recurrent.hidden_size(node),
+            **activations[index],
             use_bias=unless("bias" in held, True),
             reset_after=unless(not resets_first, True),
             **{name: number(item.settings["rate"]) for name, item in rates.items() if item},
@@ -74,10 +110,10 @@ def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
             **more,
         )
 
-    code = direction(directions[0])
+    code = direction(0)
     if len(directions) == 2:
-        differs = direction(directions[1]) != code
-        backward = direction(directions[1], go_backwards=True) if differs else None
+        differs = direction(1) != code
+        backward = direction(1, go_backwards=True) if differs else None
         code = p.stock(x, "Bidirectional", code, merge_mode="None", backward_layer=backward)
     every = [weight for held in directions for weight in held.values()]
     return p.named(node, kind(node).lower(), code, every)
@@ -87,8 +123,13 @@ def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
     "GRU",
     "LSTM",
     "RNN",
-    unless=[*recurrent.LIMITS, _PARTLY_FROZEN],
-    reads=recurrent.ATTRIBUTES,
+    unless=[
+        limits.computed("weights", 1, 2, 3),
+        limits.attribute_outside("direction", "forward", "bidirectional"),
+        _OTHER_ACTIVATIONS,
+        _PARTLY_FROZEN,
+    ],
+    reads=[*recurrent.ATTRIBUTES, "activation_alpha", "activation_beta"],
     outputs=3,
 )
 def layer(
