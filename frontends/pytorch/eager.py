@@ -6,7 +6,7 @@ import collections
 import contextlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from irconv.core.trial_run import agree
 from irconv.frontends.pytorch.loading import array
@@ -22,6 +23,8 @@ from irconv.frontends.pytorch.loading import array
 
 class _PassThrough(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.register_hook and not args[0].requires_grad:
+            return RemovableHandle(collections.OrderedDict())  # PyTorch would raise
         return func(*args, **(kwargs or {}))
 
 
@@ -39,7 +42,8 @@ def ordinary_path() -> Iterator[None]:
 class Snapshot:
     """What a module holds besides its parameters: attributes, buffers and caches."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any, beyond: Callable[[Any], bool] = lambda item: False) -> None:
+        """What is `beyond` it is not looked into."""
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         pending: list[Any] = [module]
@@ -48,7 +52,7 @@ class Snapshot:
             item = pending.pop()
             if id(item) not in seen and not isinstance(item, str | int | float | None):
                 seen[id(item)] = item
-                pending += self._record(item)
+                pending += [] if beyond(item) else self._record(item)
 
     def _record(self, item: Any) -> list[Any]:
         """Remember one object, and give those that it holds."""

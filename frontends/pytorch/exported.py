@@ -21,7 +21,6 @@ from irconv.frontends.pytorch import (
     calls,
     capture,
     naming,
-    programs,
     scripts,
     seeding,
     sizes,
@@ -31,6 +30,8 @@ from irconv.frontends.pytorch import (
 from irconv.frontends.pytorch.calls import Shape, Tensors
 from irconv.frontends.pytorch.loading import array
 from irconv.frontends.pytorch.modules import Runnable
+from irconv.frontends.pytorch.training import importing
+from irconv.frontends.pytorch.training.modes import Modes
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Exported:
     inputs: list[str]
     fixed: Tensors
     notes: list[str] = field(default_factory=list)
+    modes: Modes | None = None  # puts the module in training mode, as far as that is imported
 
     def __post_init__(self) -> None:
         self._outputs = [str(value.name) for value in self.model.graph.outputs]
@@ -78,22 +80,26 @@ def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
 def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
-    constraints, notes = sizes.assumptions(reading, call.shapes), []
+    constraints = sizes.assumptions(reading, call.shapes)
+    trainer = importing.ModuleTraining(module) if reading.training else None
     at = next(call.example_sizes(module, constraints))
     if isinstance(module, torch.jit.ScriptModule):
-        model, shapes = scripts.to_onnx(module, call, at, constraints)
+        model, shapes, traced = scripts.to_onnx(module, call, at, constraints)
     else:
-        model, shapes = tracing.module_to_onnx(module, call, at, constraints), call.shapes
+        model, decomposed = tracing.module_to_onnx(module, call, at, constraints)
+        shapes, traced = call.shapes, (module, decomposed)
     seeding.check(model, lambda: call.apply(module, call.examples(at)))
+    if trainer:
+        model = trainer.imported(model, traced, call, at, constraints)
     constraints.attach(model)
-    if reading.trainable and (lost := list(programs.untrained_dropouts(module))):
-        listed = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if len(lost) > 3 else "")
-        notes.append(f"The built model trains without the dropout of {listed}.")
     naming.share_weights(model, module.state_dict())
     _repair(model, module, reading)
     naming.name_ports(model, shapes)
     naming.add_idle_inputs(model, call.settings)
-    return Exported(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed, notes)
+    result = Exported(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
+    if trainer:
+        result.notes, result.modes = trainer.notes, trainer.modes
+    return result
 
 
 def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
@@ -114,11 +120,14 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
             return program.module()(*placed, **named)
 
     model = tracing.program_to_onnx(program, forward, shapes, constraints)
+    if reading.training:
+        model = importing.of_program(program)
     constraints.attach(model)
     naming.share_weights(model, program.state_dict)
     _repair(model, program, reading)
     naming.name_ports(model, shapes)
-    return Exported(model, forward, list(shapes), {})
+    notes = [importing.FIXED_MODE] if reading.training else []
+    return Exported(model, forward, list(shapes), {}, notes)
 
 
 def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:

@@ -30,7 +30,7 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
     elif reading.arguments:
         raise UsageError(f"--argument: {name} is a module that is already made.")
     else:
-        made = private_copy(made)
+        made = private_copy(made, reading.training)
     if not isinstance(made, nn.Module):
         raise UsageError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
     module = unwrapped(made).cpu()
@@ -44,20 +44,48 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
     return module
 
 
-def private_copy(module: nn.Module) -> nn.Module:
-    """On the CPU. Even `eval` and `forward` may write to a module, so nothing is shared."""
+def private_copy(module: nn.Module, for_training: bool = False) -> nn.Module:
+    """On the CPU. Even `eval` and `forward` may write to a module, so nothing is shared.
+
+    `for_training` keeps the hooks of its weights, and the memory that they have in common.
+    """
     module = unwrapped(module)
     copies: dict[int, Any] = {}
+    memories: dict[object, torch.UntypedStorage] = {}
     for part in module.modules():
         held = (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values())
         for item in held:
             # Copied here, they take no room on a GPU, and may be results of a computation.
             if torch.is_tensor(item) and not nn.parameter.is_lazy(item) and id(item) not in copies:
-                clone = item.detach().to("cpu", copy=True)
+                is_plain = type(item) in (torch.Tensor, nn.Parameter) and not item.is_quantized
+                if for_training and is_plain and item.layout == torch.strided and not item.is_meta:
+                    clone = _in_copied_memory(item, memories)
+                else:
+                    clone = item.detach().to("cpu", copy=True)
                 is_parameter = isinstance(item, nn.Parameter)
                 copies[id(item)] = (
                     nn.Parameter(clone, item.requires_grad) if is_parameter else clone
                 )
+                if for_training and is_parameter:
+                    _copy_hooks(item, copies[id(item)])
     advice = "Save its state dict, and give its class as net.py:Net with --weights."
     with refusing(f"{type(module).__name__} cannot be copied", advice):
         return copy.deepcopy(module, copies).cpu()
+
+
+def _in_copied_memory(x: torch.Tensor, memories: dict[object, Any]) -> torch.Tensor:
+    memory = x.untyped_storage()
+    if (key := (x.device, memory.data_ptr())) not in memories:
+        memories[key] = torch.UntypedStorage(memory.nbytes()).copy_(memory)
+    return torch.empty(0, dtype=x.dtype).set_(
+        memories[key], x.storage_offset(), x.shape, x.stride()
+    )
+
+
+def _copy_hooks(weight: torch.Tensor, copied: torch.Tensor) -> None:
+    for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks):
+        for hook in table.values() if table and weight.requires_grad else ():
+            if table is weight._backward_hooks:
+                copied.register_hook(hook)
+            else:
+                copied.register_post_accumulate_grad_hook(hook)

@@ -79,7 +79,7 @@ class _Module(nn.Module):
         return result if method else script_values.as_tensors(result)
 
     def script_attribute(self, name: str) -> Any:
-        if name in self._modules or name in self._parameters or name in self._buffers:
+        if name in ("training", *self._modules, *self._parameters, *self._buffers):
             return getattr(self, name)
         # A recurrent layer also holds its weights in a list.
         own = {id(tensor): getattr(self, key) for key, tensor in self._held}

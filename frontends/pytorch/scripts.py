@@ -10,11 +10,12 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 import torch
+from torch.export import ExportedProgram
 from torch.onnx import symbolic_helper
 from torch.onnx._internal.torchscript_exporter import symbolic_opset10
 
@@ -26,6 +27,12 @@ from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.failures import cause, refusing
 
 OPSET = 20  # its newest
+
+
+class Converted(NamedTuple):
+    model: ir.Model
+    shapes: dict[str, Shape]  # of the inputs that the graph has kept
+    traced: tuple[torch.nn.Module, ExportedProgram] | None = None  # and its decomposed program
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -42,12 +49,12 @@ class _TensorsOnly(torch.nn.Module):
 
 def to_onnx(
     script: torch.jit.ScriptModule, call: Call, at: Sizes, constraints: Constraints
-) -> tuple[ir.Model, dict[str, Shape]]:
-    """The graph, and the shapes of the inputs that it has kept."""
+) -> Converted:
     try:
         with refusing("PyTorch cannot read the TorchScript model"):
             module = script_modules.unscripted(script)
-        return tracing.module_to_onnx(module, call, at, constraints), call.shapes
+        model, decomposed = tracing.module_to_onnx(module, call, at, constraints)
+        return Converted(model, call.shapes, (module, decomposed))
     except (SourceError, UsageError) as error:
         failure = error
     untraced = f"The TorchScript model cannot be traced: {cause(failure).partition(': ')[2]}"
@@ -57,7 +64,7 @@ def to_onnx(
         is_usage = isinstance(failure, UsageError)  # then it says which sizes can be traced
         raise failure if is_usage else SourceError(f"{untraced}\n{error}") from error
     if not (inexact := script_faults.inexact_operators(script, model)):
-        return model, {str(x.name): call.shapes[str(x.name)] for x in model.graph.inputs}
+        return Converted(model, {str(x.name): call.shapes[str(x.name)] for x in model.graph.inputs})
     if isinstance(failure, UsageError):
         raise failure
     raise SourceError(

@@ -98,7 +98,8 @@ class TorchObject(_TorchSource):
 
         is_module = isinstance(self._live, torch.nn.Module)
         return _with_weights(
-            modules.private_copy(self._live) if is_module else self._live, self._reading
+            modules.private_copy(self._live, self._reading.training) if is_module else self._live,
+            self._reading,
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 from torch import nn
@@ -27,7 +27,14 @@ from irconv.frontends.pytorch.guards import Guard, Trace
 from irconv.frontends.pytorch.settling import Settler
 
 
-def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constraints) -> ir.Model:
+class Translation(NamedTuple):
+    model: ir.Model
+    decomposed: ExportedProgram
+
+
+def module_to_onnx(
+    module: nn.Module, call: Call, at: Sizes, constraints: Constraints
+) -> Translation:
     """Trace the module at these sizes. What the guards show is added to `constraints`.
 
     This trace may meet a special case, as in `if length <= limit: return x`. So the path on the
@@ -52,11 +59,11 @@ def module_to_onnx(module: nn.Module, call: Call, at: Sizes, constraints: Constr
 
 def _settled(
     module: nn.Module, call: Call, at: Sizes, constraints: Constraints, excluded: list[Sizes]
-) -> ir.Model:
+) -> Translation:
     """The graph of one trace. Before a refusal, `excluded` gets the sizes where it is wrong."""
     examples = call.examples(at)
     try:
-        trace, guards, model = _translated(module, call, examples, constraints)
+        trace, guards, translation = _translated(module, call, examples, constraints)
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         try:
@@ -66,7 +73,7 @@ def _settled(
         if not has_cache:
             raise error
         call.apply_and_keep(module, examples)
-        trace, guards, model = _translated(module, call, examples, constraints)
+        trace, guards, translation = _translated(module, call, examples, constraints)
     else:
         state.keeps_cache(module, call, examples)
 
@@ -88,23 +95,24 @@ def _settled(
     settler = Settler(trace, comparison, constraints, retrace)
     added = trace.new_guards()
     settler.settle([*trace.squeeze_guards(), *guards])
-    settler.settle_in_onnx(added, model)
+    settler.settle_in_onnx(added, translation.model)
     excluded += settler.excluded
     settler.refuse_if_needed()
     constraints.tied |= ties.tied_words(trace.program, comparison)
-    return model
+    return translation
 
 
 def _translated(
     module: nn.Module, call: Call, examples: Tensors, constraints: Constraints
-) -> tuple[Trace, list[Guard], ir.Model]:
+) -> tuple[Trace, list[Guard], Translation]:
     """The trace, its guards before the translation, and the ONNX graph."""
     program = capture.capture(module, call, examples, constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
     for name, own in zip(call.shapes, sizes.own_shapes(program).values(), strict=True):
         sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)
-    return trace, trace.new_guards(), programs.to_onnx(squeezes.without_free_axes(program))
+    guards, decomposed = trace.new_guards(), programs.decompose(squeezes.without_free_axes(program))
+    return trace, guards, Translation(programs.translate(decomposed), decomposed)
 
 
 def program_to_onnx(

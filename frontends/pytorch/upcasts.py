@@ -40,13 +40,13 @@ class Marking(torch.overrides.TorchFunctionMode):
 def note(program: ExportedProgram) -> None:
     """Mark the nodes from each upcast to the cast back. A decomposition keeps `custom`."""
     nodes = list(filter(_is_float32, program.graph.nodes))
-    starts = set(filter(_starts, nodes))
-    wide, mistaken = _spread(nodes, starts)
+    firsts = set(filter(starts, nodes))
+    wide, mistaken = _spread(nodes, firsts)
     if mistaken:
-        wide, _ = _spread(nodes, starts - mistaken)
+        wide, _ = _spread(nodes, firsts - mistaken)
     returned = set(program.graph.output_node().all_input_nodes)
     for node in reversed(nodes):
-        if node in wide and (_starts(node) or _is_cast(node)):
+        if node in wide and (starts(node) or _is_cast(node)):
             returned.update(node.all_input_nodes[:1] if node in returned else ())
         elif node in wide:
             upcast = Upcast.OUTPUT if node in returned else Upcast.INNER
@@ -61,7 +61,7 @@ def carry_over(model: ir.Model) -> None:
             node.metadata_props[UPCAST_KEY] = upcast
 
 
-def _spread(nodes: Sequence[Node], starts: set[Node]) -> tuple[set[Node], set[Node]]:
+def _spread(nodes: Sequence[Node], firsts: set[Node]) -> tuple[set[Node], set[Node]]:
     """The nodes that stay float32 after these upcasts, and the upcasts that are mistaken.
 
     One is mistaken if it feeds a layer of the model's dtype, as `x.float()` on an image does. The
@@ -77,7 +77,7 @@ def _spread(nodes: Sequence[Node], starts: set[Node]) -> tuple[set[Node], set[No
             operands = operands[:1]
         behind = set().union(*(wide.get(operand, ()) for operand in operands))
         meets_model = not following.isdisjoint(operands)
-        if node in starts:
+        if node in firsts:
             wide[node] = {node}
         elif behind and meets_model and _LAYER.search(name):
             mistaken |= behind
@@ -120,7 +120,8 @@ def _is_float32(node: Node) -> bool:
     return any(getattr(result, "dtype", None) == torch.float32 for result in results)
 
 
-def _starts(node: Node) -> bool:
+def starts(node: Node) -> bool:
+    """Whether the node stands for an upcast."""
     return _START in node.meta.get("custom", {})
 
 
@@ -134,7 +135,7 @@ def _is_cast(node: Node) -> bool:
 
 def _narrows(node: Node, wide: Collection[Node]) -> bool:
     """Whether the node casts to a dtype that follows the model's, as `to(x.dtype)` does."""
-    if not _is_cast(node) or _starts(node.all_input_nodes[0]):
+    if not _is_cast(node) or starts(node.all_input_nodes[0]):
         return False
     names_dtype = any(item is torch.float32 for item in (*node.args, *node.kwargs.values()))
     return names_dtype or node.all_input_nodes[-1] not in wide

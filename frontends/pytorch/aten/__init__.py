@@ -9,6 +9,7 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     aliases,
     arithmetic,
     attention,
+    autograd,
     convolutions,
     creation,
     expansions,

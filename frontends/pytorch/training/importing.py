@@ -1,0 +1,78 @@
+"""From a module, a script or a program to an inference graph with the marks of training."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from irconv.core.constraints import Constraints
+from irconv.core.training import Kind, Training
+from irconv.frontends.pytorch import programs, squeezes
+from irconv.frontends.pytorch.calls import Call, Sizes
+from irconv.frontends.pytorch.training import graphs, layers, markers, scripts, weights
+from irconv.frontends.pytorch.training.markers import Findings
+from irconv.frontends.pytorch.training.modes import Modes
+from irconv.frontends.pytorch.training.second_trace import SecondTrace, with_markers
+
+FIXED_MODE = (
+    "The source was traced in one mode, so it does not say what it does in training. Its BatchNorm "
+    "and dropout layers train in the built model. Code under `if self.training`, dropout inside "
+    "attention and custom backward passes are not in it; give the model's class to keep them."
+)
+_CONTROL_FLOW = (
+    "The script has control flow, so its training mode is not traced. Its BatchNorm and plain "
+    "dropout layers train in the built model."
+)
+
+
+class ModuleTraining:
+    """Make it before the module is traced, since it takes hooks and overlaps off the weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._findings = Findings(getattr(module, "original_name", type(module).__name__))
+        self.notes: list[str] = []
+        self.modes: Modes | None = None  # None if the module's training mode is not known
+        if not isinstance(module, torch.jit.ScriptModule):
+            weights.remove_hooks(module, self._findings)
+            weights.untangle(module, self._findings)
+
+    def imported(
+        self,
+        model: ir.Model,
+        traced: tuple[nn.Module, ExportedProgram] | None,
+        call: Call,
+        at: Sizes,
+        constraints: Constraints,
+    ) -> ir.Model:
+        """`model` is the inference graph, and `traced` the module and the program behind it."""
+        module, findings = self._module, self._findings
+        if traced is None:
+            scripts.note_unread(module, findings)
+            Training.of(model).behaviours += findings.others.values()
+            weights.declare(model, module, weights.frozen(module), findings)
+            self.notes.append(_CONTROL_FLOW)
+            return model
+        self.modes = Modes(traced[0])
+        second = SecondTrace(self.modes, call, at, constraints, traced[1], findings)
+        if isinstance(module, torch.jit.ScriptModule):
+            second.is_mode_lost = scripts.lost_modes(module)
+            if scripts.has_traced_part(module):
+                self.notes.append(FIXED_MODE)
+                self.modes = None
+        model = second.run()
+        weights.declare(model, module, second.frozen, findings)
+        return model
+
+
+def of_program(program: ExportedProgram) -> ir.Model:
+    """A program is fixed in one mode. Its idle dropouts and its BatchNorms are taken to train."""
+    findings, editable = Findings("Model"), graphs.editable(squeezes.without_free_axes(program))
+    active = {graphs.site(node) for node in editable.graph.nodes if layers.is_dropping(node)}
+    rewriter = layers.Rewriter(findings, active, is_mode_lost=lambda node: True)
+    model = programs.translate(with_markers(editable, rewriter))
+    markers.carry_over(model, findings, Kind.BATCH_STATISTICS)
+    weights.declare(model, program, weights.frozen(program), findings)
+    return model

@@ -1,0 +1,73 @@
+"""What a TorchScript file tells of training. A script reads its mode, and a trace has lost it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from irconv.frontends.pytorch.script_modules import nodes_in
+from irconv.frontends.pytorch.training import graphs
+from irconv.frontends.pytorch.training.markers import Findings
+
+_STOPPING = "aten::detach", "aten::detach_", "aten::set_grad_enabled", "prim::data"
+_PLAIN_LAYERS = "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Dropout"
+_RECURRENT = "GRU", "LSTM", "RNN"
+_SWITCHED = *_PLAIN_LAYERS, *_RECURRENT, "AlphaDropout", "Dropout1d", "Dropout2d", "Dropout3d"
+
+
+def has_traced_part(script: Any) -> bool:
+    return not _reads_mode(script) or bool(_traced_layers(script))
+
+
+def _reads_mode(script: Any) -> bool:
+    return any(_reads_own_mode(part) for part in script.modules())
+
+
+def lost_modes(script: Any) -> Callable[[Node], bool]:
+    """Tells the nodes that were traced into the file. A script may hold traced modules."""
+    if not _reads_mode(script):
+        return lambda node: True
+    paths = _traced_layers(script)
+    return lambda node: graphs.module_path(node) in paths
+
+
+def note_unread(script: Any, findings: Findings) -> None:
+    """For a script with control flow, whose exporter keeps only BatchNorm and plain dropout."""
+    for path, part in script.named_modules():
+        nodes = _nodes(part)
+        if any(node.kind() in _STOPPING for node in nodes):
+            findings.other(path, "a stopped gradient in a script with control flow")
+        if any(map(_has_padding_row, nodes)):
+            findings.other(path, "padding_idx in a script with control flow")
+        is_idle = part.original_name in _RECURRENT and not getattr(part, "dropout", 0)
+        if _reads_own_mode(part) and part.original_name not in _PLAIN_LAYERS and not is_idle:
+            findings.other(path, "training code in a script with control flow")
+
+
+def _traced_layers(script: Any) -> set[str]:
+    parts = script.named_modules()
+    return {path for path, x in parts if x.original_name in _SWITCHED and not _reads_own_mode(x)}
+
+
+def _nodes(part: Any) -> list[Any]:
+    """Of the module's own methods."""
+    return [
+        node
+        for name in part._c._method_names()
+        for node in nodes_in(part._c._get_method(name).graph)
+    ]
+
+
+def _reads_own_mode(part: Any) -> bool:
+    return any(x.kind() == "prim::GetAttr" and x.s("name") == "training" for x in _nodes(part))
+
+
+def _has_padding_row(node: Any) -> bool:
+    if node.kind() == "aten::embedding":
+        return node.inputsAt(2).toIValue() != -1
+    if node.kind() == "prim::CallFunction" and node.inputsAt(0).node().s("name") == "embedding":
+        return not isinstance(node.inputsAt(3).type(), torch.NoneType)
+    return False
