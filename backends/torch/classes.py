@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import collections
-import functools
 import itertools
 import math
 import textwrap
@@ -22,8 +21,9 @@ from irconv.backends.printer.statements import Statement
 from irconv.backends.torch import containers, freezing, norms
 from irconv.backends.torch.attributes import Attributes
 from irconv.backends.torch.containers import ITSELF, Containers
+from irconv.backends.torch.parameters import may_train
 from irconv.backends.torch.precision import KEEPER
-from irconv.backends.torch.printer import Job, Printer, is_learned, may_train
+from irconv.backends.torch.printer import Job, Printer
 from irconv.backends.torch.state import TAKEN, State, is_usable, prefixes
 from irconv.core import modules, provenance, weights
 from irconv.core.blocks import Block
@@ -179,7 +179,9 @@ class Classes(Outliner):
     def text(self, file: SourceFile) -> list[str]:
         """Ask for `weights` first."""
         assert self.root.definition is not None
-        return [self._class(file, item) for item in (*self.definitions, self.root.definition)]
+        frozen = freezing.plan(self.root, self.definitions) if self.job.is_trainable else {}
+        every = *self.definitions, self.root.definition
+        return [self._class(file, item, frozen.get(item, ())) for item in every]
 
     def members(self) -> Iterator[tuple[str, Member]]:
         """Every layer, block and tensor, under its key."""
@@ -219,32 +221,9 @@ class Classes(Outliner):
                 ties[key] = first
         return ties
 
-    @functools.cached_property
-    def _frozen(self) -> tuple[dict[Definition, list[freezing.Call]], list[freezing.Call]]:
-        """The `requires_grad_` calls of each class, and those of the model.
-
-        A class freezes what is frozen in all its instances, if that makes fewer lines in all.
-        """
-        trains = dict(_parameters(self.root.member)) if self.job.is_trainable else {}
-        if all(trains.values()):
-            return {}, []
-        own: dict[Definition, list[freezing.Call]] = {}
-        done: dict[Definition, list[str]] = {}
-        for definition in self.definitions:
-            each = [dict(_parameters(routine.member)) for routine in definition.routines]
-            common = {key: any(found.get(key, True) for found in each) for key in each[0]}
-            common |= {key: True for found in each for key in found if key not in common}
-            inside = _frozen_by_classes(definition.routines[0].member, done)
-            own[definition] = freezing.calls(common, inside)
-            done[definition] = [key for key, flag in common.items() if not flag]
-        rest = freezing.calls(trains, _frozen_by_classes(self.root.member, done))
-        plain = freezing.calls(trains)
-        # A class that turns training on again could undo a tie's or an inner class's freezing.
-        is_simple = not any(flag for found in own.values() for _, flag in found)
-        is_shorter = len(rest) + sum(map(len, own.values())) < len(plain)
-        return (own, rest) if is_simple and is_shorter else ({}, plain)
-
-    def _class(self, file: SourceFile, definition: Definition) -> str:
+    def _class(
+        self, file: SourceFile, definition: Definition, frozen: Sequence[freezing.Call]
+    ) -> str:
         is_root = definition is self.root.definition
         access = Attributes([definition.member(key) for key in definition.members])
         optional = {}
@@ -271,8 +250,7 @@ class Classes(Outliner):
         lines = [*_members(definition, access, optional), *(f"self.{n} = {n}" for n in kept)]
         for key, first in self.weights()[1].items() if is_root else ():
             lines.append(access.assignment(key, access.code(first)))
-        for key, flag in self._frozen[1] if is_root else self._frozen[0].get(definition, ()):
-            lines.append(f"{access.code(key)}.requires_grad_({flag})")
+        lines += [f"{access.code(key)}.requires_grad_({flag})" for key, flag in frozen]
         parameters = ", ".join(["self", *definition.parameters()])
         if (parameters, lines) != ("self", ["super().__init__()"]):
             methods.insert(0, "\n    ".join([f"def __init__({parameters}) -> None:", *lines]))
@@ -340,26 +318,6 @@ def _weights(member: Member) -> Iterator[tuple[str, ir.Value]]:
     for name, inner in member.inside():
         for key, weight in inner.weights.items():
             yield f"{name}.{key}".removeprefix(f"{ITSELF}.").removesuffix("."), weight
-
-
-def _parameters(member: Member) -> Iterator[tuple[str, bool]]:
-    """The key of each parameter within, and whether the source trains it."""
-    for name, inner in member.inside():
-        for key, weight in inner.weights.items():
-            is_buffer = key.startswith(("running_", "num_batches"))
-            if not is_buffer if inner.is_layer else not key and is_learned(weight):
-                whole = f"{name}.{key}".removeprefix(f"{ITSELF}.").removesuffix(".")
-                yield whole, may_train(weight) and not provenance.is_frozen(weight)
-
-
-def _frozen_by_classes(member: Member, frozen: Mapping[Definition, list[str]]) -> dict[str, bool]:
-    """The parameters within that their blocks' own classes have frozen."""
-    return {
-        f"{name}.{key}".removeprefix(f"{ITSELF}."): False
-        for name, inner in member.inside()
-        if inner.routine and inner.routine.definition
-        for key in frozen.get(inner.routine.definition, ())
-    }
 
 
 def _is_same(a: Member, b: Member) -> bool:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, tuple_of
+from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.modes import is_mode
-from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 
 

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch import precision
-from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.backends.torch.constants import torch_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import limits, provenance
 from irconv.core.formulas import FORMULAS
 from irconv.core.graph import (

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, unless
-from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.backends.torch.constants import unusual_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import families, limits, provenance
 from irconv.core.graph import (
     array,
@@ -125,7 +126,7 @@ def top_k(
     p: Printer, node: ir.Node, x: ir.Value, k: ir.Value, *, axis: int, largest: int
 ) -> str | None:
     count = p.sizes(k)[0]
-    if not is_used(node.outputs[1]):
+    if not (is_used(node.outputs[1]) or provenance.kink(node)):
         return (
             call(f"{p[x]}.topk", count, dim=unless(axis, -1), largest=unless(bool(largest), True))
             + ".values"

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call
 from irconv.core import families, provenance, weights
-from irconv.core.graph import array, is_float, kind, present, scalar
+from irconv.core.graph import array, is_constant, is_float, kind, present, scalar
 from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM
 from irconv.core.training import Kind
 
@@ -21,11 +21,12 @@ _MOVES = families.RESHAPES | {"Cast", "Expand", "Identity", "Slice", "Split", "T
 _MOVES |= {Kind.STOP_GRADIENT.value}
 _NORMS = ["BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"]
 _POSITIVE = {("Div", 1), ("Log", 0), ("Reciprocal", 0), ("Sqrt", 0), ("BatchNormalization", 4)}
-_POSITIVE |= {("Pow", 0), ("Pow", 1), ("Clip", 2), ("Min", 0), ("Min", 1)}
+_POSITIVE |= {("Pow", 1), ("Clip", 2), ("Min", 0), ("Min", 1)}
 _GAINS = {("Mul", 0), ("Mul", 1), ("Div", 0), *((name, 1) for name in (*_NORMS, RMS_NORM))}
 _OFFSETS = {(name, index) for name in ("Add", "Sub") for index in (0, 1)}
 _OFFSETS |= {(name, 2) for name in (*_NORMS, LINEAR, "Conv", "ConvTranspose")}
 _OFFSETS |= {("BatchNormalization", 3), (ATTENTION, 3), ("Exp", 0), ("Sigmoid", 0), ("Tanh", 0)}
+_PRODUCTS = {LINEAR, "Conv", "ConvTranspose", "Einsum", "Gather", "MatMul"}
 
 
 def by_role(readers: Sequence[ir.Value], shape: Sequence[int], element: object) -> str:
@@ -35,10 +36,10 @@ def by_role(readers: Sequence[ir.Value], shape: Sequence[int], element: object) 
     """
     uses = {use for value in readers for use in _uses(value, through_numbers=False)}
     further = {use for value in readers for use in _uses(value, through_numbers=True)}
-    is_matrix = sum(size > 1 for size in shape) > 1
-    if further & _POSITIVE or (uses & _GAINS and (not is_matrix or uses <= _GAINS)):
+    is_kernel = sum(size > 1 for size in shape) > 1 and any(map(_reaches_product, readers))
+    if further & _POSITIVE or (uses & _GAINS and not is_kernel):
         function = "torch.ones"
-    elif uses <= _OFFSETS:
+    elif uses <= _OFFSETS and not is_kernel:
         function = "torch.zeros"
     else:
         function = "0.02 * torch.randn"
@@ -54,8 +55,29 @@ def _uses(value: ir.Value, through_numbers: bool, depth: int = 8) -> Iterator[Us
         if depth and ((kind(node) in _MOVES and index == 0) or (through_numbers and is_slight)):
             for result in node.outputs:
                 yield from _uses(result, through_numbers, depth - 1)
-        if kind(node) not in _MOVES and kind(node) != "Shape":
+        if kind(node) == "Pow" and index == 0 and scalar(node.inputs[1]) not in (2, 3):
+            yield "Sqrt", 0  # it needs a positive base as well
+        elif kind(node) not in _MOVES and kind(node) != "Shape":
             yield kind(node), index
+
+
+def _reaches_product(value: ir.Value, depth: int = 6) -> bool:
+    """Whether it goes into a layer's kernel, maybe after arithmetic among weights."""
+    return any(
+        kind(node) in _PRODUCTS
+        or (
+            depth > 0
+            and all(map(_is_made_of_weights, present(node)))
+            and any(_reaches_product(result, depth - 1) for result in node.outputs)
+        )
+        for node in value.consumers()
+    )
+
+
+def _is_made_of_weights(value: ir.Value, depth: int = 8) -> bool:
+    if (node := value.producer()) is None:
+        return is_constant(value)
+    return depth > 0 and all(_is_made_of_weights(x, depth - 1) for x in present(node))
 
 
 def per_layer_buffers(graph: ir.Graph) -> set[str]:

@@ -8,7 +8,8 @@ from decimal import Decimal
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, one_or_all, parsed, tuple_of, unless
-from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.backends.torch.constants import unusual_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import attributes, constant, dims, kind, present, rank, required
 from irconv.core.operators import RMS_NORM, is_placeholder

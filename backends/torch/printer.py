@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer import literals
 from irconv.backends.printer.literals import call, parsed, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.statements import Statement
-from irconv.backends.torch import initial_values, precision, stacks
+from irconv.backends.torch import constants, initial_values, precision, stacks
+from irconv.backends.torch.constants import torch_dtype, unusual_dtype
 from irconv.backends.torch.modes import is_mode, tensors_read
+from irconv.backends.torch.parameters import is_learned, is_learned_number, is_updated, may_train
 from irconv.backends.torch.state import State
 from irconv.core import axes, provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import (
-    array,
-    dtype,
     is_constant,
     is_float,
     present,
@@ -29,23 +28,13 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
-from irconv.core.names import is_weight_name, layer_path, weight_path
+from irconv.core.names import layer_path
 from irconv.core.support import Table
-from irconv.core.training import Kind
 
 TABLE = Table()
 lowering = TABLE.on
 
-MOST_SPELLED_OUT = 8  # elements of a constant that stands in the source
 _OWN_DTYPE = "_own_dtype"  # stands for that of the layer which a statement calls
-
-
-def torch_dtype(value: ir.Value) -> str:
-    return f"torch.{dtype(value).name}"
-
-
-def unusual_dtype(value: ir.Value) -> object:
-    return unless(torch_dtype(value), "torch.float32")
 
 
 class Job:
@@ -75,25 +64,6 @@ def _gives_channels_last_strides(node: ir.Node) -> bool:
 def _cast(value: ir.Value, code: str, element: str) -> str:
     cast = f"{code}.to({element})"
     return f"{cast}.nan_to_num()" if precision.is_finite_mask(value) else cast
-
-
-def is_learned(value: ir.Value) -> bool:
-    """Whether a tensor outside a stock layer is a parameter."""
-    origin = provenance.weight_origin(value)
-    is_number = origin and not origin.is_buffer and _is_learned_number(value)
-    return (provenance.is_learned(value) or bool(is_number)) and not _is_statistic(value)
-
-
-def may_train(value: ir.Value) -> bool:
-    """Whether a stock layer may have the constant as a parameter."""
-    origin = provenance.weight_origin(value)
-    return origin is not None and not origin.is_buffer
-
-
-def _is_learned_number(value: ir.Value) -> bool:
-    return (
-        weights.shape_of(value) == (1,) and is_float(value) and is_weight_name(weight_path(value))
-    )
 
 
 class Printer(NestingPrinter):
@@ -153,7 +123,7 @@ class Printer(NestingPrinter):
 
     def is_number(self, value: ir.Value) -> bool:
         """A block's own learned number is a parameter, not an argument of its class."""
-        is_own = self.outer and is_constant(value) and _is_learned_number(value)
+        is_own = self.outer and is_constant(value) and is_learned_number(value)
         return super().is_number(value) and not is_own
 
     def print_items(self, items: Sequence[ir.Node | Block]) -> None:
@@ -303,25 +273,40 @@ class Printer(NestingPrinter):
         if (found := self.job.state.original(value)) is not None:
             key, original, steps = found
             return _with_steps(self.stored(original, key), steps)
-        is_updated = _is_updated(value)
-        if is_updated and self.outer and len(value.uses()) > 1:
+        origin = provenance.weight_origin(value)
+        if origin is not None and self.job.state.has_parts(origin):
+            return self._regrouped(origin)
+        changes = is_updated(value)
+        if changes and self.outer and len(value.uses()) > 1:
             self.job.unwanted.add(self.block)  # all its users need the one buffer
         if (code := self._outside_state(value)) is None:
             return self.stored(value, None)
         made = parsed(f"nn.Buffer({code}, persistent=False)")
-        name = self._member(stored_tensor(value, code=made), None, value if is_updated else code)
+        name = self._member(stored_tensor(value, code=made), None, value if changes else code)
         self._weighted = self._weighted or (name if is_float(value) else None)
         return name
+
+    def _regrouped(self, origin: provenance.WeightOrigin) -> str:
+        """A recurrent weight that passes have joined, from its parts in the state dict."""
+        first = origin.sources()[0].name
+        code = self.stored(self.job.state.value(first), first)
+        if not origin.steps or origin.steps[0][0] != "join":
+            return _with_steps(code, origin.steps)
+        (_, (axis, parts)), *steps = origin.steps
+        codes = [
+            self._regrouped(own) if own else f"{code}.new_zeros({shape})" for own, shape in parts
+        ]
+        return _with_steps(call("torch.cat", f"[{', '.join(codes)}]", dim=unless(axis, 0)), steps)
 
     def _outside_state(self, value: ir.Value) -> str | None:
         """The code that makes a constant, unless it belongs in the state dict."""
         is_known = self.job.state.is_known
-        if (provenance.is_trained(value) or _is_updated(value)) and not is_known:
+        if (provenance.is_trained(value) or is_updated(value)) and not is_known:
             return None
-        if (code := None if is_learned(value) else _spelled_out(value)) is not None:
+        if (code := None if is_learned(value) else constants.spelled_out(value)) is not None:
             return code
         if is_known or (self.job.is_trainable and not is_learned(value)):
-            return _filled(value) or self._from_file(value)
+            return constants.filled(value) or self._from_file(value)
         return None
 
     def _from_file(self, value: ir.Value) -> str:
@@ -355,9 +340,9 @@ class Printer(NestingPrinter):
         if not self.job.is_trainable or not readers or 0 in shape:
             return call("torch.zeros", *shape or ["()"], dtype=element)
         is_statistic = origin is not None and origin.name in self.job.statistics
-        if not is_buffer or is_statistic or any(map(_is_updated, readers)):
+        if not is_buffer or is_statistic or any(map(is_updated, readers)):
             return initial_values.by_role(readers, shape, element)
-        return _spelled_out(value) or _filled(value) or self._from_file(value)
+        return constants.spelled_out(value) or constants.filled(value) or self._from_file(value)
 
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
         listed = f"[{', '.join(map(str, elements.flat))}]" if rank(value) else elements.item()
@@ -380,47 +365,6 @@ class Printer(NestingPrinter):
         if self.is_never_negative(indices):
             return code
         return f"torch.where({code} < 0, {code} + {size}, {code})"
-
-
-def _is_statistic(value: ir.Value) -> bool:
-    return any(node.op_type == "BatchNormalization" and index > 2 for node, index in value.uses())
-
-
-def _is_updated(value: ir.Value) -> bool:
-    """Whether a BatchNorm changes the constant in training."""
-    return any(
-        index > 2 and provenance.behaviour(node, Kind.BATCH_STATISTICS, Kind.CUMULATIVE_STATISTICS)
-        for node, index in value.uses()
-    )
-
-
-def _spelled_out(value: ir.Value) -> str | None:
-    """The code that makes a constant, if that is short."""
-    shape = weights.shape_of(value)
-    count = int(np.prod(shape))
-    if 0 < count <= MOST_SPELLED_OUT:
-        plain = dtype(value).name in ("bool", "float32", "int64")
-        element = None if plain else torch_dtype(value)
-        is_column = rank(value) > 1 and count > 1 and shape[-1] == 1
-        numbers = array(value).ravel() if is_column else array(value)
-        code = call("torch.tensor", literals.nested(numbers), dtype=element)
-        return f"{code}.reshape{shape}" if is_column else code
-    if dtype(value).name == "int64" and _counts_up(value):
-        return f"torch.arange({count})" + (f".reshape{shape}" if len(shape) > 1 else "")
-    return None
-
-
-def _filled(value: ir.Value) -> str | None:
-    """The code that makes a constant of only zeros or only ones."""
-    for name, fill in (("torch.zeros", 0), ("torch.ones", 1)):
-        if (array(value) == fill).all():
-            return call(name, *weights.shape_of(value), dtype=unusual_dtype(value))
-    return None
-
-
-def _counts_up(value: ir.Value) -> bool:
-    numbers = array(value).ravel()
-    return numbers.size > 0 and bool((numbers == np.arange(numbers.size)).all())
 
 
 def _with_steps(code: str, steps: Sequence[tuple[str, Any]]) -> str:

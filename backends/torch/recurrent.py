@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number, parsed, unless
 from irconv.backends.printer.nesting import Member
-from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.backends.torch.constants import unusual_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.backends.torch.stacks import Stack
 from irconv.core import provenance, recurrent
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required

@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, one_or_all, unless
-from irconv.backends.torch.printer import Printer, lowering, torch_dtype
+from irconv.backends.torch.constants import torch_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import limits, provenance
 from irconv.core.graph import is_float, kind, reduced_axes, scalar
 from irconv.core.support import Limit

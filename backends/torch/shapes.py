@@ -10,7 +10,8 @@ import onnx_ir as ir
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, number, tuple_of, unless
 from irconv.backends.printer.sizes import Size
-from irconv.backends.torch.printer import Printer, lowering, torch_dtype, unusual_dtype
+from irconv.backends.torch.constants import torch_dtype, unusual_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import limits
 from irconv.core.graph import (
     attribute,

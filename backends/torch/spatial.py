@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
-from irconv.backends.torch.printer import Printer, lowering, unusual_dtype
+from irconv.backends.torch.constants import unusual_dtype
+from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import limits, resizing, weights, windows
 from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
 from irconv.core.operators import ADAPTIVE_POOL, NEAREST, PIXEL_UNSHUFFLE

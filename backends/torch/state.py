@@ -100,6 +100,12 @@ class State:
         is_own = not self.is_known and not origin.steps and not is_made_up(origin.name)
         return (origin.name, value, ()) if is_own and is_usable(origin.name) else None
 
+    def has_parts(self, origin: WeightOrigin) -> bool:
+        """Whether a constant only regroups tensors of the state dict."""
+        is_regrouped = all(step not in ("add", "compute") for step, _ in origin.steps)
+        parts = origin.sources()
+        return is_regrouped and bool(parts) and all(part.name in self.entries for part in parts)
+
     def value(self, key: str) -> ir.Value:
         entry = self.entries[key]
         value = weights.from_tensor(entry.tensor, key)
