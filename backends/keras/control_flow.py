@@ -16,7 +16,12 @@ from irconv.core.support import limit
 from irconv.core.training import Kind
 
 _FOR_EVER = 2**31 - 1  # the most that every Keras back end can count
-_CLASSES = {"If": snippets.IF, "IfTraining": snippets.IF_TRAINING, "Loop": snippets.LOOP}
+_CLASSES = {
+    "If": snippets.IF,
+    "IfTraining": snippets.IF_TRAINING,
+    "Loop": snippets.LOOP,
+    "TrainableLoop": snippets.TRAINABLE_LOOP,
+}
 
 
 @limit("a subgraph with a port of unknown rank")
@@ -69,4 +74,6 @@ def loop(
     trips = trips or weights.from_array(np.array(_FOR_EVER))
     condition = condition or weights.from_array(np.array(True))
     lists = (f"[{', '.join([p[value] for value in values])}]" for values in (initial, fixed))
-    _bind(p, node, "Loop", [step], p[trips], p[condition], *lists)
+    p.script.classes["Loop"] = snippets.LOOP
+    name = "Loop" if p.script.training is None else "TrainableLoop"
+    _bind(p, node, name, [step], p[trips], p[condition], *lists)

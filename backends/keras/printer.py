@@ -76,7 +76,7 @@ class Script:
         `training` is None unless the model is meant to train as its source does.
         """
         self.ties, self.training = ties, training
-        self.constants: set[ir.Value] = set()  # that `build` must fill in, since none is learned
+        self.constants: set[ir.Value] = set()  # that `build` must fill in, since they never train
         self.helpers: dict[str, None] = {}
         self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
@@ -285,11 +285,11 @@ class Printer(NestingPrinter):
         held = value if is_shaped else weights.reshape(value, [1, -1])
         settings: dict[str, object] = {"trainable": unless(is_learned, True)}
         if training is not None:
-            start = variables.start(used) if is_learned else variables.only_value(value)
-            if start is None and not is_learned:
+            trains = is_learned and variables.trains(value)
+            start = variables.start(used) if trains else variables.only_value(value)
+            if start is None and not trains:
                 self.script.constants.add(held)
-            settings["trainable"] = unless(is_learned and variables.trains(value), True)
-            settings["start"] = unless(start, None)
+            settings = {"trainable": unless(trains, True), "start": unless(start, None)}
             for penalty in penalties.of(value):
                 if (code := penalties.code_on(held, penalty, training)) is not None:
                     settings[penalty.kind.value] = code

@@ -43,7 +43,7 @@ def numpy_tensor(anchor, values, dtype="float32"):
 
 WITH_CONSTANTS = f'''
 def with_constants(model):
-    """Fill in the masks, tables and other tensors that are not learned."""
+    """Fill in the masks, tables and other tensors that never train."""
     variables = {{variable.path: variable for variable in model.weights}}
     with np.load(Path(__file__).with_name("{CONSTANTS}")) as stored:
         for path, values in stored.items():
@@ -168,6 +168,50 @@ class Loop(Nested):
             ops.zeros([n or 0 for n in shape], dtype) for shape, dtype in self.results[carried:]
         ]
         results = [*state, *stacks]
+        return results[0] if len(results) == 1 else results
+'''
+
+TRAINABLE_LOOP = f'''
+{REGISTER}
+class TrainableLoop(Loop):
+    """A loop that TensorFlow can also trace, as `fit` does."""
+
+    def __init__(self, *results, **kwargs):
+        super().__init__(*results, **kwargs)
+        self.supports_jit = False
+
+    def call(self, trips, going, state, fixed):
+        if keras.config.backend() == "tensorflow":
+            import tensorflow as tf
+
+            if not tf.executing_eagerly():
+                return self.traced(tf, trips, going, state, fixed)
+        return super().call(trips, going, state, fixed)
+
+    def traced(self, tf, trips, going, state, fixed):
+        carried, stacked = len(state), self.results[len(state) :]
+        shapes = [tf.TensorShape(x.shape) for x in self.models[0].inputs[: 2 + carried]]
+        trips = tf.reshape(tf.cast(trips, "int64"), ())
+
+        def goes_on(count, going, state, lists):
+            return tf.logical_and(count < trips, going)
+
+        def step(count, going, state, lists):
+            flags = [tf.reshape(x, [1] * len(shape)) for x, shape in zip((count, going), shapes)]
+            going, *results = self.run(0, [*flags, *state, *fixed])
+            state = list(map(tf.ensure_shape, results[:carried], shapes[2:]))
+            place = tf.cast(count, "int32")
+            lists = [items.write(place, x) for items, x in zip(lists, results[carried:])]
+            return count + 1, tf.reshape(going, ()), state, lists
+
+        lists = [tf.TensorArray(dtype, 0, True, infer_shape=False) for _, dtype in stacked]
+        start = tf.constant(0, "int64"), tf.reshape(going, ()), list(state), lists
+        invariants = tf.TensorShape(()), tf.TensorShape(()), shapes[2:], [None] * len(lists)
+        count, _, results, lists = tf.while_loop(goes_on, step, start, invariants)
+        for items, (shape, dtype) in zip(lists, stacked):
+            empty = tf.zeros([n or 0 for n in shape], dtype)
+            results.append(tf.cond(count > 0, items.stack, lambda empty=empty: empty))
+        results = [tf.ensure_shape(x, shape) for x, (shape, _) in zip(results, self.results)]
         return results[0] if len(results) == 1 else results
 '''
 

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.keras.variables import is_parameter
 from irconv.core import axes, provenance, weights
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import present, subgraphs, walk
+from irconv.core.operators import plain_kind
 from irconv.core.provenance import WeightOrigin
 from irconv.core.training import Training
 
@@ -139,10 +139,14 @@ def _to_loosen(uses: Sequence[tuple[ir.Value, Sequence[ir.Value]]]) -> list[ir.V
     weight = uses[0][0]
     common = set.intersection(*({*map(weights.identity, held)} for _, held in uses))
     is_kernel = all(own is held[0] for own, held in uses)
-    if weights.identity(weight) not in common or (is_parameter(weight) and not is_kernel):
+    if weights.identity(weight) not in common or not (is_kernel or _is_statistic(weight)):
         return [weight]
     others = (x for _, held in uses for x in held if weights.identity(x) not in common)
-    return list(filter(provenance.is_trained, others)) or [weight]
+    return [x for x in others if provenance.is_trained(x) and not _is_statistic(x)] or [weight]
+
+
+def _is_statistic(weight: ir.Value) -> bool:
+    return any(plain_kind(node) == "BatchNormalization" and i > 2 for node, i in weight.uses())
 
 
 def _undone(weight: ir.Value) -> ir.Value:

@@ -1,54 +1,14 @@
 """Keras models, built for Keras: the saved model must train as its source does."""
 
 import json
-import runpy
 
 import keras
 import numpy as np
 import pytest
 from keras import constraints, layers, ops, regularizers
+from keras_training import assert_trains_as_keras, built, chain, normal, randomised
 
 import irconv
-
-
-def built(source, folder, **options):
-    """The saved model, and what `model.py` defines."""
-    irconv.build(source, "keras", folder / "out", trainable=True, verify=False, **options)
-    module = runpy.run_path(str(folder / "out/model.py"))
-    return keras.saving.load_model(folder / "out/model.keras"), module
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("float32")
-
-
-def randomised(model):
-    for seed, variable in enumerate(model.weights):
-        values = normal(*variable.shape, seed=seed) / 2
-        variable.assign(np.abs(values) + 0.5 if "variance" in variable.name else values)
-    return model
-
-
-def size(variables):
-    return sum(int(np.prod(variable.shape)) for variable in variables)
-
-
-def assert_trains_alike(source, net, x, compiled=False):
-    """Equal counts, equal losses in three steps, and equal results after them."""
-    assert net.count_params() == source.count_params()
-    assert size(net.trainable_weights) == size(source.trainable_weights)
-    y, results = normal(*source(x).shape, seed=1), []
-    for model in (source, net):
-        model.compile(
-            keras.optimizers.SGD(0.05), "mse", run_eagerly=not (compiled and model is net)
-        )
-        results.append(model.fit(x, y, epochs=3, shuffle=False, verbose=0).history["loss"])
-    np.testing.assert_allclose(results[1], results[0], rtol=1e-4)
-    np.testing.assert_allclose(net(x), source(x), rtol=1e-4, atol=1e-4)
-
-
-def chain(shape, *steps):
-    return randomised(keras.Sequential([keras.Input(shape), *steps]))
 
 
 def test_frozen_layers_penalties_and_momentum(tmp_path):
@@ -78,7 +38,7 @@ def test_frozen_layers_penalties_and_momentum(tmp_path):
     assert (
         "kernel_regularizer=keras.regularizers.L1(0.01)" in (tmp_path / "out/model.py").read_text()
     )
-    assert_trains_alike(source, net, normal(5, 6, 6, 4))
+    assert_trains_as_keras(source, net, normal(5, 6, 6, 4))
 
 
 def test_constraints_on_the_kernels_of_attention(tmp_path):
@@ -93,35 +53,14 @@ def test_constraints_on_the_kernels_of_attention(tmp_path):
     source = randomised(keras.Model(x, layers.LayerNormalization()(attention(x, x))))
     net, module = built(source, tmp_path)
     assert np.isfinite(module["build"]()(normal(2, 3, 6))).all()
-    assert_trains_alike(source, net, normal(4, 5, 6), compiled=True)
+    assert_trains_as_keras(source, net, normal(4, 5, 6), compiled=True)
 
 
 def test_batchnorm_that_keeps_its_statistics_and_trains_its_gain(tmp_path):
     x = keras.Input((3,))
     y = layers.BatchNormalization(gamma_regularizer="l2")(layers.Dense(3)(x), training=False)
     source = randomised(keras.Model(x, y + ops.stop_gradient(layers.Dense(3)(y))))
-    assert_trains_alike(source, built(source, tmp_path)[0], normal(6, 3))
-
-
-def test_recurrent_layers_keep_their_weights_and_penalties(tmp_path):
-    penalties = {
-        "kernel_constraint": constraints.MaxNorm(0.5, axis=1),
-        "recurrent_regularizer": regularizers.OrthogonalRegularizer(0.1),
-        "bias_regularizer": "l2",
-        "return_sequences": True,
-    }
-    frozen = layers.GRU(2, return_sequences=True, go_backwards=True, trainable=False)
-    source = chain(
-        (None, 3),
-        layers.Bidirectional(layers.LSTM(2, **penalties)),
-        layers.Bidirectional(layers.GRU(2, **penalties), backward_layer=frozen),
-        layers.SimpleRNN(2, activation="relu", return_sequences=True),
-        layers.GRU(2, recurrent_activation="hard_sigmoid", reset_after=False, **penalties),
-    )
-    net, _ = built(source, tmp_path)
-    for got, want in zip(net.get_weights(), source.get_weights(), strict=True):
-        np.testing.assert_array_equal(got, want)
-    assert_trains_alike(source, net, normal(4, 3, 3))
+    assert_trains_as_keras(source, built(source, tmp_path)[0], normal(6, 3))
 
 
 def test_noise_and_augmentation_are_stock_layers_again(tmp_path):

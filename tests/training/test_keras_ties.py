@@ -47,10 +47,14 @@ def test_the_gradient_comes_from_every_use(text, tmp_path, monkeypatch):
     assert net.count_params() == 9
     feed = feed_for(model := parse(text), c=True)
     inputs = [tf.constant(x) for x in feed.values()]
-    with tf.GradientTape() as tape:
-        total = tf.reduce_sum(net(inputs if inputs[1:] else inputs[0], training=True))
-    (gradient,) = tape.gradient(total, net.trainable_weights)
-    np.testing.assert_allclose(tf.convert_to_tensor(gradient)[0], slopes(model, feed), atol=2e-3)
+
+    @tf.function(autograph=False)  # as in `fit`
+    def gradient():
+        with tf.GradientTape() as tape:
+            total = tf.reduce_sum(net(inputs if inputs[1:] else inputs[0], training=True))
+        return tf.convert_to_tensor(tape.gradient(total, net.trainable_weights[0]))
+
+    np.testing.assert_allclose(gradient()[0], slopes(model, feed), atol=2e-3)
 
 
 def test_statistics_that_two_layers_would_update_are_refused(tmp_path):
