@@ -7,7 +7,7 @@ import collections
 import itertools
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -247,8 +247,9 @@ class Classes(Outliner):
         if is_root:
             self._place_layers(file)
 
-        lines = [*_members(definition, access, optional), *(f"self.{n} = {n}" for n in kept)]
-        for key, first in self.weights()[1].items() if is_root else ():
+        ties = self.weights()[1] if is_root else {}
+        lines = [*_members(definition, access, optional, ties), *(f"self.{n} = {n}" for n in kept)]
+        for key, first in ties.items():
             lines.append(access.assignment(key, access.code(first)))
         lines += [f"{access.code(key)}.requires_grad_({flag})" for key, flag in frozen]
         parameters = ", ".join(["self", *definition.parameters()])
@@ -268,18 +269,22 @@ class Classes(Outliner):
         )
 
 
-def _members(definition: Definition, access: Attributes, optional: Mapping[str, str]) -> list[str]:
+def _members(
+    definition: Definition, access: Attributes, optional: Mapping[str, str], ties: Collection[str]
+) -> list[str]:
     """The statements that make the members. `optional` has the flag of those that have one."""
     lines = ["super().__init__()", *definition.preamble()]
     members = {key: definition.member(key) for key in definition.members}
+    parents = {start for member in members.values() for start in prefixes(member.name)[:-1]}
     for key, member in sorted(members.items(), key=lambda item: access.depth(item[1].name)):
         assert member.code is not None
         tree = tidy(substitute(member.code, lambda k: definition.settings[k].name))
         code = ast.unparse(norms.choose_classes(tree))
         if member.name == ITSELF:
             lines[0] = code.replace("nn.Sequential", "super().__init__", 1)
-        elif member.usual == _ALIAS:  # only the modules on the way to it; its tie comes later
-            lines += list(access.assign(member.name, code))[:-1]
+        elif member.is_layer and member.name in ties and member.name not in parents:
+            lines += list(access.assign(member.name, code))[:-1]  # its tie takes the last's place
+            continue
         elif key in optional:
             lines += access.assign(member.name, f"{code} if {optional[key]} else nn.Identity()")
         else:

@@ -49,12 +49,12 @@ class State:
         self._constant_names = Namespace()
         self._kept: dict[str, ir.Value] = {}  # the one form in which each source weight is stored
         self._readers = collections.defaultdict[str, list[ir.Value]](list)
-        self._frozen: set[str] = set()
+        self._frozen: dict[str, bool] = {}
         for value in model.graph.initializers.values():
             origin = provenance.weight_origin(value)
             for part in origin.sources() if origin else ():
                 self._readers[part.name].append(value)
-                self._frozen |= {part.name} if part.is_frozen else set()
+                self._frozen[part.name] = part.is_frozen
 
     def layer_key(self, node: ir.Node, code: str, held: Mapping[str, ir.Value]) -> str | None:
         """The path of the source's module that the layer is."""
@@ -110,7 +110,8 @@ class State:
         entry = self.entries[key]
         value = weights.from_tensor(entry.tensor, key)
         origin = WeightOrigin(entry.weight, trained=is_float(value), is_buffer=entry.is_buffer)
-        is_frozen = entry.is_frozen or entry.weight in self._frozen
+        # For a weight that it reads, the graph also knows what `train()` freezes.
+        is_frozen = self._frozen.get(entry.weight, entry.is_frozen)
         provenance.set_weight_origin(value, dataclasses.replace(origin, is_frozen=is_frozen))
         return value
 

@@ -14,7 +14,7 @@ from irconv.frontends.pytorch.modules import Runnable
 def record(model: ir.Model, runnable: Runnable) -> None:
     is_program = isinstance(runnable, ExportedProgram)
     state = runnable.state_dict if is_program else runnable.state_dict()
-    parameters = {_place(tensor) for tensor in runnable.parameters()}
+    parameters = {_place(tensor): tensor.requires_grad for tensor in runnable.parameters()}
     read = {name for name, value in model.graph.initializers.items() if value.uses()}
     entries: dict[str, modules.Entry] = {}
     firsts: dict[object, str] = {}
@@ -22,7 +22,9 @@ def record(model: ir.Model, runnable: Runnable) -> None:
         if torch.is_tensor(tensor) and tensor.layout == torch.strided:
             first = firsts.setdefault(_place(tensor), key) if tensor.numel() else key
             is_buffer = _place(tensor) not in parameters
-            entries[key] = modules.Entry(ir.tensor(array(tensor)), first, is_buffer, first in read)
+            is_frozen = not parameters.get(_place(tensor), True)
+            contents = ir.tensor(array(tensor))
+            entries[key] = modules.Entry(contents, first, is_buffer, first in read, is_frozen)
     modules.set_state(model, entries)
 
 
