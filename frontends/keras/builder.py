@@ -40,6 +40,9 @@ class LayerBuilder(Builder, abc.ABC):
         self.behaviours: dict[ir.Node, list[Behaviour]] = {}
         self.notes: list[Behaviour] = []  # that belong to no node
         self.penalties: list[ir.Value] = []  # the tensors that add to the loss
+        self.choices: list[tuple[ir.Node, str]] = []  # each If on the mode, and its layer
+        self.shapes_of_calls: dict[Any, Any] = {}  # a cache for `recording`
+        self.variables = variables
         self._title = title
         self._names = {id(variable): name for name, variable in variables.items()}
         self._values: dict[int, ir.Value] = {}

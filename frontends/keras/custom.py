@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import version_converter
 
-from irconv.core.builder import value_names
 from irconv.core.errors import IrconvError, SetupError, UnsupportedError
-from irconv.core.graph import OPSET, array, dims, dtype, walk
-from irconv.core.shapes import ShapeError, infer_node
+from irconv.core.graph import array, dims, dtype
 from irconv.frontends.keras import naming
 from irconv.frontends.keras.builder import LayerBuilder
+from irconv.frontends.keras.splicing import Splice, lifted
 from irconv.frontends.keras.versions import derives_from, dtype_of, load_module, stock_name
 
 Shape = list[int | None]
@@ -48,45 +49,97 @@ def filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -
     return b.keras.tree.map_structure(lambda x: known[x] if isinstance(x, ir.Value) else x, nested)
 
 
+@dataclass
+class Results:
+    """What a traced call gave."""
+
+    nested: Any = None
+    is_masked: list[bool] = field(default_factory=list)  # for each of them
+    tensors: list[Any] = field(default_factory=list)  # the results, and then their masks
+
+
+class Subject:
+    """A call of a layer or a function that is to be traced."""
+
+    def __init__(
+        self, b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.b, self.function, self.arguments = b, function, [args, kwargs]
+        self.title = f"{getattr(function, '__name__', type(function).__name__)} {b.origin.name!r}"
+        if b.keras.back_end() != "tensorflow":
+            raise SetupError(
+                f"{self.title} has to be traced in TensorFlow. Set KERAS_BACKEND=tensorflow."
+            )
+        self.is_layer = derives_from(function, "Layer") and not derives_from(function, "TFOpLambda")
+        self.values = values_and_masks(b, self.arguments)
+        spec = load_module("tensorflow").TensorSpec
+        self.specs = [spec(_shape(x), dtype(x)) for x in self.values]
+
+    def on_tensors(self, seen: Results, training: bool | None = False) -> Callable[..., list[Any]]:
+        """The call as a function of one tensor for each spec. It fills `seen`."""
+        b, tf, arguments, values = self.b, load_module("tensorflow"), self.arguments, self.values
+        # Keras passes it on to inner layers even if this one's `call` does not name it.
+        mode = {"training": training} if self.is_layer else {}
+        if self.is_layer and arguments[0][1:]:
+            arguments = list(by_keyword(self.function, *arguments))
+        called = _as_called_eagerly(b, self.function)
+        fill = tf.autograph.experimental.do_not_convert(filled)
+
+        def on_tensors(*tensors: Any) -> list[Any]:
+            own_args, own_kwargs = fill(b, arguments, values, tensors)
+            seen.nested = called(*own_args, **(own_kwargs | mode))
+            flat = b.keras.tree.flatten(seen.nested)
+            masks = [getattr(y, "_keras_mask", None) for y in flat]
+            seen.is_masked = [mask is not None for mask in masks]
+            seen.tensors = [tf.convert_to_tensor(y) for y in (*flat, *masks) if y is not None]
+            return seen.tensors
+
+        return on_tensors
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (SetupError, MemoryError):
+            raise
+        except IrconvError as error:
+            raise NotTraced(f"In the layer {self.title}: {error}") from error
+        except Exception as error:  # the layer's own code may raise anything
+            raise NotTraced(f"The layer {self.title} cannot be traced: {_cause(error)}") from error
+
+    def nested(self, outputs: list[ir.Value], seen: Results) -> Any:
+        """The values for `seen.tensors`, as the call returns them."""
+        for value, tensor in zip(outputs, seen.tensors, strict=True):
+            complete_type(value, tensor, self.title)
+        count = len(seen.is_masked)
+        masks, pairs = iter(outputs[count:]), zip(outputs, seen.is_masked, strict=False)
+        self.b.masks.update({y: next(masks) for y, has in pairs if has})
+        return self.b.keras.tree.pack_sequence_as(seen.nested, outputs[:count])
+
+
 def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What a layer or a function gives, with its masks."""
-    tf, tree = load_module("tensorflow"), b.keras.tree
-    what = f"{getattr(function, '__name__', type(function).__name__)} {b.origin.name!r}"
-    if b.keras.back_end() != "tensorflow":
-        raise SetupError(f"{what} has to be traced in TensorFlow. Set KERAS_BACKEND=tensorflow.")
+    """What a layer or a function gives in inference, with its masks."""
+    subject, seen = Subject(b, function, args, kwargs), Results()
     from irconv.frontends.tensorflow import tracing
 
-    _log.info("Tracing %s", what)
-    values, seen = values_and_masks(b, [args, kwargs]), {}
-    # Keras passes it on to inner layers even if this one's `call` does not name it.
-    is_layer = derives_from(function, "Layer") and not derives_from(function, "TFOpLambda")
-    training = {"training": False} if is_layer else {}
-    called = _as_called_eagerly(b, function)
-    fill = tf.autograph.experimental.do_not_convert(filled)
+    _log.info("Tracing %s", subject.title)
+    with subject.errors():
+        traced = tracing.trace(subject.on_tensors(seen), subject.specs)
+    unclaimed = _variables(b, function, [args, kwargs])
+    splice = Splice(b, lifted(traced), lambda value: _variable_of(b, value, unclaimed))
+    splice.feed(subject.values)
+    return subject.nested(splice.outputs, seen)
 
-    def on_tensors(*tensors: Any) -> list[Any]:
-        own_args, own_kwargs = fill(b, [args, kwargs], values, tensors)
-        results = called(*own_args, **(own_kwargs | training))
-        flat = tree.flatten(results)
-        masks = [getattr(y, "_keras_mask", None) for y in flat]
-        seen["results"], seen["masked"] = results, [mask is not None for mask in masks]
-        seen["all"] = [tf.convert_to_tensor(y) for y in (*flat, *masks) if y is not None]
-        return seen["all"]
 
-    try:
-        traced = tracing.trace(on_tensors, [tf.TensorSpec(_shape(x), dtype(x)) for x in values])
-    except (SetupError, MemoryError):
-        raise
-    except IrconvError as error:
-        raise NotTraced(f"In the layer {what}: {error}") from error
-    except Exception as error:  # the layer's own code may raise anything
-        raise NotTraced(f"The layer {what} cannot be traced: {_cause(error)}") from error
-    outputs = _splice(b, _lifted(traced), values, _variables(b, function, [args, kwargs]))
-    for value, tensor in zip(outputs, seen["all"], strict=True):
-        _complete_type(value, tensor, what)
-    masks = iter(outputs[len(seen["masked"]) :])
-    b.masks.update({y: next(masks) for y, has in zip(outputs, seen["masked"], strict=False) if has})
-    return tree.pack_sequence_as(seen["results"], outputs[: len(seen["masked"])])
+def by_keyword(
+    layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same arguments, with `training` among the keywords. Keras 2 also takes it by position."""
+    names = list(inspect.signature(layer.call).parameters) if args[1:] else []
+    if "training" not in names[: len(args)]:
+        return args, kwargs
+    first = names.index("training")
+    return args[:first], dict(zip(names[first:], args[first:], strict=False)) | kwargs
 
 
 def _cause(error: Exception) -> str:
@@ -110,49 +163,6 @@ def _variables(b: LayerBuilder, function: Any, arguments: Any) -> list[Any]:
     return list({id(variable): variable for variable in found}.values())
 
 
-def _lifted(traced: ir.Model) -> ir.Model:
-    """tf2onnx writes an older opset than that of the nodes around."""
-    if traced.opset_imports[""] == OPSET:
-        return traced
-    proto = version_converter.convert_version(ir.to_proto(traced), OPSET)
-    return ir.serde.deserialize_model(proto)
-
-
-def _splice(
-    b: LayerBuilder, traced: ir.Model, inputs: list[ir.Value], variables: list[Any]
-) -> list[ir.Value]:
-    """Move the traced nodes into the model."""
-    graph, names, unclaimed = traced.graph, value_names(b.model), list(variables)
-    known = dict(zip(graph.inputs, inputs, strict=True))
-    for value in graph.initializers.values():
-        if (variable := _variable_of(b, value, unclaimed)) is not None:
-            known[value] = b.weight(variable)
-        else:
-            known[value] = b.constant(array(value))
-            known[value].name = f"{b.origin.name}/constant"
-    outputs = [known.get(value, value) for value in graph.outputs]
-    graph.outputs.clear()
-    for node in walk(graph):
-        for index, operand in enumerate(node.inputs):
-            if operand in known:
-                node.replace_input_with(index, b.adopt(known[operand]))
-        node.doc_string = None
-        node.version, node.name = None, names.claim(f"{b.origin.name}/{node.op_type}")
-        for index, value in enumerate(node.outputs):
-            value.name = value.name and (names.claim(node.name) if index else node.name)
-            value.shape = None  # its symbols mean nothing here
-    for body in graph.subgraphs():
-        for value in (*body.inputs, *body.initializers.values()):
-            value.name = names.claim(f"{b.origin.name}/state")
-    for node in list(graph):
-        graph.remove(node)
-        b.graph.append(node)
-        with contextlib.suppress(ShapeError):
-            infer_node(b.model, node)
-    b.model.opset_imports.update(traced.opset_imports | b.model.opset_imports)
-    return [b.alias(value) if value.producer() is None else value for value in outputs]
-
-
 def _variable_of(b: LayerBuilder, value: ir.Value, unclaimed: list[Any]) -> Any:
     """Names can repeat in a trace, so the contents must agree too."""
     for index, variable in enumerate(unclaimed):
@@ -166,7 +176,7 @@ def _variable_of(b: LayerBuilder, value: ir.Value, unclaimed: list[Any]) -> Any:
     return None
 
 
-def _complete_type(value: ir.Value, tensor: Any, what: str) -> None:
+def complete_type(value: ir.Value, tensor: Any, what: str) -> None:
     """Later layers need the rank, and the sizes that TensorFlow knows."""
     value.type = ir.TensorType(ir.DataType.from_numpy(dtype_of(tensor.dtype)))
     if tensor.shape.rank is not None:

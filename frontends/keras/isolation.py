@@ -91,6 +91,20 @@ def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
                 variable.assign(contents)
 
 
+@contextlib.contextmanager
+def watching_draws(keras: Keras) -> Iterator[list[str]]:
+    """On exit, the list names the generators outside the framework that were drawn from."""
+
+    def states() -> dict[str, Any]:
+        _, words, *rest = np.random.get_state()
+        own = {"NumPy": (words.tobytes(), rest)}  # type: ignore[attr-defined]
+        return own if keras.is_2 else own | {"Python": random.getstate()}  # Keras 2 draws seeds
+
+    before, drawn = states(), []
+    yield drawn
+    drawn += [name for name, state in states().items() if state != before[name]]
+
+
 def _differ(left: object, right: object) -> bool:
     return left is not right
 

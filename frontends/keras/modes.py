@@ -5,13 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from irconv.frontends.keras.versions import Keras
+from irconv.core.specs import listed
+from irconv.frontends.keras.versions import Keras, derives_from
 
 IN_TRAINING = object()  # as a `training` argument: True in training, and False in inference
+Adjust = Callable[[Any, dict[str, Any]], dict[str, Any]]
+
+
+def in_training_only(layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a call that was seen in training, and is not in that mode in inference."""
+    return kwargs | {"training": IN_TRAINING} if kwargs.get("training") else kwargs
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,12 @@ def _rules_of_keras_3(keras: Any) -> _Rules:
     return _Rules(lasts=not flags[3], is_renewed=flags[1] and not flags[3], is_replaced=flags[0])
 
 
+def _minds_mode(layer: Any) -> bool:
+    if derives_from(layer, "BatchNormalization"):
+        return layer.trainable
+    return derives_from(layer, "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise")
+
+
 class Modes:
     """Follows the flag through the calls, in the order in which Keras makes them."""
 
@@ -53,29 +66,42 @@ class Modes:
         self._keras = keras
         self.inherited: bool | None = True  # what a call gets that states none
         self.own: bool | None = True  # of the call at hand
+        self._nested = True  # what it would be if no stated flag lasted
+        self.held_over: list[str] = []  # the layers that such a flag keeps from training
 
     @property
     def _rules(self) -> _Rules:
         return _Rules() if self._keras.is_2 else _rules_of_keras_3(self._keras.module)
 
     @contextlib.contextmanager
-    def entering(self, layer: Any, given: Mapping[str, Any]) -> Iterator[None]:
+    def entering(self, layer: Any, given: Mapping[str, Any], path: str) -> Iterator[None]:
         """`given` holds the arguments that the call states, by name."""
-        before, outer = self.inherited, self.own
+        before, outer = self.inherited, (self.own, self._nested)
         if (stated := given.get("training")) is not None:
-            self.inherited = bool(stated)
+            self.inherited = self._nested = bool(stated)
         elif "training" in given and not self._keras.is_2:
             self.inherited = None
         self.own = self.inherited
         if self.own is None and "training" not in given:
             parameter = inspect.signature(layer.call).parameters.get("training")
             self.own = parameter is not None and parameter.default is True
+        if self._nested and not self.own and _minds_mode(layer):
+            self.held_over.append(path)
         try:
             yield
         finally:
-            self.own = outer
+            self.own, self._nested = outer
             if self.inherited is not before and not self._rules.lasts:
                 self.inherited = before
+
+    def notes(self) -> list[str]:
+        if not self.held_over:
+            return []
+        return [
+            "In this version of Keras, one call's training=False lasts for the calls after it. So "
+            f"{listed(list(dict.fromkeys(self.held_over)))} run as in inference, in the source and "
+            "in the build. Set `trainable = False` on the earlier layer instead, to avoid that."
+        ]
 
     def in_graph(self, layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords with which the model at hand calls one of its layers."""

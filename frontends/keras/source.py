@@ -22,7 +22,7 @@ from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
 from irconv.core.trainee import Trainee
 from irconv.core.training import Dropped
-from irconv.frontends.keras import declaring, files, inputs, isolation, naming, versions
+from irconv.frontends.keras import choices, declaring, files, inputs, isolation, naming, versions
 from irconv.frontends.keras.modes import Modes
 from irconv.frontends.keras.replay import Replay
 from irconv.frontends.keras.versions import Keras
@@ -75,9 +75,11 @@ class _KerasSource(Source):
                 if name in values
             }
             _drop_unused(b)
+            choices.fill_branches(b)
             _mark_ties(b)
         _clear_working_notes(b.model)
-        if self._reading.training:
+        if b.modes is not None:
+            self.notes = list(dict.fromkeys([*self.notes, *b.modes.notes()]))
             b.leave_marks()
             declaring.declare(b, model)
         b.model.meta[OWN_SHAPES] = given.own_shapes

@@ -14,11 +14,14 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dims, dtype
-from irconv.frontends.keras import custom, operations, registry
+from irconv.frontends.keras import custom, isolation, operations, registry
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.interception import Interception
+from irconv.frontends.keras.modes import Adjust, in_training_only
 from irconv.frontends.keras.versions import Keras, is_stock_method, stock_name
 
-RunGraph = Callable[[Any, list[ir.Value]], Any]
+RunGraph = Callable[[Any, list[ir.Value], Adjust | None], Any]
+Function = Callable[[Any], Any]
 
 _PROBE_SIZES = (32, 224, 7)  # the first that the code takes is used
 
@@ -27,28 +30,56 @@ def expand_layer(b: LayerBuilder, layer: Any, given: dict[str, Any], run_graph: 
     """The layer's results, from the layer graph that its `call` makes."""
     if not _may_expand(b, layer):
         raise Unhandled
-    takes_training = "training" in inspect.signature(layer.call).parameters
-    training = {"training": False} if takes_training else {}
-    return expand(b, lambda named: layer.call(**named, **training), given, run_graph)
+    if "training" not in inspect.signature(layer.call).parameters:
+        return expand(b, lambda named: layer.call(**named), given, run_graph)
+
+    def in_mode(training: bool | None) -> Function:
+        return lambda named: layer.call(**named, training=training)
+
+    mode = b.modes.own if b.modes else False
+    return expand(b, in_mode(False), given, run_graph, None if mode is False else in_mode(mode))
 
 
-def expand(b: LayerBuilder, function: Callable[[Any], Any], given: Any, run_graph: RunGraph) -> Any:
-    """What `function(given)` returns, where `given` is a value or a nest that holds some."""
+def expand(
+    b: LayerBuilder,
+    function: Function,
+    given: Any,
+    run_graph: RunGraph,
+    in_training: Function | None = None,
+) -> Any:
+    """What `function(given)` returns, where `given` is a value or a nest that holds some.
+
+    `in_training` stands for it while the model trains, if it may then do something else.
+    """
+    if b.modes is not None and b.keras.is_2:
+        raise Unhandled  # its functions can ask for the mode, which no symbolic call has
     values, masks = custom.values_and_masks(b, given), dict(b.masks)
 
-    def graph_at(free_size: int | None) -> Any:
+    def graph_at(free_size: int | None, own: Function = function, is_watched: bool = False) -> Any:
         try:
-            return _graph(b, function, given, values, free_size)
+            return _graph(b, own, given, values, free_size, is_watched)
         except Exception as error:  # it needs real tensors, or other sizes
             raise Unhandled from error
 
     # A free size reads as None here, so `x[:, : ops.shape(y)[1]]` would keep all of x. Noise would
     # be drawn once. The graph is right only if a second call, at fixed sizes, makes the same one.
-    graph = graph_at(None)
-    if not _is_same(b.keras, _outline(b.keras, graph), _probe(b.keras, graph_at)):
+    graph, adjust = graph_at(None), None
+    outline = _outline(b.keras, graph)
+    if not _is_same(b.keras, outline, _probe(b.keras, graph_at)):
         raise Unhandled
+    is_always_on = any(call.kwargs.get("training") for call in b.keras.calls(graph))
+    if b.modes is not None and not is_always_on:  # which is refused later
+        try:
+            trained = graph_at(None, in_training or function, is_watched=True)
+            if not _is_same(b.keras, outline, _outline(b.keras, trained)):
+                raise Unhandled
+            graph, adjust = trained, in_training_only
+        except Unhandled:
+            if b.keras.back_end() == "tensorflow":
+                raise
+            b.note("code whose training can be read only with KERAS_BACKEND=tensorflow")
     try:
-        return run_graph(graph, values)
+        return run_graph(graph, values, adjust)
     except custom.NotTraced as error:
         b.masks = masks
         raise Unhandled from error
@@ -70,20 +101,47 @@ def _may_expand(b: LayerBuilder, layer: Any) -> bool:
 
 def _graph(
     b: LayerBuilder,
-    function: Callable[[Any], Any],
+    function: Function,
     given: Any,
     values: list[ir.Value],
     free_size: int | None,
+    is_watched: bool,
 ) -> Any:
+    """If it `is_watched`, it must also hold all that the call does in training."""
     keras, key = b.keras.module, "batch_input_shape" if b.keras.is_2 else "batch_shape"
     shapes = [tuple(n if isinstance(n, int) else free_size for n in dims(x)) for x in values]
     pairs = zip(values, shapes, strict=True)
     symbols = [keras.Input(dtype=dtype(x).name, **{key: shape}) for x, shape in pairs]
-    with contextlib.nullcontext() if b.keras.is_2 else keras.StatelessScope() as scope:
+    scope = None if b.keras.is_2 else keras.StatelessScope(collect_losses=is_watched)
+    read: list[Any] = []
+    if scope is not None and is_watched:
+        current = scope.get_current_value
+        scope.get_current_value = lambda variable: read.append(variable) or current(variable)  # type: ignore[func-returns-value]
+    made: list[Any] = []
+
+    def call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with watch.paused():
+            made.append(original(layer, *args, **kwargs))
+        return made[-1]
+
+    watch = Interception(b.keras, {"__call__": call} if is_watched else {})
+    with scope or contextlib.nullcontext(), watch, isolation.watching_draws(b.keras) as draws:
         results = function(custom.filled(b, given, values, symbols))
     if scope is not None and scope.state_mapping:
         raise Unhandled  # it assigns to a variable, which no layer graph records
-    return keras.Model(symbols, results)
+    graph = keras.Model(symbols, results)
+    if scope is not None and is_watched:
+        # What is computed from a variable alone is in the graph as a constant.
+        is_partial = scope.losses or draws or any(map(b.is_weight, read))
+        if is_partial or _has_dead_ends(b, made, graph):
+            raise Unhandled
+    return graph
+
+
+def _has_dead_ends(b: LayerBuilder, made: list[Any], graph: Any) -> bool:
+    """Whether a layer was called whose result is not used. It may still add a loss."""
+    own = {id(y) for call in b.keras.calls(graph) for y in call.outputs}
+    return any(not own.intersection(map(id, b.keras.tree.flatten(ys))) for ys in made)
 
 
 def _probe(keras: Keras, graph_at: Callable[[int], Any]) -> list[Any]:
@@ -103,7 +161,7 @@ def _outline(keras: Keras, graph: Any) -> list[Any]:
     found = []
     for call in keras.calls(graph):
         found += [type(call.layer), *flat(_settings(keras, call.layer))]
-        found += flat([call.args, call.kwargs])
+        found += flat([call.args, {k: v for k, v in call.kwargs.items() if k != "training"}])
         numbers.update({id(y): f"tensor {len(numbers) + i}" for i, y in enumerate(call.outputs)})
     return found + flat(graph.outputs)
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
-from irconv.core.graph import is_float, rank
+from irconv.core.graph import dtype, is_float, rank
 from irconv.frontends.keras import (
     custom,
     layers,
@@ -23,7 +23,7 @@ from irconv.frontends.keras import (
 )
 from irconv.frontends.keras.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.layers import augmentation
-from irconv.frontends.keras.modes import IN_TRAINING
+from irconv.frontends.keras.modes import IN_TRAINING, Adjust
 from irconv.frontends.keras.replay import Step
 from irconv.frontends.keras.versions import Keras, dtype_of
 
@@ -60,7 +60,9 @@ class Walker(LayerBuilder):
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
         with contextlib.suppress(Unhandled), self.attempt():
             return symbolic.expand(self, function, x, self.run_graph)
-        return custom.trace(self, function, (x,), {})
+        if self.modes is not None and self.keras.is_2:  # where it can ask for the layer's mode
+            function = self.keras.module.layers.Lambda(function, dtype=dtype(x).name)
+        return self._trace(function, (x,), {})
 
     def note_preactivation(self, x: ir.Value) -> None:
         self.step.preactivation = x
@@ -69,10 +71,10 @@ class Walker(LayerBuilder):
         if operations.is_operation(layer):
             with contextlib.suppress(Unhandled):
                 return operations.lower(self, layer, args, kwargs)
-            return custom.trace(self, layer, args, kwargs)
+            return self._trace(layer, args, kwargs)
         if self.modes is None:
             return self._lower_layer(layer, args, kwargs)
-        with self.modes.entering(layer, _stated_mode(layer, args, kwargs)):
+        with self.modes.entering(layer, custom.by_keyword(layer, args, kwargs)[1], self.owner):
             if augmentation.is_augmentation(layer):
                 with self.inference_only():
                     results = self._lower_layer(layer, args, kwargs)
@@ -88,10 +90,23 @@ class Walker(LayerBuilder):
         with contextlib.suppress(Unhandled), self.attempt():
             return self._call_layer(layer, args, kwargs)
         self.step.inner, self.step.preactivation = [], None
-        return custom.trace(self, layer, args, kwargs)
+        return self._trace(layer, args, kwargs)
 
-    def run_graph(self, graph: Any, inputs: list[Any], is_model: bool = False) -> Any:
-        """`inputs` are flat, and the results are nested as the model's."""
+    def _trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.modes is None:
+            return custom.trace(self, function, args, kwargs)
+        subject, inner = custom.Subject(self, function, args, kwargs), list(self.step.inner)
+        from irconv.frontends.keras import training_trace
+
+        results = training_trace.trace(subject)
+        self.step.inner = inner  # Keras can only repeat the call as a whole
+        return results
+
+    def run_graph(self, graph: Any, inputs: list[Any], adjust: Adjust | None = None) -> Any:
+        """`inputs` are flat, and the results are nested as the model's.
+
+        `adjust(layer, keywords)` gives the keywords that each layer is called with.
+        """
         tree = self.keras.tree
         known = {id(tensor): value for tensor, value in zip(graph.inputs, inputs, strict=True)}
 
@@ -102,8 +117,8 @@ class Walker(LayerBuilder):
             if operations.is_operation(call.layer):
                 self.result_dtype = dtype_of(call.outputs[0].dtype)
             kwargs = filled(call.kwargs)
-            if is_model and self.modes and not operations.is_operation(call.layer):
-                kwargs = self.modes.in_graph(call.layer, kwargs)
+            if adjust is not None and not operations.is_operation(call.layer):
+                kwargs = adjust(call.layer, kwargs)
             results = self.call(call.layer, *filled(call.args), **kwargs)
             known.update(zip(map(id, call.outputs), tree.flatten(results), strict=True))
         results = filled(self.keras.nested_outputs(graph))
@@ -162,7 +177,7 @@ class Walker(LayerBuilder):
             raise Unhandled
         pairs = zip(flat, graph.inputs, strict=True)
         cast = [self._recast(x, declared.dtype) for x, declared in pairs]
-        return self.run_graph(graph, cast, is_model=True)
+        return self.run_graph(graph, cast, self.modes.in_graph if self.modes else None)
 
     def _autocast(self, layer: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Keras 2 casts the first argument only."""
@@ -224,13 +239,6 @@ class Walker(LayerBuilder):
             return copy
 
         return self.keras.tree.map_structure(own, results)
-
-
-def _stated_mode(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The `training` argument of a call, if it has one. Keras 2 also takes it by position."""
-    names = list(inspect.signature(layer.call).parameters) if args[1:] else []
-    named = dict(zip(names, args, strict=False)) | kwargs
-    return {key: item for key, item in named.items() if key == "training"}
 
 
 def _by_name(

@@ -46,11 +46,18 @@ _UNREADABLE = (
 
 
 def convert(
-    body: Body, variables: Mapping[str, np.ndarray], inputs: Sequence[str], outputs: Sequence[str]
+    body: Body,
+    variables: Mapping[str, np.ndarray],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    in_training: bool = False,
 ) -> ir.Model:
-    """`inputs` and `outputs` name the ports of the body, whose calls are inlined."""
+    """`inputs` and `outputs` name the ports of the body, whose calls are inlined.
+
+    A body that is also to run `in_training` may hold dropout, and keeps every float variable.
+    """
     with reading_errors():
-        _prepare(body, variables)
+        _prepare(body, variables, in_training)
         withheld = [f"{name}:0" for name in body.weights]
         graph = body.imported()
     model = through_tf2onnx(
@@ -80,34 +87,35 @@ def refuse_unknown(body: Body, among: Collection[NodeDef] | None = None) -> None
         _refuse(unknown, nodes)
 
 
-def _prepare(body: Body, variables: Mapping[str, np.ndarray]) -> None:
+def _prepare(body: Body, variables: Mapping[str, np.ndarray], in_training: bool) -> None:
     body.prune()
     freezing.withhold_constants(body)
     branches.take_constant_branches(body)
     training.ignore_moving_statistics(body)
     freezing.drop_side_effects(body, list(variables))
-    freezing.freeze(body, variables)
+    freezing.freeze(body, variables, keep_scalars=in_training)
     graph = folding.fold_constants(body)
     if training.drop_idle_noise(body, graph):
         graph = folding.fold_constants(body)
-    training.refuse_dropout(body)
+    if not in_training:
+        training.refuse_dropout(body)
     if dilations.join_dilated_convolutions(body, graph):
         graph = folding.fold_constants(body)
     nodes = list(body.with_callees(body.nodes.values()))
     if foreign := [node for node in nodes if node.op.startswith(_UNREADABLE)]:
         _refuse([(node.op, node.name, "") for node in foreign], nodes)
-    _settle_weights(body)
+    _settle_weights(body, variables if in_training else ())
     for index, tensor in enumerate(body.outputs):  # each output is a value of its own
         dtype = graph.get_tensor_by_name(tensor).dtype.base_dtype.as_datatype_enum
         become(end := body.add(f"{node_name(tensor)}_output"), "Identity", [tensor], T=dtype)
         body.outputs[index] = f"{end.name}:0"
 
 
-def _settle_weights(body: Body) -> None:
+def _settle_weights(body: Body, kept_in_loops: Collection[str]) -> None:
     freezing.withhold_constants(body)
     for node in body.nodes.values():
         for name in map(node_name, node.input) if node.op.startswith(_NEED_CONSTANTS) else ():
-            if name in body.weights:
+            if name in body.weights and not (name in kept_in_loops and node.op in freezing.LOOPS):
                 become_constant(body.nodes[name], body.weights.pop(name))
 
 

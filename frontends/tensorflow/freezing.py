@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -31,12 +31,12 @@ _SMALL = 8  # up to this size, a constant may be part of the arithmetic on shape
 Handles = dict[str, tf.TensorSpec]  # the tensors that stand for variables
 
 
-def freeze(body: Body, variables: Mapping[str, np.ndarray]) -> None:
+def freeze(body: Body, variables: Mapping[str, np.ndarray], keep_scalars: bool = False) -> None:
     """`variables` are by node. Operators that change them must be gone."""
     handles = {}
     for name, contents in variables.items():
         if name in body.nodes:
-            if contents.ndim and contents.dtype.kind == "f":
+            if (contents.ndim or keep_scalars) and contents.dtype.kind == "f":
                 _withhold(body, body.nodes[name], contents)
             else:
                 become_constant(body.nodes[name], contents)
@@ -139,20 +139,30 @@ def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) ->
         reference.name = functions.closed(inner, reference.name, dtypes)
 
 
+def is_assignment(node: NodeDef) -> bool:
+    words = ("Assign", "Scatter", "Apply", "CountUp", "StridedSliceAssign")
+    return node.op.removeprefix("Resource").startswith(words)
+
+
+def assignments(body: Body) -> Iterator[tuple[NodeDef, str]]:
+    """The nodes that may change a variable, each with the node of its first operand."""
+    for node in filter(is_assignment, body.nodes.values()):
+        target = body.maker(node.input[0])
+        while target.op in _PASSING:
+            target = body.maker(target.input[0])
+        yield node, target.name
+
+
 def drop_side_effects(body: Body, variables: list[str]) -> None:
     """Drop control inputs, and with them checks and updates, unless these bear on the outputs."""
     read = body.upstream(body.outputs)
-    for node in body.nodes.values():
-        if node.op.removeprefix("Resource").startswith(("Assign", "Scatter", "Apply", "CountUp")):
-            target = body.maker(node.input[0])
-            while target.op in _PASSING:
-                target = body.maker(target.input[0])
-            if target.name in variables and target.name in read:
-                raise UnsupportedError(
-                    f"The node {node.name!r} changes the variable {target.name!r}, which the "
-                    "outputs depend on, at every run.\nA converted model keeps no state: export "
-                    "it for inference, with any state as an input and an output."
-                )
+    for node, target in assignments(body):
+        if target in variables and target in read:
+            raise UnsupportedError(
+                f"The node {node.name!r} changes the variable {target!r}, which the "
+                "outputs depend on, at every run.\nA converted model keeps no state: export "
+                "it for inference, with any state as an input and an output."
+            )
     for node in body.nodes.values():
         node.input[:] = operands(node)
     body.effects = []

@@ -20,6 +20,18 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> ir.Mo
     Variables become initializers of the same names. What the function raises is passed on.
     """
 
+    body, variables = record(function, specs, lambda variable: short(variable.name))
+    inputs = [spec.name or f"input_{index}" for index, spec in enumerate(specs)]
+    outputs = [f"output_{index}" for index in range(len(body.outputs))]
+    contents = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+    return conversion.convert(body, contents, inputs, outputs)
+
+
+def record(
+    function: Callable[..., Any], specs: Sequence[tf.TensorSpec], name: Callable[[Any], str]
+) -> tuple[Body, dict[str, Any]]:
+    """The function's graph, and the variables that it reads, by node. `name` names each node."""
+
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         return [tf.convert_to_tensor(result) for result in tf.nest.flatten(function(*tensors))]
 
@@ -35,15 +47,13 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> ir.Mo
     for outer, inner in traced.captures:
         node = body.nodes[inner.op.name]
         if (variable := by_handle.get(id(outer))) is not None:
-            variables[_rename(body, node, short(variable.name))] = np.asarray(variable.numpy())
+            variables[_rename(body, node, name(variable))] = variable
         elif outer.dtype != tf.resource:
             become_constant(node, np.asarray(outer.numpy()))
         else:
             node.op = "HashTable"  # or another resource that is no variable, refused alike
     functions.inline_calls(body)
-    inputs = [spec.name or f"input_{index}" for index, spec in enumerate(specs)]
-    outputs = [f"output_{index}" for index in range(len(body.outputs))]
-    return conversion.convert(body, variables, inputs, outputs)
+    return body, variables
 
 
 def _rename(body: Body, node: NodeDef, wanted: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from typing import Any
 
@@ -40,7 +41,7 @@ def marked(b: LayerBuilder, layer: Any, inputs: list[ir.Value], y: Any) -> Any:
     name = type(layer).__name__
     is_carried = name in _SAME_IN_BOTH if b.keras.is_2 else name not in _RESIZING
     if is_carried and isinstance(y, ir.Value) and is_float(y) and _is_copy(y, inputs):
-        settings = {"layer": name, "config": json.dumps(_config(layer))}
+        settings = {"layer": name, "config": json.dumps(_config(b, layer))}
         return b.marked(y, Kind.KERAS_LAYER, f"the augmentation {name}", **settings)
     b.note(f"the augmentation {name}")
     return y
@@ -52,7 +53,7 @@ def _is_copy(y: ir.Value, inputs: list[ir.Value]) -> bool:
     return [y] == inputs
 
 
-def _config(layer: Any) -> dict[str, Any]:
+def _config(b: LayerBuilder, layer: Any) -> dict[str, Any]:
     """The arguments that are not at their defaults."""
 
     def plain(item: Any) -> Any:
@@ -60,8 +61,20 @@ def _config(layer: Any) -> dict[str, Any]:
 
     defaults = constructor_defaults(layer) | {"data_format": "channels_last"}
     config = layer.get_config() | {"data_format": getattr(layer, "data_format", "channels_last")}
-    return {
+    config = {
         key: plain(item)
         for key, item in config.items()
         if key not in _LEFT_OUT and (key not in defaults or plain(item) != plain(defaults[key]))
     }
+
+    def rebuilt(arguments: dict[str, Any]) -> Any:
+        return plain(type(layer)(**arguments, name=layer.name).get_config())
+
+    # Keras 3 stores many a default of one number as a range.
+    named = inspect.signature(type(layer)).parameters
+    for key in [] if b.keras.is_2 else [key for key in config if key in named]:
+        rest = {name: item for name, item in config.items() if name != key}
+        has_number = isinstance(named[key].default, int | float)
+        if has_number and rebuilt(rest) == rebuilt(config):
+            config = rest
+    return config

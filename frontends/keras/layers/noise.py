@@ -36,6 +36,12 @@ def spatial_dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return dropped(b, x, layer.rate, [axis for axis in range(1, rank(x)) if axis != channels])
 
 
+@lowering("StochasticDepth", reads="drop_path_rate", integers=True)
+def stochastic_depth(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
+    """The layer of ConvNeXt in `keras.applications`."""
+    return dropped(b, x, layer.drop_path_rate, list(range(1, rank(x)))) if b.modes else x
+
+
 @lowering("AlphaDropout", reads=ALL_SETTINGS, integers=True)
 def alpha_dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     if not _is_active(b, x, layer.rate):
