@@ -87,6 +87,12 @@ def test_the_demo_keeps_its_accuracy(tmp_path):
     assert accuracies["source"] > 95
 
 
+def test_fine_tuning_in_pytorch_improves_the_keras_model(tmp_path):
+    lines = run(sys.executable, ROOT / "examples/fine_tune.py", tmp_path).splitlines()
+    before, after = (float(line.split()[2].rstrip("%")) for line in lines)
+    assert before < 60 and after > 90
+
+
 def test_the_operators_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs/generate_operators.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "run `make docs`"
