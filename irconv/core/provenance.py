@@ -170,6 +170,11 @@ def is_trained(value: ir.Value | None) -> bool:
     return value is not None and (origin := weight_origin(value)) is not None and origin.trained
 
 
+def is_whole(value: ir.Value) -> bool:
+    """Whether a constant must be cut at run time, so that it stays one built weight."""
+    return (origin := weight_origin(value)) is not None and origin.is_whole
+
+
 def is_learned(value: ir.Value) -> bool:
     """Whether a constant looks like something to train: the source's own floats, more than one."""
     origin, tensor = weight_origin(value), value.const_value

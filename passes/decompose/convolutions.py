@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from irconv.core import limits, weights, windows
+from irconv.core import limits, provenance, weights, windows
 from irconv.core.builder import END, Builder
 from irconv.core.graph import attribute, dims, is_constant, kind, operand, rank, required
 from irconv.core.rewriting import Results
@@ -59,7 +59,7 @@ def groups_apart(b: Builder, node: ir.Node) -> Results | None:
     def shares(value: ir.Value | None, axis: int) -> list:
         if value is None:
             return [None] * groups
-        if axis or not is_constant(value):
+        if axis or not is_constant(value) or provenance.is_whole(value):
             return b.multi("Split", groups, value, axis=axis, num_outputs=groups)
         size = weights.shape_of(value)[0] // groups
         return [weights.take(value, 0, [(i * size, (i + 1) * size)]) for i in range(groups)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, support, weights
+from irconv.core import axes, provenance, support, weights
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import dtype, is_constant, is_tensor, present, rank
 from irconv.core.support import Limit
@@ -83,7 +83,7 @@ def stack(b: Builder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
 
 def section(b: Builder, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
     """A slice. That of a weight can be traced back to it."""
-    if is_constant(x):
+    if is_constant(x) and not provenance.is_whole(x):
         return weights.take(x, axis, [(start, stop)])
     return b.slice(x, axis, start, stop)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import limits, weights
+from irconv.core import limits, provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, is_constant, kind, made_only_for, present, required
 from irconv.core.operators import PIXEL_UNSHUFFLE, interleaving
@@ -55,9 +55,14 @@ def other_order(b: Builder, node: ir.Node) -> ir.Value | None:
 def _reordered(b: Builder, x: ir.Value, order: list[int]) -> ir.Value:
     """A convolution gives its channels in any order for free."""
     conv = made_only_for(x, "Conv")
-    if conv and attribute(conv, "group", 1) == 1 and all(map(is_constant, present(conv)[1:])):
+    if conv and attribute(conv, "group", 1) == 1 and all(map(_can_reorder, present(conv)[1:])):
         ranges = [(index, index + 1) for index in order]
         return b.like(
             conv, conv.inputs[0], *(weights.take(w, 0, ranges) for w in present(conv)[1:])
         )
     return b.Gather(x, order, axis=1)
+
+
+def _can_reorder(weight: ir.Value) -> bool:
+    """A reordered copy of a tied weight would train apart from it."""
+    return is_constant(weight) and not (provenance.is_whole(weight) and weight.consumers()[1:])
