@@ -117,3 +117,9 @@ def test_a_kernel_that_a_pass_made_is_no_parameter(tmp_path):
     assert [p.shape for p in net.parameters()] == [(2, 2, 1, 1)]
     new.conv.load_state_dict(net.conv.state_dict())
     torch.testing.assert_close(new(x), net(x))
+
+
+def test_a_tie_survives_scripting(tmp_path):
+    model = parse("""(int64[N] ids) => (float[N,6] y) <float[6,4] table> {
+        e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }""")
+    assert trained_count(loaded(model, tmp_path, "torchscript")) == 24
