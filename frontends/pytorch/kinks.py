@@ -12,17 +12,22 @@ from irconv.core.kinks import Kink
 
 _OPERATOR = "irconv.operator"  # in a node's custom metadata, which its decomposition inherits
 
-_FIRST_EXTREME = {"ReduceMax": Kink.FIRST, "ReduceMin": Kink.FIRST}
+# By ONNX operator, or by onnxscript's function, whose nodes inherit the mark.
+_USUAL = {
+    **dict.fromkeys(["Clip", "Max", "MaxPool", "Min", "Mod", "Pow", "TopK"], Kink.FIRST),
+    **dict.fromkeys(["ReduceL2", "Relu", "aten_hardtanh"], Kink.FLAT),
+}
+_FIRST_EXTREME = dict.fromkeys(["ReduceMax", "ReduceMin", "aten_amax", "aten_amin"], Kink.FIRST)
 _FLAT_ROOT = {"Sqrt": Kink.FLAT, "Pow": Kink.FLAT}
-_USUAL = {"Clip": Kink.FIRST, "Max": Kink.FIRST, "Min": Kink.FIRST, "ReduceL2": Kink.FLAT}
 
 # By the ATen operator that a node is translated from, or that it is a part of.
 _UNUSUAL = {
     "maximum": {"Max": Kink.SHARED},
     "minimum": {"Min": Kink.SHARED},
-    "hardtanh": {"aten_hardtanh": Kink.FLAT},  # a function, whose nodes inherit the mark
-    "relu6": {"Clip": Kink.FLAT, "aten_hardtanh": Kink.FLAT},
-    **dict.fromkeys(["max.dim", "min.dim", "aminmax"], _FIRST_EXTREME),
+    "hardtanh": {"Clip": Kink.FLAT},
+    "relu6": {"Clip": Kink.FLAT},
+    "atan2": {"Where": Kink.FLAT},  # the last node of its formula
+    **dict.fromkeys(["max.dim", "min.dim"], _FIRST_EXTREME),
     **dict.fromkeys([f"adaptive_max_pool{count}d" for count in (1, 2, 3)], _FIRST_EXTREME),
     **dict.fromkeys(["cdist", "_cdist_forward", "_euclidean_dist"], _FLAT_ROOT),
     **dict.fromkeys(["linalg_vector_norm", "std", "std_mean"], _FLAT_ROOT),

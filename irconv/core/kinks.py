@@ -19,9 +19,12 @@ KEY = "irconv.kink"  # in a node's metadata, until `provenance.record` takes it 
 
 
 class Kink(enum.Enum):
-    FIRST = "first"  # Max, Min, Clip: the first operand gets it; a reduction: the first extreme
+    # Max, Min, Clip: the first operand gets it. A reduction, a pool, TopK: the first equal element.
+    # Mod and Pow: the first operand has its usual slope at 0 too.
+    FIRST = "first"
     SHARED = "shared"  # Max, Min: each operand gets half
-    FLAT = "flat"  # Clip: none at the bounds. Sqrt, Pow, ReduceL2: none at 0
+    # There is none, whatever comes from later nodes. Clip: at the bounds. Others: at 0.
+    FLAT = "flat"
     FLAT_BELOW = "flat below"  # Clip: none at the lower bound, which is 0
 
 

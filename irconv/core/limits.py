@@ -38,6 +38,11 @@ PRIMITIVE_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
 )
 _SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_STEPS_TO_A_ROOT = 6
+_KEEPING_ZEROS = {
+    *("Abs", "AveragePool", "Cast", "Div", "GlobalAveragePool", "Mul", "Pow", "Transpose"),
+    *("ReduceMean", "ReduceSum", *families.RESHAPES),
+}
 _PASSING_MASKS = {"Add", "Cast", "Div", "Expand", "Mul", "Transpose", "Where", *families.RESHAPES}
 
 
@@ -313,6 +318,36 @@ def SHARED_TIES(node: ir.Node) -> bool:
 @limit("a gradient that goes to the first of equal elements")
 def FIRST_EXTREME(node: ir.Node) -> bool:
     return provenance.kink(node) is Kink.FIRST and bool(reduced_axes(node))
+
+
+@limit("a gradient where the dividend is 0")
+def SLOPE_AT_ZERO(node: ir.Node) -> bool:
+    return bool(attribute(node, "fmod")) and provenance.kink(node) is Kink.FIRST
+
+
+@limit("a gradient where base and exponent may both be 0")
+def ZERO_TO_ZERO(node: ir.Node) -> bool:
+    if kind(node) != "Pow" or provenance.kink(node) is not Kink.FIRST:
+        return False
+    return not any(known is not None and known.all() for known in map(constant, node.inputs))
+
+
+@limit("a gradient at 0 where a root follows")
+def ROOT_AFTERWARDS(node: ir.Node) -> bool:
+    """The root's slope is infinite there. PyTorch's ReLU drops that, and TensorFlow's gives NaN."""
+    level = {node} if kind(node) == "Relu" and provenance.kink(node) is Kink.FLAT else set()
+    for _ in range(_STEPS_TO_A_ROOT):
+        readers = {reader for step in level for reader in step.successors()}
+        if any(map(_is_root, readers)):
+            return True
+        level = {reader for reader in readers if kind(reader) in _KEEPING_ZEROS}
+    return False
+
+
+def _is_root(node: ir.Node) -> bool:
+    if kind(node) == "Pow":
+        return (scalar(node.inputs[1]) or 0) < 1
+    return kind(node) == "Sqrt"
 
 
 def is_relu6(clip: ir.Node) -> bool:

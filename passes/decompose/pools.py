@@ -82,7 +82,8 @@ def _tap(
 
 
 def _across_windows(b: Builder, padded: ir.Value, window: Window, operator: str) -> ir.Value:
-    for axis, size in enumerate(window.kernel):
+    """The last axis goes first, so that of equal elements the first in memory gets the gradient."""
+    for axis, size in reversed(list(enumerate(window.kernel))):
         taps = [_tap(b, padded, window, [(axis, offset)]) for offset in range(size)]
         padded = functools.reduce(functools.partial(b.op, operator), taps)
     return padded
@@ -120,7 +121,7 @@ def max_pool(b: Builder, node: ir.Node, x: ir.Value, *, storage_order: int) -> l
     best, where = taps[0]
     for value, place in taps[1:]:
         better = b.Or(b.Greater(value, best), b.Less(where, 0))
-        best, where = b.Max(value, best), b.Where(better, place, where)
+        best, where = b.Max(best, value), b.Where(better, place, where)
     return [best, where]
 
 

@@ -9,6 +9,7 @@ scores or the shares. Dropout of the shares becomes an attribute, for targets th
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from irconv.core.graph import (
     Dim,
     attribute,
     attributes,
+    constant,
     dims,
     dtype,
     is_float,
@@ -43,11 +45,13 @@ from irconv.core.operators import ATTENTION, LINEAR, SWAP_HEADS
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.symbols import expression
 from irconv.core.target import Target
+from irconv.core.training import Training
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number
 
 rules, with_dropout, standard = Rules(), Rules(), Rules()
 _ABSORBING = -1e30  # adding a score to this leaves it as it is
+_FILL = "is_finite_fill"  # in the `meta` of an addend that stands for a Where on the scores
 
 
 def run(model: ir.Model, target: Target) -> bool:
@@ -173,7 +177,9 @@ def _addends(
         return None
     # The fill takes the place of earlier masks. Added to them, it could overflow.
     sides = functools.reduce(b.Add, earlier) if earlier else b.constant(0, y), b.constant(fill, y)
-    return [b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])]
+    added = b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])
+    added.meta[_FILL] = math.isfinite(fill)  # type: ignore[arg-type]
+    return [added]
 
 
 def _agree(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
@@ -234,9 +240,27 @@ def attend(
         return None
     if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
         return None  # where all of a row is masked, the result rests on how the sum is rounded
+    if Training.of(b.model).is_declared and any(x.meta.get(_FILL) for x in added):
+        tensors, mask = _even_shut_rows(b, tensors, mask)
     shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
     return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows, dropout=dropout)
+
+
+def _even_shut_rows(
+    b: Builder, tensors: Sequence[ir.Value], mask: masks.Mask
+) -> tuple[Sequence[ir.Value], masks.Mask]:
+    """Scores that were replaced get no gradient, unlike those that a mask is added to.
+
+    It matters in a row without keys, which is shared out evenly. A query of zeros does the same.
+    """
+    if mask.tensor is None or not is_float(mask.tensor):
+        return tensors, mask
+    is_open = b.Greater(b.ReduceMax(mask.tensor, [-1]), _ABSORBING)
+    if (known := constant(is_open)) is not None and known.all():
+        return tensors, mask
+    opened = dataclasses.replace(mask, tensor=b.Where(is_open, mask.tensor, 0))
+    return [b.Where(is_open, tensors[0], 0), *tensors[1:]], opened
 
 
 def _before_dropout(shares: ir.Value) -> tuple[ir.Value, float | None]:

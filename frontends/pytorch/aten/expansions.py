@@ -90,7 +90,7 @@ def gaussian_nll_loss(
     var = var if torch.is_tensor(var) else torch.full_like(input, var)
     if same_shape(input.shape[:-1], var.shape) and input.ndim:
         var = var.unsqueeze(-1)
-    var = var.clamp(min=eps)
+    var = torch.where(var < eps, var - var.detach() + eps, var)  # the bound keeps the gradient
     loss = (torch.log(var) + (input - target) ** 2 / var) / 2
     loss = loss + math.log(2 * math.pi) / 2 if full else loss
     return loss.mean() if reduction == "mean" else loss.sum() if reduction == "sum" else loss

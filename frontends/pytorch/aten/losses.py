@@ -78,6 +78,16 @@ def cross_entropy(
     return loss * (1 - label_smoothing) + uniform * (label_smoothing / classes)
 
 
+@decomposition(aten.binary_cross_entropy)
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    """A saturated probability gets no gradient, where the logarithms would give it NaN."""
+    x = torch.where(x == 0, 0, torch.where(x == 1, 1, x))
+    loss = (target - 1) * torch.log1p(-x).clamp(min=-100) - target * torch.log(x).clamp(min=-100)
+    return _reduced(loss if weight is None else loss * weight, reduction)
+
+
 @decomposition(aten.soft_margin_loss)
 def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     """log(1 + exp(-x * target))."""

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET, walk
+from irconv.frontends.pytorch import kinks
 from irconv.frontends.pytorch.aten.registry import (
     DECOMPOSITIONS,
     EXPANSIONS,
@@ -50,6 +51,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     registry, table = _tables(_foreign_operators(program))
     prepared = copy.copy(program)
     prepared._graph_module = _with_early_entries(program.graph_module)
+    kinks.note(prepared)
     try:
         with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             decomposed = prepared.run_decompositions(table)
@@ -71,6 +73,7 @@ def translate(decomposed: ExportedProgram) -> ir.Model:
     except Exception as error:
         _raise_refusal(error)
         raise
+    kinks.carry_over(model)  # before functions are inlined, which loses their FX nodes
     version_converter.convert_version(model, OPSET, fallback=True)
     resolve_cast_likes(model)
     return model

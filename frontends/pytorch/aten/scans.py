@@ -52,11 +52,13 @@ def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     x = x.to(accumulator(x, dtype), copy=True)
     if x.ndim == 0:
         return x
-    if x.is_floating_point():
-        # A stretch after a zero could overflow by itself, and turn the product into NaN.
-        zeros = (x == 0).int()
-        x = torch.where(zeros.cumsum(dim) > zeros, x * 0, x)
-    return _scan(lambda a, b: (a[0] * b[0],), (x,), dim)[0]
+    y = _scan(lambda a, b: (a[0] * b[0],), (x,), dim)[0]
+    if not x.is_floating_point():
+        return y
+    # A stretch after a zero could overflow by itself, and turn the product into NaN.
+    has_zero = (x == 0).int().cumsum(dim) > 0
+    zero_or_nan = (torch.where(has_zero, x, y) * 0).cumsum(dim)
+    return torch.where(has_zero & y.isnan(), zero_or_nan, y)
 
 
 @decomposition(aten.logcumsumexp, aten._logcumsumexp)

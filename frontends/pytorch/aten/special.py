@@ -1,6 +1,7 @@
 """Logarithms, exponentials, angles and error functions, without overflow or cancellation.
 
-Those that `core.formulas` lists must keep its spelling, or no pass finds them again.
+Those that `core.formulas` lists must keep its spelling, or no pass finds them again. In the
+others, a branch that is not chosen gets a harmless argument, since its NaN would reach gradients.
 """
 
 from __future__ import annotations
@@ -69,7 +70,23 @@ def angle(x: Tensor) -> Tensor:
 def xlogy(first: Tensor, second: Tensor) -> Tensor:
     """0 where x is 0, unless y is NaN."""
     x, y = map(floating, promoted(first, second))
-    return torch.where((x == 0) & ~y.isnan(), 0, x * torch.log(y))
+    return x * torch.log(torch.where((x == 0) & ((y <= 0) | y.isinf()), 1, y))
+
+
+@decomposition(aten.special_xlog1py)
+def xlog1py(first: Tensor, second: Tensor) -> Tensor:
+    """0 where x is 0, unless y is NaN."""
+    x, y = map(floating, promoted(first, second))
+    return x * torch.log1p(torch.where((x == 0) & ((y <= -1) | y.isinf()), 0, y))
+
+
+@decomposition(aten.sinc, aten.special_sinc)
+def sinc(x: Tensor) -> Tensor:
+    """By its series near 0, where the quotient's slope loses its digits."""
+    z = floating(x) * math.pi
+    is_small = z.abs() < 0.01
+    square, far = torch.where(is_small, z, 0) ** 2, torch.where(is_small, 1, z)
+    return torch.where(is_small, 1 - square / 6 * (1 - square / 20), torch.sin(far) / far)
 
 
 @decomposition(aten.logit)
@@ -100,20 +117,24 @@ def erfc(x: Tensor) -> Tensor:
 def erfcx(x: Tensor) -> Tensor:
     """exp(x^2) erfc(x), whose factors overflow and underflow."""
     x = floating(x)
-    return torch.where(x < ERFC_TAIL, torch.exp(x * x) * (1 - torch.erf(x)), _scaled_tail(x))
+    near = x.clamp(max=ERFC_TAIL)
+    head = torch.exp(near * near) * (1 - torch.erf(near))
+    return torch.where(x < ERFC_TAIL, head, _scaled_tail(x))
 
 
 @decomposition(aten.special_log_ndtr)
 def log_ndtr(x: Tensor) -> Tensor:
     """The logarithm of the normal distribution function."""
     t = floating(x) * math.sqrt(0.5)
-    return torch.where(x < 0, torch.log(erfcx(-t) / 2) - t * t, torch.log1p(erfc(t) / -2))
+    below, above = t.clamp(max=0), t.clamp(min=0)
+    tail = torch.log(erfcx(-below) / 2) - below * below
+    return torch.where(x < 0, tail, torch.log1p(erfc(above) / -2))
 
 
 def _inverse_erf(size: Tensor, complement: Tensor) -> Tensor:
     """erfinv(size) for a size in [0, 1]. `complement` is 1 - size, with all its digits."""
     # Winitzki's approximation is within 0.4%, and each of Newton's steps doubles the digits.
-    is_small, logarithm = size < 0.5, torch.log(complement * (1 + size))
+    is_small, logarithm = size < 0.5, torch.log(complement.clamp(max=0.5) * (1 + size))
     middle = 2 / (math.pi * 0.147) + logarithm / 2
     x = torch.sqrt((torch.sqrt(middle * middle - logarithm / 0.147) - middle).clamp(min=0))
     x = torch.where(is_small, size * (_ROOT_PI / 2), x)
@@ -125,11 +146,17 @@ def _inverse_erf(size: Tensor, complement: Tensor) -> Tensor:
     return torch.where(complement == 0, math.inf, x)
 
 
+def _sign_or_one(x: Tensor) -> Tensor:
+    """With `sign` and `abs`, an odd function would have no slope at 0."""
+    return torch.where(x < 0, -1, 1).to(x.dtype)
+
+
 @decomposition(aten.erfinv)
 def erfinv(y: Tensor) -> Tensor:
     """NaN outside [-1, 1]."""
     y = floating(y)
-    return y.sign() * _inverse_erf(y.abs(), 1 - y.abs())
+    sign = _sign_or_one(y)
+    return sign * _inverse_erf(y * sign, 1 - y * sign)
 
 
 @decomposition(aten.special_ndtri)
@@ -137,5 +164,6 @@ def ndtri(p: Tensor) -> Tensor:
     """The quantile function of the normal distribution."""
     p = floating(p)
     centred = 2 * p - 1
-    size = _inverse_erf(centred.abs(), 2 * torch.minimum(p, 1 - p))
-    return centred.sign() * size * math.sqrt(2)
+    sign = _sign_or_one(centred)
+    size = _inverse_erf(centred * sign, 2 * torch.minimum(p, 1 - p))
+    return sign * size * math.sqrt(2)

@@ -56,7 +56,8 @@ def erfc(b: Builder, x: Tensor) -> Tensor:
     """1 - erf(x) is 0 from x = 4 on. GELU keeps that form, which is how it is recognised."""
     if _is_gelu(b, x):
         return 1 - b.Erf(x)
-    z = b.Abs(b.cast(x, np.float64 if x.dtype == np.float64 else np.float32))
+    wide = b.cast(x, np.float64 if x.dtype == np.float64 else np.float32)
+    z = b.Where(x < 0, -wide, wide)  # Abs has no slope at 0
     t = 2 / (2 + z)
     tail = b.cast(t * b.Exp(polynomial(t, _ERFC) - z * z), x.dtype)
     return b.Where(x < 0, 2 - tail, tail)
@@ -78,6 +79,7 @@ def log1p(b: Builder, x: Tensor) -> Tensor:
     """The last factor makes up for the rounding of 1 + x."""
     total = x + 1
     is_itself = b.Equal(total, 1) | b.Equal(x, np.inf)
+    total = b.Where(is_itself, 2, total)  # a NaN in the other branch would reach the gradient
     return b.Where(is_itself, x, b.Log(total) * (x / (total - 1)))
 
 
@@ -91,23 +93,35 @@ def multiply_no_nan(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.Where(b.Equal(y, 0), 0, x * y)
 
 
+@translates("DivNoNan")
+def divide_no_nan(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """It never divides by 0, which would make the gradient NaN."""
+    is_zero = b.Equal(y, 0)
+    return b.Where(is_zero, 0, x / b.Where(is_zero, 1, y))
+
+
 @translates("Xdivy", "Xlogy", "Xlog1py")
 def zero_where_x_is(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """Where x is 0, a harmless y keeps the gradients finite."""
+    is_zero = b.Equal(x, 0)
+    y = b.Where(is_zero, 1, y)
     if b.operator == "Xdivy":
-        return b.Where(b.Equal(x, 0), 0, x / y)
-    return b.Where(b.Equal(x, 0), 0, x * (log if b.operator == "Xlogy" else log1p)(b, y))
+        return b.Where(is_zero, 0, x / y)
+    return b.Where(is_zero, 0, x * (log if b.operator == "Xlogy" else log1p)(b, y))
 
 
 @translates("Atan2")
 def atan2(b: Builder, y: Tensor, x: Tensor) -> Tensor:
+    """Spelled as in `core.formulas`, so that a target's own function gives the gradients."""
+
     def is_negative(z: Tensor) -> Tensor:
-        return (z < 0) | (1 / z < 0)  # the second holds for -0.0
+        return (z < 0) | (b.Reciprocal(z) < 0)  # the second holds for -0.0
 
     height, width = b.Abs(y), b.Abs(x)
     slope = b.Where(b.Equal(height, width), b.Sign(height), height / width)
     angle = b.Atan(slope)
     angle = b.Where(is_negative(x), math.pi - angle, angle)
-    return angle * b.Where(is_negative(y), b.tensor(-1, y.dtype), 1)
+    return b.Where(is_negative(y), -angle, angle)
 
 
 @translates("IsInf")
