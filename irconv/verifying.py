@@ -108,19 +108,23 @@ class _Check:
         self.ports = folder.inputs, folder.outputs
         if folder.target == "onnx" and folder.has_changed(_ONNX_FILE):  # its names may be gone
             return self.second(given, folder.path / _ONNX_FILE, SourceOptions())
-        self.importer = Importer(given, self.options)
         if folder.target == "npy":
+            self.importer = Importer(given, self.options)
             self._open_page(str(folder.path))
             return weight_export.compare(
                 self.importer.source.weights(), folder.weights, folder.path
             )
         target = backends.target(folder.target)
+        self.importer = Importer(given, self.options, None if folder.dropped is None else target)
         importing.check_frameworks(target, build=False, verify=True)
         with (
             Verifier(target, self.options.settings, is_edited=True) as verifier,
             contextlib.ExitStack() as stack,
         ):
             model = self._enter(str(folder.path))
+            if self.page is not None:  # which shows the passes again
+                with contextlib.suppress(IrconvError):
+                    self.importer.settle_training(model)
             is_its_source = folders.is_its_source(model, folder)
             tensors = folder.tensors if is_its_source else {}
             code = Code(folder.path, folder.recipe.code, tensors)

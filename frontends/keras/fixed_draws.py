@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from irconv.core.patching import replaced
 from irconv.core.trainee import LOW, Recorder
 from irconv.frontends.keras.versions import Keras, derives_from
 
@@ -105,25 +106,3 @@ class FixedDraws:
 
 def _count(shape: Any) -> int:
     return math.prod(int(size) for size in shape)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    """A layer would track what is assigned to it, so an object's own dictionary is written."""
-    held = vars(owner)
-    is_own, before = name in held, held.get(name)
-
-    def put(item: Any) -> None:
-        if isinstance(owner, type):
-            setattr(owner, name, item)
-        else:
-            held[name] = item
-
-    put(stand_in)
-    try:
-        yield
-    finally:
-        if is_own:
-            put(before)
-        else:
-            del held[name]

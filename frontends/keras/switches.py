@@ -8,17 +8,22 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from irconv.core.patching import replaced
 from irconv.core.trainee import Recorder
 from irconv.core.training import NOISE, Dropped, Kind
 from irconv.frontends.keras import naming, regularisers
-from irconv.frontends.keras.fixed_draws import replaced
 from irconv.frontends.keras.layers.augmentation import is_augmentation
 from irconv.frontends.keras.versions import Keras, derives_from, stock_name
 
 Change = tuple[Any, str, Any]  # an object, its attribute, and the value for now
 
 _RATES = {Kind.STEP_DROPOUT: "dropout", Kind.RECURRENT_DROPOUT: "recurrent_dropout"}
+_ONE_MASK = ("dropout_mask_count", None), ("implementation", 2)
 _NO_SETTINGS = ("name", "dtype", "trainable", "seed", "data_format", "activity_regularizer")
+
+
+class _Off(int):
+    """A flag that is false in one layer's own code, and true again in the layers that it calls."""
 
 
 class Switches:
@@ -27,7 +32,8 @@ class Switches:
         self.layers = [(path or model.name, x) for path, x in naming.named_layers(model)]
         self.doubtful: list[str] = []  # the owners that may still do what was dropped
         self._changes: list[Change] = []
-        self._idle: set[int] = set()  # the layers that run as in inference
+        self._idle: set[int] = set()  # the layers whose own code runs as in inference
+        self._inside: set[int] = set()  # the layers in those
         for item in dropped:
             owners = [layer for path, layer in self.layers if path == item.owner]
             if not ([self._switch(item, layer) for layer in owners].count(True)):
@@ -38,6 +44,9 @@ class Switches:
         kind, inside = Kind(item.kind), list(layer._flatten_layers())
         if kind in _RATES:
             self._changes += [(x, _RATES[kind], 0.0) for x in inside if _RATES[kind] in vars(x)]
+            if kind is Kind.RECURRENT_DROPOUT:  # without it, Keras 3 has one mask for all gates
+                cells = [x for x in inside if "dropout_mask_count" in vars(x)]
+                self._changes += [(x, *setting) for x in cells for setting in _ONE_MASK]
             return True
         if self._drop_restraints(item, inside):
             return True
@@ -53,6 +62,8 @@ class Switches:
         )
         if kind in NOISE or is_noise or is_augmentation(layer) or stock_name(layer) is None:
             self._idle.add(id(layer))
+            if stock_name(layer) is None:
+                self._inside.update(id(x) for x in inside if x is not layer)
             return kind is not Kind.OTHER or stock_name(layer) is not None
         return False
 
@@ -87,28 +98,37 @@ class Switches:
             for change in self._changes:
                 stack.enter_context(replaced(*change))
             for layer in {id(layer): layer for _, layer in self.layers}.values():
-                if id(layer) in self._idle or is_augmentation(layer):
-                    told = None if id(layer) in self._idle else recorder
-                    stack.enter_context(replaced(layer, "call", _in_inference(layer, told)))
+                if id(layer) in self._idle or id(layer) in self._inside or is_augmentation(layer):
+                    mode = functools.partial(self._mode, layer, recorder)
+                    stack.enter_context(replaced(layer, "call", _with_mode(layer.call, mode)))
             yield
 
+    def _mode(self, layer: Any, recorder: Recorder | None, given: Any) -> Any:
+        if not (given or isinstance(given, _Off)):
+            return given
+        if id(layer) in self._idle:
+            return _Off() if stock_name(layer) is None else False
+        if not is_augmentation(layer):
+            return True
+        if recorder is not None:
+            settings = {k: x for k, x in layer.get_config().items() if k not in _NO_SETTINGS}
+            details = {"name": type(layer).__name__, "settings": _plain(settings)}
+            recorder.level("layer", 0, **details)
+        return False
 
-def _in_inference(layer: Any, recorder: Recorder | None) -> Callable[..., Any]:
-    call, signature = layer.call, inspect.signature(layer.call)
+
+def _with_mode(call: Callable[..., Any], mode: Callable[[Any], Any]) -> Callable[..., Any]:
+    signature = inspect.signature(call)
 
     @functools.wraps(call)
-    def idle(*args: Any, **kwargs: Any) -> Any:
-        if "training" not in signature.parameters:
-            return call(*args, **kwargs)
+    def switched(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
-        if recorder is not None and given.arguments["training"]:
-            settings = {k: x for k, x in layer.get_config().items() if k not in _NO_SETTINGS}
-            recorder.level("layer", 0, name=type(layer).__name__, settings=_plain(settings))
-        given.arguments["training"] = False
+        if "training" in given.arguments:
+            given.arguments["training"] = mode(given.arguments["training"])
         return call(*given.args, **given.kwargs)
 
-    return idle
+    return switched
 
 
 def _plain(item: Any) -> Any:

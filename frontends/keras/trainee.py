@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from irconv.core.patching import replaced
 from irconv.core.trainee import Arrays, NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
 from irconv.frontends.keras import gradients, inputs, isolation, naming, versions
-from irconv.frontends.keras.fixed_draws import FixedDraws, replaced
+from irconv.frontends.keras.fixed_draws import FixedDraws
 from irconv.frontends.keras.switches import Switches
 from irconv.frontends.keras.versions import Keras
 
@@ -122,7 +123,7 @@ class KerasTrainee(Trainee):
             watched = dict(zip(plan.watched, tensors[count:], strict=True))
             with self._running(plan, tensors[:count], self._current_state()) as recorder:
                 outputs = self._forward([watched.get(i, x) for i, x in enumerate(fed)])
-                loss, state = self._sum(self._model.losses), self._current_state()
+                loss, state = self._sum(self._losses()), self._current_state()
             result.draws = recorder.draws
             weighted = [
                 keras.cast(y, np.dtype("float32")) * keras.to_tensor(plan.cotangent(i, y.shape))
@@ -142,6 +143,10 @@ class KerasTrainee(Trainee):
         result.outputs = [np.asarray(keras.to_numpy(y)) for y in outputs]
         result.loss = 0.0 if loss is None else float(keras.to_numpy(loss))
         return result, state
+
+    def _losses(self) -> list[Any]:
+        """For a layer that has added none, Keras 2 gives those from when the graph was made."""
+        return [x for x in self._model.losses if not self._keras.is_2 or hasattr(x, "numpy")]
 
     def _arrays(self, keys: Any, tensors: list[Any]) -> dict[Any, np.ndarray]:
         pairs = zip(keys, tensors, strict=False)

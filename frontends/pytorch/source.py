@@ -58,8 +58,8 @@ class _TorchSource(Source):
         from irconv.frontends.pytorch import trainee
 
         with quietly():
-            places = self._exported.places_of(outputs)
-            return trainee.of_source(self._runnable, self._reading, inputs, places, dropped)
+            ports = inputs, outputs
+            return trainee.of_source(self._runnable, self._exported, self._reading, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
         from irconv.frontends.pytorch import loading

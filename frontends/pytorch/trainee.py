@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,27 +15,32 @@ from torch.utils import _pytree as pytree
 from irconv.core.source import Reading
 from irconv.core.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
-from irconv.frontends.pytorch import calls, eager, modules, switches
+from irconv.frontends.pytorch import calls, eager, modules
 from irconv.frontends.pytorch.failures import quietly
 from irconv.frontends.pytorch.fixed_draws import FixedDraws
 from irconv.frontends.pytorch.loading import array
+from irconv.frontends.pytorch.switches import Switches, root_name
+
+if TYPE_CHECKING:
+    from irconv.frontends.pytorch.exported import Exported
 
 Forward = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def of_source(
     runnable: modules.Runnable,
+    exported: Exported,
     reading: Reading,
-    inputs: Sequence[str],
-    outputs: tuple[list[int], int],
+    ports: tuple[Sequence[str], Sequence[str]],
     dropped: Sequence[Dropped],
 ) -> Trainee:
-    """`outputs` are the places of those that are wanted, and the number of all."""
-    if not isinstance(runnable, nn.Module) or isinstance(runnable, torch.jit.ScriptModule):
-        raise NoTraining("the source is a captured program, which has no training mode")
+    """`ports` are the inputs that a plan feeds, and the outputs that a step gives."""
+    if exported.modes is None or not isinstance(runnable, nn.Module):
+        raise NoTraining("the source was captured in one mode, and does not say how it trains")
     with torch.inference_mode(False):
         module = modules.private_copy(runnable)
-    call, (places, count) = calls.plan(module, reading), outputs
+    call, inputs = calls.plan(module, reading), ports[0]
+    places, count = exported.places_of(ports[1])
 
     def forward(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         fixed = {name: x.clone() for name, x in call.fixed.items()}
@@ -45,21 +51,20 @@ def of_source(
             results = [torch.as_tensor(item) for item in leaves if item is not None]
         return [results[place] for place in places] if len(results) == count else results
 
-    return TorchTrainee(module, forward, dropped)
+    return TorchTrainee(module, forward, Switches(module, exported.modes, dropped))
 
 
 class TorchTrainee(Trainee):
     framework = "torch"
 
     def __init__(
-        self, module: nn.Module, forward: Forward | None = None, dropped: Sequence[Dropped] = ()
+        self, module: nn.Module, forward: Forward | None = None, switches: Switches | None = None
     ) -> None:
-        """It puts the module in training mode, so nobody else may hold it."""
+        """The module is put in training mode, so nobody else may hold it."""
         self._module, self._forward = module, forward or self._call
+        self._switches = switches or Switches(module, None, ())
         self._owners = {id(part): path for path, part in module.named_modules()}
-        self._owners[id(module)] = type(module).__name__
-        module.train()
-        self._doubtful = switches.apply(module, dropped)
+        self._owners[id(module)] = root_name(module)
 
     def _call(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         results = self._module(*inputs)
@@ -82,7 +87,7 @@ class TorchTrainee(Trainee):
         return sorted({index for index in ids if isinstance(index, int)})
 
     def unswitched(self) -> list[str]:
-        return self._doubtful
+        return self._switches.doubtful
 
     def step(self, plan: Plan) -> Step:
         trained = {name: x for name, x in self._module.named_parameters() if x.requires_grad}
@@ -125,6 +130,7 @@ class TorchTrainee(Trainee):
             eager.ordinary_path(),
             torch.set_grad_enabled(plan.backward),
             torch.jit.optimized_execution(False),
+            self._switches.off(recorder),
             FixedDraws(recorder, plan.biased_variance),
         ):
             yield recorder

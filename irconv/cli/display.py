@@ -71,7 +71,7 @@ def _training(check: TrainingCheck) -> str:
     if check.max_error is not None:
         text += f", largest error {check.max_error:.1e}"
     if check.within_rounding:
-        text += f" ({check.within_rounding} only within the source's own rounding)"
+        text += f"; rounding in the source explains the {check.within_rounding} largest"
     return text
 
 

@@ -132,10 +132,12 @@ class Recorder:
         held = (x.f_locals.get("self") for x in _frames() if "self" in x.f_code.co_varnames[:1])
         return [item for item in held if id(item) in self._owners]
 
+    def owner(self) -> str:
+        return next((self._owners[id(layer)] for layer in self.callers()), "")
+
     def level(self, kind: Any, count: int, merges: bool = False, **details: Any) -> float:
         """With `merges`, a draw that repeats the one before counts as that one."""
-        owner = next((self._owners[id(layer)] for layer in self.callers()), "")
-        draw = Draw(kind, count, owner=owner, place=_own_place(), **details)
+        draw = Draw(kind, count, owner=self.owner(), place=_own_place(), **details)
         if not (merges and self.draws[-1:] == [draw]):
             self.draws.append(draw)
         return self._levels.get(len(self.draws) - 1, HIGH)

@@ -102,8 +102,8 @@ class TrainingCheck:
     compared: bool = False  # whether its gradients are the source's
     reason: str | None = None  # why that was not shown, as a clause
     weights: int = 0  # whose gradient was compared
-    max_error: float | None = None  # of those gradients, less the ones counted next
-    within_rounding: int = 0  # of the weights: those that only the source's own rounding explains
+    max_error: float | None = None  # of those gradients, unless they are zero but for rounding
+    within_rounding: int = 0  # of the weights: over the tolerance, by no more than rounding does
 
     @staticmethod
     def without_mode(target: str) -> TrainingCheck:

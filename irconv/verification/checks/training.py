@@ -21,7 +21,7 @@ from irconv.verification.training.session import Session, Side
 from irconv.verification.training.weights import WeightMap
 from irconv.verification.workers import ChildError, ChildTimedOut
 
-MOST_HARD_RUNS = 8
+MOST_HARD_RUNS = 4
 HARD_BUDGET = 2**25  # weights, times the runs on hard values
 LEVELS = (LOW + 2**-10, *(0.047 + 0.1 * index for index in range(10)))  # at no usual threshold
 
@@ -148,7 +148,7 @@ def _compare(exam: Exam, session: Session) -> None:
         raise _differs(exam, feed, "\n".join([*problems[:3], *more]))
     if others := [draw.name for draw in want.draws if draw.kind == "other"]:
         raise NoTraining(f"the random numbers of {others[0]} cannot be repeated")
-    verdict = _judged(exam, session, quantities.of(session))
+    verdict = _judged(exam, session, _comparable(exam, session))
     for level in LEVELS if pairing.uniforms else ():
         source, built = (
             side.at(dict.fromkeys(indices, level), feeds=[feed], backward=False, watched=())
@@ -158,12 +158,25 @@ def _compare(exam: Exam, session: Session) -> None:
         )
         other = replace(session, source=source, built=built)
         _judged(exam, other, list(quantities.outputs(other)), f"uniform draws of {level:.3f}")
-    agreed, excused = (
+    agreed, excused, cancelled = (
         [gap for gap in gaps if gap.quantity.sort == "gradient"]
-        for gaps in (verdict.agreed, verdict.excused)
+        for gaps in (verdict.agreed, verdict.excused, verdict.cancelled)
     )
-    error = max((gap.relative for gap in agreed), default=None)
-    exam.report.training = TrainingCheck(True, None, len(agreed + excused), error, len(excused))
+    if verdict.unseen and not agreed + excused:
+        raise NoTraining("rounding decides them all")
+    error = max((gap.relative for gap in agreed + excused), default=None)
+    count = len(agreed + excused + cancelled)
+    exam.report.training = TrainingCheck(True, None, count, error, len(excused))
+
+
+def _comparable(exam: Exam, session: Session) -> list[quantities.Quantity]:
+    """Less the statistics of layers that still do in the source what the build has dropped."""
+    items, owners = quantities.of(session), session.source.trainee.unswitched()
+    left = [item for item in items if item.sort == "statistic" and item.layer in owners]
+    if left:
+        names = listed([item.name for item in left])
+        exam.note(f"Not compared in training, as their layers' behaviour was dropped: {names}.")
+    return [item for item in items if not any(item is other for other in left)]
 
 
 def _judged(

@@ -78,7 +78,12 @@ def hard(baseline: Baseline, trials: Sequence[Trial], usual: Feed) -> Iterator[t
         zeroed[index][:1] = 0
     if rows:
         yield zeroed, Aim("values", "a sample of zeros")
-    for trial in trials:
-        is_bounded = all(np.isfinite(x).all() for x in trial.feed if measures.is_float(x))
-        if trial.aim.sort == "values" and trial.aim.scale <= HARD_SCALE and is_bounded:
+
+    def has_empty_row(trial: Trial) -> bool:
+        arrays = (x for x in trial.feed if x.ndim > 1 and x.size)
+        return any(not x.reshape(len(x), -1).any(axis=1).all() for x in arrays)
+
+    chosen = [x for x in trials if x.aim.sort == "values" and x.aim.scale <= HARD_SCALE]
+    for trial in sorted(chosen, key=lambda x: (not has_empty_row(x), -x.aim.scale)):
+        if all(np.isfinite(x).all() for x in trial.feed if measures.is_float(x)):
             yield trial.feed, trial.aim

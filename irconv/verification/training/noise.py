@@ -50,7 +50,8 @@ class Gap:
 class Verdict:
     faults: list[Gap] = field(default_factory=list)
     agreed: list[Gap] = field(default_factory=list)  # within the tolerance
-    excused: list[Gap] = field(default_factory=list)  # zero but for rounding, or within its reach
+    cancelled: list[Gap] = field(default_factory=list)  # zero but for rounding
+    excused: list[Gap] = field(default_factory=list)  # within the reach of rounding
     unseen: list[Gap] = field(default_factory=list)  # rounding decides them
 
 
@@ -68,7 +69,7 @@ def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
         if item.is_within(tolerance):
             verdict.agreed.append(item)
         elif max(item.peak, item.own_peak) <= CANCELLED * coarseness * neighbours:
-            verdict.excused.append(item)
+            verdict.cancelled.append(item)
         else:
             doubted.append(item)
 
@@ -87,10 +88,13 @@ def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
         is_gradient = item.quantity.sort in ("gradient", "input gradient")
         floor = FLOOR * max(largest.get(("gradient", None), 0.0), size) if is_gradient else 0.0
         if is_cancelled(item) and item.peak < largest[item.quantity.sort, None]:
-            verdict.excused.append(item)
+            verdict.cancelled.append(item)
         elif item.is_within(tolerance) or item.error <= floor:
-            is_lost = item.peak > 0 and item.error_norm > UNTELLING * item.norm
-            (verdict.unseen if is_lost else verdict.excused).append(item)
+            if not item.peak:
+                verdict.cancelled.append(item)
+            else:
+                is_lost = item.error_norm > UNTELLING * item.norm
+                (verdict.unseen if is_lost else verdict.excused).append(item)
         else:
             verdict.faults.append(item)
     return verdict

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from irconv.verification.training.session import Session, Side
 
 RATE_ERROR = 1e-4  # of a rate that both sides state
 MARGIN, HALF_MARGIN = 2e-3, 2e-2  # of a rate that is found by trying
-MOST_PLACES = 3  # of code that spells a mask out; each doubles the runs
+MOST_PLACES = 8  # of code that spells a mask out, which are tried one by one
 MOST_RATES_TRIED = 4
 
 Spelled = dict[int, Draw]  # by the number of a uniform draw: the other side's mask
@@ -29,38 +28,47 @@ class Pairing:
         self._session = session
         want, got = (dict(enumerate(x.step.draws)) for x in (session.source, session.built))
         is_same = session.source.trainee.framework == session.built.trainee.framework
+        _take_pairs(want, got, lambda a, b: a.kind != "uniform" and _is_alike(a, b, is_same))
         self.uniforms: list[tuple[int, int]] = []  # that both sides use as they are
-        for index, other in _take_pairs(want, got, lambda a, b: _is_alike(a, b, is_same)):
-            if session.source.step.draws[index].kind == "uniform":
+        self._spelled: dict[str, Spelled] = {"source": {}, "built": {}}
+        for index, other in _take_pairs(want, got, _may_be_one):
+            own, theirs = session.source.step.draws[index], session.built.step.draws[other]
+            if own.kind == theirs.kind:
                 self.uniforms.append((index, other))
-        self._spelled: dict[str, Spelled] = {}
-        for name, own, others in (("source", want, got), ("built", got, want)):
-            masks = dict(others)
-            self._spelled[name] = {i: masks[j] for i, j in _take_pairs(own, others, _spells)}
+            elif own.kind == "uniform":
+                self._spelled["source"][index] = theirs
+            else:
+                self._spelled["built"][other] = own
         self._left = {"source": want, "built": got}
 
     def settle(self) -> None:
-        """Give spelled masks the level at which they keep everything, as the others do."""
+        """Give spelled masks the level at which they keep everything, as the others do.
+
+        That depends on the code: `rand() < keep` keeps low numbers, and `rand() > rate` high ones.
+        """
         session = self._session
-        places = [
-            (name, place)
-            for name, spelled in self._spelled.items()
-            for place in dict.fromkeys(self._side(name).step.draws[i].place for i in spelled)
-        ][:MOST_PLACES]
-        best, least = session, math.inf
-        for ends in itertools.product((HIGH, LOW), repeat=len(places)) if places else ():
-            lows = [place for place, end in zip(places, ends, strict=True) if end == LOW]
-            tried = replace(session, **{name: self._lowered(name, lows) for name in self._spelled})
-            if (distance := _distance(tried)) < least:
-                best, least = tried, distance
+        draws = [
+            (name, self._side(name).step.draws[i]) for name, x in self._spelled.items() for i in x
+        ]
+        places = list(dict.fromkeys((name, draw.place) for name, draw in draws))
+        if not places:
+            return
+        lows: set[tuple[str, str]] = set()
+        best, least = session, _distance(session)
+        for turned in [places, *([place] for place in places[:MOST_PLACES] if places[1:])]:
             if least <= session.tolerance:
                 break
+            chosen = lows.symmetric_difference(turned)
+            sides = {name: self._lowered(name, chosen) for name in self._spelled}
+            tried = replace(session, source=sides["source"], built=sides["built"])
+            if (distance := _distance(tried)) < least:
+                best, least, lows = tried, distance, chosen
         session.source, session.built = best.source, best.built
 
     def _side(self, name: str) -> Side:
         return getattr(self._session, name)
 
-    def _lowered(self, name: str, places: Sequence[tuple[str, str]]) -> Side:
+    def _lowered(self, name: str, places: set[tuple[str, str]]) -> Side:
         side = self._side(name)
         lows = [i for i in self._spelled[name] if (name, side.step.draws[i].place) in places]
         return side.at(dict.fromkeys(lows, LOW)) if lows else side
@@ -139,8 +147,8 @@ def _is_alike(a: Draw, b: Draw, with_settings: bool) -> bool:
     return is_same and (not with_settings or a.settings == b.settings)
 
 
-def _spells(own: Draw, other: Draw) -> bool:
-    return (own.kind, other.kind, own.count) == ("uniform", "mask", other.count)
+def _may_be_one(a: Draw, b: Draw) -> bool:
+    return a.count == b.count and {a.kind, b.kind} in ({"uniform"}, {"uniform", "mask"})
 
 
 def _distance(session: Session) -> float:
