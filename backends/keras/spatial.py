@@ -82,7 +82,13 @@ def convolution(
                 "ops.depthwise_conv",
                 f"ops.reshape({filters}, {(*geometry.kernel, group, -1)})",
             )
-        code = call(name, p[x], filters, **settings)
+        if group > 1 and not depthwise:  # the function has no groups
+            data = p.with_last_size(x, group * weights.shape_of(kernel)[1])
+            pairs = f"zip(ops.split({data}, {group}, -1), ops.split({filters}, {group}, -1))"
+            each = call(name, "part", "kernel", **settings)
+            code = f"ops.concatenate([{each} for part, kernel in {pairs}], axis=-1)"
+        else:
+            code = call(name, p[x], filters, **settings)
         return f"{code} + {p[bias]}" if bias else code
 
     outer, inner, *_ = weights.shape_of(kernel)

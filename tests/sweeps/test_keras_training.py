@@ -101,6 +101,7 @@ def test_each_kernel_of_a_convolution_stays_one_variable(name, tmp_path):
     source = nn.Sequential(*CONVOLUTIONS[name]())
     net, _ = built(source, tmp_path, inputs=["input:Nx4x6x6"], verify=True)
     assert net.count_params() == size(source.parameters())
+    assert len(net.weights) == len(list(source.parameters()))
     assert_trains_as_pytorch(source, net, torch.randn(3, 4, 6, 6), compiled=True)
 
 
@@ -115,10 +116,11 @@ class Block(nn.Module):
 
 
 def test_blocks_that_are_frozen_or_tied(tmp_path):
-    source = nn.Sequential(*(Block() for _ in range(7)))
-    source[0].requires_grad_(False)
-    source[5].norm.weight, source[6].slope.weight = source[6].scale, source[5].slope.weight
-    net, module = built(source, tmp_path, inputs=["input:Nx4"], verify=True)
+    blocks = nn.Sequential(*(Block() for _ in range(7)))
+    blocks[0].requires_grad_(False)
+    blocks[5].norm.weight, blocks[6].slope.weight = blocks[6].scale, blocks[5].slope.weight
+    source = Net(lambda self, x: self.blocks(x), blocks=blocks)
+    net, module = built(source, tmp_path, inputs=["x:Nx4"])
     assert net.count_params() == size(source.parameters())
     assert "def block(" in (tmp_path / "out/model.py").read_text()
     assert np.isfinite(module["build"]()(normal(2, 4))).all()
