@@ -181,6 +181,16 @@ def keys_outside_optimisers(prefix: Path) -> set[str]:
         return set(_outside_optimisers(objects, keys))
 
 
+def objects_by_key(prefix: Path) -> dict[str, int]:
+    """The place of each key's variable in the object graph, which a SavedModel numbers alike."""
+    reader = _open(prefix)
+    with _reading(prefix):
+        if not reader.has_tensor(_OBJECT_GRAPH):
+            return {}
+        objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
+    return {x.checkpoint_key: index for index, item in enumerate(objects) for x in item.attributes}
+
+
 def _slots(shapes: Mapping[str, list[int]]) -> list[str]:
     """TensorFlow 1 stores an optimiser's slot under its variable, and in the same shape."""
     matches = filter(None, map(_SLOT.fullmatch, shapes))

@@ -13,7 +13,15 @@ import onnx_ir as ir
 from irconv.core.errors import SourceError
 from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import listed
-from irconv.frontends.tensorflow import checkpoints, conversion, functions, loading, ports, weights
+from irconv.frontends.tensorflow import (
+    checkpoints,
+    conversion,
+    functions,
+    loading,
+    ports,
+    trainable,
+    weights,
+)
 from irconv.frontends.tensorflow.body import Body, node_name, session
 from irconv.frontends.tensorflow.freezing import VARIABLES
 from irconv.frontends.tensorflow.locating import Format, Location
@@ -36,6 +44,8 @@ class StoredGraph(Source):
             choice = ports.choose(body, self._stored, self._reading)
         self._variables = self._restore([node.name for node in body.find(*VARIABLES)])
         model = conversion.convert(body, self._variables, list(choice.inputs), list(choice.outputs))
+        if self._reading.training:
+            trainable.mark(model, body, self._stored, self._variables)
         for value in model.graph.inputs:
             if (shape := choice.shapes.get(choice.inputs[str(value.name)])) is not None:
                 value.shape = ir.Shape(shape)

@@ -37,6 +37,7 @@ class Stored:
     signatures: dict[str, Signature] = field(default_factory=dict)  # all of this graph
     notes: list[str] = field(default_factory=list)
     other_graphs: list[str] = field(default_factory=list)  # the signatures that they have
+    meta: MetaGraphDef | None = None
 
     def body(self) -> Body:
         body = Body.of(self.graph)
@@ -96,7 +97,8 @@ def _choose(
     found = {name: item for name, (graph, item) in options.items() if graph is meta}
     notes = serving.notes(options, asked, chosen)
     others = [name for name in options if name not in found]
-    return Stored(meta.graph_def, signature, _saved(meta, prefix, assets), found, notes, others)
+    saved = _saved(meta, prefix, assets)
+    return Stored(meta.graph_def, signature, saved, found, notes, others, meta)
 
 
 def _parse(path: Path, message: Any, what: str) -> Any:
