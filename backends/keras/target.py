@@ -135,7 +135,8 @@ class KerasTarget(Target):
 
         def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
             seen.clear()
-            return _outputs(net, arrays), dict(seen)
+            # Without the flag, an augmentation layer augments.
+            return _outputs(lambda x: net(x, training=False), arrays), dict(seen)
 
         return run
 
