@@ -219,6 +219,8 @@ def _mark_ties(b: Walker) -> None:
     for node in b.graph.all_nodes():
         if node.op_type in ("Max", "Min"):
             kinks.mark(node, kink)
+        elif node.op_type in ("MaxPool", "Mod", "TopK"):
+            kinks.mark(node, kinks.Kink.FIRST)
 
 
 def _clear_working_notes(model: ir.Model) -> None:

@@ -22,7 +22,8 @@ class Kink(enum.Enum):
     # Max, Min, Clip: the first operand gets it. A reduction, a pool, TopK: the first equal element.
     # Mod and Pow: the first operand has its usual slope at 0 too.
     FIRST = "first"
-    SHARED = "shared"  # Max, Min: each operand gets half
+    # Max, Min: each operand gets half. Attention: each key of a row whose mask absorbs its scores.
+    SHARED = "shared"
     # There is none, whatever comes from later nodes. Clip: at the bounds. Others: at 0.
     FLAT = "flat"
     FLAT_BELOW = "flat below"  # Clip: none at the lower bound, which is 0

@@ -376,6 +376,12 @@ SHUT_ROWS = Limit("a mask that may hide every key", lambda node: attribute(node,
 NAN_ROWS = Limit("NaN where no key is seen", lambda node: attribute(node, "shut_rows") == "nan")
 
 
+@limit("gradients in a row that a finite mask may cover")
+def ABSORBED_ROWS(node: ir.Node) -> bool:
+    """PyTorch's fused kernel gives each key of such a row the gradient of all of them."""
+    return provenance.kink(node) is Kink.SHARED
+
+
 @limit("a mask of -inf that the data may put over a whole row")
 def MASKED_ROWS(node: ir.Node) -> bool:
     """Such a row's Softmax is NaN, but oneDNN gives zeros. A model may replace the NaN itself."""

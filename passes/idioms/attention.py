@@ -41,6 +41,7 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
+from irconv.core.kinks import Kink
 from irconv.core.operators import ATTENTION, LINEAR, SWAP_HEADS
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.symbols import expression
@@ -240,8 +241,11 @@ def attend(
         return None
     if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
         return None  # where all of a row is masked, the result rests on how the sum is rounded
-    if Training.of(b.model).is_declared and any(x.meta.get(_FILL) for x in added):
-        tensors, mask = _even_shut_rows(b, tensors, mask)
+    if Training.of(b.model).is_declared and mask.tensor is not None and is_float(mask.tensor):
+        if any(x.meta.get(_FILL) for x in added):
+            tensors, mask = _even_shut_rows(b, tensors, mask)
+        elif not guarded and masks.may_absorb_rows(mask.tensor):  # a guard is the fused kernel's
+            b.origin = dataclasses.replace(b.origin, kink=Kink.SHARED)
     shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
     return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows, dropout=dropout)
@@ -254,8 +258,6 @@ def _even_shut_rows(
 
     It matters in a row without keys, which is shared out evenly. A query of zeros does the same.
     """
-    if mask.tensor is None or not is_float(mask.tensor):
-        return tensors, mask
     is_open = b.Greater(b.ReduceMax(mask.tensor, [-1]), _ABSORBING)
     if (known := constant(is_open)) is not None and known.all():
         return tensors, mask

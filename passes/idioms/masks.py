@@ -31,6 +31,7 @@ from irconv.passes.idioms import positions
 
 SHUT = -1e9  # a score this low has no share beside any that a network computes
 MOST_STEPS = 200  # of a mask that is followed back
+_DROWNING = -1e4  # beside this, float32 keeps only three digits of a score
 _INFINITE = 2
 _MAY_BE_INFINITE = {"If", "Log", "Loop", "Scan"}
 _NEVER_INFINITE = {"Conv", "Einsum", "Gemm", "MatMul", "irconv.Linear"}
@@ -70,6 +71,30 @@ def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim], causal: bool
     if rank(total) < 2:
         total = b.Unsqueeze(total, list(range(2 - rank(total))))
     return Mask(total, may_shut_rows=may_shut_rows)
+
+
+def may_absorb_rows(added: ir.Value) -> bool:
+    """Whether a whole row may be finite, yet so low that a score is lost when it is added."""
+    if is_constant(added):
+        highest = np.atleast_1d(array(added)).max(-1, initial=-np.inf)
+        return bool((np.isfinite(highest) & (highest <= _DROWNING)).any())
+    pending, seen = [added], set()
+    while pending and len(seen) <= MOST_STEPS:
+        if (value := pending.pop()) in seen or not is_float(value):
+            continue
+        seen.add(value)
+        if is_constant(value):
+            sizes = np.abs(array(value))
+            if (np.isfinite(sizes) & (sizes >= -_DROWNING)).any():
+                return True
+        elif (node := value.producer()) is None or kind(node) in _MAY_BE_INFINITE:
+            return True  # the caller's own mask, or one that cannot be followed
+        elif kind(node) == "ConstantOfShape":
+            if -np.inf < attribute(node, "value", 0) <= _DROWNING:
+                return True
+        elif kind(node) not in _NEVER_INFINITE:
+            pending += present(node)
+    return bool(pending)
 
 
 def _unexpanded(b: Builder, value: ir.Value, depth: int = 8) -> ir.Value:
