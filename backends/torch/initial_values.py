@@ -43,7 +43,7 @@ def by_role(readers: Sequence[ir.Value], shape: Sequence[int], element: object) 
         function = "torch.zeros"
     else:
         function = "0.02 * torch.randn"
-    return call(function, *shape or ["()"], dtype=element)
+    return call(function, ", ".join(map(str, shape)) or "()", dtype=element)
 
 
 def _uses(value: ir.Value, through_numbers: bool, depth: int = 8) -> Iterator[Use]:

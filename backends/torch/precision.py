@@ -117,7 +117,7 @@ class Precision:
 
     def _stays_wide(self, node: ir.Node) -> bool:
         if is_mode_branch(node):
-            return self.wide.issuperset(filter(is_float, tensors_read(node)))
+            return all(value in self.wide for value in tensors_read(node) if is_float(value))
         others = [value for value in _floats(node) if value not in self.wide]
         if subgraphs(node) or all(map(_is_number, others)):
             return not subgraphs(node)
