@@ -61,8 +61,8 @@ def call_with_bias(
         y, activation = activation_after(p, node)
         p.bind([y], make(bias, activation))
     else:
-        y = p.let(make(None, unless(None, None)), may_inline=False)
-        p.bind(node.outputs, f"{y} + {p[bias]}")
+        product = p.let(make(None, unless(None, None)), may_inline=False)
+        p.bind(node.outputs, f"{product} + {p[bias]}")
 
 
 def _is_reversed(table: ir.Value) -> bool:

@@ -37,8 +37,8 @@ def shaped_weight(anchor, name, shape, dtype="float32", trainable=True, start=No
 NUMPY_TENSOR = '''
 def numpy_tensor(anchor, values, dtype="float32"):
     """A few numbers as a symbolic tensor, which needs no variable."""
-    values = np.array(values, dtype)
-    return ops.where(ops.any(anchor), values, values)
+    flat = np.array(values, dtype).ravel()  # a scalar would be saved without its dtype
+    return ops.reshape(ops.where(ops.any(anchor), flat, flat), np.shape(values))
 '''
 
 WITH_CONSTANTS = f'''

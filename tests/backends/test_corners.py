@@ -64,10 +64,10 @@ def test_a_rank_that_rests_on_a_free_size_is_refused_with_the_way_out(tmp_path):
 def test_a_spelled_out_group_norm_is_one_layer(tmp_path, target, trainable):
     text = """(float[N,3,H,W] x) => (float[] y)
         <float[4,3,1,1] w, float[4,1,1] gain, float[4,1,1] shift, int64[3] groups = {0, 2, -1},
-         float[2] val_1 = {1, 1}, float[2] val_2 = {0, 0}> {
+         float[2] val_1 = {1, 1}, float[2] val_2 = {0, 0}, float[4,3,1,1] v> {
         c = Conv(x, w)  g = Reshape(c, groups)  n = InstanceNormalization(g, val_1, val_2)
         s = Shape(c)  r = Reshape(n, s)  m = Mul(r, gain)  a = Add(m, shift)
-        y = ConvTranspose(a, w) }"""
+        y = ConvTranspose(a, v) }"""
     source = check(text, target, tmp_path, trainable=trainable).source
     source = source.split("def build")[-1]  # Keras has a helper for maps that may be large
     assert "GroupNorm" in source

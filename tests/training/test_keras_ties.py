@@ -76,3 +76,12 @@ def test_recurrent_layers_that_share_only_some_weights_are_refused(tmp_path):
     }"""
     with pytest.raises(irconv.UnsupportedError, match="cannot keep these weights tied"):
         build(parse(text), "keras", tmp_path, trainable=True)
+
+
+def test_a_number_is_no_variable_and_keeps_its_dtype(tmp_path):
+    text = """(float[N,3] x) => (int64[N,3] i, double[N,3] y)
+        <int64 val_1 = {123456}, double val_2 = {0.1}> {
+        s = Shape(x)  i = Expand(val_1, s)  y = Expand(val_2, s)
+    }"""
+    folder = check(text, "keras", tmp_path, trainable=True).folder
+    assert not runpy.run_path(str(folder / "model.py"))["load"]().weights
