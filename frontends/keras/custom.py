@@ -64,7 +64,7 @@ class Subject:
     def __init__(
         self, b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self.b, self.function, self.arguments = b, function, [args, kwargs]
+        self.b, self.function, self.arguments = b, function, (args, kwargs)
         self.title = f"{getattr(function, '__name__', type(function).__name__)} {b.origin.name!r}"
         if b.keras.back_end() != "tensorflow":
             raise SetupError(
@@ -81,7 +81,7 @@ class Subject:
         # Keras passes it on to inner layers even if this one's `call` does not name it.
         mode = {"training": training} if self.is_layer else {}
         if self.is_layer and arguments[0][1:]:
-            arguments = list(by_keyword(self.function, *arguments))
+            arguments = by_keyword(self.function, *arguments)
         called = _as_called_eagerly(b, self.function)
         fill = tf.autograph.experimental.do_not_convert(filled)
 

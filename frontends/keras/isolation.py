@@ -92,6 +92,18 @@ def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def counters_unchanged(layer: Any, changed: list[str]) -> Iterator[None]:
+    """Put back the layer's public Python numbers, and add the names of those that changed."""
+    numbers = {name: item for name, item in vars(layer).items() if type(item) in (int, float)}
+    before = {name: item for name, item in numbers.items() if not name.startswith("_")}
+    try:
+        yield
+    finally:
+        changed += [name for name, item in before.items() if vars(layer).get(name) is not item]
+        vars(layer).update(before)
+
+
+@contextlib.contextmanager
 def watching_draws(keras: Keras) -> Iterator[list[str]]:
     """On exit, the list names the generators outside the framework that were drawn from."""
 
@@ -100,7 +112,8 @@ def watching_draws(keras: Keras) -> Iterator[list[str]]:
         own = {"NumPy": (words.tobytes(), rest)}  # type: ignore[attr-defined]
         return own if keras.is_2 else own | {"Python": random.getstate()}  # Keras 2 draws seeds
 
-    before, drawn = states(), []
+    before = states()
+    drawn: list[str] = []
     yield drawn
     drawn += [name for name, state in states().items() if state != before[name]]
 

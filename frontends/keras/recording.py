@@ -68,12 +68,13 @@ def record(
         start()
         return function(*tensors)
 
+    changed: list[str] = []
     with contextlib.ExitStack() as stack:
         if subject.is_layer:  # the walker marks its activity regulariser
             stack.enter_context(
                 isolation.swapped(layer, regularisers.activity_attribute(keras), None)
             )
-            stack.enter_context(_counters_unchanged(layer, recorder.effects))
+            stack.enter_context(isolation.counters_unchanged(layer, changed))
         if not keras.is_2:  # which cannot be made inside a trace
             sys.modules["keras.src.random.seed_generator"].global_seed_generator()
         draws = stack.enter_context(isolation.watching_draws(keras))
@@ -82,29 +83,13 @@ def record(
     trace = Trace(body, list(map(tf.TensorSpec.from_tensor, seen.tensors)))
     _join_holes(trace, body, recorder.holes)
     effects = [*recorder.effects, *(f"random numbers from {source}" for source in draws)]
+    effects += [f"the attribute {name!r}, which changes at each call" for name in changed]
     return Recording(trace, seen, variables, effects)
-
-
-@contextlib.contextmanager
-def _counters_unchanged(layer: Any, effects: list[str]) -> Iterator[None]:
-    """A number that the layer changes in Python is state that a trace holds as a constant."""
-    before = {
-        name: item
-        for name, item in vars(layer).items()
-        if type(item) in (int, float)
-        if name[0] != "_"
-    }
-    try:
-        yield
-    finally:
-        if any(vars(layer).get(name) is not item for name, item in before.items()):
-            effects.append("an attribute that changes at each call")
-            vars(layer).update(before)
 
 
 def _join_holes(trace: Trace, body: Body, holes: list[tuple[Hole, list[str], list[str]]]) -> None:
     """Put one node in the place of the placeholders for each call's results."""
-    replacements = {}
+    replacements: dict[str, str] = {}
     for hole, operands, results in holes:
         trace.become_hole(node := body.add("layer"), hole, operands)
         replacements |= {result: f"{node.name}:{index}" for index, result in enumerate(results)}
@@ -182,7 +167,7 @@ class _Recorder:
         """A layer that `call` makes is another object each time."""
         if id(layer) in self._inner or layer.weights or self._keras.has_graph(layer):
             return id(layer)
-        return type(layer), repr(layer.get_config() | {"name": None})
+        return id(type(layer)), repr(layer.get_config() | {"name": None})
 
     def _form(self, nested: Any) -> Hashable:
         def leaf(item: Any) -> str:

@@ -34,6 +34,8 @@ class Switches:
         self._changes: list[Change] = []
         self._idle: set[int] = set()  # the layers whose own code runs as in inference
         self._inside: set[int] = set()  # the layers in those
+        # Known beforehand: a layer whose `call` is replaced no longer counts as stock.
+        self._augmenting = {id(x) for _, x in self.layers if is_augmentation(x)}
         for item in dropped:
             owners = [layer for path, layer in self.layers if path == item.owner]
             if not ([self._switch(item, layer) for layer in owners].count(True)):
@@ -108,7 +110,7 @@ class Switches:
             return given
         if id(layer) in self._idle:
             return _Off() if stock_name(layer) is None else False
-        if not is_augmentation(layer):
+        if id(layer) not in self._augmenting:
             return True
         if recorder is not None:
             settings = {k: x for k, x in layer.get_config().items() if k not in _NO_SETTINGS}

@@ -33,11 +33,19 @@ def expand_layer(b: LayerBuilder, layer: Any, given: dict[str, Any], run_graph: 
     if "training" not in inspect.signature(layer.call).parameters:
         return expand(b, lambda named: layer.call(**named), given, run_graph)
 
-    def in_mode(training: bool | None) -> Function:
-        return lambda named: layer.call(**named, training=training)
-
     mode = b.modes.own if b.modes else False
-    return expand(b, in_mode(False), given, run_graph, None if mode is False else in_mode(mode))
+
+    def in_training(named: dict[str, Any]) -> Any:
+        changed: list[str] = []
+        with isolation.counters_unchanged(layer, changed):
+            results = layer.call(**named, training=mode)
+        if changed:
+            raise Unhandled
+        return results
+
+    return expand(
+        b, lambda named: layer.call(**named, training=False), given, run_graph, in_training
+    )
 
 
 def expand(

@@ -78,7 +78,7 @@ def recognise(
         noise = _dropout(y / _X, shared)
     else:
         noise = None if shared else _gaussian(y)
-    return noise and (formula.x, noise)
+    return None if noise is None else (formula.x, noise)
 
 
 def shape_of(body: Body, tensor: str) -> tf.TensorShape:

@@ -11,7 +11,9 @@ from keras_imports import Imported, chain, custom
 from keras_sources import noise
 
 import irconv
-from irconv.core.training import Kind
+from irconv.core.source import Reading
+from irconv.core.training import Kind, Training
+from irconv.frontends import identify
 
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 
@@ -185,6 +187,23 @@ def test_what_cannot_be_carried_is_refused_by_name(k):
     refused = Imported(chain(k, (4,), swish, *layers)).refused
     assert sorted(refused) == [layer.name for layer in layers]
     assert all(cause in refused[layer.name] for cause, layer in zip(LOST, layers, strict=True))
+
+
+@both
+def test_reading_the_training_code_leaves_the_source_unchanged(k):
+    def call(self, x, training):
+        if training:
+            self.steps += 1
+        return self.norm(x, training=training)
+
+    norm, method = k.layers.BatchNormalization(), k.layers.Layer.__call__
+    layer = custom(k, call, steps=0, norm=norm)
+    source = chain(k, (4,), layer)
+    before = source.get_weights()
+    model = identify(source, Reading(trainable=True, training=True)).lower()
+    assert "'steps'" in Training.of(model).behaviours[0].detail
+    assert (layer.steps, k.layers.Layer.__call__) == (0, method)
+    assert all(map(np.array_equal, before, source.get_weights()))
 
 
 def test_masks_pass_through_a_traced_layer():

@@ -10,6 +10,7 @@ import tf_keras
 from keras_imports import Imported, chain
 from keras_sources import noise
 
+import irconv
 from irconv.core.training import Kind
 
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
@@ -216,6 +217,13 @@ def test_augmentation_is_a_layer_of_keras_3_or_refused(k):
     assert (built[1].factor, built[1].fill_mode) == ((-0.2, 0.2), "nearest")
     assert len(built) == (4 if k is keras else 2)
     assert list(got.refused) == [layers[-1].name]
+
+
+def test_a_keras_build_augments_only_in_training(tmp_path):
+    layers = [tf_keras.layers.RandomFlip(), tf_keras.layers.Dense(2)]
+    irconv.build(chain(tf_keras, (4, 4, 3), *layers), "keras", tmp_path / "out", trainable=True)
+    built, x = keras.saving.load_model(tmp_path / "out" / "model.keras"), noise(32, 4, 4, 3)
+    assert not np.allclose(built(x, training=True), built(x, training=False))
 
 
 @both

@@ -46,7 +46,7 @@ def stochastic_depth(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def alpha_dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     if not _is_active(b, x, layer.rate):
         return x
-    settings = {"shared": shared} if (shared := _shared_axes(b, layer, x)) else {}
+    settings: dict[str, Any] = {"shared": shared} if (shared := _shared_axes(b, layer, x)) else {}
     return b.marked(x, Kind.ALPHA_DROPOUT, rate=float(layer.rate), **settings)
 
 
