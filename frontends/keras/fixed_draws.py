@@ -10,12 +10,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from irconv.core.patching import replaced
 from irconv.core.trainee import LOW, Recorder
-from irconv.frontends.keras.versions import Keras, derives_from
+from irconv.frontends.keras.versions import Keras, derives_from, dtype_of
 
 Given = dict[str, Any]
-Fix = Callable[[Any, Given], Any]  # of the real result and the arguments
+Fix = Callable[[Given], Any]  # gives the result without a draw, or None
 
 _OTHERS = ("beta", "binomial", "categorical", "gamma", "randint", "shuffle", "truncated_normal")
 
@@ -23,7 +25,7 @@ _OTHERS = ("beta", "binomial", "categorical", "gamma", "randint", "shuffle", "tr
 class FixedDraws:
     def __init__(self, keras: Keras, recorder: Recorder) -> None:
         self._keras, self._recorder = keras, recorder
-        self._thread: int | None = threading.get_ident()
+        self._thread = threading.get_ident()
         self._last: Any = None  # what the latest dropout got
 
     @contextlib.contextmanager
@@ -53,56 +55,59 @@ class FixedDraws:
 
     def _fixed(self, function: Callable[..., Any], fix: Fix) -> Callable[..., Any]:
         def fixed(*args: Any, **kwargs: Any) -> Any:
-            if (thread := self._thread) != threading.get_ident():
-                return function(*args, **kwargs)
-            self._thread = None  # one of these functions may call another
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                self._thread = thread
-            given = inspect.signature(function).bind(*args, **kwargs)
-            given.apply_defaults()
-            return fix(result, given.arguments)
+            if threading.get_ident() == self._thread:
+                given = inspect.signature(function).bind(*args, **kwargs)
+                given.apply_defaults()
+                if (result := fix(given.arguments)) is not None:
+                    return result
+            return function(*args, **kwargs)
 
         return fixed
 
-    def _dropout(self, result: Any, given: Given) -> Any:
-        if not 0 < (rate := float(given["rate"])) < 1:
-            return result
-        noise = given["noise_shape"]
-        pairs = zip(
-            reversed(list(() if noise is None else noise)), result.shape[::-1], strict=False
-        )
-        sizes = result.shape if noise is None else [own if n is None else n for n, own in pairs]
+    def _dropout(self, given: Given) -> Any:
+        x, rate = given.get("inputs", given.get("x")), float(given["rate"])
+        if not 0 < rate < 1:
+            return x * 0 if rate else x
+        noise = list(x.shape if given["noise_shape"] is None else given["noise_shape"])
+        pairs = zip(noise[::-1], list(x.shape)[::-1], strict=False)
+        count = _count(own if size is None else size for size, own in pairs)
         # A recurrent cell draws a mask for each gate, even where it uses only the first.
         is_cell = any(hasattr(layer, "recurrent_dropout") for layer in self._recorder.callers()[:1])
-        x, last = given.get("inputs", given.get("x")), self._last
-        level = self._recorder.level("mask", _count(sizes), is_cell and x is last, rate=rate)
+        level = self._recorder.level("mask", count, is_cell and x is self._last, rate=rate)
         self._last = x
         return x * (0.0 if level == LOW else 1 / (1 - rate))
 
-    def _uniform(self, result: Any, given: Given) -> Any:
-        if "float" not in str(result.dtype):
-            return self._other("randint")(result, given)
-        count, layer = _count(result.shape), next(iter(self._recorder.callers()), None)
-        if derives_from(layer, "AlphaDropout"):
-            level = self._recorder.level("mask", count, rate=float(layer.rate))  # type: ignore[union-attr]
+    def _uniform(self, given: Given) -> Any:
+        if "int" in str(given["dtype"]):
+            return self._other("randint")(given)
+        zeros = self._zeros(given)
+        layers = [x for x in self._recorder.callers()[:1] if derives_from(x, "AlphaDropout")]
+        if layers:
+            level = self._recorder.level("mask", _count(zeros.shape), rate=float(layers[0].rate))
         else:
-            level = self._recorder.level("uniform", count)
+            level = self._recorder.level("uniform", _count(zeros.shape))
         low, high = given["minval"], 1.0 if given["maxval"] is None else given["maxval"]
-        return result * 0 + (low + (high - low) * level)
+        return zeros + low + (high - low) * level
 
-    def _normal(self, result: Any, given: Given) -> Any:
-        value = self._recorder.normal(_count(result.shape))
-        return result * 0 + (given["mean"] + given["stddev"] * value)
+    def _normal(self, given: Given) -> Any:
+        zeros = self._zeros(given)
+        value = self._recorder.normal(_count(zeros.shape))
+        return zeros + given["mean"] + given["stddev"] * value
+
+    def _zeros(self, given: Given) -> Any:
+        element = dtype_of(given["dtype"] or self._keras.module.backend.floatx())
+        return self._keras.to_tensor(np.zeros(_sizes(given["shape"]), element))
 
     def _other(self, name: str) -> Fix:
-        def note(result: Any, given: Given) -> Any:
+        def note(given: Given) -> None:
             self._recorder.level("other", 0, name=name)
-            return result
 
         return note
 
 
+def _sizes(shape: Any) -> list[int]:
+    return [int(size) for size in shape]
+
+
 def _count(shape: Any) -> int:
-    return math.prod(int(size) for size in shape)
+    return math.prod(_sizes(shape))

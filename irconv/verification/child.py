@@ -74,10 +74,11 @@ class Host:
     def step(self, plan: Any) -> Any:
         return self._trainee.step(plan)
 
-    def not_finite(self, plan: Any) -> list[str]:
-        """The weights with such a gradient."""
+    def not_finite(self, plan: Any) -> tuple[bool, list[str]]:
+        """Whether an output holds NaN or infinity, and the weights whose gradient does."""
         step = self.step(plan)
-        return [name for name, x in step.gradients.items() if not np.isfinite(x).all()]
+        names = [name for name, x in step.gradients.items() if not np.isfinite(x).all()]
+        return not all(np.isfinite(y).all() for y in step.outputs), names
 
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""

@@ -163,7 +163,7 @@ def _compare(exam: Exam, session: Session) -> None:
         for gaps in (verdict.agreed, verdict.excused, verdict.cancelled)
     )
     if verdict.unseen and not agreed + excused:
-        raise NoTraining("rounding decides them all")
+        raise NoTraining("those of the source are NaN, or lost in rounding")
     error = max((gap.relative for gap in agreed + excused), default=None)
     count = len(agreed + excused + cancelled)
     exam.report.training = TrainingCheck(True, None, count, error, len(excused))
@@ -191,7 +191,7 @@ def _judged(
         lines += filter(None, [first.quantity.hint, draws and f"This is with {draws}."])
         raise _differs(exam, session.source.plan.feeds[0], "\n".join(lines))
     if names := list(dict.fromkeys(gap.quantity.name for gap in verdict.unseen)):
-        exam.note(f"Not compared in training, where rounding decides: {listed(names)}.")
+        exam.note(f"Not compared in training, as NaN or rounding decides: {listed(names)}.")
     return verdict
 
 
@@ -217,7 +217,7 @@ def _check_hard_values(exam: Exam, session: Session, built: BuiltTrainee) -> Non
     for _, (feed, aim) in zip(range(runs), hard, strict=False):
         failure = None
         try:
-            keys = built.not_finite(replace(session.built.plan, feeds=[feed], watched=()))
+            _, keys = built.not_finite(replace(session.built.plan, feeds=[feed], watched=()))
         except ChildTimedOut:
             raise
         except ChildError as error:
@@ -243,13 +243,13 @@ def _check_alone(exam: Exam, built: BuiltTrainee) -> None:
     errors = []
     for feed, _ in feeds.candidates(exam.baseline, exam.trials, ()):
         try:
-            keys = built.not_finite(Plan(feeds=[feed]))
+            is_outside, keys = built.not_finite(Plan(feeds=[feed]))
         except ChildTimedOut as error:
             raise _does_not_run(exam, error, feed) from error
         except ChildError as error:
             errors.append((error, feed))
             continue
-        if keys:
+        if keys and not is_outside:  # of the model's domain
             problem = f"The gradient of {listed(keys[::-1])} holds NaN or infinity."
             message = f"The built model cannot be trained. {problem}"
             raise FailedInTraining(f"{message}\n{exam.described(feed, ORDINARY)}", "build")

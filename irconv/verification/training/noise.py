@@ -31,6 +31,7 @@ class Gap:
     own_peak: float  # of the built one
     error: float  # the largest
     error_norm: float
+    is_defined: bool  # whether the source's is mostly numbers
     moved: float = 0.0  # the same two, of the source against itself
     moved_norm: float = 0.0
 
@@ -52,7 +53,7 @@ class Verdict:
     agreed: list[Gap] = field(default_factory=list)  # within the tolerance
     cancelled: list[Gap] = field(default_factory=list)  # zero but for rounding
     excused: list[Gap] = field(default_factory=list)  # within the reach of rounding
-    unseen: list[Gap] = field(default_factory=list)  # rounding decides them
+    unseen: list[Gap] = field(default_factory=list)  # NaN, or rounding decides them
 
 
 def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
@@ -67,7 +68,7 @@ def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
     for item in gaps:
         neighbours = largest[item.quantity.sort, item.quantity.layer]
         if item.is_within(tolerance):
-            verdict.agreed.append(item)
+            (verdict.agreed if item.is_defined else verdict.unseen).append(item)
         elif max(item.peak, item.own_peak) <= CANCELLED * coarseness * neighbours:
             verdict.cancelled.append(item)
         else:
@@ -105,8 +106,10 @@ def gap(quantity: Quantity, want: Step, got: Step) -> Gap:
     errors = errors_of(quantity, expected, actual)
     if quantity.sort == "output":
         expected = measures.unmasked(actual, expected)[1]
+    is_defined = 2 * np.count_nonzero(np.isnan(expected)) <= expected.size
     expected = np.where(np.isfinite(expected), expected, 0)
-    return Gap(quantity, *_sizes(expected), _sizes(actual)[0], *_sizes(errors))
+    own_peak = _sizes(np.where(np.isnan(actual), np.inf, actual))[0]
+    return Gap(quantity, *_sizes(expected), own_peak, *_sizes(errors), is_defined)
 
 
 def errors_of(quantity: Quantity, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

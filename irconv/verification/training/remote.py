@@ -27,8 +27,8 @@ class BuiltTrainee(Trainee):
         }
         return step
 
-    def not_finite(self, plan: Plan) -> list[str]:
-        """The weights whose gradient holds NaN or infinity. The gradients stay in the child."""
+    def not_finite(self, plan: Plan) -> tuple[bool, list[str]]:
+        """Whether an output is, and the weights whose gradient is. Those stay in the child."""
         return self._files.train("not_finite", self._arranged(plan))
 
     def _arranged(self, plan: Plan) -> Plan:
