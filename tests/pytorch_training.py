@@ -73,7 +73,7 @@ def trained(module, x):
         return y, slopes, flags, state, module.eval()(x * 1)
 
 
-def assert_trains_alike(source, folder, x=None, spec="x:Nx4", **options):
+def assert_trains_alike(source, folder, x=None, spec="x:Nx4", like=None, **options):
     x = torch.randn(5, 4, generator=torch.Generator().manual_seed(1)) if x is None else x
     got = trained(built(source, folder, spec, **options), x)
-    torch.testing.assert_close(got, trained(source, x), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(got, trained(like or source, x), rtol=1e-4, atol=1e-5)

@@ -81,12 +81,13 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
     constraints = sizes.assumptions(reading, call.shapes)
-    trainer = importing.ModuleTraining(module) if reading.training else None
     at = next(call.example_sizes(module, constraints))
+    trainer = importing.ModuleTraining(module) if reading.training else None
     if isinstance(module, torch.jit.ScriptModule):
         model, shapes, traced = scripts.to_onnx(module, call, at, constraints)
     else:
-        model, decomposed = tracing.module_to_onnx(module, call, at, constraints)
+        tracer = trainer.tracer if trainer else tracing.Tracer()
+        model, decomposed = tracing.module_to_onnx(module, call, at, constraints, tracer)
         shapes, traced = call.shapes, (module, decomposed)
     seeding.check(model, lambda: call.apply(module, call.examples(at)))
     if trainer:

@@ -53,7 +53,7 @@ def to_onnx(
     try:
         with refusing("PyTorch cannot read the TorchScript model"):
             module = script_modules.unscripted(script)
-        model, decomposed = tracing.module_to_onnx(module, call, at, constraints)
+        model, decomposed = tracing.module_to_onnx(module, call, at, constraints, tracing.Tracer())
         return Converted(model, call.shapes, (module, decomposed))
     except (SourceError, UsageError) as error:
         failure = error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,13 +39,19 @@ class _TorchSource(Source):
         return self._load()
 
     def lower(self) -> ir.Model:
-        with quietly():
+        with quietly(), self._autograd():
             runnable = self._runnable  # first, as the exporter takes seconds to import
             from irconv.frontends.pytorch import exported, loading
 
             self._exported = exported.export(runnable, self._reading)
         self.notes = [*self._exported.notes, *loading.notes_of(runnable)]
         return self._exported.model
+
+    def _autograd(self) -> contextlib.AbstractContextManager[None]:
+        """Gradients cannot be traced in inference mode, which the caller may be in."""
+        import torch
+
+        return torch.inference_mode(False) if self._reading.training else contextlib.nullcontext()
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]

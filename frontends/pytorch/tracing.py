@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -32,8 +32,20 @@ class Translation(NamedTuple):
     decomposed: ExportedProgram
 
 
+class Tracer:
+    """The two steps from a module to a program that can be translated."""
+
+    def capture(
+        self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
+    ) -> ExportedProgram:
+        return capture.capture(module, call, examples, pinned)
+
+    def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
+        return programs.decompose(program)
+
+
 def module_to_onnx(
-    module: nn.Module, call: Call, at: Sizes, constraints: Constraints
+    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
 ) -> Translation:
     """Trace the module at these sizes. What the guards show is added to `constraints`.
 
@@ -43,7 +55,7 @@ def module_to_onnx(
     branches = list(constraints.branches)
     excluded: list[Sizes] = []
     try:
-        return _settled(module, call, at, constraints, excluded)
+        return _settled(module, call, at, constraints, tracer, excluded)
     except UsageError:
         others = (
             sizes
@@ -53,17 +65,22 @@ def module_to_onnx(
         constraints.branches = branches
         if (other := next(others, None)) is not None:
             with contextlib.suppress(UsageError, SourceError):
-                return _settled(module, call, other, constraints, [])
+                return _settled(module, call, other, constraints, tracer, [])
         raise
 
 
 def _settled(
-    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, excluded: list[Sizes]
+    module: nn.Module,
+    call: Call,
+    at: Sizes,
+    constraints: Constraints,
+    tracer: Tracer,
+    excluded: list[Sizes],
 ) -> Translation:
     """The graph of one trace. Before a refusal, `excluded` gets the sizes where it is wrong."""
     examples = call.examples(at)
     try:
-        trace, guards, translation = _translated(module, call, examples, constraints)
+        trace, guards, translation = _translated(module, call, examples, constraints, tracer)
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         try:
@@ -73,7 +90,7 @@ def _settled(
         if not has_cache:
             raise error
         call.apply_and_keep(module, examples)
-        trace, guards, translation = _translated(module, call, examples, constraints)
+        trace, guards, translation = _translated(module, call, examples, constraints, tracer)
     else:
         state.keeps_cache(module, call, examples)
 
@@ -103,15 +120,16 @@ def _settled(
 
 
 def _translated(
-    module: nn.Module, call: Call, examples: Tensors, constraints: Constraints
+    module: nn.Module, call: Call, examples: Tensors, constraints: Constraints, tracer: Tracer
 ) -> tuple[Trace, list[Guard], Translation]:
     """The trace, its guards before the translation, and the ONNX graph."""
-    program = capture.capture(module, call, examples, constraints.pinned())
+    program = tracer.capture(module, call, examples, constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
     for name, own in zip(call.shapes, sizes.own_shapes(program).values(), strict=True):
         sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)
-    guards, decomposed = trace.new_guards(), programs.decompose(squeezes.without_free_axes(program))
+    guards = trace.new_guards()
+    decomposed = tracer.decompose(squeezes.without_free_axes(program), guards)
     return trace, guards, Translation(programs.translate(decomposed), decomposed)
 
 

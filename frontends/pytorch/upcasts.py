@@ -5,10 +5,11 @@ In a float32 model such a cast returns its input, so neither the trace nor the O
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -32,9 +33,16 @@ class Marking(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_upcast(getattr(func, "__name__", ""), args, kwargs):
-            with traceback.preserve_node_meta(), traceback.annotate({_START: True}):
+            with annotating({_START: True}):
                 args = (torch.ops.aten.alias(args[0]), *args[1:])
         return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def annotating(notes: dict[str, Any]) -> Iterator[None]:
+    """The nodes that are traced inside get these notes. In the other order, all later ones do."""
+    with traceback.annotate(notes), traceback.preserve_node_meta():
+        yield
 
 
 def note(program: ExportedProgram) -> None:

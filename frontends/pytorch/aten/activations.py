@@ -45,6 +45,22 @@ def relu(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else torch.where(x > 0, x, 0)
 
 
+@decomposition(aten.rrelu_with_noise_functional)
+def rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """Outside training the slope is the mean. Only backward reads the second result."""
+    if not training:
+        return F.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x > 0, 1, torch.rand_like(x) * (upper - lower) + lower)
+    return x * slopes, slopes
+
+
 @decomposition(aten.softmax.int, aten.special_softmax)
 def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """`dtype` is the one to compute in, so the cast comes first."""

@@ -25,6 +25,7 @@ from irconv.frontends.pytorch.training.markers import Findings
 aten = torch.ops.aten
 
 FUNCTION = "irconv.function"  # an annotation: the name of the autograd.Function that was running
+UNSEEN_WRITE = "a write that autograd does not see"
 
 _DETACHING = "detach", "detach_", "detach_copy"
 _RETURNING_SELF = "contiguous", "flatten", "to", "type_as"  # if there is nothing to do
@@ -45,7 +46,7 @@ class _Base:
     flow: _Flow
     stopper: str  # the module that stopped the gradient
     sharers: list[_Base] = field(default_factory=list)  # all bases of the same memory
-    overwriter: str | None = None  # the module that changed it behind autograd's back
+    overwriter: Node | None = None  # what changed it behind autograd's back
 
 
 def mark_stops(program: ExportedProgram, findings: Findings) -> None:
@@ -61,6 +62,18 @@ def mark_stops(program: ExportedProgram, findings: Findings) -> None:
     for body in graphs.subgraphs(program.graph_module):
         for node in filter(stops, body.graph.nodes):
             findings.other(graphs.module_path(node), "a stopped gradient in a branch or a loop")
+
+
+def written_weights(program: ExportedProgram) -> list[str]:
+    """The parameters and buffers that the program writes to, be it through a view."""
+    signature = program.graph_signature
+    names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    found = []
+    for target in (x for node in program.graph.nodes for x in _written(node)):
+        while (earlier := next(iter(_written(target)), None) or _viewed(target)) is not None:
+            target = earlier
+        found += [names[target.name]] if target.name in names else []
+    return list(dict.fromkeys(found))
 
 
 def stops(node: Node) -> bool:
@@ -116,7 +129,9 @@ class _Follower:
         for x in operands:
             base = self._bases[x]
             if base.overwriter is not None:
-                self._findings.other(base.overwriter, "a write that autograd does not see")
+                is_renorm = graphs.name(base.overwriter) == "embedding_renorm_"
+                detail = "an embedding with max_norm" if is_renorm else UNSEEN_WRITE
+                self._findings.other(graphs.module_path(base.overwriter), detail)
             if base.flow is not _Flow.STOPPED:
                 continue
             if x in written:
@@ -138,7 +153,7 @@ class _Follower:
         for base in target.sharers:
             is_seen = base is target and not stops(node)
             if base.flow is _Flow.OPEN and not is_seen:
-                base.overwriter = graphs.module_path(node)
+                base.overwriter = node
             elif base.flow is not _Flow.OPEN and flow and _is_differentiable(base.node):
                 base.flow = flow if is_seen else _Flow.STOPPED
                 base.stopper = stopper or base.stopper

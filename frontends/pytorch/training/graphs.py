@@ -19,11 +19,21 @@ _higher = torch.ops.higher_order
 def editable(program: ExportedProgram) -> ExportedProgram:
     """A copy whose `no_grad` regions are inlined, and noted on their nodes instead."""
     result = copy.copy(program)
+    result._graph_signature = copy.deepcopy(program.graph_signature)
     module = result._graph_module = _copied(program.graph_module)
     while region := next(filter(_is_region, module.graph.nodes), None):
         _inline(module, region)
     module.delete_all_unused_submodules()
     return result
+
+
+def rename_outputs(program: ExportedProgram) -> None:
+    """The signature names the nodes that the graph returns."""
+    returned: Any = program.graph.output_node().args[0]
+    for spec, node in zip(program.graph_signature.output_specs, returned, strict=True):
+        if isinstance(node, Node):
+            spec.arg = type(spec.arg)(node.name)  # type: ignore[call-arg]
+    program.graph_module.recompile()
 
 
 def _copied(module: GraphModule) -> GraphModule:
@@ -144,6 +154,10 @@ def is_float(node: Any) -> bool:
 def dimensions(node: Node) -> tuple[str, ...]:
     """As text, since comparing free sizes would add a guard."""
     return tuple(map(str, node.meta["val"].shape))
+
+
+def has_control_flow(program: ExportedProgram) -> bool:
+    return any(subgraphs(editable(program).graph_module))
 
 
 def subgraphs(module: GraphModule) -> Iterator[GraphModule]:

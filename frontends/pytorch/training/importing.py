@@ -9,12 +9,13 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
 from irconv.core.training import Kind, Training
-from irconv.frontends.pytorch import programs, squeezes
+from irconv.frontends.pytorch import programs, squeezes, tracing
 from irconv.frontends.pytorch.calls import Call, Sizes
 from irconv.frontends.pytorch.training import graphs, layers, markers, scripts, weights
+from irconv.frontends.pytorch.training.first_trace import FirstTrace
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes
-from irconv.frontends.pytorch.training.second_trace import SecondTrace, with_markers
+from irconv.frontends.pytorch.training.second_trace import SecondTrace
 
 FIXED_MODE = (
     "The source was traced in one mode, so it does not say what it does in training. Its BatchNorm "
@@ -35,9 +36,12 @@ class ModuleTraining:
         self._findings = Findings(getattr(module, "original_name", type(module).__name__))
         self.notes: list[str] = []
         self.modes: Modes | None = None  # None if the module's training mode is not known
+        self.tracer = tracing.Tracer()
         if not isinstance(module, torch.jit.ScriptModule):
             weights.remove_hooks(module, self._findings)
             weights.untangle(module, self._findings)
+            self.modes = Modes(module)
+            self.tracer = FirstTrace(self.modes, self._findings.copy())
 
     def imported(
         self,
@@ -55,7 +59,11 @@ class ModuleTraining:
             weights.declare(model, module, weights.frozen(module), findings)
             self.notes.append(_CONTROL_FLOW)
             return model
-        self.modes = Modes(traced[0])
+        if isinstance(self.tracer, FirstTrace) and self.tracer.is_enough:
+            markers.carry_over(model, self.tracer.findings, Kind.FIXED_STATISTICS)
+            weights.declare(model, module, weights.frozen(module), findings)
+            return model
+        self.modes = self.modes or Modes(traced[0])
         second = SecondTrace(self.modes, call, at, constraints, traced[1], findings)
         if isinstance(module, torch.jit.ScriptModule):
             second.is_mode_lost = scripts.lost_modes(module)
@@ -70,9 +78,9 @@ class ModuleTraining:
 def of_program(program: ExportedProgram) -> ir.Model:
     """A program is fixed in one mode. Its idle dropouts and its BatchNorms are taken to train."""
     findings, editable = Findings("Model"), graphs.editable(squeezes.without_free_axes(program))
-    active = {graphs.site(node) for node in editable.graph.nodes if layers.is_dropping(node)}
+    active = layers.dropping_sites(editable.graph)
     rewriter = layers.Rewriter(findings, active, is_mode_lost=lambda node: True)
-    model = programs.translate(with_markers(editable, rewriter))
+    model = programs.translate(layers.with_markers(editable, rewriter))
     markers.carry_over(model, findings, Kind.BATCH_STATISTICS)
     weights.declare(model, program, weights.frozen(program), findings)
     return model

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
 
 from irconv.core.training import Kind
+from irconv.frontends.pytorch import programs
+from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.training import gradients, graphs, markers
 from irconv.frontends.pytorch.training.markers import Findings
 
@@ -44,10 +46,23 @@ class Rewriter:
                 self._recurrent(node)
             elif name.lstrip("_").startswith("embedding"):
                 self._embedding(node)
-            elif name == "rrelu":
-                self._rrelu(node)
             elif "fake_quant" in name:
-                self._fake_quantize(node)
+                self.findings.other(graphs.module_path(node), f"the gradient of {name}")
+
+        for body in graphs.subgraphs(module):
+            self._in_control_flow(body)
+
+    def _in_control_flow(self, body: GraphModule) -> None:
+        """The exporter keeps no marks there. A dropout that is left idle would train."""
+        for node in list(body.graph.nodes):
+            name = graphs.name(node).removesuffix("_")
+            if name == "dropout" and not (
+                graphs.arguments(node)["train"] or self.is_mode_lost(node)
+            ):
+                graphs.replace(node, node.args[0])
+            elif name == "embedding" and graphs.arguments(node)["padding_idx"] >= 0:
+                self.findings.other(graphs.module_path(node), "padding_idx in a branch or a loop")
+        body.recompile()
 
     def _dropout(self, node: Node, is_alpha: bool, by_channel: bool) -> None:
         x, rate, is_on = graphs.arguments(node).values()
@@ -77,6 +92,9 @@ class Rewriter:
             is_cumulative = graphs.module_path(node) in self.cumulative
             kind = Kind.CUMULATIVE_STATISTICS if is_cumulative else Kind.BATCH_STATISTICS
             self.findings.note(node, kind)
+            if _is_read_elsewhere(*statistics):
+                detail = "running statistics that other code reads as they change"
+                self.findings.other(graphs.module_path(node), detail)
         else:
             self.findings.note(node, Kind.FIXED_STATISTICS)
 
@@ -97,37 +115,30 @@ class Rewriter:
         if graphs.name(node) == "embedding" and given["padding_idx"] >= 0:
             self.findings.note(node, Kind.PADDING_ROW, index=given["padding_idx"])
 
-    def _rrelu(self, node: Node) -> None:
-        x, lower, upper, is_on, _ = graphs.arguments(node).values()
-        if is_on and graphs.site(node) not in self.random_in_inference:
-            _replace_result(node, graphs.insert(node, _random_leaky_relu, x, lower, upper))
 
-    def _fake_quantize(self, node: Node) -> None:
-        """The gradient goes straight through, wherever the number is in range."""
-        given = graphs.arguments(node)
-        if graphs.name(node) not in _FAKE_QUANTIZERS:
-            self.findings.other(graphs.module_path(node), f"the gradient of {graphs.name(node)}")
-            return
-        x = given["self"]
-        limits = [given[key] for key in ("scale", "zero_point", "quant_min", "quant_max")]
-        passing = graphs.insert(node, _in_range, x, *limits, given.get("axis"))
-        held = graphs.insert(node, aten.detach.default, passing)
-        zero = graphs.insert(node, aten.sub.Tensor, passing, held)
-        value = graphs.insert(
-            node, aten.detach.default, graphs.insert(node, node.target, *node.args)
-        )
-        graphs.replace(node, graphs.insert(node, markers.PLUS_ZERO, value, zero))
+def with_markers(program: ExportedProgram, rewriter: Rewriter) -> ExportedProgram:
+    """The decomposition of an editable program."""
+    with refusing("PyTorch cannot export the model to ONNX"):
+        rewriter.run(program.graph_module)
+        gradients.mark_stops(program, rewriter.findings)
+        graphs.rename_outputs(program)
+    return programs.decompose(program)
 
 
-_FAKE_QUANTIZERS = "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"
+def dropping_sites(graph: Graph) -> set[tuple[str, str]]:
+    """Where a dropout is switched on."""
+    dropouts = (x for x in graph.nodes if graphs.name(x).removesuffix("_") in _DROPOUTS)
+    return {graphs.site(node) for node in dropouts if graphs.arguments(node)["train"]}
 
 
-def is_dropping(node: Node) -> bool:
-    """Whether the node is a dropout or an RReLU that is switched on."""
-    if graphs.name(node).removesuffix("_") not in (*_DROPOUTS, "rrelu"):
-        return False
-    given = graphs.arguments(node)
-    return bool(given.get("train") or given.get("training"))
+def _is_read_elsewhere(mean: Node, variance: Node) -> bool:
+    counter = mean.name.removesuffix("running_mean") + "num_batches_tracked"
+    held = [
+        mean,
+        variance,
+        *(x for x in mean.graph.find_nodes(op="placeholder") if x.name == counter),
+    ]
+    return any(graphs.name(user) != "batch_norm" for node in held for user in node.users)
 
 
 def _replace_result(node: Node, y: Node) -> None:
@@ -136,16 +147,3 @@ def _replace_result(node: Node, y: Node) -> None:
     if graphs.name(node).endswith("_") and gradients.has_views(x):
         y = graphs.insert(node, aten.copy_.default, x, y)
     graphs.replace(node, y)
-
-
-def _random_leaky_relu(x: Tensor, lower: float, upper: float) -> Tensor:
-    return torch.where(x > 0, x, x * (torch.rand_like(x) * (upper - lower) + lower))
-
-
-def _in_range(x: Tensor, scale: Any, zero: Any, low: int, high: int, axis: int | None) -> Tensor:
-    """`x` where its integer is not clipped, and 0 elsewhere."""
-    if axis is not None:
-        shape = [-1 if index == axis % x.ndim else 1 for index in range(x.ndim)]
-        scale, zero = scale.reshape(shape), zero.reshape(shape)
-    integers = torch.round(x * (1 / scale)) + zero
-    return torch.where((integers >= low) & (integers <= high), x, x.new_zeros(()))

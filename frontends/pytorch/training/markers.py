@@ -29,35 +29,23 @@ def _marked(x: Tensor, behaviour: int) -> Tensor:
     return x.clone()
 
 
-@torch.library.custom_op("irconv::plus_zero", mutates_args=())
-def _plus_zero(x: Tensor, zero: Tensor) -> Tensor:
-    """`zero` is there for its gradient."""
-    return x + zero
-
-
 @torch.library.custom_op("irconv::by_mode", mutates_args=())
 def _by_mode(in_training: Tensor, in_inference: Tensor, behaviour: int) -> Tensor:
     return in_inference.clone()
 
 
-for _operator in (_marked, _plus_zero, _by_mode):
+for _operator in (_marked, _by_mode):
     _operator.register_fake(lambda x, *_: torch.empty_like(x))
 
 MARKED = torch.ops.irconv.marked.default
-PLUS_ZERO = torch.ops.irconv.plus_zero.default
 BY_MODE = torch.ops.irconv.by_mode.default
 DROPOUT = torch.ops.irconv.idle_dropout.default
-IDLE = frozenset({MARKED, PLUS_ZERO, DROPOUT})  # in inference they give their first operand
+IDLE = frozenset({MARKED, DROPOUT})  # in inference they give their first operand
 
 
 @translation(MARKED)
 def _identity(x: Value, behaviour: int) -> Value:
     return op.Identity(x)
-
-
-@translation(PLUS_ZERO)
-def _add(x: Value, zero: Value) -> Value:
-    return op.Add(x, zero)
 
 
 @translation(BY_MODE)
@@ -73,6 +61,10 @@ class Findings:
     root: str  # the name of the model's class
     numbered: list[Behaviour] = field(default_factory=list)
     others: dict[tuple[str, str], Behaviour] = field(default_factory=dict)
+
+    def copy(self) -> Findings:
+        """For a trace that may be thrown away."""
+        return Findings(self.root, list(self.numbered), dict(self.others))
 
     def owner(self, path: str) -> str:
         return path or self.root
@@ -97,7 +89,11 @@ class Findings:
 def carry_over(model: ir.Model, findings: Findings, statistics: Kind) -> None:
     """Mark the translated graph. `statistics` is for a BatchNorm without a note."""
     bodies = (model.graph, *(function.graph for function in model.functions.values()))
-    nodes = [node for body in bodies for node in walk(body) if "node" in node.meta]
+    every = [node for body in bodies for node in walk(body)]
+    nodes = [node for node in every if "node" in node.meta]
+    for node in every:
+        if node.op_type == "BatchNormalization" and "node" not in node.meta:  # it was inlined
+            training.mark(node, Behaviour(statistics, findings.root))
     choices = {}
     for node in nodes:
         traced = node.meta["node"]

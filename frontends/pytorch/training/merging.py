@@ -19,11 +19,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from irconv.core.training import Kind
+from irconv.core.training import NOISE, Kind
 from irconv.frontends.pytorch.training import graphs, markers
 from irconv.frontends.pytorch.training.markers import Findings
 
+aten = torch.ops.aten
+
 _COPYING = "alias", "clone", "detach", "lift_fresh_copy"
+_RESHAPES = aten._unsafe_view.default, aten.reshape.default, aten.view.default
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -31,12 +34,14 @@ class OutputsDiffer(Exception):
     """No If can choose between the results of the two modes."""
 
 
-def merge(training: ExportedProgram, inference: ExportedProgram, findings: Findings) -> None:
-    """Afterwards `training` computes both modes."""
+def merge(
+    training: ExportedProgram, inference: ExportedProgram, findings: Findings, called: set[str]
+) -> None:
+    """Afterwards `training` computes both modes. `called` has the modules that run in both."""
     ends = list(itertools.zip_longest(_results(training), _results(inference)))
     if any(_type(ours) != _type(theirs) for ours, theirs in ends):
         raise OutputsDiffer
-    merger = _Merger(training, inference, findings)
+    merger = _Merger(training, inference, findings, called)
     for node in _needed(inference):
         merger.pair(node)
     output = training.graph.output_node()
@@ -45,23 +50,18 @@ def merge(training: ExportedProgram, inference: ExportedProgram, findings: Findi
     chosen = [merger.chosen(ours, theirs, output) for ours, theirs in ends]
     output.args = ((*returned[:first], *chosen),)
     graphs.remove_unread(training.graph)
-    rename_outputs(training)
-
-
-def rename_outputs(program: ExportedProgram) -> None:
-    """The signature names the nodes that the graph returns."""
-    returned: Any = program.graph.output_node().args[0]
-    for spec, node in zip(program.graph_signature.output_specs, returned, strict=True):
-        if isinstance(node, Node):
-            spec.arg = type(spec.arg)(node.name)  # type: ignore[call-arg]
-    program.graph_module.recompile()
+    graphs.rename_outputs(training)
 
 
 class _Merger:
     def __init__(
-        self, training: ExportedProgram, inference: ExportedProgram, findings: Findings
+        self,
+        training: ExportedProgram,
+        inference: ExportedProgram,
+        findings: Findings,
+        called: set[str],
     ) -> None:
-        self._module, self._findings = training.graph_module, findings
+        self._module, self._findings, self._called = training.graph_module, findings, called
         self._places = {node: index for index, node in enumerate(training.graph.nodes)}
         self._unpaired: dict[Hashable, list[Node]] = collections.defaultdict(list)
         for node in training.graph.nodes:
@@ -80,10 +80,6 @@ class _Merger:
         self._copies: dict[Node, Node] = {}
         self._ready: dict[Node, int] = {}  # the last place in training that such a node needs
         self._choices: dict[tuple[Node, Node], Node] = {}
-        self._called = [
-            {path for node in program.graph.nodes for path in graphs.scopes(node)}
-            for program in (training, inference)
-        ]
 
     def pair(self, node: Node) -> None:
         """Find the partner of a node of inference. Its operands have been seen."""
@@ -94,7 +90,7 @@ class _Merger:
             self._paired.add(partner)
             theirs = iter(_operands(node))
             partner.args, partner.kwargs = torch.fx.map_arg(
-                (partner.args, partner.kwargs), lambda x: self.chosen(x, next(theirs), partner)
+                (partner.args, partner.kwargs), lambda x: self.chosen(x, next(theirs, x), partner)
             )
         self._ready[node] = ready
 
@@ -132,12 +128,17 @@ class _Merger:
 
     def chosen(self, ours: Any, theirs: Any, reader: Node) -> Any:
         """What the reader takes in either mode."""
-        if not isinstance(ours, Node) or self._is_same(ours, theirs):
+        if not isinstance(ours, Node) or ours is theirs or self._is_same(ours, theirs):
             return ours
         if not _can_choose(ours, theirs):
             raise OutputsDiffer
+        if len(ours.users) == 1 and self._is_noise_layer(ours):
+            reader.prepend(ours)
+            self._places[ours] = self._places[reader]
+            ours.update_arg(0, self.chosen(ours.args[0], theirs, ours))
+            return ours
         key = ours, _through_idle(theirs)
-        if key not in self._choices or self._places[self._choices[key]] > self._places[reader]:
+        if key not in self._choices or self._choices[key] > reader:
             path, model = self._owner(ours, theirs, reader)
             operands = ours, self._copy(theirs, reader), self._findings.number(Kind.MODE, path)
             self._choices[key] = choice = graphs.insert(
@@ -153,24 +154,39 @@ class _Merger:
         """A node of inference in the merged graph, somewhere before the reader."""
         missing = self._own_part(node, self._pairs)
         for item in sorted(missing):
-            known = self._copies.get(item)
-            if known is None or self._places[known] > self._places[reader]:
+            if item not in self._copies or self._copies[item] > reader:
                 with self._module.graph.inserting_before(reader):
-                    self._copies[item] = made = self._adopt(item)
+                    self._copies[item] = made = self._adopt(item, reader)
                 self._places[made] = self._places[reader]
-        return self._merged(node)
+        return self._merged(node, reader)
 
-    def _adopt(self, node: Node) -> Node:
+    def _adopt(self, node: Node, reader: Node) -> Node:
         if node.op != "placeholder":
-            return graphs.adopt(self._module, node, self._merged)
-        self._module.register_buffer(name := f"inference_{node.name}", self._constants[node])
+            return graphs.adopt(self._module, node, lambda x: self._merged(x, reader))
+        name = f"lifted_tensor_{len(self._constants) + len(self._places)}"
+        self._module.register_buffer(name, self._constants[node])
         made = self._module.graph.get_attr(name)
         made.meta["val"] = self._constants[node]
         return made
 
-    def _merged(self, node: Node) -> Node:
-        node = _through_idle(node)
-        return self._pairs[node] if node in self._pairs else self._copies[node]
+    def _merged(self, node: Node, reader: Node) -> Node:
+        """After any dropout layers that follow it, so that those stay out of the branches."""
+        if (node := _through_idle(node)) not in self._pairs:
+            return self._copies[node]
+        last = self._pairs[node]
+        while len(users := [x for x in last.users if not _is_size(x)]) == 1:
+            if not self._is_noise_layer(users[0]) or users[0] >= reader:
+                break
+            last = users[0]
+        return last
+
+    def _is_noise_layer(self, node: Node) -> bool:
+        """One that runs in both modes belongs outside any branch."""
+        if graphs.module_path(node) not in self._called:
+            return False
+        if node.target is markers.MARKED:
+            return self._findings.numbered[node.args[1]].kind in NOISE  # type: ignore[index]
+        return node.target is markers.DROPOUT
 
     def _own_part(self, node: Node, paired: Any) -> set[Node]:
         """The nodes behind this one that the other mode lacks."""
@@ -187,7 +203,7 @@ class _Merger:
         nodes = [*self._own_part(ours, self._paired), *self._own_part(theirs, self._pairs)]
         nodes = [x for x in nodes if x.op == "call_function" and not _is_size(x)]
         nodes = nodes or [x for x in (ours, theirs, reader) if x.op == "call_function"] or [reader]
-        common = set.intersection(*self._called, *(set(graphs.scopes(x)) for x in nodes))
+        common = self._called.intersection(*(set(graphs.scopes(x)) for x in nodes))
         return [x for x in ("", *graphs.scopes(nodes[0])) if not x or x in common][-1], nodes[0]
 
 
@@ -229,6 +245,8 @@ def _through_idle(node: Node) -> Node:
 
 
 def _operands(node: Node) -> list[Node]:
+    if _is_plain_reshape(node):
+        return node.all_input_nodes[:1]
     found: list[Node] = []
     torch.fx.map_arg((node.args, node.kwargs), found.append)
     return found
@@ -236,8 +254,15 @@ def _operands(node: Node) -> list[Node]:
 
 def _call(node: Node) -> Hashable:
     """All that two nodes must have in common, but for their operands."""
+    if _is_plain_reshape(node):
+        return "reshape", _type(node)
     settings = repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: ...))
     return node.target, settings, _type(node)
+
+
+def _is_plain_reshape(node: Node) -> bool:
+    """Strides choose its spelling, and they differ between the modes. Its result says all."""
+    return node.target in _RESHAPES and not has_free_unbacked_symbols(node.meta["val"])
 
 
 def _type(item: Any) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ class Obstacle:
 
     path: str
     detail: str
+    cause: str = field(default="", compare=False)  # its words may vary from run to run
 
 
 class Modes:
@@ -38,8 +39,14 @@ class Modes:
     @property
     def obstacles(self) -> list[Obstacle]:
         """Each under the path of the module that rests."""
-        rewriting = [Obstacle(path, "weights that train() changes") for path in self._rewriters]
-        return [*rewriting, *(Obstacle(path, item.detail) for item, path in self._resting.items())]
+        found = [Obstacle(path, "weights that train() changes") for path in self._rewriters]
+        for item, path in self._resting.items():
+            found.append(
+                Obstacle(path, f"{item.detail} ({item.cause})" if item.cause else item.detail)
+            )
+        if self._is_all_resting:
+            found.append(Obstacle("", "the training mode of all its layers"))
+        return found
 
     def rest(self, obstacles: list[Obstacle]) -> bool:
         """Switch a flag off for each. If one is back, that was not the flag, so try the parent's.

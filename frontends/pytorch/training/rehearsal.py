@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import Call, Tensors
-from irconv.frontends.pytorch.failures import cause
+from irconv.frontends.pytorch.failures import cause, own_line
 from irconv.frontends.pytorch.training import watching
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Obstacle
@@ -66,8 +67,9 @@ def obstacles(root: nn.Module, training: Rehearsal, inference: Rehearsal) -> lis
     if training.error is not None:
         return [failure(root, training.error, "training code that fails")]
     parts = dict(root.named_modules())
-    is_cache = training.is_repeatable or not inference.is_repeatable
-    writes = [item for item in training.writes if not (is_cache and item in inference.writes)]
+    writes = [item for item in training.writes if item not in inference.writes]
+    if not writes and inference.is_repeatable and not training.is_repeatable:
+        writes = training.writes  # in inference they pass for a cache
     written: dict[str, list[str]] = {}
     for path, name in writes:
         written.setdefault(path, []).append(name)
@@ -85,7 +87,11 @@ def failure(root: nn.Module, error: BaseException, what: str) -> Obstacle:
     while first.__cause__ is not None:
         first = first.__cause__
     frames = [frame for frame, _ in traceback.walk_tb(first.__traceback__)]
-    return Obstacle(watching.Paths(root).innermost(reversed(frames))[0], f"{what} ({cause(first)})")
+    path, _ = watching.Paths(root).innermost(reversed(frames))
+    if isinstance(first, GuardOnDataDependentSymNode):
+        places = filter(None, map(own_line, reversed(traceback.extract_tb(first.__traceback__))))
+        return Obstacle(path, "training code that branches on a tensor's values", next(places, ""))
+    return Obstacle(path, what, cause(first))
 
 
 @contextlib.contextmanager
@@ -123,10 +129,13 @@ def _observed(root: nn.Module, result: Rehearsal) -> Iterator[None]:
         state[0] = now
 
     def enter(part: nn.Module, inputs: Any) -> None:
-        note_draws()
-        running.append(paths[part])
+        if not torch.compiler.is_dynamo_compiling():  # as in `torch.cond`
+            note_draws()
+            running.append(paths[part])
 
     def leave(part: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
         note_draws()
         leaves = pytree.tree_leaves(output)
         result.forms[running.pop()] = str(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -18,7 +16,6 @@ from irconv.core.training import Kind
 from irconv.frontends.pytorch import capture, programs, sizes, squeezes
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.comparison import Comparison
-from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.guards import Trace
 from irconv.frontends.pytorch.settling import Settler
 from irconv.frontends.pytorch.training import (
@@ -60,14 +57,14 @@ class SecondTrace:
         while True:
             with self.modes.training(), rehearsal.same_draws():
                 self.frozen = weights.frozen(self._module)
-                findings = Findings(self.findings.root, others=dict(self.findings.others))
+                findings = self.findings.copy()
                 outcome = self._attempt(usual, findings)
             if isinstance(outcome, ir.Model):
                 break
             if not self.modes.rest(outcome):
                 raise SourceError(
-                    f"PyTorch cannot export the model for training: it has {outcome[0].detail}.\n"
-                    "Build it without --trainable."
+                    f"PyTorch cannot export the model for training: it has {outcome[0].detail}. "
+                    f"{outcome[0].cause}\nBuild it without --trainable."
                 )
         for item in self.modes.obstacles:
             findings.other(item.path, item.detail)
@@ -86,7 +83,9 @@ class SecondTrace:
                 return [Obstacle("", f"training code that holds the size {axis} fixed")]
             trace = Trace(program, self.call.shapes)
             guards = [*trace.squeeze_guards(), *trace.new_guards()]
-            model = self._merged(program, findings)
+            if writes := self._writes(program):
+                return writes
+            model = self._merged(program, findings, seen.forms.keys() & usual.forms.keys())
         except merging.OutputsDiffer:
             return [Obstacle("", _OTHER_OUTPUTS)]
         except SourceError as error:
@@ -110,7 +109,7 @@ class SecondTrace:
 
     def _capture(self, at: Sizes, findings: Findings) -> ExportedProgram:
         examples, pinned = self.call.examples(at), self.constraints.pinned()
-        with torch.enable_grad(), watching.Tracing(self._module, findings):
+        with watching.tracing(self._module, findings):
             return capture.capture(self._module, self.call, examples, pinned)
 
     def _held_axis(self, program: ExportedProgram) -> str | None:
@@ -119,14 +118,21 @@ class SecondTrace:
         held = (word for word, size in pairs if isinstance(word, str) and isinstance(size, int))
         return next((word for word in held if word not in self.constraints.pinned()), None)
 
-    def _merged(self, program: ExportedProgram, findings: Findings) -> ir.Model:
+    def _writes(self, program: ExportedProgram) -> list[Obstacle]:
+        """Those that left the numbers as they were in the rehearsal."""
+        usual = self.inference.graph_signature.parameters_to_mutate.values()
+        names = gradients.written_weights(graphs.editable(program))
+        parts = (name.rpartition(".") for name in names if name not in usual)
+        return [Obstacle(path, f"updates of {name}") for path, _, name in parts]
+
+    def _merged(self, program: ExportedProgram, findings: Findings, called: set[str]) -> ir.Model:
         program = graphs.editable(squeezes.without_free_axes(program))
-        watching.note_idle_functions(program.graph)
+        watching.explain_unwatched(program.graph)
         always = noise.sites(self.inference.graph)
         rewriter = layers.Rewriter(findings, always, self.modes.cumulative, self.is_mode_lost)
-        decomposed = with_markers(program, rewriter)
+        decomposed = layers.with_markers(program, rewriter)
         noise.raise_idioms(decomposed.graph, findings, always)
-        merging.merge(decomposed, self.inference, findings)
+        merging.merge(decomposed, self.inference, findings, called)
         return programs.translate(decomposed)
 
     def _settler(self, trace: Trace, findings: Findings) -> Settler:
@@ -153,13 +159,3 @@ class SecondTrace:
 def _stoppers(program: ExportedProgram) -> set[str]:
     nodes = graphs.editable(program).graph.nodes
     return {graphs.module_path(x) for x in nodes if graphs.is_float(x) and gradients.stops(x)}
-
-
-def with_markers(program: ExportedProgram, rewriter: layers.Rewriter) -> ExportedProgram:
-    """The decomposition of an editable program."""
-    with refusing("PyTorch cannot export the model to ONNX"):
-        program._graph_signature = copy.deepcopy(program.graph_signature)
-        rewriter.run(program.graph_module)
-        gradients.mark_stops(program, rewriter.findings)
-        merging.rename_outputs(program)
-    return programs.decompose(program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import inspect
 from collections.abc import Iterator
 from types import FrameType
@@ -11,16 +12,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx import Graph, traceback
+from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
+from irconv.frontends.pytorch import upcasts
 from irconv.frontends.pytorch.training import gradients, graphs
 from irconv.frontends.pytorch.training.markers import Findings
 
 aten = torch.ops.aten
 
+IN_STOCK_LAYER = "irconv.in_stock_layer"  # an annotation
+STOCK_LAYERS = frozenset(  # the code of those that only pass their mode to one operator
+    layer.forward.__code__
+    for layer in (
+        *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+        *(nn.AlphaDropout, nn.FeatureAlphaDropout, nn.BatchNorm1d, nn.GRU, nn.LSTM, nn.RNN),
+    )
+)
+
 _ADDING = Tensor.add_, Tensor.__iadd__, aten.add_.Scalar, aten.add_.Tensor
+_CALLED = "irconv.called"  # an annotation of all nodes that the model's own calls made
+_IN_CHECKPOINT = "irconv.in_checkpoint"  # an annotation
 _APPLY = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
 _HOOKING = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _COMPARISONS = {  # with whether a small number on the left makes it true
@@ -61,12 +74,16 @@ class Running(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # in `torch.cond` and its kin
+            return func(*args, **kwargs)
         if func in _HOOKING:
             self._findings.other(self._paths.running()[0], "a hook on a tensor's gradient")
             return RemovableHandle(collections.OrderedDict())
         if func in _ADDING and not args[0].is_floating_point():
             _, part = self._paths.running()
-            if args[0] is part._buffers.get("num_batches_tracked"):
+            if args[0] is part._buffers.get("num_batches_tracked") and hasattr(
+                part, "running_mean"
+            ):
                 return args[0]
         if func is F.batch_norm:
             given = inspect.signature(func).bind(*args, **kwargs)
@@ -85,9 +102,14 @@ class Running(torch.overrides.TorchFunctionMode):
         return tensor
 
 
-class Tracing(Running):
-    """Annotates the nodes of a trace."""
+@contextlib.contextmanager
+def tracing(root: nn.Module, findings: Findings) -> Iterator[None]:
+    """Annotate the nodes of a trace. Gradients are on, whatever irconv's caller has set."""
+    with torch.enable_grad(), _Tracing(root, findings):
+        yield
 
+
+class _Tracing(Running):
     def __init__(self, root: nn.Module, findings: Findings) -> None:
         super().__init__(root, findings)
         self._is_on = True  # whether gradients are, outside of any autograd.Function
@@ -107,18 +129,21 @@ class Tracing(Running):
             is_on = args[0] if func is torch._C._set_grad_enabled else torch.is_grad_enabled()
             if function is None or is_on or not _is_in_checkpoint_code():
                 self._is_on = is_on and not torch.is_inference_mode_enabled()
-        notes: dict[str, Any] = {graphs.WITHOUT_GRADIENT: not self._is_on}
-        if function not in (None, CheckpointFunction):
+        notes: dict[str, Any] = {_CALLED: True, graphs.WITHOUT_GRADIENT: not self._is_on}
+        notes[IN_STOCK_LAYER] = any(frame.f_code in STOCK_LAYERS for frame in _frames())
+        if function is CheckpointFunction:
+            notes[_IN_CHECKPOINT] = True
+        elif function is not None:
             path, _ = self._paths.innermost(_frames(caller))
             notes[gradients.FUNCTION] = path, f"the custom backward of {function.__name__}"
-        with traceback.preserve_node_meta(), traceback.annotate(notes):
+        with upcasts.annotating(notes):
             result = func(*args, **kwargs)
         self._note_draws(func, args, result)
         return result
 
     def _note_flags(self, func: Any, args: Any, kwargs: Any) -> None:
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self._findings.other(self._paths.running()[0], "a write that autograd does not see")
+            self._findings.other(self._paths.running()[0], gradients.UNSEEN_WRITE)
         elif func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
             wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
             if args[0].requires_grad and not wanted:
@@ -134,13 +159,25 @@ class Tracing(Running):
                 self._certain.append((result, _COMPARISONS[func] == (limit >= 1)))
 
 
-def note_idle_functions(graph: Graph) -> None:
-    """A Function that returns its input calls nothing. Autograd takes a view of it, unwatched."""
+def explain_unwatched(graph: Graph) -> None:
+    """Autograd adds nodes of its own to the results of a Function.
+
+    It takes a view of an input that is returned as it is, which is the only sign of that Function.
+    It detaches what a checkpoint gives for examples, since these ask for no gradient.
+    """
     for node in graph.nodes:
-        is_watched = graphs.annotation(node, graphs.WITHOUT_GRADIENT) is not None
-        if graphs.name(node) == "view_as" and len(node.all_input_nodes) == 1 and not is_watched:
+        operands = node.all_input_nodes
+        if graphs.annotation(node, _CALLED) or len(operands) != 1:
+            continue
+        if graphs.name(node).startswith("detach") and graphs.annotation(
+            operands[0], _IN_CHECKPOINT
+        ):
+            node.target = aten.alias.default
+            graphs.annotate(node, graphs.WITHOUT_GRADIENT, False)
+        elif graphs.name(node) == "view_as":
             found = graphs.module_path(node), "the custom backward of an autograd.Function"
             graphs.annotate(node, gradients.FUNCTION, found)
+            graphs.annotate(node, graphs.WITHOUT_GRADIENT, False)
 
 
 def _frames(frame: FrameType | None = None) -> Iterator[FrameType]:

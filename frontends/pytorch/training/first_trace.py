@@ -1,0 +1,81 @@
+"""Makes one trace do for both modes, where only stock layers ask which mode they are in."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from irconv.core.patching import replaced
+from irconv.frontends.pytorch import tracing
+from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
+from irconv.frontends.pytorch.guards import Guard
+from irconv.frontends.pytorch.training import graphs, layers, watching
+from irconv.frontends.pytorch.training.markers import Findings
+from irconv.frontends.pytorch.training.modes import Modes
+
+_EXPORTER = "torch._export.", "torch.export.", "torch.fx."
+
+
+class FirstTrace(tracing.Tracer):
+    """Traces inference. If that is enough, its program gets the markers of training."""
+
+    def __init__(self, modes: Modes, findings: Findings) -> None:
+        self._modes, self.findings = modes, findings
+        self._held = {id(part._parameters) for part in modes.root.modules()}
+        self._is_mode_read = any(type(x).train is not nn.Module.train for x in modes.root.modules())
+        self.is_enough = False
+
+    def capture(
+        self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
+    ) -> ExportedProgram:
+        if self._is_mode_read:
+            return super().capture(module, call, examples, pinned)
+        with self._noting_reads(), watching.tracing(module, self.findings):
+            return super().capture(module, call, examples, pinned)
+
+    def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
+        """Code beyond a guard of the model's own, or inside a branch, has not been watched."""
+        has_unseen_code = any(guard.place for guard in guards) or graphs.has_control_flow(program)
+        self.is_enough = not (self._is_mode_read or has_unseen_code)
+        if not self.is_enough:
+            return super().decompose(program, guards)
+        program = graphs.editable(program)
+        watching.explain_unwatched(program.graph)
+        rewriter = layers.Rewriter(
+            self.findings,
+            layers.dropping_sites(program.graph),
+            self._modes.cumulative,
+            is_mode_lost=lambda node: bool(graphs.annotation(node, watching.IN_STOCK_LAYER)),
+        )
+        return layers.with_markers(program, rewriter)
+
+    @contextlib.contextmanager
+    def _noting_reads(self) -> Iterator[None]:
+        def read(part: nn.Module) -> bool:
+            if "training" not in vars(part):
+                raise AttributeError("training")  # a script keeps it elsewhere
+            reader: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+            is_known = reader.f_code in watching.STOCK_LAYERS and self._only_switches(part)
+            if not is_known and not reader.f_globals.get("__name__", "").startswith(_EXPORTER):
+                self._is_mode_read = True
+            return vars(part)["training"]
+
+        def write(part: nn.Module, mode: bool) -> None:
+            vars(part)["training"] = mode
+
+        with replaced(nn.Module, "training", property(read, write)):
+            yield
+
+    def _only_switches(self, layer: Any) -> bool:
+        """Whether training makes the same calls as inference, with another flag."""
+        if id(layer._parameters) not in self._held:
+            return False
+        if isinstance(layer, _BatchNorm):
+            return layer.track_running_stats or layer.running_mean is None
+        return isinstance(layer, nn.RNNBase) or layer.p < 1

@@ -1,0 +1,177 @@
+"""What a PyTorch source does only after `train()`."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytorch_training import assert_trains_alike, behaviours, chain, lowered, net, others
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import irconv
+from irconv.core.training import Kind
+
+
+def test_batch_norms_train_as_the_source_has_them(tmp_path):
+    class Held(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    source = chain(
+        nn.BatchNorm1d(4, momentum=0.3, affine=False),
+        nn.Linear(4, 4),
+        nn.BatchNorm1d(4, momentum=None),
+        Held(4),
+        nn.Tanh(),
+        nn.BatchNorm1d(4, track_running_stats=False),
+        nn.Tanh(),
+        nn.SyncBatchNorm(4),
+    )
+    assert_trains_alike(source, tmp_path)
+
+
+def test_stock_layers_need_one_trace(monkeypatch):
+    exports, export = [], torch.export.export
+    monkeypatch.setattr(
+        torch.export, "export", lambda *a, **k: exports.append(a) or export(*a, **k)
+    )
+    source = chain(
+        nn.BatchNorm2d(3),
+        nn.Dropout2d(0.1),
+        nn.AlphaDropout(0.2),
+        nn.FeatureAlphaDropout(0.3),
+        nn.Dropout(0.4, inplace=True),
+        net(lambda self, x: F.dropout(x, 0.5, training=False)),
+    )
+    assert behaviours(lowered(source, "x:1x3x1x1")[0]) == [
+        (Kind.BATCH_STATISTICS, "layers.0", {}),
+        (Kind.SHARED_DROPOUT, "layers.1", {"rate": 0.1, "shared": [2, 3]}),
+        (Kind.ALPHA_DROPOUT, "layers.2", {"rate": 0.2}),
+        (Kind.ALPHA_DROPOUT, "layers.3", {"rate": 0.3, "shared": [2, 3]}),
+        0.4,
+    ]
+    assert len(exports) == 1
+
+
+def test_dropout_inside_attention_and_between_recurrent_layers():
+    def forward(self, x):
+        x = self.attention(x, x, x, need_weights=False)[0]
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=0.2 if self.training else 0)
+        return self.rnn(x.transpose(0, 1).reshape(2, 2, 4))[1]
+
+    attention, rnn = nn.MultiheadAttention(4, 2, dropout=0.1), nn.RNN(4, 2, 3, dropout=0.3)
+    model, _ = lowered(net(forward, attention=attention, rnn=rnn), "x:2x2x4")
+    assert behaviours(model) == [0.1, 0.2, 0.3, 0.3]
+
+
+def in_training(function):
+    return net(lambda self, x: function(x) if self.training else x, idle=nn.Identity())
+
+
+def test_spellings_of_stochastic_depth_and_noise():
+    source = chain(
+        in_training(lambda x: x * x.new_empty(x.shape[0], 1).bernoulli_(0.9).div_(0.9)),
+        in_training(lambda x: x.div(0.8) * (0.8 + torch.rand(x.shape[0], 1)).floor_()),
+        in_training(lambda x: x * (torch.rand(x.shape[0], 1) < 0.7).float() / 0.7),
+        in_training(lambda x: x * (torch.rand_like(x) > 0.4) / 0.6),
+        in_training(lambda x: x + torch.randn_like(x) * 0.5),
+        in_training(lambda x: x * torch.empty(x.shape[0], 1).bernoulli_(0.9)),  # not scaled
+        nn.Tanh(),
+        nn.RReLU(),
+        nn.Tanh(),
+        net(lambda self, x: x if self.training and torch.rand([]) < 0.0 else x.exp()),
+        net(lambda self, x: F.dropout(x, 0.5)),  # it drops in inference too
+    )
+    model, _ = lowered(source)
+    assert behaviours(model) == [
+        (Kind.SHARED_DROPOUT, "layers.0", {"rate": 0.1, "shared": [1]}),
+        (Kind.SHARED_DROPOUT, "layers.1", {"rate": 0.2, "shared": [1]}),
+        (Kind.SHARED_DROPOUT, "layers.2", {"rate": 0.3, "shared": [1]}),
+        0.4,
+        (Kind.GAUSSIAN_NOISE, "layers.4", {"stddev": 0.5}),
+        (Kind.MODE, "layers.5", {}),
+        (Kind.MODE, "layers.7", {}),
+    ]
+    assert not others(model)
+
+
+def test_other_training_code_becomes_small_branches(tmp_path):
+    def forward(self, x):
+        y = self.a(x)
+        y = y * torch.tensor([1.0, 2, 3, 4]) if self.training else y.relu() + torch.arange(4)
+        y = self.b(y)
+        y = y + (y.detach() if self.training else y).sin()
+        y = self.c(y) if self.training else y - torch.tensor([4.0, 3, 2, 1])
+        return y.softmax(-1) * (2 if self.training else 3)
+
+    assert_trains_alike(net(forward, **{name: nn.Linear(4, 4) for name in "abc"}), tmp_path)
+    text = (tmp_path / "model.py").read_text()
+    assert text.count("self.training") == 3
+    assert [text.count(call) for call in ("self.a(", "self.b(", "softmax(")] == [1, 1, 1]
+
+
+def test_what_cannot_be_merged_is_named_and_the_rest_still_trains():
+    def averaging(self, x):
+        if self.training:
+            self.mean.data.mul_(0.9).add_(x.mean(0), alpha=0.1)
+        return self.drop(x - self.mean)
+
+    def counting(self, x):
+        self.steps += 1
+        return x * self.steps if self.training else x
+
+    mean = nn.Parameter(torch.zeros(4), requires_grad=False)
+    source = chain(
+        net(averaging, mean=mean, drop=nn.Dropout(0.25)),
+        net(counting, steps=0),
+        parametrizations.spectral_norm(nn.Linear(4, 4)),
+        net(lambda self, x: x if self.training and torch.rand([]) < 0.1 else self.a(x)),
+        net(lambda self, x: x if self.training and random.random() < 0.1 else self.a(x)),
+        net(lambda self, x: (self.a(x), self.b(x)) if self.training else self.a(x)),
+    )
+    state, draws = copy.deepcopy(source.state_dict()), (random.getstate(), torch.get_rng_state())
+    model, _ = lowered(source)
+    found = others(model)
+    assert found.pop("layers.3").startswith("training code that branches on a tensor's values")
+    assert found == {
+        "layers.0": "updates of mean",
+        "layers.1": "updates of steps",
+        "layers.2.parametrizations.weight.0": "updates of _u, _v",
+        "layers.4": "random numbers from Python or NumPy",
+        "layers.5": "other outputs than in inference",
+    }
+    assert behaviours(model) == [0.25]
+    assert not model.graph.initializers["layers.0.mean"].const_value.numpy().any()
+    torch.testing.assert_close(source.state_dict(), state)
+    assert random.getstate() == draws[0] and torch.equal(torch.get_rng_state(), draws[1])
+
+
+def test_weights_that_change_with_the_mode_are_named():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if mode != self.training:
+                self.weight.data += -1 if mode else 1
+            return super().train(mode)
+
+    model, _ = lowered(chain(Merging(4, 4), nn.Dropout(0.25)))
+    assert others(model) == {"layers.0": "weights that train() changes"}
+    assert behaviours(model) == [0.25]
+
+
+def test_a_branch_on_a_size_in_training_is_not_pinned():
+    source = net(lambda self, x: self.a(x) * 2 if x.shape[0] > 4 and self.training else self.a(x))
+    with pytest.raises(irconv.UsageError, match="--assume 'N <= 4'"):
+        lowered(source)
+
+
+def test_a_script_knows_its_mode_and_a_traced_one_does_not():
+    source = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.25)).eval()
+    for saved, is_noted in (
+        (torch.jit.script(source), 0),
+        (torch.jit.trace(source, torch.ones(2, 4)), 1),
+    ):
+        model, notes = lowered(saved, "input:Nx4")
+        assert behaviours(model) == [(Kind.BATCH_STATISTICS, "0", {}), 0.25]
+        assert len(notes) == is_noted
