@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import onnx_ir as ir
 
 from irconv.backends.keras import models, ties
-from irconv.backends.keras.printer import Script
+from irconv.backends.keras.script import Script
 from irconv.backends.printer import naming, progressions
 from irconv.backends.printer.definitions import Definition, Outliner
 from irconv.backends.printer.nesting import MEMBER, Member, Routine

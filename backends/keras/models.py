@@ -9,7 +9,8 @@ import onnx_ir as ir
 from irconv.backends.conditions import Check
 from irconv.backends.keras import snippets
 from irconv.backends.keras.conditions import print_checks
-from irconv.backends.keras.printer import Printer, Script, dtype_name, shape_of
+from irconv.backends.keras.printer import Printer, dtype_name, shape_of
+from irconv.backends.keras.script import Script
 from irconv.backends.printer.literals import call, unless
 from irconv.core import families
 from irconv.core.blocks import Block

@@ -1,27 +1,26 @@
-"""The file being written, and the printer of its functions."""
+"""The printer of the functions that build Keras models."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import penalties, snippets, ties, variables
-from irconv.backends.keras.ties import Ties
+from irconv.backends.keras.script import Script
 from irconv.backends.printer import literals, statements
-from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.literals import call, tuple_of, unless
-from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, stored_tensor
+from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import array, dims, dtype, is_constant, is_float, made_by, present, rank
-from irconv.core.names import Namespace, layer_path
+from irconv.core.names import layer_path
 from irconv.core.support import Table
-from irconv.core.training import Kind, Training
+from irconv.core.training import Kind
 
 TABLE = Table()
 lowering = TABLE.on
@@ -29,17 +28,6 @@ lowering = TABLE.on
 MOST_SPELLED_OUT = 16  # elements of a constant that stands in the source
 LARGEST_EXACT = 2**24  # integer that float32 holds
 _LAYER_CALLS = ("layers.", "channels_first(")  # each gets a line of its own
-_PENALISED = (
-    "alpha",
-    "beta",
-    "bias",
-    "depthwise",
-    "embeddings",
-    "gamma",
-    "kernel",
-    "pointwise",
-    "recurrent",
-)  # the weights for which stock layers take a regulariser and a constraint
 _FIXED_RANK = re.compile(r"layers\.(\w+Normalization|PReLU)\(")
 _RUNTIME = re.compile(r"\bops\.shape\(|(?<![.\w])size\(")
 
@@ -65,46 +53,6 @@ def _with_keywords(code: str, **keywords: object) -> str:
 def shares_weights(node: ir.Node) -> bool:
     held = [*present(node)[:2], *filter(provenance.is_trained, present(node)[2:])]
     return any(is_constant(value) and len(value.consumers()) > 1 for value in held)
-
-
-class Script:
-    def __init__(
-        self, is_automatic: Callable[[str], bool], ties: Ties, training: Training | None
-    ) -> None:
-        """`is_automatic` tells the names that Keras may give to an operation of its own accord.
-
-        `training` is None unless the model is meant to train as its source does.
-        """
-        self.ties, self.training = ties, training
-        self.constants: set[ir.Value] = set()  # that `build` must fill in, since they never train
-        self.helpers: dict[str, None] = {}
-        self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
-        self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
-        self.definitions = Namespace([*RESERVED, "build", "load", "name"])
-        self.is_eager = False
-        self._is_automatic, self.layers = is_automatic, Namespace()
-        self._computed: dict[str, str] = {}
-
-    def name(self, wanted: str) -> str:
-        """A name for a layer."""
-        return self.layers.claim(f"{wanted}_layer" if self._is_automatic(wanted) else wanted)
-
-    def is_free(self, name: str) -> bool:
-        return self.layers.is_free(name) and not self._is_automatic(name)
-
-    def computed_class(
-        self, wanted: str, parameters: Sequence[str], code: str, is_random: bool
-    ) -> str:
-        """A layer class that computes one expression. Equal expressions share one."""
-        method = f"def call(self, {', '.join(parameters)}):\n        return {code}"
-        if method not in self._computed:
-            self.helpers[snippets.COMPUTED] = None
-            if is_random:
-                self.helpers[snippets.RANDOM] = None
-            name = self._computed[method] = self.definitions.claim(wanted).replace("_", "")
-            base = "Random" if is_random else "Computed"
-            self.classes[name] = f"{snippets.REGISTER}\nclass {name}({base}):\n    {method}"
-        return self._computed[method]
 
 
 class Printer(NestingPrinter):
@@ -186,29 +134,8 @@ class Printer(NestingPrinter):
         """
         if not (stored := {role: weight for role, weight in held.items() if weight is not None}):
             return code
-        code = _with_keywords(code, **self.training_settings(stored, trains))
+        code = _with_keywords(code, **self.script.layer_settings(stored, trains))
         return self.named(node, usual, code, list(stored.values()))
-
-    def training_settings(
-        self, held: Mapping[str, ir.Value], trains: bool | None = None, can_loosen: bool = True
-    ) -> dict[str, object]:
-        """A layer's arguments for its regularisers, its constraints and `trainable`."""
-        if (training := self.script.training) is None:
-            return {}
-        settings: dict[str, object] = {}
-        for role, weight in held.items():
-            if not variables.is_parameter(weight) and not role.startswith("moving_"):
-                self.script.constants.add(weight)
-            for penalty in penalties.of(weight):
-                code = penalties.code_on(weight, penalty, training) if role in _PENALISED else None
-                if code is not None:
-                    settings[f"{role}_{penalty.kind.value}"] = code
-                elif can_loosen:
-                    self.script.ties.loosen(weight)
-                else:
-                    penalties.give_up(weight, penalty, training)
-        trains = variables.trains(next(iter(held.values()))) if trains is None else trains
-        return settings | {"trainable": unless(trains, True)}
 
     def named(self, node: ir.Node, usual: str, code: str, held: Sequence[ir.Value]) -> str:
         """The layer with its name. Nodes that share their weights and settings share the layer."""
@@ -280,24 +207,9 @@ class Printer(NestingPrinter):
 
     def _weight(self, value: ir.Value, used: ir.Value) -> str:
         """A variable of no layer. `used` is the form of it that the graph reads."""
-        training, is_learned = self.script.training, provenance.is_learned(value)
         is_shaped = not all(penalty.is_elementwise for penalty in penalties.of(value))
         held = value if is_shaped else weights.reshape(value, [1, -1])
-        settings: dict[str, object] = {"trainable": unless(is_learned, True)}
-        if training is not None:
-            trains = is_learned and variables.trains(value)
-            start = variables.start(used) if trains else variables.only_value(value)
-            if start is None and not trains:
-                self.script.constants.add(held)
-            settings = {"trainable": unless(trains, True), "start": unless(start, None)}
-            for penalty in penalties.of(value):
-                if (code := penalties.code_on(held, penalty, training)) is not None:
-                    settings[penalty.kind.value] = code
-                elif self.is_loose(value):
-                    penalties.give_up(value, penalty, training)
-                else:
-                    self.script.ties.loosen(value)
-        usual = snippets.WEIGHT if training is None else snippets.TRAINABLE_WEIGHT
+        usual = snippets.WEIGHT if self.script.training is None else snippets.TRAINABLE_WEIGHT
         self.script.helpers[snippets.SHAPED_WEIGHT if is_shaped else usual] = None
         self.script.ties.hold([value])
         code = call(
@@ -306,7 +218,7 @@ class Printer(NestingPrinter):
             self.add_member(stored_tensor(used, weights={"": held})),
             weights.shape_of(value),
             unless(dtype_name(value), "'float32'"),
-            **settings,
+            **self.script.weight_settings(held, used),
         )
         return self.let(code, may_inline=False)
 

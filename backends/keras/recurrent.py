@@ -106,7 +106,7 @@ def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
             return_sequences=True,
             return_state=True,
             zero_output_for_mask=unless(has_lengths or is_shared, False),
-            **p.training_settings(held, can_loosen=False),
+            **p.script.layer_settings(held, can_loosen=False),
             **more,
         )
 

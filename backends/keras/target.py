@@ -16,7 +16,8 @@ import onnx_ir as ir
 from irconv.backends import conditions
 from irconv.backends.keras import models, noise, penalties, variables
 from irconv.backends.keras.functions import Functions, dissolve_unfit
-from irconv.backends.keras.printer import TABLE, Script
+from irconv.backends.keras.printer import TABLE
+from irconv.backends.keras.script import Script
 from irconv.backends.keras.ties import Ties
 from irconv.backends.keras.trainee import stored_names
 from irconv.backends.printer import definitions, source_file
