@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from irconv.core.graph import is_float
 from irconv.core.training import Behaviour, Kind, Training
 from irconv.frontends.keras import naming, regularisers
 from irconv.frontends.keras.builder import LayerBuilder
-from irconv.frontends.keras.versions import derives_from
+from irconv.frontends.keras.versions import derives_from, is_stock_method
 
 
 def declare(b: LayerBuilder, model: Any) -> None:
@@ -19,6 +20,11 @@ def declare(b: LayerBuilder, model: Any) -> None:
     whole = Training.of(b.model)
     whole.is_declared = True
     whole.behaviours += [*b.notes, *_unread_penalties(b), *_added_losses(b, model)]
+    whole.behaviours += [
+        Behaviour(Kind.OTHER, model.name, detail=f"a {method} of the model's own")
+        for method in ("train_step", "compute_loss")
+        if hasattr(model, method) and not is_stock_method(model, method)
+    ]
     layers = list(model._flatten_layers())
     penalties = defaultdict(list)
     for layer in layers:
@@ -33,11 +39,15 @@ def declare(b: LayerBuilder, model: Any) -> None:
         is_parameter = is_float(value) and (id(variable) in parameters or variable.trainable)
         provenance.mark_weight(value, is_buffer=not is_parameter)
         owner = b.name_of(variable).rpartition("/")[0] or model.name
-        if is_parameter and id(variable) in trained:
-            own = penalties[id(variable)] if b.keras.is_2 else [variable.regularizer]
-            training.mark(value, *_restraints(variable, own, owner))
-        elif is_parameter:  # whose regulariser and constraint move nothing
-            training.mark(value, Behaviour(Kind.FROZEN, owner))
+        if not is_parameter:
+            continue
+        own = penalties[id(variable)] if b.keras.is_2 else [getattr(variable, "regularizer", None)]
+        restraints = _restraints(variable, own, owner)
+        if id(variable) in trained:
+            training.mark(value, *restraints)
+        else:
+            dormant = (dataclasses.replace(item, is_dormant=True) for item in restraints)
+            training.mark(value, Behaviour(Kind.FROZEN, owner), *dormant)
 
 
 def _restraints(variable: Any, penalties: list[Any], owner: str) -> Iterator[Behaviour]:

@@ -82,6 +82,7 @@ class Behaviour:
     owner: str  # the source's layer or module, as `--drop-training` takes it
     settings: Mapping[str, Any] = field(default_factory=dict)
     detail: str = ""  # a noun phrase for messages; required for KERAS_LAYER and OTHER
+    is_dormant: bool = False  # it acts only once a frozen weight is unfrozen, so it needs no flag
 
     @property
     def description(self) -> str:
@@ -120,7 +121,7 @@ class Training:
         return model.meta.setdefault(KEY, Training())
 
     def lets_go(self, behaviour: Behaviour) -> bool:
-        return any(_covers(name, behaviour.owner) for name in self.drop)
+        return behaviour.is_dormant or any(_covers(name, behaviour.owner) for name in self.drop)
 
     def drop_or_refuse(self, behaviours: Iterable[Behaviour], target: str) -> None:
         """Record these as dropped. Raises an `UnsupportedError` for those not named by the user."""
