@@ -65,7 +65,7 @@ class FixedDraws:
         return fixed
 
     def _dropout(self, given: Given) -> Any:
-        x, rate = given.get("inputs", given.get("x")), float(given["rate"])
+        x, rate = given["inputs" if "inputs" in given else "x"], float(given["rate"])
         if not 0 < rate < 1:
             return x * 0 if rate else x
         noise = list(x.shape if given["noise_shape"] is None else given["noise_shape"])

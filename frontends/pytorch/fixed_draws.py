@@ -45,6 +45,12 @@ class FixedDraws(TorchDispatchMode):
         elif name in _UNIFORM:
             low, high = given.get("from", 0), given.get("to", 1)
             result.fill_(low + (high - low) * recorder.level("uniform", result.numel()))
+        elif name == "rrelu_with_noise" and given["training"]:
+            low, high, slopes = given["lower"], given["upper"], given["noise"]
+            x = result / slopes  # the input may have been overwritten
+            slope = low + (high - low) * recorder.level("uniform", result.numel())
+            slopes.data.copy_(torch.where(x > 0, 1, slope))
+            result.copy_(x * slopes)
         elif name in _NORMAL:
             value = given.get("mean", 0) + given.get("std", 1) * recorder.normal(result.numel())
             result.copy_(torch.as_tensor(value, dtype=result.dtype))

@@ -49,7 +49,7 @@ class Draw:
 class Plan:
     """What to run. Every run starts from the model as it was loaded."""
 
-    feeds: Sequence[Sequence[np.ndarray]]  # those after the first only update the statistics
+    feeds: Sequence[list[np.ndarray]]  # those after the first only update the statistics
     backward: bool = True
     watched: Sequence[int] = ()  # the inputs whose gradient is wanted
     perms: Sequence[Perm | None] = ()  # of the outputs' axes, against the source's

@@ -138,8 +138,8 @@ def _compare(exam: Exam, session: Session) -> None:
         problem = f"got {len(got.outputs)}, expected {len(want.outputs)}"
         raise _differs(exam, feed, f"The number of outputs: {problem}.")
     for name, own, expected in zip(session.outputs, got.outputs, want.outputs, strict=True):
-        if problem := measures.form(own, expected):
-            raise _differs(exam, feed, f"The output {name!r}: {problem}.")
+        if form := measures.form(own, expected):
+            raise _differs(exam, feed, f"The output {name!r}: {form}.")
     pairing = randomness.Pairing(session)
     pairing.settle()
     problems = list(session.weights.problems(session.source.step, session.built.step))

@@ -106,7 +106,7 @@ def gap(quantity: Quantity, want: Step, got: Step) -> Gap:
     errors = errors_of(quantity, expected, actual)
     if quantity.sort == "output":
         expected = measures.unmasked(actual, expected)[1]
-    is_defined = 2 * np.count_nonzero(np.isnan(expected)) <= expected.size
+    is_defined = 2 * int(np.isnan(expected).sum()) <= expected.size
     expected = np.where(np.isfinite(expected), expected, 0)
     own_peak = _sizes(np.where(np.isnan(actual), np.inf, actual))[0]
     return Gap(quantity, *_sizes(expected), own_peak, *_sizes(errors), is_defined)

@@ -106,7 +106,7 @@ def _has_same_terms(session: Session) -> bool:
 
 
 def _loss(step: Step) -> np.ndarray:
-    return np.float32([step.loss])
+    return np.array([step.loss], np.float32)
 
 
 def _constrained(probe: int, step: Step) -> Arrays:

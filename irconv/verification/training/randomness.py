@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,7 +28,7 @@ class Pairing:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        want, got = (dict(enumerate(x.step.draws)) for x in (session.source, session.built))
+        want, got = _in_use(session.source, session.built), _in_use(session.built, session.source)
         is_same = session.source.trainee.framework == session.built.trainee.framework
         _take_pairs(want, got, lambda a, b: a.kind != "uniform" and _is_alike(a, b, is_same))
         self.uniforms: list[tuple[int, int]] = []  # that both sides use as they are
@@ -39,7 +41,7 @@ class Pairing:
                 self._spelled["source"][index] = theirs
             else:
                 self._spelled["built"][other] = own
-        self._left = {"source": want, "built": got}
+        self._unpaired = list(want.values()), list(got.values())
 
     def settle(self) -> None:
         """Give spelled masks the level at which they keep everything, as the others do.
@@ -75,24 +77,10 @@ class Pairing:
 
     def problems(self) -> Iterator[str]:
         """After `settle`."""
-        want, got = (self._in_use(name) for name in ("source", "built"))
-        if want or got:
-            yield _unpaired(want, got)
+        if any(self._unpaired):
+            yield _unpaired(*self._unpaired)
         for name in self._spelled:
             yield from self._wrong_rates(name)
-
-    def _in_use(self, name: str) -> list[Draw]:
-        """The unpaired draws, less as many of their kind as nothing depends on."""
-        side, left = self._side(name), self._left[name]
-        draws, spare = side.step.draws, set()
-        for index in sorted(left):
-            alike = [i for i, x in enumerate(draws) if _is_alike(x, left[index], False)]
-            tried = dict.fromkeys([index, *alike] if left[index].count else [])
-            idle = (i for i in tried if i not in spare and not _changes(side, {i: LOW}))
-            if (found := next(idle, None)) is None:
-                return [draw for i, draw in left.items() if i >= index]
-            spare.add(found)
-        return []
 
     def _wrong_rates(self, name: str) -> Iterator[str]:
         """A mask keeps just inside its rate, and drops just outside."""
@@ -120,6 +108,21 @@ class Pairing:
         found = f"a rate of {how} than {mask.rate:.6g}{_where(own)}"
         got, want = (stated, found) if name == "source" else (found, stated)
         return f"A random layer differs: got {got}, expected {want}."
+
+
+def _in_use(side: Side, other: Side) -> dict[int, Draw]:
+    """Its draws by number, less those that the other side lacks and that nothing depends on."""
+    draws = dict(enumerate(side.step.draws))
+    surplus = Counter(x.count for x in draws.values()) - Counter(x.count for x in other.step.draws)
+    lows = {index: LOW for index, draw in draws.items() if draw.kind == "uniform"}
+    lowered = functools.cache(lambda: side.at(lows))  # a spelled mask may be shutting its branch
+    for index, draw in list(draws.items()):
+        if not (draw.count and surplus[draw.count]) or _changes(side, {index: LOW}):
+            continue
+        if not lows or not _changes(lowered(), {index: HIGH if index in lows else LOW}):
+            surplus[draw.count] -= 1
+            del draws[index]
+    return draws
 
 
 def _take_pairs(left: dict[int, Draw], right: dict[int, Draw], fit: Any) -> list[tuple[int, int]]:

@@ -79,4 +79,5 @@ class WeightMap:
             return False
         shape = self.source[name].shape
         ones = {name: np.broadcast_to(np.True_, shape)}
-        return sum(np.count_nonzero(self.moved(key, ones) == 1) for key in keys) > math.prod(shape)
+        count = sum(int(np.count_nonzero(self.moved(key, ones) == 1)) for key in keys)
+        return count > math.prod(shape)
