@@ -241,10 +241,11 @@ def attend(
         return None
     if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
         return None  # where all of a row is masked, the result rests on how the sum is rounded
-    if Training.of(b.model).is_declared and mask.tensor is not None and is_float(mask.tensor):
+    bias = mask.tensor
+    if Training.of(b.model).is_declared and bias is not None and is_float(bias):
         if any(x.meta.get(_FILL) for x in added):
             tensors, mask = _even_shut_rows(b, tensors, mask)
-        elif not guarded and masks.may_absorb_rows(mask.tensor):  # a guard is the fused kernel's
+        elif not guarded and masks.may_absorb_rows(bias):  # a guard is the fused kernel's
             b.origin = dataclasses.replace(b.origin, kink=Kink.SHARED)
     shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}

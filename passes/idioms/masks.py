@@ -78,7 +78,8 @@ def may_absorb_rows(added: ir.Value) -> bool:
     if is_constant(added):
         highest = np.atleast_1d(array(added)).max(-1, initial=-np.inf)
         return bool((np.isfinite(highest) & (highest <= _DROWNING)).any())
-    pending, seen = [added], set()
+    pending = [added]
+    seen: set[ir.Value] = set()
     while pending and len(seen) <= MOST_STEPS:
         if (value := pending.pop()) in seen or not is_float(value):
             continue

@@ -3,6 +3,7 @@
 y = ReduceSum(x: [N, 8], 1) * 0.125                 ->  y = ReduceMean(x, 1)
 y = Unsqueeze(f(ReduceMean<keepdims = 0>(x, 1)), 1) ->  y = f(ReduceMean(x, 1))
 e = Exp(x - ReduceMax(x)); y = e / ReduceSum(e)     ->  y = Softmax(x)
+v = ReduceMean((x - StopGradient(ReduceMean(x)))^2) ->  v = ReduceMean((x - ReduceMean(x))^2)
 """
 
 from __future__ import annotations

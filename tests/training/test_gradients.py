@@ -9,6 +9,8 @@ from gradient_cases import build, differences, keras_source, torch_source
 from keras import layers, ops
 from torch import nn
 
+import irconv
+
 TARGETS = "torch", "keras"
 
 
@@ -123,3 +125,22 @@ def test_no_rewrite_rests_on_a_weight_or_copies_it(target, tmp_path):
     assert not differences(WEIGHTS, source, built, ["ordinary"], of_weights=True)
     # A stopped gradient that changes nothing does not hide the softmax or the norm.
     assert "detach" not in text and "stop_gradient" not in text
+
+
+def test_layout_sees_past_training_operators_and_kinks(tmp_path):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1)
+            self.dropout = nn.Dropout2d(0.2)
+
+        def forward(self, x):
+            x = self.dropout(F.hardtanh(self.first(x)))
+            gate = x.max(1, keepdim=True).values + x.std(1, keepdim=True)
+            return self.second(torch.maximum(F.normalize(x), x.detach() * gate))
+
+    options = {"inputs": ["x:Nx3xHxW"], "trainable": True, "verify": False}
+    folder = irconv.build(Gated(), "keras", tmp_path / "built", **options).folder
+    text = (folder / "model.py").read_text()
+    assert "SpatialDropout2D" in text and "stop_gradient" in text
+    assert "transpose" not in text and "Permute" not in text
