@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 
+import onnx_ir as ir
 import torch
 from torch import nn
 
@@ -41,7 +42,7 @@ def behaviours(model):
     for node in walk(model.graph):
         found += [(x.kind, x.owner, dict(x.settings)) for x in training.marks(node)]
         if node.op_type == "Dropout" and len(node.inputs) == 2:
-            found.append(round(node.inputs[1].producer().attributes["value_float"].value, 6))
+            found.append(round(float(ir.convenience.get_const_tensor(node.inputs[1]).numpy()), 6))
     return found
 
 

@@ -95,7 +95,11 @@ def nodes_in(block: Any) -> Iterator[Any]:
 
 
 def _parsed(graph: Any) -> _Block:
-    """Functions are inlined. Calls of modules stay, since they give the layers their names."""
+    return _parsed_block(with_functions(graph))
+
+
+def with_functions(graph: Any) -> Any:
+    """A copy whose functions are inlined. Calls of modules stay, as they name the layers."""
     graph = graph.copy()
     for node in [node for node in nodes_in(graph) if node.kind() == "prim::CallMethod"]:
         call = graph.create(_CALL, list(node.inputs())).s_("name", node.s("name"))
@@ -103,7 +107,7 @@ def _parsed(graph: Any) -> _Block:
         node.output().replaceAllUsesWith(call.output())
         node.destroy()
     torch._C._jit_pass_inline(graph)
-    return _parsed_block(graph)
+    return graph
 
 
 def _parsed_block(block: Any) -> _Block:

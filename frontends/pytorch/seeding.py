@@ -15,9 +15,15 @@ from irconv.frontends.pytorch import eager
 
 
 def check(model: ir.Model, forward: Callable[[], Any]) -> None:
+    if any(map(_is_random, model.graph)) and is_seeded(forward):
+        raise SourceError(
+            "forward draws random numbers from a seed of its own, and a converted model would draw "
+            "others.\nPass those numbers in as a tensor, or keep them in a buffer."
+        )
+
+
+def is_seeded(forward: Callable[[], Any]) -> bool:
     """A call that really draws leaves the generator in a state that depends on the one before."""
-    if not any(map(_is_random, model.graph)):
-        return
     moves, ends = [], []
     with eager.repeatable():
         for seed in (1, 2):
@@ -25,11 +31,7 @@ def check(model: ir.Model, forward: Callable[[], Any]) -> None:
             forward()
             ends.append(torch.get_rng_state())
             moves.append(not torch.equal(start, ends[-1]))
-    if not any(moves) or torch.equal(*ends):
-        raise SourceError(
-            "forward draws random numbers from a seed of its own, and a converted model would draw "
-            "others.\nPass those numbers in as a tensor, or keep them in a buffer."
-        )
+    return not any(moves) or torch.equal(*ends)
 
 
 def _is_random(node: ir.Node) -> bool:

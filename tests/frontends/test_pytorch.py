@@ -180,11 +180,10 @@ def test_a_recurrent_layer_keeps_its_length_free(build):
     assert built.operators()["LSTM"] == 1
 
 
-def test_attention_says_which_dropout_it_loses(build):
+def test_a_transformer_layer_keeps_its_dropout_layers(build):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     built = build(layer, "src:NxLx8", trainable=True)
     assert collections.Counter(node.op_type for node in built.imported.node)["Dropout"] == 3
-    assert "dropout of self_attn" in built.report.verification.notes[0]
 
 
 def test_a_size_that_cannot_stay_free_is_refused(build, tmp_path):

@@ -35,7 +35,7 @@ def test_every_way_to_stop_a_gradient(tmp_path):
             gate = self.f(x)
         mixed = self.g(x).detach().clone()
         mixed[:, :2] += self.h(x)[:, 2:]
-        return y * gate.clone() + x * mean + mixed
+        return y * gate.clone() + x * mean + mixed / y.abs().max().item()
 
     assert_trains_alike(net(forward, **linears("abcdefgh")), tmp_path)
 

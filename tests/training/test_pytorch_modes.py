@@ -118,6 +118,10 @@ def test_what_cannot_be_merged_is_named_and_the_rest_still_trains():
             self.mean.data.mul_(0.9).add_(x.mean(0), alpha=0.1)
         return self.drop(x - self.mean)
 
+    def seeded_noise():
+        torch.manual_seed(0)
+        return torch.randn(4)
+
     def counting(self, x):
         self.steps += 1
         return x * self.steps if self.training else x
@@ -129,6 +133,7 @@ def test_what_cannot_be_merged_is_named_and_the_rest_still_trains():
         parametrizations.spectral_norm(nn.Linear(4, 4)),
         net(lambda self, x: x if self.training and torch.rand([]) < 0.1 else self.a(x)),
         net(lambda self, x: x if self.training and random.random() < 0.1 else self.a(x)),
+        in_training(lambda x: x + seeded_noise()),
         net(lambda self, x: (self.a(x), self.b(x)) if self.training else self.a(x)),
     )
     state, draws = copy.deepcopy(source.state_dict()), (random.getstate(), torch.get_rng_state())
@@ -140,7 +145,8 @@ def test_what_cannot_be_merged_is_named_and_the_rest_still_trains():
         "layers.1": "updates of steps",
         "layers.2.parametrizations.weight.0": "updates of _u, _v",
         "layers.4": "random numbers from Python or NumPy",
-        "layers.5": "other outputs than in inference",
+        "layers.5": "random numbers from a seed of its own",
+        "layers.6": "other outputs than in inference",
     }
     assert behaviours(model) == [0.25]
     assert not model.graph.initializers["layers.0.mean"].const_value.numpy().any()
@@ -175,3 +181,21 @@ def test_a_script_knows_its_mode_and_a_traced_one_does_not():
         model, notes = lowered(saved, "input:Nx4")
         assert behaviours(model) == [(Kind.BATCH_STATISTICS, "0", {}), 0.25]
         assert len(notes) == is_noted
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.drop = nn.Linear(4, 4), nn.Dropout(0.25)
+
+    def forward(self, x):
+        with torch.no_grad():
+            y = self.a(x)
+        return self.drop(y) if y.sum() > 0 else x
+
+
+def test_a_script_that_cannot_be_traced_names_what_it_would_lose():
+    model, notes = lowered(torch.jit.script(Branching()))
+    assert others(model) == {"Branching": "a stopped gradient in a script that cannot be traced"}
+    assert behaviours(model) == [0.25]
+    assert "training mode is not known" in notes[0]

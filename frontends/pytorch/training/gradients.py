@@ -28,6 +28,7 @@ FUNCTION = "irconv.function"  # an annotation: the name of the autograd.Function
 UNSEEN_WRITE = "a write that autograd does not see"
 
 _DETACHING = "detach", "detach_", "detach_copy"
+_TO_NUMBER = "_local_scalar_dense", "item"  # in the graph, the number stays a tensor
 _RETURNING_SELF = "contiguous", "flatten", "to", "type_as"  # if there is nothing to do
 _SHAPED_BY_SECOND = "expand_as", "reshape_as", "type_as", "view_as"
 
@@ -80,6 +81,8 @@ def stops(node: Node) -> bool:
     """Whether the node's result has no gradient, whatever its operands have."""
     if graphs.name(node) in _DETACHING:  # `torch.tensor` is traced with one
         return graphs.name(node.all_input_nodes[0]) not in ("lift_fresh", "lift_fresh_copy")
+    if graphs.name(node) == "normal":  # its translation has a gradient for the mean
+        return True
     return bool(graphs.annotation(node, graphs.WITHOUT_GRADIENT)) and not _returns_operand(node)
 
 
@@ -110,7 +113,9 @@ class _Follower:
         if stops(node) and flow is _Flow.OPEN:
             flow, stopper = _Flow.STOPPED, graphs.module_path(node)
         written, viewed = _written(node), _viewed(node)
-        if node.op == "output" or (flow is _Flow.OPEN and _is_differentiable(node)):
+        if graphs.name(node) in _TO_NUMBER and flow:
+            node.replace_input_with(operands[0], self._marker(operands[0], node))
+        elif node.op == "output" or (flow is _Flow.OPEN and _is_differentiable(node)):
             self._pass_gradient(node, operands, written)
         for target in written:
             self._write(node, self._bases[target], flow, stopper)
@@ -144,7 +149,9 @@ class _Follower:
 
     def _marker(self, x: Node, place: Node) -> Node:
         if x not in self._markers:
-            number = self._findings.number(Kind.STOP_GRADIENT, self._bases[x].stopper)
+            base = self._bases[x]
+            stopper = base.stopper if base.flow is _Flow.STOPPED else graphs.module_path(place)
+            number = self._findings.number(Kind.STOP_GRADIENT, stopper)
             self._markers[x] = marker = graphs.insert(place, markers.MARKED, x, number, like=x)
             marker.meta.update({k: x.meta[k] for k in ("nn_module_stack",) if k in x.meta})
         return self._markers[x]

@@ -117,6 +117,7 @@ def insert(place: Node, function: Any, *operands: Any, like: Node | None = None)
     with place.graph.inserting_before(place):
         made = place.graph.call_function(function, operands)
     made.meta = {**place.meta, "val": (like or place).meta.get("val")}
+    made.meta.pop("unbacked_bindings", None)  # the sizes that only `place` brings about
     return made
 
 

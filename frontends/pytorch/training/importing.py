@@ -19,11 +19,12 @@ from irconv.frontends.pytorch.training.second_trace import SecondTrace
 
 FIXED_MODE = (
     "The source was traced in one mode, so it does not say what it does in training. Its BatchNorm "
-    "and dropout layers train in the built model. Code under `if self.training`, dropout inside "
-    "attention and custom backward passes are not in it; give the model's class to keep them."
+    "and dropout layers train in the built model. It lacks code under `if self.training`, dropout "
+    "inside attention, custom backward passes and, in TorchScript, `no_grad`. To keep those, give "
+    "the model's class."
 )
-_CONTROL_FLOW = (
-    "The script has control flow, so its training mode is not traced. Its BatchNorm and plain "
+_UNTRACED = (
+    "The script cannot be traced, so its training mode is not known. Its BatchNorm and plain "
     "dropout layers train in the built model."
 )
 
@@ -37,7 +38,10 @@ class ModuleTraining:
         self.notes: list[str] = []
         self.modes: Modes | None = None  # None if the module's training mode is not known
         self.tracer = tracing.Tracer()
-        if not isinstance(module, torch.jit.ScriptModule):
+        self._unread = self._findings.copy()
+        if isinstance(module, torch.jit.ScriptModule):
+            scripts.note_unread(module, self._unread)  # before an export inlines its methods
+        else:
             weights.remove_hooks(module, self._findings)
             weights.untangle(module, self._findings)
             self.modes = Modes(module)
@@ -54,10 +58,9 @@ class ModuleTraining:
         """`model` is the inference graph, and `traced` the module and the program behind it."""
         module, findings = self._module, self._findings
         if traced is None:
-            scripts.note_unread(module, findings)
-            Training.of(model).behaviours += findings.others.values()
+            Training.of(model).behaviours += self._unread.others.values()
             weights.declare(model, module, weights.frozen(module), findings)
-            self.notes.append(_CONTROL_FLOW)
+            self.notes.append(_UNTRACED)
             return model
         if isinstance(self.tracer, FirstTrace) and self.tracer.is_enough:
             markers.carry_over(model, self.tracer.findings, Kind.FIXED_STATISTICS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,8 @@ class Rewriter:
     cumulative: Collection[str] = ()  # the paths of BatchNorms with momentum=None
     is_mode_lost: Callable[[Node], bool] = lambda node: False  # then an idle layer trains
 
-    def run(self, module: GraphModule) -> None:
+    def run(self, program: ExportedProgram) -> None:
+        module = program.graph_module
         for node in list(module.graph.nodes):
             name = graphs.name(node).removesuffix("_")
             if getattr(node.target, "namespace", "") != "aten":
@@ -41,7 +42,7 @@ class Rewriter:
             if name in _DROPOUTS:
                 self._dropout(node, *_DROPOUTS[name])
             elif name == "batch_norm":
-                self._batch_norm(node)
+                self._batch_norm(node, program.graph_signature.inputs_to_buffers)
             elif name in ("gru", "lstm", "rnn_relu", "rnn_tanh"):
                 self._recurrent(node)
             elif name.lstrip("_").startswith("embedding"):
@@ -82,14 +83,15 @@ class Rewriter:
             y = graphs.insert(node, markers.DROPOUT, x, float(rate))
         _replace_result(node, y)
 
-    def _batch_norm(self, node: Node) -> None:
+    def _batch_norm(self, node: Node, buffers: Mapping[str, str]) -> None:
         given = graphs.arguments(node)
         statistics = given["running_mean"], given["running_var"]
         if not all(x is not None and x.op == "placeholder" for x in statistics):
             return
         if given["training"] or self.is_mode_lost(node):
             graphs.set_argument(node, "training", False)
-            is_cumulative = graphs.module_path(node) in self.cumulative
+            holder = buffers.get(statistics[0].name, "").rpartition(".")[0]
+            is_cumulative = holder in self.cumulative and not given["momentum"]
             kind = Kind.CUMULATIVE_STATISTICS if is_cumulative else Kind.BATCH_STATISTICS
             self.findings.note(node, kind)
             if _is_read_elsewhere(*statistics):
@@ -119,7 +121,7 @@ class Rewriter:
 def with_markers(program: ExportedProgram, rewriter: Rewriter) -> ExportedProgram:
     """The decomposition of an editable program."""
     with refusing("PyTorch cannot export the model to ONNX"):
-        rewriter.run(program.graph_module)
+        rewriter.run(program)
         gradients.mark_stops(program, rewriter.findings)
         graphs.rename_outputs(program)
     return programs.decompose(program)

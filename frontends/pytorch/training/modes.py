@@ -32,7 +32,7 @@ class Modes:
         self._rewriters = _rewriters(root)
         self.cumulative = {
             path: part
-            for path, part in root.named_modules()
+            for path, part in root.named_modules(remove_duplicate=False)
             if isinstance(part, _BatchNorm) and part.momentum is None
         }
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from irconv.frontends.pytorch.script_modules import nodes_in
+from irconv.frontends.pytorch.script_modules import nodes_in, with_functions
 from irconv.frontends.pytorch.training import graphs
 from irconv.frontends.pytorch.training.markers import Findings
 
-_STOPPING = "aten::detach", "aten::detach_", "aten::set_grad_enabled", "prim::data"
+_STOPPING = "aten::detach", "aten::detach_", "aten::set_grad_enabled", "prim::data", "prim::Enter"
 _PLAIN_LAYERS = "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Dropout"
 _RECURRENT = "GRU", "LSTM", "RNN"
 _SWITCHED = *_PLAIN_LAYERS, *_RECURRENT, "AlphaDropout", "Dropout1d", "Dropout2d", "Dropout3d"
@@ -35,16 +35,16 @@ def lost_modes(script: Any) -> Callable[[Node], bool]:
 
 
 def note_unread(script: Any, findings: Findings) -> None:
-    """For a script with control flow, whose exporter keeps only BatchNorm and plain dropout."""
+    """What is lost if the script cannot be traced, and goes to PyTorch's older exporter."""
     for path, part in script.named_modules():
-        nodes = _nodes(part)
-        if any(node.kind() in _STOPPING for node in nodes):
-            findings.other(path, "a stopped gradient in a script with control flow")
-        if any(map(_has_padding_row, nodes)):
-            findings.other(path, "padding_idx in a script with control flow")
+        inlined = [with_functions(graph) for graph in _graphs(part)]
+        if any(node.kind() in _STOPPING for graph in inlined for node in nodes_in(graph)):
+            findings.other(path, "a stopped gradient in a script that cannot be traced")
+        if any(map(_has_padding_row, _nodes(part))):
+            findings.other(path, "padding_idx in a script that cannot be traced")
         is_idle = part.original_name in _RECURRENT and not getattr(part, "dropout", 0)
         if _reads_own_mode(part) and part.original_name not in _PLAIN_LAYERS and not is_idle:
-            findings.other(path, "training code in a script with control flow")
+            findings.other(path, "training code in a script that cannot be traced")
 
 
 def _traced_layers(script: Any) -> set[str]:
@@ -52,13 +52,13 @@ def _traced_layers(script: Any) -> set[str]:
     return {path for path, x in parts if x.original_name in _SWITCHED and not _reads_own_mode(x)}
 
 
-def _nodes(part: Any) -> list[Any]:
+def _graphs(part: Any) -> list[Any]:
     """Of the module's own methods."""
-    return [
-        node
-        for name in part._c._method_names()
-        for node in nodes_in(part._c._get_method(name).graph)
-    ]
+    return [part._c._get_method(name).graph for name in part._c._method_names()]
+
+
+def _nodes(part: Any) -> list[Any]:
+    return [node for graph in _graphs(part) for node in nodes_in(graph)]
 
 
 def _reads_own_mode(part: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError
 from irconv.core.training import Kind
-from irconv.frontends.pytorch import capture, programs, sizes, squeezes
+from irconv.frontends.pytorch import capture, programs, seeding, sizes, squeezes
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.comparison import Comparison
 from irconv.frontends.pytorch.guards import Trace
@@ -33,6 +33,10 @@ from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes, Obstacle
 
 _OTHER_OUTPUTS = "other outputs than in inference"
+
+
+class _Blocked(Exception):
+    """Its arguments are the obstacles that a trace met."""
 
 
 @dataclass
@@ -58,38 +62,40 @@ class SecondTrace:
             with self.modes.training(), rehearsal.same_draws():
                 self.frozen = weights.frozen(self._module)
                 findings = self.findings.copy()
-                outcome = self._attempt(usual, findings)
-            if isinstance(outcome, ir.Model):
-                break
-            if not self.modes.rest(outcome):
+                try:
+                    model = self._attempt(usual, findings)
+                    break
+                except _Blocked as blocked:
+                    found = list(blocked.args)
+            if not self.modes.rest(found):
                 raise SourceError(
-                    f"PyTorch cannot export the model for training: it has {outcome[0].detail}. "
-                    f"{outcome[0].cause}\nBuild it without --trainable."
+                    f"PyTorch cannot export the model for training: it has {found[0].detail}. "
+                    f"{found[0].cause}\nBuild it without --trainable."
                 )
         for item in self.modes.obstacles:
             findings.other(item.path, item.detail)
-        markers.carry_over(outcome, findings, Kind.FIXED_STATISTICS)
-        return outcome
+        markers.carry_over(model, findings, Kind.FIXED_STATISTICS)
+        return model
 
-    def _attempt(self, usual: rehearsal.Rehearsal, findings: Findings) -> ir.Model | list[Obstacle]:
+    def _attempt(self, usual: rehearsal.Rehearsal, findings: Findings) -> ir.Model:
         seen = rehearsal.rehearse(self._module, self.call, self._examples)
         if found := rehearsal.obstacles(self._module, seen, usual):
-            return found
+            raise _Blocked(*found)
         if seen.forms.get("") != usual.forms.get(""):
-            return [Obstacle(self._changer(seen, usual), _OTHER_OUTPUTS)]
+            raise _Blocked(Obstacle(self._changer(seen, usual), _OTHER_OUTPUTS))
         try:
             program = self._capture(self.at, findings)
             if (axis := self._held_axis(program)) is not None:
-                return [Obstacle("", f"training code that holds the size {axis} fixed")]
+                raise _Blocked(Obstacle("", f"training code that holds the size {axis} fixed"))
             trace = Trace(program, self.call.shapes)
             guards = [*trace.squeeze_guards(), *trace.new_guards()]
-            if writes := self._writes(program):
-                return writes
+            self._check_writes(program)
             model = self._merged(program, findings, seen.forms.keys() & usual.forms.keys())
         except merging.OutputsDiffer:
-            return [Obstacle("", _OTHER_OUTPUTS)]
+            raise _Blocked(Obstacle("", _OTHER_OUTPUTS)) from None
         except SourceError as error:
-            return [rehearsal.failure(self._module, error, "training code that cannot be exported")]
+            what = "training code that cannot be exported"
+            raise _Blocked(rehearsal.failure(self._module, error, what)) from None
         settler = self._settler(trace, findings)
         settler.settle(guards)
         settler.refuse_if_needed()
@@ -118,12 +124,13 @@ class SecondTrace:
         held = (word for word, size in pairs if isinstance(word, str) and isinstance(size, int))
         return next((word for word in held if word not in self.constraints.pinned()), None)
 
-    def _writes(self, program: ExportedProgram) -> list[Obstacle]:
-        """Those that left the numbers as they were in the rehearsal."""
+    def _check_writes(self, program: ExportedProgram) -> None:
+        """For those that left the numbers as they were in the rehearsal."""
         usual = self.inference.graph_signature.parameters_to_mutate.values()
         names = gradients.written_weights(graphs.editable(program))
         parts = (name.rpartition(".") for name in names if name not in usual)
-        return [Obstacle(path, f"updates of {name}") for path, _, name in parts]
+        if found := [Obstacle(path, f"updates of {name}") for path, _, name in parts]:
+            raise _Blocked(*found)
 
     def _merged(self, program: ExportedProgram, findings: Findings, called: set[str]) -> ir.Model:
         program = graphs.editable(squeezes.without_free_axes(program))
@@ -131,16 +138,19 @@ class SecondTrace:
         always = noise.sites(self.inference.graph)
         rewriter = layers.Rewriter(findings, always, self.modes.cumulative, self.is_mode_lost)
         decomposed = layers.with_markers(program, rewriter)
+        drawing = sorted(noise.sites(decomposed.graph) - always)
+        if drawing and seeding.is_seeded(lambda: self._forward(self._examples)):
+            raise _Blocked(Obstacle(drawing[0][0], "random numbers from a seed of its own"))
         noise.raise_idioms(decomposed.graph, findings, always)
         merging.merge(decomposed, self.inference, findings, called)
         return programs.translate(decomposed)
 
+    def _forward(self, feed: Tensors) -> object:
+        with watching.Running(self._module, self.findings.copy()):
+            return self.call.apply(self._module, feed)
+
     def _settler(self, trace: Trace, findings: Findings) -> Settler:
         """For the guards of training. Results cannot show a gradient that depends on a size."""
-
-        def forward(feed: Tensors) -> object:
-            with watching.Running(self._module, findings):
-                return self.call.apply(self._module, feed)
 
         def retrace(at: Sizes) -> Trace | None:
             try:
@@ -152,7 +162,9 @@ class SecondTrace:
             return Trace(other, self.call.shapes)
 
         program, call = squeezes.without_free_axes(trace.program), self.call
-        comparison = Comparison(forward, program, call.shapes, call.dtypes, call.fixed, self.at)
+        comparison = Comparison(
+            self._forward, program, call.shapes, call.dtypes, call.fixed, self.at
+        )
         return Settler(trace, comparison, self.constraints, retrace)
 
 
