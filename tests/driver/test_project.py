@@ -100,9 +100,11 @@ def test_the_operators_page_is_current():
 
 def test_the_operator_list_agrees_with_builds(tmp_path):
     operators = irconv.list_ops("torch")
-    statuses = [operators[name]["torch"]["status"] for name in ("Relu", "ReduceL2", "StringConcat")]
+    statuses = [
+        operators[name]["torch"]["status"] for name in ("Relu", "ReduceLogSum", "StringConcat")
+    ]
     assert statuses == ["native", "decomposed", "missing"]
-    supported = "(float[2] x) => (y) { r = Relu(x)  y = ReduceL2(r) }"
+    supported = "(float[2] x) => (y) { r = Relu(x)  y = ReduceLogSum(r) }"
     irconv.build(model_of(supported), "torch", tmp_path / "built", verify=False)
     refused = model_of("(string[2] x) => (y) { y = StringConcat(x, x) }", 20)
     with pytest.raises(irconv.UnsupportedError, match="StringConcat"):
