@@ -32,6 +32,13 @@ def test_batch_norms_train_as_the_source_has_them(tmp_path):
     assert_trains_alike(source, tmp_path)
 
 
+def test_a_layer_whose_train_was_replaced_stays_in_inference():
+    source = chain(nn.BatchNorm1d(4), nn.Dropout(0.25)).eval()
+    for layer in source.layers:
+        layer.train = lambda mode=True: None
+    assert behaviours(lowered(source)[0]) == [(Kind.FIXED_STATISTICS, "layers.0", {})]
+
+
 def test_stock_layers_need_one_trace(monkeypatch):
     exports, export = [], torch.export.export
     monkeypatch.setattr(
@@ -77,6 +84,9 @@ def test_spellings_of_stochastic_depth_and_noise():
         in_training(lambda x: x * (torch.rand(x.shape[0], 1) < 0.7).float() / 0.7),
         in_training(lambda x: x * (torch.rand_like(x) > 0.4) / 0.6),
         in_training(lambda x: x + torch.randn_like(x) * 0.5),
+        in_training(lambda x: x + torch.empty_like(x).normal_(0, 0.25)),
+        in_training(lambda x: x * torch.bernoulli(torch.full((1, 4), 0.5)) * 2),
+        in_training(lambda x: x * (torch.empty_like(x).uniform_() < 0.75) / 0.75),
         in_training(lambda x: x * torch.empty(x.shape[0], 1).bernoulli_(0.9)),  # not scaled
         nn.Tanh(),
         nn.RReLU(),
@@ -91,8 +101,11 @@ def test_spellings_of_stochastic_depth_and_noise():
         (Kind.SHARED_DROPOUT, "layers.2", {"rate": 0.3, "shared": [1]}),
         0.4,
         (Kind.GAUSSIAN_NOISE, "layers.4", {"stddev": 0.5}),
-        (Kind.MODE, "layers.5", {}),
-        (Kind.MODE, "layers.7", {}),
+        (Kind.GAUSSIAN_NOISE, "layers.5", {"stddev": 0.25}),
+        (Kind.SHARED_DROPOUT, "layers.6", {"rate": 0.5, "shared": [0]}),
+        0.25,
+        (Kind.MODE, "layers.8", {}),
+        (Kind.MODE, "layers.10", {}),
     ]
     assert not others(model)
 

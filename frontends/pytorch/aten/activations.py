@@ -1,4 +1,4 @@
-"""Activations, softmax and dropout."""
+"""Activations, softmax, dropout and noise."""
 
 from __future__ import annotations
 
@@ -45,6 +45,12 @@ def relu(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else torch.where(x > 0, x, 0)
 
 
+@decomposition(aten.uniform)
+def uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Tensor:
+    """What `uniform_` writes."""
+    return torch.rand_like(x) if (low, high) == (0, 1) else torch.rand_like(x) * (high - low) + low
+
+
 @decomposition(aten.rrelu_with_noise_functional)
 def rrelu(
     x: Tensor,
@@ -57,7 +63,7 @@ def rrelu(
     """Outside training the slope is the mean. Only backward reads the second result."""
     if not training:
         return F.leaky_relu(x, (lower + upper) / 2), noise.clone()
-    slopes = torch.where(x > 0, 1, torch.rand_like(x) * (upper - lower) + lower)
+    slopes = torch.where(x > 0, 1, uniform(x, lower, upper))
     return x * slopes, slopes
 
 

@@ -49,7 +49,9 @@ def _exclusive(choice: ir.Node, index: int, places: Mapping[ir.Node, int]) -> li
 
     def visit(value: ir.Value | None) -> None:
         node = value.producer() if value else None
-        if node in places and node not in seen and node.op_type not in ("Constant", "If"):
+        if node is None or node.op_type in ("Constant", "If"):
+            return
+        if node in places and node not in seen:
             seen.add(node)
             heapq.heappush(pending, (-places[node], node))
 

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -17,7 +18,7 @@ from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.guards import Guard
 from irconv.frontends.pytorch.training import graphs, layers, watching
 from irconv.frontends.pytorch.training.markers import Findings
-from irconv.frontends.pytorch.training.modes import Modes
+from irconv.frontends.pytorch.training.modes import Modes, overrides_train
 
 _EXPORTER = "torch._export.", "torch.export.", "torch.fx."
 
@@ -28,7 +29,10 @@ class FirstTrace(tracing.Tracer):
     def __init__(self, modes: Modes, findings: Findings) -> None:
         self._modes, self.findings = modes, findings
         self._held = {id(part._parameters) for part in modes.root.modules()}
-        self._is_mode_read = any(type(x).train is not nn.Module.train for x in modes.root.modules())
+        self._is_mode_read = any(  # a script reads it unseen
+            overrides_train(x) or isinstance(x, torch.jit.ScriptModule)
+            for x in modes.root.modules()
+        )
         self.is_enough = False
 
     def capture(

@@ -32,7 +32,7 @@ def rename_outputs(program: ExportedProgram) -> None:
     returned: Any = program.graph.output_node().args[0]
     for spec, node in zip(program.graph_signature.output_specs, returned, strict=True):
         if isinstance(node, Node):
-            spec.arg = type(spec.arg)(node.name)  # type: ignore[call-arg]
+            spec.arg = type(spec.arg)(node.name)
     program.graph_module.recompile()
 
 

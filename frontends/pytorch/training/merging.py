@@ -132,7 +132,8 @@ class _Merger:
             return ours
         if not _can_choose(ours, theirs):
             raise OutputsDiffer
-        if len(ours.users) == 1 and self._is_noise_layer(ours):
+        is_read_once = len(ours.users) == 1 and _operands(reader).count(ours) == 1
+        if is_read_once and self._is_noise_layer(ours):
             reader.prepend(ours)
             self._places[ours] = self._places[reader]
             ours.update_arg(0, self.chosen(ours.args[0], theirs, ours))
@@ -256,7 +257,7 @@ def _call(node: Node) -> Hashable:
     """All that two nodes must have in common, but for their operands."""
     if _is_plain_reshape(node):
         return "reshape", _type(node)
-    settings = repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: ...))
+    settings = repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: ""))
     return node.target, settings, _type(node)
 
 

@@ -88,9 +88,13 @@ class Modes:
             self.root.eval()
 
 
+def overrides_train(part: nn.Module) -> bool:
+    return "train" in vars(part) or type(part).train is not nn.Module.train
+
+
 def _rewriters(root: nn.Module) -> list[str]:
     """The modules whose weights differ between the modes, as those of a merged LoRA layer do."""
-    if all(type(part).train is nn.Module.train for part in root.modules()):
+    if not any(map(overrides_train, root.modules())):
         return []
     before = _checksums(root.eval())
     after = _checksums(root.train())
@@ -98,7 +102,7 @@ def _rewriters(root: nn.Module) -> list[str]:
     parts = dict(root.named_modules())
     found = []
     for path in (path for path in parts if before.get(path) != after.get(path)):
-        while path and type(parts[path]).train is nn.Module.train:
+        while path and not overrides_train(parts[path]):
             path = path.rpartition(".")[0]
         found.append(path)
     return list(dict.fromkeys(found))

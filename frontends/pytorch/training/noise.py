@@ -35,7 +35,11 @@ def raise_idioms(graph: Graph, findings: Findings, kept: Collection[tuple[str, s
         if name in ("dropout", "native_dropout"):
             _dropout(node)
         elif name in ("randn", "randn_like"):
-            _gaussian(node, findings)
+            _gaussian(node, 1, findings)
+        elif name in ("normal", "normal_functional"):
+            given = graphs.arguments(node)
+            if _number(given["mean"]) == 0 and (stddev := _number(given["std"])):
+                _gaussian(node, stddev, findings)
         elif (mask := _mask(node)) is not None:
             _masking(*mask, findings)
     graphs.remove_unread(graph)
@@ -54,8 +58,9 @@ def _dropout(node: Node) -> None:
         graphs.replace(result, graphs.insert(result, markers.DROPOUT, x, float(rate)))
 
 
-def _gaussian(draw: Node, findings: Findings) -> None:
-    noise, stddev = _scaled(draw)
+def _gaussian(draw: Node, stddev: float, findings: Findings) -> None:
+    noise, scale = _scaled(draw)
+    stddev *= scale
     total = _only_user(noise)
     if total is None or graphs.name(total) not in ("add", "sub"):
         return
@@ -72,8 +77,8 @@ def _mask(draw: Node) -> tuple[Node, float] | None:
     """The tensor of zeros and ones that is made from the draw, and the share of ones."""
     name, user = graphs.name(draw), _only_user(draw)
     if name == "bernoulli":
-        keep = graphs.arguments(draw).get("p", _number(draw.args[0]))
-        return (draw, keep) if _is_number(keep) else None
+        keep = graphs.arguments(draw).get("p", _fill(draw.all_input_nodes[0]))
+        return (draw, keep) if isinstance(keep, float) else None
     if name not in ("rand", "rand_like") or user is None or user.kwargs:
         return None
     if graphs.name(user) == "add" and (floor := _only_user(user)) is not None:
@@ -148,10 +153,14 @@ def _factor(node: Node) -> float | None:
 
 
 def _number(item: Any) -> float | None:
-    """A Python number, or the one that fills a tensor."""
+    """A Python number, which type promotion may have made a tensor."""
     if isinstance(item, Node) and graphs.name(item) == "scalar_tensor":
         item = item.args[0]
     return item if _is_number(item) else None
+
+
+def _fill(node: Node) -> Any:
+    return node.args[1] if graphs.name(node) in ("full", "full_like") else None
 
 
 def _is_number(item: Any) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from irconv.core.errors import IrconvError
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import Call, Tensors
 from irconv.frontends.pytorch.failures import cause, own_line
@@ -91,7 +92,8 @@ def failure(root: nn.Module, error: BaseException, what: str) -> Obstacle:
     if isinstance(first, GuardOnDataDependentSymNode):
         places = filter(None, map(own_line, reversed(traceback.extract_tb(first.__traceback__))))
         return Obstacle(path, "training code that branches on a tensor's values", next(places, ""))
-    return Obstacle(path, what, cause(first))
+    is_refusal = isinstance(first, IrconvError)
+    return Obstacle(path, what, str(first).splitlines()[0] if is_refusal else cause(first))
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ STOCK_LAYERS = frozenset(  # the code of those that only pass their mode to one 
 _ADDING = Tensor.add_, Tensor.__iadd__, aten.add_.Scalar, aten.add_.Tensor
 _CALLED = "irconv.called"  # an annotation of all nodes that the model's own calls made
 _IN_CHECKPOINT = "irconv.in_checkpoint"  # an annotation
-_APPLY = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
+_APPLY = torch.autograd.Function.apply.__code__
 _HOOKING = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _COMPARISONS = {  # with whether a small number on the left makes it true
     **dict.fromkeys((torch.lt, Tensor.lt, Tensor.__lt__, torch.le, Tensor.le, Tensor.__le__), True),
@@ -191,7 +191,7 @@ def _function() -> tuple[Any, FrameType | None]:
     """The autograd.Function whose forward is running, and its frame. A custom one comes first."""
     found = [(frame.f_locals["cls"], frame) for frame in _frames() if frame.f_code is _APPLY]
     custom = [pair for pair in found if pair[0] is not CheckpointFunction]
-    return (custom or found or [(None, None)])[-1]
+    return (custom or found)[-1] if found else (None, None)
 
 
 def _caller() -> FrameType:

@@ -20,7 +20,7 @@ def declare(model: ir.Model, runnable: Runnable, frozen: set[str], findings: Fin
     """`frozen` has the names of the parameters that get no gradient in training."""
     every = {"remove_duplicate": False} if isinstance(runnable, nn.Module) else {}
     parameters, buffers = (
-        {name for name, _ in named(**every)}  # type: ignore[arg-type]
+        {name for name, _ in named(**every)}
         for named in (runnable.named_parameters, runnable.named_buffers)
     )
     for name, value in model.graph.initializers.items():
