@@ -87,11 +87,11 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
         model, shapes, traced = scripts.to_onnx(module, call, at, constraints)
     else:
         tracer = trainer.tracer if trainer else tracing.Tracer()
-        model, decomposed = tracing.module_to_onnx(module, call, at, constraints, tracer)
-        shapes, traced = call.shapes, (module, decomposed)
+        traced = tracing.module_to_onnx(module, call, at, constraints, tracer)
+        model, shapes = traced.model, call.shapes
     seeding.check(model, lambda: call.apply(module, call.examples(at)))
     if trainer:
-        model = trainer.imported(model, traced, call, at, constraints)
+        model = trainer.imported(model, traced, call, constraints)
     constraints.attach(model)
     naming.share_weights(model, module.state_dict())
     _repair(model, module, reading)

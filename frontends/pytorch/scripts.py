@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 import torch
-from torch.export import ExportedProgram
 from torch.onnx import symbolic_helper
 from torch.onnx._internal.torchscript_exporter import symbolic_opset10
 
@@ -32,7 +31,7 @@ OPSET = 20  # its newest
 class Converted(NamedTuple):
     model: ir.Model
     shapes: dict[str, Shape]  # of the inputs that the graph has kept
-    traced: tuple[torch.nn.Module, ExportedProgram] | None = None  # and its decomposed program
+    traced: tracing.Translation | None = None  # None if the older exporter took it
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -53,8 +52,8 @@ def to_onnx(
     try:
         with refusing("PyTorch cannot read the TorchScript model"):
             module = script_modules.unscripted(script)
-        model, decomposed = tracing.module_to_onnx(module, call, at, constraints, tracing.Tracer())
-        return Converted(model, call.shapes, (module, decomposed))
+        traced = tracing.module_to_onnx(module, call, at, constraints, tracing.Tracer())
+        return Converted(traced.model, call.shapes, traced)
     except (SourceError, UsageError) as error:
         failure = error
     untraced = f"The TorchScript model cannot be traced: {cause(failure).partition(': ')[2]}"

@@ -30,6 +30,8 @@ from irconv.frontends.pytorch.settling import Settler
 class Translation(NamedTuple):
     model: ir.Model
     decomposed: ExportedProgram
+    module: nn.Module
+    at: Sizes  # of the trace
 
 
 class Tracer:
@@ -80,7 +82,7 @@ def _settled(
     """The graph of one trace. Before a refusal, `excluded` gets the sizes where it is wrong."""
     examples = call.examples(at)
     try:
-        trace, guards, translation = _translated(module, call, examples, constraints, tracer)
+        trace, guards, translation = _translated(module, call, at, constraints, tracer)
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         try:
@@ -90,7 +92,7 @@ def _settled(
         if not has_cache:
             raise error
         call.apply_and_keep(module, examples)
-        trace, guards, translation = _translated(module, call, examples, constraints, tracer)
+        trace, guards, translation = _translated(module, call, at, constraints, tracer)
     else:
         state.keeps_cache(module, call, examples)
 
@@ -120,17 +122,17 @@ def _settled(
 
 
 def _translated(
-    module: nn.Module, call: Call, examples: Tensors, constraints: Constraints, tracer: Tracer
+    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
 ) -> tuple[Trace, list[Guard], Translation]:
     """The trace, its guards before the translation, and the ONNX graph."""
-    program = tracer.capture(module, call, examples, constraints.pinned())
+    program = tracer.capture(module, call, call.examples(at), constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
     for name, own in zip(call.shapes, sizes.own_shapes(program).values(), strict=True):
         sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)
     guards = trace.new_guards()
     decomposed = tracer.decompose(squeezes.without_free_axes(program), guards)
-    return trace, guards, Translation(programs.translate(decomposed), decomposed)
+    return trace, guards, Translation(programs.translate(decomposed), decomposed, module, at)
 
 
 def program_to_onnx(

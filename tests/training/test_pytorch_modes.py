@@ -185,6 +185,15 @@ def test_a_branch_on_a_size_in_training_is_not_pinned():
         lowered(source)
 
 
+def test_training_is_traced_where_inference_holds_at_every_size():
+    def forward(self, x):
+        x = x if x.shape[1] % 32 == 0 else F.pad(x, (0, -x.shape[1] % 32))
+        return x * 2 if self.training else x
+
+    model, _ = lowered(net(forward), "x:NxL")
+    assert behaviours(model) == [(Kind.MODE, "Net", {})]
+
+
 def test_a_script_knows_its_mode_and_a_traced_one_does_not():
     source = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.25)).eval()
     for saved, is_noted in (

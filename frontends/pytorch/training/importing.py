@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from irconv.core.constraints import Constraints
 from irconv.core.training import Kind, Training
 from irconv.frontends.pytorch import programs, squeezes, tracing
-from irconv.frontends.pytorch.calls import Call, Sizes
+from irconv.frontends.pytorch.calls import Call
 from irconv.frontends.pytorch.training import graphs, layers, markers, scripts, weights
 from irconv.frontends.pytorch.training.first_trace import FirstTrace
 from irconv.frontends.pytorch.training.markers import Findings
@@ -50,12 +50,11 @@ class ModuleTraining:
     def imported(
         self,
         model: ir.Model,
-        traced: tuple[nn.Module, ExportedProgram] | None,
+        traced: tracing.Translation | None,
         call: Call,
-        at: Sizes,
         constraints: Constraints,
     ) -> ir.Model:
-        """`model` is the inference graph, and `traced` the module and the program behind it."""
+        """`model` is the inference graph, and `traced` what it was made from."""
         module, findings = self._module, self._findings
         if traced is None:
             Training.of(model).behaviours += self._unread.others.values()
@@ -66,8 +65,8 @@ class ModuleTraining:
             markers.carry_over(model, self.tracer.findings, Kind.FIXED_STATISTICS)
             weights.declare(model, module, weights.frozen(module), findings)
             return model
-        self.modes = self.modes or Modes(traced[0])
-        second = SecondTrace(self.modes, call, at, constraints, traced[1], findings)
+        self.modes = self.modes or Modes(traced.module)
+        second = SecondTrace(self.modes, call, traced.at, constraints, traced.decomposed, findings)
         if isinstance(module, torch.jit.ScriptModule):
             second.is_mode_lost = scripts.lost_modes(module)
             if scripts.has_traced_part(module):

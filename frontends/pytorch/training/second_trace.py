@@ -159,6 +159,9 @@ class SecondTrace:
                 return None
             for path in _stoppers(other) ^ _stoppers(trace.program):
                 findings.other(path, "a stopped gradient that depends on a size")
+            for node in graphs.editable(other).graph.nodes:
+                if (function := graphs.annotation(node, gradients.FUNCTION)) is not None:
+                    findings.other(*function)
             return Trace(other, self.call.shapes)
 
         program, call = squeezes.without_free_axes(trace.program), self.call
