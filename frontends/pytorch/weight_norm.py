@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -56,7 +57,7 @@ def remove(module: nn.Module) -> nn.Module:
     return module
 
 
-def _parametrisations(part: nn.Module) -> dict[str, parametrize.ParametrizationList]:
+def _parametrisations(part: nn.Module) -> dict[str, Any]:
     """Empty unless all of the module's own are plain weight normalisation."""
     found = dict(getattr(part, "parametrizations", {})) if parametrize.is_parametrized(part) else {}
     is_plain = all([type(step) for step in steps] == [_WeightNorm] for steps in found.values())
