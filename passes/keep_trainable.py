@@ -21,6 +21,7 @@ from irconv.core.rewriting import attempt
 from irconv.core.shapes import sizes
 from irconv.core.target import Target
 from irconv.core.training import Kind, Training
+from irconv.passes import merged_weights
 
 _FIRST_SETTING = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
 _REGROUPING = families.RESHAPES | {"Concat", "Gather", "Identity", "Slice", "Split", "Transpose"}
@@ -30,6 +31,8 @@ def run(model: ir.Model, target: Target) -> None:
     model.meta["trainable"] = True
     state = modules.state(model) if target.keeps_state_dict else {}
     is_declared = Training.of(model).is_declared
+    if not (is_declared or modules.state(model)):
+        merged_weights.separate(model)
     for value in model.graph.initializers.values():
         if (origin := provenance.weight_origin(value)) is None:
             continue
