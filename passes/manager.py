@@ -12,7 +12,7 @@ from irconv.core import work_limits
 from irconv.core.errors import UsageError
 from irconv.core.formulas import FORMULAS
 from irconv.core.graph import walk
-from irconv.core.operators import ADAPTIVE_POOL, NEAREST
+from irconv.core.operators import ADAPTIVE_POOL, NEAREST, STANDARDISE
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
 from irconv.passes import (
@@ -40,6 +40,7 @@ from irconv.passes.idioms import (
     nearest,
     pixel_shuffle,
     reductions,
+    standardise,
 )
 from irconv.passes.layout import channels_last, engine, move_ports
 
@@ -111,6 +112,12 @@ PASSES = {
             "raise-layer-norm",
             "Recognise a spelled-out LayerNorm or RMSNorm, for targets that have the layer",
             lambda model, goal: layer_norm.run(model, goal.target),
+        ),
+        Pass(
+            "raise-standardise",
+            "Recognise Keras's Normalization, for a trainable build that has the layer",
+            lambda model, goal: standardise.run(model),
+            applies=lambda goal: goal.trainable and STANDARDISE in goal.target.table.entries,
         ),
         Pass(
             "raise-attention",
@@ -200,6 +207,7 @@ DEFAULT_ORDER = (
     "clean-up",
     "expand-composites",
     "move-ports",
+    "raise-standardise",
     "raise-linear",
     "raise-reductions",
     "raise-group-norm",

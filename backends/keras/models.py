@@ -65,6 +65,8 @@ def function(
     if ports[0] and script.constants:
         script.helpers[snippets.WITH_CONSTANTS] = None
         model = call("with_constants", model)
+    if ports[0] and snippets.WITH_STATISTICS in script.helpers:
+        model = call("with_statistics", model)
     if ports[0] and script.is_eager:
         model = p.let(model, may_inline=False)
         p.body.add(f"{model}.compile('sgd', run_eagerly=True, jit_compile=False)")

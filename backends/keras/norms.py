@@ -12,7 +12,7 @@ from irconv.backends.printer.literals import call, number, one_or_all, unless
 from irconv.backends.summing import has_large_maps
 from irconv.core import limits, provenance, weights
 from irconv.core.graph import rank
-from irconv.core.operators import RMS_NORM, is_placeholder
+from irconv.core.operators import LEAST_SPREAD, RMS_NORM, STANDARDISE, is_placeholder
 from irconv.core.training import Kind
 
 _FIXED = [
@@ -150,3 +150,17 @@ def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon:
     else:
         code = call("ops.rms_normalization", p[x], epsilon=number(epsilon))
     affine.bind(p, node, code)
+
+
+@lowering(STANDARDISE)
+def standardise(
+    p: Printer, node: ir.Node, x: ir.Value, mean: ir.Value, variance: ir.Value, *, invert: int
+) -> str:
+    if p.is_loose(mean) or p.is_loose(variance):
+        spread = f"ops.maximum(ops.sqrt({p[variance]}), {LEAST_SPREAD})"
+        return f"{p[x]} * {spread} + {p[mean]}" if invert else f"({p[x]} - {p[mean]}) / {spread}"
+    axes = one_or_all(range(-rank(mean), 0)) if rank(mean) else "None"
+    code = p.stock(x, "Normalization", axis=unless(axes, -1), invert=unless(bool(invert), False))
+    p.script.helpers[snippets.WITH_STATISTICS] = None
+    held = {"mean": mean, "variance": variance}
+    return call(p.holding(node, "norm", code, held, trains=True), p[x])

@@ -28,7 +28,7 @@ lowering = TABLE.on
 MOST_SPELLED_OUT = 16  # elements of a constant that stands in the source
 LARGEST_EXACT = 2**24  # integer that float32 holds
 _LAYER_CALLS = ("layers.", "channels_first(")  # each gets a line of its own
-_FIXED_RANK = re.compile(r"layers\.(\w+Normalization|PReLU)\(")
+_FIXED_RANK = re.compile(r"layers\.(\w*Normalization|PReLU)\(")
 _RUNTIME = re.compile(r"\bops\.shape\(|(?<![.\w])size\(")
 
 

@@ -51,6 +51,15 @@ def with_constants(model):
     return model
 '''
 
+WITH_STATISTICS = '''
+def with_statistics(model):
+    """Let each Normalization compute with the weights that were filled in."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, layers.Normalization):
+            layer.finalize_state()
+    return model
+'''
+
 CHANNELS_FIRST = '''
 def channels_first(layer, x):
     """Call a layer with the channels first, where TensorFlow sums a large map accurately."""

@@ -172,7 +172,10 @@ def _save(folder: Path, functions: Functions, emitted: Emitted) -> None:
     net = source_file.run(folder).build()
     for layer in _operations(net):
         if held := functions.weights.get(layer.name):
-            for key, variable, weight in zip(stored_names(layer), layer.weights, held, strict=True):
+            own = list(zip(stored_names(layer), layer.weights, strict=True))
+            if type(layer).__name__ == "Normalization":
+                own.pop()  # its count, which nothing reads
+            for (key, variable), weight in zip(own, held, strict=True):
                 values = np.asarray(array(weight), variable.dtype)
                 variable.assign(values)
                 emitted.store(key, weight)

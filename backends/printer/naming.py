@@ -12,7 +12,7 @@ from irconv.core.names import Namespace, identifier
 SHORT = 12  # characters of a name that needs no shortening
 _ABBREVIATIONS = {"convolution": "conv", "normalization": "norm", "batch_normalization": "norm"}
 # A last part that says too little alone, and an earlier one that adds nothing.
-_VAGUE = re.compile(r"(conv|dense|linear|norm|bn|fc|proj|weight|bias|scale)")
+_VAGUE = re.compile(r"(conv|dense|linear|norm|bn|fc|proj|weight|bias|scale|mean|variance)")
 _FILLER = re.compile(r"(self|model|module|layers?|blocks?|\d+)(_\d+)*")
 _AUTOMATIC = re.compile(
     r"((depthwise_|separable_)?conv\dd(_transpose)?|dense|linear|\w+_norm(alization)?)(_\d+)?"

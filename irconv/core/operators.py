@@ -3,6 +3,7 @@
 - `Linear(x, weight, bias?)`: `x @ weight.T + bias`, for `x` of any rank.
 - `Silu(x)`: `x * sigmoid(x)`.
 - `RmsNorm<epsilon>(x, gain)`: `x / sqrt(mean(x^2) + epsilon) * gain`, over the last axis.
+- `Standardise<invert>(x, mean, variance)`: Keras's Normalization, over the last axes.
 - `Attention<scale, causal, groups>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
   boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
   A row of nothing else gives what `shut_rows` says, "zero" or "nan"; without that attribute it
@@ -51,6 +52,7 @@ LINEAR, SILU = "irconv.Linear", "irconv.Silu"
 RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
 PIXEL_UNSHUFFLE, NEAREST = "irconv.PixelUnshuffle", "irconv.Nearest"
 ADAPTIVE_POOL = "irconv.AdaptiveAveragePool"
+STANDARDISE, LEAST_SPREAD = "irconv.Standardise", 1e-7
 SWAP_HEADS = 0, 2, 1, 3
 _TWIN = "irconv.ChannelsLast"
 
@@ -139,6 +141,11 @@ def spell_out(b: Builder, node: ir.Node) -> ir.Value:
         wide = b.cast(x, np.promote_types(dtype(x), np.float32))
         power = b.Add(b.ReduceMean(b.Mul(wide, wide), [-1]), attribute(node, "epsilon"))
         return b.Mul(b.cast(b.Div(wide, b.Sqrt(power)), x), node.inputs[1])
+    if kind(node) == STANDARDISE:
+        mean, spread = required(node, 1), b.Max(b.Sqrt(required(node, 2)), LEAST_SPREAD)
+        if attribute(node, "invert"):
+            return b.Add(b.Mul(x, spread), mean)
+        return b.Div(b.Sub(x, mean), spread)
     if kind(node) == SILU:
         return b.Mul(x, b.Sigmoid(x))
     if kind(node) == LINEAR:

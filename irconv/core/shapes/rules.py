@@ -282,6 +282,7 @@ RULES: dict[str, Rule] = {
     operators.LINEAR: _linear,
     operators.NEAREST: _nearest,
     operators.RMS_NORM: _unchanged,
+    operators.STANDARDISE: _unchanged,
     "ConstantOfShape": _filled,
     "Expand": _expand,
     "MatMul": _matmul,
