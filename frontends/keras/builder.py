@@ -210,6 +210,8 @@ class LayerBuilder(Builder, abc.ABC):
 
     def full(self, like: ir.Value, number: float, element: np.dtype | None = None) -> ir.Value:
         fill = np.array([number], element or dtype(like))
+        if like.shape is not None and rank(like) == 0:
+            return self.constant(fill.reshape(()), fill.dtype)
         return self.ConstantOfShape(self.Shape(like), value=fill)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core import process
 from irconv.core.errors import SourceError
 from irconv.frontends.keras.versions import Keras
 
@@ -23,6 +24,7 @@ _lock = threading.RLock()  # random states and warning filters belong to the who
 @contextlib.contextmanager
 def process_unchanged(framework: str) -> Iterator[Keras]:
     """Import Keras and silence warnings. Random states and name counters are put back on exit."""
+    process.note_libraries()  # else it may note a state that Keras has already drawn from
     with _lock, warnings.catch_warnings(action="ignore"):
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:

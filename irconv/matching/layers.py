@@ -24,7 +24,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.names import is_made_up
-from irconv.core.operators import LINEAR
+from irconv.core.operators import LINEAR, is_placeholder
 from irconv.matching import movement
 
 Names = Callable[[ir.Value], list[str]]
@@ -153,7 +153,7 @@ class _Finder:
             yield dense
         elif operator in NORMS and has_weights:
             parts = self._parts(node, scale=1, bias=2, mean=3, variance=4)
-            yield self._with_shift(Layer(SCALE, node, parts, x, [y]))
+            yield self._with_shift(self._with_affine(Layer(SCALE, node, parts, x, [y]), node))
         elif operator == "Gather" and is_constant(x) and is_float(x):
             yield Layer("Embedding", node, self._parts(node, table=0), required(node, 1), [y])
         elif operator == "Sub" and (standardising := self._standardising(node)):
@@ -225,6 +225,22 @@ class _Finder:
             elif array(value).size:
                 family = kind(node) if kind(node) in ("Add", "PRelu") else f"{kind(node)} {index}"
                 yield Layer(family, node, {"weight": self._part(value)}, x, y)
+
+    def _with_affine(self, layer: Layer, norm: ir.Node) -> Layer:
+        """Take in the gain and the shift that follow a norm which has none of its own."""
+        if not is_placeholder(operand(norm, 2), 0):
+            return layer
+        roles = {"Mul": "scale"} if is_placeholder(required(norm, 1), 1) else {}
+        for operator, role in (roles | {"Add": "bias"}).items():
+            step = only_reader(layer.outputs[0])
+            if step is None or kind(step) != operator:
+                continue
+            for part in map(self._part, filter(is_constant, present(step))):
+                is_weight = not all(map(is_made_up, part.names))
+                if is_weight and part.array.shape == layer.main.array.shape:
+                    layer.parts[role], layer.outputs = part, [step.outputs[0]]
+                    self.absorbed.add(step)
+        return layer
 
     def _with_shift(self, layer: Layer) -> Layer:
         """Take in an Add that follows a scale."""
