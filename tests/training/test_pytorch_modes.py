@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from pytorch_training import assert_trains_alike, behaviours, chain, lowered, net, others
+from pytorch_training import assert_trains_alike, behaviours, built, chain, lowered, net, others
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -221,3 +221,17 @@ def test_a_script_that_cannot_be_traced_names_what_it_would_lose():
     assert others(model) == {"Branching": "a stopped gradient in a script that cannot be traced"}
     assert behaviours(model) == [0.25]
     assert "training mode is not known" in notes[0]
+
+
+def test_a_part_that_forward_switches_to_inference_stays_there(tmp_path):
+    def forward(self, x):
+        self.base.eval()
+        return self.head(self.base(x))
+
+    base = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+    assert_trains_alike(net(forward, base=base, head=nn.BatchNorm1d(4)), tmp_path)
+
+
+def test_a_layer_made_from_a_function_has_a_plain_name(tmp_path):
+    source = net(lambda self, x: self.b(F.dropout(self.a(x), 0.2, self.training)))
+    assert built(source, tmp_path).dropout.p == 0.2

@@ -71,6 +71,8 @@ class FirstTrace(tracing.Tracer):
             return vars(part)["training"]
 
         def write(part: nn.Module, mode: bool) -> None:
+            # As in `self.backbone.eval()` within forward, which holds in training too.
+            self._is_mode_read |= id(vars(part).get("_parameters")) in self._held
             vars(part)["training"] = mode
 
         with replaced(nn.Module, "training", property(read, write)):

@@ -99,6 +99,8 @@ def carry_over(model: ir.Model, findings: Findings, statistics: Kind) -> None:
         traced = node.meta["node"]
         number = graphs.annotation(traced, BEHAVIOUR)
         noted = None if number is None else findings.numbered[number]
+        if traced.target in IDLE and not (result := node.outputs[0]).is_graph_output():
+            result.name = f"val_{result.name}"  # so that no layer is named after the marker
         if traced.target is MARKED:
             training.mark(node, behaviour := findings.numbered[traced.args[1]])
             for key in _SCOPE_KEYS if behaviour.kind is Kind.STOP_GRADIENT else ():
