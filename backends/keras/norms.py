@@ -94,7 +94,11 @@ def batch_norm(
     settings = {"momentum": inertia, "epsilon": _epsilon(epsilon), **affine.settings}
     held = affine.held | {"moving_mean": mean, "moving_variance": variance}
     code = p.stock(x, "BatchNormalization", **settings)
-    affine.bind(p, node, call(p.holding(node, "norm", code, held, trains=updates), p[x]))
+    layer, operand = p.holding(node, "norm", code, held, trains=updates), p[x]
+    if updates and (earlier := p.updates.add(node, mean)) is not None:
+        p.script.helpers[snippets.AFTER] = None
+        operand = call("after", p[earlier], operand)
+    affine.bind(p, node, call(layer, operand))
 
 
 @lowering("GroupNormalization", "InstanceNormalization", unless=_FIXED, reads=["stash_type"])

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras import penalties, snippets, ties, variables
 from irconv.backends.keras.script import Script
+from irconv.backends.keras.updates import Updates
 from irconv.backends.printer import literals, statements
 from irconv.backends.printer.literals import call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
@@ -62,6 +63,7 @@ class Printer(NestingPrinter):
         super().__init__(TABLE, inputs, names)
         self.script = script
         self.absorbed: set[ir.Node] = set()  # activations that a layer has taken in
+        self.updates = Updates()
         self._constants: dict[object, str] = {}
         self._layers: dict[object, str] = {}
 

@@ -41,6 +41,12 @@ def numpy_tensor(anchor, values, dtype="float32"):
     return ops.reshape(ops.where(ops.any(anchor), flat, flat), np.shape(values))
 '''
 
+AFTER = '''
+def after(earlier, x):
+    """`x`, once `earlier` is computed. So a shared layer updates its statistics in order."""
+    return ops.where(ops.any(earlier), x, x)
+'''
+
 WITH_CONSTANTS = f'''
 def with_constants(model):
     """Fill in the masks, tables and other tensors that never train."""
