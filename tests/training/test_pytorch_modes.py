@@ -235,3 +235,12 @@ def test_a_part_that_forward_switches_to_inference_stays_there(tmp_path):
 def test_a_layer_made_from_a_function_has_a_plain_name(tmp_path):
     source = net(lambda self, x: self.b(F.dropout(self.a(x), 0.2, self.training)))
     assert built(source, tmp_path).dropout.p == 0.2
+
+
+def test_gumbel_noise_is_no_mismatch_though_it_is_made_from_uniform_numbers(tmp_path):
+    def forward(self, x):
+        x = self.a(x).clamp(0, 4.6)
+        return self.b(F.gumbel_softmax(x) if self.training else x.softmax(-1))
+
+    irconv.build(net(forward), "torch", tmp_path, inputs=["x:Nx4"], trainable=True)
+    assert "exponential cannot be repeated" in (tmp_path / "report.json").read_text()

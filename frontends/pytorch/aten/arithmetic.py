@@ -121,6 +121,14 @@ def power(first: Any, second: Any) -> Tensor:
     return result
 
 
+@decomposition(aten.clamp)
+def clamp_between_numbers(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """The exporter's type promotion fails on an integer and a float, as in `clamp(0, 4.6)`."""
+    if {type(min), type(max)} != {int, float}:
+        return NotImplemented
+    return torch.clamp(x, float(min), float(max))
+
+
 @translation(aten.clamp)
 def clamp(x: Value, min: Value = None, max: Value = None) -> Value:
     """Clip takes an absent bound for the largest finite number, and so cuts infinities off."""

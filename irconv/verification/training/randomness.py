@@ -41,7 +41,7 @@ class Pairing:
                 self._spelled["source"][index] = theirs
             else:
                 self._spelled["built"][other] = own
-        self._unpaired = list(want.values()), list(got.values())
+        self._unpaired = _unexplained(list(want.values()), list(got.values()))
 
     def settle(self) -> None:
         """Give spelled masks the level at which they keep everything, as the others do.
@@ -123,6 +123,14 @@ def _in_use(side: Side, other: Side) -> dict[int, Draw]:
             surplus[draw.count] -= 1
             del draws[index]
     return draws
+
+
+def _unexplained(want: list[Draw], got: list[Draw]) -> tuple[list[Draw], list[Draw]]:
+    """A build makes rare distributions, such as the exponential one, from common numbers."""
+    stated = [draw for draw in got if draw.kind in ("mask", "layer")]
+    if len(stated) < len(got) and any(draw.kind == "other" for draw in want):
+        return [draw for draw in want if draw.kind != "other"], stated
+    return want, got
 
 
 def _take_pairs(left: dict[int, Draw], right: dict[int, Draw], fit: Any) -> list[tuple[int, int]]:
