@@ -6,6 +6,7 @@ import runpy
 import keras
 import numpy as np
 import pytest
+import torch
 from keras import layers, ops
 from keras_training import built, chain, normal, randomised
 
@@ -73,3 +74,20 @@ def test_tracing_a_layer_leaves_the_random_state(tmp_path):
     source, before = chain((3,), Noisy()), random.getstate()
     irconv.build(source, "torch", tmp_path, trainable=True, verify=False)
     assert random.getstate() == before
+
+
+def test_a_vector_quantiser_passes_its_gradient_straight_through(tmp_path):
+    class Quantiser(keras.Layer):
+        def build(self, shape):
+            self.codes = self.add_weight(shape=(shape[-1], 6), name="codes")
+
+        def call(self, x):
+            nearest = ops.argmin(ops.sum(self.codes**2, 0) - 2 * x @ self.codes, 1)
+            return x + ops.stop_gradient(ops.one_hot(nearest, 6) @ ops.transpose(self.codes) - x)
+
+    source = chain((3,), Quantiser())
+    irconv.build(source, "torch", tmp_path, trainable=True)
+    x = torch.from_numpy(normal(9, 3)).requires_grad_()
+    y = runpy.run_path(str(tmp_path / "model.py"))["load"]().train()(x)
+    np.testing.assert_allclose(y.detach(), source(normal(9, 3)), atol=1e-5)
+    assert torch.autograd.grad(y.sum(), x)[0].eq(1).all()

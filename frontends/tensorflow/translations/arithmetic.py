@@ -205,6 +205,21 @@ def find_extreme(b: Builder, x: Tensor, axis: Tensor) -> Tensor:
     return b.cast(b.op(b.operator, x, axis=axis.ints("axis")[0], keepdims=0), b.outputs[0].dtype)
 
 
+@translates("LogicalAnd")
+def is_negative_zero(b: Builder, is_zero: Tensor, is_signed: Tensor) -> Tensor | None:
+    """Keras's argmax and argmin read a zero's sign from its bits. Its reciprocal shows it too."""
+    equal, less = is_zero.made_by("Equal"), is_signed.made_by("Less")
+    masked = less[0].made_by("BitwiseAnd") if less else []
+    if not (equal and masked and (read := masked[0].made_by("Bitcast"))):
+        return None
+    x, numbers = equal[0], (equal[1].static, less[1].static, masked[1].static)
+    if read[0].origin.name != x.origin.name or (x.dtype, masked[0].dtype) != (np.float32, np.int32):
+        return None
+    if not all(map(np.array_equal, numbers, (0, 0, -(2**31)))):
+        return None
+    return is_zero & (1 / x < 0)
+
+
 @translates("Cumprod")
 def cumulative_product(b: Builder, x: Tensor, axis: Tensor) -> Tensor | None:
     """Each round doubles the number of factors that an element has taken in."""
