@@ -215,7 +215,7 @@ def is_negative_zero(b: Builder, is_zero: Tensor, is_signed: Tensor) -> Tensor |
     x, numbers = equal[0], (equal[1].static, less[1].static, masked[1].static)
     if read[0].origin.name != x.origin.name or (x.dtype, masked[0].dtype) != (np.float32, np.int32):
         return None
-    if not all(map(np.array_equal, numbers, (0, 0, -(2**31)))):
+    if [None if item is None else item.tolist() for item in numbers] != [0, 0, -(2**31)]:
         return None
     return is_zero & (1 / x < 0)
 
