@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ def taken(whole: Part, axis: int, ranges: Ranges) -> WeightOrigin | None:
     ranges = runs(indices_of(ranges).tolist())
     if origin is None or ranges == ((0, shape[axis]),):
         return origin
-    step, detail = origin.steps[-1] if origin.steps else (None, ())
+    detail: Any
+    step, detail = (origin.steps or (("", None),))[-1]
     if step == "take" and detail[0] == axis:
         composed = indices_of(detail[1])[indices_of(ranges)]
         return replace(origin, steps=origin.steps[:-1]).then(
