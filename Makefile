@@ -11,10 +11,13 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test sweeps mutations lint types demo bench docs format setup mxnet chromium gpu
+.PHONY: test snapshots sweeps mutations lint types demo bench docs format setup mxnet chromium gpu
 
 test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+snapshots: setup
+	IRCONV_WRITE_SNAPSHOTS=1 $(BIN)/python -m pytest tests/snapshots
 
 # Every framework's operators on hard values. Too long for `test`.
 sweeps: setup mxnet

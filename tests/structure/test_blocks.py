@@ -6,9 +6,9 @@ import sys
 
 import onnx
 import pytest
+import pytorch_networks as networks
 import torch
 from helpers import build, check, parse
-from structure import networks
 
 from irconv.backends.printer import progressions, source_file
 

@@ -6,9 +6,9 @@ import uuid
 
 import onnx
 import pytest
+import pytorch_networks as networks
 import torch
 from helpers import check
-from structure import networks
 
 import irconv
 from irconv.backends.printer import source_file
