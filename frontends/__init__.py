@@ -8,8 +8,8 @@ from types import ModuleType
 
 from onnx import ModelProto
 
-from irconv.core import paths
-from irconv.core.errors import SourceError, UsageError
+from irconv.core.errors import InapplicableOption, SourceError, UsageError
+from irconv.core.files import paths
 from irconv.core.source import Reading, Source
 from irconv.frontends import keras, onnx, pytorch, signatures, tensorflow
 
@@ -27,7 +27,9 @@ def identify(given: object, reading: Reading) -> Source:
     front_end, source = _recognise(given, reading)
     for option, (flag, reader, purpose) in _OWN_OPTIONS.items():
         if getattr(reading, option) and front_end is not reader:
-            raise UsageError(f"{flag} is for {purpose}, which {source.title} is not.")
+            raise InapplicableOption(
+                f"{flag} is for {purpose}, which {source.title} is not.", option=option
+            )
     return source
 
 

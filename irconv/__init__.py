@@ -7,8 +7,7 @@ Every other submodule is internal.
 import importlib as _importlib
 import typing as _typing
 
-from irconv.api import build, list_ops, list_passes, verify
-from irconv.batching.api import batch
+from irconv.api import batch, build, diff, inspect, list_ops, list_passes, reduce, transfer, verify
 from irconv.batching.summary import BatchReport
 from irconv.core.errors import (
     IrconvError,
@@ -18,26 +17,24 @@ from irconv.core.errors import (
     UsageError,
     VerificationError,
 )
-from irconv.debug.api import diff, inspect, reduce
-from irconv.matching.api import transfer
+from irconv.driver.report import Report
 from irconv.matching.result import TransferReport
 from irconv.plugins import Plugin
-from irconv.report import Report
 from irconv.verification.result import Verification, VerifyReport
 
 # Their modules import onnx, so they are loaded when first named.
 _ON_DEMAND = {
     "DiffReport": "debug.difference",
-    "InspectReport": "debug.inspection",
+    "InspectReport": "driver.inspection",
     "Port": "core.ports",
-    "ReduceReport": "debug.reduction",
+    "ReduceReport": "driver.reduce.search",
 }
 
 if _typing.TYPE_CHECKING:
     from irconv.core.ports import Port
     from irconv.debug.difference import DiffReport
-    from irconv.debug.inspection import InspectReport
-    from irconv.debug.reduction import ReduceReport
+    from irconv.driver.inspection import InspectReport
+    from irconv.driver.reduce.search import ReduceReport
 else:
 
     def __getattr__(name):

@@ -6,16 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from irconv import backends, command
-from irconv.options import CheckOptions, Options, SourceOptions, check_choice
-from irconv.report import Report
+from irconv.batching.summary import BatchReport
+from irconv.core.files.paths import usable
+from irconv.driver.report import Report
+from irconv.matching.result import TransferReport
+from irconv.options import CheckOptions, Options, SourceOptions
+from irconv.verification.result import VerifyReport
 
 if TYPE_CHECKING:
     import keras
     import onnx
     import torch
 
-    from irconv.verification.result import VerifyReport
+    from irconv.debug.difference import DiffReport
+    from irconv.driver.inspection import InspectReport
+    from irconv.driver.reduce.search import ReduceReport
 
     AnyModel: TypeAlias = (
         str | Path | onnx.ModelProto | keras.Model | torch.nn.Module | torch.export.ExportedProgram
@@ -94,39 +99,9 @@ def build(
     Raises:
         IrconvError: One of its subclasses, with the cause and the next step.
     """
-    options = Options.of(
-        target=target,
-        output=output,
-        inputs=inputs,
-        output_tensors=output_tensors,
-        fix=fix,
-        rename=rename,
-        weights=weights,
-        arguments=arguments,
-        custom_objects=custom_objects,
-        trust=trust,
-        assume=assume,
-        signature=signature,
-        trainable=trainable,
-        drop_training=drop_training,
-        io_layout=io_layout,
-        passes=passes,
-        skip_passes=skip_passes,
-        dump_passes=dump_passes,
-        data=data,
-        tolerance=tolerance,
-        device=device,
-        verify=verify,
-        timeout=timeout,
-        force=force,
-        edit=edit,
-        html=html,
-    )
-    with command.running(plugins, options):
-        from irconv import pipeline
+    from irconv.driver import build
 
-        options.check_page([source], plugins)
-        return pipeline.run(source, options)
+    return build.run(source, Options.of(locals()))
 
 
 def verify(
@@ -167,49 +142,225 @@ def verify(
             first tensor that differs.
         IrconvError: Another of its subclasses, with the cause and the next step.
     """
-    options = CheckOptions.of(
-        inputs=inputs,
-        output_tensors=output_tensors,
-        fix=fix,
-        rename=rename,
-        weights=weights,
-        arguments=arguments,
-        custom_objects=custom_objects,
-        trust=trust,
-        assume=assume,
-        signature=signature,
-        data=data,
-        tolerance=tolerance,
-        device=device,
-        timeout=timeout,
-        force=force,
-        edit=edit,
-        html=html,
-    )
-    other_options = SourceOptions.of(
-        inputs=other_inputs,
-        output_tensors=other_output_tensors,
-        fix=other_fix,
-        weights=other_weights,
-        arguments=other_arguments,
-    )
-    with command.running(plugins, options, other_options):
-        from irconv import verifying
+    from irconv.driver import verify
 
-        options.check_page([source, other, other_options.weights], plugins)
-        return verifying.run(source, other, options, other_options)
+    return verify.run(
+        source, other, CheckOptions.of(locals()), SourceOptions.of(locals(), "other_")
+    )
+
+
+def transfer(
+    source: AnyModel,
+    into: str | Path | keras.Model | torch.nn.Module,
+    output: str | Path | None = None,
+    *,
+    into_arguments: Mapping[str, Any] | None = None,
+    mapping: str | Path | Mapping[str, str] | None = None,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
+    edit: str | Callable[[Any], object] | None = None,
+    plugins: Sequence[str | Path] = (),
+    data: str | Path | None = None,
+    tolerance: float | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    timeout: float | None = None,
+    force: bool = False,
+) -> TransferReport:
+    """Put a model's weights into one that you wrote, and check that the two then agree.
+
+    Args:
+        source: Anything that `build` takes. It is never changed.
+        into: A live PyTorch module or Keras model, which is filled in place, or a class or
+            factory as `"net.py:Net"` or `"package.module:factory"`.
+        output: The file for the weights: a state dict or `.safetensors` for PyTorch, a
+            `.weights.h5` for Keras. A live model needs none.
+        into_arguments: Keyword arguments for the class or factory of `into`.
+        mapping: A TOML file, or the names of the source's weights by those of yours. It settles
+            which layer is which where the dataflow does not.
+        force: Replace `output` even if it holds something other than weights alone.
+
+    The other options are those of `build`.
+
+    Raises:
+        VerificationError: The models differ. The message names the layer and the setting, and so
+            do the `differences` of its `report`.
+        IrconvError: Another of its subclasses. In every case nothing is written or changed.
+    """
+    from irconv.driver import transfer
+
+    request = transfer.Request(
+        source=source,
+        into=into,
+        options=CheckOptions.of(locals()),
+        output=None if output is None else usable(output),
+        into_arguments=into_arguments or {},
+        mapping=mapping if mapping is None or isinstance(mapping, Mapping) else usable(mapping),
+    )
+    return transfer.run(request)
+
+
+def inspect(
+    source: AnyModel,
+    target: str | None = None,
+    *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
+    trainable: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
+    plugins: Sequence[str | Path] = (),
+) -> InspectReport:
+    """A model's ports, operators, parameters, FLOPs and blocks.
+
+    Args:
+        source: Anything that `build` takes, or a built folder.
+        target: Also find all that this target cannot take.
+
+    The keywords are those of `build`.
+    """
+    from irconv.driver import inspection
+
+    return inspection.run(source, target, SourceOptions.of(locals()))
+
+
+def diff(
+    a: AnyModel,
+    b: AnyModel,
+    *,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
+) -> DiffReport:
+    """The nodes that were added, removed or changed from `a` to `b`. Names and order do not count.
+
+    Args:
+        a: Anything that `build` takes, a dump of a pass, or a built folder.
+        b: Another.
+
+    The keywords are those of `build`, and apply to both models unless one is a built folder.
+    """
+    from irconv.driver import diff
+
+    return diff.run(a, b, SourceOptions.of(locals()))
+
+
+def reduce(
+    source: AnyModel,
+    target: str,
+    output: str | Path,
+    *,
+    random_weights: bool = False,
+    force: bool = False,
+    inputs: Sequence[str] = (),
+    output_tensors: Sequence[str] = (),
+    fix: Mapping[str, Any] | None = None,
+    weights: str | Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | str | Path | None = None,
+    trust: bool = False,
+    assume: Sequence[str] = (),
+    signature: str | None = None,
+    trainable: bool = False,
+    edit: str | Callable[[Any], object] | None = None,
+    io_layout: Literal["native", "keep"] = "native",
+    passes: Sequence[str] | None = None,
+    skip_passes: Sequence[str] = (),
+    data: str | Path | None = None,
+    tolerance: float | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    verify: bool = True,
+    timeout: float | None = None,
+    plugins: Sequence[str | Path] = (),
+) -> ReduceReport:
+    """Shrink a model whose build is refused, crashes or mismatches to few nodes that still do.
+
+    Args:
+        source: Anything that `build` takes.
+        target: The one whose build fails.
+        output: The ONNX file to write. Inputs that the failure needs go beside it.
+        random_weights: Replace weights, inputs and names, so that the file can be shared.
+        force: Replace `output` even if it is no ONNX file.
+
+    The other keywords are those of `build`. Give them as the failing build had them.
+
+    Raises:
+        UsageError: The build does not fail, or does not with random weights.
+    """
+    from irconv.driver.reduce import search
+
+    return search.run(source, Options.of(locals()), random_weights)
+
+
+def batch(
+    manifest: str | Path,
+    *,
+    jobs: int | None = None,
+    rerun_failed: bool = False,
+    summary: str | Path | None = None,
+    junit: str | Path | None = None,
+    scheduler: str | None = None,
+    force: bool = False,
+    check: bool = True,
+) -> BatchReport:
+    """Run the builds of a manifest, each in its own process. One that fails stops no other.
+
+    Args:
+        manifest: A TOML file with a `[[build]]` table of `irconv.build`'s keywords for each.
+        jobs: How many builds run at once. By default one, or as many as the cluster takes.
+        rerun_failed: Leave out those that the summary lists as built, unless they have changed.
+        summary: The JSON summary. By default `<manifest stem>.summary.json`, beside the manifest.
+        junit: A file for a summary in JUnit XML.
+        scheduler: The address of a Dask scheduler, whose workers see the same files.
+        force: Let the summaries replace files of another kind. Each build has its own `force`.
+        check: Whether to raise, once all builds have ended, if any failed.
+
+    Raises:
+        UsageError: The manifest is wrong. No build has started.
+        IrconvError: With `check`, the subclass for the highest exit code among the builds, or a
+            `RuntimeError` if one crashed. The message gives every failure.
+    """
+    from irconv.batching import running
+
+    request = running.Request(
+        manifest=usable(manifest),
+        jobs=jobs,
+        rerun_failed=rerun_failed,
+        summary=None if summary is None else usable(summary),
+        junit=None if junit is None else usable(junit),
+        scheduler=scheduler,
+        force=force,
+    )
+    report = running.run(request)
+    if check:
+        running.require_success(report)
+    return report
 
 
 def list_passes(*, plugins: Sequence[str | Path] = ()) -> list[dict[str, Any]]:
     """Each pass's `name`, `summary` and whether it is `required`, in their default order."""
-    with command.running(plugins):
-        from irconv.passes.manager import DEFAULT_ORDER, PASSES
-        from irconv.plugins import with_added
+    from irconv.driver import catalogue
 
-        ordered = [PASSES[name] for name in dict.fromkeys([*with_added(DEFAULT_ORDER), *PASSES])]
-    return [
-        {"name": item.name, "summary": item.summary, "required": item.required} for item in ordered
-    ]
+    return catalogue.passes(SourceOptions.of(locals()))
 
 
 def list_ops(
@@ -219,9 +370,6 @@ def list_ops(
 
     The status is `"native"`, `"decomposed"` (into other operators) or `"missing"`.
     """
-    with command.running(plugins):
-        from irconv import catalogue
+    from irconv.driver import catalogue
 
-        if target is not None:
-            check_choice("--target", target, (*backends.MAIN, *backends.ADDED))
-        return catalogue.operators(backends.MAIN if target is None else [target])
+    return catalogue.operators(target, SourceOptions.of(locals()))

@@ -1,135 +1,224 @@
-"""What the user asked for, checked as far as it can be without the model."""
+"""The options of all commands, each declared once and checked as far as it can be without a model.
+
+The command line, manifests and reports derive from these declarations. To add an option, declare it
+here and name it in the signatures of `api.py` that take it.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from irconv import output_file
-from irconv.core import paths, privacy
+from irconv.core import privacy
 from irconv.core.errors import UsageError
+from irconv.core.files import paths
 from irconv.verification.result import Settings
 
-_NAMES = ("inputs", "output_tensors", "assume", "drop_training", "passes", "skip_passes")
-_PATHS = ("weights", "custom_objects", "output", "dump_passes", "data", "html")
+
+class Form(enum.Enum):
+    """What kind of value an option takes."""
+
+    SWITCH = enum.auto()
+    NUMBER = enum.auto()
+    TEXT = enum.auto()
+    PATH = enum.auto()
+    LIST = enum.auto()  # of texts; its flag is repeatable
+    NAMES = enum.auto()  # a list whose flag also takes several names, with commas between them
+    PAIRS = enum.auto()  # a mapping; its flag takes NAME=TEXT
+    LITERALS = enum.auto()  # a mapping; its flag takes NAME=PYTHON_LITERAL
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option appears on the command line. `irconv.build` describes its keyword."""
+
+    name: str
+    form: Form
+    metavar: str
+    help: str
+    choices: tuple[str, ...] = ()
+    is_recorded: bool = True  # in report.json, which does not depend on where things are put
+
+
+def _option(default: Any, usage: str, form: Form, help: str, **more: Any) -> Any:
+    """`usage` is the flag and the form of its value, such as "--fix NAME=VALUE"."""
+    name, _, metavar = usage.partition(" ")
+    metadata = {"flag": Flag(name, form, metavar, help, **more)}
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    """Those that bear on the imported graph. `irconv.build` describes each field."""
+    """The options that decide which graph is imported."""
 
-    inputs: Sequence[str] = ()
-    output_tensors: Sequence[str] = ()
-    fix: Mapping[str, Any] = field(default_factory=dict)
-    rename: Mapping[str, str] = field(default_factory=dict)
-    weights: Path | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    custom_objects: Mapping[str, Any] | Path = field(default_factory=dict)
-    trust: bool = False
-    assume: Sequence[str] = ()
-    signature: str | None = None
-    trainable: bool = False
-    drop_training: Sequence[str] = ()
-    edit: str | Callable[[Any], object] | None = None
+    inputs: Sequence[str] = _option(
+        (),
+        "--input NAME[:SHAPE[:DTYPE]]",
+        Form.LIST,
+        "The inputs in order, as in x:Nx3x200x200. An inner tensor cuts the graph there.",
+    )
+    output_tensors: Sequence[str] = _option(
+        (), "--output-tensor NAME", Form.LIST, "The outputs in order."
+    )
+    fix: Mapping[str, Any] = _option(
+        {}, "--fix NAME=VALUE", Form.PAIRS, "Make an input a constant."
+    )
+    rename: Mapping[str, str] = _option(
+        {}, "--rename OLD=NEW", Form.PAIRS, "Rename an input or an output."
+    )
+    weights: Path | None = _option(
+        None, "--weights FILE", Form.PATH, "A state dict or safetensors file for a PyTorch class."
+    )
+    arguments: Mapping[str, Any] = _option(
+        {}, "--argument NAME=VALUE", Form.LITERALS, "A Python literal for a class or a factory."
+    )
+    custom_objects: Mapping[str, Any] | Path = _option(
+        {}, "--custom-objects FILE.py", Form.PATH, "Defines the classes that a Keras file names."
+    )
+    trust: bool = _option(False, "--trust", Form.SWITCH, "Allow a file whose loading can run code.")
+    assume: Sequence[str] = _option(
+        (), "--assume CONDITION", Form.LIST, "Narrow the free sizes, as in 'H % 32 == 0'."
+    )
+    signature: str | None = _option(
+        None, "--signature NAME", Form.TEXT, "Which signature of a SavedModel or TFLite file."
+    )
+    trainable: bool = _option(
+        False, "--trainable", Form.SWITCH, "Build a model that trains as the source does."
+    )
+    drop_training: Sequence[str] = _option(
+        (), "--drop-training NAME", Form.LIST, "Drop what the target cannot train in this layer."
+    )
+    edit: str | Callable[[Any], object] | None = _option(
+        None, "--edit FILE.py:FUNCTION", Form.TEXT, "Change the imported graph with graphsurgeon."
+    )
+    plugins: Sequence[str | Path] = _option(
+        (), "--plugin FILE.py", Form.LIST, "Add passes, operators or targets.", is_recorded=False
+    )
 
     @classmethod
-    def of(cls, **given: Any) -> Self:
-        """From keywords as users write them: None for a default, text for a path or one name."""
-        fields = {key: item for key, item in given.items() if item is not None}
-        for key, item in fields.items():
-            if key in _NAMES:
-                fields[key] = (item,) if isinstance(item, str) else tuple(item)
-            elif key in _PATHS and not isinstance(item, Mapping):
-                fields[key] = paths.usable(item)
-        return cls(**fields)
+    def of(cls, given: Mapping[str, Any], prefix: str = "") -> Self:
+        """From a function's arguments as users write them. Those that are no options are ignored.
+
+        None stands for the default, text for a path, and one item for a list of one.
+        """
+        values: dict[str, Any] = {}
+        for name in (item.name for item in fields(cls)):
+            if (value := given.get(prefix + name)) is None:
+                continue
+            if FLAGS[name].form in (Form.LIST, Form.NAMES):
+                value = (value,) if isinstance(value, str | Path) else tuple(value)
+            elif FLAGS[name].form is Form.PATH and not isinstance(value, Mapping):
+                value = paths.usable(value)
+            values[name] = value
+        return cls(**values)
 
     def __post_init__(self) -> None:
-        for flag, path in (("--weights", self.weights), ("--custom-objects", self.custom_objects)):
-            if isinstance(path, Path) and not path.is_file():
-                raise UsageError(f"{flag}: there is no file {path}.")
+        for name in (item.name for item in fields(self)):
+            check_value(name, getattr(self, name), FLAGS[name].name)
+        self._require_files("weights", "custom_objects")
         if self.drop_training and not self.trainable:
-            raise UsageError("--drop-training is for a build with --trainable.")
+            message = "--drop-training is for a build with --trainable."
+            raise UsageError(message, option="drop_training")
         for name, value in self.fix.items():
             if isinstance(value, str) and value == privacy.WITHHELD:
                 raise UsageError(
                     f"The folder does not store the value of --fix {name}, as it may be private.\n"
-                    "Give the build's --fix again."
+                    "Give the build's --fix again.",
+                    option="fix",
                 )
+
+    def _require_files(self, *names: str) -> None:
+        for name in names:
+            if isinstance(path := getattr(self, name), Path) and not path.is_file():
+                raise UsageError(f"{FLAGS[name].name}: there is no file {path}.", option=name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(SourceOptions):
-    """Those of a verification."""
+    """The options of a command that compares a model with its source."""
 
-    verify: bool = True
-    data: Path | None = None
-    tolerance: float | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    timeout: float | None = None
-    html: Path | None = None
-    force: bool = False
+    verify: bool = _option(True, "--no-verify", Form.SWITCH, "Do not check the numbers.")
+    data: Path | None = _option(
+        None, "--data FILE.npz", Form.PATH, "Real inputs to verify with, by name."
+    )
+    tolerance: float | None = _option(
+        None, "--tolerance X", Form.NUMBER, "The largest relative error: 1e-3, or 1e-2 for float16."
+    )
+    device: Literal["auto", "cpu", "cuda"] = _option(
+        "auto", "--device", Form.TEXT, "Where onnxruntime runs.", choices=("auto", "cpu", "cuda")
+    )
+    timeout: float | None = _option(
+        None, "--timeout SECONDS", Form.NUMBER, "When to give up on a verification run."
+    )
+    html: Path | None = _option(
+        None, "--html FILE", Form.PATH, "Write a page that shows the result.", is_recorded=False
+    )
+    force: bool = _option(
+        False,
+        "--force",
+        Form.SWITCH,
+        "Replace an output even if it was edited or is of another kind.",
+        is_recorded=False,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("--device", self.device, ("auto", "cpu", "cuda"))
-        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
-            raise UsageError(f"--tolerance takes a number from 0 up, not {self.tolerance}.")
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
-        if self.verify and self.data is not None and not self.data.is_file():
-            raise UsageError(f"--data: there is no file {self.data}.")
-        if self.html is not None:
-            output_file.check_kind(self.html, "web page of irconv's", _is_page, self.force)
-
-    def check_page(self, models: Iterable[object], plugins: str | Path | Iterable[Any]) -> None:
-        """Refuse a page in the place of a file that the command reads, even with `force`."""
-        if self.html is None or not self.html.exists() or _is_page(self.html):
-            return
-        plugins = [plugins] if isinstance(plugins, str | Path) else plugins
-        given = [*models, *plugins, self.weights, self.custom_objects, self.data, self.edit]
-        for text in (str(item) for item in given if isinstance(item, str | Path)):
-            for path in map(Path, filter(None, (text, text.rpartition(":")[0]))):  # net.py:Net
-                page, place = self.html.resolve(), path.resolve()
-                # The files of a checkpoint, and external data, add to the model's name.
-                if page.is_relative_to(place) or str(page).startswith(f"{place}."):
-                    raise UsageError(
-                        f"{self.html} is one of the files being read. Choose another --html."
-                    )
+        if self.verify:
+            self._require_files("data")
 
     @property
     def settings(self) -> Settings:
+        """The part that verification reads."""
         return Settings(self.data, self.tolerance, self.device, self.timeout)
-
-    @property
-    def page_line(self) -> str:
-        """For the end of a message."""
-        return f"\nThe page is {self.html}." if self.html else ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(CheckOptions):
-    """Those of a build."""
+    """The options of a build."""
 
-    target: str
-    output: Path | None = None
-    io_layout: Literal["native", "keep"] = "native"
-    passes: Sequence[str] | None = None
-    skip_passes: Sequence[str] = ()
-    dump_passes: Path | None = None
+    target: str = _option("", "--target TARGET", Form.TEXT, "What to write.")
+    output: Path | None = _option(
+        None, "--output DIR", Form.PATH, "By default <source stem>_<target>.", is_recorded=False
+    )
+    io_layout: Literal["native", "keep"] = _option(
+        "native",
+        "--io-layout",
+        Form.TEXT,
+        "Give feature maps the target's layout, or keep the source's.",
+        choices=("native", "keep"),
+    )
+    passes: Sequence[str] | None = _option(
+        None, "--passes A,B", Form.NAMES, "Run these passes in place of the default ones."
+    )
+    skip_passes: Sequence[str] = _option((), "--skip-pass NAME", Form.NAMES, "Leave a pass out.")
+    dump_passes: Path | None = _option(
+        None, "--dump-passes DIR", Form.PATH, "Write the graph after each pass.", is_recorded=False
+    )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("--io-layout", self.io_layout, ("native", "keep"))
+
+FLAGS: dict[str, Flag] = {item.name: item.metadata["flag"] for item in fields(Options)}
 
 
-def _is_page(path: Path) -> bool:
-    start = output_file.head(path)
-    return start.startswith(b"<!DOCTYPE html>") and b'<header id="verdict"' in start
+def check_value(name: str, value: Any, label: str) -> None:
+    """Refuse a value that the option never takes. The message calls the option `label`."""
+    if FLAGS[name].choices:
+        check_choice(label, value, FLAGS[name].choices)
+    elif name == "tolerance" and value is not None and not 0 <= value < math.inf:
+        raise UsageError(f"{label} takes a number from 0 up, not {value}.", option=name)
+    elif name == "timeout" and value is not None and not 0 < value < math.inf:
+        raise UsageError(f"{label} takes a positive number of seconds, not {value}.", option=name)
 
 
-def check_choice(flag: str, given: str, choices: Sequence[str]) -> None:
+def check_choice(label: str, given: str, choices: Sequence[str]) -> None:
+    """Refuse a value that is none of the choices."""
     if given not in choices:
-        raise UsageError(f"{flag} takes {', '.join(choices[:-1])} or {choices[-1]}, not {given!r}.")
+        raise UsageError(
+            f"{label} takes {', '.join(choices[:-1])} or {choices[-1]}, not {given!r}.",
+            option=label.lstrip("-").replace("-", "_"),
+        )

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from irconv import backends
 from irconv.core import process, user_code
 from irconv.core.errors import IrconvError, UsageError
-from irconv.core.paths import usable
+from irconv.core.files.paths import usable
 
 if TYPE_CHECKING:
     from irconv.core.target import Target

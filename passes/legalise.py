@@ -65,7 +65,8 @@ def run(model: ir.Model, target: Target) -> None:
         if flags := _flags_that_avoid(model, target):
             advice += f"\nSome run only in training. To train without that code, add:\n  {flags}"
         raise UnsupportedError(
-            "\n".join([f"The {target.name} target cannot take:", *lines, advice])
+            "\n".join([f"The {target.name} target cannot take:", *lines, advice]),
+            problems={text: list(dict.fromkeys(names)) for text, names in problems.items()},
         )
     Training.of(model).drop_or_refuse(training_losses.find(model), target.name)
 

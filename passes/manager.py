@@ -66,6 +66,7 @@ class PassRecord:
     name: str
     nodes_before: int
     nodes_after: int
+    changed: bool = True
 
 
 def _simple(name: str, summary: str, run: Callable[[ir.Model], object]) -> Pass:
@@ -273,7 +274,7 @@ def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRec
     count, stored = node_count(model), work_limits.stored_bytes(model)
     for index, item in enumerate(passes):
         try:
-            item.run(model, goal)
+            changed = item.run(model, goal) is not False
             infer_model(model)
         except Exception as error:
             earlier = ", ".join(done.name for done in passes[:index]) or "none"
@@ -282,7 +283,7 @@ def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRec
         if index == len(passes) - 1:
             work_limits.check_growth(model, stored)
         before, count = count, node_count(model)
-        yield PassRecord(item.name, before, count)
+        yield PassRecord(item.name, before, count, changed)
 
 
 def node_count(model: ir.Model) -> int:

@@ -7,7 +7,7 @@ import irconv
 from irconv import api
 from irconv.backends import target
 from irconv.core import saving
-from irconv.importing import Importer
+from irconv.driver.load import Importer
 from irconv.options import SourceOptions
 from irconv.passes import manager
 

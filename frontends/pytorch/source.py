@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core import user_code
-from irconv.core.errors import SourceError, UsageError
+from irconv.core.errors import InapplicableOption, SourceError
 from irconv.core.source import Reading, Source
 from irconv.core.trainee import Trainee
 from irconv.core.training import Dropped
@@ -149,9 +149,13 @@ def _with_weights(made: Runnable, reading: Reading) -> Runnable:
     from irconv.frontends.pytorch import loading
 
     if reading.arguments:
-        raise UsageError("--argument is for a class or a factory, given as net.py:Net.")
+        raise InapplicableOption(
+            "--argument is for a class or a factory, given as net.py:Net.", option="arguments"
+        )
     if reading.weights is not None:
         if not isinstance(made, torch.nn.Module):
-            raise UsageError("--weights: a torch.export program keeps its own weights.")
+            raise InapplicableOption(
+                "--weights: a torch.export program keeps its own weights.", option="weights"
+            )
         loading.fill(made, reading.weights, reading.trust)
     return made

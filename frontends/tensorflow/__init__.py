@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.errors import SetupError, UsageError
+from irconv.core.errors import InapplicableOption, SetupError
 from irconv.core.source import Reading, Source
 from irconv.frontends.tensorflow.locating import Format, Location, locate
 
@@ -27,8 +27,9 @@ class TensorFlowSource(Source):
 
     def __init__(self, location: Location, reading: Reading) -> None:
         if reading.signature is not None and location.format in (Format.GRAPH, Format.CHECKPOINT):
-            raise UsageError(
-                f"--signature is for a SavedModel or a TFLite file, which {location.title} is not."
+            raise InapplicableOption(
+                f"--signature is for a SavedModel or a TFLite file, which {location.title} is not.",
+                option="signature",
             )
         self.title, self.files = location.title, location.files
         self.selects_ports = location.format is not Format.TFLITE

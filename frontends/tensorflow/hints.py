@@ -50,14 +50,18 @@ def plain_outputs(body: Body) -> dict[str, str]:
     likely = [_before_scoring(body, name, readers) for name in _ends(body, model, readers)]
     if len(likely) == 1 and not (is_trained or losses or labels):
         return {name: f"{name}:0" for name in _ends(body, model, readers)}
-    options = [f"--output-tensor {name}" for name in dict.fromkeys(likely[::-1] or ends)]
+    options = [("--output-tensor", name) for name in dict.fromkeys(likely[::-1] or ends)]
     raise _choose("The graph does not tell which tensors are its outputs.", options)
 
 
-def _choose(cause: str, options: list[str]) -> UsageError:
+def _choose(cause: str, options: list[tuple[str, str]]) -> UsageError:
     if not options:
         return UsageError(f"{cause}\nName them with --output-tensor, and the inputs with --input.")
-    return UsageError("\n  ".join([f"{cause} Add the ones you want, likely of:", *options[:_MOST]]))
+    return _advising(f"{cause} Add the ones you want, likely of:", options[:_MOST], "\n  ")
+
+
+def _advising(message: str, flags: list[tuple[str, str]], gap: str = " ") -> UsageError:
+    return UsageError(gap.join([message, *map(" ".join, flags)]), suggestions=flags)
 
 
 def _downstream(
@@ -100,18 +104,19 @@ def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
     """`rest` are the placeholders that the outputs need and no flag names, by their ports."""
     settings = {name: inference_value(body, tensor) for name, tensor in rest.items()}
     flags = {
-        name: f"--fix {name}={str(v).lower()}" for name, v in settings.items() if v is not None
+        name: ("--fix", f"{name}={str(v).lower()}") for name, v in settings.items() if v is not None
     }
     if rest and are_named:
-        raise UsageError(
+        raise _advising(
             f"The outputs also depend on {listed(rest)}.\n"
-            "Name every input with --input, or make it a constant with --fix. Likely: "
-            + " ".join(flags.get(name, f"--input {name}") for name in rest)
+            "Name every input with --input, or make it a constant with --fix. Likely:",
+            [flags.get(name, ("--input", name)) for name in rest],
         )
     if flags:
-        raise UsageError(
+        raise _advising(
             f"The outputs depend on {listed(flags)}, which only training should vary.\n"
-            f"For inference, add: {' '.join(flags.values())}"
+            "For inference, add:",
+            list(flags.values()),
         )
 
 
@@ -124,9 +129,9 @@ def refuse_pipelines(body: Body) -> None:
         if body.nodes[node_name(t)].op.startswith(_PIPELINES)
     ]
     if fed:
-        raise UsageError(
-            "The model reads its data from a queue or a dataset.\nName its inputs, likely: "
-            + " ".join(f"--input {short(tensor)}" for tensor in dict.fromkeys(fed))
+        raise _advising(
+            "The model reads its data from a queue or a dataset.\nName its inputs, likely:",
+            [("--input", short(tensor)) for tensor in dict.fromkeys(fed)],
         )
 
 

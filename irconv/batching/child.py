@@ -12,8 +12,10 @@ import time
 import traceback
 from typing import Any
 
-import irconv
-from irconv.batching.process import BUG, GRACE_SECONDS, failure
+from irconv.batching.process import GRACE_SECONDS, failure
+from irconv.core.errors import BUG, IrconvError
+from irconv.driver import build
+from irconv.options import Options
 
 
 def _stop_at_end_of(lifeline: int, stopping: threading.Event) -> None:
@@ -31,9 +33,9 @@ def _end_group() -> None:
 
 def _build(keywords: dict[str, Any]) -> dict[str, Any]:
     try:
-        verdict = irconv.build(**keywords).verification
+        verdict = build.run(keywords["source"], Options.of(keywords)).verification
         outcome = {"status": "built", "exit_code": 0}
-    except irconv.IrconvError as error:
+    except IrconvError as error:
         traceback.print_exc()
         outcome = failure(error.exit_code, str(error))
         if (report := getattr(error, "report", None)) is None:

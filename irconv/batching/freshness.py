@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from irconv.batching.jobs import Job
-from irconv.report import REPORT, sha256
+from irconv.driver.report import REPORT, sha256
 
 
 def is_current(job: Job, folder: Path) -> bool:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from irconv import backends, plugins, toml_file
+from irconv import backends, plugins
 from irconv.batching.jobs import READ, WRITTEN, Job
 from irconv.core.errors import UsageError
-from irconv.options import Options, check_choice
+from irconv.core.files import toml_file
+from irconv.options import FLAGS, Form, check_choice, check_value
 
 SCHEMA = 1
 DEFAULT_OUTPUT = "{stem}_{target}"
@@ -29,24 +30,26 @@ def _is_texts(item: Any) -> bool:
     return all(map(_is_text, item)) if isinstance(item, list) else _is_text(item)
 
 
-_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "text in quotes": (
-        _is_text,
-        "output weights custom_objects signature io_layout dump_passes data device edit html",
-    ),
-    "text in quotes, or a list of such": (
-        _is_texts,
-        "source target inputs output_tensors assume drop_training passes skip_passes plugins",
-    ),
-    "true or false": (lambda item: isinstance(item, bool), "trust trainable verify force"),
-    "a number": (lambda item: type(item) in (int, float), "tolerance timeout"),
-    "a table, as in { name = 1 }": (lambda item: isinstance(item, dict), "fix arguments"),
-    'a table, as in { "old.name" = "new" }': (
+Kind = tuple[Callable[[Any], bool], str]  # a test of a value, and words for what passes it
+
+_TEXT: Kind = _is_text, "text in quotes"
+_TEXTS: Kind = _is_texts, "text in quotes, or a list of such"
+_TABLE: Kind = (lambda item: isinstance(item, dict)), "a table, as in { name = 1 }"
+_KINDS: dict[Form, Kind] = {
+    Form.SWITCH: (lambda item: isinstance(item, bool), "true or false"),
+    Form.NUMBER: (lambda item: type(item) in (int, float), "a number"),
+    **dict.fromkeys([Form.TEXT, Form.PATH], _TEXT),
+    **dict.fromkeys([Form.LIST, Form.NAMES], _TEXTS),
+    **dict.fromkeys([Form.PAIRS, Form.LITERALS], _TABLE),
+}
+KEYS = {name: _KINDS[flag.form] for name, flag in FLAGS.items()} | {
+    "source": _TEXTS,
+    "target": _TEXTS,
+    "rename": (
         lambda item: isinstance(item, dict) and all(map(_is_text, item.values())),
-        "rename",
+        'a table, as in { "old.name" = "new" }',
     ),
 }
-KEYS = {key: (fits, kind) for kind, (fits, keys) in _KINDS.items() for key in keys.split()}
 
 
 def read(path: Path) -> list[Job]:
@@ -101,12 +104,8 @@ def _check_table(table: Mapping[str, Any]) -> None:
             json.dumps(item)
         except TypeError as error:
             raise UsageError(f"{key} holds a date or a time. Put it in quotes.") from error
-    plain = {key: table.get(key) for key in ("device", "io_layout", "tolerance", "timeout")}
-    try:
-        Options.of(target="", **plain)
-    except UsageError as error:
-        flag, _, rest = str(error).partition(" ")
-        raise UsageError(f"{flag.lstrip('-').replace('-', '_')} {rest}") from error
+        if key in FLAGS:
+            check_value(key, item, key)
 
 
 def _expanded(number: int, table: dict[str, Any], folder: Path) -> Iterator[Job]:

@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from irconv.core.errors import SetupError
+from irconv.core.errors import BUG, SetupError
 
-BUG = 70
 GRACE_SECONDS = 5  # for a stopped build to clear up, before it is killed
 _POLL_SECONDS = 0.25
 _LOG_BYTES = 20_000

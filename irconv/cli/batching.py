@@ -1,7 +1,6 @@
 """The batch command."""
 
 import contextlib
-import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -50,7 +49,7 @@ def batch(
     debug: flags.Debug = False,
 ) -> None:
     """Run many builds, each in its own process."""
-    with terminal.failures(debug):
+    with terminal.failures(debug, as_json):
         from irconv.batching import running
 
         request = running.Request(
@@ -66,7 +65,7 @@ def batch(
         with _progress(scheduler, debug) as progress:
             report = running.run(request, progress)
         if as_json:
-            print(json.dumps(report.to_json(), indent=2))
+            terminal.print_json(report.to_json())
         else:
             rows = [[x.status, x.output, _detail(x)] for x in report.builds]
             display.table([*rows, ["summary", str(report.file), ""]])

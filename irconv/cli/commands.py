@@ -1,21 +1,37 @@
-"""The commands and their flags."""
+"""The commands. Each calls the public function of its name, and shows the result."""
 
-import contextlib
-import json
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
-from irconv import api, backends, command
-from irconv.cli import batching, display, examining, flags, terminal, transferring
-from irconv.cli.flags import Debug, Json, Repeated, repeated
-from irconv.core.errors import VerificationError
-from irconv.options import CheckOptions, Options, SourceOptions
+from irconv import api, backends
+from irconv.cli import batching, display, findings, flags, terminal
+from irconv.cli.flags import Debug, Json
+from irconv.core.errors import UsageError, VerificationError
+from irconv.driver import context
+
+_ParsingError: Any = typer.BadParameter.__base__  # Typer does not export it
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """With `--json`, an unknown or a missing flag is answered in JSON too."""
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except _ParsingError as error:
+            if as_json:
+                terminal.print_json({"error": UsageError(error.format_message()).to_json()})
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Compile a neural network to PyTorch, Keras, TensorFlow or ONNX, and check the numbers.",
     no_args_is_help=True,
     add_completion=False,
@@ -23,233 +39,158 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-app.add_typer(examining.app)
-app.add_typer(transferring.app)
 app.add_typer(batching.app)
 
 
+def _model(name: str, text: str) -> Any:
+    return Argument(metavar=name, readable=False, help=text)
+
+
+def _target(text: str) -> Any:
+    return Option("--target", "-t", metavar="TARGET", help=text)
+
+
+def _output(form: str, text: str) -> Any:
+    return Option("--output", "-o", metavar=form, help=text)
+
+
+Source = Annotated[
+    Path,
+    _model("SOURCE", "An ONNX, Keras, TensorFlow or PyTorch model, or a class as in net.py:Net."),
+]
+
+
+def _run(
+    call: Callable[..., Any],
+    given: dict[str, Any],
+    show: Callable[[Any], None],
+    as_json: bool,
+    debug: bool,
+    show_mismatch: Callable[[Any], None] = lambda report: None,
+) -> None:
+    with terminal.failures(debug, as_json):
+        keywords = flags.keywords(given)
+        try:
+            with terminal.working(debug) as listener, context.reporting_to(listener):
+                result = call(**keywords)
+        except VerificationError as error:
+            if error.report is not None and not as_json:
+                show_mismatch(error.report)
+            raise
+        if as_json:
+            terminal.print_json(result.to_json() if hasattr(result, "to_json") else result)
+        else:
+            show(result)
+
+
 @app.command()
+@flags.like(api.build)
 def build(
-    source: flags.Source,
-    target: Annotated[
-        str, Option("--target", "-t", metavar="TARGET", help=f"{', '.join(backends.NAMES)}.")
-    ],
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="DIR", help="By default <source stem>_<target>."),
-    ] = None,
-    inputs: flags.Inputs = None,
-    output_tensors: flags.OutputTensors = None,
-    fix: flags.Fix = None,
-    rename: flags.Rename = None,
-    weights: flags.Weights = None,
-    arguments: flags.Arguments = None,
-    custom_objects: flags.CustomObjects = None,
-    trust: flags.Trust = False,
-    assume: flags.Assume = None,
-    signature: flags.Signature = None,
-    trainable: Annotated[
-        bool, Option("--trainable", help="Build a model that trains as the source does.")
-    ] = False,
-    drop_training: Annotated[
-        Repeated,
-        repeated("--drop-training", "NAME", "Let a layer's inexpressible training behaviour go."),
-    ] = None,
-    io_layout: Annotated[
-        Literal["native", "keep"],
-        Option(help="Give feature maps the target's layout, or keep the source's."),
-    ] = "native",
-    passes: Annotated[
-        str | None, Option(metavar="A,B", help="Run these passes in place of the default ones.")
-    ] = None,
-    skip_passes: Annotated[Repeated, repeated("--skip-pass", "NAME", "Leave a pass out.")] = None,
-    dump_passes: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
-    ] = None,
-    data: flags.Data = None,
-    tolerance: flags.Tolerance = None,
-    device: flags.Device = "auto",
-    timeout: flags.Timeout = None,
-    no_verify: Annotated[bool, Option("--no-verify", help="Do not check the numbers.")] = False,
-    force: Annotated[
-        bool, Option("--force", help="Replace DIR or the page even if edited or not irconv's.")
-    ] = False,
-    edit: flags.Edit = None,
-    plugin_files: flags.Plugins = None,
-    html: flags.Html = None,
+    source: Source,
+    target: Annotated[str, _target(f"{', '.join(backends.NAMES)}.")],
+    output: Annotated[Path | None, _output("DIR", "By default <source stem>_<target>.")] = None,
+    *,
     as_json: Json = False,
     debug: Debug = False,
+    **given: Any,
 ) -> None:
     """Compile a model, and check the result against it."""
-    with terminal.failures(debug):
-        options = Options(
-            target=target,
-            output=output,
-            inputs=inputs or (),
-            output_tensors=output_tensors or (),
-            fix=flags.pairs("--fix", fix),
-            rename=flags.pairs("--rename", rename),
-            weights=weights,
-            arguments=flags.literals("--argument", arguments),
-            custom_objects=custom_objects or {},
-            trust=trust,
-            assume=assume or (),
-            signature=signature,
-            trainable=trainable,
-            drop_training=drop_training or (),
-            io_layout=io_layout,
-            passes=None if passes is None else flags.names([passes]),
-            skip_passes=flags.names(skip_passes),
-            dump_passes=dump_passes,
-            data=data,
-            tolerance=tolerance,
-            device=device,
-            verify=not no_verify,
-            timeout=timeout,
-            force=force,
-            edit=edit,
-            html=html,
-        )
-        with _json_of_failure(as_json), terminal.working(debug) as progress:
-            from irconv import pipeline
-
-            options.check_page([source], plugin_files or ())
-            with command.running(plugin_files, options):
-                report = pipeline.run(source, options, progress)
-        if as_json:
-            print(json.dumps(report.to_json(), indent=2))
-        else:
-            display.summary(report, html)
+    show = functools.partial(display.summary, page=given["html"], dumps=given["dump_passes"])
+    _run(functools.partial(api.build, source, target, output), given, show, as_json, debug)
 
 
 @app.command()
+@flags.like(api.verify)
 def verify(
-    source: flags.Source,
-    other: Annotated[
-        Path,
-        Argument(
-            metavar="OTHER",
-            readable=False,
-            help="A built folder, edited or not, or a second model in any form that SOURCE takes.",
-        ),
-    ],
-    inputs: flags.Inputs = None,
-    output_tensors: flags.OutputTensors = None,
-    fix: flags.Fix = None,
-    rename: flags.Rename = None,
-    weights: flags.Weights = None,
-    arguments: flags.Arguments = None,
-    custom_objects: flags.CustomObjects = None,
-    trust: flags.Trust = False,
-    assume: flags.Assume = None,
-    signature: flags.Signature = None,
-    other_inputs: Annotated[
-        Repeated, repeated("--other-input", "NAME[:SHAPE[:DTYPE]]", "--input for OTHER.")
-    ] = None,
-    other_outputs: Annotated[
-        Repeated, repeated("--other-output-tensor", "NAME", "--output-tensor for OTHER.")
-    ] = None,
-    other_fix: Annotated[
-        Repeated, repeated("--other-fix", "NAME=VALUE", "--fix for OTHER.")
-    ] = None,
-    other_weights: Annotated[
-        Path | None, Option(metavar="FILE", help="--weights for OTHER.")
-    ] = None,
-    other_arguments: Annotated[
-        Repeated, repeated("--other-argument", "NAME=VALUE", "--argument for OTHER.")
-    ] = None,
-    data: flags.Data = None,
-    tolerance: flags.Tolerance = None,
-    device: flags.Device = "auto",
-    timeout: flags.Timeout = None,
-    edit: flags.Edit = None,
-    plugin_files: flags.Plugins = None,
-    html: flags.Html = None,
-    force: flags.Force = False,
+    source: Source,
+    other: Annotated[Path, _model("OTHER", "A built folder, edited or not, or a second model.")],
+    *,
     as_json: Json = False,
     debug: Debug = False,
+    **given: Any,
 ) -> None:
     """Check a built folder or a second model, and name the first tensor that differs."""
-    with terminal.failures(debug):
-        with _json_of_failure(as_json), terminal.working(debug) as progress:
-            options = CheckOptions.of(
-                inputs=inputs,
-                output_tensors=output_tensors,
-                fix=flags.pairs("--fix", fix),
-                rename=flags.pairs("--rename", rename),
-                weights=weights,
-                arguments=flags.literals("--argument", arguments),
-                custom_objects=custom_objects,
-                trust=trust,
-                assume=assume,
-                signature=signature,
-                data=data,
-                tolerance=tolerance,
-                device=device,
-                timeout=timeout,
-                edit=edit,
-                html=html,
-                force=force,
-            )
-            other_options = SourceOptions.of(
-                inputs=other_inputs,
-                output_tensors=other_outputs,
-                fix=flags.pairs("--other-fix", other_fix),
-                weights=other_weights,
-                arguments=flags.literals("--other-argument", other_arguments),
-            )
-            from irconv import verifying
+    show = functools.partial(display.verdict, page=given["html"])
+    _run(functools.partial(api.verify, source, other), given, show, as_json, debug)
 
-            options.check_page([source, other, other_weights], plugin_files or ())
-            with command.running(plugin_files, options, other_options):
-                result = verifying.run(source, other, options, other_options, progress)
-        if as_json:
-            print(json.dumps(result.to_json(), indent=2))
-        else:
-            display.verdict(result, html)
+
+@app.command()
+@flags.like(api.transfer)
+def transfer(
+    source: Source,
+    into: Annotated[str, Option(metavar="SPEC", help="Your class or factory, as in net.py:Net.")],
+    output: Annotated[
+        Path, _output("FILE", "A .pt or .safetensors for PyTorch, a .weights.h5 for Keras.")
+    ],
+    *,
+    as_json: Json = False,
+    debug: Debug = False,
+    **given: Any,
+) -> None:
+    """Put a model's weights into one that you wrote, and check that they agree."""
+    call = functools.partial(api.transfer, source, into, output)
+    _run(call, given, findings.transfer, as_json, debug, show_mismatch=findings.transfer)
+
+
+@app.command()
+@flags.like(api.inspect)
+def inspect(
+    source: Annotated[Path, _model("SOURCE", "Anything that build takes, or a built folder.")],
+    target: Annotated[str | None, _target("List all that it cannot take.")] = None,
+    *,
+    as_json: Json = False,
+    debug: Debug = False,
+    **given: Any,
+) -> None:
+    """Show a model's ports, operators, parameters, FLOPs and blocks."""
+    _run(functools.partial(api.inspect, source, target), given, findings.inspection, as_json, debug)
+
+
+@app.command()
+@flags.like(api.diff)
+def diff(
+    a: Annotated[Path, _model("A", "A model, a pass's dump or a built folder.")],
+    b: Annotated[Path, _model("B", "Another, in any format.")],
+    *,
+    as_json: Json = False,
+    debug: Debug = False,
+    **given: Any,
+) -> None:
+    """Show the nodes that were added, removed or changed, whatever their names and order."""
+    _run(functools.partial(api.diff, a, b), given, findings.difference, as_json, debug)
+
+
+@app.command()
+@flags.like(api.reduce)
+def reduce(
+    source: Source,
+    target: Annotated[str, _target("The one whose build fails.")],
+    output: Annotated[Path, _output("FILE", "The small ONNX file.")],
+    *,
+    as_json: Json = False,
+    debug: Debug = False,
+    **given: Any,
+) -> None:
+    """Shrink a model that is refused, crashes or mismatches to a few nodes that still do."""
+    call = functools.partial(api.reduce, source, target, output)
+    _run(call, given, findings.reduction, as_json, debug)
 
 
 @app.command("passes")
-def list_passes(
-    plugin_files: flags.Plugins = None, as_json: Json = False, debug: Debug = False
-) -> None:
+@flags.like(api.list_passes)
+def list_passes(*, as_json: Json = False, debug: Debug = False, **given: Any) -> None:
     """List the passes, in their default order."""
-    with terminal.failures(debug):
-        passes = api.list_passes(plugins=plugin_files or ())
-        if as_json:
-            print(json.dumps(passes, indent=2))
-        else:
-            display.table(
-                [item["name"], item["summary"] + (" (required)" if item["required"] else "")]
-                for item in passes
-            )
+    _run(api.list_passes, given, display.passes, as_json, debug)
 
 
 @app.command("ops")
+@flags.like(api.list_ops)
 def list_ops(
-    target: Annotated[
-        str | None, Option("--target", "-t", metavar="TARGET", help="Show one, with its limits.")
-    ] = None,
-    plugin_files: flags.Plugins = None,
+    target: Annotated[str | None, _target("Show one, with its limits.")] = None,
+    *,
     as_json: Json = False,
     debug: Debug = False,
+    **given: Any,
 ) -> None:
     """List the operators, and how each target takes them."""
-    with terminal.failures(debug):
-        operators = api.list_ops(target, plugins=plugin_files or ())
-        if as_json:
-            print(json.dumps(operators, indent=2))
-        else:
-            display.operators(operators)
-
-
-@contextlib.contextmanager
-def _json_of_failure(as_json: bool) -> Iterator[None]:
-    """A verdict is a result, even where it ends the command."""
-    try:
-        yield
-    except VerificationError as error:
-        if as_json and error.report is not None:
-            print(json.dumps(error.report.to_json(), indent=2))
-        raise
+    _run(functools.partial(api.list_ops, target), given, display.operators, as_json, debug)

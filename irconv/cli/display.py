@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from irconv.cli.terminal import printable
-from irconv.report import Report
+from irconv.driver.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
     from irconv.verification.result import Pairing, TrainingCheck, Verification, VerifyReport
 
+wrap = functools.partial(textwrap.wrap, width=86, break_on_hyphens=False)
+
 MOST_PORTS = 8  # a side; ports that moved are all listed
 
 
-def summary(report: Report, page: Path | None = None) -> None:
+def summary(report: Report, page: Path | None, dumps: Path | None) -> None:
+    """What a build made, and how it was checked."""
     rows = [("built", f"{report.folder} ({report.target})")]
     rows += _ports(report.inputs, report.outputs, "report.json")
     rows += [("requires", condition) for condition in report.conditions]
@@ -25,6 +30,10 @@ def summary(report: Report, page: Path | None = None) -> None:
             rows.append(("layout", "every port keeps the source's axes"))
         first, last = report.passes[0], report.passes[-1]
         rows.append(("nodes", f"{first.nodes_before} -> {last.nodes_after}"))
+    if dumps is not None:
+        rows.append(("dumps", str(dumps)))
+        idle = [f"{i:02}-{x.name}" for i, x in enumerate(report.passes, 1) if not x.changed]
+        rows += [("", line) for line in wrap(f"changed nothing: {', '.join(idle)}") if idle]
     rows += _verified(report.verification, page)
     rows += [("" if i else "load", line) for i, line in enumerate(report.usage.split("\n"))]
     table(rows)
@@ -88,6 +97,11 @@ def _port(port: Port) -> str:
     if port.perm:
         text += f", moved to channels {'last' if port.perm[-1] == 1 else 'first'} {port.perm}"
     return text
+
+
+def passes(found: list[dict[str, Any]]) -> None:
+    """The result of `irconv passes`."""
+    table([x["name"], x["summary"] + (" (required)" if x["required"] else "")] for x in found)
 
 
 def operators(support: dict[str, dict[str, dict[str, Any]]]) -> None:

@@ -1,4 +1,4 @@
-"""The results of inspect, diff and reduce, as people read them."""
+"""The results of inspect, diff, reduce and transfer, as people read them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from irconv.cli.terminal import printable
 if TYPE_CHECKING:
     from irconv.core.ports import Port
     from irconv.debug.difference import Change, DiffReport
-    from irconv.debug.inspection import InspectReport, Part
-    from irconv.debug.reduction import ReduceReport
+    from irconv.driver.inspection import InspectReport, Part
+    from irconv.driver.reduce.search import ReduceReport
+    from irconv.matching.result import TransferReport
 
 MOST_NAMES = 4  # in one line; --json has them all
 WIDTH = 86
@@ -107,3 +108,26 @@ def _names(names: Sequence[str]) -> str:
 def _si(count: int | None) -> str:
     power = min((len(str(count)) - 1) // 3, 5)
     return f"{(count or 0) / 1000**power:.4g} {' kMGTP'[power].strip()}"
+
+
+def transfer(report: TransferReport) -> None:
+    """Where each weight came from, and what is left over."""
+    if report.weights:
+        rows = [
+            [x.weight, str(x.shape), ", ".join(x.sources) or "-", x.how] for x in report.weights
+        ]
+        display.table([["your weight", "shape", "from", "how"], *rows])
+        print()
+    owners = {"model": "your", "source": "the source's"}
+    facts = [("unmatched", f"{owners[x.side]} {x.weight}: {x.reason}") for x in report.unmatched]
+    if report.status == "passed":
+        facts = facts or [("unmatched", "nothing, on either side")]
+        measured = f"largest error {report.max_error:.1e}, tolerance {report.tolerance:g}"
+        facts += [
+            ("verified", f"{measured}, against the source in {' and '.join(report.references)}"),
+            *(("note", note) for note in report.notes),
+            ("written", str(report.file)),
+            ("load", str(report.usage)),
+        ]
+    if facts:
+        display.table(facts)

@@ -1,124 +1,113 @@
-"""The flags that several commands take, and the reading of their values."""
+"""Gives a command a flag for each option of its public function, and reads their values."""
 
 import ast
+import functools
+import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from irconv.core import privacy
 from irconv.core.errors import UsageError
-
-Repeated = list[str] | None
-
-
-def repeated(flag: str, form: str, text: str) -> Any:
-    return Option(flag, metavar=form, help=f"{text} Repeatable.")
-
+from irconv.options import FLAGS, Flag, Form
 
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks and the frameworks' logs.")]
 
-Source = Annotated[
-    Path,
-    Argument(
-        metavar="SOURCE",
-        readable=False,
-        help="An ONNX, Keras, TensorFlow or PyTorch model, or a class as in net.py:Net.",
+_TYPES = {
+    Form.SWITCH: bool,
+    Form.NUMBER: float | None,
+    Form.TEXT: str | None,
+    Form.PATH: Path | None,
+}
+_FLAGS = FLAGS | {
+    "into_arguments": replace(
+        FLAGS["arguments"], name="--into-argument", help="A Python literal for SPEC."
     ),
-]
-Inputs = Annotated[
-    Repeated,
-    repeated(
-        "--input",
-        "NAME[:SHAPE[:DTYPE]]",
-        "The inputs in order, as in x:Nx3x200x200. An inner tensor cuts the graph there.",
+    "mapping": Flag(
+        "--mapping",
+        Form.PATH,
+        "FILE.toml",
+        "Which layer is which, where the dataflow does not say.",
     ),
-]
-OutputTensors = Annotated[Repeated, repeated("--output-tensor", "NAME", "The outputs in order.")]
-Fix = Annotated[Repeated, repeated("--fix", "NAME=VALUE", "Make an input a constant.")]
-Rename = Annotated[Repeated, repeated("--rename", "OLD=NEW", "Rename an input or an output.")]
-Weights = Annotated[
-    Path | None,
-    Option(
-        "--weights", metavar="FILE", help="A state dict or safetensors file for a PyTorch class."
+    "random_weights": Flag(
+        "--random-weights", Form.SWITCH, "", "Leave no weight or name of a private model in it."
     ),
-]
-Arguments = Annotated[
-    Repeated,
-    repeated("--argument", "NAME=VALUE", "A Python literal for a PyTorch class or factory."),
-]
-CustomObjects = Annotated[
-    Path | None,
-    Option(
-        "--custom-objects",
-        metavar="FILE.py",
-        help="Defines the classes and functions that a Keras file names.",
-    ),
-]
-Trust = Annotated[bool, Option("--trust", help="Allow a file whose loading can run code.")]
-Force = Annotated[bool, Option("--force", help="Replace a file even if it is of another kind.")]
-Assume = Annotated[
-    Repeated, repeated("--assume", "CONDITION", "Narrow the free sizes, as in 'H % 32 == 0'.")
-]
-Signature = Annotated[
-    str | None,
-    Option("--signature", metavar="NAME", help="Which signature of a SavedModel or TFLite file."),
-]
-Edit = Annotated[
-    str | None,
-    Option(
-        "--edit", metavar="FILE.py:FUNCTION", help="Change the imported graph with graphsurgeon."
-    ),
-]
-Html = Annotated[
-    Path | None, Option("--html", metavar="FILE", help="Write a page that shows the result.")
-]
-Plugins = Annotated[
-    Repeated, repeated("--plugin", "FILE.py", "Adds passes, decompositions or targets.")
-]
-
-Data = Annotated[
-    Path | None, Option("--data", metavar="FILE.npz", help="Real inputs to verify with, by name.")
-]
-Tolerance = Annotated[
-    float | None,
-    Option(
-        "--tolerance", metavar="X", help="The largest relative error: 1e-3, or 1e-2 for float16."
-    ),
-]
-Device = Annotated[
-    Literal["auto", "cpu", "cuda"], Option("--device", help="Where onnxruntime runs the source.")
-]
-Timeout = Annotated[
-    float | None,
-    Option("--timeout", metavar="SECONDS", help="When to give up on a verification run."),
-]
+}
+_FLAGS |= {
+    f"other_{name}": replace(flag, name=f"--other{flag.name[1:]}", help=f"{flag.name} for OTHER.")
+    for name, flag in FLAGS.items()
+}
 
 
-def literals(flag: str, texts: Repeated) -> dict[str, Any]:
+def like(function: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorates a command, whose `**given` then has a flag for each keyword of `function`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters.values()
+        public = inspect.signature(function).parameters.values()
+        parameters = [item for item in own if item.kind is item.POSITIONAL_OR_KEYWORD]
+        parameters += [_parameter(item) for item in public if item.kind is item.KEYWORD_ONLY]
+        parameters += [item for item in own if item.kind is item.KEYWORD_ONLY]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _parameter(keyword: inspect.Parameter) -> inspect.Parameter:
+    flag = _FLAGS[keyword.name]
+    kind: Any = Literal[flag.choices] if flag.choices else _TYPES.get(flag.form, list[str] | None)
+    text = flag.help if flag.form in _TYPES else f"{flag.help} Repeatable."
+    option = Option(flag.name, metavar=flag.metavar or None, help=text)
+    default = keyword.default if flag.choices else False if flag.form is Form.SWITCH else None
+    return keyword.replace(annotation=Annotated[kind, option], default=default)
+
+
+def keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """The public function's keywords, from the flags that were given."""
+    found = {}
+    for name, value in given.items():
+        flag = _FLAGS[name]
+        if value is None or value is False:
+            continue
+        if flag.form is Form.SWITCH:
+            value = not flag.name.startswith("--no-")
+        elif flag.form is Form.NAMES:
+            value = [word.strip() for text in value for word in text.split(",") if word.strip()]
+        elif flag.form is Form.PAIRS:
+            value = _pairs(flag.name, value, str.rpartition)
+        elif flag.form is Form.LITERALS:
+            read = functools.partial(_literal, flag.name)
+            value = {
+                key: read(key, x) for key, x in _pairs(flag.name, value, str.partition).items()
+            }
+        found[name] = value
+    return found
+
+
+def _literal(flag: str, name: str, text: str) -> Any:
     """A bare word is a string, since the shell has eaten its quotes."""
-    values = {}
-    for name, text in pairs(flag, texts, str.partition).items():
-        if text in ("true", "false", "none", "null"):  # as strings, all would count as true
-            raise UsageError(f"{flag} {name}: write True, False or None, or \"'{text}'\".")
-        try:
-            values[name] = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError) as error:
-            if not re.fullmatch(r"[\w./-]+", text):
-                shown = "its value" if privacy.is_secret(name, text) else repr(text)
-                raise UsageError(f"{flag} {name}: {shown} is no Python literal.") from error
-            values[name] = text
-    return values
+    if text in ("true", "false", "none", "null"):  # as strings, all would count as true
+        raise UsageError(f"{flag} {name}: write True, False or None, or \"'{text}'\".")
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError) as error:
+        if not re.fullmatch(r"[\w./-]+", text):
+            shown = "its value" if privacy.is_secret(name, text) else repr(text)
+            raise UsageError(f"{flag} {name}: {shown} is no Python literal.") from error
+        return text
 
 
-def pairs(
-    flag: str, texts: Repeated, split: Callable[[str, str], tuple[str, str, str]] = str.rpartition
+def _pairs(
+    flag: str, texts: list[str], split: Callable[[str, str], tuple[str, str, str]]
 ) -> dict[str, str]:
     found: dict[str, str] = {}
-    for text in texts or ():
+    for text in texts:
         name, sign, value = split(text, "=")
         if not (name and sign):
             raise UsageError(f"{flag} takes a name, an equals sign and a value, not {text!r}.")
@@ -126,8 +115,3 @@ def pairs(
             raise UsageError(f"{flag} names {name!r} twice.")
         found[name] = value
     return found
-
-
-def names(texts: Repeated) -> list[str]:
-    """Each text may list several, with commas."""
-    return [name.strip() for text in texts or () for name in text.split(",") if name.strip()]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from irconv.core.errors import NO_ROOM, IrconvError, SetupError
+from irconv.core.errors import BUG, NO_ROOM, IrconvError, SetupError, VerificationError
 
-BUG = 70
 LONGEST_LINE = 2000  # characters; a model's names can be of any length
 
 _received: list[int] = []  # the signals that told the running command to stop
@@ -23,9 +23,25 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def print_json(result: Any) -> None:
+    """All that `--json` puts on standard output."""
+    print(json.dumps(result, indent=2))
+
+
 @contextlib.contextmanager
-def failures(debug: bool) -> Iterator[None]:
-    """Turn an exception into a few lines and an exit code, once all clean-up has run."""
+def failures(debug: bool, as_json: bool) -> Iterator[None]:
+    """Turn an exception into a few lines and an exit code, once all clean-up has run.
+
+    With `as_json`, standard output gets the failure's report or, if it has none, the error.
+    """
+
+    def end(message: str, code: int, result: Any) -> NoReturn:
+        if as_json:
+            with contextlib.suppress(OSError):  # the message on standard error still counts
+                print_json(result)
+                sys.stdout.flush()
+        _exit(message, code, debug)
+
     _received.clear()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -38,19 +54,22 @@ def failures(debug: bool) -> Iterator[None]:
             _heed_signals()  # a library may have made an error of its own out of the interruption
             raise
     except KeyboardInterrupt:
-        _exit("Interrupted.", 128 + (_received[0] if _received else signal.SIGINT), debug)
+        code = 128 + (_received[0] if _received else signal.SIGINT)
+        end("Interrupted.", code, {"error": {"kind": "Interrupted", "message": "Interrupted."}})
     except BrokenPipeError:
         raise  # Typer ends quietly when the reader has gone
     except IrconvError as error:
-        _exit(f"error: {error}", error.exit_code, debug)
+        report = error.report if isinstance(error, VerificationError) else None
+        result = {"error": error.to_json()} if report is None else report.to_json()
+        end(f"error: {error}", error.exit_code, result)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in NO_ROOM:  # as for standard output
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
             _exit(f"error: {error.strerror}.", SetupError.exit_code, debug)
         cause = f"{type(error).__name__}: {error}".splitlines()[:5]
         advice = "This is a bug in irconv. Please report it with the output of --debug."
-        lines = ["internal error:", *cause, *getattr(error, "__notes__", ()), advice]
-        _exit("\n".join(lines).replace("\n", " ", 1), BUG, debug)
+        text = "\n".join([*cause, *getattr(error, "__notes__", ()), advice])
+        end(f"internal error: {text}", BUG, {"error": {"kind": "InternalError", "message": text}})
 
 
 def _stop(number: int, frame: object) -> NoReturn:

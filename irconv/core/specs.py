@@ -26,10 +26,13 @@ class InputSpec:
     dtype: ir.DataType | None
 
 
-def unknown_name(flag: str, what: str, name: str, known: Collection[str]) -> UsageError:
+def unknown_name(
+    flag: str, what: str, name: str, known: Collection[str], owner: str = "the model"
+) -> UsageError:
+    """The error for a name that does not exist, with the nearest ones that do."""
     nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.5)
     hint = f"Nearest: {listed(nearest)}." if nearest else f"Some that exist: {listed(known)}."
-    return UsageError(f"{flag}: the model has no {what} {name!r}. {hint}")
+    return UsageError(f"{flag}: {owner} has no {what} {name!r}. {hint}")
 
 
 def listed(names: Collection[str]) -> str:

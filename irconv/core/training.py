@@ -132,22 +132,22 @@ class Training:
             elif (dropped := Dropped(item.owner, item.kind, item.description)) not in self.dropped:
                 self.dropped.append(dropped)
         if refused:
-            raise TrainingRefusal(target, refused)
+            raise _refusal(target, refused)
 
 
-class TrainingRefusal(UnsupportedError):
-    """The target cannot train as the source does."""
-
-    def __init__(self, target: str, behaviours: Sequence[Behaviour]) -> None:
-        self.owners: dict[str, list[str]] = {}  # by description
-        for item in behaviours:
-            if item.owner not in (owners := self.owners.setdefault(item.description, [])):
-                owners.append(item.owner)
-        names = dict.fromkeys(item.owner for item in behaviours)
-        lines = [f"The {target} target cannot train as the source does. It cannot express:"]
-        lines += [f"  {text}: {', '.join(map(repr, of))}" for text, of in self.owners.items()]
-        lines += ["To train without them, add these flags. A name also covers the layers inside."]
-        super().__init__("\n".join([*lines, f"  {' '.join(map(drop_flag, names))}"]))
+def _refusal(target: str, behaviours: Sequence[Behaviour]) -> UnsupportedError:
+    owners: dict[str, dict[str, None]] = {}  # by description
+    for item in behaviours:
+        owners.setdefault(item.description, {})[item.owner] = None
+    names = dict.fromkeys(item.owner for item in behaviours)
+    lines = [f"The {target} target cannot train as the source does. It cannot express:"]
+    lines += [f"  {text}: {', '.join(map(repr, of))}" for text, of in owners.items()]
+    lines += ["To train without them, add these flags. A name also covers the layers inside."]
+    return UnsupportedError(
+        "\n".join([*lines, f"  {' '.join(map(drop_flag, names))}"]),
+        problems={text: list(of) for text, of in owners.items()},
+        suggestions=[("--drop-training", name) for name in names],
+    )
 
 
 def drop_flag(owner: str) -> str:

@@ -8,9 +8,9 @@ import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
+from irconv.core.files.paths import SOURCE_FILE
 from irconv.core.target import Location
 from irconv.debug import spans
-from irconv.recipe import SOURCE_FILE
 from irconv.verification.result import Divergence
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv import importing
-from irconv.core import operators
-from irconv.core.errors import SourceError, UsageError
-from irconv.core.paths import usable
-from irconv.core.source import Source
 from irconv.debug.alignment import align
 from irconv.debug.vertices import COMMUTATIVE, Setting, Vertex, Vertices
-from irconv.options import SourceOptions
-from irconv.passes.enter.lift import lift
-
-_OTHER_FORMAT = re.compile(r"--[\w-]+(: a .* keeps its own| is for )")
 
 
 @dataclass(frozen=True)
@@ -66,13 +55,6 @@ class DiffReport:
 
     def to_json(self) -> dict[str, Any]:
         return {"same": self.same, **dataclasses.asdict(self)}
-
-
-def run(a: object, b: object, options: SourceOptions) -> DiffReport:
-    with importing.machine_errors():
-        # Not strictly: an edit that broke the shapes is just what a user would look for.
-        models = _entered([a, b], options)
-        return compare(*(lift(model, strict=False) for model in models))
 
 
 def compare(old: ir.Model, new: ir.Model) -> DiffReport:
@@ -127,54 +109,3 @@ def _distance(old: Setting | None, new: Setting | None) -> float | None:
     wide = np.complex128 if x.dtype.kind == "c" else np.float64
     largest = float(np.abs(x[x != y].astype(wide) - y[x != y].astype(wide)).max(initial=0))
     return largest if np.isfinite(largest) else None
-
-
-def _entered(sources: list[object], options: SourceOptions) -> list[ir.Model]:
-    """An option of one format, such as --weights, is for whichever model has that format."""
-    general = dataclasses.replace(options, weights=None, arguments={}, custom_objects={})
-    models, errors = [], []
-    for given in map(_graph_of_dump, sources):
-        try:
-            models.append(_enter(given, options))
-        except UsageError as error:
-            errors.append(error)
-            if not _OTHER_FORMAT.match(str(error)) or len(errors) == len(sources):
-                raise
-            models.append(_enter(given, general))
-    return models
-
-
-def _enter(given: object, options: SourceOptions) -> ir.Model:
-    importer = importing.Importer(given, options)
-    importer.source = _KeepingOwnOperators(importer.source)
-    return importer.enter()
-
-
-def _graph_of_dump(given: object) -> object:
-    """A dump's text has no weights, so the graph beside it is read."""
-    if (
-        isinstance(given, str | os.PathLike)
-        and (path := usable(given, SourceError)).suffix == ".txt"
-    ):
-        if path.with_suffix(".onnx").is_file():
-            return path.with_suffix(".onnx")
-        if path.is_file():
-            raise UsageError(
-                f"There is no {path.with_suffix('.onnx').name} beside {path}.\n"
-                "Two text dumps alone can be compared with the system's diff."
-            )
-    return given
-
-
-class _KeepingOwnOperators(Source):
-    """A dump defines Linear and its kin by functions. Inlined, they would hide what a pass did."""
-
-    def __init__(self, source: Source) -> None:
-        self.title, self.files, self.selects_ports = source.title, [], source.selects_ports
-        self._source = source
-
-    def lower(self) -> ir.Model:
-        model = self._source.lower()
-        for key in [key for key in model.functions if key[0] == operators.DOMAIN]:
-            del model.functions[key]
-        return model

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv import backends
 from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
@@ -31,15 +30,12 @@ from irconv.core.provenance import WeightOrigin
 from irconv.core.rewriting import attempt, replace
 from irconv.matching import movement
 from irconv.matching.tags import Tags
-from irconv.passes import manager
 from irconv.passes.decompose import DECOMPOSITIONS
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-# The first would keep the source's constants from folding. The others serve a printer.
-_LEFT_OUT = ("keep-trainable", "keep-gradients", "legalise", "raise-attention", "structure")
+RunPasses = Callable[[ir.Model], None]
 
 
 @dataclass(frozen=True)
@@ -65,16 +61,18 @@ class Lowered:
         return [] if origin is None else self.joined.get(origin.name, [origin.name])
 
 
-def of_source(entered: ir.Model, shapes: Shapes) -> Lowered:
+def of_source(entered: ir.Model, shapes: Shapes, run_passes: RunPasses) -> Lowered:
     """`entered` is left as it is."""
     model = _lifted(entered.clone(), shapes)
     constants = model.graph.initializers.items()
     lowered = Lowered(model, {n: array(v) for n, v in constants if is_float(v)}, _joined(model))
-    _run_passes(model)
+    run_passes(model)
     return lowered
 
 
-def of_user(model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags) -> Lowered:
+def of_user(
+    model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags, run_passes: RunPasses
+) -> Lowered:
     """`model` holds the tags. Marked as trained, they are moved but never computed with."""
     tidy(model)
     if {x.name for x in model.graph.inputs} != set(feed):  # a Sequential names its own when built
@@ -85,7 +83,7 @@ def of_user(model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags) -> Lowe
         if tags.names(array(value)):
             provenance.set_weight_origin(value, WeightOrigin(name, trained=True))
     variances = [name for weight in _skip_roots(model) for name in tags.names(array(weight))]
-    _run_passes(model)
+    run_passes(model)
     _spread_weights(model)
     return Lowered(model, {}, {}, tuple(dict.fromkeys(variances)))
 
@@ -113,15 +111,7 @@ def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:
     return lift(model, strict=False)
 
 
-def _run_passes(model: ir.Model) -> None:
-    goal = manager.Goal(backends.target("torch"), trainable=True)
-    chosen = [item for item in manager.plan(goal) if item.name not in _LEFT_OUT]
-    for record in manager.run(model, chosen, goal):
-        if record.name == "expand-composites":
-            _resolve_sequences(model)
-
-
-def _resolve_sequences(model: ir.Model) -> None:
+def resolve_sequences(model: ir.Model) -> None:
     """PyTorch exports `split` and `chunk` as a sequence, through which nothing can be followed."""
     for node in model.graph:
         if kind(node) in ("ConcatFromSequence", "SequenceAt") and not DECOMPOSITIONS.objection(

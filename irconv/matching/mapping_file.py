@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from irconv import toml_file
 from irconv.core.errors import UsageError
+from irconv.core.files import toml_file
 from irconv.core.specs import unknown_name
 from irconv.matching.layers import Layer
 from irconv.matching.pairing import Pairing
@@ -50,8 +50,7 @@ def check_names(pins: Mapping[str, str], ours: Sequence[Layer], theirs: Sequence
         if name not in own:
             raise unknown_name("--mapping", "weight", name, dict.fromkeys(own))
         if source not in others:
-            error = unknown_name("--mapping", "weight", source, dict.fromkeys(others))
-            raise UsageError(str(error).replace("the model", "the source", 1))
+            raise unknown_name("--mapping", "weight", source, dict.fromkeys(others), "the source")
 
 
 def check_followed(pins: Mapping[str, str], pairing: Pairing) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from irconv import output_file
+from irconv.core.files import output_file
 
 
 def check(path: Path, framework: str, force: bool) -> None:

@@ -11,7 +11,7 @@ import distributed
 import pytest
 
 import irconv
-from irconv.batching.api import batch
+from irconv import batch
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import irconv
+from irconv import batch
 from irconv.batching import manifest
-from irconv.batching.api import batch
 
 # As first documented. Every later irconv must read it the same way.
 FIRST = """schema = 1

@@ -10,8 +10,8 @@ import pytest
 from onnx_sources import assert_same_numbers
 
 import irconv
+from irconv import batch
 from irconv.batching import junit, manifest, running, summary
-from irconv.batching.api import batch
 from irconv.batching.summary import BatchReport, BuildResult
 
 

@@ -8,8 +8,9 @@ from debug_sources import cnn
 from helpers import parse
 
 import irconv
-from irconv import backends, importing
+from irconv import backends
 from irconv.core.graph import kind
+from irconv.driver import load
 from irconv.passes import manager
 
 PADDED = """(float[N,2,6,6] x) => (y) <int64[8] pads = {0,0,1,1,0,0,1,1}, float[2,2,3,3] w> {
@@ -75,8 +76,8 @@ def test_a_back_end_is_blamed_with_the_pass_that_leads_it_astray(monkeypatch, tm
 
 
 def test_a_wrong_lifting_is_the_front_ends(monkeypatch, tmp_path):
-    real = importing.lift
-    monkeypatch.setattr(importing, "lift", lambda model: swap_activations(model) or real(model))
+    real = load.lift
+    monkeypatch.setattr(load, "lift", lambda model: swap_activations(model) or real(model))
     assert failure(cnn(1), tmp_path)[1]["blame"]["stage"] == "front end"
 
 

@@ -13,7 +13,7 @@ from helpers import build, parse
 from properties.random_graphs import generate
 
 import irconv
-from irconv.debug.api import diff
+from irconv import diff
 
 
 def chain(count=12, seed=0):

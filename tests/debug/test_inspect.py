@@ -7,8 +7,8 @@ import pytest
 from helpers import build, parse
 
 import irconv
+from irconv import inspect
 from irconv.cli import findings
-from irconv.debug.api import inspect
 
 CNN = """(float[N,3,H,W] x) => (y) <float[8,3,3,3] w, float[8] b, float[8,5] d,
     int64[2] s = {0,8}> {

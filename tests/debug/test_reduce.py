@@ -13,7 +13,7 @@ import pytest
 from helpers import parse
 
 import irconv
-from irconv.debug.api import reduce
+from irconv import reduce
 
 FAULTY = """
 import onnx_ir as ir

@@ -15,8 +15,8 @@ import torch
 from helpers import Built, assert_close, parse
 
 import irconv
-from irconv import pipeline
 from irconv.core import silence
+from irconv.driver import build, context
 from irconv.options import Options
 
 MEDDLING = """
@@ -99,8 +99,8 @@ def test_numbers_that_another_thread_draws_during_a_build_are_not_drawn_again():
         thread.join()
 
     options = Options(target="onnx", verify=False)
-    with irconv.command.running((), options):
-        pipeline.run(parse("(float[2] x) => (y) { y = Neg(x) }"), options, draw)
+    with context.reporting_to(draw):
+        build.run(parse("(float[2] x) => (y) { y = Neg(x) }"), options)
     assert drawn and random.random() not in drawn
 
 

@@ -9,18 +9,11 @@ import irconv
 from irconv.cli.commands import app
 
 COMMANDS = ["build", "verify", "inspect", "diff", "reduce", "transfer", "batch"]
-KEYWORDS = {
-    "plugin_files": "plugins",
-    "no_verify": "verify",
-    "other_outputs": "other_output_tensors",
-}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_function_takes_the_options_of_its_command(name):
-    flags = {
-        KEYWORDS.get(x.name, x.name) for x in typer.main.get_command(app).commands[name].params
-    }
+    flags = {x.name for x in typer.main.get_command(app).commands[name].params}
     keywords = set(inspect.signature(getattr(irconv, name)).parameters)
     assert keywords - {"check"} == flags - {"as_json", "debug"}
 

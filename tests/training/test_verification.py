@@ -16,8 +16,8 @@ import irconv
 from irconv import backends
 from irconv.cli import display
 from irconv.core.target import Emitted
-from irconv.debug.folders import Folder
-from irconv.importing import Importer
+from irconv.driver.built_folder import Folder
+from irconv.driver.load import Importer
 from irconv.options import SourceOptions
 from irconv.verification import Settings, Verifier
 

@@ -1,0 +1,1 @@
+"""Reading and replacing the files that users name."""

@@ -1,0 +1,154 @@
+"""From a source and its options to the graph that passes and tools work on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from irconv import frontends, plugins
+from irconv.core import training, user_code
+from irconv.core.constraints import Constraints, assumed, size_axes
+from irconv.core.errors import SourceError, UsageError
+from irconv.core.shapes import ShapeError
+from irconv.core.source import Reading, Source
+from irconv.core.target import Target
+from irconv.driver import batch_axis, machine
+from irconv.options import SourceOptions
+from irconv.passes.enter import batch_norms, sizes, validity
+from irconv.passes.enter.cut import cut
+from irconv.passes.enter.lift import lift
+from irconv.passes.enter.tidy import tidy
+
+
+class Importer:
+    """Making one only tells the source's format. Each step gives a model of the caller's own."""
+
+    def __init__(self, given: object, options: SourceOptions, target: Target | None = None) -> None:
+        """Training behaviour is imported only for a `target` that can train."""
+        self.options = options
+        self._trainer = target if options.trainable and target and target.trains else None
+        self.source = frontends.identify(given, _reading(options, self.imports_training))
+        self._reference = self.source
+        self._edit = None
+        self._edit_files: list[Path] = []
+        if options.edit is not None:
+            from irconv.driver import editing
+
+            self._edit, self._edit_files = editing.function(options.edit)
+            self.source.files += self._edit_files
+
+    @property
+    def roles(self) -> dict[Path, str]:
+        """The files that the graph comes from, as far as they are known yet."""
+        roles = dict.fromkeys(self.source.files, "model")
+        roles |= dict.fromkeys(self._edit_files, "edit")
+        for role in ("weights", "custom_objects"):
+            if isinstance(path := getattr(self.options, role), Path):
+                roles.setdefault(path, role)
+        return dict.fromkeys(plugins.current().files, "plugin") | roles
+
+    @property
+    def imports_training(self) -> bool:
+        return self._trainer is not None
+
+    @property
+    def has_edit(self) -> bool:
+        return self._edit is not None
+
+    @property
+    def original(self) -> Source:
+        """The source to run in its own framework. After an edit, it only checks the import."""
+        return self.source if self._edit else self._reference
+
+    @property
+    def notes(self) -> list[str]:
+        edited = "The reference is the graph after --edit, not the source."
+        return [*self.source.notes, *([edited] if self._edit else [])]
+
+    def graph(self) -> ir.Model:
+        """Entered and lifted: what the first pass gets."""
+        return self.lift(self.enter())
+
+    def enter(self) -> ir.Model:
+        """Tidy, with the chosen ports, and still in its own opset: the reference of a check."""
+        options = self.options
+        with machine.shortages():
+            model = self.source.lower()
+        axes = size_axes(model)
+        tidy(model)
+        if self.source.framework is not None:
+            validity.check_translation(model, self.source.framework)
+        chosen = SourceOptions() if self.source.selects_ports else options
+        renamed = {} if self._edit else options.rename
+        declared = cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
+        _carry_constraints(Constraints.of(model), axes, model)
+        if self._edit:
+            from irconv.driver import editing
+
+            constraints, axes = Constraints.of(model), size_axes(model)
+            model = editing.apply(self._edit, model)
+            cut(model, (), (), {}, options.rename)
+            _carry_constraints(constraints, axes, model)
+        Constraints.of(model).require(assumed(options.assume, size_axes(model)))
+        shapes = {name: shape.dims for name, shape in declared.items()}
+        self._reference = batch_axis.free_batch(model, shapes, self.source)
+        return model
+
+    def settle_training(self, model: ir.Model, drop: Sequence[str] | None = None) -> None:
+        """Before `lift`: drop or refuse what the target cannot do in training."""
+        if (target := self._trainer) is not None:
+            batch_norms.mark(model)
+            names = self.options.drop_training if drop is None else drop
+            training.settle(model, target.name, target.expresses, names)
+
+    def lift(self, model: ir.Model) -> ir.Model:
+        """In place."""
+        sizes.separate(model)
+        try:
+            lift(model)
+        except ShapeError as error:
+            if self._edit:
+                raise UsageError(f"After --edit, the shapes do not fit. At {error}") from error
+            if (self.options.inputs or self.options.fix) and self._fits_as_given():
+                flag = "--input" if self.options.inputs else "--fix"
+                raise UsageError(f"The model does not take this {flag}. At {error}") from error
+            raise SourceError(f"The model's shapes do not fit together. At {error}") from error
+        validity.check_dtypes(model)
+        return model
+
+    def _fits_as_given(self) -> bool:
+        if self.source.selects_ports:
+            return False  # it would give the same graph again
+        model = self.source.lower()
+        tidy(model)
+        try:
+            lift(model)
+        except ShapeError:
+            return False
+        return True
+
+
+def _carry_constraints(
+    constraints: Constraints, before: Mapping[str, list[tuple[str, int]]], model: ir.Model
+) -> None:
+    """Restate conditions for the model's inputs. `before` says which axes their names stood for."""
+    shapes = {value.name: value.shape or () for value in model.graph.inputs}
+    now: dict[str, int | str] = {name: name for name in size_axes(model) if name in before}
+    for name, axes in before.items():
+        found = [shapes[port][axis] for port, axis in axes if axis < len(shapes.get(port, ()))]
+        if found:
+            now[name] = found[0] if isinstance(found[0], int) else str(found[0])
+    constraints.substituted(now).attach(model)
+
+
+def _reading(options: SourceOptions, training: bool) -> Reading:
+    objects = options.custom_objects
+    if isinstance(objects, Path):
+        defined = vars(user_code.import_file(objects))
+        objects = {name: item for name, item in defined.items() if callable(item)}
+    names = (item.name for item in fields(Reading) if item.name != "training")
+    given = {name: getattr(options, name) for name in names}
+    return replace(Reading(**given), custom_objects=objects, training=training)

@@ -1,0 +1,1 @@
+"""`irconv reduce`: shrinks a model whose build fails."""

@@ -1,0 +1,192 @@
+"""A transfer from end to end: lower both models, pair their layers, write, verify, publish."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from irconv import backends, plugins
+from irconv.core.errors import (
+    SourceError,
+    UnsupportedError,
+    UsageError,
+    VerificationError,
+)
+from irconv.core.files import output_file
+from irconv.driver import context, load, machine
+from irconv.driver.compile import Plan, compile
+from irconv.driver.context import progress
+from irconv.driver.plugin_operators import Definitions
+from irconv.frontends import receivers
+from irconv.matching import (
+    accounts,
+    lowering,
+    mapping_file,
+    running,
+    weights_file,
+)
+from irconv.matching.calling import Calling
+from irconv.matching.matched import Matched
+from irconv.matching.result import TransferReport
+from irconv.matching.tags import Tags
+from irconv.matching.verdict import Verdict
+from irconv.options import CheckOptions
+from irconv.passes import manager
+from irconv.verification.baseline import Baseline
+from irconv.verification.inputs.trials import Trial
+from irconv.verification.result import Undecided, without_no_verify
+
+_NEEDS_ROOM = "A transfer needs free space and write access in the folder of its output."
+# The first would keep the source's constants from folding. The others serve a printer.
+_LEFT_OUT = ("keep-trainable", "legalise", "raise-attention", "structure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`irconv.transfer` describes each field."""
+
+    source: object
+    into: object
+    options: CheckOptions
+    output: Path | None = None
+    into_arguments: Mapping[str, Any] = field(default_factory=dict)
+    mapping: Path | Mapping[str, str] | None = None
+
+
+def run(request: Request) -> TransferReport:
+    """Raises a `VerificationError` unless the models agree. Only then is anything written."""
+    options = request.options
+    with context.running(options, arguments=request.into_arguments), machine.writing(_NEEDS_ROOM):
+        try:
+            with running.started(options) as runtime:
+                report = _Transfer(request, runtime).run()
+        except Undecided as error:
+            report = TransferReport(status="inconclusive", message=without_no_verify(str(error)))
+    if report.status != "passed":
+        raise VerificationError(report.message, report)
+    return report
+
+
+def _run_passes(model: ir.Model) -> None:
+    """Bring a model into the form in which layers are paired."""
+
+    def observe(model: ir.Model, record: manager.PassRecord | None) -> None:
+        if record is not None and record.name == "expand-composites":
+            lowering.resolve_sequences(model)
+
+    goal = manager.Goal(backends.target("torch"), trainable=True)
+    compile(model, Plan(goal, manager.plan(goal)).without(*_LEFT_OUT), observe)
+
+
+class _Transfer:
+    def __init__(self, request: Request, runtime: running.Runtime) -> None:
+        self.request, self.runtime = request, runtime
+        self.is_live = not isinstance(request.into, str | os.PathLike)
+        if request.output is None and not self.is_live:
+            raise UsageError("A model that is given by its class needs an output file.")
+        self.options = dataclasses.replace(request.options, trainable=True)
+        self.pins = mapping_file.read(request.mapping)
+        self.importer = load.Importer(request.source, self.options)
+        self._check_output([])
+        progress("Making your model")
+        self.receiver, self.code = receivers.identify(request.into, request.into_arguments)
+        if request.output is not None:
+            self.receiver.check_file(request.output)
+        self.report = TransferReport()
+
+    def _check_output(self, code: list[Path]) -> None:
+        request, options = self.request, self.options
+        spared = dict.fromkeys(self.importer.source.files, "the source")
+        spared |= dict.fromkeys(code, "your model's code")
+        spared |= dict.fromkeys(plugins.current().files, "a plugin")
+        given = (options.weights, options.data, options.custom_objects, request.mapping)
+        flags = ("--weights", "--data", "--custom-objects", "--mapping")
+        spared |= {
+            x: f"the {flag} file"
+            for x, flag in zip(given, flags, strict=True)
+            if isinstance(x, Path)
+        }
+        if request.output is not None:
+            output_file.check(request.output, spared)
+
+    def run(self) -> TransferReport:
+        report, receiver, output = self.report, self.receiver, self.request.output
+        progress("Reading the source")
+        defined = Definitions(self.importer.enter())
+        self.entered = defined.reference
+        self._check_output(self.code)  # by now all the source's files are known
+        if output is not None:
+            weights_file.check(output, receiver.framework, self.options.force)
+        self.calling = Calling(receiver, self.entered)
+        progress("Running the source")
+        importer = self.importer
+        path = self.runtime.scratch / "source.onnx"
+        self.baseline = Baseline(
+            self.entered,
+            importer.original,
+            self.runtime.reference,
+            path,
+            self.options.data,
+            importer.has_edit,
+        )
+        self.baseline.search()
+        self.first = self.baseline.trials()[0]
+        report.notes = [*importer.notes, *receiver.notes]
+        report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
+
+        matched = self._match(self.first)
+        report.weights = accounts.filled(matched)
+        stored = importer.source.weights()
+        report.unmatched = accounts.unmatched(matched, receiver.parameters(), stored)
+        progress("Verifying")
+        with contextlib.ExitStack() as stack:
+            draft = self.runtime.scratch / "live.weights.h5"
+            if output is not None:
+                draft = stack.enter_context(output_file.draft(output))
+            receiver.save(matched.filling.weights, draft)
+            if self._verdict().passes(matched, draft):
+                if output is not None:
+                    output_file.publish(draft, output)
+                    report.file, report.usage = output, receiver.usage(output)
+                if self.is_live:
+                    receiver.adopt(output or draft)
+        return report
+
+    def _match(self, trial: Trial) -> Matched:
+        progress("Lowering both models")
+        feed, calling, receiver = trial.feed, self.calling, self.receiver
+        shapes = {name: array.shape for name, array in self.baseline.named(feed).items()}
+        source = lowering.of_source(self.entered, shapes, _run_passes)
+        if trial is self.first:
+            calling.find_layout(feed, source)
+        own, given = receiver.weights(), calling.feed(feed)
+        if not own:
+            raise UsageError("Your model has no weights to fill.")
+        tags = Tags(own)
+        try:
+            user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags, _run_passes)
+        except (SourceError, UnsupportedError) as error:
+            raise error.reworded(f"In your model: {error}") from error
+        calling.align(source, user)
+        progress("Matching the layers")
+        return Matched(source, user, tags, own, receiver.parameters(), list(given), self.pins)
+
+    def _verdict(self) -> Verdict:
+        return Verdict(
+            report=self.report,
+            baseline=self.baseline,
+            first=self.first,
+            receiver=self.receiver,
+            calling=self.calling,
+            runtime=self.runtime,
+            match=self._match,
+            tolerance=self.options.tolerance,
+            progress=progress,
+        )
