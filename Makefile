@@ -21,7 +21,7 @@ snapshots: setup
 
 # Every framework's operators on hard values. Too long for `test`.
 sweeps: setup mxnet
-	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/sweeps
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/conformance/sweeps
 
 lint: setup
 	$(BIN)/ruff check .

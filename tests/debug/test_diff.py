@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import build, parse
-from properties.random_graphs import generate
+from random_graphs import generate
 
 import irconv
 from irconv import diff

@@ -1,4 +1,4 @@
-"""ATen operators on hard values and sizes, against eager PyTorch. tests/sweeps has all others."""
+"""ATen operators on hard values and sizes, against eager PyTorch. The sweeps have all others."""
 
 import helpers
 import pytest

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from decompose.primitives import build, check, legalised, run
+from primitives import build, check, legalised, run
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])

@@ -1,5 +1,5 @@
 import pytest
-from decompose.primitives import check
+from primitives import check
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 

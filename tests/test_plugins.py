@@ -12,7 +12,7 @@ import irconv
 from irconv import backends
 from irconv.api import verify
 
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"(?s)```python\n# (\w+\.py)\n(.*?)```", PAGE))
 PLAIN = "(float[N,4] x) => (y) <float[4,4] w> { h = MatMul(x, w)  r = Relu(h)  y = Neg(r) }"
 CUSTOM = PLAIN.replace("Relu(h)", "acme.Snake <alpha = 2.0> (h)")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from decompose.primitives import build, check, legalised
 from onnx.reference import ReferenceEvaluator
+from primitives import build, check, legalised
 
 from irconv.core import provenance
 from irconv.core.errors import UnsupportedError

@@ -15,7 +15,7 @@ from onnx_sources import CNN, model_of
 
 import irconv
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 FOLDERS = ("irconv", "backends", "frontends", "passes")
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]

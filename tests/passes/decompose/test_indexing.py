@@ -1,5 +1,5 @@
 import pytest
-from decompose.primitives import check
+from primitives import check
 
 
 def test_split_of_a_free_axis():

@@ -1,5 +1,5 @@
 import pytest
-from decompose.primitives import build, check, legalised
+from primitives import build, check, legalised
 
 from irconv.core.errors import UnsupportedError
 

@@ -1,4 +1,4 @@
-"""Passes and lowerings keep the source's gradients. `tests/sweeps/` covers many more operators."""
+"""Passes and lowerings keep the source's gradients. The sweeps cover more."""
 
 import math
 

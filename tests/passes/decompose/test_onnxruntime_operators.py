@@ -1,6 +1,6 @@
 import onnx
 import pytest
-from decompose.primitives import build, check, compare
+from primitives import build, check, compare
 
 from irconv.core import runtime
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from decompose.primitives import check
+from primitives import check
 
 REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from helpers import TARGETS, assert_close, build, run
 from hypothesis import HealthCheck, given, settings, strategies
-from properties.random_graphs import generate
+from random_graphs import generate
 
 EXAMPLES = int(os.environ.get("IRCONV_EXAMPLES", 25))
 

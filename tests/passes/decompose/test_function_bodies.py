@@ -1,7 +1,7 @@
 """Operators that ONNX defines by other operators must keep their sizes free too."""
 
 import pytest
-from decompose.primitives import check
+from primitives import check
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A quick sample of the sweeps in tests/sweeps: Keras's imports on hard values and sizes."""
+"""A quick sample of the sweeps: Keras's imports on hard values and sizes."""
 
 import keras
 import numpy as np
