@@ -29,8 +29,8 @@ class LiteTarget(SavedModelTarget):
 
     def objection(self, node: ir.Node) -> Limit | None:
         # TFLite's sums saturate short of -inf, so Softmax would not notice a fully masked row.
-        if kind(node) == ATTENTION and limits.SHUT_ROWS.applies(node):
-            return limits.SHUT_ROWS
+        if kind(node) == ATTENTION and limits.FULLY_MASKED_ROWS.applies(node):
+            return limits.FULLY_MASKED_ROWS
         return super().objection(node)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:

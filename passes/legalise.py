@@ -22,7 +22,8 @@ from irconv.core.shapes import ShapeError, infer_node
 from irconv.core.support import Limit
 from irconv.core.target import Target
 from irconv.core.training import Kind, Training, drop_flag
-from irconv.passes import clean_up, fold_constants, simplify_shapes, training_losses
+from irconv.passes.clean import clean_up, fold_constants, simplify_shapes
+from irconv.passes.training import lost_behaviour
 
 MOST_ROUNDS = 32  # each round undoes one level of decomposition
 _QUANTISED = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
@@ -68,7 +69,7 @@ def run(model: ir.Model, target: Target) -> None:
             "\n".join([f"The {target.name} target cannot take:", *lines, advice]),
             problems={text: list(dict.fromkeys(names)) for text, names in problems.items()},
         )
-    Training.of(model).drop_or_refuse(training_losses.find(model), target.name)
+    Training.of(model).drop_or_refuse(lost_behaviour.find(model), target.name)
 
 
 def _flags_that_avoid(model: ir.Model, target: Target) -> str:

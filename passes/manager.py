@@ -15,20 +15,9 @@ from irconv.core.graph import walk
 from irconv.core.operators import ADAPTIVE_POOL, NEAREST, STANDARDISE
 from irconv.core.shapes import infer_model
 from irconv.core.target import Target
-from irconv.passes import (
-    carry_biases,
-    clean_up,
-    fold_batchnorm,
-    fold_constants,
-    fuse_pad,
-    keep_gradients,
-    keep_trainable,
-    legalise,
-    pointwise_to_dense,
-    reshape_to_flatten,
-    simplify_shapes,
-    structure,
-)
+from irconv.passes import legalise, structure
+from irconv.passes.clean import clean_up, fold_constants, simplify_shapes
+from irconv.passes.fuse import carry_biases, fold_batchnorm, fuse_pad, pointwise_to_dense
 from irconv.passes.idioms import (
     activations,
     adaptive_pool,
@@ -42,7 +31,8 @@ from irconv.passes.idioms import (
     reductions,
     standardise,
 )
-from irconv.passes.layout import channels_last, engine, move_ports
+from irconv.passes.layout import channels_last, engine, move_ports, reshape_to_flatten
+from irconv.passes.training import keep_gradients, keep_trainable
 
 
 @dataclass(frozen=True)

@@ -113,9 +113,9 @@ def _OTHER_VALUES(node: ir.Node) -> bool:
         _OTHER_VALUES,
         limits.DOUBLES,
         limits.HEADS_FIRST,
-        limits.SHUT_ROWS,
+        limits.FULLY_MASKED_ROWS,
     ],
-    reads=["scale", "length_first", "shut_rows", "groups"],
+    reads=["scale", "length_first", "fully_masked_rows", "groups"],
 )
 def attention(
     p: Printer,

@@ -25,7 +25,9 @@ def linear(
     return call("F.linear", p[x], p[weight], bias and p[bias])
 
 
-@lowering(ATTENTION, unless=[limits.NAN_ROWS, limits.ABSORBED_ROWS], reads=["scale", "shut_rows"])
+@lowering(
+    ATTENTION, unless=[limits.NAN_ROWS, limits.ABSORBED_ROWS], reads=["scale", "fully_masked_rows"]
+)
 def attention(
     p: Printer,
     node: ir.Node,

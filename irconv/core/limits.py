@@ -372,8 +372,12 @@ def FREE_DEPTH(node: ir.Node) -> bool:
 
 
 HEADS_FIRST = Limit("the heads before the length", lambda node: not attribute(node, "length_first"))
-SHUT_ROWS = Limit("a mask that may hide every key", lambda node: attribute(node, "shut_rows"))
-NAN_ROWS = Limit("NaN where no key is seen", lambda node: attribute(node, "shut_rows") == "nan")
+FULLY_MASKED_ROWS = Limit(
+    "a mask that may hide every key", lambda node: attribute(node, "fully_masked_rows")
+)
+NAN_ROWS = Limit(
+    "NaN where no key is seen", lambda node: attribute(node, "fully_masked_rows") == "nan"
+)
 
 
 @limit("gradients in a row that a finite mask may cover")

@@ -6,7 +6,8 @@
 - `Standardise<invert>(x, mean, variance)`: Keras's Normalization, over the last axes.
 - `Attention<scale, causal, groups>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
   boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
-  A row of nothing else gives what `shut_rows` says, "zero" or "nan"; without that attribute it
+  A row of nothing else gives what `fully_masked_rows` says,
+  "zero" or "nan"; without that attribute it
   does not matter. With `length_first` the tensors are (batch, length, heads, size). So many
   `groups` of heads of `q` in a row share each head of `k` and `v`. In training, the shares
   are dropped at the rate `dropout`.
@@ -196,10 +197,10 @@ def _attention(b: Builder, node: ir.Node) -> ir.Value:
     if mask is not None:
         bias = mask if is_float(mask) else b.Where(mask, b.constant(0, q), -np.inf)
         scores = b.Add(scores, bias)
-    if attribute(node, "shut_rows") == "zero" and training.Training.of(b.model).is_declared:
+    if attribute(node, "fully_masked_rows") == "zero" and training.Training.of(b.model).is_declared:
         scores = kinks.stopped_at(b, scores, -np.inf)
     shares = b.Softmax(scores, axis=-1)
-    if attribute(node, "shut_rows") == "zero":
+    if attribute(node, "fully_masked_rows") == "zero":
         shares = b.Where(b.IsNaN(shares), 0, shares)
     if rate := attribute(node, "dropout"):
         shares = b.Dropout(shares, b.constant(rate, np.float32))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from irconv.debug.code import Code
 from irconv.verification import Verification, Verifier
+from irconv.verification.other_model import Second
 from irconv.verification.result import Comparison
 from irconv.verification.runner import Runner
-from irconv.verification.second import Second
 
 
 def locate(

@@ -25,13 +25,7 @@ from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
 from irconv.driver.plugin_operators import Definitions
 from irconv.frontends import receivers
-from irconv.matching import (
-    accounts,
-    lowering,
-    mapping_file,
-    running,
-    weights_file,
-)
+from irconv.matching import lowering, mapping_file, running, transfer_report, weights_file
 from irconv.matching.calling import Calling
 from irconv.matching.matched import Matched
 from irconv.matching.result import TransferReport
@@ -142,9 +136,9 @@ class _Transfer:
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
         matched = self._match(self.first)
-        report.weights = accounts.filled(matched)
+        report.weights = transfer_report.filled(matched)
         stored = importer.source.weights()
-        report.unmatched = accounts.unmatched(matched, receiver.parameters(), stored)
+        report.unmatched = transfer_report.unmatched(matched, receiver.parameters(), stored)
         progress("Verifying")
         with contextlib.ExitStack() as stack:
             draft = self.runtime.scratch / "live.weights.h5"

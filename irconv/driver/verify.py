@@ -25,7 +25,7 @@ from irconv.driver import (
     context,
     html,
     machine,
-    other_model,
+    other_options,
     plugin_operators,
     reference,
     weight_export,
@@ -37,6 +37,7 @@ from irconv.driver.load import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
+from irconv.verification.other_model import Other, Second
 from irconv.verification.result import (
     Comparison,
     TrainingCheck,
@@ -44,7 +45,6 @@ from irconv.verification.result import (
     VerifyReport,
     without_no_verify,
 )
-from irconv.verification.second import Other, Second
 from irconv.verification.workers import ChildError
 
 if TYPE_CHECKING:
@@ -54,19 +54,17 @@ _KERAS_FILE, _ONNX_FILE, _TF_FILE = "model.keras", "model.onnx", "model.pb"
 _COMPILED = "tflite", "torchscript"
 
 
-def run(
-    given: object, other: object, options: CheckOptions, other_options: SourceOptions
-) -> VerifyReport:
+def run(given: object, other: object, options: CheckOptions, own: SourceOptions) -> VerifyReport:
     """Raises a `VerificationError` that holds the report, unless the check passes."""
-    html.check(options, [given, other, other_options.weights])
+    html.check(options, [given, other, own.weights])
     check = _Check(options)
-    with context.running(options, other_options):
+    with context.running(options, own):
         if built_folder.is_built(other):
-            if other_options != SourceOptions():
+            if own != SourceOptions():
                 raise UsageError(f"The --other options are for a second model, not for {other}.")
             report = check.folder(given, Folder(Path(str(other))))
         else:
-            report = check.second(given, other, other_options)
+            report = check.second(given, other, own)
         report = VerifyReport(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
         report.message = without_no_verify(report.message)
         if check.page is not None:
@@ -83,16 +81,16 @@ class _Check:
         self.ports: tuple[list[Port], list[Port]] = [], []
 
     def second(self, given: object, other: object, own: SourceOptions) -> Verification:
-        self.options, own = other_model.shared_out(given, other, self.options, own)
+        self.options, own = other_options.shared_out(given, other, self.options, own)
         self.importer = Importer(given, self.options)
-        with other_model.named_in_errors():
+        with other_options.named_in_errors():
             second = Importer(other, own)
         with Verifier(None, self.options.settings) as verifier:
             model = self._enter(second.source.title)
             progress("Reading the other model")
-            with other_model.named_in_errors():
+            with other_options.named_in_errors():
                 graph = plugin_operators.Definitions(second.enter()).reference
-                other_model.cut_alike(graph, model, self.options, own)
+                other_options.cut_alike(graph, model, self.options, own)
             inputs, outputs = ports.paired(model, graph)
             spare = {y.name for y in graph.graph.outputs} - {port.name for port in outputs}
             pinned = ports.pin_sizes(model, inputs)

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 from irconv.matching import settings
 from irconv.matching.advice import Advice, size_of
-from irconv.matching.between import Between
 from irconv.matching.inner_tensors import Inner
 from irconv.matching.layers import PORT, RECURRENT, SCALE, Layer
 from irconv.matching.matched import Matched
+from irconv.matching.op_diff import Between
 from irconv.matching.result import Difference
 
 NOISE, HALF_NOISE = 2e-5, 1e-2  # the error of rounding alone

@@ -15,11 +15,7 @@ from irconv.core.errors import (
 )
 from irconv.core.graph import is_float, is_tensor
 from irconv.core.receiver import Receiver
-from irconv.matching import (
-    accounts,
-    explaining,
-    running,
-)
+from irconv.matching import explaining, running, transfer_report
 from irconv.matching.advice import Advice
 from irconv.matching.calling import Calling
 from irconv.matching.filled import FilledModel
@@ -30,9 +26,9 @@ from irconv.verification import checks
 from irconv.verification.baseline import Baseline
 from irconv.verification.checks.imports import runner_takes_what_the_graph_refuses
 from irconv.verification.checks.structure import CLOSE_ENOUGH, Unlike
+from irconv.verification.comparator import Judge
 from irconv.verification.exam import Exam, Failed
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.judge import Judge
 from irconv.verification.result import Undecided, Verification, without_no_verify
 
 MOST_DIFFERENCES, MOST_NAMES = 8, 4
@@ -87,7 +83,7 @@ class Verdict:
         else:
             report.status, report.message = "passed", ""
             report.notes += [f"Within the tolerance, {_told(item)}" for item in epsilons]
-            report.notes += accounts.neutral(matched) + accounts.parted(matched)
+            report.notes += transfer_report.neutral(matched) + transfer_report.parted(matched)
         return report.status == "passed"
 
     def _hidden_fault(self, matched: Matched, last: Mapping[str, float]) -> str | None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from irconv.verification import measures
 from irconv.verification.baseline import Baseline
+from irconv.verification.comparator import Judge, Mismatch, plain
 from irconv.verification.inputs.trials import Aim, Trial, is_telling
 from irconv.verification.inputs.values import Feed
-from irconv.verification.judge import Judge, Mismatch, plain
 from irconv.verification.reference import Tensors
 from irconv.verification.result import (
     ALLOW_MORE_TIME,

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from irconv.core import axes, families
-from irconv.verification import likeness
+from irconv.verification import tensor_similarity
 from irconv.verification.flow import Flow
-from irconv.verification.likeness import View
 from irconv.verification.reference import Tensors
+from irconv.verification.tensor_similarity import View
 
 REACH = 32  # tensors; how far a search goes from the last pair
 _MOVES = families.RESHAPES | {"Cast", "Identity", "Transpose"}
@@ -88,7 +88,7 @@ def pairs(
 ) -> dict[str, Pair]:
     """`tensors` are those of one run of each model on the same inputs."""
     own, other = _Side(flows[0], tensors[0]), _Side(flows[1], tensors[1])
-    alike = likeness.matches(own.varying, other.varying)
+    alike = tensor_similarity.matches(own.varying, other.varying)
     own.claimed = {own.roots[name] for name in alike}
     other.claimed = {other.roots[name] for name, _ in alike.values()}
     twins, found = _twins(own, other), dict(inputs)
@@ -106,7 +106,9 @@ def pairs(
             if all(x in found and axes.is_identity(found[x].perm) for x in operands):
                 found[name] = Pair(twin, axes.identity(other.arrays[twin].ndim), may_reshape=False)
             else:
-                found[name] = Pair(twin, likeness.nearest_layout(array, other.arrays[twin])[1])
+                found[name] = Pair(
+                    twin, tensor_similarity.nearest_layout(array, other.arrays[twin])[1]
+                )
         elif view := alike.get(name) or _next_in_flow(own, other, name):
             found[name] = Pair(*view)
         if name in found and name in own.varying:
@@ -137,6 +139,6 @@ def _next_in_flow(own: _Side, other: _Side, name: str) -> View | None:
         is_direct = depth == its_depth == 0 and other.arrays[candidate].size == array.size
         fits = is_akin or (is_direct and other.operator(candidate) not in rivals)
         if fits and its_keys == keys:
-            distance, perm = likeness.nearest_layout(array, other.arrays[candidate])
+            distance, perm = tensor_similarity.nearest_layout(array, other.arrays[candidate])
             ranked.append(((its_depth, not is_akin, distance), (candidate, perm)))
     return min(ranked)[1] if ranked else None

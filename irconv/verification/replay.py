@@ -16,8 +16,8 @@ import onnx_ir as ir
 from irconv.core.names import Namespace
 from irconv.verification import draws, measures
 from irconv.verification.baseline import Baseline
+from irconv.verification.comparator import Judge, retyped
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.judge import Judge, retyped
 from irconv.verification.reference import Program, Tensors
 from irconv.verification.result import Comparison, Undecided
 from irconv.verification.rounding import Rounding

@@ -16,9 +16,9 @@ import numpy as np
 
 from irconv.verification import measures
 from irconv.verification.baseline import Baseline
+from irconv.verification.comparator import Mismatch
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
-from irconv.verification.judge import Mismatch
 from irconv.verification.noisy_graph import EXACT_BELOW, NoisyGraph
 from irconv.verification.reference import Program, Tensors
 from irconv.verification.result import Comparison, Undecided

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from irconv.verification.baseline import Baseline
+from irconv.verification.comparator import Judge, plain
 from irconv.verification.flow import Flow
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.judge import Judge, plain
 from irconv.verification.replay import Diverged, Replay
 from irconv.verification.result import Comparison, Undecided, Verification
 from irconv.verification.runner import Runner

@@ -20,14 +20,14 @@ from irconv.verification import built, checks, cuda, pool, reference, tracing, w
 from irconv.verification.baseline import Baseline
 from irconv.verification.built import Built
 from irconv.verification.checks import matching
+from irconv.verification.comparator import Judge
 from irconv.verification.exam import Exam, Failed, FailedInTraining
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
-from irconv.verification.judge import Judge
+from irconv.verification.other_model import Other, Second
 from irconv.verification.reference import RUN_SECONDS, Reference, Tensors
 from irconv.verification.result import Comparison, Settings, Undecided, Verification
 from irconv.verification.runner import Runner
-from irconv.verification.second import Other, Second
 from irconv.verification.survey import survey
 from irconv.verification.workers import ChildError, ChildTimedOut
 

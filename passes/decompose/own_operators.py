@@ -15,7 +15,8 @@ from irconv.passes.decompose.registry import decomposition, remedy
 @decomposition(operators.LINEAR, operators.SILU)
 @decomposition(operators.RMS_NORM, reads=["epsilon"])
 @decomposition(
-    operators.ATTENTION, reads=["scale", "causal", "shut_rows", "length_first", "groups", "dropout"]
+    operators.ATTENTION,
+    reads=["scale", "causal", "fully_masked_rows", "length_first", "groups", "dropout"],
 )
 @decomposition(operators.PIXEL_UNSHUFFLE, reads=["blocksize", "channels"])
 def spell_out(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
@@ -34,8 +35,8 @@ def length_first(b: Builder, node: ir.Node) -> ir.Value:
     return b.Squeeze(y, [2]) if single else b.transpose(y, swap)
 
 
-@remedy(limits.SHUT_ROWS, limits.NAN_ROWS)
-def fill_shut_rows(b: Builder, node: ir.Node) -> ir.Value:
+@remedy(limits.FULLY_MASKED_ROWS, limits.NAN_ROWS)
+def fill_fully_masked_rows(b: Builder, node: ir.Node) -> ir.Value:
     mask = required(node, 3)
     highest = b.ReduceMax(mask, [-1])
     is_open = b.Greater(highest, -np.inf) if is_float(mask) else highest
@@ -44,5 +45,5 @@ def fill_shut_rows(b: Builder, node: ir.Node) -> ir.Value:
         inputs[3] = b.Where(is_open, mask, 0)  # a row of NaN would spoil the gradients
     if attribute(node, "length_first"):
         is_open = b.transpose(is_open, operators.SWAP_HEADS)
-    fill = 0 if attribute(node, "shut_rows") == "zero" else np.nan
-    return b.Where(is_open, b.like(node, *inputs, shut_rows=None), fill)
+    fill = 0 if attribute(node, "fully_masked_rows") == "zero" else np.nan
+    return b.Where(is_open, b.like(node, *inputs, fully_masked_rows=None), fill)

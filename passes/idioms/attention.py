@@ -244,15 +244,22 @@ def attend(
     bias = mask.tensor
     if Training.of(b.model).is_declared and bias is not None and is_float(bias):
         if any(x.meta.get(_FILL) for x in added):
-            tensors, mask = _even_shut_rows(b, tensors, mask)
+            tensors, mask = _even_fully_masked_rows(b, tensors, mask)
         elif not guarded and masks.may_absorb_rows(bias):  # a guard is the fused kernel's
             b.origin = dataclasses.replace(b.origin, kink=Kink.SHARED)
-    shut_rows = ("zero" if guarded else "nan") if mask.may_shut_rows else None
+    fully_masked_rows = ("zero" if guarded else "nan") if mask.may_fully_masked_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
-    return b.op(ATTENTION, *tensors, mask.tensor, **settings, shut_rows=shut_rows, dropout=dropout)
+    return b.op(
+        ATTENTION,
+        *tensors,
+        mask.tensor,
+        **settings,
+        fully_masked_rows=fully_masked_rows,
+        dropout=dropout,
+    )
 
 
-def _even_shut_rows(
+def _even_fully_masked_rows(
     b: Builder, tensors: Sequence[ir.Value], mask: masks.Mask
 ) -> tuple[Sequence[ir.Value], masks.Mask]:
     """Scores that were replaced get no gradient, unlike those that a mask is added to.

@@ -41,7 +41,7 @@ _NEVER_INFINITE = {"Conv", "Einsum", "Gemm", "MatMul", "irconv.Linear"}
 class Mask:
     tensor: ir.Value | None = None  # floats to add, or true where a key may be seen
     causal: bool = False
-    may_shut_rows: bool = False  # whether a query's scores may all be -inf
+    may_fully_masked_rows: bool = False  # whether a query's scores may all be -inf
 
 
 def shut_level(like: ir.Value) -> float:
@@ -61,16 +61,16 @@ def of(b: Builder, added: Sequence[ir.Value], shape: Sequence[Dim], causal: bool
     if causal:
         return None
     total = functools.reduce(b.Add, (_unexpanded(b, tensor) for tensor in added))
-    may_shut_rows = sum(_depth_of(tensor, {}) for tensor in added) >= _INFINITE
+    may_fully_masked_rows = sum(_depth_of(tensor, {}) for tensor in added) >= _INFINITE
     if is_constant(total):
-        may_shut_rows = bool(np.isneginf(np.atleast_1d(array(total))).all(-1).any())
+        may_fully_masked_rows = bool(np.isneginf(np.atleast_1d(array(total))).all(-1).any())
     if choice := made_by(total, "Where"):
         seen, sides = required(choice), [everywhere(x) for x in present(choice)[1:]]
         if dims(seen) == dims(total) and sides in ([0, -np.inf], [-np.inf, 0]):
             total = seen if sides[0] == 0 else b.Not(seen)
     if rank(total) < 2:
         total = b.Unsqueeze(total, list(range(2 - rank(total))))
-    return Mask(total, may_shut_rows=may_shut_rows)
+    return Mask(total, may_fully_masked_rows=may_fully_masked_rows)
 
 
 def may_absorb_rows(added: ir.Value) -> bool:

@@ -31,7 +31,7 @@ from irconv.core.graph import (
 )
 from irconv.core.rewriting import Rules
 from irconv.core.training import Kind
-from irconv.passes import clean_up
+from irconv.passes.clean import clean_up
 from irconv.passes.idioms.polynomials import number
 from irconv.passes.idioms.spreads import mean_of
 

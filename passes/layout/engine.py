@@ -20,7 +20,7 @@ from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import Dim, dims, kind, made_by, required, transpose_perm, walk
 from irconv.core.rewriting import Rules, attempt
-from irconv.passes import clean_up
+from irconv.passes.clean import clean_up
 from irconv.passes.layout import minimum_cut, reshapes
 from irconv.passes.layout.conversions import conversion, moves_no_data
 from irconv.passes.layout.frames import Frames, permuted

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from irconv.core import modules
 from irconv.core.blocks import Block
-from irconv.passes.structure import order, scopes, wiring, worth
+from irconv.passes.structure import order, outlining_cost, scopes, wiring
 from irconv.passes.structure.forms import form, lines
 
 
@@ -27,13 +27,13 @@ def find(model: ir.Model) -> Block:
     aside = order.aside(nodes)
     main = [node for node in nodes if node not in aside]
     tree = scopes.find(main, modules.classes(model))
-    worth.prune(tree)
+    outlining_cost.prune(tree)
     if any(tree.blocks()):
         wiring.add_periods(tree)
-        worth.prune(tree)
+        outlining_cost.prune(tree)
     if (saved := _saved(tree)) < 0.7 * lines(main):
         wired = wiring.find([node for node in order.by_wiring(model.graph) if node not in aside])
-        worth.prune(wired)
+        outlining_cost.prune(wired)
         tree = wired if 0.8 * _saved(wired) > saved else tree
     if not any(tree.blocks()):
         return Block("Model", (), list(nodes))

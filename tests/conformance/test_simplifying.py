@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from helpers import assert_close, build, feed_for, parse, run
 
-from irconv.passes import fold_constants
+from irconv.passes.clean import fold_constants
 from irconv.passes.idioms import positions
 
 EXAMPLES = int(os.environ.get("IRCONV_EXAMPLES", "40"))

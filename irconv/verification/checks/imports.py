@@ -9,10 +9,10 @@ from irconv.core.source import Source
 from irconv.passes.enter.tidy import tidy
 from irconv.verification.baseline import Baseline
 from irconv.verification.checks import outputs
+from irconv.verification.comparator import Judge
 from irconv.verification.exam import GRAPH, Broken, Exam, Failed, Tally, named
 from irconv.verification.framework import Refused
 from irconv.verification.inputs.trials import Trial, breaks_down, is_empty
-from irconv.verification.judge import Judge
 from irconv.verification.result import Comparison, Undecided, Verification
 
 

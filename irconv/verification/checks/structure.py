@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.graph import attribute, kind, required
-from irconv.verification import activations, likeness, measures
+from irconv.verification import activations, measures, tensor_similarity
 from irconv.verification.activations import Activation
 from irconv.verification.exam import Exam, Failed
 from irconv.verification.flow import NOISE
@@ -117,7 +117,7 @@ def _most_telling(exam: Exam) -> tuple[Trial, bool]:
 def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterator[str]:
     """`is_off`: the outputs differ a little. Else unequal tensors are two ways to one result."""
     ours, theirs = own.operands(), other.operands()
-    pairs = likeness.matches(ours, theirs)
+    pairs = tensor_similarity.matches(ours, theirs)
     for name in filter(pairs.__contains__, ours):
         twin, perm = pairs[name]
         if (error := _error(ours[name], theirs[twin], perm)) > APART:

@@ -36,7 +36,7 @@ from irconv.core.graph import (
 from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import ShapeError, elements, infer_node
 from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
-from irconv.passes import clean_up, fold_constants, simplify_indexing
+from irconv.passes.clean import clean_up, fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
 

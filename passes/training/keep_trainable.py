@@ -21,7 +21,7 @@ from irconv.core.rewriting import attempt
 from irconv.core.shapes import sizes
 from irconv.core.target import Target
 from irconv.core.training import Kind, Training
-from irconv.passes import merged_weights
+from irconv.passes.training import merged_weights
 
 _FIRST_SETTING = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
 _REGROUPING = families.RESHAPES | {"Concat", "Gather", "Identity", "Slice", "Split", "Transpose"}

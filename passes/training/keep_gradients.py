@@ -24,14 +24,14 @@ def run(model: ir.Model) -> None:
         if kind(node) in ("Pow", "Sqrt") and provenance.kink(node) is Kink.FLAT:
             attempt(model, node, _flat_at_zero)
         elif kind(node) == "Softmax" and is_ranked(node):
-            attempt(model, node, _shut_rows)
+            attempt(model, node, _fully_masked_rows)
 
 
 def _flat_at_zero(b: Builder, node: ir.Node) -> ir.Value:
     return b.like(node, kinks.stopped_at(b, required(node), 0), *node.inputs[1:])
 
 
-def _shut_rows(b: Builder, node: ir.Node) -> ir.Value | None:
+def _fully_masked_rows(b: Builder, node: ir.Node) -> ir.Value | None:
     if not any(kind(reader) == "IsNaN" for reader in node.successors()):
         return None
     return b.like(node, kinks.stopped_at(b, required(node), -math.inf))

@@ -15,10 +15,10 @@ from irconv.core.source import Source
 from irconv.verification import measures, pairing, reference
 from irconv.verification.baseline import Baseline
 from irconv.verification.built import arranged, restored
+from irconv.verification.comparator import Judge, retyped
 from irconv.verification.flow import Flow
 from irconv.verification.framework import Framework, PortsUnreachable
 from irconv.verification.inputs.values import Feed
-from irconv.verification.judge import Judge, retyped
 from irconv.verification.pairing import Pair
 from irconv.verification.reference import Program, Reference, Tensors
 from irconv.verification.result import Undecided

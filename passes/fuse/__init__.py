@@ -1,0 +1,1 @@
+"""Passes that merge neighbouring layers, so that a model for inference runs sooner."""

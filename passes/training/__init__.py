@@ -1,0 +1,1 @@
+"""Passes that keep a trainable build training as its source does."""
