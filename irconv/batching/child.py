@@ -50,6 +50,7 @@ def _build(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Run one build, and stop when the batch does."""
     gc.set_threshold(200_000)  # as the command does
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     keywords = json.loads(sys.stdin.readline())

@@ -20,6 +20,8 @@ WRITTEN = ("output", "dump_passes", "html")
 
 @dataclass(frozen=True)
 class Job:
+    """One source built for one target."""
+
     number: int  # of its [[build]], from 1
     keywords: dict[str, Any]  # for `irconv.build`, run in the manifest's folder
 
@@ -28,6 +30,7 @@ class Job:
 
     @property
     def secrets(self) -> frozenset[str]:
+        """The values that must not appear in a summary."""
         return privacy.secrets_in(self.keywords.get("arguments"), self.keywords.get("fix"))
 
     @property
@@ -48,6 +51,7 @@ class Job:
         return f"{salt}:{digest[:16].hex()}"
 
     def reads(self, folder: Path) -> Iterator[tuple[str, Path]]:
+        """The files that the build reads, each with its keyword."""
         for key in READ:
             item = self.keywords.get(key, [])
             for text in [item] if isinstance(item, str) else item:
@@ -55,6 +59,7 @@ class Job:
                 yield key, folder / (place if place.endswith(".py") else text)
 
     def writes(self, folder: Path) -> Iterator[tuple[str, Path]]:
+        """The paths that the build may replace, each with its keyword."""
         yield from ((key, folder / self.keywords[key]) for key in WRITTEN if key in self.keywords)
         yield "folder for a failure", folder / f"{Path(self.keywords['output'])}.failed"
 

@@ -13,6 +13,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def document(builds: Sequence[BuildResult], name: str) -> str:
+    """The text of the XML file."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(builds)))
     for build in builds:

@@ -21,6 +21,7 @@ Submit = Callable[[dict[str, Any], Path, bool], Future[Outcome]]  # as `process.
 
 @contextlib.contextmanager
 def local(size: int) -> Iterator[Submit]:
+    """A pool on this machine that runs so many builds at once."""
     stop = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(size) as threads:
         try:
@@ -33,7 +34,7 @@ def local(size: int) -> Iterator[Submit]:
 
 @contextlib.contextmanager
 def cluster(address: str) -> Iterator[Submit]:
-    """Dask gives the builds of a worker that dies to another."""
+    """A pool on a Dask cluster, which gives a dead worker's builds to another."""
     try:
         import distributed
     except ImportError as error:
@@ -82,7 +83,7 @@ def irconv_build(keywords: dict[str, Any], manifest: Path, debug: bool, stop: Fl
 
 
 def outcome(future: Future[Outcome]) -> Outcome:
-    """`process.run` raises nothing, so an exception is the cluster's."""
+    """The build's outcome. `process.run` raises nothing, so an exception is the cluster's."""
     try:
         return future.result()
     except Exception as error:

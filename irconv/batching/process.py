@@ -29,10 +29,12 @@ class Flag(Protocol):
 
 
 def failure(exit_code: int, message: str) -> Outcome:
+    """The outcome of a build that failed."""
     return {"status": "failed", "exit_code": exit_code, "message": message}
 
 
 def run(keywords: dict[str, Any], manifest: Path, debug: bool, stop: Flag) -> Outcome:
+    """Run the build in the manifest's folder. The outcome is empty if the batch was stopped."""
     if stop.is_set():
         return {}
     start = time.monotonic()

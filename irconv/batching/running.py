@@ -65,6 +65,7 @@ def run(request: Request, progress: Progress = lambda report, finished: None) ->
 
 
 def failures(report: BatchReport) -> str:
+    """A message that lists every failed build with its cause."""
     lines = [f"{len(report.failed)} of {len(report.builds)} builds failed."]
     for build in report.failed:
         lines.append(f"{build.source} to {build.target}, exit {build.exit_code}:")

@@ -1,4 +1,4 @@
-"""What a batch tells of itself. docs/batch.md defines the format."""
+"""The result of a batch. docs/batch.md defines the format."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class BatchReport:
 
     @property
     def failed(self) -> list[BuildResult]:
+        """The builds that failed."""
         return [build for build in self.builds if build.status == "failed"]
 
     @property
@@ -56,7 +57,7 @@ class BatchReport:
 
 
 def read(path: Path) -> list[BuildResult]:
-    """Keys that a later irconv has added are passed over."""
+    """The builds in a summary file. Keys that a later irconv has added are ignored."""
     known = {field.name for field in fields(BuildResult)}
     try:
         document = json.loads(path.read_bytes())

@@ -5,6 +5,7 @@ import signal
 
 
 def main() -> None:
+    """The entry point."""
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback before a command takes it over
     from irconv.cli.commands import app

@@ -40,6 +40,7 @@ def summary(report: Report, page: Path | None, dumps: Path | None) -> None:
 
 
 def verdict(result: VerifyReport, page: Path | None) -> None:
+    """The result of `irconv verify`."""
     table([*_ports(result.inputs, result.outputs, "--json"), *_verified(result, page)])
 
 
@@ -47,7 +48,7 @@ def _ports(inputs: list[Port], outputs: list[Port], where_all: str) -> list[tupl
     rows = []
     for side, ports in (("input", inputs), ("output", outputs)):
         shown = [port for index, port in enumerate(ports) if index < MOST_PORTS or port.perm]
-        rows += [(side, _port(port)) for port in shown]
+        rows += [(side, port_text(port)) for port in shown]
         if len(shown) < len(ports):
             rows.append((side, f"and {len(ports) - len(shown)} more, in {where_all}"))
     return rows
@@ -69,7 +70,7 @@ def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:
     else:
         rows.append(("verified", "no (--no-verify)"))
     rows += [("note", note) for note in result.notes]
-    return rows + [("page", str(page))] * (page is not None)
+    return [*rows, ("page", str(page))] if page else rows
 
 
 def _training(check: TrainingCheck) -> str:
@@ -89,7 +90,8 @@ def _pairing(pair: Pairing) -> str:
     return f"{pair.subject} against {pair.against}{error}"
 
 
-def _port(port: Port) -> str:
+def port_text(port: Port) -> str:
+    """A port's name, dtype and shape, and how they differ from the source's."""
     sizes = ", ".join("?" if size is None else str(size) for size in port.shape or ())
     text = f"{port.name}: {port.dtype} ({'...' if port.shape is None else sizes})"
     if port.name != port.source_name:

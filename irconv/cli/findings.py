@@ -12,7 +12,6 @@ from irconv.cli import display
 from irconv.cli.terminal import printable
 
 if TYPE_CHECKING:
-    from irconv.core.ports import Port
     from irconv.debug.difference import Change, DiffReport
     from irconv.driver.inspection import InspectReport, Part
     from irconv.driver.reduce.search import ReduceReport
@@ -23,35 +22,28 @@ WIDTH = 86
 
 
 def inspection(result: InspectReport) -> None:
+    """The result of `irconv inspect`."""
     rows = [("source", result.source)]
     if likely := result.likely:
         rows.append(("ports", "The graph does not tell them. Likely:"))
         rows += _labelled("", [shlex.join(likely.flags()), *(likely.obstacle or "").splitlines()])
     if result.parameters is not None:
-        rows += [("input", _port(port)) for port in result.inputs]
-        rows += [("output", _port(port)) for port in result.outputs]
+        rows += [("input", display.port_text(port)) for port in result.inputs]
+        rows += [("output", display.port_text(port)) for port in result.outputs]
         counts = ", ".join(f"{count}\0{name}" for name, count in result.operators.items())
         lines = textwrap.wrap(f"{sum(result.operators.values()):,} in all: {counts}", WIDTH)
         rows += _labelled("operators", [line.replace("\0", " ") for line in lines])
         rows.append(("parameters", f"{result.parameters:,} ({_si(result.parameter_bytes)}B)"))
         sizes = ", ".join(f"{name}={size}" for name, size in result.flops_at.items())
-        lacking = f", without {result.flops_uncounted} nodes that only a run could count"
-        text = _si(result.flops).strip() + f" at {sizes}" * bool(sizes)
-        rows.append(("FLOPs", text + lacking * bool(result.flops_uncounted)))
+        text = _si(result.flops).strip() + (f" at {sizes}" if sizes else "")
+        if result.flops_uncounted:
+            text += f", without {result.flops_uncounted} nodes that only a run could count"
+        rows.append(("FLOPs", text))
         rows += _labelled("blocks", _blocks(result.blocks))
     if result.unsupported is not None:
-        lines = [
-            line
-            for item in result.unsupported
-            for line in f"{item.problem}{f': {_names(item.nodes)}' * bool(item.nodes)}".splitlines()
-        ]
+        lines = "\n".join(_with_names(x.problem, x.nodes) for x in result.unsupported).splitlines()
         rows += _labelled("unsupported", lines or [f"nothing, for {result.target}"])
     display.table(rows)
-
-
-def _port(port: Port) -> str:
-    sizes = ["..."] if port.shape is None else ["?" if n is None else str(n) for n in port.shape]
-    return f"{port.name}: {port.dtype} ({', '.join(sizes)})"
 
 
 def _blocks(parts: Sequence[Part]) -> Iterator[str]:
@@ -62,18 +54,20 @@ def _blocks(parts: Sequence[Part]) -> Iterator[str]:
     for kind, alike in kinds.items():
         names = [part.name for part in alike if part.name]
         size = sum(part.parameters for part in alike)
-        yield f"{len(alike)} {kind}, {size:,} parameters" + f": {_names(names)}" * bool(names)
+        yield _with_names(f"{len(alike)} {kind}, {size:,} parameters", names)
         yield from (f"  {line}" for line in _blocks([x for part in alike for x in part.blocks]))
 
 
 def difference(result: DiffReport) -> None:
+    """The result of `irconv diff`."""
     lines = []
     for sign, lone in (("-", result.removed), ("+", result.added)):
         for item in lone:
-            reads = f", after {_names(item.reads)}" * bool(item.reads)
-            lines.append(f"{sign} {item.operator} {item.name!r}{reads}")
+            lines.append(
+                _with_names(f"{sign} {item.operator} {item.name!r}", item.reads, ", after")
+            )
     for node in result.changed:
-        renamed = f", now {node.new_name!r}" * (node.new_name != node.name)
+        renamed = f", now {node.new_name!r}" if node.new_name != node.name else ""
         lines += [f"~ {node.operator} {node.name!r}{renamed}", *map(_change, node.changes)]
     counts = f"{len(result.removed)} removed, {len(result.added)} added, {len(result.changed)}"
     summary = "The same graph and weights:" if result.same else f"{counts} changed,"
@@ -88,6 +82,7 @@ def _change(change: Change) -> str:
 
 
 def reduction(result: ReduceReport) -> None:
+    """The result of `irconv reduce`."""
     rows = [("wrote", ", ".join(str(path) for path in (result.file, result.data) if path))]
     left = f"{result.nodes_before} -> {result.nodes_after}: {', '.join(result.operators)}"
     rows.append(("nodes", textwrap.shorten(left, WIDTH, placeholder=" ...")))
@@ -97,12 +92,13 @@ def reduction(result: ReduceReport) -> None:
 
 
 def _labelled(label: str, lines: Iterable[str]) -> list[tuple[str, str]]:
-    return [(label * (index == 0), line) for index, line in enumerate(lines)]
+    return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
-    return ", ".join(map(repr, names[:MOST_NAMES])) + more
+def _with_names(text: str, names: Sequence[str], joint: str = ":") -> str:
+    if names:
+        text += f"{joint} {', '.join(map(repr, names[:MOST_NAMES]))}"
+    return f"{text} and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else text
 
 
 def _si(count: int | None) -> str:

@@ -84,7 +84,7 @@ def _heed_signals() -> None:
 
 def _exit(message: str, code: int, debug: bool) -> NoReturn:
     for line in ((traceback.format_exc() if debug else "") + message).split("\n"):
-        ending = " ..." * (len(line) > LONGEST_LINE)
+        ending = " ..." if len(line) > LONGEST_LINE else ""
         print(printable(line[:LONGEST_LINE]) + ending, file=sys.stderr)
     sys.exit(code)
 

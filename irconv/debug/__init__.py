@@ -1,1 +1,1 @@
-"""Finds where and why two models differ."""
+"""Shows where and why two models differ: graph diffs, dumps, source maps and the HTML page."""

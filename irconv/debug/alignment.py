@@ -1,7 +1,7 @@
 """Pairs the nodes of two graphs, in about linear time, without looking at names or order.
 
-Nodes with the same past, the same weights or the same future are paired first. Pairs then spread
-to their neighbours, always by the strictest test that any pair has not yet tried.
+Nodes with equal ancestors, equal weights or equal descendants are paired first. Each pair then
+tries to pair its neighbours. A looser test is used only when no pair has a stricter one left.
 """
 
 from __future__ import annotations
@@ -41,13 +41,13 @@ _TESTS = (
 
 
 def _context(v: Vertex) -> Hashable:
-    """What tells alike neighbours apart."""
+    """The forms of a vertex's readers and producers, which tell similar vertices apart."""
     after = sorted((slot, reader.form) for slot, reader in v.readers[:MOST_BEYOND])
-    return tuple(after), tuple(maker.form for maker, _ in v.operands.values())
+    return tuple(after), tuple(producer.form for producer, _ in v.operands.values())
 
 
 def align(a: Vertices, b: Vertices) -> dict[Vertex, Vertex]:
-    """Each paired vertex's partner, for those of both graphs."""
+    """Map each paired vertex to its partner, in both directions."""
     return _Alignment(a, b).partners
 
 
@@ -58,10 +58,10 @@ class _Alignment:
         self._pair_ports(a.inputs, b.inputs)
         self._pair_ports(a.outputs, b.outputs)
         anchors: list[Callable[[Vertex], Hashable]] = [
-            lambda v: (v.above, v.below),
-            lambda v: v.above,
+            lambda v: (v.upstream, v.downstream),
+            lambda v: v.upstream,
             lambda v: v.content if v.has_weights else v,
-            lambda v: v.below,
+            lambda v: v.downstream,
         ]
         for key in anchors:
             self._pair_by([(key(v), v) for v in a.all], [(key(v), v) for v in b.all])
@@ -89,7 +89,9 @@ class _Alignment:
                     groups[key][side][v] = None
         for xs, ys in groups.values():
             if takes_ties or len(xs) == len(ys) == 1:
-                ordered = (sorted(side, key=lambda v: (_context(v), v.below)) for side in (xs, ys))
+                ordered = (
+                    sorted(side, key=lambda v: (_context(v), v.downstream)) for side in (xs, ys)
+                )
                 for x, y in zip(*ordered, strict=False):
                     if self._is_open(x) and self._is_open(y):
                         self._pair(x, y)
@@ -102,7 +104,7 @@ class _Alignment:
             level = next(level for level, queue in enumerate(self._waiting) if queue)
             x, test = self._waiting[level].popleft(), _TESTS[level]
             is_pending = False
-            for neighbours in (_makers, _readers):
+            for neighbours in (_producers, _readers):
                 a, b = (self._rings(v, neighbours, test) for v in (x, self.partners[x]))
                 if a and b:
                     is_pending = True
@@ -122,18 +124,18 @@ class _Alignment:
 
 
 def _most_alike(a: list[list[Near]], b: list[list[Near]]) -> tuple[list[Near], list[Near]]:
-    """A ring of each side: those that share most of their keys, and of such the nearest."""
+    """The ring of each side that shares most keys with the other's. Nearer rings win a tie."""
 
-    def unlikeness(places: tuple[int, ...]) -> tuple[float, int]:
+    def distance(places: tuple[int, ...]) -> tuple[float, int]:
         x, y = ({key for key, _ in ring} for ring in (a[places[0]], b[places[1]]))
         return -len(x & y) / len(x | y), sum(places)
 
-    i, j = min(itertools.product(range(len(a)), range(len(b))), key=unlikeness)
+    i, j = min(itertools.product(range(len(a)), range(len(b))), key=distance)
     return a[i], b[j]
 
 
-def _makers(v: Vertex) -> list[Near]:
-    return [(slot, maker) for slot, (maker, _) in v.operands.items()]
+def _producers(v: Vertex) -> list[Near]:
+    return [(slot, producer) for slot, (producer, _) in v.operands.items()]
 
 
 def _readers(v: Vertex) -> list[Near]:

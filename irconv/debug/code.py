@@ -15,10 +15,12 @@ from irconv.verification.result import Divergence
 
 
 class Code:
+    """Maps the source's tensors to lines of `model.py`, and follows them through a user's edits."""
+
     def __init__(self, folder: Path, written: str | None, tensors: Mapping[str, Location]) -> None:
         """`written` is the text to which the places refer, or None for a target without one."""
         self.text, self.is_edited = written or "", False
-        self.tensors = self.unchanged = dict(tensors)  # the latter still have their expression
+        self.tensors = self.unchanged = dict(tensors)  # `unchanged`: its expression is as written
         self.edits: list[range] = []
         self._doubtful: set[str] = set()
         if written is None:
@@ -53,6 +55,7 @@ class Code:
                 self.unchanged[name] = self.tensors[name]
 
     def point_out(self, divergence: Divergence) -> None:
+        """Add the line that computes the first wrong tensor to the divergence."""
         location = self.tensors.get(divergence.tensor)
         if location is None or not self.text or not isinstance(place := location.place, dict):
             return
@@ -67,14 +70,16 @@ class Code:
             divergence.line_is_certain = divergence.tensor not in self._doubtful
 
     def described_edits(self) -> str:
+        """A sentence that says which lines were edited."""
         ranges = [f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in self.edits]
-        more = f" and {len(ranges) - 8} more places" * (len(ranges) > 8)
-        plural = "s" * (sum(map(len, self.edits)) > 1)
-        return f"{SOURCE_FILE} was edited at line{plural} {', '.join(ranges[:8])}{more}."
+        if len(ranges) > 8:
+            ranges[7:] = [f"{ranges[7]} and {len(ranges) - 8} more places"]
+        lines = "lines" if sum(map(len, self.edits)) > 1 else "line"
+        return f"{SOURCE_FILE} was edited at {lines} {', '.join(ranges)}."
 
 
 def _definition(tree: ast.Module, layer: str) -> int | None:
-    """The line that makes a layer such as `features.3`, or its list, if only one can."""
+    """The line that creates a layer such as `features.3`, or its list. None if several could."""
     *_, owner, index = "", *layer.split(".")
     if not index.isdigit():
         owner, index = index, ""

@@ -16,7 +16,7 @@ from irconv.debug.vertices import COMMUTATIVE, Setting, Vertex, Vertices
 
 
 @dataclass(frozen=True)
-class Lone:
+class Unpaired:
     """A node or a port that only one of the models has."""
 
     operator: str
@@ -26,6 +26,8 @@ class Lone:
 
 @dataclass(frozen=True)
 class Change:
+    """One setting or operand that differs between two paired nodes."""
+
     what: str  # "operator", an attribute, or an operand such as "input 1"
     before: str | None
     after: str | None
@@ -34,6 +36,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Changed:
+    """A node that both models have, with what differs."""
+
     operator: str
     name: str
     new_name: str
@@ -42,26 +46,28 @@ class Changed:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """The lists are in the order in which their nodes run."""
+    """The result of `irconv.diff`. Each list is in the order in which its nodes run."""
 
-    removed: list[Lone]
-    added: list[Lone]
+    removed: list[Unpaired]
+    added: list[Unpaired]
     changed: list[Changed]
     unchanged: int  # nodes
 
     @property
     def same(self) -> bool:
+        """Whether the graphs and their weights are equal."""
         return not (self.removed or self.added or self.changed)
 
     def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return {"same": self.same, **dataclasses.asdict(self)}
 
 
 def compare(old: ir.Model, new: ir.Model) -> DiffReport:
-    """Of two lifted models."""
+    """Compare two lifted models."""
     a, b = Vertices(old), Vertices(new)
     partners = align(a, b)
-    removed, added = ([_lone(v) for v in side.all if v not in partners] for side in (a, b))
+    removed, added = ([_unpaired(v) for v in side.all if v not in partners] for side in (a, b))
     changes = {v: list(_changes(v, partners)) for v in a.all if v in partners}
     changed = [Changed(v.kind, v.name, partners[v].name, c) for v, c in changes.items() if c]
     ports = {*a.inputs, *a.outputs}
@@ -69,8 +75,8 @@ def compare(old: ir.Model, new: ir.Model) -> DiffReport:
     return DiffReport(removed, added, changed, unchanged)
 
 
-def _lone(v: Vertex) -> Lone:
-    return Lone(v.kind, v.name, list(dict.fromkeys(m.name for m, _ in v.operands.values())))
+def _unpaired(v: Vertex) -> Unpaired:
+    return Unpaired(v.kind, v.name, list(dict.fromkeys(m.name for m, _ in v.operands.values())))
 
 
 def _changes(x: Vertex, partners: Mapping[Vertex, Vertex]) -> Iterator[Change]:
@@ -95,12 +101,13 @@ def _changes(x: Vertex, partners: Mapping[Vertex, Vertex]) -> Iterator[Change]:
 def _shown(v: Vertex, key: str) -> str | None:
     if key in v.operands:
         maker, index = v.operands[key]
-        return f"{f'result {index} of ' * bool(index)}{maker.kind} {maker.name!r}"
+        node = f"{maker.kind} {maker.name!r}"
+        return f"result {index} of {node}" if index else node
     return str(v.settings[key]) if key in v.settings else None
 
 
 def _distance(old: Setting | None, new: Setting | None) -> float | None:
-    """None also where it is infinite or undefined, which JSON cannot say."""
+    """The largest difference of two constants. None if there is none that JSON can hold."""
     if not (old and new) or old.tensor is None or new.tensor is None or old.form != new.form:
         return None
     if old.tensor.dtype == ir.DataType.STRING:

@@ -96,7 +96,7 @@ def _save(model: ir.Model, path: Path) -> None:
 
 
 def _dumps_in(folder: Path) -> list[Path]:
-    """Told by their content, since a user's file may have a dump's name."""
+    """The earlier dumps, recognised by content, since a user's file may have a dump's name."""
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.is_symlink()]
     named = {path: match for path in files if (match := _NAME.fullmatch(path.name))}
     graphs = {match[1]: path for path, match in named.items() if match[2] == "onnx"}

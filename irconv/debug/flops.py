@@ -26,6 +26,7 @@ class _UnknownSize(Exception):
 
 
 def nominal_sizes(graph: ir.Graph) -> dict[str, int]:
+    """The sizes at which FLOPs are counted: 1 for a batch, and 256 for any other free size."""
     shapes = [value.shape for value in graph.inputs if value.shape]
     free = {str(dim): NOMINAL_SIZE for shape in shapes for dim in shape if not isinstance(dim, int)}
     return free | {str(shape[0]): 1 for shape in shapes if str(shape[0]) in free}
@@ -34,7 +35,7 @@ def nominal_sizes(graph: ir.Graph) -> dict[str, int]:
 def count(graph: ir.Graph, sizes: Mapping[str, int]) -> tuple[int, int]:
     """The operations of one run, and how many nodes only a run could count.
 
-    Of two branches the dearer counts.
+    Of two branches, the costlier one counts.
     """
     total = unknown = 0
     for node in graph:

@@ -12,7 +12,7 @@ from irconv.verification.runner import Runner
 def locate(
     report: Verification, verifier: Verifier, subject: Runner, code: Code | None = None
 ) -> list[Comparison]:
-    """Add to the report. Gives every tensor that could be compared, in order."""
+    """Add the first wrong tensor to a failed report. Returns all compared tensors, in order."""
     trace = verifier.trace(report, subject)
     if report.status != "failed":
         report.divergence = None

@@ -1,4 +1,4 @@
-"""A graph as nested parts, few enough at each level to draw. It outlasts the passes."""
+"""A graph as nested parts, few enough at each level to draw. Later passes do not change it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Part:
     parts: tuple[Part, ...] = ()
 
     def leaves(self) -> Iterator[Part]:
+        """The nodes and ports inside it."""
         for part in self.parts:
             yield from part.leaves()
         if not self.parts:
@@ -40,7 +41,7 @@ class Part:
 
 
 def of(model: ir.Model) -> Part:
-    """Of a lifted model."""
+    """The outline of a lifted model."""
     graph, varying = model.graph, varying_values(model.graph)
 
     def part(item: ir.Node | Block) -> Part:
@@ -67,7 +68,7 @@ def of(model: ir.Model) -> Part:
 
 
 def shown(whole: Part, marked: str | None) -> Part:
-    """With long rows of parts grouped, and no arithmetic of sizes unless it gives `marked`."""
+    """The outline to draw: long runs are grouped, and shape arithmetic is hidden unless marked."""
 
     def thinned(part: Part) -> Part | None:
         if not part.parts:

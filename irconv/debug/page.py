@@ -28,6 +28,8 @@ LEAST, GREATEST = -8, 1  # the powers of ten that the plot spans
 
 @dataclass(frozen=True)
 class Diff:
+    """What one pass changed, as lines of a unified diff."""
+
     lines: list[str]
     left_out: int
 
@@ -46,7 +48,7 @@ class Page:
         self._diffs: list[Diff] = []
 
     def draw(self, model: ir.Model) -> None:
-        """Take the source's graph, lifted."""
+        """Keep an outline of the source's lifted graph, before the passes change it."""
         self._outline = outline.of(model)
 
     def add_dump(self, model: ir.Model) -> None:
@@ -57,6 +59,7 @@ class Page:
             self._diffs.append(Diff(lines[:MOST_DIFF_LINES], len(lines[MOST_DIFF_LINES:])))
 
     def write(self, report: Verification) -> None:
+        """Render the page, and put it in place in one step."""
         first, views = report.first_divergence, []
         if self._outline is not None:
             compared = {item.name: item for item in self.trace}

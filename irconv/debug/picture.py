@@ -16,6 +16,8 @@ _STATES = ("unseen", "agrees", "differs", "first")  # a block has the last that 
 
 @dataclass
 class Box:
+    """A node, a port or a block in a picture."""
+
     part: Part
     state: str
     count: int  # of the nodes in a block
@@ -27,6 +29,8 @@ class Box:
 
 @dataclass
 class View:
+    """The picture of one block."""
+
     title: str
     parent: int | None
     is_open: bool  # it leads to the first bad node
@@ -37,7 +41,7 @@ class View:
 
 
 def views(whole: Part, compared: Mapping[str, Comparison], first: str | None) -> list[View]:
-    """That of the whole comes first, and each block's after its parent's."""
+    """A view of the whole model, and then one of each block, after its parent's."""
     found: list[View] = []
 
     def state(name: str) -> str:

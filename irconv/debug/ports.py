@@ -50,7 +50,7 @@ def pin_sizes(source: ir.Model, inputs: Sequence[Port]) -> dict[str, int]:
 
 
 def _ends(model: ir.Model) -> tuple[list[_End], list[_End]]:
-    """The ports that move to channels first were last, and all feature maps then move back."""
+    """The ports with their layouts, found by moving them to each layout in a copy."""
     copy, labels = model.clone(), deepcopy(Labels.of(model))
     copy.meta.update(labels=labels, declared=DeclaredOutputs.of(model))
     inputs, outputs = ports(lift(copy, strict=False))
@@ -115,7 +115,7 @@ def _perms(own: _End, other: _End) -> list[Perm | None]:
 
 
 def _kind(dtype: str) -> str | None:
-    """Widths may differ."""
+    """The family of a dtype, since two models may differ in its width."""
     if dtype == "unknown":
         return None
     return "float" if "float" in dtype else "text" if np.dtype(dtype).kind == "O" else "whole"

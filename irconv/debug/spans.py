@@ -13,13 +13,15 @@ Span = tuple[int, ...]  # line, column, end line, end column
 
 @dataclass(frozen=True)
 class Moved:
+    """Where an expression stands in the edited file."""
+
     span: Span
     is_same: bool  # the very expression, and not one that took its place
     is_certain: bool  # no other statement could be the one
 
 
 def follow(written: ast.Module, edited: ast.Module) -> dict[Span, Moved]:
-    """An expression that cannot be found again is left out."""
+    """Map the span of each written expression to its new place, if it can be found."""
     found: dict[Span, Moved] = {}
     olds, news = dict(_functions(written)), dict(_functions(edited))
     unclaimed = {_statements(new): new for name, new in news.items() if name not in olds}
@@ -131,7 +133,7 @@ def _aligned(old: ast.AST, new: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
 
 
 def _parts(node: ast.AST) -> list[ast.AST]:
-    """Those that can hold a tensor. What is called does not, unless it is a tensor's method."""
+    """The children that can hold a tensor. A called function cannot, but a method's owner can."""
     if not isinstance(node, ast.Call):
         return [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
     owner = getattr(node.func, "value", None)

@@ -45,31 +45,33 @@ class Vertex:
     settings: dict[str, Setting] = field(default_factory=dict)
     operands: dict[str, tuple[Vertex, int]] = field(default_factory=dict)  # with a result's index
     readers: list[tuple[str, Vertex]] = field(default_factory=list)
-    above: int = 0  # a hash of it and of all that it depends on
-    below: int = 0  # a hash of it and of every path from it to an output
+    upstream: int = 0  # a hash of the vertex and of all that it depends on
+    downstream: int = 0  # a hash of the vertex and of every path from it to an output
 
     @functools.cached_property
     def form(self) -> int:
-        """A hash of all but the contents of its constants."""
+        """A hash of the operator and its settings, without the values of its constants."""
         return _hash(self.kind, sorted((key, s.form) for key, s in self.settings.items()))
 
     @functools.cached_property
     def content(self) -> int:
+        """A hash of the form and of the values of its constants."""
         return _hash(self.form, sorted((key, s.digest) for key, s in self.settings.items()))
 
     @property
     def has_weights(self) -> bool:
+        """Whether it reads a constant that is more than a number or a shape."""
         tensors = (item.tensor for item in self.settings.values())
         return any(t is not None and t.size > 1 and t.dtype != ir.DataType.INT64 for t in tensors)
 
 
 class Vertices:
-    """`all` is in an order in which they can run. A subgraph's lead to the node that holds it."""
+    """The vertices of a model. `all` is in topological order, with a subgraph before its node."""
 
     def __init__(self, model: ir.Model) -> None:
         self.all: list[Vertex] = []
         self._opset = model.opset_imports[""]
-        self._makers: dict[ir.Value, tuple[Vertex, int]] = {}
+        self._producers: dict[ir.Value, tuple[Vertex, int]] = {}
         self._constant = functools.cache(lambda value: _tensor(value.const_value))
         self.inputs = self._add_graph(model.graph, INPUT)
         symbols: dict[object, str] = {}
@@ -88,18 +90,20 @@ class Vertices:
     def _hash_surroundings(self) -> None:
         places = {v: i for ports in (self.inputs, self.outputs) for i, v in enumerate(ports)}
         for v in self.all:
-            given = sorted((slot, maker.above, i) for slot, (maker, i) in v.operands.items())
-            v.above = _hash(v.content, places.get(v), given)
+            given = sorted(
+                (slot, producer.upstream, i) for slot, (producer, i) in v.operands.items()
+            )
+            v.upstream = _hash(v.content, places.get(v), given)
         for v in reversed(self.all):
-            uses = sorted((slot, r.operands[slot][1], r.below) for slot, r in v.readers)
-            v.below = _hash(v.content, places.get(v), uses)
+            uses = sorted((slot, r.operands[slot][1], r.downstream) for slot, r in v.readers)
+            v.downstream = _hash(v.content, places.get(v), uses)
 
     def _add_graph(self, graph: ir.Graph, inputs_kind: str) -> list[Vertex]:
         inputs = []
         for index, value in enumerate(graph.inputs):
             label = inputs_kind if inputs_kind == INPUT else f"{inputs_kind} {index}"
             inputs.append(self._add(Vertex(label, str(value.name)), []))
-            self._makers[value] = inputs[-1], 0
+            self._producers[value] = inputs[-1], 0
         for node in graph:
             self._add_node(node)
         return inputs
@@ -122,15 +126,15 @@ class Vertices:
         for name, value in settings.items():
             vertex.settings.setdefault(name, Setting(_text(value)))
         self._add(vertex, read)
-        self._makers |= {value: (vertex, index) for index, value in enumerate(node.outputs)}
+        self._producers |= {value: (vertex, index) for index, value in enumerate(node.outputs)}
 
     def _add(self, vertex: Vertex, read: Iterable[tuple[str, ir.Value]]) -> Vertex:
         for slot, value in read:
             if is_constant(value):
                 vertex.settings[slot] = self._constant(value)
             else:
-                vertex.operands[slot] = self._makers[value]
-                self._makers[value][0].readers.append((slot, vertex))
+                vertex.operands[slot] = self._producers[value]
+                self._producers[value][0].readers.append((slot, vertex))
         self.all.append(vertex)
         return vertex
 
@@ -158,5 +162,5 @@ def _tensor(tensor: ir.TensorProtocol) -> Setting:
 
 
 def _hash(*parts: object) -> int:
-    """Python's own differs from run to run, and ties are broken by these."""
+    """Python's own hash changes from run to run, and these hashes break ties."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=12).digest())

@@ -30,11 +30,11 @@ Axes = dict[str, int | None]  # by output; None for one that is the same for all
 
 
 class _Unconfirmed(Exception):
-    """Says why the graph is not shown to take a batch."""
+    """The graph could not be shown to take another batch. The text says why."""
 
 
 class _DoesNotRun(_Unconfirmed):
-    """Not even with the batch that it was exported for."""
+    """The graph does not run even with the batch that it was exported for."""
 
 
 def free_batch(model: ir.Model, declared: Shapes, source: Source) -> Source:
@@ -128,7 +128,7 @@ def _joined(parts: Sequence[Feed], batch: Batch) -> Feed:
 
 
 def _with_extremes(parts: Sequence[Feed]) -> list[Feed]:
-    """A loud and a silent sample after the first, which move a maximum or minimum over all."""
+    """Make the later samples very loud and silent, to expose a maximum over the whole batch."""
 
     def scaled(array: np.ndarray, factor: float) -> np.ndarray:
         if array.dtype.kind != "f" or array.size <= _LARGEST_SETTING:
@@ -140,7 +140,7 @@ def _with_extremes(parts: Sequence[Feed]) -> list[Feed]:
 
 
 def _quantises(model: ir.Model) -> bool:
-    """At run time, so that other samples would move the range, and so the rounding."""
+    """Whether it quantises at run time. Other samples then change the range, and the rounding."""
     return any(kind(node).endswith("DynamicQuantizeLinear") for node in walk(model.graph))
 
 

@@ -26,7 +26,7 @@ MOST_REBUILDS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Rerun:
-    """The failed build again."""
+    """What it takes to run the passes of a failed build again."""
 
     graph: Callable[[], ir.Model]  # as the first pass got it
     plan: Plan
@@ -88,7 +88,7 @@ def _search(report: Verification, verifier: Verifier, rerun: Rerun) -> tuple[Bla
         text = f"The stage at fault is unknown: the graph cannot be run after the pass {unsure[0]}."
         return Blame("unknown"), text, suspects
     text = f"The {target.name} back end is at fault: the graph is right after every pass."
-    return Blame("back end", target.name), text, suspects + ["structure"] * target.has_blocks
+    return Blame("back end", target.name), text, [*suspects, "structure"]
 
 
 def _maker(model: ir.Model, tensor: str | None) -> object:

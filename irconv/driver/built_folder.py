@@ -34,7 +34,7 @@ _MODELS = {
 
 
 def is_built(other: object) -> bool:
-    """Else it is a second model, which may be a folder too."""
+    """Whether this is a built folder. A model such as a SavedModel is a folder too."""
     if not isinstance(other, str | Path):
         return False
     path = usable(other, SourceError)
@@ -42,6 +42,8 @@ def is_built(other: object) -> bool:
 
 
 class Folder:
+    """What `report.json` and `provenance.json` say. Any release's files can be read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -78,6 +80,7 @@ class Folder:
             ) from error
 
     def has_changed(self, name: str) -> bool:
+        """Whether the file differs from the one that the build wrote."""
         if name not in self.hashes or not (self.path / name).is_file():
             return False
         return report.sha256(self.path / name) != self.hashes[name]
@@ -94,7 +97,9 @@ def as_built(options: CheckOptions, folder: Folder) -> CheckOptions:
     if recipe.edit and not options.edit:
         raise UsageError(f"{built} from an edited graph. Give --edit FILE.py:{recipe.edit} again.")
     lacking = [name for name in recipe.defined if name not in plugins.current().references]
-    if lacking := lacking + [folder.target] * (folder.target not in backends.names()):
+    if folder.target not in backends.names():
+        lacking.append(folder.target)
+    if lacking:
         raise UsageError(f"{built} with a plugin for {lacking[0]}. Give --plugin FILE.py again.")
     remembered = {name: getattr(options, name) or getattr(recipe, name) for name in REMEMBERED}
     return replace(options, trainable=recipe.trainable, **remembered)
@@ -127,7 +132,7 @@ def _as_input(port: Port) -> str:
 
 
 def is_its_source(model: ir.Model, folder: Folder) -> bool:
-    """Another export of the source can be checked too, but its tensors have other names."""
+    """Whether the folder was built from this very export, so that tensors' names match."""
     labels, names = Labels.of(model), []
     for side, own, built in (
         ("inputs", labels.inputs, folder.inputs),

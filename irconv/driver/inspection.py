@@ -44,12 +44,16 @@ class Part:
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Something that the target cannot take, with the nodes that have it."""
+
     problem: str
     nodes: list[str]  # by the source's names; none where the fault is the whole model's
 
 
 @dataclass
 class InspectReport:
+    """The result of `irconv.inspect`."""
+
     source: str
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
@@ -65,6 +69,7 @@ class InspectReport:
     likely: LikelyPorts | None = None  # if set, all else describes the model with these ports
 
     def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 

@@ -22,6 +22,7 @@ class LikelyPorts:
     obstacle: str | None = None  # why the model cannot be read even so
 
     def flags(self) -> list[str]:
+        """The ports as words for the command line."""
         fixed = [f"{name}={value}" for name, value in self.fix.items()]
         groups = {"--input": self.inputs, "--output-tensor": self.output_tensors, "--fix": fixed}
         return [word for flag, texts in groups.items() for text in texts for word in (flag, text)]

@@ -37,6 +37,7 @@ class SourceHashes:
         self._thread.shutdown(cancel_futures=True)
 
     def add(self, roles: Mapping[Path, str]) -> None:
+        """Start hashing these files. Each comes with its role in the build."""
         for path, role in roles.items():
             if path not in self._hashes and path.is_file():
                 self._hashes[path] = role, self._thread.submit(self._hash, path)

@@ -24,7 +24,7 @@ from irconv.passes.enter.tidy import tidy
 
 
 class Importer:
-    """Making one only tells the source's format. Each step gives a model of the caller's own."""
+    """Imports a source. The constructor only detects its format; `enter` gives a new graph."""
 
     def __init__(self, given: object, options: SourceOptions, target: Target | None = None) -> None:
         """Training behaviour is imported only for a `target` that can train."""
@@ -52,10 +52,12 @@ class Importer:
 
     @property
     def imports_training(self) -> bool:
+        """Whether the graph gets the source's training behaviour."""
         return self._trainer is not None
 
     @property
     def has_edit(self) -> bool:
+        """Whether `--edit` changes the graph."""
         return self._edit is not None
 
     @property
@@ -65,15 +67,16 @@ class Importer:
 
     @property
     def notes(self) -> list[str]:
+        """What the report should say about the import."""
         edited = "The reference is the graph after --edit, not the source."
         return [*self.source.notes, *([edited] if self._edit else [])]
 
     def graph(self) -> ir.Model:
-        """Entered and lifted: what the first pass gets."""
+        """The entered and lifted graph, which the first pass gets."""
         return self.lift(self.enter())
 
     def enter(self) -> ir.Model:
-        """Tidy, with the chosen ports, and still in its own opset: the reference of a check."""
+        """The tidy graph with the chosen ports, in its own opset. Builds are checked against it."""
         options = self.options
         with machine.shortages():
             model = self.source.lower()
@@ -105,7 +108,7 @@ class Importer:
             training.settle(model, target.name, target.expresses, names)
 
     def lift(self, model: ir.Model) -> ir.Model:
-        """In place."""
+        """Lift the graph to the opset of the passes, in place, and infer its shapes."""
         sizes.separate(model)
         try:
             lift(model)

@@ -39,8 +39,10 @@ def cut_alike(other: ir.Model, model: ir.Model, options: SourceOptions, own: Sou
     inputs, outputs = (
         [str(value.name) for value in side] for side in (model.graph.inputs, model.graph.outputs)
     )
-    inputs *= bool(options.inputs) and not own.inputs and names.issuperset(inputs)
-    outputs *= bool(options.output_tensors) and not own.output_tensors and names.issuperset(outputs)
+    if not options.inputs or own.inputs or not names.issuperset(inputs):
+        inputs = []
+    if not options.output_tensors or own.output_tensors or not names.issuperset(outputs):
+        outputs = []
     fixed = {x: value for x, value in options.fix.items() if x in names and x not in own.fix}
     if inputs or outputs or fixed:
         del other.meta["labels"]
@@ -49,6 +51,7 @@ def cut_alike(other: ir.Model, model: ir.Model, options: SourceOptions, own: Sou
 
 @contextlib.contextmanager
 def named_in_errors() -> Iterator[None]:
+    """Say in any error that it is about the other model."""
     try:
         yield
     except IrconvError as error:

@@ -24,6 +24,8 @@ _SCRATCH = ".irconv-scratch"
 
 
 class OutputFolder:
+    """The place of a build. Files are written to `scratch`, and `publish` swaps them in."""
+
     def __init__(self, path: Path, force: bool, spared: Mapping[Path, str]) -> None:
         """Not even `force` replaces a folder that holds one of `spared`, each with its role."""
         self.path, self._real = path, path.resolve()

@@ -41,6 +41,7 @@ class _Call:
 
 
 def is_unknown(node: ir.Node) -> bool:
+    """Whether the operator is neither ONNX's, onnxruntime's nor irconv's."""
     return node.domain not in ("com.microsoft", "irconv") and not onnx.defs.has(
         node.op_type, node.domain
     )
@@ -52,7 +53,7 @@ def _defined(model: ir.Model) -> list[ir.Node]:
 
 
 def expand(model: ir.Model, target: Target | None = None) -> list[_Call]:
-    """Spell out those that the target lacks, at once, since they hide the shapes after them."""
+    """Decompose the plugin operators that the target lacks. They hide the shapes after them."""
     if not _defined(model):
         return []
     from irconv.passes.decompose import DECOMPOSITIONS  # slow to import, and seldom needed
@@ -79,6 +80,8 @@ def expand(model: ir.Model, target: Target | None = None) -> list[_Call]:
 
 
 class Definitions:
+    """The plugin operators in a model, and a reference graph in which they are decomposed."""
+
     def __init__(self, model: ir.Model) -> None:
         """`reference` is the tidy model itself, unless it has such operators."""
         self.reference, self._calls = model, []

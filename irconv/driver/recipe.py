@@ -20,6 +20,8 @@ _NUMBERS = re.compile(r"(?:[-+.,\[\]\s\de]|true|false|inf|nan)+")
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options of a build, and its `model.py` as it was written."""
+
     inputs: Sequence[str] = ()
     output_tensors: Sequence[str] = ()
     fix: dict[str, Any] = field(default_factory=dict)

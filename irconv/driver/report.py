@@ -1,4 +1,4 @@
-"""What a build tells of itself: `report.json` and `provenance.json`."""
+"""Writes `report.json` and `provenance.json`, and tells irconv's own files from a user's."""
 
 from __future__ import annotations
 
@@ -65,10 +65,12 @@ class Report:
 
 
 def write_report(report: Report, folder: Path) -> None:
+    """Write `report.json`."""
     (folder / REPORT).write_text(json.dumps(report.to_json(), indent=2) + "\n")
 
 
 def write_provenance(emitted: Emitted, recipe: Recipe, folder: Path) -> None:
+    """Write where each tensor and weight ended up, and the recipe."""
     fields = {
         "schema": SCHEMA,
         "tensors": {name: asdict(location) for name, location in emitted.tensors.items()},
@@ -81,6 +83,7 @@ def write_provenance(emitted: Emitted, recipe: Recipe, folder: Path) -> None:
 
 
 def hash_files(folder: Path) -> dict[str, str]:
+    """The SHA-256 of every file in the folder, by its relative path."""
     return {name: sha256(folder / name) for name in _file_names(folder)}
 
 
@@ -115,6 +118,7 @@ def _file_names(folder: Path, prefix: str = "") -> Iterator[str]:
 
 
 def sha256(path: Path, is_cancelled: Callable[[], bool] = lambda: False) -> str:
+    """The file's digest. A cancelled one is incomplete."""
     digest = hashlib.sha256()
     buffer = memoryview(bytearray(min(_CHUNK, path.stat().st_size // 16 + 2**12)))
     with path.open("rb", buffering=0) as file:

@@ -20,7 +20,7 @@ _SCOPES = ("pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy")
 
 
 def random_like(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Of `x` there remain its sign, if all elements share one, and its nearest power of two."""
+    """Random values that keep only the sign of `x`, if it has one, and its power of two."""
     if x.dtype.kind in "OSU":
         return np.array([f"text{i}" for i in range(x.size)], object).reshape(x.shape)
     if x.dtype.kind == "b":
@@ -72,7 +72,7 @@ def _randomise_attribute(
     """Classical models and custom operators keep their weights and vocabularies in attributes."""
     if item.name.startswith("activation") or node.op_type in ("ConstantOfShape", "Upsample"):
         return
-    for tensor in [*item.tensors, *[item.t] * item.HasField("t")]:
+    for tensor in [item.t] if item.HasField("t") else item.tensors:
         tensor.CopyFrom(numpy_helper.from_array(random_like(numpy_helper.to_array(tensor), rng)))
     item.floats[:] = random_like(np.array(item.floats), rng).tolist()
     item.strings[:] = [f"text{i}".encode() for i in range(len(item.strings))]
@@ -81,12 +81,13 @@ def _randomise_attribute(
 
 
 def custom_attributes(model: onnx.ModelProto) -> list[tuple[int, str]]:
-    """Of operators outside the standard, each with its node's number."""
+    """The attributes of custom operators, each with its node's number."""
     nodes = enumerate(all_nodes(model.graph.node))
     return [(number, item.name) for number, n in nodes if n.domain for item in n.attribute]
 
 
 def without_attribute(model: onnx.ModelProto, number: int, name: str) -> onnx.ModelProto:
+    """A copy in which the node of this number lacks the attribute."""
     model = _copy(model)
     attributes = list(all_nodes(model.graph.node))[number].attribute
     attributes.remove(next(item for item in attributes if item.name == name))
@@ -94,7 +95,7 @@ def without_attribute(model: onnx.ModelProto, number: int, name: str) -> onnx.Mo
 
 
 def without_notes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """No doc strings, stack traces or other metadata. Modules' paths go with the names."""
+    """A copy without doc strings, stack traces or other metadata but the modules' paths."""
     model = _copy(model)
     for part in _parts(model):
         part.ClearField("doc_string")

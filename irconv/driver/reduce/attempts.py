@@ -25,6 +25,8 @@ _PARTICULARS = re.compile(r""": ['"].*|'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|(?<!
 
 @dataclass(frozen=True)
 class Failure:
+    """How a build failed."""
+
     kind: Literal["refusal", "crash", "mismatch"]
     message: str
     causes: tuple[str, ...]  # free of names and sizes

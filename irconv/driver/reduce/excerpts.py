@@ -22,11 +22,14 @@ Feed = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Some of a model's nodes, and the tensors that they return."""
+
     nodes: Sequence[onnx.NodeProto]
     outputs: Sequence[str]
 
     @property
     def size(self) -> int:
+        """The number of nodes, with those in subgraphs."""
         return sum(1 for _ in all_nodes(self.nodes))
 
     def without(self, start: int, stop: int) -> Excerpt:
@@ -36,6 +39,7 @@ class Excerpt:
         return Excerpt(kept, [name for node in kept for name in node.output if name in needed])
 
     def with_fewest_outputs(self) -> Excerpt:
+        """Return only the tensors that no node reads."""
         read = set(_read(self.nodes))
         return Excerpt(self.nodes, [name for name in self.outputs if name not in read])
 
@@ -48,10 +52,12 @@ class Excerpt:
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The node's branches or its loop body."""
     return [item.g for item in node.attribute if item.HasField("g")]
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those in their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -77,6 +83,7 @@ class Original:
         self.whole = Excerpt(list(graph.node), [value.name for value in graph.output])
 
     def inputs(self, excerpt: Excerpt) -> list[str]:
+        """The tensors that the excerpt reads but does not compute."""
         if excerpt is self.whole:
             return self.input_names
         nodes = list(all_nodes(excerpt.nodes))

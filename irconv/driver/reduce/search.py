@@ -25,7 +25,7 @@ from irconv.driver.reduce import anonymity
 from irconv.driver.reduce.attempts import Attempts
 from irconv.driver.reduce.excerpts import Excerpt, Feed, Original, all_nodes
 from irconv.driver.reduce.real_tensors import RealTensors
-from irconv.options import Options, check_choice
+from irconv.options import FLAGS, Options, check_choice
 from irconv.verification import sharing_workers
 
 MOST_BUILDS = 300  # after which the smallest model so far is the result
@@ -36,6 +36,8 @@ _NEEDS_ROOM = "A reduction needs free space and write access in TMPDIR and besid
 
 @dataclass(frozen=True)
 class ReduceReport:
+    """The result of `irconv.reduce`."""
+
     file: Path
     data: Path | None  # the inputs without which it does not fail
     failure: str  # "refusal", "crash" or "mismatch"
@@ -48,6 +50,7 @@ class ReduceReport:
     notes: list[str]  # with random weights, all that is left of the source
 
     def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         paths = {"file": str(self.file), "data": self.data and str(self.data)}
         return dataclasses.asdict(self) | paths
 
@@ -187,7 +190,8 @@ class _Search:
         nameless = anonymity.without_names(plain)
         for model in (nameless, plain):
             if (kept := self._randomise(model)) is not None:
-                self.notes += ["The names stay, as the failure needs them."] * (model is plain)
+                if model is plain:
+                    self.notes.append("The names stay, as the failure needs them.")
                 self.notes += [f"A constant stays: {text}." for text in kept]
                 return
         raise UsageError(
@@ -242,17 +246,11 @@ def _is_npz(path: Path) -> bool:
 
 
 def _command(file: Path, data: Path | None, options: Options) -> str:
-    flags = {
-        "--target": [options.target],
-        "--io-layout": ["keep"] * (options.io_layout == "keep"),
-        "--passes": [] if options.passes is None else [",".join(options.passes)],
-        "--skip-pass": options.skip_passes,
-        "--data": [data],
-        "--tolerance": [options.tolerance],
-        "--device": [options.device] * (options.device != "auto"),
-        "--timeout": [options.timeout],
-        "--plugin": plugins.current().files,
-    }
-    words = [w for flag, items in flags.items() for x in items if x is not None for w in (flag, x)]
-    words += ["--trainable"] * options.trainable
-    return shlex.join(["irconv", "build", str(file), *map(str, words)])
+    """The build that fails on the reduced file. The source's own options no longer apply."""
+    words: list[object] = ["irconv", "build", file]
+    for name in ("target", "io_layout", "passes", "skip_passes", "tolerance", "device", "timeout"):
+        if (value := getattr(options, name)) != getattr(Options, name):
+            words += [FLAGS[name].name, ",".join(value) if isinstance(value, tuple) else value]
+    words += [word for path in plugins.current().files for word in ("--plugin", path)]
+    words += ["--data", data] if data else []
+    return shlex.join(map(str, [*words, "--trainable"] if options.trainable else words))

@@ -106,7 +106,7 @@ def test_every_module_takes_a_backward_hook(convolutional):
     for layer in net.modules():
         layer.register_full_backward_hook(lambda module, *_: seen.add(module))
     net(x.clone().requires_grad_()).sum().backward()
-    assert seen == set(net.modules())
+    assert seen == set(net.modules()) - {net.spare}  # a container that is never called
 
 
 def test_a_new_model_has_the_real_constants_and_trains(convolutional):
