@@ -11,7 +11,7 @@ from irconv.frontends.keras.versions import derives_from
 def identify(model: Any, weights: dict[str, Any]) -> Trainee:
     """Of what `Target.load_to_train` gives."""
     if derives_from(model, "Model"):  # first, as on its torch back end it is a Module too
-        from irconv.frontends.keras.trainee import KerasTrainee
+        from irconv.frontends.keras.training.trainee import KerasTrainee
 
         return KerasTrainee(model, weights)
     from irconv.frontends.pytorch.trainee import TorchTrainee

@@ -6,13 +6,14 @@ import os
 from pathlib import Path
 
 from irconv.core.source import Reading, Source
-from irconv.frontends.keras import files, versions
+from irconv.frontends.keras import versions
+from irconv.frontends.keras.files import loading
 
 
 def identify(given: object, reading: Reading) -> Source | None:
     """None for what is not Keras's. No framework is imported, and the reader only if needed."""
     if isinstance(given, str | os.PathLike):
-        if (suffix := files.proper_suffix(Path(given))) is None:
+        if (suffix := loading.proper_suffix(Path(given))) is None:
             return None
         from irconv.frontends.keras.source import KerasFile
 

@@ -17,7 +17,8 @@ from irconv.core.graph import dims, dtype
 from irconv.core.ports import Port
 from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
 from irconv.core.source import Reading
-from irconv.frontends.keras import inputs, isolation, naming, versions
+from irconv.frontends.keras import isolation, versions
+from irconv.frontends.keras.graph import inputs, naming
 from irconv.frontends.keras.source import KerasObject
 
 _SUFFIX = ".weights.h5"

@@ -22,11 +22,15 @@ from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
 from irconv.core.trainee import Trainee
 from irconv.core.training import Dropped
-from irconv.frontends.keras import choices, declaring, files, inputs, isolation, naming, versions
-from irconv.frontends.keras.modes import Modes
-from irconv.frontends.keras.replay import Replay
+from irconv.frontends.keras import isolation, versions
+from irconv.frontends.keras.files import loading
+from irconv.frontends.keras.graph import inputs, naming
+from irconv.frontends.keras.graph.modes import Modes
+from irconv.frontends.keras.graph.replay import Replay
+from irconv.frontends.keras.graph.walker import Walker
+from irconv.frontends.keras.tracing import mode_branches
+from irconv.frontends.keras.training import weight_marks
 from irconv.frontends.keras.versions import Keras
-from irconv.frontends.keras.walker import Walker
 
 
 class _KerasSource(Source):
@@ -75,13 +79,13 @@ class _KerasSource(Source):
                 if name in values
             }
             _drop_unused(b)
-            choices.fill_branches(b)
+            mode_branches.fill_branches(b)
             _mark_ties(b)
         _clear_working_notes(b.model)
         if b.modes is not None:
             self.notes = list(dict.fromkeys([*self.notes, *b.modes.notes()]))
             b.leave_marks()
-            declaring.declare(b, model)
+            weight_marks.declare(b, model)
         b.model.meta[OWN_SHAPES] = given.own_shapes
         Constraints.of(b.model).branches += _branches(b)
         return b.model
@@ -114,7 +118,7 @@ class _KerasSource(Source):
     def trainee(
         self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
     ) -> Trainee:
-        from irconv.frontends.keras import trainee
+        from irconv.frontends.keras.training import trainee
 
         ports = trainee.Ports(inputs, outputs, self._outputs, self._fixed)
         with self._isolated():
@@ -139,7 +143,7 @@ class KerasObject(_KerasSource):
 class KerasFile(_KerasSource):
     def __init__(self, path: Path, suffix: str, reading: Reading) -> None:
         super().__init__(reading)
-        self._path, self._suffix, self._header = path, suffix, files.read_header(path, suffix)
+        self._path, self._suffix, self._header = path, suffix, loading.read_header(path, suffix)
         self.title, self.files, self.framework = path.name, [path], self._header.framework
 
     def _load(self) -> Any:
@@ -148,7 +152,7 @@ class KerasFile(_KerasSource):
                 "The optimizer in the file keeps a moving average of the weights. The build has "
                 "the model's own, which equal the average only if fit() ran to its end."
             ]
-        return files.load(self._path, self._suffix, self._header, self._reading)
+        return loading.load(self._path, self._suffix, self._header, self._reading)
 
 
 def _fits(arrays: Mapping[str, np.ndarray], given: inputs.Inputs) -> bool:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from irconv.core.errors import InapplicableOption, SetupError
 from irconv.core.source import Reading, Source
-from irconv.frontends.tensorflow.locating import Format, Location, locate
+from irconv.frontends.tensorflow.formats.detection import Format, Location, locate
 
 
 def identify(given: object, reading: Reading) -> Source | None:
@@ -55,10 +55,10 @@ class TensorFlowSource(Source):
     def _reader(self) -> Source:
         _require("tensorflow", "tf2onnx")
         if self._location.format is Format.TFLITE:
-            from irconv.frontends.tensorflow.tflite import TfLiteFile
+            from irconv.frontends.tensorflow.tflite.source import TfLiteFile
 
             return TfLiteFile(self._location.path, self._reading)
-        from irconv.frontends.tensorflow.graphs import StoredGraph
+        from irconv.frontends.tensorflow.formats.source import StoredGraph
 
         return StoredGraph(self._location, self._reading)
 

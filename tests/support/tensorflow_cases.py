@@ -12,7 +12,7 @@ import tensorflow as tf
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as LacksKernel
 from tensorflow_sources import names, run, source
 
-from irconv.frontends.tensorflow.tracing import trace
+from irconv.frontends.tensorflow.tracing.tracer import trace
 
 INF = np.inf
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 from irconv.core.graph import walk
 from irconv.core.source import Reading, Source
 from irconv.frontends.tensorflow import identify
-from irconv.frontends.tensorflow.tracing import trace
+from irconv.frontends.tensorflow.tracing.tracer import trace
 
 v1 = tf.compat.v1
 

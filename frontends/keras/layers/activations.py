@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from irconv.core import kinks
 from irconv.core.graph import dtype, is_float
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     Unhandled,
     axis_list,
 )
-from irconv.frontends.keras.registry import lowering, operation
+from irconv.frontends.keras.graph.registry import lowering, operation
 from irconv.frontends.keras.versions import FRAMEWORKS, derives_from
 
 FORMULAS: dict[str, Callable[..., ir.Value]] = {

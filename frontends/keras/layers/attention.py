@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, rank
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     Unhandled,
 )
+from irconv.frontends.keras.graph.registry import lowering
 from irconv.frontends.keras.layers.activations import masked_softmax
 from irconv.frontends.keras.layers.noise import dropped
-from irconv.frontends.keras.registry import lowering
 from irconv.frontends.keras.versions import (
     stock_name,
 )

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from irconv.core.graph import is_float, made_by, required
 from irconv.core.training import Kind
-from irconv.frontends.keras.builder import LayerBuilder, Unhandled
-from irconv.frontends.keras.registry import ALL_SETTINGS, constructor_defaults, lowering
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.graph.registry import ALL_SETTINGS, constructor_defaults, lowering
 from irconv.frontends.keras.versions import dtype_of, stock_name
 
 _MIXING = ("AugMix", "CutMix", "MixUp", "Mosaic", "RandAugment", "Solarization")

@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import ints, rank
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     channel_axis,
 )
+from irconv.frontends.keras.graph.registry import lowering, ranked
 from irconv.frontends.keras.layers.activations import activate
-from irconv.frontends.keras.registry import lowering, ranked
 
 _CONVOLUTION = "filters kernel_size strides padding data_format dilation_rate activation use_bias"
 _POOL = "pool_size strides padding data_format"

@@ -12,14 +12,15 @@ import onnx_ir as ir
 from irconv.core.graph import dims, dtype, rank
 from irconv.core.training import Behaviour, Kind
 from irconv.core.weights import shape_of
-from irconv.frontends.keras import isolation, regularisers
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras import isolation
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     Unhandled,
     axis_list,
 )
+from irconv.frontends.keras.graph.registry import ALL_SETTINGS, lowering
 from irconv.frontends.keras.layers.activations import activate
-from irconv.frontends.keras.registry import ALL_SETTINGS, lowering
+from irconv.frontends.keras.training import regularisers
 from irconv.frontends.keras.versions import (
     dtype_of,
     stock_name,

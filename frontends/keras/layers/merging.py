@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, is_float, rank
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     Unhandled,
 )
+from irconv.frontends.keras.graph.registry import lowering
 from irconv.frontends.keras.layers.normalisation import unit_length
-from irconv.frontends.keras.registry import lowering
 
 _OPERATORS = {
     "Add": "Add",

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from irconv.core.graph import dims, is_float, rank
 from irconv.core.training import Kind
-from irconv.frontends.keras.builder import LayerBuilder, channel_axis
-from irconv.frontends.keras.registry import ALL_SETTINGS, lowering, ranked
+from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
+from irconv.frontends.keras.graph.registry import ALL_SETTINGS, lowering, ranked
 
 
 def dropped(b: LayerBuilder, x: ir.Value, rate: Any, shared: list[int] | None = None) -> ir.Value:

@@ -12,14 +12,14 @@ import onnx_ir as ir
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, rank
 from irconv.core.training import Kind
-from irconv.frontends.keras import regularisers
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     Unhandled,
 )
+from irconv.frontends.keras.graph.registry import entry_for, lowering
 from irconv.frontends.keras.layers.activations import name_of
 from irconv.frontends.keras.layers.noise import dropped
-from irconv.frontends.keras.registry import entry_for, lowering
+from irconv.frontends.keras.training import regularisers
 from irconv.frontends.keras.versions import (
     dtype_of,
     stock_name,

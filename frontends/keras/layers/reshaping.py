@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from irconv.core.builder import END
 from irconv.core.graph import dims, rank
-from irconv.frontends.keras.builder import (
+from irconv.frontends.keras.graph.builder import (
     LayerBuilder,
     channel_axis,
 )
-from irconv.frontends.keras.registry import lowering, ranked
+from irconv.frontends.keras.graph.registry import lowering, ranked
 
 
 @lowering("Flatten", reads="data_format", integers=True)

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dims, dtype, is_float, rank, scalar
-from irconv.frontends.keras import sampling
-from irconv.frontends.keras.builder import LayerBuilder, Unhandled, channel_axis
-from irconv.frontends.keras.registry import lowering, operation, ranked
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, channel_axis
+from irconv.frontends.keras.graph.registry import lowering, operation, ranked
+from irconv.frontends.keras.layers import resampling
 from irconv.frontends.keras.versions import dtype_of
 
 _Box = list[tuple[ir.Value, ir.Value]]  # the start and the length along the height and the width
@@ -22,7 +22,7 @@ def upsampling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     method, factors = getattr(layer, "interpolation", "nearest"), np.atleast_1d(layer.size).tolist()
     if not all(isinstance(factor, int) for factor in factors):
         raise Unhandled
-    y = sampling.enlarge(b, b.channels_first(layer, x), factors, method)
+    y = resampling.enlarge(b, b.channels_first(layer, x), factors, method)
     return b.channels_back(layer, y if b.keras.is_2 else _as_dtype_of(b, y, x))
 
 
@@ -71,7 +71,7 @@ def resize(
         y = _cropped(b, y, _aspect_box(b, y, sizes))
     elif pad_to_aspect_ratio:
         y = _padded_to_aspect(b, y, sizes, fill_value)
-    y = sampling.resize(b, y, sizes, interpolation, antialias)
+    y = resampling.resize(b, y, sizes, interpolation, antialias)
     return b.move_axis(_as_dtype_of(b, y, x), 1, axis)
 
 
@@ -91,7 +91,7 @@ def resize_2(
         raise Unhandled
     y, sizes = b.move_axis(_image(b, x), -1, 1), _sizes(size)
     y = _cropped(b, y, _aspect_box(b, y, sizes)) if crop else y
-    return b.move_axis(sampling.resize(b, y, sizes, method, antialias), 1, -1)
+    return b.move_axis(resampling.resize(b, y, sizes, method, antialias), 1, -1)
 
 
 @lowering("CenterCrop", reads="height width data_format", integers=True)
@@ -115,7 +115,7 @@ def center_crop(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
         )
     ]
     # Resizing a crop that has the right size changes nothing, so one path serves both cases.
-    y = sampling.resize(b, _cropped(b, y, box), sizes, "bilinear", antialias=False)
+    y = resampling.resize(b, _cropped(b, y, box), sizes, "bilinear", antialias=False)
     return b.channels_back(layer, b.cast(y, x))
 
 

@@ -16,7 +16,8 @@ from keras_sources import agrees, noise, randomise
 
 from irconv.core.errors import SourceError
 from irconv.core.source import Reading
-from irconv.frontends.keras import identify, trust
+from irconv.frontends.keras import identify
+from irconv.frontends.keras.files import trust
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 from keras_sources import agrees, noise, operators, randomise
 
-from irconv.frontends.keras import custom
+from irconv.frontends.keras.tracing import tf_trace
 
 TOKENS = np.array(
     [[3, 1, 4, 1, 5, 2], [2, 7, 1, 0, 0, 0], [0, 0, 6, 2, 8, 3], [0, 5, 0, 0, 9, 0], [0] * 6],
@@ -23,9 +23,9 @@ def k(request):
 @pytest.fixture(autouse=True)
 def nothing_is_traced(caplog):
     """A traced layer would agree with Keras too, and hide that its function went unused."""
-    caplog.set_level("INFO", custom.__name__)
+    caplog.set_level("INFO", tf_trace.__name__)
     yield
-    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == custom.__name__]
+    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == tf_trace.__name__]
 
 
 def side_by_side(k, x, *layers):

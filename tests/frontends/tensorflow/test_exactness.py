@@ -10,7 +10,7 @@ from tensorflow_operators import CASES
 from tensorflow_sources import checkpoint, normal, placeholder, source, v1
 
 from irconv import UnsupportedError
-from irconv.frontends.tensorflow import flatbuffer
+from irconv.frontends.tensorflow.tflite import flatbuffer
 
 SAMPLE = """one_hot-int32 band_of_infinities-float32 sparse_cross_entropy-float32 expm1-float32
     erfc-float32 log1p-float32 atan2-float32 floormod-float32 floordiv-int64 less-int64 top_k-int64

@@ -11,7 +11,7 @@ from tensorflow_sources import assert_close, names, normal, operators, run, trac
 from tf2onnx import tfonnx
 
 from irconv import UnsupportedError
-from irconv.frontends.tensorflow.tracing import trace
+from irconv.frontends.tensorflow.tracing.tracer import trace
 
 
 def nodes(model, operator):

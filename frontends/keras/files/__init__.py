@@ -1,0 +1,1 @@
+"""Reads Keras's files, and refuses those that could run code or do not fit their model."""

@@ -1,0 +1,164 @@
+"""Tells Keras's files by content, and loads each with the Keras that wrote it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from irconv.core.errors import SourceError
+from irconv.core.source import Reading
+from irconv.frontends.keras import isolation, weight_limit
+from irconv.frontends.keras.files import trust, weight_checks
+from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module
+
+_FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
+_UNKNOWN_OBJECT = re.compile(
+    r"(?:Unknown [a-z ]+|Could not (?:locate|interpret)[a-z ]*):? '?([\w>.]*\w)"
+)
+_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says of its model, read without Keras."""
+
+    framework: str
+    config: dict[str, Any]
+    reads_other_files: bool = False
+
+    @property
+    def has_averaged_weights(self) -> bool:
+        """Whether the saved optimiser holds a second set of weights."""
+        return '"use_ema": true' in json.dumps(self.config.get("compile_config"))
+
+
+def proper_suffix(path: Path) -> str | None:
+    """`.keras` or `.h5`, going by content; None for any other file."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"\x89HDF"):
+            return ".h5"
+        if _FIRST_MEMBER.match(start):  # which holds for a truncated archive too
+            return ".keras"
+        if not start.startswith(b"PK"):
+            return None
+        with zipfile.ZipFile(path) as archive:
+            return ".keras" if {"config.json", "metadata.json"} <= set(archive.namelist()) else None
+    except _DAMAGE:
+        return None
+
+
+def read_header(path: Path, suffix: str) -> Header:
+    try:
+        header = _archive_header(path) if suffix == ".keras" else _hdf5_header(path)
+        if not isinstance(header.config, dict):
+            raise ValueError("it describes no model")
+    except (*_DAMAGE, AttributeError, SystemError, TypeError) as error:  # h5py raises them all
+        raise SourceError(
+            f"{path} is truncated or corrupt ({error}). Save or download it again."
+        ) from error
+    return header
+
+
+def _framework(version: str | bytes) -> str:
+    text = version.decode() if isinstance(version, bytes) else str(version)
+    return KERAS_2 if text.startswith(("1.", "2.")) else KERAS_3
+
+
+def _archive_header(path: Path) -> Header:
+    with zipfile.ZipFile(path) as archive:
+        version = json.loads(archive.read("metadata.json")).get("keras_version", "3")
+        framework, config = _framework(version), json.loads(archive.read("config.json"))
+    if framework == KERAS_3:  # which refuses links to other files itself
+        return Header(framework, config)
+    with weight_checks.in_archive(path) as file:
+        is_linked = file is not None and weight_checks.reads_other_files(file)
+    return Header(framework, config, is_linked)
+
+
+def _hdf5_header(path: Path) -> Header:
+    h5py = load_module("h5py")
+    with h5py.File(path, "r") as file:
+        if "model_config" not in file.attrs:
+            raise SourceError(
+                f"{path} holds weights only, or other data, and no model.\n"
+                "Build the model with the code that defines it and call model.load_weights(...). "
+                "Then save it with model.save(...), or pass it to irconv.build."
+            )
+        framework = _framework(file.attrs.get("keras_version", "2."))
+        config = json.loads(file.attrs["model_config"])
+        return Header(framework, config, weight_checks.reads_other_files(file))
+
+
+def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
+    supplied = _registered_objects(header.framework) | dict(reading.custom_objects)
+    if not reading.trust:
+        trust.check(path, header.config, supplied, header.reads_other_files)
+    with isolation.process_unchanged(header.framework) as keras:
+        supplied = _application_layers(keras.module) | supplied
+        with weight_limit.within_file(keras.module, path):
+            model = _load(keras.module, path, suffix, header, reading, supplied)
+        if suffix == ".keras":  # for HDF5, Keras compares the counts itself
+            weight_checks.refuse_leftovers(path, model)
+        return model
+
+
+def _load(
+    keras: Any, path: Path, suffix: str, header: Header, reading: Reading, supplied: dict[str, Any]
+) -> Any:
+    try:
+        if reading.trust:
+            supplied = trust.import_named(header.config, supplied) | supplied
+        with _named_for_keras(path, suffix) as alias:
+            return keras.models.load_model(
+                str(alias), custom_objects=supplied, compile=False, safe_mode=not reading.trust
+            )
+    except MemoryError:
+        raise
+    except Exception as error:  # a layer's own code may raise anything
+        raise SourceError(f"{path} {_why_not_loaded(error, header.framework)}") from error
+
+
+def _registered_objects(framework: str) -> dict[str, Any]:
+    keras = sys.modules.get(framework)  # nothing can have been registered before its import
+    return dict(keras.utils.get_custom_objects()) if keras else {}
+
+
+def _application_layers(keras: Any) -> dict[str, Any]:
+    """Keras cannot find the layers of its own `applications` by the names in an HDF5 file."""
+    prefix = f"{keras.__name__}.src.applications."
+    kinds = keras.layers.Layer.__subclasses__()
+    return {kind.__name__: kind for kind in kinds if kind.__module__.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def _named_for_keras(path: Path, suffix: str) -> Iterator[Path]:
+    """Keras goes by the suffix."""
+    if path.suffix == suffix:
+        yield path.absolute()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        alias = Path(folder, f"model{suffix}")
+        alias.symlink_to(path.absolute())
+        yield alias
+
+
+def _why_not_loaded(error: BaseException, framework: str) -> str:
+    if unknown := _UNKNOWN_OBJECT.search(str(error)):
+        name = unknown[1].rpartition(">")[2]
+        return f"uses {name!r}, which Keras does not define.\n{trust.how_to_supply(name)}"
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    cause = next((line for line in lines[::-1] if "Exception encountered:" in line), lines[0])
+    return f"does not load in {framework}: {cause[:300]}\nIf it is damaged, save it again."

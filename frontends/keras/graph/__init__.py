@@ -1,0 +1,1 @@
+"""Walks a model's layer graph and builds the ONNX graph."""

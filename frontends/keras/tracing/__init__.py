@@ -1,0 +1,1 @@
+"""Lowers custom layers and functions by running their code on symbolic tensors."""

@@ -1,0 +1,243 @@
+"""Traces a layer's own code in one mode, with a hole for each inner layer that it calls."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from irconv.frontends.keras import isolation
+from irconv.frontends.keras.layers import operations
+from irconv.frontends.keras.tracing import tf_trace
+from irconv.frontends.keras.tracing.interception import Interception
+from irconv.frontends.keras.training import regularisers
+from irconv.frontends.keras.versions import derives_from, is_stock_method, is_variable, stock_name
+from irconv.frontends.tensorflow.graph.body import Body
+from irconv.frontends.tensorflow.tracing import tracer
+from irconv.frontends.tensorflow.tracing.holes import Hole, Trace
+
+_IDLE = ("ActivityRegularization", "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise")
+_TENSOR = object()  # stands for a tensor in a flat list of arguments or results
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """Its hole's operands and results are the tensors, and then the masks of those with one."""
+
+    layer: Any
+    arguments: Any  # (args, kwargs), which only gives the structure
+    leaves: list[Any]
+    has_mask: list[bool]  # for each tensor among the arguments
+    gives_mask: list[bool]  # and among the results
+
+    def filled(self, tree: Any, tensors: list[Any]) -> Any:
+        return tree.pack_sequence_as(self.arguments, _filled(self.leaves, tensors))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What a call gives, without the tensors."""
+
+    nested: Any
+    leaves: list[Any]
+    specs: list[tf.TensorSpec]
+    gives_mask: list[bool]
+    keeps_mask: list[bool]  # for each argument: attention takes masks off
+
+
+@dataclass
+class Recording:
+    trace: Trace
+    results: tf_trace.Results
+    variables: dict[str, Any]  # TensorFlow's, by node
+    effects: list[str] = field(default_factory=list)  # noun phrases for what no trace shows
+
+
+def record(
+    subject: tf_trace.Subject, training: bool | None, with_holes: bool, name: Callable[[Any], str]
+) -> Recording:
+    """`name` gives the node for a variable."""
+    keras, layer, seen = subject.b.keras, subject.function, tf_trace.Results()
+    recorder = _Recorder(subject, with_holes)
+    function = subject.on_tensors(seen, training)
+    start = tf.autograph.experimental.do_not_convert(recorder.start)
+
+    def on_tensors(*tensors: Any) -> list[Any]:
+        start()
+        return function(*tensors)
+
+    changed: list[str] = []
+    with contextlib.ExitStack() as stack:
+        if subject.is_layer:  # the walker marks its activity regulariser
+            stack.enter_context(
+                isolation.swapped(layer, regularisers.activity_attribute(keras), None)
+            )
+            stack.enter_context(isolation.counters_unchanged(layer, changed))
+        if not keras.is_2:  # which cannot be made inside a trace
+            sys.modules["keras.src.random.seed_generator"].global_seed_generator()
+        draws = stack.enter_context(isolation.watching_draws(keras))
+        stack.enter_context(recorder.interception)
+        body, variables = tracer.record(on_tensors, subject.specs, name)
+    trace = Trace(body, list(map(tf.TensorSpec.from_tensor, seen.tensors)))
+    _join_holes(trace, body, recorder.holes)
+    effects = [*recorder.effects, *(f"random numbers from {source}" for source in draws)]
+    effects += [f"the attribute {name!r}, which changes at each call" for name in changed]
+    return Recording(trace, seen, variables, effects)
+
+
+def _join_holes(trace: Trace, body: Body, holes: list[tuple[Hole, list[str], list[str]]]) -> None:
+    """Put one node in the place of the placeholders for each call's results."""
+    replacements: dict[str, str] = {}
+    for hole, operands, results in holes:
+        trace.become_hole(node := body.add("layer"), hole, operands)
+        replacements |= {result: f"{node.name}:{index}" for index, result in enumerate(results)}
+    body.redirect(replacements)
+
+
+class _Recorder:
+    def __init__(self, subject: tf_trace.Subject, with_holes: bool) -> None:
+        self._b, self._keras, self._own = subject.b, subject.b.keras, subject.function
+        self._with_holes = with_holes and subject.is_layer
+        self._inner = set(map(id, self._own._flatten_layers())) if subject.is_layer else set()
+        self._graph: Any = None
+        self.holes: list[tuple[Hole, list[str], list[str]]] = []
+        self.effects: list[str] = []
+        handlers = {"__call__": self._call, "add_loss": self._add_loss}
+        self.interception = Interception(self._keras, handlers)
+
+    def start(self) -> None:
+        self._graph = tf.compat.v1.get_default_graph()
+        self.holes.clear()
+
+    def _add_loss(self, method: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> None:
+        self.effects.append("a loss from add_loss")
+
+    def _call(self, method: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+        tree = self._keras.tree
+        if not self._is_hole(layer, tree.flatten([args, kwargs])):
+            return method(layer, *args, **kwargs)
+        arguments = args, kwargs = tf_trace.by_keyword(layer, args, kwargs)
+        flat = tree.flatten(arguments)
+        given = [item for item in flat if _is_tensor(item)]
+        masks = [self._keras.mask_of(x) for x in given]
+        tensors = [tf.identity(tf.convert_to_tensor(x)) for x in (*given, *masks) if x is not None]
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+        leaves = [_TENSOR if _is_tensor(item) else item for item in flat]
+        has_mask = [mask is not None for mask in masks]
+
+        rest = args, {name: item for name, item in kwargs.items() if name != "training"}
+        key = self._identity(layer), self._form(rest), tuple(has_mask)
+        call = LayerCall(layer, arguments, leaves, has_mask, [])
+        cached = (
+            key,
+            tuple((tuple(x.shape) if x.shape.rank else x.shape.rank, x.dtype) for x in specs),
+        )
+        if cached not in self._b.shapes_of_calls:
+            self._b.shapes_of_calls[cached] = self._outcome(method, call, specs), call
+        outcome, _ = self._b.shapes_of_calls[cached]  # which keeps the objects in the key alive
+
+        results = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in outcome.specs]
+        is_idle = derives_from(layer, *_IDLE) and bool(stock_name(layer)) and specs == outcome.specs
+        call = LayerCall(layer, arguments, leaves, has_mask, outcome.gives_mask)
+        hole = Hole(call, specs, outcome.specs, key, is_idle)
+        self.holes.append((hole, [x.name for x in tensors], [y.name for y in results]))
+        for x, had, keeps in zip(given, has_mask, outcome.keeps_mask, strict=True):
+            if had and not keeps:
+                x._keras_mask = None
+        results = _masked(results, outcome.gives_mask)
+        return tree.pack_sequence_as(outcome.nested, _filled(outcome.leaves, results))
+
+    def _is_hole(self, layer: Any, arguments: list[Any]) -> bool:
+        """Not inside a loop or a branch, and only if the walker would call the same layer."""
+        if not self._with_holes or layer is self._own or operations.is_operation(layer):
+            return False
+        is_kept = id(layer) in self._inner or stock_name(layer) or layer.weights
+        return (
+            tf.compat.v1.get_default_graph() is self._graph
+            and bool(is_kept)
+            and is_stock_method(layer, "__call__")
+            and any(map(_is_tensor, arguments))
+            and not any(isinstance(x, tf.SparseTensor | tf.RaggedTensor) for x in arguments)
+            and not any(getattr(x, "graph", None) is self._graph for x in _attributes(layer))
+        )
+
+    def _identity(self, layer: Any) -> Hashable:
+        """A layer that `call` makes is another object each time."""
+        if id(layer) in self._inner or layer.weights or self._keras.has_graph(layer):
+            return id(layer)
+        return id(type(layer)), repr(layer.get_config() | {"name": None})
+
+    def _form(self, nested: Any) -> Hashable:
+        def leaf(item: Any) -> str:
+            if _is_tensor(item):
+                return "tensor"
+            return repr(item) if isinstance(item, int | float | str | None) else hex(id(item))
+
+        return repr(self._keras.tree.map_structure(leaf, nested))
+
+    def _outcome(
+        self, method: Callable[..., Any], call: LayerCall, specs: list[tf.TensorSpec]
+    ) -> _Outcome:
+        """From a trace of its own, so that nothing of the layer is left in the one at hand."""
+        keras, found = self._keras, []
+
+        def run(*tensors: Any) -> None:
+            given = _masked(list(tensors), call.has_mask)
+            args, kwargs = call.filled(keras.tree, given)
+            nested = method(call.layer, *args, **(kwargs | {"training": False}))
+            flat = keras.tree.flatten(nested)
+            results = [
+                tf.convert_to_tensor(y) if is_variable(y) else y for y in flat if _is_tensor(y)
+            ]
+            masks = [keras.mask_of(y) for y in results]
+            found.append(
+                _Outcome(
+                    nested,
+                    [_TENSOR if _is_tensor(y) else y for y in flat],
+                    [tf.TensorSpec(y.shape, y.dtype) for y in (*results, *masks) if y is not None],
+                    [mask is not None for mask in masks],
+                    [keras.mask_of(x) is not None for x in given],
+                )
+            )
+
+        quiet = Interception(keras, {"add_loss": lambda *args, **kwargs: None})
+        with self.interception.paused(), quiet, _apart(keras):
+            tf.function(run).get_concrete_function(*specs)
+        return found[-1]
+
+
+def _apart(keras: Any) -> contextlib.AbstractContextManager[None]:
+    """Keras 3 would keep the mode of a call for the calls that follow."""
+    if keras.is_2:
+        return contextlib.nullcontext()
+    state = sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
+    return isolation.swapped(state, "current_call_ctx", None)
+
+
+def _attributes(layer: Any) -> Iterator[Any]:
+    """The tensors that a layer holds. One from the trace at hand is a weight computed for it."""
+    for inner in layer._flatten_layers():
+        yield from filter(tf.is_symbolic_tensor, vars(inner).values())
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, tf.Tensor | np.ndarray) or is_variable(item)
+
+
+def _filled(leaves: list[Any], tensors: list[Any]) -> list[Any]:
+    rest = iter(tensors)
+    return [next(rest) if item is _TENSOR else item for item in leaves]
+
+
+def _masked(tensors: list[Any], has_mask: list[bool]) -> list[Any]:
+    """The first tensors, with the others as their masks."""
+    masks = iter(tensors[len(has_mask) :])
+    for x, has in zip(tensors, has_mask, strict=False):
+        if has:
+            x._keras_mask = next(masks)
+    return tensors[: len(has_mask)]

@@ -1,0 +1,97 @@
+"""Moves the nodes of a traced function into the model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx import version_converter
+
+from irconv.core.builder import value_names
+from irconv.core.graph import OPSET, array, walk
+from irconv.core.shapes import ShapeError, infer_node
+from irconv.frontends.keras.graph.builder import LayerBuilder
+
+
+def lifted(traced: ir.Model) -> ir.Model:
+    """tf2onnx writes an older opset than that of the nodes around."""
+    if traced.opset_imports[""] == OPSET:
+        return traced
+    proto = version_converter.convert_version(ir.to_proto(traced), OPSET)
+    return ir.serde.deserialize_model(proto)
+
+
+class Splice:
+    """Each node moves as soon as the inputs that it needs have been fed."""
+
+    def __init__(
+        self, b: LayerBuilder, traced: ir.Model, variable_of: Callable[[ir.Value], Any]
+    ) -> None:
+        """`variable_of` gives the model's variable for an initializer, or None."""
+        self._b, self._graph, self._fed = b, traced.graph, 0
+        self._known: dict[ir.Value, ir.Value] = {}
+        for value in self._graph.initializers.values():
+            if (variable := variable_of(value)) is not None:
+                self._known[value] = b.weight(variable)
+            else:
+                self._known[value] = b.constant(array(value))
+                self._known[value].name = f"{b.origin.name}/constant"
+        self._outputs = list(self._graph.outputs)
+        self._graph.outputs.clear()
+        self._rename()
+        # By the number of inputs that they wait for.
+        self._waiting: dict[int, list[ir.Node]] = defaultdict(list)
+        needs = {value: count for count, value in enumerate(self._graph.inputs, start=1)}
+        for node in self._graph:
+            read = (x for inner in with_inner(node) for x in inner.inputs)
+            count = max((needs.get(x, 0) for x in read if x is not None), default=0)
+            needs |= dict.fromkeys(node.outputs, count)
+            self._waiting[count].append(node)
+        self._order = {node: index for index, node in enumerate(self._graph)}
+        b.model.opset_imports.update(traced.opset_imports | b.model.opset_imports)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        return self.outputs_at(range(len(self._outputs)))
+
+    def outputs_at(self, places: Sequence[int]) -> list[ir.Value]:
+        """Once the inputs for them have been fed."""
+        values = (self._known.get(self._outputs[i], self._outputs[i]) for i in places)
+        return [self._b.alias(value) if value.producer() is None else value for value in values]
+
+    def feed(self, values: Sequence[ir.Value]) -> None:
+        """The next inputs."""
+        b, first = self._b, self._fed
+        self._fed += len(values)
+        self._known |= zip(self._graph.inputs[first : self._fed], values, strict=True)
+        ready = [node for n in range(first, self._fed + 1) for node in self._waiting.pop(n, ())]
+        for node in sorted(ready, key=self._order.__getitem__):
+            for inner in with_inner(node):
+                for index, operand in enumerate(inner.inputs):
+                    if operand in self._known:
+                        inner.replace_input_with(index, b.adopt(self._known[operand]))
+            self._graph.remove(node)
+            b.graph.append(node)
+            with contextlib.suppress(ShapeError):
+                infer_node(b.model, node)
+
+    def _rename(self) -> None:
+        names, prefix = value_names(self._b.model), self._b.origin.name
+        for node in walk(self._graph):
+            node.doc_string = None
+            node.version, node.name = None, names.claim(f"{prefix}/{node.op_type}")
+            for index, value in enumerate(node.outputs):
+                value.name = value.name and (names.claim(node.name) if index else node.name)
+                value.shape = None  # its symbols mean nothing here
+        for body in self._graph.subgraphs():
+            for value in (*body.inputs, *body.initializers.values()):
+                value.name = names.claim(f"{prefix}/state")
+
+
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """The node, and those of its branches or its body."""
+    graphs = (item.value for item in node.attributes.values() if isinstance(item.value, ir.Graph))
+    return [node, *(inner for graph in graphs for inner in walk(graph))]

@@ -1,0 +1,1 @@
+"""Imports what a model does in training, and runs training steps for verification."""

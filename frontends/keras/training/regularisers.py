@@ -1,0 +1,115 @@
+"""Regularisers and constraints, as the configs from which Keras 3 builds them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.graph import is_float
+from irconv.core.training import Behaviour, Kind
+from irconv.frontends.keras.graph.builder import LayerBuilder
+from irconv.frontends.keras.versions import Keras, is_variable, stock_name
+
+# The classes that are the same in both versions, with the attributes that they are made of.
+_STOCK = {
+    Kind.REGULARIZER: {
+        "L1": ("l1",),
+        "L2": ("l2",),
+        "L1L2": ("l1", "l2"),
+        "OrthogonalRegularizer": ("factor", "mode"),
+    },
+    Kind.CONSTRAINT: {
+        "MaxNorm": ("max_value", "axis"),
+        "MinMaxNorm": ("min_value", "max_value", "rate", "axis"),
+        "NonNeg": (),
+        "UnitNorm": ("axis",),
+    },
+}
+_MODULES = {Kind.REGULARIZER: "keras.regularizers", Kind.CONSTRAINT: "keras.constraints"}
+_NOUNS = {Kind.REGULARIZER: "regulariser", Kind.CONSTRAINT: "constraint"}
+
+
+def behaviour(kind: Kind, item: Any, owner: str) -> Behaviour:
+    """Of a weight that has this regulariser or constraint."""
+    if (config := _settings(kind, item)) is None:
+        return Behaviour(Kind.OTHER, owner, detail=f"the {_NOUNS[kind]} {_title(item)}")
+    described = {
+        "module": _MODULES[kind],
+        "class_name": type(item).__name__,
+        "config": config,
+        "registered_name": None,
+    }
+    return Behaviour(kind, owner, {"config": json.dumps(described)})
+
+
+def _title(item: Any) -> str:
+    return repr(getattr(item, "__name__", type(item).__name__))
+
+
+def _settings(kind: Kind, item: Any) -> dict[str, Any] | None:
+    """None unless it is a stock object that holds plain numbers."""
+    if (names := _STOCK[kind].get(stock_name(item) or "")) is None:
+        return None
+    found = {}
+    for name in names:
+        value = getattr(item, name)
+        if hasattr(value, "shape") and not len(value.shape) and not is_variable(value):
+            value = np.asarray(value)
+            value = float(str(value)) if value.dtype.kind == "f" else value.item()  # 0.01 again
+        elif isinstance(value, Sequence) and not isinstance(value, str):
+            value = [int(axis) for axis in value]
+        elif not isinstance(value, int | float | str | None):
+            return None  # such as a variable that a schedule changes
+        found[name] = value
+    return found
+
+
+def weight_penalties(keras: Keras, layer: Any) -> list[tuple[Any, Any]]:
+    """Keras 2 keeps regularisers as closures: each one's variable and regulariser, or Nones."""
+
+    def opened(loss: Any) -> tuple[Any, Any]:
+        inner = loss.args[0] if isinstance(loss, functools.partial) else None
+        if not isinstance(inner, functools.partial) or not inspect.isfunction(inner.func):
+            return None, None
+        if inner.func.__qualname__.split(".")[:2] != ["Layer", "_handle_weight_regularization"]:
+            return None, None
+        return inner.args[0], inspect.getclosurevars(inner.func).nonlocals["regularizer"]
+
+    return [opened(loss) for loss in layer._callable_losses] if keras.is_2 else []
+
+
+def activity_attribute(keras: Keras) -> str:
+    """The one that `__call__` reads."""
+    return "_activity_regularizer" if keras.is_2 else "activity_regularizer"
+
+
+def penalised(b: LayerBuilder, layer: Any, results: Any) -> Any:
+    """A layer's results, marked with its activity regulariser, which is divided by the batch."""
+    regulariser = getattr(layer, activity_attribute(b.keras), None)
+    if b.modes is None or regulariser is None:
+        return results
+    config = _settings(Kind.REGULARIZER, regulariser)
+    if config is None or "factor" in config:
+        b.note(f"the activity regulariser {_title(regulariser)}")
+        return results
+    if not (config := {name: factor for name, factor in config.items() if factor}):
+        return results
+
+    def marked(y: Any) -> Any:
+        if not isinstance(y, ir.Value):
+            return y
+        if not is_float(y):
+            b.note("an activity regulariser on integers")
+            return y
+        settings = {"layer": "ActivityRegularization", "config": json.dumps(config)}
+        y = b.marked(y, Kind.KERAS_LAYER, "an activity regulariser", **settings)
+        b.penalties.append(y)
+        return y
+
+    return b.keras.tree.map_structure(marked, results)

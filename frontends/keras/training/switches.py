@@ -1,0 +1,141 @@
+"""Switches off, for a while, what a Keras model does in training and a build does not."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from irconv.core.patching import replaced
+from irconv.core.trainee import Recorder
+from irconv.core.training import NOISE, Dropped, Kind
+from irconv.frontends.keras.graph import naming
+from irconv.frontends.keras.layers.augmentation import is_augmentation
+from irconv.frontends.keras.training import regularisers
+from irconv.frontends.keras.versions import Keras, derives_from, stock_name
+
+Change = tuple[Any, str, Any]  # an object, its attribute, and the value for now
+
+_RATES = {Kind.STEP_DROPOUT: "dropout", Kind.RECURRENT_DROPOUT: "recurrent_dropout"}
+_ONE_MASK = ("dropout_mask_count", None), ("implementation", 2)
+_NO_SETTINGS = ("name", "dtype", "trainable", "seed", "data_format", "activity_regularizer")
+
+
+class _Off(int):
+    """A flag that is false in one layer's own code, and true again in the layers that it calls."""
+
+
+class Switches:
+    def __init__(self, keras: Keras, model: Any, dropped: Sequence[Dropped]) -> None:
+        self._keras = keras
+        self.layers = [(path or model.name, x) for path, x in naming.named_layers(model)]
+        self.doubtful: list[str] = []  # the owners that may still do what was dropped
+        self._changes: list[Change] = []
+        self._idle: set[int] = set()  # the layers whose own code runs as in inference
+        self._inside: set[int] = set()  # the layers in those
+        # Known beforehand: a layer whose `call` is replaced no longer counts as stock.
+        self._augmenting = {id(x) for _, x in self.layers if is_augmentation(x)}
+        for item in dropped:
+            owners = [layer for path, layer in self.layers if path == item.owner]
+            if not ([self._switch(item, layer) for layer in owners].count(True)):
+                self.doubtful.append(item.owner)
+
+    def _switch(self, item: Dropped, layer: Any) -> bool:
+        """Whether just that behaviour is gone now."""
+        kind, inside = Kind(item.kind), list(layer._flatten_layers())
+        if kind in _RATES:
+            self._changes += [(x, _RATES[kind], 0.0) for x in inside if _RATES[kind] in vars(x)]
+            if kind is Kind.RECURRENT_DROPOUT:  # without it, Keras 3 has one mask for all gates
+                cells = [x for x in inside if "dropout_mask_count" in vars(x)]
+                self._changes += [(x, *setting) for x in cells for setting in _ONE_MASK]
+            return True
+        if self._drop_restraints(item, inside):
+            return True
+        activity = regularisers.activity_attribute(self._keras)
+        if kind in (Kind.KERAS_LAYER, Kind.OTHER) and getattr(layer, activity, None) is not None:
+            self._changes.append((layer, activity, None))
+            if not is_augmentation(layer):
+                return kind is Kind.KERAS_LAYER or len(inside) == 1
+        if kind is Kind.OTHER and stock_name(layer) is None:
+            self._changes.append((layer, "add_loss", lambda *args, **kwargs: None))
+        is_noise = derives_from(
+            layer, "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"
+        )
+        if kind in NOISE or is_noise or is_augmentation(layer) or stock_name(layer) is None:
+            self._idle.add(id(layer))
+            if stock_name(layer) is None:
+                self._inside.update(id(x) for x in inside if x is not layer)
+            return kind is not Kind.OTHER or stock_name(layer) is not None
+        return False
+
+    def _drop_restraints(self, item: Dropped, inside: Sequence[Any]) -> bool:
+        """The regularisers and constraints that the front end has described so."""
+
+        def is_meant(kind: Kind, restraint: Any) -> bool:
+            if restraint is None:
+                return False
+            found = regularisers.behaviour(kind, restraint, item.owner)
+            return (found.kind, found.description) == (item.kind, item.description)
+
+        count = len(self._changes)
+        for layer in inside:
+            pairs = regularisers.weight_penalties(self._keras, layer)
+            if any(gone := [is_meant(Kind.REGULARIZER, own) for _, own in pairs]):
+                kept = [x for x, off in zip(layer._callable_losses, gone, strict=True) if not off]
+                self._changes.append((layer, "_callable_losses", kept))
+        for variable in inside[0].weights:
+            for kind, name in (
+                (Kind.REGULARIZER, "_regularizer"),
+                (Kind.CONSTRAINT, "_constraint"),
+            ):
+                if is_meant(kind, vars(variable).get(name)):
+                    self._changes.append((variable, name, None))
+        return len(self._changes) > count
+
+    @contextlib.contextmanager
+    def off(self, recorder: Recorder | None = None) -> Iterator[None]:
+        """Augmentation layers that were kept are idle too, and the recorder hears of them."""
+        with contextlib.ExitStack() as stack:
+            for change in self._changes:
+                stack.enter_context(replaced(*change))
+            for layer in {id(layer): layer for _, layer in self.layers}.values():
+                if id(layer) in self._idle or id(layer) in self._inside or is_augmentation(layer):
+                    mode = functools.partial(self._mode, layer, recorder)
+                    stack.enter_context(replaced(layer, "call", _with_mode(layer.call, mode)))
+            yield
+
+    def _mode(self, layer: Any, recorder: Recorder | None, given: Any) -> Any:
+        if not (given or isinstance(given, _Off)):
+            return given
+        if id(layer) in self._idle:
+            return _Off() if stock_name(layer) is None else False
+        if id(layer) not in self._augmenting:
+            return True
+        if recorder is not None:
+            settings = {k: x for k, x in layer.get_config().items() if k not in _NO_SETTINGS}
+            details = {"name": type(layer).__name__, "settings": _plain(settings)}
+            recorder.level("layer", 0, **details)
+        return False
+
+
+def _with_mode(call: Callable[..., Any], mode: Callable[[Any], Any]) -> Callable[..., Any]:
+    signature = inspect.signature(call)
+
+    @functools.wraps(call)
+    def switched(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        if "training" in given.arguments:
+            given.arguments["training"] = mode(given.arguments["training"])
+        return call(*given.args, **given.kwargs)
+
+    return switched
+
+
+def _plain(item: Any) -> Any:
+    """Saving a model turns its tuples into lists."""
+    if isinstance(item, dict):
+        return {key: _plain(value) for key, value in item.items()}
+    return [_plain(value) for value in item] if isinstance(item, list | tuple) else item

@@ -1,0 +1,1 @@
+"""Reads SavedModels, checkpoints and frozen graphs, and chooses their inputs and outputs."""

@@ -1,0 +1,161 @@
+"""A stored TensorFlow graph as a source: a SavedModel, a checkpoint or a frozen GraphDef."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from irconv.core.errors import SourceError
+from irconv.core.source import OWN_SHAPES, Reading, Source
+from irconv.core.specs import listed
+from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
+from irconv.frontends.tensorflow.formats.detection import Format, Location
+from irconv.frontends.tensorflow.graph import functions
+from irconv.frontends.tensorflow.graph.body import Body, node_name, session
+from irconv.frontends.tensorflow.graph.freezing import VARIABLES
+from irconv.frontends.tensorflow.to_onnx import conversion
+
+
+class StoredGraph(Source):
+    def __init__(self, location: Location, reading: Reading) -> None:
+        self._location, self._reading = location, reading
+        self._choice: ports.Choice | None = None  # these two are known after `lower`
+        self._variables: dict[str, np.ndarray] = {}
+
+    @functools.cached_property
+    def _stored(self) -> loading.Stored:
+        reading = self._reading
+        return loading.load(self._location, reading.signature, not reading.output_tensors)
+
+    def lower(self) -> ir.Model:
+        with conversion.reading_errors():
+            body = self._inlined()
+            choice = ports.choose(body, self._stored, self._reading)
+        self._variables = self._restore([node.name for node in body.find(*VARIABLES)])
+        model = conversion.convert(body, self._variables, list(choice.inputs), list(choice.outputs))
+        if self._reading.training:
+            trainable.mark(model, body, self._stored, self._variables)
+        for value in model.graph.inputs:
+            if (shape := choice.shapes.get(choice.inputs[str(value.name)])) is not None:
+                value.shape = ir.Shape(shape)
+        own = {name: choice.own_shapes.get(tensor, []) for name, tensor in choice.inputs.items()}
+        model.meta[OWN_SHAPES] = own
+        self._choice, self.notes = choice, self._stored.notes
+        return model
+
+    def _inlined(self) -> Body:
+        """Given a signature, only its own calls: most of the others save and restore."""
+        body = self._stored.body()
+        served = ports.checked_tensors(self._stored.signature.outputs, body).values()
+        functions.inline_calls(body, list(served) or None)
+        return body
+
+    def _restore(self, names: Collection[str], initialise: bool = True) -> dict[str, np.ndarray]:
+        if (saved := self._stored.saved) is not None:
+            body = self._stored.body()
+            return checkpoints.restore(body, saved, names, self._reading.trust, initialise)
+        if names:
+            raise SourceError(
+                f"{self._location.path} is not frozen: it lacks the values of its variables, such "
+                f"as {next(iter(names))!r}.\nGive irconv the checkpoint or the SavedModel instead."
+            )
+        return {}
+
+    def run(
+        self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
+    ) -> list[np.ndarray] | None:
+        if self._choice is None:
+            self.lower()
+        choice = self._choice
+        assert choice is not None
+        if set(feed) != set(choice.inputs) or not set(outputs) <= set(choice.outputs):
+            return None
+        with conversion.reading_errors():
+            running, given, results = self._session
+            named = {choice.inputs[name]: contents for name, contents in feed.items()}
+            fed = {given[tensor]: contents for tensor, contents in (named | choice.fixed).items()}
+            return [np.asarray(item) for item in running.run([results[n] for n in outputs], fed)]
+
+    @functools.cached_property
+    def _session(self) -> tuple[Any, dict[str, str], dict[str, str]]:
+        """On the graph as it was stored, with what stands for the inputs and the outputs there."""
+        choice = self._choice
+        assert choice is not None
+        body = self._stored.body()
+        named = [*choice.inputs.values(), *choice.outputs.values(), *choice.fixed]
+        if any(node_name(tensor) not in body.nodes for tensor in named):
+            body = self._inlined()
+        given = ports.cut(body, choice)
+        if not self._reading.trust:
+            functions.refuse_untrusted(body, body.nodes.values())
+        # Those that only a branch not taken reads: TensorFlow wants them all the same.
+        for node in body.find("Placeholder"):
+            if f"{node.name}:0" not in given.values():
+                ports.zero(node)
+        idle = [node.name for node in body.find(*VARIABLES) if node.name not in self._variables]
+        running = session(body.imported())
+        checkpoints.assign(running, self._variables | (self._restore(idle) if idle else {}))
+        return running, given, dict(zip(choice.outputs, body.outputs, strict=True))
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Those of every signature, unless one was asked for."""
+        path, asked = self._location.path, self._reading.signature
+        if self._location.format is Format.CHECKPOINT and not Path(f"{path}.meta").is_file():
+            return self._in_checkpoint(path, None)
+        self._stored = stored = loading.load(self._location, asked, needs_signature=False)
+        body = stored.body()
+        signatures = stored.signatures.values() if asked is None else [stored.signature]
+        ends = [t for s in signatures for t in ports.checked_tensors(s.outputs, body).values()]
+        if not ends and stored.saved is not None:
+            return self._without_signature(body, stored.saved.prefix)
+        functions.inline_calls(body, ends or None)
+        read = body.upstream(ends) if ends else body.nodes
+        variables = [node.name for node in body.find(*VARIABLES)]
+        wanted = [name for name in variables if name in read]
+        if stored.saved is not None and asked is None:
+            wanted += self._unserved(stored.saved, [name for name in variables if name not in read])
+        found = self._restore(wanted, initialise=False)
+        if stored.other_graphs and asked is None:
+            self.notes = [
+                f"The weights of {listed(stored.other_graphs)} were not read, as they have graphs "
+                "of their own. Choose one with --signature."
+            ]
+        numbers = {name: item for name, item in found.items() if item.dtype.kind not in "OS"}
+        return numbers | weights.constants(body, read, is_frozen=not variables)
+
+    def _without_signature(self, body: Body, prefix: Path) -> dict[str, np.ndarray]:
+        """The saved variables less the training state, and the large constants of the model."""
+        read = weights.read_by_model(body)
+        keys = weights.saved_keys(body)
+        state = {keys.get(name, name) for name in weights.training_state(body, read)}
+        constants = weights.constants(body, read, is_frozen=False)
+        large = {name: item for name, item in constants.items() if weights.is_learned(item)}
+        return large | self._in_checkpoint(prefix, state)
+
+    def _in_checkpoint(self, prefix: Path, state: set[str] | None) -> dict[str, np.ndarray]:
+        found, guessed = checkpoints.weights(prefix, state)
+        if guessed:
+            self.notes = [f"Left out as training state, with no graph to tell: {listed(guessed)}."]
+        return found
+
+    def _unserved(self, saved: checkpoints.Saved, unread: list[str]) -> list[str]:
+        """The unread variables that are weights all the same, as of an unserved method."""
+        body = self._stored.body()
+        copies = checkpoints.restored_copies(body, saved)
+        unread = [name for name in unread if name in body.nodes and name not in copies.values()]
+        if not unread or saved.restore not in body.nodes:
+            return []
+        state = weights.training_state(body, weights.read_by_model(body))
+        functions.inline_calls(body, [saved.restore])
+        keys, own = weights.saved_keys(body), checkpoints.keys_outside_optimisers(saved.prefix)
+        return [
+            name
+            for name in unread
+            if name not in state and keys.get(copies.get(name, name)) in own
+            if weights.is_array_of_floats(body.nodes[name])
+        ]

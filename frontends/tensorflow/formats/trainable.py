@@ -1,0 +1,58 @@
+"""Marks what a stored graph says of its training: stopped gradients, and untrained variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework.variable_pb2 import VariableDef
+
+from irconv.core import provenance, training
+from irconv.core.training import Behaviour, Kind
+from irconv.frontends.tensorflow.formats import checkpoints, weights
+from irconv.frontends.tensorflow.formats.loading import Stored
+from irconv.frontends.tensorflow.graph import functions, gradients
+from irconv.frontends.tensorflow.graph.body import Body, node_name
+
+
+def mark(model: ir.Model, body: Body, stored: Stored, variables: Collection[str]) -> None:
+    """`body` is what the model was converted from."""
+    for node in gradients.stops(body, model)[0]:
+        training.mark(node, Behaviour(Kind.STOP_GRADIENT, str(node.name)))
+    untrained = _untrained(stored, variables)
+    if len(untrained) == len(variables):  # an export for serving that does not say
+        return
+    for name in untrained & set(model.graph.initializers):
+        value = model.graph.initializers[name]
+        is_read = any(node.op_type == "BatchNormalization" and i > 2 for node, i in value.uses())
+        if is_read or name.rpartition("/")[2].startswith("moving_"):
+            provenance.mark_buffer(value)
+        else:
+            training.mark(value, Behaviour(Kind.FROZEN, name.rpartition("/")[0] or name))
+
+
+def _untrained(stored: Stored, variables: Collection[str]) -> set[str]:
+    """TensorFlow 1 lists the others in a collection. TensorFlow 2 has a flag on each object."""
+    if (meta := stored.meta) is None or (saved := stored.saved) is None:
+        return set()
+    if not (objects := meta.object_graph_def.nodes):
+        listed = meta.collection_def.get("trainable_variables")
+        try:
+            found = [VariableDef.FromString(x) for x in (listed.bytes_list.value if listed else ())]
+        except DecodeError:
+            return set()
+        return set(variables) - {node_name(item.variable_name) for item in found}
+    body = stored.body()
+    if saved.restore not in body.nodes:
+        return set()
+    copies = checkpoints.restored_copies(body, saved)
+    functions.inline_calls(body, [saved.restore])
+    keys, places = weights.saved_keys(body), checkpoints.objects_by_key(saved.prefix)
+    flags = {
+        index: item.variable.trainable
+        for index, item in enumerate(objects)
+        if item.HasField("variable")
+    }
+    own = {name: places.get(keys.get(copies.get(name, name), "")) for name in variables}
+    return {name for name, index in own.items() if index in flags and not flags[index]}

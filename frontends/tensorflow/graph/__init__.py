@@ -1,0 +1,1 @@
+"""Edits TensorFlow graphs before conversion: inlining, freezing and constant folding."""

@@ -1,0 +1,1 @@
+"""Reads TFLite files, and runs them in LiteRT."""

@@ -1,0 +1,1 @@
+"""Converts a prepared TensorFlow graph to ONNX with tf2onnx."""

@@ -1,0 +1,1 @@
+"""Traces Python functions in TensorFlow, and merges their inference and training traces."""
