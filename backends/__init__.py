@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from irconv.core.target import Target
+    from irconv.core.interfaces.target import Target
 
 # Each of these has a table of operators. The others write one of them in another format.
 MAIN = ("keras", "onnx", "tf", "torch")

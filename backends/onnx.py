@@ -14,12 +14,14 @@ import onnx
 import onnx_ir as ir
 
 from irconv.backends import conditions
-from irconv.core import privacy, runtime, saving, support
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_tensor, made_by
+from irconv.core.host import privacy
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
+from irconv.core.onnx_io import runtime, saving
+from irconv.core.ops import support
 from irconv.core.ports import Port, ports
-from irconv.core.target import Emitted, Place, Runner, Target
 
 FILE = "model.onnx"
 CONDITIONS_KEY = "irconv.conditions"

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import tf
 from irconv.backends.tf.target import TensorFlowTarget, frozen_graph
-from irconv.core import silence
+from irconv.core.host import silence
+from irconv.core.interfaces.target import Emitted, Place, Runner
 from irconv.core.names import identifier
-from irconv.core.target import Emitted, Place, Runner
 
 FOLDER, SIGNATURE = "saved_model", "serving_default"
 

@@ -13,12 +13,13 @@ import onnx_ir as ir
 
 from irconv.backends.savedmodel import FOLDER, SIGNATURE, SavedModelTarget
 from irconv.backends.tf.graph import tf
-from irconv.core import limits, silence
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import kind
-from irconv.core.operators import ATTENTION
-from irconv.core.support import Limit
-from irconv.core.target import Emitted, Place, Runner
+from irconv.core.host import silence
+from irconv.core.interfaces.target import Emitted, Place, Runner
+from irconv.core.ops import limits
+from irconv.core.ops.operators import ATTENTION
+from irconv.core.ops.support import Limit
 
 FILE = "model.tflite"
 

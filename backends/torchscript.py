@@ -17,9 +17,9 @@ import onnx_ir as ir
 
 from irconv.backends.printer import source_file
 from irconv.backends.torch.target import WEIGHTS, TorchTarget, runner
-from irconv.core import silence
 from irconv.core.errors import UnsupportedError
-from irconv.core.target import Emitted, Place, Runner
+from irconv.core.host import silence
+from irconv.core.interfaces.target import Emitted, Place, Runner
 
 FILE = "model.pt"
 

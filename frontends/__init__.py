@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from irconv.core.errors import InapplicableOption, SourceError, UsageError
 from irconv.core.files import paths
-from irconv.core.source import Reading, Source
+from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends import keras, onnx, pytorch, signatures, tensorflow
 
 # The options that only one front end reads: the flag, that front end, and what it is for.

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from irconv.core import user_code
 from irconv.core.errors import UsageError
-from irconv.core.receiver import Factory, Receiver
+from irconv.core.host import user_code
+from irconv.core.interfaces.receiver import Factory, Receiver
 from irconv.frontends.keras.versions import derives_from
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.files import class_spec

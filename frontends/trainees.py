@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from irconv.core.trainee import Trainee
+from irconv.core.interfaces.trainee import Trainee
 from irconv.frontends.keras.versions import derives_from
 
 

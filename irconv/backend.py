@@ -16,7 +16,6 @@ from irconv.backends.printer.literals import call, number, one_or_all, tuple_of,
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.summing import has_large_maps
-from irconv.core import limits
 from irconv.core.errors import SetupError, UnsupportedError
 from irconv.core.graph import (
     array,
@@ -33,19 +32,20 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
 from irconv.core.names import Namespace, layer_name, weight_name
-from irconv.core.operators import LINEAR
+from irconv.core.ops import limits
+from irconv.core.ops.operators import LINEAR
+from irconv.core.ops.resizing import ATTRIBUTES as RESIZE_ATTRIBUTES
+from irconv.core.ops.resizing import Resizing
+from irconv.core.ops.support import Limit, Table, limit
+from irconv.core.ops.windows import ATTRIBUTES as WINDOW_ATTRIBUTES
+from irconv.core.ops.windows import SPREAD_ATTRIBUTES, Spread, Window
 from irconv.core.ports import ports
 from irconv.core.provenance import behaviour, is_frozen, is_learned, is_trained, weight_origin
-from irconv.core.resizing import ATTRIBUTES as RESIZE_ATTRIBUTES
-from irconv.core.resizing import Resizing
-from irconv.core.support import Limit, Table, limit
-from irconv.core.target import Emitted, Place, Runner, Target
 from irconv.core.training import Kind, Training
 from irconv.core.weights import identity as weight_identity
 from irconv.core.weights import reshape as reshape_weight
-from irconv.core.windows import ATTRIBUTES as WINDOW_ATTRIBUTES
-from irconv.core.windows import SPREAD_ATTRIBUTES, Spread, Window
 
 __all__ = [  # noqa: RUF022  (by purpose)
     # Being a target.

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from irconv.core import privacy
 from irconv.core.errors import UsageError
 from irconv.core.files import paths
+from irconv.core.host import privacy
 from irconv.verification.result import Settings
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from irconv import backends
-from irconv.core import process, user_code
 from irconv.core.errors import IrconvError, UsageError
 from irconv.core.files.paths import usable
+from irconv.core.host import process, user_code
 
 if TYPE_CHECKING:
-    from irconv.core.target import Target
+    from irconv.core.interfaces.target import Target
     from irconv.passes.manager import Goal, Pass
 
 GROUP = "irconv.plugins"
@@ -84,7 +84,7 @@ class Plugin:
 
         `reference(*arrays, **attributes)` computes the operator in NumPy, to check the rule.
         """
-        from irconv.core.support import Table
+        from irconv.core.ops.support import Table
         from irconv.passes.decompose import DECOMPOSITIONS
 
         def register(rule: Function) -> Function:
@@ -117,7 +117,7 @@ class Plugin:
 
     def target(self, target: Target) -> None:
         """Offer a target under its `name`."""
-        from irconv.core.target import Target
+        from irconv.core.interfaces.target import Target
 
         if not isinstance(target, Target):
             raise TypeError(f"a target is an instance of a Target, not {target!r}")

@@ -13,14 +13,15 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from irconv.core import limits, provenance, support
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import attribute, is_constant, is_ranked, kind, made_by, walk
+from irconv.core.interfaces.target import Target
+from irconv.core.ops import limits, support
+from irconv.core.ops.support import Limit
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import ShapeError, infer_node
-from irconv.core.support import Limit
-from irconv.core.target import Target
 from irconv.core.training import Kind, Training, drop_flag
 from irconv.passes.clean import clean_up, fold_constants, simplify_shapes
 from irconv.passes.training import lost_behaviour

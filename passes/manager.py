@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from irconv.core import work_limits
 from irconv.core.errors import UsageError
-from irconv.core.formulas import FORMULAS
 from irconv.core.graph import walk
-from irconv.core.operators import ADAPTIVE_POOL, NEAREST, STANDARDISE
+from irconv.core.interfaces.target import Target
+from irconv.core.ops.formulas import FORMULAS
+from irconv.core.ops.operators import ADAPTIVE_POOL, NEAREST, STANDARDISE
 from irconv.core.shapes import infer_model
-from irconv.core.target import Target
 from irconv.passes import legalise, structure
 from irconv.passes.clean import clean_up, fold_constants, simplify_shapes
 from irconv.passes.fuse import carry_biases, fold_batchnorm, fuse_pad, pointwise_to_dense

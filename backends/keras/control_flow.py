@@ -12,7 +12,7 @@ from irconv.backends.keras.printer import Printer, lowering, specs
 from irconv.backends.printer.literals import call
 from irconv.core import weights
 from irconv.core.graph import captures, is_tensor, made_by, subgraphs
-from irconv.core.support import limit
+from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 _FOR_EVER = 2**31 - 1  # the most that every Keras back end can count

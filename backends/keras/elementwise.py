@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer.literals import call, number, tuple_of, unless
-from irconv.core import limits, provenance
+from irconv.core import provenance
 from irconv.core.graph import (
     array,
     dtype,
@@ -18,8 +18,9 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.kinks import Kink
-from irconv.core.operators import SILU
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.operators import SILU
+from irconv.core.ops.support import limit
 
 _SAME_NAME = """
     Abs Ceil Cos Cosh Erf Exp Floor IsInf IsNaN Log Reciprocal Round Sign Sin Sinh Sqrt Tan

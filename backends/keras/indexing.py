@@ -11,8 +11,8 @@ from irconv.backends.keras.layers import embedding
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
-from irconv.core import limits
 from irconv.core.graph import dims, is_embedding, is_float, is_used, rank
+from irconv.core.ops import limits
 
 
 def _as_tuple(brackets: str) -> str:

@@ -10,7 +10,7 @@ from irconv.backends.keras import variables
 from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, unless
-from irconv.core import limits, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import (
     attribute,
     dims,
@@ -21,8 +21,9 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.core.operators import ATTENTION, LINEAR, unusual_scale
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.operators import ATTENTION, LINEAR, unusual_scale
+from irconv.core.ops.support import limit
 
 # Verification looks at what enters a saturating activation, so those stay layers of their own,
 # unless they are gates.

@@ -12,10 +12,10 @@ from irconv.backends.keras.conditions import print_checks
 from irconv.backends.keras.printer import Printer, dtype_name, shape_of
 from irconv.backends.keras.script import Script
 from irconv.backends.printer.literals import call, unless
-from irconv.core import families
 from irconv.core.blocks import Block
 from irconv.core.graph import captures, is_constant, present, subgraphs
-from irconv.core.operators import LINEAR, plain_kind
+from irconv.core.ops import families
+from irconv.core.ops.operators import LINEAR, plain_kind
 
 # Keras walks a model recursively, and fails near a depth of 1,000 operations.
 DEEPEST = 600

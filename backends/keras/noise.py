@@ -10,8 +10,8 @@ import onnx_ir as ir
 from irconv.backends.keras import stock
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.literals import number, tuple_of
-from irconv.core import limits
 from irconv.core.graph import is_float, rank
+from irconv.core.ops import limits
 from irconv.core.training import Kind
 
 

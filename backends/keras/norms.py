@@ -10,9 +10,10 @@ from irconv.backends.keras import snippets, ties, variables
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.literals import call, number, one_or_all, unless
 from irconv.backends.summing import has_large_maps
-from irconv.core import limits, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import rank
-from irconv.core.operators import LEAST_SPREAD, RMS_NORM, STANDARDISE, is_placeholder
+from irconv.core.ops import limits
+from irconv.core.ops.operators import LEAST_SPREAD, RMS_NORM, STANDARDISE, is_placeholder
 from irconv.core.training import Kind
 
 _FIXED = [

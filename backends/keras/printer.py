@@ -20,7 +20,7 @@ from irconv.core import provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import array, dims, dtype, is_constant, is_float, made_by, present, rank
 from irconv.core.names import layer_path
-from irconv.core.support import Table
+from irconv.core.ops.support import Table
 from irconv.core.training import Kind
 
 TABLE = Table()

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from irconv.backends.keras import ties, variables
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer.literals import call, number, unless
-from irconv.core import limits, provenance, recurrent, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import array, attribute, dims, is_used, kind, operand, present
-from irconv.core.support import limit
+from irconv.core.ops import limits, recurrent
+from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "zrh", "RNN": "h"}

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from irconv.backends import summing
 from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.literals import call, one_or_all, unless
-from irconv.core import families, limits
 from irconv.core.graph import is_float, kind, made_by, rank, reduced_axes, required, scalar
-from irconv.core.operators import LINEAR, plain_kind
+from irconv.core.ops import families, limits
+from irconv.core.ops.operators import LINEAR, plain_kind
 
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, limits.SMALL_INTEGERS]

@@ -13,7 +13,6 @@ from irconv.backends.printer import arguments
 from irconv.backends.printer.indexing import subscript
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.printer.sizes import Size
-from irconv.core import limits
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -27,6 +26,7 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.ops import limits
 
 
 @lowering("Shape", reads=["start", "end"])

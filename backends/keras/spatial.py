@@ -9,7 +9,7 @@ from irconv.backends.keras.layers import call_with_bias
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
-from irconv.core import limits, resizing, weights, windows
+from irconv.core import weights
 from irconv.core.graph import (
     attribute,
     dims,
@@ -20,10 +20,11 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.core.operators import plain_kind
-from irconv.core.resizing import Resizing
-from irconv.core.support import limit
-from irconv.core.windows import Spread, Window
+from irconv.core.ops import limits, resizing, windows
+from irconv.core.ops.operators import plain_kind
+from irconv.core.ops.resizing import Resizing
+from irconv.core.ops.support import limit
+from irconv.core.ops.windows import Spread, Window
 
 
 def _padding(is_same: bool) -> object:

@@ -22,12 +22,13 @@ from irconv.backends.keras.ties import Ties
 from irconv.backends.keras.trainee import stored_names
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
-from irconv.core import blocks, silence
+from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
+from irconv.core.host import silence
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
 from irconv.core.names import identifier
 from irconv.core.ports import ports
-from irconv.core.target import Emitted, Place, Runner, Target
 from irconv.core.training import Behaviour, Kind, Training
 
 MODEL = "model.keras"

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from irconv.core import axes, provenance, weights
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import present, subgraphs, walk
-from irconv.core.operators import plain_kind
+from irconv.core.ops.operators import plain_kind
 from irconv.core.provenance import WeightOrigin
 from irconv.core.training import Training
 

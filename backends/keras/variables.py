@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from irconv.core import provenance, weights
 from irconv.core.graph import array, kind
-from irconv.core.operators import LINEAR, plain_kind
+from irconv.core.ops.operators import LINEAR, plain_kind
 
 CONSTANTS = "constants.npz"
 _MIXING = {LINEAR, "Conv", "ConvTranspose", "Einsum", "Gather", "MatMul", "Slice", "Split"}

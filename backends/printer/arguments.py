@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.sizes import Size
-from irconv.core import resizing
 from irconv.core.graph import attribute, dims, ints, operand, rank, required
-from irconv.core.operators import channels_first_dims, is_channels_last
+from irconv.core.ops import resizing
+from irconv.core.ops.operators import channels_first_dims, is_channels_last
 
 
 def reshape_target(p: FunctionPrinter, node: ir.Node) -> list[Size | int]:

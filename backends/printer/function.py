@@ -30,8 +30,8 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.names import Namespace, identifier
+from irconv.core.ops.support import Table
 from irconv.core.shapes import sizes
-from irconv.core.support import Table
 
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _AXIS = re.compile(r"\b_axis(\d+)\b")

@@ -16,7 +16,7 @@ from irconv.backends.printer.statements import Statement
 from irconv.core.blocks import Block
 from irconv.core.graph import Dim, dtype, is_constant, is_float, made_by, only_reader, present
 from irconv.core.names import Namespace, weight_path
-from irconv.core.support import Table
+from irconv.core.ops.support import Table
 
 if TYPE_CHECKING:
     from irconv.backends.printer.definitions import Definition

@@ -16,8 +16,8 @@ from ruff import find_ruff_bin
 
 from irconv.backends.printer import literals
 from irconv.backends.printer.function import FunctionPrinter
+from irconv.core.interfaces.target import Emitted, Place
 from irconv.core.ports import Port
-from irconv.core.target import Emitted, Place
 from irconv.core.training import Dropped
 
 FILE = "model.py"

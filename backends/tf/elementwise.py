@@ -7,8 +7,8 @@ import operator
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
-from irconv.core import limits
 from irconv.core.graph import dtype, is_float, is_rounded_quotient, kind, scalar
+from irconv.core.ops import limits
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Round Sigmoid

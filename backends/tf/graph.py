@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from irconv.core.graph import array, dims, dtype, ints, is_constant, is_used
 from irconv.core.names import layer_name, weight_name
-from irconv.core.support import Table
+from irconv.core.ops.support import Table
 from irconv.core.weights import SMALL, shape_of
 
 Tensor = Any

@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
-from irconv.core import limits
 from irconv.core.graph import constant, dims, ints, is_float, rank, slice_axes, slice_steps
+from irconv.core.ops import limits
 from irconv.core.shapes.rules import FAR
 
 _SCATTERS = {"none": "update", "add": "add", "max": "max", "min": "min"}

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
-from irconv.core import limits, weights
+from irconv.core import weights
 from irconv.core.graph import dtype, rank
-from irconv.core.operators import LINEAR
+from irconv.core.ops import limits
+from irconv.core.ops.operators import LINEAR
 
 
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.HALVES])

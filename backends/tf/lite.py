@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from irconv.backends.tf.graph import LITE_TABLE, Graph, Tensor, tf
 from irconv.backends.tf.indexing import scattered_rows
-from irconv.core import limits
 from irconv.core.graph import dims, made_by, required, scalar
-from irconv.core.support import Limit, limit
+from irconv.core.ops import limits
+from irconv.core.ops.support import Limit, limit
 
 lowering = LITE_TABLE.on
 

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from irconv.backends import summing
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
-from irconv.core import limits
 from irconv.core.axes import moving
 from irconv.core.graph import kind, rank, reduced_axes, scalar
+from irconv.core.ops import limits
 
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, limits.SMALL_INTEGERS]

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, known_shape, lowering, tf
-from irconv.core import limits
 from irconv.core.graph import (
     attribute,
     dims,
@@ -18,6 +17,7 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.ops import limits
 
 
 @lowering("Shape", reads=["start", "end"])

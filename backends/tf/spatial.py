@@ -5,12 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
-from irconv.core import limits, resizing, weights, windows
+from irconv.core import weights
 from irconv.core.graph import dims, is_constant, rank
-from irconv.core.operators import plain_kind
-from irconv.core.resizing import Resizing
-from irconv.core.support import limit
-from irconv.core.windows import Spread, Window
+from irconv.core.ops import limits, resizing, windows
+from irconv.core.ops.operators import plain_kind
+from irconv.core.ops.resizing import Resizing
+from irconv.core.ops.support import limit
+from irconv.core.ops.windows import Spread, Window
 
 
 def _kernel(g: Graph, kernel: ir.Value, shape: list[int] | None = None) -> Tensor:

@@ -18,9 +18,9 @@ from irconv.backends.tf.conditions import asserted, guarded
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, is_used, subgraphs
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
+from irconv.core.onnx_io.saving import LARGEST_INLINE
 from irconv.core.ports import Port, ports
-from irconv.core.saving import LARGEST_INLINE
-from irconv.core.target import Emitted, Place, Runner, Target
 
 FILE = "model.pb"
 

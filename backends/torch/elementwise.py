@@ -9,8 +9,7 @@ from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch import precision
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits, provenance
-from irconv.core.formulas import FORMULAS
+from irconv.core import provenance
 from irconv.core.graph import (
     dims,
     dtype,
@@ -23,7 +22,9 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.kinks import Kink
-from irconv.core.operators import ATTENTION, LINEAR, SILU
+from irconv.core.ops import limits
+from irconv.core.ops.formulas import FORMULAS
+from irconv.core.ops.operators import ATTENTION, LINEAR, SILU
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Reciprocal Round

@@ -8,7 +8,7 @@ from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import families, limits, provenance
+from irconv.core import provenance
 from irconv.core.graph import (
     array,
     attribute,
@@ -22,6 +22,7 @@ from irconv.core.graph import (
     present,
     rank,
 )
+from irconv.core.ops import families, limits
 from irconv.core.training import Kind
 
 # Their results are not negative if so many of their inputs are not; None stands for all.

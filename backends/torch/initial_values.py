@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from irconv.backends.printer.literals import call
-from irconv.core import families, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import array, is_constant, is_float, kind, present, scalar
-from irconv.core.operators import ATTENTION, LINEAR, RMS_NORM
+from irconv.core.ops import families
+from irconv.core.ops.operators import ATTENTION, LINEAR, RMS_NORM
 from irconv.core.training import Kind
 
 Use = tuple[str, int]  # an operator, and which of its inputs

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits, weights
+from irconv.core import weights
 from irconv.core.graph import dims, is_constant, is_float, rank, required
-from irconv.core.operators import ATTENTION, LINEAR, unusual_scale
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.operators import ATTENTION, LINEAR, unusual_scale
+from irconv.core.ops.support import limit
 
 
 @lowering(LINEAR)

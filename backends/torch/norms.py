@@ -10,10 +10,11 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, number, one_or_all, parsed, tuple_of, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import attributes, constant, dims, kind, present, rank, required
-from irconv.core.operators import RMS_NORM, is_placeholder
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.operators import RMS_NORM, is_placeholder
+from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 _FIXED = [limits.COMPUTED_WEIGHTS, limits.MIXED_DTYPES]

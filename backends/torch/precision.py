@@ -19,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.torch.modes import is_mode_branch, tensors_read
-from irconv.core import families, provenance
+from irconv.core import provenance
 from irconv.core.graph import (
     array,
     attribute,
@@ -36,7 +36,8 @@ from irconv.core.graph import (
     walk,
 )
 from irconv.core.names import is_weight_name
-from irconv.core.operators import ATTENTION, LINEAR
+from irconv.core.ops import families
+from irconv.core.ops.operators import ATTENTION, LINEAR
 from irconv.core.provenance import Upcast
 
 KEEPER = "Float32"

@@ -29,7 +29,7 @@ from irconv.core.graph import (
     walk,
 )
 from irconv.core.names import layer_path
-from irconv.core.support import Table
+from irconv.core.ops.support import Table
 
 TABLE = Table()
 lowering = TABLE.on

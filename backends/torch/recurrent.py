@@ -9,10 +9,11 @@ from irconv.backends.printer.nesting import Member
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.backends.torch.stacks import Stack
-from irconv.core import provenance, recurrent
+from irconv.core import provenance
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required
 from irconv.core.names import layer_path
-from irconv.core.support import limit
+from irconv.core.ops import recurrent
+from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "rzh", "RNN": "h"}

@@ -7,9 +7,10 @@ import onnx_ir as ir
 from irconv.backends.printer.literals import call, one_or_all, unless
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits, provenance
+from irconv.core import provenance
 from irconv.core.graph import is_float, kind, reduced_axes, scalar
-from irconv.core.support import Limit
+from irconv.core.ops import limits
+from irconv.core.ops.support import Limit
 
 _METHODS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "amax", "ReduceMin": "amin"}
 _NOOP = ["noop_with_empty_axes"]

@@ -12,7 +12,6 @@ from irconv.backends.printer.literals import call, number, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch.constants import torch_dtype, unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits
 from irconv.core.graph import (
     attribute,
     dims,
@@ -25,8 +24,9 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.ops import limits
+from irconv.core.ops.support import limit
 from irconv.core.shapes.symbols import same_product
-from irconv.core.support import limit
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 

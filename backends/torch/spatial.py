@@ -11,12 +11,13 @@ from irconv.backends.printer import arguments
 from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits, resizing, weights, windows
+from irconv.core import weights
 from irconv.core.graph import attribute, dims, is_constant, kind, rank, required
-from irconv.core.operators import ADAPTIVE_POOL, NEAREST, PIXEL_UNSHUFFLE
-from irconv.core.resizing import Resizing
-from irconv.core.support import limit
-from irconv.core.windows import Spread, Window
+from irconv.core.ops import limits, resizing, windows
+from irconv.core.ops.operators import ADAPTIVE_POOL, NEAREST, PIXEL_UNSHUFFLE
+from irconv.core.ops.resizing import Resizing
+from irconv.core.ops.support import limit
+from irconv.core.ops.windows import Spread, Window
 
 _CONV = [limits.FEATURE_MAP_RANK, limits.FREE_KERNEL, limits.UNEVEN_PADS]
 _POOL = [limits.FEATURE_MAP_RANK, limits.UNEVEN_PADS, limits.WIDE_PADS]

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from irconv.core import families, recurrent
 from irconv.core.graph import (
     attribute,
     attributes,
@@ -29,6 +28,7 @@ from irconv.core.graph import (
     scalar,
     transpose_perm,
 )
+from irconv.core.ops import families, recurrent
 from irconv.core.provenance import behaviour, is_trained, node_origin
 from irconv.core.training import Kind
 

@@ -19,8 +19,8 @@ from irconv.backends.torch.modes import is_mode_branch
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
 from irconv.core.ports import ports
-from irconv.core.target import Emitted, Place, Runner, Target
 from irconv.core.training import NOISE, Kind, Training
 
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from irconv.backends.printer.literals import call, number
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import limits
 from irconv.core.graph import dims, rank, scalar
+from irconv.core.ops import limits
 from irconv.core.training import Kind
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from irconv.core.source import Reading, Source
+from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends.keras import versions
 from irconv.frontends.keras.files import loading
 

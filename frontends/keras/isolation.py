@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from irconv.core import process
 from irconv.core.errors import SourceError
+from irconv.core.host import process
 from irconv.frontends.keras.versions import Keras
 
 _lock = threading.RLock()  # random states and warning filters belong to the whole process

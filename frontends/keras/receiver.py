@@ -14,9 +14,16 @@ import onnx_ir as ir
 
 from irconv.core.errors import UsageError
 from irconv.core.graph import dims, dtype
+from irconv.core.interfaces.receiver import (
+    Arrays,
+    DoesNotRun,
+    Factory,
+    Receiver,
+    input_flags,
+    pair_names,
+)
+from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
-from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
-from irconv.core.source import Reading
 from irconv.frontends.keras import isolation, versions
 from irconv.frontends.keras.graph import inputs, naming
 from irconv.frontends.keras.source import KerasObject

@@ -17,10 +17,10 @@ from irconv.core.builder import value_names
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import dims, is_used
+from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
+from irconv.core.interfaces.trainee import Trainee
 from irconv.core.shapes import ShapeError, infer_node
-from irconv.core.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import fixed_contents
-from irconv.core.trainee import Trainee
 from irconv.core.training import Dropped
 from irconv.frontends.keras import isolation, versions
 from irconv.frontends.keras.files import loading

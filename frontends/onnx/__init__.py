@@ -11,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from irconv.core.errors import SourceError
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.frontends.onnx import encoding, structure, tensors, validity
 from irconv.frontends.onnx.stored import DataFile
 

@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from irconv.core import schemas
 from irconv.core.errors import SourceError
+from irconv.core.ops import schemas
 from irconv.frontends.onnx import choices
 from irconv.frontends.onnx.structure import all_bodies, bodies, describe
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from irconv.core.source import Reading, Source
+from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends.pytorch import files
 from irconv.frontends.pytorch.source import TorchClass, TorchFile, TorchObject
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from irconv.core import work_limits
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import UsageError
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import cause

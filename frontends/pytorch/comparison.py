@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from irconv.core import trial_run
+from irconv.core.onnx_io import trial_run
 from irconv.frontends.pytorch import eager, interpreter
 from irconv.frontends.pytorch.calls import Shape, Sizes, Tensors, shape_at
 from irconv.frontends.pytorch.loading import array

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
-from irconv.core.trial_run import agree
+from irconv.core.onnx_io.trial_run import agree
 from irconv.frontends.pytorch.loading import array
 
 

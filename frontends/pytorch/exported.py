@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import (
     calls,

@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from irconv.core import process, silence
 from irconv.core.errors import IrconvError, SourceError
+from irconv.core.host import process, silence
 
 _LIBRARIES = ("torch", "onnxscript", "onnx_ir", "sympy", "irconv", "irconv.frontends")
 _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from irconv.core.trainee import LOW, Recorder
+from irconv.core.interfaces.trainee import LOW, Recorder
 
 _UNIFORM = ("rand", "rand_like", "uniform")
 _NORMAL = ("normal", "randn", "randn_like")

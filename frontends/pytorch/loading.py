@@ -16,8 +16,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from irconv.core import user_code, work_limits
+from irconv.core import work_limits
 from irconv.core.errors import SourceError
+from irconv.core.host import user_code
 from irconv.frontends.pytorch import all_weights, checkpoints, filling
 from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.files import Form, form_of, with_legal_names

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from irconv.core import user_code
 from irconv.core.errors import UsageError
-from irconv.core.source import Reading
+from irconv.core.host import user_code
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.pytorch import loading
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.loading import unwrapped

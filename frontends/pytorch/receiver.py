@@ -17,9 +17,16 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from irconv.core.errors import UsageError
+from irconv.core.interfaces.receiver import (
+    Arrays,
+    DoesNotRun,
+    Factory,
+    Receiver,
+    input_flags,
+    pair_names,
+)
+from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
-from irconv.core.receiver import Arrays, DoesNotRun, Factory, Receiver, input_flags, pair_names
-from irconv.core.source import Reading
 from irconv.core.specs import listed
 from irconv.frontends.pytorch import calls, loading, modules, weight_norm
 from irconv.frontends.pytorch.failures import cause, quietly, refusing

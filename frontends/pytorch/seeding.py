@@ -8,9 +8,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from irconv.core import families
 from irconv.core.errors import SourceError
 from irconv.core.graph import kind, operand
+from irconv.core.ops import families
 from irconv.frontends.pytorch import eager
 
 

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints, assumed
 from irconv.core.errors import UsageError
+from irconv.core.interfaces.source import Reading
 from irconv.core.names import Namespace
-from irconv.core.source import Reading
 from irconv.frontends.pytorch import capture
 from irconv.frontends.pytorch.calls import Shape, free_names
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import user_code
 from irconv.core.errors import InapplicableOption, SourceError
-from irconv.core.source import Reading, Source
-from irconv.core.trainee import Trainee
+from irconv.core.host import user_code
+from irconv.core.interfaces.source import Reading, Source
+from irconv.core.interfaces.trainee import Trainee
 from irconv.core.training import Dropped
 from irconv.frontends.pytorch.failures import quietly
 from irconv.frontends.pytorch.files import Form

@@ -14,8 +14,8 @@ from torch.autograd import function
 from torch.utils import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from irconv.core.patching import replaced
-from irconv.core.trainee import Recorder
+from irconv.core.host.patching import replaced
+from irconv.core.interfaces.trainee import Recorder
 from irconv.core.training import Dropped, Kind
 from irconv.frontends.pytorch.training.modes import Modes
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from irconv.core.source import Reading
-from irconv.core.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
+from irconv.core.interfaces.source import Reading
+from irconv.core.interfaces.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
 from irconv.frontends.pytorch import calls, eager, modules
 from irconv.frontends.pytorch.failures import quietly

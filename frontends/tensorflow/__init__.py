@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import InapplicableOption, SetupError
-from irconv.core.source import Reading, Source
+from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends.tensorflow.formats.detection import Format, Location, locate
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from irconv.core import privacy
 from irconv.core.errors import UsageError
+from irconv.core.host import privacy
 
 # The keywords that name files.
 READ = ("source", "weights", "custom_objects", "data", "edit", "plugins")

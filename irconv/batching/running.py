@@ -12,9 +12,9 @@ from pathlib import Path
 from irconv.batching import freshness, junit, manifest, pools, process, summary
 from irconv.batching.jobs import Job, check_apart
 from irconv.batching.summary import BatchReport, BuildResult
-from irconv.core import privacy
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 from irconv.core.files import output_file
+from irconv.core.host import privacy
 
 Progress = Callable[[BatchReport, BuildResult | None], object]
 

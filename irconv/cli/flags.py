@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from irconv.core import privacy
 from irconv.core.errors import UsageError
+from irconv.core.host import privacy
 from irconv.options import FLAGS, Flag, Form
 
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, folding, operators, provenance, schemas, weights, work_limits
+from irconv.core import axes, folding, provenance, weights, work_limits
 from irconv.core.graph import Dim, attributes, dims, dtype, is_constant, kind, rank
 from irconv.core.names import Namespace
+from irconv.core.ops import operators, schemas
 from irconv.core.shapes import ShapeError, elements, infer_node
 from irconv.core.shapes.inference import disconnect
 from irconv.core.shapes.symbols import may_be_empty

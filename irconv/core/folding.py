@@ -8,7 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, provenance, regrouping, schemas, weights
+from irconv.core import provenance, regrouping, weights
 from irconv.core.graph import (
     array,
     attribute,
@@ -23,6 +23,7 @@ from irconv.core.graph import (
     static_shape,
     transpose_perm,
 )
+from irconv.core.ops import families, schemas
 
 MOST_ELEMENTS = 2**22  # of a folded constant, unless its inputs hold as many
 SPARE_BYTES = 2**27  # that all folded constants may take, beyond four times the model's own

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from irconv.core.files.paths import SOURCE_FILE
-from irconv.core.target import Location
+from irconv.core.interfaces.target import Location
 from irconv.debug import spans
 from irconv.verification.result import Divergence
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from irconv.core import provenance, saving
+from irconv.core import provenance
 from irconv.core.errors import SetupError, UsageError
 from irconv.core.files import output_file
 from irconv.core.files.permissions import Permissions
 from irconv.core.graph import attribute, is_constant, kind, walk
+from irconv.core.onnx_io import saving
 from irconv.core.shapes.symbols import is_minted
 from irconv.passes.manager import PASSES, PassRecord
 

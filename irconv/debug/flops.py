@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, kind, present, required, subgraphs, walk
-from irconv.core.operators import ATTENTION, LINEAR
+from irconv.core.ops.operators import ATTENTION, LINEAR
 from irconv.core.shapes.symbols import expression
 
 NOMINAL_SIZE = 256  # for a free size other than the batch; the usual strides divide it

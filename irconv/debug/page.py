@@ -15,9 +15,9 @@ import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from irconv.core import privacy
 from irconv.core.errors import SetupError
 from irconv.core.files import output_file
+from irconv.core.host import privacy
 from irconv.debug import dumps, outline, picture
 from irconv.passes.manager import PassRecord
 from irconv.verification.result import Comparison, Verification

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, schemas
+from irconv.core import provenance
 from irconv.core.graph import attribute, is_constant, kind, operand, required
+from irconv.core.ops import schemas
 
 SHOWN = 8  # elements of a constant that is spelled out
 INPUT, OUTPUT = "input", "output"

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import trial_run
 from irconv.core.constraints import Constraints, size_axes
 from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, dims, dtype, is_tensor, kind, walk
-from irconv.core.source import OWN_SHAPES, Source
-from irconv.core.trainee import Trainee
+from irconv.core.interfaces.source import OWN_SHAPES, Source
+from irconv.core.interfaces.trainee import Trainee
+from irconv.core.onnx_io import trial_run
 from irconv.core.training import Dropped
 from irconv.passes.enter import batch as batch_pass
 from irconv.passes.enter.batch import Batch

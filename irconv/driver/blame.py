@@ -11,10 +11,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from irconv import backends
-from irconv.core import provenance, saving
+from irconv.core import provenance
 from irconv.core.graph import attributes, kind, present
+from irconv.core.interfaces.target import Emitted
+from irconv.core.onnx_io import saving
 from irconv.core.ports import Port, ports
-from irconv.core.target import Emitted
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
 from irconv.passes import manager

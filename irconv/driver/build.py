@@ -15,8 +15,8 @@ from irconv.core import training, work_limits
 from irconv.core.constraints import Constraints
 from irconv.core.errors import IrconvError, UnsupportedError, UsageError, VerificationError
 from irconv.core.graph import walk
-from irconv.core.support import NO_ENTRY
-from irconv.core.target import Emitted
+from irconv.core.interfaces.target import Emitted
+from irconv.core.ops.support import NO_ENTRY
 from irconv.driver import context, html, lineage, machine, reference, report
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress

@@ -10,12 +10,12 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv import backends, plugins
-from irconv.core import user_code
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.files.paths import SOURCE_FILE, usable
+from irconv.core.host import user_code
+from irconv.core.interfaces.target import Location
 from irconv.core.ports import Labels, Port
 from irconv.core.provenance import WeightOrigin
-from irconv.core.target import Location
 from irconv.core.training import Dropped
 from irconv.driver import report
 from irconv.driver.recipe import REMEMBERED, Recipe

@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 
 from irconv import backends, plugins
-from irconv.core import support
-from irconv.core.limits import VARIADIC, DtypeLimit
-from irconv.core.operators import DOMAIN
-from irconv.core.target import Target
+from irconv.core.interfaces.target import Target
+from irconv.core.ops import support
+from irconv.core.ops.limits import VARIADIC, DtypeLimit
+from irconv.core.ops.operators import DOMAIN
 from irconv.driver import context
 from irconv.options import SourceOptions, check_choice
 from irconv.passes.decompose import DECOMPOSITIONS, REMEDIES, function_bodies

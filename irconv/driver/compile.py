@@ -9,7 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from irconv import plugins
-from irconv.core.target import Target
+from irconv.core.interfaces.target import Target
 from irconv.driver import plugin_operators
 from irconv.passes import manager
 from irconv.passes.manager import Goal, Pass, PassRecord

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from irconv import plugins
-from irconv.core import privacy, process
+from irconv.core.host import privacy, process
 from irconv.driver import machine
 from irconv.options import SourceOptions
 

@@ -7,10 +7,10 @@ import os
 
 import onnx_ir as ir
 
-from irconv.core import operators
 from irconv.core.errors import InapplicableOption, SourceError, UsageError
 from irconv.core.files.paths import usable
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
+from irconv.core.ops import operators
 from irconv.debug.difference import DiffReport, compare
 from irconv.driver import built_folder, context
 from irconv.driver.load import Importer

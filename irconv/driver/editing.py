@@ -15,8 +15,8 @@ from irconv.core import training
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.files.paths import usable
 from irconv.core.graph import walk
-from irconv.core.saving import LARGEST_INLINE
-from irconv.core.source import OWN_SHAPES
+from irconv.core.interfaces.source import OWN_SHAPES
+from irconv.core.onnx_io.saving import LARGEST_INLINE
 from irconv.frontends.onnx import OnnxObject
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.tidy import tidy

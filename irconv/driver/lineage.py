@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from irconv.core import privacy
+from irconv.core.host import privacy
 from irconv.driver import report
 from irconv.driver.recipe import stored_fix
 from irconv.options import FLAGS, Options

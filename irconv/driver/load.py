@@ -9,12 +9,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from irconv import frontends, plugins
-from irconv.core import training, user_code
+from irconv.core import training
 from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import SourceError, UsageError
+from irconv.core.host import user_code
+from irconv.core.interfaces.source import Reading, Source
+from irconv.core.interfaces.target import Target
 from irconv.core.shapes import ShapeError
-from irconv.core.source import Reading, Source
-from irconv.core.target import Target
 from irconv.driver import batch_axis, machine
 from irconv.options import SourceOptions
 from irconv.passes.enter import batch_norms, sizes, validity

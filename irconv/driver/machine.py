@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from irconv.core.errors import NO_ROOM, IrconvError, SetupError
 
 if TYPE_CHECKING:
-    from irconv.core.target import Target
+    from irconv.core.interfaces.target import Target
 
 # What the front ends import as they need it, and the extra that installs each.
 _EXTRAS = {

@@ -16,7 +16,7 @@ from pathlib import Path
 from irconv import plugins
 from irconv.core.errors import UsageError
 from irconv.core.files import permissions
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.driver.report import user_files
 from irconv.options import Options
 

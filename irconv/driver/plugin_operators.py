@@ -17,10 +17,10 @@ from irconv import plugins
 from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import array, attributes, is_constant, kind, walk
+from irconv.core.interfaces.target import Target
 from irconv.core.ports import Labels
 from irconv.core.rewriting import Results, attempt
 from irconv.core.shapes import infer_model
-from irconv.core.target import Target
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.lift import lift
 from irconv.verification.result import Blame, Undecided, Verification

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from irconv.core import privacy
 from irconv.core.files.paths import SOURCE_FILE
+from irconv.core.host import privacy
 from irconv.options import Options
 
 # The options that `verify` takes from the folder, unless they are given again.

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from irconv.core import privacy
+from irconv.core.host import privacy
 
 if TYPE_CHECKING:
+    from irconv.core.interfaces.target import Emitted
     from irconv.core.ports import Port
-    from irconv.core.target import Emitted
     from irconv.driver.recipe import Recipe
     from irconv.passes.manager import PassRecord
     from irconv.verification import Verification

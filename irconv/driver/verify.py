@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from irconv import backends
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
+from irconv.core.interfaces.target import Emitted, Target
 from irconv.core.ports import Port
 from irconv.core.specs import listed
-from irconv.core.target import Emitted, Target
 from irconv.debug import ports
 from irconv.debug.code import Code
 from irconv.debug.locating import locate

@@ -8,9 +8,9 @@ import numpy as np
 
 from irconv.backends import npy
 from irconv.core.errors import SourceError, VerificationError
+from irconv.core.interfaces.source import Source
+from irconv.core.interfaces.target import Emitted
 from irconv.core.provenance import WeightOrigin
-from irconv.core.source import Source
-from irconv.core.target import Emitted
 from irconv.debug import dumps
 from irconv.driver import context, html, lineage, report
 from irconv.driver.load import Importer

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, is_ranked, kind, required, static_shape
-from irconv.core.operators import LINEAR, SILU
-from irconv.core.windows import Spread, Window
+from irconv.core.ops.operators import LINEAR, SILU
+from irconv.core.ops.windows import Spread, Window
 from irconv.matching import settings
 from irconv.matching.layers import BATCH_NORM, DENSE, RECURRENT, SCALE, Layer
 from irconv.matching.result import Difference

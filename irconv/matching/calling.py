@@ -8,12 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families
+from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.errors import UsageError, VerificationError
 from irconv.core.graph import dims, is_tensor, kind, rank, required
+from irconv.core.interfaces.receiver import DoesNotRun, Receiver
+from irconv.core.ops import families
 from irconv.core.ports import Label, Port
-from irconv.core.receiver import DoesNotRun, Receiver
 from irconv.matching.lowering import Lowered
 from irconv.verification.inputs import roles
 from irconv.verification.inputs.values import Feed

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families
+from irconv.core import axes
 from irconv.core.graph import attribute, is_constant, kind, present, static_shape, transpose_perm
-from irconv.core.operators import LINEAR
+from irconv.core.ops import families
+from irconv.core.ops.operators import LINEAR
 from irconv.matching import movement
 from irconv.matching.layers import BATCH_NORM, DENSE, RECURRENT, SCALE, Layer
 

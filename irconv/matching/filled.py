@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from irconv.core.receiver import DoesNotRun, Receiver
+from irconv.core.interfaces.receiver import DoesNotRun, Receiver
 from irconv.matching.calling import Calling
 from irconv.matching.lowering import Lowered
 from irconv.matching.running import Runtime

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from irconv.core.graph import attribute
-from irconv.core.receiver import Arrays
+from irconv.core.interfaces.receiver import Arrays
 from irconv.matching.layers import BATCH_NORM, SCALE, Layer, Part
 from irconv.matching.tags import NONE, Tags
 

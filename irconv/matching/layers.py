@@ -24,7 +24,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.names import is_made_up
-from irconv.core.operators import LINEAR, is_placeholder
+from irconv.core.ops.operators import LINEAR, is_placeholder
 from irconv.matching import movement
 
 Names = Callable[[ir.Value], list[str]]

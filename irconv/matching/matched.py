@@ -10,8 +10,8 @@ import onnx_ir as ir
 from irconv.core import provenance
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array, present
+from irconv.core.interfaces.receiver import Arrays
 from irconv.core.names import is_made_up
-from irconv.core.receiver import Arrays
 from irconv.core.specs import listed
 from irconv.matching import feature_order, layers, mapping_file, pairing, regrouping, wiring
 from irconv.matching.filling import Filling

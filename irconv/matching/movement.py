@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import (
     attribute,
     constant,
@@ -16,6 +15,7 @@ from irconv.core.graph import (
     static_shape,
     transpose_perm,
 )
+from irconv.core.ops import families
 
 KEEP_ALL = families.RESHAPES | {"Cast", "Dropout", "Identity", "Transpose"}
 PICK = frozenset({"Gather", "Slice", "Split"})

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from irconv.core import families, provenance
+from irconv.core import provenance
 from irconv.core.graph import is_constant, is_float, kind, present, scalar, static_shape
+from irconv.core.ops import families
 from irconv.matching import movement, settings
 from irconv.matching.advice import Advice
 from irconv.matching.inner_tensors import Inner

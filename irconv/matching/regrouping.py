@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, kind, only_reader, static_shape
-from irconv.core.operators import LINEAR
-from irconv.core.receiver import Arrays
+from irconv.core.interfaces.receiver import Arrays
+from irconv.core.ops.operators import LINEAR
 from irconv.matching import movement
 from irconv.matching.layers import BATCH_NORM, DENSE, SCALE, Layer, Part
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import saving
 from irconv.core.graph import dtype
+from irconv.core.onnx_io import saving
 from irconv.matching.lowering import Lowered
 from irconv.options import CheckOptions
 from irconv.verification import pool, reference

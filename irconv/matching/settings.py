@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, windows
 from irconv.core.graph import (
     attribute,
     attributes,
@@ -23,7 +22,8 @@ from irconv.core.graph import (
     scalar,
     static_shape,
 )
-from irconv.core.resizing import Resizing
+from irconv.core.ops import families, windows
+from irconv.core.ops.resizing import Resizing
 from irconv.matching.layers import Layer
 
 Settings = dict[str, Any]

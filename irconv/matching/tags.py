@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from irconv.core.errors import SourceError
-from irconv.core.receiver import Arrays
+from irconv.core.interfaces.receiver import Arrays
 
 # Tags are consecutive float32s from -4e-31 down, where no model has a constant of its own.
 _FIRST_BITS = 0x8D000000

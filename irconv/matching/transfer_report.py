@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 import numpy as np
 
+from irconv.core.interfaces.receiver import Arrays
 from irconv.core.names import is_made_up
-from irconv.core.receiver import Arrays
 from irconv.core.specs import listed
 from irconv.matching.layers import RECURRENT
 from irconv.matching.matched import Matched

@@ -14,7 +14,7 @@ from irconv.core.errors import (
     SourceError,
 )
 from irconv.core.graph import is_float, is_tensor
-from irconv.core.receiver import Receiver
+from irconv.core.interfaces.receiver import Receiver
 from irconv.matching import explaining, running, transfer_report
 from irconv.matching.advice import Advice
 from irconv.matching.calling import Calling

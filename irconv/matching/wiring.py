@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import (
     attribute,
     captures,
@@ -17,6 +16,7 @@ from irconv.core.graph import (
     static_shape,
     subgraphs,
 )
+from irconv.core.ops import families
 from irconv.matching import movement
 from irconv.matching.layers import PORT, Layer, Path
 

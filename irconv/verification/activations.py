@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import attributes, kind, present, scalar
+from irconv.core.ops import families
 from irconv.verification.inputs.landmarks import stored
 from irconv.verification.survey import varying_values
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from irconv.core import work_limits
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UnsupportedError
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
 from irconv.verification import reference
 from irconv.verification.framework import Framework, PortsUnreachable, Refused

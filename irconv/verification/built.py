@@ -12,8 +12,8 @@ import numpy as np
 from irconv import plugins
 from irconv.core import axes
 from irconv.core.axes import Perm
-from irconv.core.target import Emitted, Target
-from irconv.core.trainee import Plan, Weight
+from irconv.core.interfaces.target import Emitted, Target
+from irconv.core.interfaces.trainee import Plan, Weight
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import LOAD_SECONDS
 from irconv.verification.runner import Results
@@ -22,7 +22,7 @@ from irconv.verification.workers import ChildError, Profile, Worker
 
 def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
     if target is None:
-        return Profile(("irconv.core.runtime",))
+        return Profile(("irconv.core.onnx_io.runtime",))
     return Profile((type(target).__module__, *target.run_modules), sees_gpu)
 
 

@@ -30,7 +30,7 @@ class Host:
         self._trainee: Any = None
 
     def load_onnxruntime(self, path: Path, names: list[str], provider: str) -> str:
-        from irconv.core import runtime
+        from irconv.core.onnx_io import runtime
 
         self.unload()
         session = runtime.Session(path, names, provider)
@@ -52,7 +52,7 @@ class Host:
         self, name: str, plugin_files: list[Path], loader: Sequence[str], folder: Path, *rest: Any
     ) -> None:
         """`loader` is a method of the target, then its arguments before the folder."""
-        from irconv.core import user_code
+        from irconv.core.host import user_code
 
         self.unload()
         target = _target(name, plugin_files)
@@ -61,7 +61,7 @@ class Host:
 
     def load_trainee(self, name: str, plugin_files: list[Path], folder: Path) -> Any:
         """Its framework and its weights, or None."""
-        from irconv.core import user_code
+        from irconv.core.host import user_code
         from irconv.frontends import trainees
 
         self.unload()
@@ -83,7 +83,7 @@ class Host:
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""
         from irconv.backends.printer import source_file
-        from irconv.core import user_code
+        from irconv.core.host import user_code
 
         with user_code.searching(folder):
             source_file.run(folder).load().save(folder / file)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import Tensors
 from irconv.verification.workers import ChildError

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
+from irconv.core.ops import families
 from irconv.verification.survey import APPROXIMATED, varying_values
 
 RELATIVE = 2e-6  # several times what the order of a long float32 sum changes

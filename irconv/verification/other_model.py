@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core import axes
+from irconv.core.interfaces.source import Source
 from irconv.core.ports import Port
-from irconv.core.source import Source
 from irconv.verification import measures, pairing, reference
 from irconv.verification.baseline import Baseline
 from irconv.verification.built import arranged, restored

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from irconv.core import axes, families
+from irconv.core import axes
+from irconv.core.ops import families
 from irconv.verification import tensor_similarity
 from irconv.verification.flow import Flow
 from irconv.verification.reference import Tensors

@@ -13,15 +13,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from irconv.core import schemas
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
-from irconv.core.runtime import CPU, CUDA
+from irconv.core.onnx_io.runtime import CPU, CUDA
+from irconv.core.ops import schemas
 from irconv.verification import cuda
 from irconv.verification.result import ALLOW_MORE_TIME, Device, Undecided
 from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
 
-PROFILE = Profile(("irconv.core.runtime",), sees_gpu=True)
+PROFILE = Profile(("irconv.core.onnx_io.runtime",), sees_gpu=True)
 RUN_SECONDS = 75
 LOAD_SECONDS = 600  # a large model takes far longer to load than to run
 LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file

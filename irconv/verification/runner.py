@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import Tensors
 

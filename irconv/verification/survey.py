@@ -8,7 +8,6 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import (
     attribute,
     captures,
@@ -20,6 +19,7 @@ from irconv.core.graph import (
     subgraphs,
     walk,
 )
+from irconv.core.ops import families
 
 # Their results are elements of their first operand, or of all for Concat.
 MOVERS = families.RESHAPES | {

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv import plugins
-from irconv.core.source import Source
-from irconv.core.target import Emitted, Target
+from irconv.core.interfaces.source import Source
+from irconv.core.interfaces.target import Emitted, Target
 from irconv.verification import built, checks, cuda, pool, reference, tracing, workers
 from irconv.verification.baseline import Baseline
 from irconv.verification.built import Built

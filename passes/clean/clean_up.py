@@ -13,7 +13,7 @@ from collections import ChainMap
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families, provenance, weights
+from irconv.core import axes, provenance, weights
 from irconv.core.builder import Builder, fixed_target
 from irconv.core.graph import (
     array,
@@ -42,11 +42,12 @@ from irconv.core.graph import (
     unit_axes,
     walk,
 )
-from irconv.core.limits import PRIMITIVE_DTYPES
+from irconv.core.ops import families
+from irconv.core.ops.limits import PRIMITIVE_DTYPES
+from irconv.core.ops.windows import Window
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
 from irconv.core.shapes import elements, sizes
 from irconv.core.shapes.symbols import Symbols
-from irconv.core.windows import Window
 
 rules = Rules()
 

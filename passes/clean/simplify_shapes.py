@@ -15,7 +15,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families
+from irconv.core import axes
 from irconv.core.builder import Builder, fixed_target
 from irconv.core.graph import (
     attribute,
@@ -33,6 +33,7 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
+from irconv.core.ops import families
 from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import ShapeError, elements, infer_node
 from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty

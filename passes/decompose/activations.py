@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import limits, provenance
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, required
 from irconv.core.kinks import Kink
+from irconv.core.ops import limits
 from irconv.passes.decompose.kinks import first_wins
 from irconv.passes.decompose.registry import decomposition, remedy
 

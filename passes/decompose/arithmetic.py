@@ -7,9 +7,9 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dtype, is_float, kind, rank, reduced_axes, required
+from irconv.core.ops import limits
 from irconv.passes.decompose import computed_axes, idioms
 from irconv.passes.decompose.registry import decomposition, remedy
 

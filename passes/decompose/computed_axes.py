@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, limits
 from irconv.core.builder import END, Builder
 from irconv.core.graph import (
     attribute,
@@ -18,6 +17,7 @@ from irconv.core.graph import (
     slice_steps,
     static_shape,
 )
+from irconv.core.ops import families, limits
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import remedy
 

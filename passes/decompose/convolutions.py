@@ -6,11 +6,12 @@ import math
 
 import onnx_ir as ir
 
-from irconv.core import limits, provenance, weights, windows
+from irconv.core import provenance, weights
 from irconv.core.builder import END, Builder
 from irconv.core.graph import attribute, dims, is_constant, kind, operand, rank, required
+from irconv.core.ops import limits, windows
+from irconv.core.ops.windows import Spread, Window
 from irconv.core.rewriting import Results
-from irconv.core.windows import Spread, Window
 from irconv.passes.decompose import pools
 from irconv.passes.decompose.registry import remedy
 

@@ -7,9 +7,9 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import END, Builder
 from irconv.core.graph import dims, dtype, rank
+from irconv.core.ops import limits
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import recurrent
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, operand, required
+from irconv.core.ops import recurrent
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import remedy
 

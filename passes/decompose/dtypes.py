@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, limits, schemas
 from irconv.core.builder import Builder
 from irconv.core.graph import constant, dtype, is_float, is_used, kind, present, required
-from irconv.core.operators import plain_kind
+from irconv.core.ops import families, limits, schemas
+from irconv.core.ops.operators import plain_kind
 from irconv.passes.decompose.registry import remedy
 
 # Integer results are exact in the wider dtype and wrap around alike when cast back.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from irconv.core import provenance, schemas
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import is_ranked
+from irconv.core.ops import schemas
 from irconv.core.rewriting import inline
 
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, support, weights
+from irconv.core import axes, provenance, weights
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import dtype, is_constant, is_tensor, present, rank
-from irconv.core.support import Limit
+from irconv.core.ops import support
+from irconv.core.ops.support import Limit
 
 # For operators whose outputs inference may not know. Goes with `needs_ranks=False`.
 UNRANKED_INPUTS = Limit(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, is_float, rank
+from irconv.core.ops import limits
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

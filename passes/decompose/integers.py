@@ -8,9 +8,9 @@ import string
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import dtype, is_float, rank, reduced_axes, required
+from irconv.core.ops import limits
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition, remedy
 

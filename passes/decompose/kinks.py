@@ -6,10 +6,10 @@ import dataclasses
 
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, kind, present, reduced_axes, required
 from irconv.core.kinks import Kink
+from irconv.core.ops import limits
 from irconv.passes.decompose.registry import remedy
 
 

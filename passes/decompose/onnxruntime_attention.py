@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, operators
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, operand, rank, required
-from irconv.core.support import Limit, limit
+from irconv.core.ops import limits, operators
+from irconv.core.ops.support import Limit, limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.onnxruntime_fused import biased, contributed
 

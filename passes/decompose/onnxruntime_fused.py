@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, limits, operators, windows
+from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, is_used, rank
-from irconv.core.support import Function, Limit, limit
+from irconv.core.ops import limits, operators, windows
+from irconv.core.ops.support import Function, Limit, limit
 from irconv.passes.decompose import idioms, quantisation
 from irconv.passes.decompose.registry import decomposition
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, operators, weights, windows
+from irconv.core import weights
 from irconv.core.builder import Builder
 from irconv.core.graph import array, attributes, dtype, operand, required
-from irconv.core.support import limit
+from irconv.core.ops import limits, operators, windows
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import idioms, quantisation
 from irconv.passes.decompose.onnxruntime_fused import biased, contributed
 

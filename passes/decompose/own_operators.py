@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, operators
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, is_float, operand, present, rank, required
+from irconv.core.ops import limits, operators
 from irconv.core.training import Training
 from irconv.passes.decompose.registry import decomposition, remedy
 

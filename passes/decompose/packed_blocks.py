@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import rank
+from irconv.core.ops import limits
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.precision import float_of_bits
 from irconv.passes.decompose.registry import decomposition

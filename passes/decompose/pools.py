@@ -10,11 +10,11 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import windows
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import attribute, dtype, is_never_negative, is_used, kind, rank, required
-from irconv.core.support import limit
-from irconv.core.windows import Window
+from irconv.core.ops import windows
+from irconv.core.ops.support import limit
+from irconv.core.ops.windows import Window
 from irconv.passes.decompose.registry import decomposition
 
 Pairs = list[tuple[Operand, Operand]]

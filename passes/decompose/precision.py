@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, dtype, is_float, required
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

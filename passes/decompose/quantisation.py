@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import operators, provenance, weights, windows
+from irconv.core import provenance, weights
 from irconv.core.builder import Builder, Operand
 from irconv.core.graph import (
     array,
@@ -23,7 +23,8 @@ from irconv.core.graph import (
     required,
     static_shape,
 )
-from irconv.core.support import limit
+from irconv.core.ops import operators, windows
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

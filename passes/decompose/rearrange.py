@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import limits, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, is_constant, kind, made_only_for, present, required
-from irconv.core.operators import PIXEL_UNSHUFFLE, interleaving
+from irconv.core.ops import limits
+from irconv.core.ops.operators import PIXEL_UNSHUFFLE, interleaving
 from irconv.passes.decompose.registry import decomposition, remedy
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, operators
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required
-from irconv.core.support import limit
+from irconv.core.ops import limits, operators
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

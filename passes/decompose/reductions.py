@@ -7,9 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import kinks, limits, provenance
+from irconv.core import kinks, provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes, required
+from irconv.core.ops import limits
 from irconv.core.rewriting import Results
 from irconv.core.shapes.symbols import may_be_empty
 from irconv.passes.decompose import computed_axes, idioms

@@ -7,8 +7,8 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
+from irconv.core.ops import limits
 from irconv.passes.decompose import idioms, sampling
 from irconv.passes.decompose.registry import decomposition
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from irconv.core.ops.support import Limit, Table
 from irconv.core.rewriting import Rule
-from irconv.core.support import Limit, Table
 
 # Whole operators: `rule(builder, node, *inputs, **attributes)` gives the outputs, or None.
 DECOMPOSITIONS = Table()

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import resizing
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, dtype, is_float, rank, required, scalar
+from irconv.core.ops import resizing
 from irconv.passes.decompose.registry import decomposition
 
 TIE = 1e-6  # onnxruntime takes a position this close to a half for one

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, rank, required, static_shape
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 

@@ -21,9 +21,9 @@ from irconv.core.graph import (
     rank,
     required,
 )
+from irconv.core.ops.support import limit
 from irconv.core.rewriting import inline
 from irconv.core.shapes.symbols import Symbols, is_minted
-from irconv.core.support import limit
 from irconv.passes.decompose import idioms
 from irconv.passes.decompose.registry import decomposition
 from irconv.passes.decompose.sequences import is_sequence, items

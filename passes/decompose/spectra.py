@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, is_constant, operand, rank, required, scalar
-from irconv.core.support import limit
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import computed_axes, idioms
 from irconv.passes.decompose.registry import decomposition
 

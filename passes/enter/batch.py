@@ -20,7 +20,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from irconv.core import resizing, weights
+from irconv.core import weights
 from irconv.core.graph import (
     attribute,
     dims,
@@ -34,6 +34,7 @@ from irconv.core.graph import (
     walk,
 )
 from irconv.core.names import Namespace
+from irconv.core.ops import resizing
 from irconv.core.shapes import ShapeError, elements, infer_node
 from irconv.core.shapes.inference import forget
 from irconv.core.shapes.symbols import expression

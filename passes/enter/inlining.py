@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from irconv.core import schemas
 from irconv.core.errors import SourceError
+from irconv.core.ops import schemas
 
 
 def inline_functions(model: ir.Model) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.core import families, provenance
+from irconv.core import provenance
 from irconv.core.builder import Builder, value_names
 from irconv.core.graph import attribute, is_constant, is_used, kind, operand, present, static_shape
+from irconv.core.ops import families
 from irconv.passes.enter.changes import Changes
 
 RESPELLINGS: Changes[Callable[[Builder, ir.Node], None]] = Changes()

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from irconv.core import provenance, schemas, weights
+from irconv.core import provenance, weights
 from irconv.core.errors import SourceError
 from irconv.core.graph import walk
+from irconv.core.ops import schemas
 
 _LONGEST_CAUSE = 400
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights, windows
+from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -24,6 +24,7 @@ from irconv.core.graph import (
     present,
     required,
 )
+from irconv.core.ops import windows
 from irconv.core.rewriting import Rules
 
 rules = Rules()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families, provenance, weights, windows
+from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -34,7 +34,8 @@ from irconv.core.graph import (
     required,
     scalar,
 )
-from irconv.core.operators import LINEAR, SILU
+from irconv.core.ops import families, windows
+from irconv.core.ops.operators import LINEAR, SILU
 from irconv.core.rewriting import Rules
 
 rules = Rules()

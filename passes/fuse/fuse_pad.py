@@ -11,7 +11,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import windows
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -24,6 +23,7 @@ from irconv.core.graph import (
     required,
     scalar,
 )
+from irconv.core.ops import windows
 from irconv.core.rewriting import Rules
 
 rules = Rules()

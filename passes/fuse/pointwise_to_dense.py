@@ -21,9 +21,9 @@ from irconv.core.graph import (
     present,
     required,
 )
-from irconv.core.operators import LINEAR, channels_last_twin
+from irconv.core.ops.operators import LINEAR, channels_last_twin
+from irconv.core.ops.windows import Window
 from irconv.core.rewriting import attempt
-from irconv.core.windows import Window
 
 FEWEST = 16
 _CONV = channels_last_twin("Conv")

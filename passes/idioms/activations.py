@@ -30,7 +30,7 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.core.operators import SILU
+from irconv.core.ops.operators import SILU
 from irconv.core.rewriting import Rules
 from irconv.passes.idioms.polynomials import Polynomial, equals, near, number, operands, term
 

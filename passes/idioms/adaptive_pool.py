@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -24,7 +23,8 @@ from irconv.core.graph import (
     required,
     scalar,
 )
-from irconv.core.operators import ADAPTIVE_POOL
+from irconv.core.ops import families
+from irconv.core.ops.operators import ADAPTIVE_POOL
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression, to_dim

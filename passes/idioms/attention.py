@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, schemas
+from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder
 from irconv.core.graph import (
@@ -41,11 +41,12 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
+from irconv.core.interfaces.target import Target
 from irconv.core.kinks import Kink
-from irconv.core.operators import ATTENTION, LINEAR, SWAP_HEADS
+from irconv.core.ops import schemas
+from irconv.core.ops.operators import ATTENTION, LINEAR, SWAP_HEADS
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.symbols import expression
-from irconv.core.target import Target
 from irconv.core.training import Training
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number

@@ -11,10 +11,10 @@ import functools
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.formulas import ARGUMENTS, FORMULAS, Formula
 from irconv.core.graph import is_float, made_by, rank
+from irconv.core.interfaces.target import Target
+from irconv.core.ops.formulas import ARGUMENTS, FORMULAS, Formula
 from irconv.core.rewriting import Rules
-from irconv.core.target import Target
 from irconv.passes.idioms.polynomials import near, number
 
 Found = dict[str, ir.Value]

@@ -14,7 +14,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families, provenance, weights, work_limits
+from irconv.core import axes, provenance, weights, work_limits
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -32,9 +32,10 @@ from irconv.core.graph import (
     required,
     transpose_perm,
 )
-from irconv.core.operators import RMS_NORM, is_placeholder
+from irconv.core.interfaces.target import Target
+from irconv.core.ops import families
+from irconv.core.ops.operators import RMS_NORM, is_placeholder
 from irconv.core.rewriting import Rules
-from irconv.core.target import Target
 from irconv.passes.idioms.masks import everywhere
 from irconv.passes.idioms.polynomials import equals, number, term
 from irconv.passes.idioms.spreads import Spread, mean_of, spans, standardised

@@ -11,7 +11,7 @@ import re
 
 import onnx_ir as ir
 
-from irconv.core import families, weights
+from irconv.core import weights
 from irconv.core.builder import Builder, can_reshape
 from irconv.core.graph import (
     attribute,
@@ -24,7 +24,8 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.core.operators import LINEAR
+from irconv.core.ops import families
+from irconv.core.ops.operators import LINEAR
 from irconv.core.rewriting import Rules
 
 rules = Rules()

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -27,6 +26,7 @@ from irconv.core.graph import (
     required,
     scalar,
 )
+from irconv.core.ops import families
 from irconv.passes.idioms import positions
 
 SHUT = -1e9  # a score this low has no share beside any that a network computes

@@ -25,7 +25,7 @@ from irconv.core.graph import (
     required,
     scalar,
 )
-from irconv.core.operators import NEAREST
+from irconv.core.ops.operators import NEAREST
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression

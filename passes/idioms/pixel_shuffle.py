@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.builder import Builder
 from irconv.core.graph import Dim, dims, made_by, made_only_for, rank, required, transpose_perm
-from irconv.core.operators import PIXEL_UNSHUFFLE
+from irconv.core.ops import families
+from irconv.core.ops.operators import PIXEL_UNSHUFFLE
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.symbols import expression
 

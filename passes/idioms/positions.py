@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from irconv.core import axes, families
+from irconv.core import axes
 from irconv.core.graph import (
     Dim,
     array,
@@ -36,6 +36,7 @@ from irconv.core.graph import (
     slice_steps,
     transpose_perm,
 )
+from irconv.core.ops import families
 from irconv.core.provenance import is_trained
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression

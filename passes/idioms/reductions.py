@@ -12,7 +12,7 @@ import math
 
 import onnx_ir as ir
 
-from irconv.core import axes, families
+from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -29,6 +29,7 @@ from irconv.core.graph import (
     reduced_axes,
     required,
 )
+from irconv.core.ops import families
 from irconv.core.rewriting import Rules
 from irconv.core.training import Kind
 from irconv.passes.clean import clean_up

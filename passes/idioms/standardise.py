@@ -11,7 +11,7 @@ import onnx_ir as ir
 from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, kind, rank, scalar
-from irconv.core.operators import LEAST_SPREAD, STANDARDISE
+from irconv.core.ops.operators import LEAST_SPREAD, STANDARDISE
 from irconv.core.rewriting import Rules
 from irconv.passes.idioms.functions import match
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.core import axes, families, operators
+from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, kind, rank, required
+from irconv.core.ops import families, operators
 from irconv.core.rewriting import Rules
 
 rules = Rules()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from irconv.core import axes, families, operators, resizing
+from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.graph import (
     is_constant,
@@ -19,6 +19,7 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
+from irconv.core.ops import families, operators, resizing
 from irconv.passes.layout import moves, reshapes
 from irconv.passes.layout.moves import Move
 

@@ -10,9 +10,10 @@ import collections
 
 import onnx_ir as ir
 
-from irconv.core import axes, families, provenance
+from irconv.core import axes, provenance
 from irconv.core.builder import Builder, value_names
 from irconv.core.graph import dims, is_constant, is_tensor, kind, present, rank, required, walk
+from irconv.core.ops import families
 from irconv.core.ports import Labels
 from irconv.passes.layout.conversions import conversion
 

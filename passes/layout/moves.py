@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, families, schemas, training, weights
+from irconv.core import axes, training, weights
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder
 from irconv.core.graph import (
@@ -28,6 +28,7 @@ from irconv.core.graph import (
     slice_axes,
     static_shape,
 )
+from irconv.core.ops import families, schemas
 from irconv.core.training import Kind
 
 

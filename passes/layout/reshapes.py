@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from irconv.core import axes, families, provenance, weights
+from irconv.core import axes, provenance, weights
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder, can_reshape
 from irconv.core.graph import (
@@ -22,7 +22,8 @@ from irconv.core.graph import (
     present,
     required,
 )
-from irconv.core.operators import LINEAR
+from irconv.core.ops import families
+from irconv.core.ops.operators import LINEAR
 from irconv.core.shapes.symbols import same_product
 from irconv.core.training import Kind
 from irconv.passes.layout.moves import Move

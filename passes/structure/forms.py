@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from irconv.core.graph import attribute, dims, is_constant, is_embedding, is_ranked, present
-from irconv.core.operators import plain_kind
+from irconv.core.ops.operators import plain_kind
 from irconv.core.provenance import node_origin
 
 _MIXERS = frozenset({"Conv", "ConvTranspose", "Depthwise", "Embedding", "Linear"})

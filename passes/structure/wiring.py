@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.blocks import Block
 from irconv.core.graph import kind
-from irconv.core.operators import plain_kind
+from irconv.core.ops import families
+from irconv.core.ops.operators import plain_kind
 from irconv.passes.structure import regions
 from irconv.passes.structure.forms import are_wide, described, form, label, lines, mixers
 from irconv.passes.structure.order import reads

@@ -13,13 +13,14 @@ import dataclasses
 
 import onnx_ir as ir
 
-from irconv.core import families, modules, provenance, training, weights
+from irconv.core import modules, provenance, training, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import is_embedding, is_float, kind, rank, required, walk
+from irconv.core.interfaces.target import Target
 from irconv.core.names import is_made_up, is_weight_name
+from irconv.core.ops import families
 from irconv.core.rewriting import attempt
 from irconv.core.shapes import sizes
-from irconv.core.target import Target
 from irconv.core.training import Kind, Training
 from irconv.passes.training import merged_weights
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.graph import walk
-from irconv.core.operators import plain_kind
+from irconv.core.ops.operators import plain_kind
 from irconv.core.training import Behaviour, Kind
 
 _RECURRENT = "GRU", "LSTM", "RNN"

@@ -8,7 +8,8 @@ import pytest
 from helpers import parse
 
 from irconv.backends.tf.target import FILE, TensorFlowTarget, frozen_graph
-from irconv.core import onnx_file, weights
+from irconv.core import weights
+from irconv.core.onnx_io import onnx_file
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
 

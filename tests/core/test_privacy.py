@@ -11,7 +11,7 @@ import torch
 from helpers import parse
 
 import irconv
-from irconv.core import privacy
+from irconv.core.host import privacy
 
 NET = """
 import torch

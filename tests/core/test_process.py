@@ -15,7 +15,7 @@ import torch
 from helpers import Built, assert_close, parse
 
 import irconv
-from irconv.core import silence
+from irconv.core.host import silence
 from irconv.driver import build, context
 from irconv.options import Options
 

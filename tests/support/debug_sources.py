@@ -6,7 +6,7 @@ from helpers import parse
 import irconv
 from irconv import api
 from irconv.backends import target
-from irconv.core import saving
+from irconv.core.onnx_io import saving
 from irconv.driver.load import Importer
 from irconv.options import SourceOptions
 from irconv.passes import manager

@@ -15,7 +15,7 @@ from keras_sources import noise, randomise
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.keras import identify
 
 

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.keras import identify
 
 

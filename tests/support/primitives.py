@@ -13,8 +13,9 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from irconv.backends.onnx import OnnxTarget
-from irconv.core import limits, runtime, support
 from irconv.core.graph import is_ranked, kind, present
+from irconv.core.onnx_io import runtime
+from irconv.core.ops import limits, support
 from irconv.passes import manager
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy

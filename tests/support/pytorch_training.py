@@ -10,7 +10,7 @@ from torch import nn
 import irconv
 from irconv.core import training
 from irconv.core.graph import walk
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.training import Training
 from irconv.frontends import identify
 

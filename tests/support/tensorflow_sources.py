@@ -16,7 +16,7 @@ import onnxruntime
 import tensorflow as tf
 
 from irconv.core.graph import walk
-from irconv.core.source import Reading, Source
+from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends.tensorflow import identify
 from irconv.frontends.tensorflow.tracing.tracer import trace
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 
 SINE = "(float[N, 400] x) => (y) { y = Sin(x) }"
 CHOICE = "(float[N, 400] x) => (y) { s = Sin(x)  y = Floor(s) }"

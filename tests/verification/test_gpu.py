@@ -11,7 +11,7 @@ from onnx_sources import CNN
 from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
 from irconv.cli import display
-from irconv.core import runtime
+from irconv.core.onnx_io import runtime
 from irconv.verification import cuda, reference
 from irconv.verification.checks import reruns
 from irconv.verification.result import VerifyReport

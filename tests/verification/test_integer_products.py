@@ -5,7 +5,7 @@ import onnx
 import pytest
 from helpers import build, parse
 
-from irconv.core import runtime
+from irconv.core.onnx_io import runtime
 
 DEPTH = 64
 STORED = """<float one = {1}, float step = {20000}, uint8 u = {3}, int8 s = {-2},

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from irconv.core import runtime
+from irconv.core.onnx_io import runtime
 from irconv.verification import reference
 from irconv.verification.noisy_graph import NoisyGraph
 

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import pytest
 
 from irconv import backends
-from irconv.core import runtime
 from irconv.core.errors import SetupError
+from irconv.core.onnx_io import runtime
 from irconv.verification import Settings, Verifier, pool, workers
 
 PLAIN = "(float[2,3] x) => (float[2,3] y) { a = Neg(x)  y = Softmax(a) }"

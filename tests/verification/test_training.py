@@ -15,7 +15,7 @@ from torch import nn
 import irconv
 from irconv import backends
 from irconv.cli import display
-from irconv.core.target import Emitted
+from irconv.core.interfaces.target import Emitted
 from irconv.driver.built_folder import Folder
 from irconv.driver.load import Importer
 from irconv.options import SourceOptions

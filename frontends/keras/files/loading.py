@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from irconv.core.errors import SourceError
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.keras import isolation, weight_limit
 from irconv.frontends.keras.files import trust, weight_checks
 from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from irconv.core.patching import replaced
-from irconv.core.trainee import LOW, Recorder
+from irconv.core.host.patching import replaced
+from irconv.core.interfaces.trainee import LOW, Recorder
 from irconv.frontends.keras.versions import Keras, derives_from, dtype_of
 
 Given = dict[str, Any]

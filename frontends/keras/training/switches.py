@@ -8,8 +8,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from irconv.core.patching import replaced
-from irconv.core.trainee import Recorder
+from irconv.core.host.patching import replaced
+from irconv.core.interfaces.trainee import Recorder
 from irconv.core.training import NOISE, Dropped, Kind
 from irconv.frontends.keras.graph import naming
 from irconv.frontends.keras.layers.augmentation import is_augmentation

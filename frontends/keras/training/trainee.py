@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from irconv.core.patching import replaced
-from irconv.core.trainee import Arrays, NoTraining, Plan, Recorder, Step, Trainee, Weight
+from irconv.core.host.patching import replaced
+from irconv.core.interfaces.trainee import Arrays, NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
 from irconv.frontends.keras import isolation, versions
 from irconv.frontends.keras.graph import inputs, naming

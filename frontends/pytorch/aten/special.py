@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from irconv.core.formulas import ERFC_TAIL, ERFC_TERMS
+from irconv.core.ops.formulas import ERFC_TAIL, ERFC_TERMS
 from irconv.frontends.pytorch.aten.registry import aten, decomposition, floating, promoted
 
 _ROOT_PI = math.sqrt(math.pi)

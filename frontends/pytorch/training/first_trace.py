@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from irconv.core.patching import replaced
+from irconv.core.host.patching import replaced
 from irconv.frontends.pytorch import tracing
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.guards import Guard

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from irconv.core.errors import SourceError, UsageError
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.specs import InputSpec, fixed_contents, parse_input, unknown_name
 from irconv.frontends.tensorflow.formats import port_hints
 from irconv.frontends.tensorflow.formats.loading import Stored

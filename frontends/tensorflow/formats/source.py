@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import SourceError
-from irconv.core.source import OWN_SHAPES, Reading, Source
+from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
 from irconv.core.specs import listed
 from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
 from irconv.frontends.tensorflow.formats.detection import Format, Location

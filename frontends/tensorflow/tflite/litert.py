@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from irconv.core import silence
 from irconv.core.errors import SourceError
+from irconv.core.host import silence
 from irconv.frontends.tensorflow.graph.body import brief
 from irconv.frontends.tensorflow.tflite import flatbuffer
 

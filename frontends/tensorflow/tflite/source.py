@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import SourceError
+from irconv.core.interfaces.source import Reading, Source
 from irconv.core.names import Namespace
-from irconv.core.source import Reading, Source
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
 from irconv.frontends.tensorflow.formats import signature_choice
 from irconv.frontends.tensorflow.graph import safety

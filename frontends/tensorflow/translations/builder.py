@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 from tf2onnx import utils
 
-from irconv.core import schemas
+from irconv.core.ops import schemas
 
 OPSET = 18
 END = np.iinfo(np.int64).max

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnx_shape_inference as library
 
-from irconv.core import operators, provenance, schemas, weights, work_limits
+from irconv.core import provenance, weights, work_limits
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -22,6 +22,7 @@ from irconv.core.graph import (
     static_shape,
     subgraphs,
 )
+from irconv.core.ops import operators, schemas
 from irconv.core.shapes import elements, rules
 from irconv.core.shapes.rules import ShapeError
 from irconv.core.shapes.symbols import Symbols, is_minted, may_be_empty, to_dim

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 import sympy
 
-from irconv.core import axes, families, operators, resizing, windows
+from irconv.core import axes
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -31,6 +31,7 @@ from irconv.core.graph import (
     slice_steps,
     static_shape,
 )
+from irconv.core.ops import families, operators, resizing, windows
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import Symbols, assuming, expression, to_dim
 

@@ -15,7 +15,6 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from irconv.core import families
 from irconv.core.graph import (
     attribute,
     constant,
@@ -26,6 +25,7 @@ from irconv.core.graph import (
     slice_steps,
     static_shape,
 )
+from irconv.core.ops import families
 from irconv.core.shapes.symbols import assuming, is_nonnegative
 
 LONGEST = 16

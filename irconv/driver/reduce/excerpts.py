@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from irconv.core import schemas
 from irconv.core.graph import walk
+from irconv.core.ops import schemas
 from irconv.driver import plugin_operators
 from irconv.passes.enter.lift import lift
 from irconv.verification.reference import LARGEST_INLINE

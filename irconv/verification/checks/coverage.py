@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from irconv.core import families
+from irconv.core.ops import families
 from irconv.verification.exam import Exam, listed
 from irconv.verification.flow import Flow
 from irconv.verification.inputs.trials import Trial, are_telling, has_numbers, is_empty, is_telling

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from irconv.core.constraints import Constraints
-from irconv.core.source import Source
+from irconv.core.interfaces.source import Source
 from irconv.passes.enter.tidy import tidy
 from irconv.verification.baseline import Baseline
 from irconv.verification.checks import outputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from irconv.core.runtime import CUDA
+from irconv.core.onnx_io.runtime import CUDA
 from irconv.verification import built, pool
 from irconv.verification.built import Built
 from irconv.verification.checks import matching, outputs

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from irconv.core.trainee import LOW, NoTraining, Plan, Trainee
+from irconv.core.interfaces.trainee import LOW, NoTraining, Plan, Trainee
 from irconv.verification import measures
 from irconv.verification.built import Built
 from irconv.verification.exam import Exam, Failed, FailedInTraining, listed

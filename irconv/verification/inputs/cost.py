@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import is_constant, kind, present
+from irconv.core.ops import families
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import attribute, constant, kind, operand, present, scalar, walk
+from irconv.core.ops import families
 from irconv.verification.inputs import roles
 from irconv.verification.survey import MOVERS, reached_from, varying_values
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import families
 from irconv.core.graph import attribute, kind, scalar
+from irconv.core.ops import families
 from irconv.core.ports import Labels
 from irconv.verification.survey import MOVERS
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from irconv.core.trainee import Step
+from irconv.core.interfaces.trainee import Step
 from irconv.verification import measures
 from irconv.verification.training.quantities import Quantity, wide
 from irconv.verification.training.session import Session

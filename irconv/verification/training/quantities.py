@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from irconv.core.trainee import Arrays, Step
+from irconv.core.interfaces.trainee import Arrays, Step
 from irconv.verification.training.session import Session
 
 Sort = Literal["output", "statistic", "loss", "constraint", "gradient", "input gradient"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from irconv.core.trainee import HIGH, LOW, Draw, Step
+from irconv.core.interfaces.trainee import HIGH, LOW, Draw, Step
 from irconv.verification.training import noise, quantities
 from irconv.verification.training.session import Session, Side
 

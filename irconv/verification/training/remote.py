@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from irconv.core.trainee import Plan, Step, Trainee, Weight
+from irconv.core.interfaces.trainee import Plan, Step, Trainee, Weight
 from irconv.verification.built import Built, arranged, restored
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from irconv.core.trainee import Plan, Step, Trainee
+from irconv.core.interfaces.trainee import Plan, Step, Trainee
 from irconv.verification.training.weights import WeightMap
 
 

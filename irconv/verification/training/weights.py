@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from irconv.core import weights
+from irconv.core.interfaces.trainee import Step, Weight
 from irconv.core.provenance import WeightOrigin
-from irconv.core.trainee import Step, Weight
 
 
 class WeightMap:

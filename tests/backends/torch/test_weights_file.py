@@ -8,7 +8,7 @@ import safetensors.numpy
 from irconv.backends.torch import weights_file
 from irconv.core import weights
 from irconv.core.graph import array
-from irconv.core.limits import PRIMITIVE_DTYPES
+from irconv.core.ops.limits import PRIMITIVE_DTYPES
 
 
 @pytest.mark.parametrize("dtypes", [[], [*PRIMITIVE_DTYPES, ml_dtypes.bfloat16]])

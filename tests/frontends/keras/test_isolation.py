@@ -15,7 +15,7 @@ from keras_cases import PLAIN, exact
 from keras_sources import agrees, noise, randomise
 
 from irconv.core.errors import SourceError
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.keras import identify
 from irconv.frontends.keras.files import trust
 

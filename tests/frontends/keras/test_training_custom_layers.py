@@ -11,7 +11,7 @@ from keras_imports import Imported, chain, custom
 from keras_sources import noise
 
 import irconv
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.training import Kind, Training
 from irconv.frontends import identify
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import irconv
 from irconv import frontends
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

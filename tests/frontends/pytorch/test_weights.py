@@ -11,7 +11,7 @@ from torch import nn
 
 import irconv
 from irconv import frontends
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.pytorch import loading
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")

@@ -25,7 +25,7 @@ from tensorflow_sources import (
 )
 
 from irconv import SourceError, UnsupportedError, UsageError
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.frontends.tensorflow import identify
 
 
@@ -46,7 +46,7 @@ def test_no_framework_is_needed_until_the_graph_is_read(tmp_path):
     code = f"""
 import sys
 from irconv import SetupError, frontends
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 source = frontends.identify({str(frozen(tmp_path, two_heads))!r}, Reading())
 assert "tensorflow" not in sys.modules
 sys.path[:] = []

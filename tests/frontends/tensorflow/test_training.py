@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from irconv import frontends
 from irconv.core import training
-from irconv.core.source import Reading
+from irconv.core.interfaces.source import Reading
 from irconv.core.training import Kind
 
 

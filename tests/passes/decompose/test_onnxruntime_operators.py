@@ -2,7 +2,7 @@ import onnx
 import pytest
 from primitives import build, check, compare
 
-from irconv.core import runtime
+from irconv.core.onnx_io import runtime
 
 TOKENS = "float[N,M,8] x, float[N,M,8] skip, float[8] g, float[8] b"
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import sympy
 
 from irconv.core.graph import Dim, attribute, constant, operand, required, static_shape
-from irconv.core.operators import channels_first_dims
+from irconv.core.ops.operators import channels_first_dims
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression, to_dim
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from irconv.core import onnx_file, operators, schemas
 from irconv.core.builder import Builder
 from irconv.core.graph import OPSET, attributes, present, walk
 from irconv.core.names import Namespace
+from irconv.core.onnx_io import onnx_file
+from irconv.core.ops import operators, schemas
 
 LARGEST_INLINE = 2**31 - 2**26  # bytes of weights that one protobuf message has room for
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from irconv.core import process
+from irconv.core.host import process
 
 _lock = threading.Lock()
 _silenced: list[int] = []  # threads, each as often as it has entered

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import saving
+from irconv.core.onnx_io import saving
 
 Feed = Mapping[str, np.ndarray]
 Outcome = list[np.ndarray] | str  # the outputs, or why there are none
@@ -60,7 +60,7 @@ def agree(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
 def _serve(folder: Path) -> None:
     import onnx
 
-    from irconv.core.runtime import Session
+    from irconv.core.onnx_io.runtime import Session
 
     feeds: list[Feed] = pickle.loads((folder / _FEEDS).read_bytes())
     path = folder / _MODEL

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from irconv.core import families, provenance, windows
+from irconv.core import provenance
 from irconv.core.graph import (
     attribute,
     constant,
@@ -29,10 +29,11 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.kinks import Kink
-from irconv.core.operators import channels_first_dims, plain_kind
+from irconv.core.ops import families, windows
+from irconv.core.ops.operators import channels_first_dims, plain_kind
+from irconv.core.ops.support import Limit, limit
+from irconv.core.ops.windows import Spread, Window
 from irconv.core.shapes.symbols import assuming, expression, may_be_empty
-from irconv.core.support import Limit, limit
-from irconv.core.windows import Spread, Window
 
 PRIMITIVE_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]

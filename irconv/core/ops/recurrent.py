@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import limits, provenance, weights
+from irconv.core import provenance, weights
 from irconv.core.graph import attribute, dtype, kind, operand, required
-from irconv.core.support import limit
+from irconv.core.ops import limits
+from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 ATTRIBUTES = ("activations", "direction", "hidden_size", "linear_before_reset")

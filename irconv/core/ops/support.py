@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import onnx
 import onnx_ir as ir
 
-from irconv.core import operators, schemas
 from irconv.core.graph import attributes, is_ranked, is_used
+from irconv.core.ops import operators, schemas
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

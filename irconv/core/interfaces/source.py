@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.stored_weights import stored_weights
-from irconv.core.trainee import NoTraining, Trainee
+from irconv.core.interfaces.trainee import NoTraining, Trainee
+from irconv.core.onnx_io.stored_weights import stored_weights
 from irconv.core.training import Dropped
 
 # A key of `model.meta`, for a front end that applies `--input` itself: the source's own shapes of

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from irconv.core import process
 from irconv.core.errors import SetupError, SourceError, UsageError
+from irconv.core.host import process
 
 # The modules that only `searching` made importable, each with the folder in which it was found.
 _neighbours: dict[str, Path] = {}

@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, formulas, kinks, provenance, training
+from irconv.core import axes, kinks, provenance, training
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -44,6 +44,7 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.names import is_made_up
+from irconv.core.ops import formulas
 
 if TYPE_CHECKING:
     from irconv.core.builder import Builder

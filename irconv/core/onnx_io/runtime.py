@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from irconv.core import unsigned_products
+from irconv.core.onnx_io import unsigned_products
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

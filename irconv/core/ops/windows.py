@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from irconv.core.graph import Dim, attribute, dims, required
-from irconv.core.operators import channels_first_dims
+from irconv.core.ops.operators import channels_first_dims
 
 Pairs = tuple[tuple[int, int], ...]
 

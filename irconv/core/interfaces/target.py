@@ -16,10 +16,10 @@ from irconv.core.axes import Perm
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_used, present
-from irconv.core.limits import PRIMITIVE_DTYPES
+from irconv.core.ops.limits import PRIMITIVE_DTYPES
+from irconv.core.ops.support import Limit, Table
 from irconv.core.ports import Port
 from irconv.core.provenance import WeightOrigin
-from irconv.core.support import Limit, Table
 from irconv.core.training import Behaviour, Dropped, Kind
 
 Layout = Literal["first", "last"]

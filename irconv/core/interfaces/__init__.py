@@ -1,0 +1,1 @@
+"""The abstract classes that front ends and back ends implement."""

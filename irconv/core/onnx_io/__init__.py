@@ -1,0 +1,1 @@
+"""Saving a graph as an ONNX file, and running such a file."""
