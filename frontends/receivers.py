@@ -13,7 +13,7 @@ from irconv.core.host import user_code
 from irconv.core.interfaces.receiver import Factory, Receiver
 from irconv.frontends.keras.versions import derives_from
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.files import class_spec
+from irconv.frontends.pytorch.loading.formats import class_spec
 
 _FLAG = "--into-argument"
 
@@ -32,7 +32,7 @@ def identify(given: object, arguments: Mapping[str, Any]) -> tuple[Receiver, lis
 
         return KerasReceiver(model, make if files else None), files
     if _is_module(model):
-        from irconv.frontends.pytorch.receiver import TorchReceiver
+        from irconv.frontends.pytorch.transfer.receiver import TorchReceiver
 
         return TorchReceiver(model, make), files
     raise UsageError(

@@ -14,6 +14,6 @@ def identify(model: Any, weights: dict[str, Any]) -> Trainee:
         from irconv.frontends.keras.training.trainee import KerasTrainee
 
         return KerasTrainee(model, weights)
-    from irconv.frontends.pytorch.trainee import TorchTrainee
+    from irconv.frontends.pytorch.verification.trainee import TorchTrainee
 
     return TorchTrainee(model)

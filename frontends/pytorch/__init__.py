@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 from irconv.core.interfaces.source import Reading, Source
-from irconv.frontends.pytorch import files
+from irconv.frontends.pytorch.loading import formats
 from irconv.frontends.pytorch.source import TorchClass, TorchFile, TorchObject
 
 
 def identify(given: object, reading: Reading) -> Source | None:
     if isinstance(given, Path):
-        if spec := files.class_spec(given):
+        if spec := formats.class_spec(given):
             return TorchClass(*spec, reading)
-        return TorchFile(given, form, reading) if (form := files.form_of(given)) else None
+        return TorchFile(given, form, reading) if (form := formats.form_of(given)) else None
     torch = sys.modules.get("torch")  # whoever holds a module has imported it
     if torch and isinstance(given, torch.nn.Module | torch.export.ExportedProgram):
         return TorchObject(given, reading)

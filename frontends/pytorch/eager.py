@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from irconv.core.onnx_io.trial_run import agree
-from irconv.frontends.pytorch.loading import array
+from irconv.frontends.pytorch.loading.saved_files import array
 
 
 class _PassThrough(TorchFunctionMode):

@@ -18,10 +18,10 @@ from irconv.core.interfaces.source import Reading, Source
 from irconv.core.interfaces.trainee import Trainee
 from irconv.core.training import Dropped
 from irconv.frontends.pytorch.failures import quietly
-from irconv.frontends.pytorch.files import Form
+from irconv.frontends.pytorch.loading.formats import Form
 
 if TYPE_CHECKING:
-    from irconv.frontends.pytorch.modules import Runnable
+    from irconv.frontends.pytorch.loading.modules import Runnable
 
 
 class _TorchSource(Source):
@@ -41,10 +41,11 @@ class _TorchSource(Source):
     def lower(self) -> ir.Model:
         with quietly(), self._autograd():
             runnable = self._runnable  # first, as the exporter takes seconds to import
-            from irconv.frontends.pytorch import exported, loading
+            from irconv.frontends.pytorch import importer
+            from irconv.frontends.pytorch.loading import saved_files
 
-            self._exported = exported.export(runnable, self._reading)
-        self.notes = [*self._exported.notes, *loading.notes_of(runnable)]
+            self._exported = importer.import_model(runnable, self._reading)
+        self.notes = [*self._exported.notes, *saved_files.notes_of(runnable)]
         return self._exported.model
 
     def _autograd(self) -> contextlib.AbstractContextManager[None]:
@@ -62,17 +63,17 @@ class _TorchSource(Source):
     def trainee(
         self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
     ) -> Trainee:
-        from irconv.frontends.pytorch import trainee
+        from irconv.frontends.pytorch.verification import trainee
 
         with quietly():
             ports = inputs, outputs
             return trainee.of_source(self._runnable, self._exported, self._reading, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
-        from irconv.frontends.pytorch import loading
+        from irconv.frontends.pytorch.loading import saved_files
 
         with quietly():
-            return loading.arrays(loading.state_in(self._runnable, Path(self.title)))
+            return saved_files.arrays(saved_files.state_in(self._runnable, Path(self.title)))
 
 
 class TorchClass(_TorchSource):
@@ -83,7 +84,7 @@ class TorchClass(_TorchSource):
             self.title, self.files = place.name, [place]
 
     def _load(self) -> Runnable:
-        from irconv.frontends.pytorch import modules
+        from irconv.frontends.pytorch.loading import modules
 
         if isinstance(self._place, Path):
             code = user_code.import_file(self._place)
@@ -101,7 +102,7 @@ class TorchObject(_TorchSource):
     def _load(self) -> Runnable:
         import torch
 
-        from irconv.frontends.pytorch import modules
+        from irconv.frontends.pytorch.loading import modules
 
         is_module = isinstance(self._live, torch.nn.Module)
         return _with_weights(
@@ -117,36 +118,36 @@ class TorchFile(_TorchSource):
 
     @functools.cached_property
     def _saved(self) -> Any:
-        from irconv.frontends.pytorch import loading
+        from irconv.frontends.pytorch.loading import saved_files
 
-        return loading.load(self._path, self._form, self._reading.trust)
+        return saved_files.load(self._path, self._form, self._reading.trust)
 
     def _load(self) -> Runnable:
-        from irconv.frontends.pytorch import loading, modules
+        from irconv.frontends.pytorch.loading import modules, saved_files
 
         if self._form is Form.PROGRAM:
             return _with_weights(self._saved, self._reading)
-        if (module := loading.module_in(self._saved)) is not None:
+        if (module := saved_files.module_in(self._saved)) is not None:
             return _with_weights(modules.unwrapped(module), self._reading)
-        loading.state_in(self._saved, self._path)
+        saved_files.state_in(self._saved, self._path)
         raise SourceError(
             f"{self._path} holds weights, but no model. Give the class that they belong to:\n"
             f"  irconv build net.py:Net --weights {self._path} --input NAME:SHAPE"
         )
 
     def weights(self) -> dict[str, np.ndarray]:
-        from irconv.frontends.pytorch import loading
+        from irconv.frontends.pytorch.loading import saved_files
 
         if self._reading.weights is not None:
             return super().weights()
         with quietly():
-            return loading.arrays(loading.state_in(self._saved, self._path))
+            return saved_files.arrays(saved_files.state_in(self._saved, self._path))
 
 
 def _with_weights(made: Runnable, reading: Reading) -> Runnable:
     import torch
 
-    from irconv.frontends.pytorch import loading
+    from irconv.frontends.pytorch.loading import saved_files
 
     if reading.arguments:
         raise InapplicableOption(
@@ -157,5 +158,5 @@ def _with_weights(made: Runnable, reading: Reading) -> Runnable:
             raise InapplicableOption(
                 "--weights: a torch.export program keeps its own weights.", option="weights"
             )
-        loading.fill(made, reading.weights, reading.trust)
+        saved_files.fill(made, reading.weights, reading.trust)
     return made

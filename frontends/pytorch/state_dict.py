@@ -7,8 +7,8 @@ import torch
 from torch.export import ExportedProgram
 
 from irconv.core import modules
-from irconv.frontends.pytorch.loading import array
-from irconv.frontends.pytorch.modules import Runnable
+from irconv.frontends.pytorch.loading.modules import Runnable
+from irconv.frontends.pytorch.loading.saved_files import array
 
 
 def record(model: ir.Model, runnable: Runnable) -> None:

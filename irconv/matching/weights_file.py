@@ -10,7 +10,7 @@ from irconv.core.files import output_file
 def check(path: Path, framework: str, force: bool) -> None:
     """A whole model or a training checkpoint has more to lose than weights, so it needs `force`."""
     if framework == "torch":
-        from irconv.frontends.pytorch.loading import is_state_file
+        from irconv.frontends.pytorch.loading.saved_files import is_state_file
 
         output_file.check_kind(path, "plain state dict", is_state_file, force)
     else:

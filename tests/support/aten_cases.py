@@ -13,8 +13,8 @@ from onnx.reference import ReferenceEvaluator
 from torch.utils import _pytree as pytree
 
 from irconv import SourceError
-from irconv.frontends.pytorch import programs
 from irconv.frontends.pytorch.aten.lowering import Expanding
+from irconv.frontends.pytorch.tracing import programs
 
 INF = float("inf")
 FINITE = [

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET, walk
-from irconv.frontends.pytorch import kinks
+from irconv.frontends.pytorch.aten import kinks
 from irconv.frontends.pytorch.aten.registry import (
     DECOMPOSITIONS,
     EXPANSIONS,

@@ -13,9 +13,9 @@ from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from irconv.core.host.patching import replaced
-from irconv.frontends.pytorch import tracing
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
-from irconv.frontends.pytorch.guards import Guard
+from irconv.frontends.pytorch.sizes.guards import Guard
+from irconv.frontends.pytorch.tracing import convert
 from irconv.frontends.pytorch.training import graphs, layers, watching
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes, overrides_train
@@ -23,7 +23,7 @@ from irconv.frontends.pytorch.training.modes import Modes, overrides_train
 _EXPORTER = "torch._export.", "torch.export.", "torch.fx."
 
 
-class FirstTrace(tracing.Tracer):
+class FirstTrace(convert.Tracer):
     """Traces inference. If that is enough, its program gets the markers of training."""
 
     def __init__(self, modes: Modes, findings: Findings) -> None:

@@ -18,7 +18,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from irconv.core.training import Kind
-from irconv.frontends.pytorch import upcasts
+from irconv.frontends.pytorch.tracing import upcasts
 from irconv.frontends.pytorch.training import graphs, markers
 from irconv.frontends.pytorch.training.markers import Findings
 

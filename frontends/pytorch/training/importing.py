@@ -9,8 +9,9 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
 from irconv.core.training import Kind, Training
-from irconv.frontends.pytorch import programs, squeezes, tracing
 from irconv.frontends.pytorch.calls import Call
+from irconv.frontends.pytorch.sizes import squeezes
+from irconv.frontends.pytorch.tracing import convert, programs
 from irconv.frontends.pytorch.training import graphs, layers, markers, scripts, weights
 from irconv.frontends.pytorch.training.first_trace import FirstTrace
 from irconv.frontends.pytorch.training.markers import Findings
@@ -37,7 +38,7 @@ class ModuleTraining:
         self._findings = Findings(getattr(module, "original_name", type(module).__name__))
         self.notes: list[str] = []
         self.modes: Modes | None = None  # None if the module's training mode is not known
-        self.tracer = tracing.Tracer()
+        self.tracer = convert.Tracer()
         self._unread = self._findings.copy()
         if isinstance(module, torch.jit.ScriptModule):
             scripts.note_unread(module, self._unread)  # before an export inlines its methods
@@ -50,7 +51,7 @@ class ModuleTraining:
     def imported(
         self,
         model: ir.Model,
-        traced: tracing.Translation | None,
+        traced: convert.Translation | None,
         call: Call,
         constraints: Constraints,
     ) -> ir.Model:

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from irconv.core.training import Kind
-from irconv.frontends.pytorch import programs
 from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.tracing import programs
 from irconv.frontends.pytorch.training import gradients, graphs, markers
 from irconv.frontends.pytorch.training.markers import Findings
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from irconv.frontends.pytorch.loading import array
+from irconv.frontends.pytorch.loading.saved_files import array
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from irconv.frontends.pytorch.script_modules import nodes_in, with_functions
+from irconv.frontends.pytorch.torchscript.interpreter import nodes_in, with_functions
 from irconv.frontends.pytorch.training import graphs
 from irconv.frontends.pytorch.training.markers import Findings
 

@@ -13,11 +13,12 @@ from torch.fx import Node
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError
 from irconv.core.training import Kind
-from irconv.frontends.pytorch import capture, programs, seeding, sizes, squeezes
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
-from irconv.frontends.pytorch.comparison import Comparison
-from irconv.frontends.pytorch.guards import Trace
-from irconv.frontends.pytorch.settling import Settler
+from irconv.frontends.pytorch.sizes import input_sizes, squeezes
+from irconv.frontends.pytorch.sizes.comparison import Comparison
+from irconv.frontends.pytorch.sizes.guard_checks import Settler
+from irconv.frontends.pytorch.sizes.guards import Trace
+from irconv.frontends.pytorch.tracing import capture, programs, seeding
 from irconv.frontends.pytorch.training import (
     gradients,
     graphs,
@@ -119,7 +120,9 @@ class SecondTrace:
             return capture.capture(self._module, self.call, examples, pinned)
 
     def _held_axis(self, program: ExportedProgram) -> str | None:
-        shapes = zip(self.call.shapes.values(), sizes.own_shapes(program).values(), strict=True)
+        shapes = zip(
+            self.call.shapes.values(), input_sizes.own_shapes(program).values(), strict=True
+        )
         pairs = (pair for wanted, own in shapes for pair in zip(wanted, own, strict=False))
         held = (word for word, size in pairs if isinstance(word, str) and isinstance(size, int))
         return next((word for word in held if word not in self.constraints.pinned()), None)

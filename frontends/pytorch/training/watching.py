@@ -16,7 +16,7 @@ from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from irconv.frontends.pytorch import upcasts
+from irconv.frontends.pytorch.tracing import upcasts
 from irconv.frontends.pytorch.training import gradients, graphs
 from irconv.frontends.pytorch.training.markers import Findings
 

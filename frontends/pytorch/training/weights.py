@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from irconv.core import provenance, training
 from irconv.core.training import Behaviour, Kind
-from irconv.frontends.pytorch.modules import Runnable
+from irconv.frontends.pytorch.loading.modules import Runnable
 from irconv.frontends.pytorch.training.markers import Findings
 
 

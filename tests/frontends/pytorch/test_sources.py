@@ -197,7 +197,7 @@ def test_a_size_that_cannot_stay_free_is_refused(build, tmp_path):
 
 def test_what_cannot_be_exported_is_refused_with_its_place(build):
     branching = Function(lambda m, x: x if x.sum() > 0 else -x)
-    with pytest.raises(irconv.SourceError, match=r"(?s)test_pytorch.py:\d+.*torch.jit.script"):
+    with pytest.raises(irconv.SourceError, match=r"(?s)test_sources.py:\d+.*torch.jit.script"):
         build(branching, "x:2x3")
     counting = Function(lambda m, x: x + m.calls.add_(1))
     counting.register_buffer("calls", torch.zeros(1))

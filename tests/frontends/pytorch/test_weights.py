@@ -12,7 +12,7 @@ from torch import nn
 import irconv
 from irconv import frontends
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.pytorch import loading
+from irconv.frontends.pytorch.loading import saved_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -50,7 +50,7 @@ def code(tmp_path, monkeypatch):
 
 def filled(module, saved):
     torch.save(saved, "saved.pt")
-    loading.fill(module, Path("saved.pt"), trust=False)
+    saved_files.fill(module, Path("saved.pt"), trust=False)
     return module
 
 
@@ -88,7 +88,7 @@ def test_an_old_version_is_translated(code):
 def test_a_file_without_versions_is_refused_only_where_they_matter(code):
     safetensors.torch.save_file(code["Scale"]().state_dict(), "saved.safetensors")
     with pytest.raises(irconv.SourceError, match=r"which version.*'scale'"):
-        loading.fill(code["Scale"](), Path("saved.safetensors"), trust=False)
+        saved_files.fill(code["Scale"](), Path("saved.safetensors"), trust=False)
     plain = type("Plain", (nn.Linear,), {"_version": 3})
     source = plain(2, 2)
     assert torch.equal(filled(plain(2, 2), dict(source.state_dict())).weight, source.weight)
@@ -105,13 +105,13 @@ def test_other_sets_of_weights_are_named():
         "optimizer": optimiser.state_dict(),
         "rng": torch.get_rng_state(),
     }
-    assert loading.notes_of(filled(nn.Linear(2, 2), saved)) == []
+    assert saved_files.notes_of(filled(nn.Linear(2, 2), saved)) == []
 
     saved["callbacks"] = {"ema": {"decay": 0.9, "shadow": [x.data for x in ema.parameters()]}}
     saved["state_dict_ema"] = ema.state_dict()
     module = filled(nn.Linear(2, 2), saved)
     assert torch.equal(module.weight, source.weight)
-    (note,) = loading.notes_of(module)
+    (note,) = saved_files.notes_of(module)
     assert "'callbacks.ema.shadow', 'state_dict_ema'" in note
 
     for got in (weights_of("saved.pt"), weights_of(nn.Linear(2, 2), weights=Path("saved.pt"))):
@@ -122,8 +122,8 @@ def test_other_sets_of_weights_are_named():
 
 def test_a_second_pickled_module_is_named():
     source = nn.Linear(2, 2)
-    module = loading.module_in({"ema": nn.Linear(2, 2), "model": nn.DataParallel(source)})
-    assert module is source and "'ema'" in loading.notes_of(module)[0]
+    module = saved_files.module_in({"ema": nn.Linear(2, 2), "model": nn.DataParallel(source)})
+    assert module is source and "'ema'" in saved_files.notes_of(module)[0]
 
 
 def test_two_equal_claims_are_refused_but_npy_keeps_both():
@@ -143,8 +143,8 @@ def test_tied_weights_that_differ_in_the_file_are_refused():
 
 def test_a_cast_that_changes_values_is_noted_or_refused():
     state = nn.Linear(2, 2).state_dict()
-    assert loading.notes_of(filled(nn.Linear(2, 2).double(), state)) == []
-    assert "rounded" in loading.notes_of(filled(nn.Linear(2, 2).half(), state))[0]
+    assert saved_files.notes_of(filled(nn.Linear(2, 2).double(), state)) == []
+    assert "rounded" in saved_files.notes_of(filled(nn.Linear(2, 2).half(), state))[0]
     with pytest.raises(irconv.SourceError, match=r"do not fit the model's .*float16"):
         filled(nn.Linear(2, 2).half(), {key: item * 1e9 for key, item in state.items()})
     counter = nn.Module()
@@ -175,7 +175,7 @@ def test_npy_has_the_tensors_outside_the_state_dict(form):
         "frozen": lambda: torch.jit.freeze(torch.jit.trace(source, x)),
         "program": lambda: torch.export.export(source, (x,)),
     }[form]()
-    got = list(loading.arrays(loading.state_in(given, Path("model"))).values())
+    got = list(saved_files.arrays(saved_files.state_in(given, Path("model"))).values())
     wanted = [*source.parameters(), source.mean]
     if form != "frozen":  # which holds their product
         wanted += [source.table, source.gains[0]]

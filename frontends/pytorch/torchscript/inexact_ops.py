@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from irconv.core.graph import made_by, walk
-from irconv.frontends.pytorch.script_modules import nodes_in
+from irconv.frontends.pytorch.torchscript.interpreter import nodes_in
 
 _COMPUTED = object()  # stands for an argument that is no constant
 _ALWAYS = """

@@ -17,9 +17,10 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from irconv.core.constraints import Condition
-from irconv.frontends.pytorch import capture, formulas, squeezes
 from irconv.frontends.pytorch.calls import Shape, Sizes
 from irconv.frontends.pytorch.failures import own_line
+from irconv.frontends.pytorch.sizes import formulas, squeezes
+from irconv.frontends.pytorch.tracing import capture
 
 _SCANNED = 4096  # a guard on one size is described by where it holds up to here
 

@@ -28,8 +28,10 @@ from irconv.core.interfaces.receiver import (
 from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
 from irconv.core.specs import listed
-from irconv.frontends.pytorch import calls, loading, modules, weight_norm
+from irconv.frontends.pytorch import calls
 from irconv.frontends.pytorch.failures import cause, quietly, refusing
+from irconv.frontends.pytorch.loading import modules, saved_files
+from irconv.frontends.pytorch.transfer import weight_norm
 
 _SAFETENSORS = ".safetensors"
 _STATISTICS = ("running_mean", "running_var")
@@ -84,7 +86,9 @@ class TorchReceiver(Receiver):
             raise result
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {name: loading.array(item).copy() for name, item in _floats(self._module).items()}
+        return {
+            name: saved_files.array(item).copy() for name, item in _floats(self._module).items()
+        }
 
     def parameters(self) -> set[str]:
         trained = dict(self._module.named_parameters(remove_duplicate=False))
@@ -96,9 +100,9 @@ class TorchReceiver(Receiver):
         module = _filled(modules.private_copy(self._module).float(), weights)
         wide = {n: x.astype(np.float32) if "float" in x.dtype.name else x for n, x in feed.items()}
         with quietly():
-            from irconv.frontends.pytorch import exported
+            from irconv.frontends.pytorch import importer
 
-            return exported.export(module, Reading(inputs=input_flags(wide))).model
+            return importer.import_model(module, Reading(inputs=input_flags(wide))).model
 
     def save(self, weights: Arrays, path: Path) -> None:
         state = _filled(modules.private_copy(self._module), weights).state_dict()
@@ -175,7 +179,9 @@ def _run(module: nn.Module, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
             results = call.apply(module, {name: _tensor(x) for name, x in feed.items()})
     except Exception as error:
         return DoesNotRun(_place(module, error) + cause(error))
-    return [loading.array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)]
+    return [
+        saved_files.array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)
+    ]
 
 
 def _place(module: nn.Module, error: Exception) -> str:

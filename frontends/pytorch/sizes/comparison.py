@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from irconv.core.onnx_io import trial_run
 from irconv.frontends.pytorch import eager, interpreter
 from irconv.frontends.pytorch.calls import Shape, Sizes, Tensors, shape_at
-from irconv.frontends.pytorch.loading import array
+from irconv.frontends.pytorch.loading.saved_files import array
 
 TOLERANCE = 1e-5  # both sides run PyTorch's kernels
 ONNX_TOLERANCE = 1e-3

@@ -15,11 +15,12 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import UsageError
-from irconv.frontends.pytorch import capture, formulas, probes
 from irconv.frontends.pytorch.calls import Shape, Sizes, free_names
-from irconv.frontends.pytorch.comparison import Comparison
-from irconv.frontends.pytorch.guards import Trace
-from irconv.frontends.pytorch.sizes import formula_of
+from irconv.frontends.pytorch.sizes import formulas, probes
+from irconv.frontends.pytorch.sizes.comparison import Comparison
+from irconv.frontends.pytorch.sizes.guards import Trace
+from irconv.frontends.pytorch.sizes.input_sizes import formula_of
+from irconv.frontends.pytorch.tracing import capture
 
 _NO_LIMIT = 2**62
 _USUAL_SIZE = 32

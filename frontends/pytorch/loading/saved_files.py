@@ -19,9 +19,9 @@ from torch import nn
 from irconv.core import work_limits
 from irconv.core.errors import SourceError
 from irconv.core.host import user_code
-from irconv.frontends.pytorch import all_weights, checkpoints, filling
 from irconv.frontends.pytorch.failures import cause, refusing
-from irconv.frontends.pytorch.files import Form, form_of, with_legal_names
+from irconv.frontends.pytorch.loading import all_weights, checkpoints, state_dicts
+from irconv.frontends.pytorch.loading.formats import Form, form_of, with_legal_names
 
 State = dict[str, Any]
 Sets = dict[checkpoints.Keys, Any]
@@ -119,7 +119,7 @@ def fill(module: nn.Module, path: Path, trust: bool) -> None:
         again = _sets_in(load(path, form, trust), path) if rest else {}
         return {keys: again[keys] for keys in rest}
 
-    notes += filling.fill(module, checkpoints.state_of(sets[chosen]), path)
+    notes += state_dicts.fill(module, checkpoints.state_of(sets[chosen]), path)
     _origins[module] = _Origin(notes, other_sets)
 
 

@@ -11,10 +11,11 @@ from torch import nn
 from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
-from irconv.frontends.pytorch import eager, upcasts
+from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.aten.lowering import Expanding
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.tracing import upcasts
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:

@@ -20,10 +20,11 @@ from torch.onnx._internal.torchscript_exporter import symbolic_opset10
 
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError, UsageError
-from irconv.frontends.pytorch import script_faults, script_modules, tracing
 from irconv.frontends.pytorch.aten.lowering import resolve_cast_likes
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.failures import cause, refusing
+from irconv.frontends.pytorch.torchscript import inexact_ops, interpreter
+from irconv.frontends.pytorch.tracing import convert
 
 OPSET = 20  # its newest
 
@@ -31,7 +32,7 @@ OPSET = 20  # its newest
 class Converted(NamedTuple):
     model: ir.Model
     shapes: dict[str, Shape]  # of the inputs that the graph has kept
-    traced: tracing.Translation | None = None  # None if the older exporter took it
+    traced: convert.Translation | None = None  # None if the older exporter took it
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -51,8 +52,8 @@ def to_onnx(
 ) -> Converted:
     try:
         with refusing("PyTorch cannot read the TorchScript model"):
-            module = script_modules.unscripted(script)
-        traced = tracing.module_to_onnx(module, call, at, constraints, tracing.Tracer())
+            module = interpreter.unscripted(script)
+        traced = convert.module_to_onnx(module, call, at, constraints, convert.Tracer())
         return Converted(traced.model, call.shapes, traced)
     except (SourceError, UsageError) as error:
         failure = error
@@ -62,7 +63,7 @@ def to_onnx(
     except SourceError as error:
         is_usage = isinstance(failure, UsageError)  # then it says which sizes can be traced
         raise failure if is_usage else SourceError(f"{untraced}\n{error}") from error
-    if not (inexact := script_faults.inexact_operators(script, model)):
+    if not (inexact := inexact_ops.inexact_operators(script, model)):
         return Converted(model, {str(x.name): call.shapes[str(x.name)] for x in model.graph.inputs})
     if isinstance(failure, UsageError):
         raise failure

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from irconv.core.constraints import Constraints
 from irconv.frontends.pytorch.calls import Sizes
-from irconv.frontends.pytorch.guards import Guard
+from irconv.frontends.pytorch.sizes.guards import Guard
 
 _VALUES = {*range(1, 34), 224, 384, *(k * 2**p for p in range(3, 19) for k in (4, 5, 6))}
 

@@ -12,19 +12,12 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError, UsageError
-from irconv.frontends.pytorch import (
-    capture,
-    programs,
-    saved_conditions,
-    sizes,
-    squeezes,
-    state,
-    ties,
-)
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
-from irconv.frontends.pytorch.comparison import Comparison
-from irconv.frontends.pytorch.guards import Guard, Trace
-from irconv.frontends.pytorch.settling import Settler
+from irconv.frontends.pytorch.sizes import input_sizes, saved_conditions, squeezes, tied_sizes
+from irconv.frontends.pytorch.sizes.comparison import Comparison
+from irconv.frontends.pytorch.sizes.guard_checks import Settler
+from irconv.frontends.pytorch.sizes.guards import Guard, Trace
+from irconv.frontends.pytorch.tracing import capture, hidden_state, programs
 
 
 class Translation(NamedTuple):
@@ -86,7 +79,7 @@ def _settled(
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         try:
-            has_cache = state.keeps_cache(module, call, examples)
+            has_cache = hidden_state.keeps_cache(module, call, examples)
         except Exception:  # a script that cannot be traced may not be interpretable either
             has_cache = False
         if not has_cache:
@@ -94,7 +87,7 @@ def _settled(
         call.apply_and_keep(module, examples)
         trace, guards, translation = _translated(module, call, at, constraints, tracer)
     else:
-        state.keeps_cache(module, call, examples)
+        hidden_state.keeps_cache(module, call, examples)
 
     def retrace(other: Sizes) -> Trace | None:
         try:
@@ -117,7 +110,7 @@ def _settled(
     settler.settle_in_onnx(added, translation.model)
     excluded += settler.excluded
     settler.refuse_if_needed()
-    constraints.tied |= ties.tied_words(trace.program, comparison)
+    constraints.tied |= tied_sizes.tied_words(trace.program, comparison)
     return translation
 
 
@@ -127,8 +120,8 @@ def _translated(
     """The trace, its guards before the translation, and the ONNX graph."""
     program = tracer.capture(module, call, call.examples(at), constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
-    for name, own in zip(call.shapes, sizes.own_shapes(program).values(), strict=True):
-        sizes.check_free(name, call.shapes[name], own, constraints, advice)
+    for name, own in zip(call.shapes, input_sizes.own_shapes(program).values(), strict=True):
+        input_sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)
     guards = trace.new_guards()
     decomposed = tracer.decompose(squeezes.without_free_axes(program), guards)

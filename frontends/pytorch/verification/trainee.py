@@ -15,14 +15,15 @@ from torch.utils import _pytree as pytree
 from irconv.core.interfaces.source import Reading
 from irconv.core.interfaces.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
-from irconv.frontends.pytorch import calls, eager, modules
+from irconv.frontends.pytorch import calls, eager
 from irconv.frontends.pytorch.failures import quietly
-from irconv.frontends.pytorch.fixed_draws import FixedDraws
-from irconv.frontends.pytorch.loading import array
-from irconv.frontends.pytorch.switches import Switches, root_name
+from irconv.frontends.pytorch.loading import modules
+from irconv.frontends.pytorch.loading.saved_files import array
+from irconv.frontends.pytorch.verification.fixed_draws import FixedDraws
+from irconv.frontends.pytorch.verification.switches import Switches, root_name
 
 if TYPE_CHECKING:
-    from irconv.frontends.pytorch.exported import Exported
+    from irconv.frontends.pytorch.importer import Exported
 
 Forward = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 

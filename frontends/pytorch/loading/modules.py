@@ -13,9 +13,9 @@ from torch import nn
 from irconv.core.errors import UsageError
 from irconv.core.host import user_code
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.pytorch import loading
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.loading import unwrapped
+from irconv.frontends.pytorch.loading import saved_files
+from irconv.frontends.pytorch.loading.saved_files import unwrapped
 
 Runnable = nn.Module | torch.export.ExportedProgram
 
@@ -35,7 +35,7 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
         raise UsageError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
     module = unwrapped(made).cpu()
     if reading.weights is not None:
-        loading.fill(module, reading.weights, reading.trust)
+        saved_files.fill(module, reading.weights, reading.trust)
     elif next(module.parameters(), None) is not None:
         raise UsageError(
             f"{name} has parameters, which would be left as it initialises them.\n"

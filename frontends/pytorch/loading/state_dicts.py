@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from irconv.core.errors import SourceError
-from irconv.frontends.pytorch.checkpoints import are_equal, listed
 from irconv.frontends.pytorch.failures import cause
+from irconv.frontends.pytorch.loading.checkpoints import are_equal, listed
 
 State = Mapping[str, Any]
 Versions = Mapping[str, Mapping[str, Any]]  # a state dict's `_metadata`, by the module's path

@@ -17,19 +17,13 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
-from irconv.frontends.pytorch import (
-    calls,
-    capture,
-    naming,
-    scripts,
-    seeding,
-    sizes,
-    state_dict,
-    tracing,
-)
+from irconv.frontends.pytorch import calls, state_dict
 from irconv.frontends.pytorch.calls import Shape, Tensors
-from irconv.frontends.pytorch.loading import array
-from irconv.frontends.pytorch.modules import Runnable
+from irconv.frontends.pytorch.loading.modules import Runnable
+from irconv.frontends.pytorch.loading.saved_files import array
+from irconv.frontends.pytorch.sizes import input_sizes
+from irconv.frontends.pytorch.torchscript import export
+from irconv.frontends.pytorch.tracing import capture, convert, naming, seeding
 from irconv.frontends.pytorch.training import importing
 from irconv.frontends.pytorch.training.modes import Modes
 
@@ -65,7 +59,7 @@ class Exported:
         return [array(results[self._outputs.index(name)]) for name in outputs]
 
 
-def export(runnable: Runnable, reading: Reading) -> Exported:
+def import_model(runnable: Runnable, reading: Reading) -> Exported:
     if isinstance(runnable, ExportedProgram):
         return _of_program(runnable, reading)
     return _of_module(runnable, reading)
@@ -80,14 +74,14 @@ def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
 def _of_module(module: nn.Module, reading: Reading) -> Exported:
     module.eval()
     call = calls.plan(module, reading)
-    constraints = sizes.assumptions(reading, call.shapes)
+    constraints = input_sizes.assumptions(reading, call.shapes)
     at = next(call.example_sizes(module, constraints))
     trainer = importing.ModuleTraining(module) if reading.training else None
     if isinstance(module, torch.jit.ScriptModule):
-        model, shapes, traced = scripts.to_onnx(module, call, at, constraints)
+        model, shapes, traced = export.to_onnx(module, call, at, constraints)
     else:
-        tracer = trainer.tracer if trainer else tracing.Tracer()
-        traced = tracing.module_to_onnx(module, call, at, constraints, tracer)
+        tracer = trainer.tracer if trainer else convert.Tracer()
+        traced = convert.module_to_onnx(module, call, at, constraints, tracer)
         model, shapes = traced.model, call.shapes
     seeding.check(model, lambda: call.apply(module, call.examples(at)))
     if trainer:
@@ -106,12 +100,12 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
 def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     if any(tensor.device.type != "cpu" for tensor in capture.inputs(program).values()):
         program = move_to_device_pass(program, "cpu")
-    own = sizes.own_shapes(program)
+    own = input_sizes.own_shapes(program)
     shapes = _asked_for(own, reading)
-    constraints = sizes.assumptions(reading, shapes)
+    constraints = input_sizes.assumptions(reading, shapes)
     advice = "Export it again with dynamic_shapes, or give its class with --weights."
     for name, shape in shapes.items():
-        sizes.check_free(name, shape, own[name], constraints, advice)
+        input_sizes.check_free(name, shape, own[name], constraints, advice)
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
 
     def forward(tensors: Tensors) -> Any:
@@ -120,7 +114,7 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
         with torch.no_grad():
             return program.module()(*placed, **named)
 
-    model = tracing.program_to_onnx(program, forward, shapes, constraints)
+    model = convert.program_to_onnx(program, forward, shapes, constraints)
     if reading.training:
         model = importing.of_program(program)
     constraints.attach(model)

@@ -6,9 +6,9 @@ import onnx_ir as ir
 from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
-from irconv.frontends.pytorch import upcasts
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.tracing import upcasts
 
 _FAILURE = "PyTorch cannot export the model to ONNX"
 

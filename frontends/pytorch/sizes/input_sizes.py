@@ -13,8 +13,8 @@ from irconv.core.constraints import Constraints, assumed
 from irconv.core.errors import UsageError
 from irconv.core.interfaces.source import Reading
 from irconv.core.names import Namespace
-from irconv.frontends.pytorch import capture
 from irconv.frontends.pytorch.calls import Shape, free_names
+from irconv.frontends.pytorch.tracing import capture
 
 
 def own_shapes(program: ExportedProgram) -> dict[str, Shape]:

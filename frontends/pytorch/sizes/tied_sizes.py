@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 from irconv.core.names import Namespace
 from irconv.core.specs import own_size_name
 from irconv.frontends.pytorch.calls import Shape, free_names
-from irconv.frontends.pytorch.comparison import Comparison
-from irconv.frontends.pytorch.guards import Trace
+from irconv.frontends.pytorch.sizes.comparison import Comparison
+from irconv.frontends.pytorch.sizes.guards import Trace
 
 
 def tied_words(program: ExportedProgram, comparison: Comparison) -> set[str]:

@@ -15,10 +15,10 @@ import onnx_ir as ir
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.constraints.wording import as_remainder
 from irconv.core.errors import UsageError
-from irconv.frontends.pytorch import probes
 from irconv.frontends.pytorch.calls import Sizes, shape_at
-from irconv.frontends.pytorch.comparison import Comparison, Verdict
-from irconv.frontends.pytorch.guards import Guard, Trace
+from irconv.frontends.pytorch.sizes import probes
+from irconv.frontends.pytorch.sizes.comparison import Comparison, Verdict
+from irconv.frontends.pytorch.sizes.guards import Guard, Trace
 
 # Limits on one run, in elements: of all its tensors together, and of the largest.
 MOST_FOR_OWN_GUARD = 2**30, 2**25

@@ -14,7 +14,7 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from irconv.frontends.pytorch import script_values
+from irconv.frontends.pytorch.torchscript import operators
 
 _CALL = "irconv::CallMethod"
 _MOST_UNROLLED = 64  # steps of a loop
@@ -76,7 +76,7 @@ class _Module(nn.Module):
         parameters = self._script._get_method(method or "forward").schema.arguments
         defaults = [item.default_value for item in parameters[1 + len(args) :]]
         (result,) = _run(self._methods[method or "forward"], [self, *args, *defaults], {})
-        return result if method else script_values.as_tensors(result)
+        return result if method else operators.as_tensors(result)
 
     def script_attribute(self, name: str) -> Any:
         if name in ("training", *self._modules, *self._parameters, *self._buffers):
@@ -125,7 +125,7 @@ def _parsed_block(block: Any) -> _Block:
 def _setting(node: Any) -> Any:
     if node.kind() == "prim::Constant":
         output = node.output()
-        return script_values.constant(output.toIValue()) if output.uses() else None
+        return operators.constant(output.toIValue()) if output.uses() else None
     if node.kind() in ("prim::GetAttr", _CALL):
         return node.s("name")
     return None if node.schema() == "(no schema)" else torch._C.parse_schema(node.schema())
@@ -178,7 +178,7 @@ def _result(node: _Node, inputs: list[Any]) -> Any:
         if node.kind == _CALL:
             return inputs[0](*inputs[1:], method=node.setting)
         return inputs[0].script_attribute(node.setting)
-    result = script_values.evaluate(node.kind, node.setting, inputs)
+    result = operators.evaluate(node.kind, node.setting, inputs)
     if result is NotImplemented:
         raise Untraceable(f"it uses {node.kind}")
     return result

@@ -1,0 +1,1 @@
+"""Loads saved models, classes and their weights. Only `formats` works without PyTorch."""

@@ -1,0 +1,1 @@
+"""Imports TorchScript. `export` runs the steps."""

@@ -1,0 +1,1 @@
+"""Runs training steps of a source or a built module, for the verification of trainable builds."""
