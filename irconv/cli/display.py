@@ -13,7 +13,7 @@ from irconv.driver.report import Report
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
-    from irconv.verification.result import Pairing, TrainingCheck, Verification, VerifyReport
+    from irconv.verification.result import ComparedPair, TrainingCheck, Verification, VerifyReport
 
 wrap = functools.partial(textwrap.wrap, width=86, break_on_hyphens=False)
 
@@ -85,7 +85,7 @@ def _training(check: TrainingCheck) -> str:
     return text
 
 
-def _pairing(pair: Pairing) -> str:
+def _pairing(pair: ComparedPair) -> str:
     error = "" if pair.max_error is None else f": {pair.max_error:.1e}"
     return f"{pair.subject} against {pair.against}{error}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from irconv.debug.code import Code
 from irconv.verification import Verification, Verifier
-from irconv.verification.other_model import Second
+from irconv.verification.other_model import OtherModel
 from irconv.verification.result import Comparison
 from irconv.verification.runner import Runner
 
@@ -20,7 +20,7 @@ def locate(
     if (divergence := report.divergence) is not None:
         if code is not None:
             code.point_out(divergence)
-        if isinstance(subject, Second):
+        if isinstance(subject, OtherModel):
             divergence.counterpart = subject.counterpart(divergence.tensor)
         report.message += f"\n{divergence}"
     if code is not None and code.edits:

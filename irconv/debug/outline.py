@@ -14,7 +14,7 @@ from irconv.core.blocks import Block
 from irconv.core.graph import captures, present, subgraphs
 from irconv.core.shapes.symbols import is_minted
 from irconv.passes import structure
-from irconv.verification.survey import varying_values
+from irconv.verification.analysis import varying_values
 
 MOST_PARTS = 40  # in one picture
 

@@ -117,7 +117,7 @@ def _is_cured(name: str, verifier: Verifier, rerun: Rerun) -> bool:
     progress(f"Building again without {name}")
     with _scratch() as folder, contextlib.suppress(Exception):  # then it is no cure
         emitted = rerun.plan.goal.target.emit(rerun.without(name), folder, "model")
-        return verifier.check(folder, emitted).status == "passed"
+        return verifier.check_files(folder, emitted).status == "passed"
     return False
 
 

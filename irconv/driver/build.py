@@ -165,7 +165,7 @@ class _Build:
     ) -> Verification:
         progress("Verifying")
         files = verifier.files(folder, emitted)
-        result = verifier.judge(files)
+        result = verifier.check(files)
         self.definitions.check(verifier, result)
         if self.options.trainable and not self.target.trains:
             result.training = TrainingCheck.without_mode(self.target.name)

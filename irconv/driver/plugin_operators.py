@@ -20,10 +20,10 @@ from irconv.core.graph import array, attributes, is_constant, kind, walk
 from irconv.core.interfaces.target import Target
 from irconv.core.ports import Labels
 from irconv.core.rewriting import Results, attempt
-from irconv.core.shapes import infer_model
+from irconv.core.shapes.inference import infer_model
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.lift import lift
-from irconv.verification.result import Blame, Undecided, Verification
+from irconv.verification.result import Blame, Inconclusive, Verification
 
 if TYPE_CHECKING:
     from irconv.verification import Verifier
@@ -114,7 +114,7 @@ class Definitions:
                         report.message, report.blame = problem, Blame("plugin", call.operator)
                         return
             checked = {id(call) for call in calls}
-        except Undecided as error:
+        except Inconclusive as error:
             report.notes.append(str(error))
         for operator in self.operators:
             if all(id(call) in checked for call in self._calls if call.operator == operator):

@@ -26,16 +26,16 @@ from irconv.driver.context import progress
 from irconv.driver.plugin_operators import Definitions
 from irconv.frontends import receivers
 from irconv.matching import lowering, mapping_file, running, transfer_report, weights_file
-from irconv.matching.calling import Calling
-from irconv.matching.matched import Matched
+from irconv.matching.checking import TransferCheck
+from irconv.matching.match import Match
+from irconv.matching.port_adapter import PortAdapter
 from irconv.matching.result import TransferReport
 from irconv.matching.tags import Tags
-from irconv.matching.verdict import Verdict
 from irconv.options import CheckOptions
 from irconv.passes import manager
-from irconv.verification.baseline import Baseline
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.result import Undecided, without_no_verify
+from irconv.verification.reference import Reference
+from irconv.verification.result import Inconclusive, without_no_verify
 
 _NEEDS_ROOM = "A transfer needs free space and write access in the folder of its output."
 # The first would keep the source's constants from folding. The others serve a printer.
@@ -61,7 +61,7 @@ def run(request: Request) -> TransferReport:
         try:
             with running.started(options) as runtime:
                 report = _Transfer(request, runtime).run()
-        except Undecided as error:
+        except Inconclusive as error:
             report = TransferReport(status="inconclusive", message=without_no_verify(str(error)))
     if report.status != "passed":
         raise VerificationError(report.message, report)
@@ -86,7 +86,7 @@ class _Transfer:
         if request.output is None and not self.is_live:
             raise UsageError("A model that is given by its class needs an output file.")
         self.options = dataclasses.replace(request.options, trainable=True)
-        self.pins = mapping_file.read(request.mapping)
+        self.mapping = mapping_file.read(request.mapping)
         self.importer = load.Importer(request.source, self.options)
         self._check_output([])
         progress("Making your model")
@@ -118,11 +118,11 @@ class _Transfer:
         self._check_output(self.code)  # by now all the source's files are known
         if output is not None:
             weights_file.check(output, receiver.framework, self.options.force)
-        self.calling = Calling(receiver, self.entered)
+        self.adapter = PortAdapter(receiver, self.entered)
         progress("Running the source")
         importer = self.importer
         path = self.runtime.scratch / "source.onnx"
-        self.baseline = Baseline(
+        self.reference = Reference(
             self.entered,
             importer.original,
             self.runtime.reference,
@@ -130,22 +130,22 @@ class _Transfer:
             self.options.data,
             importer.has_edit,
         )
-        self.baseline.search()
-        self.first = self.baseline.trials()[0]
+        self.reference.search()
+        self.first = self.reference.trials()[0]
         report.notes = [*importer.notes, *receiver.notes]
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
-        matched = self._match(self.first)
-        report.weights = transfer_report.filled(matched)
+        match = self._match(self.first)
+        report.weights = transfer_report.filled(match)
         stored = importer.source.weights()
-        report.unmatched = transfer_report.unmatched(matched, receiver.parameters(), stored)
+        report.unmatched = transfer_report.unmatched(match, receiver.parameters(), stored)
         progress("Verifying")
         with contextlib.ExitStack() as stack:
             draft = self.runtime.scratch / "live.weights.h5"
             if output is not None:
                 draft = stack.enter_context(output_file.draft(output))
-            receiver.save(matched.filling.weights, draft)
-            if self._verdict().passes(matched, draft):
+            receiver.save(match.filling.weights, draft)
+            if self._verdict().passes(match, draft):
                 if output is not None:
                     output_file.publish(draft, output)
                     report.file, report.usage = output, receiver.usage(output)
@@ -153,14 +153,14 @@ class _Transfer:
                     receiver.adopt(output or draft)
         return report
 
-    def _match(self, trial: Trial) -> Matched:
+    def _match(self, trial: Trial) -> Match:
         progress("Lowering both models")
-        feed, calling, receiver = trial.feed, self.calling, self.receiver
-        shapes = {name: array.shape for name, array in self.baseline.named(feed).items()}
+        feed, adapter, receiver = trial.feed, self.adapter, self.receiver
+        shapes = {name: array.shape for name, array in self.reference.named(feed).items()}
         source = lowering.of_source(self.entered, shapes, _run_passes)
         if trial is self.first:
-            calling.find_layout(feed, source)
-        own, given = receiver.weights(), calling.feed(feed)
+            adapter.find_layout(feed, source)
+        own, given = receiver.weights(), adapter.feed(feed)
         if not own:
             raise UsageError("Your model has no weights to fill.")
         tags = Tags(own)
@@ -168,19 +168,19 @@ class _Transfer:
             user = lowering.of_user(receiver.lower(tags.weights(), given), given, tags, _run_passes)
         except (SourceError, UnsupportedError) as error:
             raise error.reworded(f"In your model: {error}") from error
-        calling.align(source, user)
+        adapter.align(source, user)
         progress("Matching the layers")
-        return Matched(source, user, tags, own, receiver.parameters(), list(given), self.pins)
+        return Match(source, user, tags, own, receiver.parameters(), list(given), self.mapping)
 
-    def _verdict(self) -> Verdict:
-        return Verdict(
+    def _verdict(self) -> TransferCheck:
+        return TransferCheck(
             report=self.report,
-            baseline=self.baseline,
+            reference=self.reference,
             first=self.first,
             receiver=self.receiver,
-            calling=self.calling,
+            adapter=self.adapter,
             runtime=self.runtime,
-            match=self._match,
+            rematch=self._match,
             tolerance=self.options.tolerance,
             progress=progress,
         )

@@ -16,7 +16,7 @@ from irconv import backends
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
 from irconv.core.interfaces.target import Emitted, Target
 from irconv.core.ports import Port
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.debug import ports
 from irconv.debug.code import Code
 from irconv.debug.locating import locate
@@ -37,11 +37,11 @@ from irconv.driver.load import Importer
 from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
-from irconv.verification.other_model import Other, Second
+from irconv.verification.other_model import Other, OtherModel
 from irconv.verification.result import (
     Comparison,
+    Inconclusive,
     TrainingCheck,
-    Undecided,
     VerifyReport,
     without_no_verify,
 )
@@ -95,8 +95,8 @@ class _Check:
             spare = {y.name for y in graph.graph.outputs} - {port.name for port in outputs}
             pinned = ports.pin_sizes(model, inputs)
             self._set_reference(verifier, model)
-            subject = verifier.second(Other(graph, second.source, inputs, outputs))
-            report = verifier.judge(subject)
+            subject = verifier.other_model(Other(graph, second.source, inputs, outputs))
+            report = verifier.check(subject)
             report.at_fault = "other" if report.at_fault == "build" else report.at_fault
             self._conclude(report, verifier, lambda: locate(report, verifier, subject))
         if spare:
@@ -155,7 +155,7 @@ class _Check:
                 verifier.files(path, replace(emitted, tensors=places))
                 for places in (code.unchanged, code.tensors)
             )
-            report = verifier.judge(sure)
+            report = verifier.check(sure)
             report.training = report.training or unchecked
 
             def trace() -> list[Comparison]:
@@ -221,14 +221,16 @@ def _why_not_trained(folder: Folder, target: Target, is_its_source: bool) -> Tra
     return None if is_its_source else TrainingCheck(reason="it was built from another source")
 
 
-def _read_back(folder: Folder, verifier: Verifier, source: ir.Model) -> Second | None:
+def _read_back(folder: Folder, verifier: Verifier, source: ir.Model) -> OtherModel | None:
     """A compiled file has no places for inner tensors, but it can be imported like any model."""
     if folder.target not in _COMPILED:
         return None
-    with contextlib.suppress(IrconvError, ChildError, Undecided):  # the outputs are still compared
+    with contextlib.suppress(
+        IrconvError, ChildError, Inconclusive
+    ):  # the outputs are still compared
         importer = Importer(*built_folder.as_source(folder.path, SourceOptions()))
         graph = importer.enter()
-        second = verifier.second(Other(graph, importer.source, *ports.paired(source, graph)))
+        second = verifier.other_model(Other(graph, importer.source, *ports.paired(source, graph)))
         second.load(())
         return second
     return None

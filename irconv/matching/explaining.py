@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 from irconv.matching import settings
 from irconv.matching.advice import Advice, size_of
-from irconv.matching.inner_tensors import Inner
+from irconv.matching.inner_tensors import InnerTensors
 from irconv.matching.layers import PORT, RECURRENT, SCALE, Layer
-from irconv.matching.matched import Matched
-from irconv.matching.op_diff import Between
+from irconv.matching.match import Match
+from irconv.matching.op_diff import OpDiff
 from irconv.matching.result import Difference
 
 NOISE, HALF_NOISE = 2e-5, 1e-2  # the error of rounding alone
@@ -23,15 +23,15 @@ _TOO_FAR = 0.03  # after such an error nothing can be told from the numbers
 
 
 def explain(
-    matched: Matched, inner: Inner, parameters: Collection[str], advice: Advice, noise: float
+    match: Match, inner: InnerTensors, parameters: Collection[str], advice: Advice, noise: float
 ) -> list[Difference]:
     """In the order of the dataflow."""
-    return _merged(_Explainer(matched, inner, advice, noise).differences(parameters))
+    return _merged(_Explainer(match, inner, advice, noise).differences(parameters))
 
 
-def other_epsilons(matched: Matched, advice: Advice) -> list[Difference]:
+def other_epsilons(match: Match, advice: Advice) -> list[Difference]:
     """The one difference that can be too slight to show in the outputs, and still count."""
-    pairs = (pair for pair in matched.pairing.partners.items() if pair[0].family == SCALE)
+    pairs = (pair for pair in match.pairing.partners.items() if pair[0].family == SCALE)
     found = (item for pair in pairs for item in _of_settings(*pair, advice))
     return _merged(item for item in found if item.setting == "epsilon")
 
@@ -57,26 +57,26 @@ def _of_settings(ours: Layer, theirs: Layer, advice: Advice) -> list[Difference]
 
 
 class _Explainer:
-    def __init__(self, matched: Matched, inner: Inner, advice: Advice, noise: float) -> None:
-        self._matched, self._inner, self._advice, self._noise = matched, inner, advice, noise
-        self._pairing = pairing = matched.pairing
-        self._counterparts = {b: a for a, b in (pairing.partners | pairing.misfits).items()}
+    def __init__(self, match: Match, inner: InnerTensors, advice: Advice, noise: float) -> None:
+        self._match, self._inner, self._advice, self._noise = match, inner, advice, noise
+        self._pairing = pairing = match.pairing
+        self._counterparts = {b: a for a, b in (pairing.partners | pairing.wrong_shapes).items()}
         # Such as a PReLU for a ReLU: a lone layer of this sort is told of as a mere operator.
-        self._slight = {x for x in (*pairing.extra, *pairing.missing) if not x.is_stock}
-        bounds = [x for x in (*matched.ours, *matched.theirs) if x not in self._slight]
-        self._between = Between(matched, bounds, inner, advice)
+        self._minor = {x for x in (*pairing.extra, *pairing.missing) if not x.is_stock}
+        bounds = [x for x in (*match.ours, *match.theirs) if x not in self._minor]
+        self._op_diff = OpDiff(match, bounds, inner, advice)
         self._errors: dict[Layer, float] = {}
 
     def differences(self, parameters: Collection[str]) -> Iterator[Difference]:
         pairing, named = self._pairing, set()
         missing = [(self._before(layer), layer) for layer in pairing.missing if layer.is_stock]
-        for layer in self._matched.ours:
+        for layer in self._match.ours:
             self._errors[layer] = math.inf
             if layer in pairing.partners:
                 yield from self._of_pair(layer, pairing.partners[layer])
-            elif layer in pairing.misfits:
+            elif layer in pairing.wrong_shapes:
                 named.update(layer.weights)
-                yield self._misfit(layer, pairing.misfits[layer])
+                yield self._wrong_shape(layer, pairing.wrong_shapes[layer])
             elif layer.is_stock:
                 named.update(layer.weights)
                 fact = f"the source has no {self._advice.layer(layer)} here"
@@ -85,24 +85,23 @@ class _Explainer:
                 fact = f"the source has {self._advice.layer(absent)}, named {absent.name}"
                 message = f"a layer is missing after it: {fact}. Add it."
                 yield Difference([layer.name], "missing layer", message)
-        yield from self._of_weights(set(parameters) & self._matched.read - named)
+        yield from self._of_weights(set(parameters) & self._match.read - named)
 
     def _of_weights(self, needed: Collection[str]) -> Iterator[Difference]:
-        filling = self._matched.filling
-        if filling.clashes:
-            sources = next(iter(filling.clashes.values()))
+        filling = self._match.filling
+        if filling.conflicts:
+            sources = next(iter(filling.conflicts.values()))
             fact = f"shared by layers that differ in the source, as {' and '.join(sources)} do"
             change = "Check which input goes through which layer, or stop sharing."
-            yield Difference(list(filling.clashes), "sharing", f"{fact}. {change}")
+            yield Difference(list(filling.conflicts), "sharing", f"{fact}. {change}")
         for name, given in filling.given.items():
             if name in needed and not given.any():
                 message = "it gets no value, since the source has no weight there. Remove it."
                 yield Difference([name], "no value", message)
             elif name in needed and not given.all():
-                sources = list(filling.accounts[name].sources)
+                sources = list(filling.origins[name].sources)
                 shapes = (
-                    f"{x} {getattr(self._matched.source.stored.get(x), 'shape', '')}"
-                    for x in sources
+                    f"{x} {getattr(self._match.source.stored.get(x), 'shape', '')}" for x in sources
                 )
                 fact = f"its shape is {given.shape}, and {', '.join(shapes)} fills only a part"
                 yield Difference([name], "shape", f"{fact}. Give it the source's size.")
@@ -111,17 +110,17 @@ class _Explainer:
         """Each with its offset in what is concatenated."""
         found: dict[Layer, int] = {}
         for parent, path in layer.parents.items():
-            behind = self._parents(parent) if parent in self._slight else {parent: 0}
+            behind = self._parents(parent) if parent in self._minor else {parent: 0}
             found |= {item: offset + path.offset for item, offset in behind.items()}
         return found
 
     def _before(self, theirs: Layer) -> Layer:
         """The user's layer that the source's would follow."""
         while theirs not in self._counterparts and theirs.parents:
-            theirs = max(theirs.parents, key=self._matched.theirs.index)
-        return self._counterparts.get(theirs, self._matched.ours[0])
+            theirs = max(theirs.parents, key=self._match.theirs.index)
+        return self._counterparts.get(theirs, self._match.ours[0])
 
-    def _misfit(self, ours: Layer, theirs: Layer) -> Difference:
+    def _wrong_shape(self, ours: Layer, theirs: Layer) -> Difference:
         if ours.family != theirs.family:
             fact = (
                 f"it is {self._advice.layer(ours)}, and in the source {self._advice.layer(theirs)}"
@@ -133,18 +132,18 @@ class _Explainer:
     def _of_pair(self, ours: Layer, theirs: Layer) -> Iterator[Difference]:
         results = ([*layer.outputs, layer.input][0] for layer in (ours, theirs))
         self._errors[ours] = error = self._inner.error(*results)
-        stated = self._lacks(ours)
+        stated = self._missing_roles(ours)
         if ours.kind != PORT and error > self._noise:
             stated += _of_settings(ours, theirs, self._advice)
         parents = self._parents(ours)
         before = max(map(self._errors.__getitem__, parents), default=math.inf)
         is_after_gap = not self._parents(theirs).keys() <= self._counterparts.keys()
-        is_clash = not self._matched.filling.clashes.keys().isdisjoint(ours.weights)
+        has_conflict = not self._match.filling.conflicts.keys().isdisjoint(ours.weights)
         limit = max(self._noise, _JUMP * before)
-        if before < _TOO_FAR and error > limit and not (is_after_gap or is_clash):
+        if before < _TOO_FAR and error > limit and not (is_after_gap or has_conflict):
             if self._inner.error(ours.input, theirs.input) > limit:
-                last = max(parents, key=self._matched.ours.index)
-                operators = self._between.differences(last, ours, theirs, limit)
+                last = max(parents, key=self._match.ours.index)
+                operators = self._op_diff.differences(last, ours, theirs, limit)
                 yield from (
                     self._of_wiring(ours, theirs) or operators or [self._arrangement(ours, theirs)]
                 )
@@ -152,8 +151,8 @@ class _Explainer:
                 yield from self._of_wiring(ours, theirs) or [self._arrangement(ours, theirs)]
         yield from stated
 
-    def _lacks(self, ours: Layer) -> list[Difference]:
-        roles = (role for layer, role, _ in self._matched.filling.lacks if layer is ours)
+    def _missing_roles(self, ours: Layer) -> list[Difference]:
+        roles = (role for layer, role, _ in self._match.filling.missing_roles if layer is ours)
         return [
             Difference([ours.name], role, f"it has no {role}, and the source's layer has. {change}")
             for role in dict.fromkeys(roles)
@@ -164,12 +163,12 @@ class _Explainer:
         own = self._parents(ours)
         wanted = {self._counterparts[x]: offset for x, offset in self._parents(theirs).items()}
         if own.keys() != wanted.keys() and ours.kind == PORT:
-            made = ", ".join(x.name for x in self._matched.ours if x in wanted)
+            made = ", ".join(x.name for x in self._match.ours if x in wanted)
             message = f"in this place the source returns what {made} gives. Use the source's order."
             return [Difference([ours.name], "order", message)]
         if own.keys() != wanted.keys():
             changes = [
-                f"{verb} {', '.join(x.name for x in self._matched.ours if x in layers)}"
+                f"{verb} {', '.join(x.name for x in self._match.ours if x in layers)}"
                 for verb, layers in (
                     ("Also give it", wanted.keys() - own.keys()),
                     ("Do not give it", own.keys() - wanted.keys()),

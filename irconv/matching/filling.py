@@ -16,7 +16,7 @@ _NEUTRAL = {"bias": 0.0, "recurrent bias": 0.0, "scale": 1.0, "mean": 0.0}
 
 
 @dataclass
-class Account:
+class Origin:
     """Where one of the user's weights came from."""
 
     sources: dict[str, None] = field(default_factory=dict)
@@ -26,9 +26,11 @@ class Account:
 class Filling:
     def __init__(self, tags: Tags, own: Arrays) -> None:
         self.tags = tags
-        self.accounts: dict[str, Account] = collections.defaultdict(Account)
-        self.lacks: list[tuple[Layer, str, Part]] = []  # roles that only the source's layer has
-        self.clashes: dict[str, list[str]] = {}  # a shared weight, and the source's for it
+        self.origins: dict[str, Origin] = collections.defaultdict(Origin)
+        self.missing_roles: list[
+            tuple[Layer, str, Part]
+        ] = []  # roles that only the source's layer has
+        self.conflicts: dict[str, list[str]] = {}  # a shared weight, and the source's for it
         is_wide = any(item.dtype == np.float64 for item in own.values())
         self.numbers = np.zeros(tags.count, np.float64 if is_wide else np.float32)
         self._is_given = np.zeros(tags.count, bool)
@@ -43,7 +45,7 @@ class Filling:
         if "recurrent bias" in offers and not _resets_last(theirs):
             offers = _with_biases(offers, 1 + self._holds(ours, "recurrent bias"))
         if ours.norm is not None:
-            idle = _idle_norm(ours.norm)
+            idle = _identity_norm(ours.norm)
             if "bias" in offers and not self._holds(ours, "bias"):
                 idle["bias"] = offers.pop("bias")
             self._fill_roles(ours.norm, idle)
@@ -63,7 +65,7 @@ class Filling:
             if not self._holds(layer, role):
                 fixed = layer.parts[role].array if role in layer.parts else _NEUTRAL.get(role, 0)
                 if not np.allclose(part.array.astype(np.float64), fixed, rtol=1e-5, atol=1e-12):
-                    self.lacks.append((layer, role, part))
+                    self.missing_roles.append((layer, role, part))
 
     def _write(self, tagged: np.ndarray, part: Part, remark: str) -> None:
         places = self.tags.places(tagged)
@@ -73,11 +75,11 @@ class Filling:
         agrees = np.array_equal(self.numbers[places[again]], numbers[again], equal_nan=True)
         self.numbers[places[~again]], self._is_given[places] = numbers[~again], True
         for name in self.tags.names(tagged):
-            account = self.accounts[name]
+            origin = self.origins[name]
             if not agrees:
-                self.clashes[name] = list(dict.fromkeys([*account.sources, *part.names]))
-            account.sources |= dict.fromkeys(part.names)
-            account.remarks |= dict.fromkeys([remark] * bool(remark))
+                self.conflicts[name] = list(dict.fromkeys([*origin.sources, *part.names]))
+            origin.sources |= dict.fromkeys(part.names)
+            origin.remarks |= dict.fromkeys([remark] * bool(remark))
 
     def take_root(self, variance: str) -> None:
         """The graph holds a variance as its root, also where the source gives it no value."""
@@ -88,21 +90,21 @@ class Filling:
         """From the root that the graph holds to what the model stores."""
         numbers = self.weights[variance]
         numbers[...] = np.where(self.given[variance], numbers**2, own)
-        if variance in self.accounts:
-            self.accounts[variance].remarks["the square of the deviation"] = None
+        if variance in self.origins:
+            self.origins[variance].remarks["the square of the deviation"] = None
 
     def complete_tables(self, stored: Arrays) -> None:
         """Of a table of positions, a graph with fixed sizes shows only the rows that it reads."""
-        for name, account in self.accounts.items():
+        for name, origin in self.origins.items():
             own, given = self.weights[name].squeeze(), self.given[name].squeeze()
-            tables = [stored[n].squeeze() for n in account.sources if n in stored]
+            tables = [stored[n].squeeze() for n in origin.sources if n in stored]
             if given.all() or len(tables) != 1 or tables[0].ndim != own.ndim:
                 continue
             table = tables[0][: len(own)].astype(own.dtype)
             if table.shape == own.shape and np.array_equal(table[given], own[given]):
                 own[...], given[...] = table, True
                 if len(table) < len(tables[0]):
-                    account.remarks[f"the first {len(table)} of {len(tables[0])} rows"] = None
+                    origin.remarks[f"the first {len(table)} of {len(tables[0])} rows"] = None
 
 
 Offers = dict[str, tuple[Part, str]]  # by role, each with what was done to it
@@ -131,7 +133,7 @@ def _epsilon(norm: Layer) -> float:
     return attribute(norm.node, "epsilon", 1e-5) if norm.epsilon is None else norm.epsilon
 
 
-def _idle_norm(norm: Layer) -> Offers:
+def _identity_norm(norm: Layer) -> Offers:
     """The weights with which a BatchNorm changes nothing."""
     numbers = {"scale": 1, "bias": 0, "mean": 0, "variance": 1 - _epsilon(norm)}
     remark = "neutral: the source has this BatchNorm folded in"
@@ -144,7 +146,7 @@ def _between_scales(ours: Layer, theirs: Layer) -> Offers | None:
         return None
     offers = _as_scale_and_bias(theirs)
     if _form(ours) == BATCH_NORM:
-        return _idle_norm(ours) | offers
+        return _identity_norm(ours) | offers
     if _form(ours) == "scale":
         return offers
     scale = offers["scale"][0].array.astype(np.float64)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 _QUANTILES = 1025
 
 
-class Inner:
+class InnerTensors:
     def __init__(self, tensors: Mapping[ir.Value, np.ndarray]) -> None:
         self._tensors = tensors
         self._profiles: dict[ir.Value, np.ndarray] = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from irconv.core.errors import UsageError
 from irconv.core.files import toml_file
-from irconv.core.specs import unknown_name
+from irconv.core.wording import unknown_name
 from irconv.matching.layers import Layer
 from irconv.matching.pairing import Pairing
 
@@ -44,17 +44,17 @@ def _pairs(table: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[t
             raise UsageError(f"{where}: {prefix}{key} must be the name of a weight, in quotes.")
 
 
-def check_names(pins: Mapping[str, str], ours: Sequence[Layer], theirs: Sequence[Layer]) -> None:
+def check_names(mapping: Mapping[str, str], ours: Sequence[Layer], theirs: Sequence[Layer]) -> None:
     own, others = ([name for layer in side for name in layer.weights] for side in (ours, theirs))
-    for name, source in pins.items():
+    for name, source in mapping.items():
         if name not in own:
             raise unknown_name("--mapping", "weight", name, dict.fromkeys(own))
         if source not in others:
             raise unknown_name("--mapping", "weight", source, dict.fromkeys(others), "the source")
 
 
-def check_followed(pins: Mapping[str, str], pairing: Pairing) -> None:
-    for name, source in pins.items():
+def check_followed(mapping: Mapping[str, str], pairing: Pairing) -> None:
+    for name, source in mapping.items():
         found = [theirs for ours, theirs in pairing.partners.items() if name in ours.weights]
         if found and not any(source in layer.weights for layer in found):
             raise UsageError(
@@ -72,13 +72,13 @@ def refuse_ties(pairing: Pairing) -> None:
         own, others = (", ".join(layer.name for layer in side) for side in (ours, theirs))
         lines.append(f"  yours: {own}; the source's: {others}")
     lines += ["Save these lines, put the right sides in order, and give the file with --mapping:"]
-    pins = {
+    mapping = {
         a.weights[0]: b.weights[0]
         for tie in pairing.ties
         for a, b in zip(*tie, strict=True)
         if a.weights and b.weights
     }
-    lines += [f"  [{_TABLE}]", *(f"  {_quoted(a)} = {_quoted(b)}" for a, b in pins.items())]
+    lines += [f"  [{_TABLE}]", *(f"  {_quoted(a)} = {_quoted(b)}" for a, b in mapping.items())]
     raise UsageError("\n".join(lines))
 
 

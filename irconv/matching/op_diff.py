@@ -14,9 +14,9 @@ from irconv.core.graph import is_constant, is_float, kind, present, scalar, stat
 from irconv.core.ops import families
 from irconv.matching import movement, settings
 from irconv.matching.advice import Advice
-from irconv.matching.inner_tensors import Inner
+from irconv.matching.inner_tensors import InnerTensors
 from irconv.matching.layers import Layer
-from irconv.matching.matched import Matched
+from irconv.matching.match import Match
 from irconv.matching.result import Difference
 
 _ACTIVATIONS = families.UNARY | {"Clip", "LogSoftmax", "PRelu", "Softmax"}
@@ -24,12 +24,12 @@ _ACTIVATIONS = families.UNARY | {"Clip", "LogSoftmax", "PRelu", "Softmax"}
 Span = dict[ir.Value, bool]  # tensors, and whether each lies between the bounds or is one
 
 
-class Between:
+class OpDiff:
     def __init__(
-        self, matched: Matched, bounds: Sequence[Layer], inner: Inner, advice: Advice
+        self, match: Match, bounds: Sequence[Layer], inner: InnerTensors, advice: Advice
     ) -> None:
-        self._graphs = matched.user.model.graph, matched.source.model.graph
-        self._ours, self._inner, self._advice = matched.ours, inner, advice
+        self._graphs = match.user.model.graph, match.source.model.graph
+        self._ours, self._inner, self._advice = match.ours, inner, advice
         self._bounds = {y for layer in bounds for y in layer.outputs}
 
     def differences(
@@ -54,7 +54,7 @@ class Between:
                 name = self._name(own[i] if i < j else own[i - 1] if i else None, last)
                 is_own = name != last.name
                 place = f"{f'between {last.name} and' if is_own else 'before'} {ours.name}"
-                told = self._told(name, is_own, own[i:j], other[k:m])
+                told = self._describe(name, is_own, own[i:j], other[k:m])
                 return [dataclasses.replace(item, place=place) for item in told]
         return []
 
@@ -83,7 +83,7 @@ class Between:
         is_container = any(x.name.startswith((f"{name}.", f"{name}/")) for x in self._ours)
         return name if name and not is_container else last.name
 
-    def _told(
+    def _describe(
         self, name: str, is_own: bool, own: list[ir.Node], other: list[ir.Node]
     ) -> list[Difference]:
         """`is_own` says whether the name is the operator's, and not that of the layer before."""

@@ -30,22 +30,24 @@ _PINNED = 10**10  # of going against the mapping file
 @dataclass
 class Pairing:
     partners: dict[Layer, Layer] = field(default_factory=dict)  # the source's, by the user's
-    misfits: dict[Layer, Layer] = field(default_factory=dict)  # in one place, but of other shapes
+    wrong_shapes: dict[Layer, Layer] = field(
+        default_factory=dict
+    )  # in one place, but of other shapes
     extra: list[Layer] = field(default_factory=list)  # the user's alone
     missing: list[Layer] = field(default_factory=list)  # the source's alone
     ties: list[tuple[list[Layer], list[Layer]]] = field(default_factory=list)
 
 
-def pair(ours: Sequence[Layer], theirs: Sequence[Layer], pins: Mapping[str, str]) -> Pairing:
-    """`pins` has names of the source's weights by those of the user's."""
-    return _Walk(ours, theirs, pins).run()
+def pair(ours: Sequence[Layer], theirs: Sequence[Layer], mapping: Mapping[str, str]) -> Pairing:
+    """`mapping` has names of the source's weights by those of the user's."""
+    return _Walk(ours, theirs, mapping).run()
 
 
 class _Walk:
     def __init__(
-        self, ours: Sequence[Layer], theirs: Sequence[Layer], pins: Mapping[str, str]
+        self, ours: Sequence[Layer], theirs: Sequence[Layer], mapping: Mapping[str, str]
     ) -> None:
-        self._result, self._pins = Pairing(), pins
+        self._result, self._mapping = Pairing(), mapping
         self._open = [dict.fromkeys(x for x in side if x.kind != PORT) for side in (ours, theirs)]
         self._places: dict[Layer, frozenset[Layer]] = {}  # what a settled layer counts as
         self._given: dict[str, set[str]] = collections.defaultdict(set)
@@ -62,7 +64,7 @@ class _Walk:
                 for side in self._open
             )
             if not self._pair_alike(ours, theirs, lambda x: (x.signature, self._place(x))):
-                self._get_past(ours, theirs)
+                self._resynchronise(ours, theirs)
         return self._result
 
     def _place(self, layer: Layer) -> frozenset[Layer]:
@@ -102,17 +104,22 @@ class _Walk:
         cost += _NEAR**2 * len(self._place(ours) ^ self._place(theirs))
         earlier = set().union(*(self._given[name] for name in ours.main.names))
         cost += _SHARED * bool(earlier and earlier.isdisjoint(theirs.main.names))
-        pinned = {self._pins[name] for name in ours.weights if name in self._pins}
+        pinned = {self._mapping[name] for name in ours.weights if name in self._mapping}
         return cost + _PINNED * bool(pinned and pinned.isdisjoint(theirs.weights))
 
-    def _get_past(self, ours: list[Layer], theirs: list[Layer]) -> None:
+    def _resynchronise(self, ours: list[Layer], theirs: list[Layer]) -> None:
         """The models part here. A layer of which one side has more is likely the odd one."""
         counts = [collections.Counter(layer.signature for layer in side) for side in self._open]
         extra = [x for x in ours if counts[0][x.signature] > counts[1][x.signature]]
         missing = [x for x in theirs if counts[1][x.signature] > counts[0][x.signature]]
         for a, b in itertools.product(extra, missing):
-            if a.is_stock and b.is_stock and _is_kin(a, b) and self._place(a) == self._place(b):
-                return self._join(a, b, self._result.misfits)
+            if (
+                a.is_stock
+                and b.is_stock
+                and _has_same_role(a, b)
+                and self._place(a) == self._place(b)
+            ):
+                return self._join(a, b, self._result.wrong_shapes)
         if extra or missing:
             return self._skip(min([*missing, *extra], key=lambda layer: layer.is_stock))
         near = [
@@ -140,7 +147,7 @@ class _Walk:
         del self._open[0 if is_ours else 1][layer]
 
 
-def _is_kin(a: Layer, b: Layer) -> bool:
+def _has_same_role(a: Layer, b: Layer) -> bool:
     """Whether one could have been written for the other: their main tensors have one role."""
     return next(iter(a.parts)) == next(iter(b.parts))
 

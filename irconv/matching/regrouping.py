@@ -97,7 +97,7 @@ def _epsilon(folded: Layer, parts: dict[str, Part]) -> float | None:
     return epsilon if fits and 0 <= epsilon < 1 else None
 
 
-def take_in_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
+def absorb_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
     """Exporters fold BatchNorm into the layer before, and then do so wherever they can.
 
     One that follows only a few of the user's layers is more likely a mistake, and is left for one.

@@ -14,14 +14,14 @@ from irconv.core.graph import dtype
 from irconv.core.onnx_io import saving
 from irconv.matching.lowering import Lowered
 from irconv.options import CheckOptions
-from irconv.verification import pool, reference
-from irconv.verification.reference import RUN_SECONDS, Program, Reference
-from irconv.verification.result import Undecided
+from irconv.verification import graph_runtime, pool
+from irconv.verification.graph_runtime import RUN_SECONDS, GraphRuntime, Program
+from irconv.verification.result import Inconclusive
 from irconv.verification.workers import ChildError
 
 
 class Runtime:
-    def __init__(self, reference: Reference, scratch: Path) -> None:
+    def __init__(self, reference: GraphRuntime, scratch: Path) -> None:
         self.reference, self.scratch = reference, scratch
 
     def tensors(
@@ -51,18 +51,18 @@ class Runtime:
             program = Program(path, [str(y.name) for y in made])
             found = self.reference.run(program, {str(x.name): array for x, array in given.items()})
         except ChildError as error:
-            raise Undecided(str(error)) from error
+            raise Inconclusive(str(error)) from error
         return given | {y: found[str(y.name)] for y in made}
 
 
 @contextlib.contextmanager
 def started(options: CheckOptions) -> Iterator[Runtime]:
     with tempfile.TemporaryDirectory(prefix="irconv-", ignore_cleanup_errors=True) as scratch:
-        worker = pool.acquire(reference.PROFILE)
+        worker = pool.acquire(graph_runtime.PROFILE)
         try:
             if options.device == "cuda":
-                reference.require_cuda(worker, Path(scratch))
+                graph_runtime.require_cuda(worker, Path(scratch))
             seconds = options.timeout or RUN_SECONDS
-            yield Runtime(Reference(worker, options.device, seconds), Path(scratch))
+            yield Runtime(GraphRuntime(worker, options.device, seconds), Path(scratch))
         finally:
             pool.release(worker)

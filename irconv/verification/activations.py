@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from irconv.core.graph import attributes, kind, present, scalar
 from irconv.core.ops import families
-from irconv.verification.inputs.landmarks import stored
-from irconv.verification.survey import varying_values
+from irconv.verification.analysis import varying_values
+from irconv.verification.inputs.boundaries import stored
 
 _OPERATORS = families.ELEMENTWISE - {"Identity"}
 _LINEAR = {"Add", "Cast", "Div", "Mul", "Neg", "Sub"}

@@ -14,8 +14,8 @@ from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.interfaces.target import Emitted, Target
 from irconv.core.interfaces.trainee import Plan, Weight
+from irconv.verification.graph_runtime import LOAD_SECONDS
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import LOAD_SECONDS
 from irconv.verification.runner import Results
 from irconv.verification.workers import ChildError, Profile, Worker
 
@@ -26,9 +26,9 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
     return Profile((type(target).__module__, *target.run_modules), sees_gpu)
 
 
-class Built:
+class BuiltFiles:
     noun, label = "built model", "built files"
-    is_guessed = takes_fewer_sizes = False
+    pairs_are_guessed = takes_fewer_sizes = False
     _loader: tuple[str, ...] = ("load",)
     _preloaded: tuple[list[str] | None, ChildError | None] = None, None
 
@@ -38,22 +38,22 @@ class Built:
         self._worker, self._folder = worker, folder.resolve()
         self.emitted, self._seconds, self.target = emitted, seconds, target
 
-    def on(self, device: str, worker: Worker) -> Built:
+    def on(self, device: str, worker: Worker) -> BuiltFiles:
         """The same files, in a child that sees that device."""
         moved = self._loaded_by(("load_on", device), f"on {device}")
         moved._worker = worker
         return moved
 
-    def in_predict(self) -> Built:
+    def in_predict(self) -> BuiltFiles:
         """The same files, run by Keras's `predict`."""
         return self._loaded_by(("load_to_predict",), "in predict")
 
-    def _loaded_by(self, loader: tuple[str, ...], how: str) -> Built:
+    def _loaded_by(self, loader: tuple[str, ...], how: str) -> BuiltFiles:
         other = copy.copy(self)
         other._loader, other.noun, other.label = loader, f"{self.noun} {how}", f"{self.label} {how}"
         return other
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         """Whether the source's tensor is still there, after all the passes."""
         return name in self.emitted.tensors
 
@@ -87,7 +87,7 @@ class Built:
             self._folder,
             [port.name for port in emitted.inputs],
             [port.name for port in emitted.outputs],
-            {name: emitted.tensors[name].place for name in inner if self.holds(name)},
+            {name: emitted.tensors[name].place for name in inner if self.has_tensor(name)},
             seconds=max(LOAD_SECONDS, self._seconds),
         )
 
@@ -104,20 +104,25 @@ class Built:
 
     def run(self, feed: Feed) -> Results:
         emitted = self.emitted
-        arrays = [arranged(x, port.perm) for x, port in zip(feed, emitted.inputs, strict=True)]
+        arrays = [
+            to_built_layout(x, port.perm) for x, port in zip(feed, emitted.inputs, strict=True)
+        ]
         outputs, inner = self._worker.ask("run", arrays, seconds=self._seconds)
         perms = dict(enumerate(port.perm for port in emitted.outputs))
         return Results(
-            [restored(array, perms.get(index)) for index, array in enumerate(outputs)],
-            {name: restored(array, emitted.tensors[name].perm) for name, array in inner.items()},
+            [to_source_layout(array, perms.get(index)) for index, array in enumerate(outputs)],
+            {
+                name: to_source_layout(array, emitted.tensors[name].perm)
+                for name, array in inner.items()
+            },
         )
 
 
-def arranged(array: np.ndarray, perm: Perm | None) -> np.ndarray:
+def to_built_layout(array: np.ndarray, perm: Perm | None) -> np.ndarray:
     return np.ascontiguousarray(array.transpose(perm)) if perm else array
 
 
-def restored(array: Any, perm: Perm | None) -> Any:
+def to_source_layout(array: Any, perm: Perm | None) -> Any:
     """An array of the wrong rank is left for the comparison to refuse."""
     if isinstance(array, np.generic):
         return np.asarray(array)

@@ -96,8 +96,8 @@ class Host:
         """The named tensors, and the size, least and greatest value of the watched ones."""
         tensors = self.run(feed)
         arrays = {name: tensors[name] for name in watched if np.size(tensors[name])}
-        readings = {name: (x.size, float(x.min()), float(x.max())) for name, x in arrays.items()}
-        return {name: tensors[name] for name in names}, readings
+        stats = {name: (x.size, float(x.min()), float(x.max())) for name, x in arrays.items()}
+        return {name: tensors[name] for name in names}, stats
 
     def unload(self) -> None:
         self._run = self._trainee = None

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from irconv.verification import measures
-from irconv.verification.flow import HALF_NOISE, NOISE
-from irconv.verification.inputs.trials import Trial, breaks_down
-from irconv.verification.reference import Tensors
+from irconv.verification import metrics
+from irconv.verification.analysis import GraphAnalysis
+from irconv.verification.dataflow import HALF_NOISE, NOISE
+from irconv.verification.graph_runtime import Tensors
+from irconv.verification.inputs.trials import Trial, has_new_nonfinite
 from irconv.verification.result import Comparison
 from irconv.verification.runner import Results
-from irconv.verification.survey import Survey
 
 HALF_SCALE = 30
 USUAL_ROUNDING = 1e-6  # of a tensor's usual size: terms of that size may cancel on hard inputs
@@ -35,8 +35,8 @@ def plain(item: Comparison) -> Comparison:
 
 
 @dataclass(frozen=True)
-class Judge:
-    survey: Survey
+class Comparator:
+    analysis: GraphAnalysis
     tolerance: float | None  # the user's, if any
     against_half: bool = False  # what the source is compared with computes in 16-bit floats
     traces: bool = False
@@ -45,65 +45,67 @@ class Judge:
 
     @property
     def noise(self) -> float:
-        return HALF_NOISE if self.against_half or self.survey.half else NOISE
+        return HALF_NOISE if self.against_half or self.analysis.half else NOISE
 
     @property
-    def is_lenient(self) -> bool:
+    def has_loose_tolerance(self) -> bool:
         """Whether the user has said that outputs within the tolerance will do."""
-        return self.tolerance is not None and self.tolerance >= measures.TOLERANCE
+        return self.tolerance is not None and self.tolerance >= metrics.TOLERANCE
 
-    def of_all(self, names: Iterable[str]) -> Judge:
+    def for_tracing(self, names: Iterable[str]) -> Comparator:
         """One that looks at these inner tensors, to find where an error starts."""
         probes = dict.fromkeys(names, "the next node")
-        return replace(self, survey=replace(self.survey, probes=probes), traces=True)
+        return replace(self, analysis=replace(self.analysis, probes=probes), traces=True)
 
-    def on(self, trial: Trial) -> Judge:
-        return replace(self, usual=trial.usual, scale=trial.aim.scale)
+    def on(self, trial: Trial) -> Comparator:
+        return replace(self, usual=trial.usual, scale=trial.purpose.scale)
 
     def is_out_of_range(self, name: str, got: Any, want: Any) -> bool:
         """Whether hard inputs have taken a tensor to where two right models need not agree."""
-        if not self.usual or breaks_down({name: want}, self.usual, [name]):
+        if not self.usual or has_new_nonfinite({name: want}, self.usual, [name]):
             return bool(self.usual)
-        if self.scale == 1 or not (self.against_half or name in self.survey.half):
+        if self.scale == 1 or not (self.against_half or name in self.analysis.half):
             return False
         # onnxruntime computes 16-bit floats in 32 bits, and so overflows and underflows later.
-        return not 1 < self.scale <= HALF_SCALE or breaks_down({name: got}, self.usual, [name])
+        return not 1 < self.scale <= HALF_SCALE or has_new_nonfinite(
+            {name: got}, self.usual, [name]
+        )
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
-        is_half = name in self.survey.half or getattr(want, "dtype", None) == np.float16
-        default = measures.HALF_TOLERANCE if is_half or self.against_half else measures.TOLERANCE
+        is_half = name in self.analysis.half or getattr(want, "dtype", None) == np.float16
+        default = metrics.HALF_TOLERANCE if is_half or self.against_half else metrics.TOLERANCE
         tolerance = default if self.tolerance is None else self.tolerance
-        slack = measures.KERNEL_ERROR if name in self.survey.approximated else 0.0
-        slack += USUAL_ROUNDING * measures.ordinary_peak(self.usual.get(name))
-        error, problem = measures.difference(got, want, tolerance, slack)
+        slack = metrics.KERNEL_ERROR if name in self.analysis.approximated else 0.0
+        slack += USUAL_ROUNDING * metrics.ordinary_peak(self.usual.get(name))
+        error, problem = metrics.difference(got, want, tolerance, slack)
         if problem:
             return Mismatch(name, role, error, tolerance, problem, got, want, slack)
         return Comparison(name, role, error, tolerance)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
-        pair = retyped(got, want), want
-        return self.tensor(name, role, *(measures.unmasked(*pair) if self.traces else pair))
+        pair = in_dtype_of(got, want), want
+        return self.tensor(name, role, *(metrics.unmasked(*pair) if self.traces else pair))
 
     def results(self, got: Results, want: Tensors) -> list[Comparison]:
         """The outputs, then the tensors before their saturating operators."""
-        names = [output.name for output in self.survey.outputs]
+        names = [output.name for output in self.analysis.outputs]
         if len(got.outputs) != len(names):
             problem = f"there are {len(got.outputs)} outputs, expected {len(names)}"
             return [Comparison(names[0], "output", problem=problem)]
         outputs = list(zip(names, got.outputs, strict=True))
-        inner = {x: y for x, y in got.inner.items() if x in self.survey.probes}
+        inner = {x: y for x, y in got.inner.items() if x in self.analysis.probes}
         idle = {x for x, y in (*outputs, *inner.items()) if self.is_out_of_range(x, y, want[x])}
         return [
             *(self.tensor(x, "output", y, want[x]) for x, y in outputs if x not in idle),
             *(
                 self.inner(name, f"input of {reader}", inner[name], want[name])
-                for name, reader in self.survey.probes.items()
+                for name, reader in self.analysis.probes.items()
                 if name in inner and name not in idle
             ),
         ]
 
 
-def retyped(got: Any, want: Any) -> Any:
+def in_dtype_of(got: Any, want: Any) -> Any:
     """Only ports promise a dtype: inside, a target may hold the same numbers in another."""
     if not isinstance(got, np.ndarray) or not isinstance(want, np.ndarray):
         return got
@@ -111,4 +113,4 @@ def retyped(got: Any, want: Any) -> Any:
         return got
     with np.errstate(all="ignore"):
         converted = got.astype(want.dtype)
-    return converted if measures.is_float(want) or np.array_equal(converted, got) else got
+    return converted if metrics.is_float(want) or np.array_equal(converted, got) else got

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from irconv.verification import measures
+from irconv.verification import metrics
 
 ROUNDS = (8, 32, 128)  # runs of the graph; more are made only while the output looks foreign
 MARGIN = 4  # times the span of the graph's own runs
@@ -22,13 +22,17 @@ def problem(sample: Any, draw: Callable[[], Any], tolerance: float) -> str | Non
         if not isinstance(draws[0], np.ndarray):
             return None
         if any(item.shape != draws[0].shape for item in draws):  # even its shape is random
-            return None if np.ndim(sample) == draws[0].ndim else measures.form(sample, draws[0])
-        if not (found := measures.form(sample, draws[0]) or _foreign(sample, draws, tolerance)):
+            return (
+                None if np.ndim(sample) == draws[0].ndim else metrics.type_problem(sample, draws[0])
+            )
+        if not (
+            found := metrics.type_problem(sample, draws[0]) or _outlier(sample, draws, tolerance)
+        ):
             break
     return found
 
 
-def _foreign(sample: np.ndarray, draws: list[np.ndarray], tolerance: float) -> str | None:
+def _outlier(sample: np.ndarray, draws: list[np.ndarray], tolerance: float) -> str | None:
     runs = np.array([item.astype(np.float64).ravel() for item in (sample, *draws)])
     runs = runs[:, np.isfinite(runs[1:]).all(axis=0)]
     if not np.isfinite(runs[0]).all():

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from irconv.core.interfaces.source import Source
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import Tensors
 from irconv.verification.workers import ChildError
 
 
-class Refused(ChildError):
+class InputsRejected(ChildError):
     """The source's own code raised an error on some inputs."""
 
 
@@ -34,7 +34,7 @@ class Framework:
                 results = self.source.run(copies, self._outputs)
         except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), "")[:200]
-            raise Refused(f"{self.name} raises {type(error).__name__}: {cause}") from error
+            raise InputsRejected(f"{self.name} raises {type(error).__name__}: {cause}") from error
         if results is None:
             raise PortsUnreachable
         return dict(zip(self._outputs, map(np.asarray, results), strict=True))

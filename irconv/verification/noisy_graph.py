@@ -13,7 +13,7 @@ import onnx_ir as ir
 from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
 from irconv.core.ops import families
-from irconv.verification.survey import APPROXIMATED, varying_values
+from irconv.verification.analysis import APPROXIMATED, varying_values
 
 RELATIVE = 2e-6  # several times what the order of a long float32 sum changes
 HALF_RELATIVE = 1e-3
@@ -73,9 +73,9 @@ class NoisyGraph:
         self._count = 0
         self._made: list[ir.Node] = []  # and not yet in the graph
         for node in nodes:
-            self._disturb(node, varying)
+            self._perturb(node, varying)
             if model.opset_imports[""] >= 9:  # which has Where
-                self._unsettle(node, varying)
+                self._randomise_undefined(node, varying)
         self.path = path.with_name(f"noisy-{path.name}")  # beside the weights, which it shares
         ir.save(model, self.path)
 
@@ -101,7 +101,7 @@ class NoisyGraph:
         found = self._types.get(str(value.name)) if value is not None else None
         return found if found in (_FLOAT, ir.DataType.DOUBLE, *_HALVES) else None
 
-    def _disturb(self, node: ir.Node, varying: set[str | None]) -> None:
+    def _perturb(self, node: ir.Node, varying: set[str | None]) -> None:
         operator, varies = kind(node), any(y.name in varying for y in node.outputs)
         is_exact = operator in _SUMS or not varies
         for index, value in enumerate(node.inputs):
@@ -145,7 +145,7 @@ class NoisyGraph:
         self._made.append(twin)
         self._replace(node.outputs[1], list(node.outputs[1].uses()), twin.outputs[1])
 
-    def _unsettle(self, node: ir.Node, varying: set[str | None]) -> None:
+    def _randomise_undefined(self, node: ir.Node, varying: set[str | None]) -> None:
         """Any number may stand for NaN, and for a float that the integer of a Cast cannot hold."""
         target = ir.DataType(attribute(node, "to")) if kind(node) == "Cast" else _FLOAT
         if not (target.is_integer() or kind(node) in self._open_to_nan):

@@ -12,18 +12,18 @@ import onnx_ir as ir
 from irconv.core import axes
 from irconv.core.interfaces.source import Source
 from irconv.core.ports import Port
-from irconv.verification import measures, pairing, reference
-from irconv.verification.baseline import Baseline
-from irconv.verification.built import arranged, restored
-from irconv.verification.comparator import Judge, retyped
-from irconv.verification.flow import Flow
+from irconv.verification import graph_runtime, metrics, pairing
+from irconv.verification.analysis import analyse
+from irconv.verification.built import to_built_layout, to_source_layout
+from irconv.verification.comparator import Comparator, in_dtype_of
+from irconv.verification.dataflow import Dataflow
 from irconv.verification.framework import Framework, PortsUnreachable
+from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
 from irconv.verification.inputs.values import Feed
 from irconv.verification.pairing import Pair
-from irconv.verification.reference import Program, Reference, Tensors
-from irconv.verification.result import Undecided
+from irconv.verification.reference import Reference
+from irconv.verification.result import Inconclusive
 from irconv.verification.runner import OwnGraph, Results
-from irconv.verification.survey import survey
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 
@@ -35,27 +35,34 @@ class Other:
     outputs: Sequence[Port]
 
 
-class Second:
+class OtherModel:
     """Its outputs come from its own framework, if that can run it, and all else from its graph."""
 
     noun = label = "other model"
-    is_guessed, takes_fewer_sizes = True, False
+    pairs_are_guessed, takes_fewer_sizes = True, False
 
-    def __init__(self, other: Other, runtime: Reference, baseline: Baseline, judge: Judge) -> None:
-        self._other, self._runtime, self._baseline, self._judge = other, runtime, baseline, judge
-        self._path = baseline.path.with_name("other.onnx")
+    def __init__(
+        self, other: Other, runtime: GraphRuntime, reference: Reference, comparator: Comparator
+    ) -> None:
+        self._other, self._runtime, self._reference, self._comparator = (
+            other,
+            runtime,
+            reference,
+            comparator,
+        )
+        self._path = reference.path.with_name("other.onnx")
         self._outputs = [port.name for port in other.outputs]
         self._pairs: dict[str, Pair] | None = None
         self._shapes: dict[str, tuple[tuple[int, ...], ...]] = {}  # from and to, where they differ
         self._like: Tensors = {}  # an empty array of each output's dtype in the source
-        self._flow, self._survey = Flow(other.model), survey(other.model.graph)
+        self._flow, self._analysis = Dataflow(other.model), analyse(other.model.graph)
         self._framework: Framework | None = None
         if other.source.framework:
             self._framework = Framework(other.source, [x.name for x in other.inputs], self._outputs)
         self._is_import_checked = False
         self._uncut: Source | None = None
         runtime.prepare(other.model)
-        reference.save(other.model, self._path, ())
+        graph_runtime.save(other.model, self._path, ())
 
     def graph(self) -> OwnGraph:
         def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
@@ -65,13 +72,15 @@ class Second:
         inputs = [values[port.name] for port in self._other.inputs]
         return OwnGraph(self._other.model, inputs, tensors, self._uncut)
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         return name in (self._pairs or ())
 
     def counterpart(self, name: str) -> str | None:
         """The node here that makes the source's tensor."""
         found = {port.source_name: port.name for port in self._other.outputs}.get(name)
-        found = found or (self._pairs[name].other if self._pairs and self.holds(name) else None)
+        found = found or (
+            self._pairs[name].other if self._pairs and self.has_tensor(name) else None
+        )
         return str(self._flow.steps[found].origin) if found in self._flow.steps else None
 
     def load(self, inner: Iterable[str]) -> None:
@@ -89,13 +98,13 @@ class Second:
     def _loaded(self, names: Iterable[str]) -> Program:
         try:
             self._runtime.load(program := Program(self._path, [*self._outputs, *names]))
-        except Undecided as error:
+        except Inconclusive as error:
             raise ChildError(str(error.__cause__)) from error
         return program
 
     def _feed(self, feed: Feed) -> Tensors:
         return {
-            port.name: arranged(array, port.perm).astype(port.dtype, copy=False)
+            port.name: to_built_layout(array, port.perm).astype(port.dtype, copy=False)
             for array, port in zip(feed, self._other.inputs, strict=True)
         }
 
@@ -108,38 +117,42 @@ class Second:
         except PortsUnreachable:
             self._framework, self._uncut = None, self._other.source
             return {}
-        rounded = own.keys() & self._survey.quantised - self._survey.drawn
+        rounded = own.keys() & self._analysis.quantised - self._analysis.drawn
         for name in () if self._is_import_checked else sorted(rounded):
             pair = imported[name].astype(np.float64), own[name].astype(np.float64)
-            if problem := measures.difference(*pair, measures.QUANTISED_TOLERANCE)[1]:
-                raise Undecided(
+            if problem := metrics.difference(*pair, metrics.QUANTISED_TOLERANCE)[1]:
+                raise Inconclusive(
                     f"The other model's import differs from {self._framework.name} in "
                     f"{name!r}, so it cannot stand for it: {problem}."
                 )
         self._is_import_checked = True
-        return {name: y for name, y in own.items() if name not in rounded | self._survey.drawn}
+        return {name: y for name, y in own.items() if name not in rounded | self._analysis.drawn}
 
     def _results(self, outputs: Sequence[Any], tensors: Tensors, pairs: dict[str, Pair]) -> Results:
         inner = {}
         for name, pair in pairs.items():
-            array = restored(tensors[pair.other], axes.inverse(pair.perm))
+            array = to_source_layout(tensors[pair.other], axes.inverse(pair.perm))
             before, after = self._shapes.get(name, (array.shape, array.shape))
             if array.shape == before:  # a reshape is known only for the sizes of the sample
                 inner[name] = array.reshape(after)
         ports = zip(outputs, self._other.outputs, strict=True)
         return Results(
-            [retyped(restored(y, p.perm), self._like.get(p.source_name)) for y, p in ports], inner
+            [
+                in_dtype_of(to_source_layout(y, p.perm), self._like.get(p.source_name))
+                for y, p in ports
+            ],
+            inner,
         )
 
     def _pair(self) -> dict[str, Pair]:
-        flow, feed = Flow(self._baseline.graph()), self._baseline.found.runs[0].feed
+        flow, feed = Dataflow(self._reference.graph()), self._reference.trial_set.runs[0].feed
         program = self._loaded(self._flow.steps)
         try:
-            want = self._baseline.tensors(feed, flow.steps)
+            want = self._reference.tensors(feed, flow.steps)
             got = self._runtime.run(program, self._feed(feed))
         except ChildTimedOut:
             raise
-        except (ChildError, Undecided):  # NumPy lacks a type, or the runs that follow report it
+        except (ChildError, Inconclusive):  # NumPy lacks a type, or the runs that follow report it
             return {}
         for port in self._other.outputs:
             if isinstance(array := want[port.source_name], np.ndarray):
@@ -158,12 +171,12 @@ class Second:
         return {name: pairs[name] for name in self._trusted(flow, pairs, results, want)}
 
     def _trusted(
-        self, flow: Flow, pairs: dict[str, Pair], got: Results, want: Tensors
+        self, flow: Dataflow, pairs: dict[str, Pair], got: Results, want: Tensors
     ) -> list[str]:
         """A pair that differs to no effect is a wrong one, unless saturation hides the effect."""
-        judge, known = self._judge.of_all(list(pairs)), self._judge.survey
-        compared = {item.name: item for item in reversed(judge.results(got, want))}
-        doubtful = flow.healed(compared, judge.noise)
+        comparator, known = self._comparator.for_tracing(list(pairs)), self._comparator.analysis
+        compared = {item.name: item for item in reversed(comparator.results(got, want))}
+        doubtful = flow.harmless(compared, comparator.noise)
         for name, operator in known.probes.items():
             if name in pairs and compared[name].problem:
                 after = [pairs[name].other, *self._flow.readers[pairs[name].other]]
@@ -172,6 +185,6 @@ class Second:
                     doubtful.discard(name)
                 elif not any(compared[output.name].problem for output in known.outputs):
                     doubtful.add(name)
-        at_forks = {name for fork in known.forks for name in (*fork.operands, *fork.results)}
-        doubtful |= at_forks & set(self._shapes)  # a replay needs them at every size
+        at_ops = {name for op in known.unstable_ops for name in (*op.operands, *op.results)}
+        doubtful |= at_ops & set(self._shapes)  # a replay needs them at every size
         return [name for name in pairs if name not in doubtful]

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from irconv.core import axes
+from irconv.core import axes, dtypes
 from irconv.core.ops import families
 from irconv.verification import tensor_similarity
-from irconv.verification.flow import Flow
-from irconv.verification.reference import Tensors
+from irconv.verification.dataflow import Dataflow
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.tensor_similarity import View
 
 REACH = 32  # tensors; how far a search goes from the last pair
@@ -32,12 +32,12 @@ class Pair:
 
 
 class _Side:
-    def __init__(self, flow: Flow, tensors: Tensors) -> None:
+    def __init__(self, flow: Dataflow, tensors: Tensors) -> None:
         self.flow = flow
         self.arrays = {
             name: array
             for name in flow.steps
-            if isinstance(array := tensors[name], np.ndarray) and array.dtype.kind in "biuf"
+            if isinstance(array := tensors[name], np.ndarray) and dtypes.is_real(array.dtype)
         }
         self.varying = {x: array for x, array in self.arrays.items() if x in flow.varying}
         self.keys: dict[str, str] = {}  # counterparts have the same
@@ -85,7 +85,7 @@ class _Side:
 
 
 def pairs(
-    flows: tuple[Flow, Flow], tensors: tuple[Tensors, Tensors], inputs: Mapping[str, Pair]
+    flows: tuple[Dataflow, Dataflow], tensors: tuple[Tensors, Tensors], inputs: Mapping[str, Pair]
 ) -> dict[str, Pair]:
     """`tensors` are those of one run of each model on the same inputs."""
     own, other = _Side(flows[0], tensors[0]), _Side(flows[1], tensors[1])

@@ -1,192 +1,211 @@
-"""The imported graph, run in a child: what the written files are compared with."""
+"""The source as every check sees it: its graph, its framework, and the inputs chosen for it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from irconv.core.errors import SetupError
-from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
-from irconv.core.onnx_io.runtime import CPU, CUDA
-from irconv.core.ops import schemas
-from irconv.verification import cuda
-from irconv.verification.result import ALLOW_MORE_TIME, Device, Undecided
-from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
+from irconv.core import dtypes, work_limits
+from irconv.core.constraints import Constraints
+from irconv.core.errors import UnsupportedError
+from irconv.core.interfaces.source import Source
+from irconv.passes.enter.lift import lift
+from irconv.verification import graph_runtime
+from irconv.verification.analysis import analyse
+from irconv.verification.framework import Framework, InputsRejected, PortsUnreachable
+from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
+from irconv.verification.inputs import boundaries, cost, data, roles
+from irconv.verification.inputs.search import Run, Search
+from irconv.verification.inputs.stress import LARGE, StressTester
+from irconv.verification.inputs.trials import Trial, TrialSet, has_new_nonfinite, is_empty
+from irconv.verification.inputs.values import Feed
+from irconv.verification.result import Inconclusive
+from irconv.verification.runner import OwnGraph
+from irconv.verification.workers import ChildError
 
-PROFILE = Profile(("irconv.core.onnx_io.runtime",), sees_gpu=True)
-RUN_SECONDS = 75
-LOAD_SECONDS = 600  # a large model takes far longer to load than to run
-LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file
-
-Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
-
-
-class Reading(NamedTuple):
-    size: int
-    least: float
-    greatest: float
-
-
-Readings = dict[str, Reading]
-
-
-def is_beyond_onnxruntime(error: ChildError) -> bool:
-    """Whether a file failed to load for want of a kernel or an opset, not for a fault in it."""
-    signs = r"NOT_IMPLEMENTED|No Op registered|not supported|[Oo]pset \d+|IR version"
-    return bool(re.search(signs, str(error)))
-
-
-def save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
-    """Write the model so that it also returns the named tensors, and leave it as it was."""
-    graph, opsets, version = model.graph, dict(model.opset_imports), model.ir_version
-    count, wanted = len(graph.outputs), set(names) - {value.name for value in graph.outputs}
-    try:
-        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
-        model.opset_imports[""] = _oldest_equal_opset(model)
-        needed = onnx.helper.make_opsetid("", model.opset_imports[""])
-        model.ir_version = max(10, onnx.helper.find_min_ir_version_for([needed], True))
-        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=LARGEST_INLINE)
-    except OSError as error:
-        raise SetupError(
-            f"Verification cannot write a copy of the model to {path.parent}: {error.strerror}.\n"
-            "Set TMPDIR to a folder with room for it."
-        ) from error
-    finally:
-        while len(graph.outputs) > count:
-            graph.outputs.pop()
-        model.opset_imports.clear()
-        model.opset_imports.update(opsets)
-        model.ir_version = version
-
-
-def _oldest_equal_opset(model: ir.Model) -> int:
-    """onnxruntime lags behind onnx, so a new opset is stated only where an operator needs it."""
-    stated = model.opset_imports.get("", OPSET)
-    found = (schemas.schema(node.op_type, stated) for node in walk(model.graph) if not node.domain)
-    return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])
-
-
-def evaluator_flaw(model: ir.Model) -> str | None:
-    """What in the model onnx.reference is known to get wrong."""
-    is_old = model.opset_imports.get("", OPSET) < 13
-    for node in walk(model.graph):
-        if is_old and kind(node) in ("Hardmax", "LogSoftmax", "Softmax"):
-            return f"{node.op_type} before opset 13"
-        if kind(node) in ("GRU", "LSTM", "RNN") and operand(node, 4):
-            return f"{node.op_type} with sequence_lens"
-        if kind(node) == "Loop" and len(subgraphs(node)[0].outputs) >= len(node.inputs):
-            return "a Loop with scan outputs"
-    return None
-
-
-def has_exotic_ports(model: ir.Model) -> bool:
-    """Whether a port has a type, such as bfloat16, that onnxruntime cannot exchange with NumPy."""
-    ports = (*model.graph.inputs, *model.graph.outputs)
-    return any(value.dtype and value.dtype.numpy().isbuiltin != 1 for value in ports)
-
-
-def require_cuda(worker: Worker, scratch: Path) -> None:
-    """An installed provider may still lack its libraries or a device, so run something on it."""
-    text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
-    onnx.save(onnx.parser.parse_model(text), path := scratch / "cuda.onnx")
-    try:
-        worker.ask("load_onnxruntime", path, ["y"], CUDA, seconds=60)
-        worker.ask("run", {"x": np.ones(1, np.float32)}, seconds=60)
-    except ChildError as error:
-        raise SetupError(
-            f"--device cuda needs a working CUDA provider: {cuda.cause(error, worker.printed())}.\n"
-            f"{cuda.advice()} Or use --device cpu."
-        ) from error
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """A model's file, and what a run of it gives. The tensors need not be outputs of the file."""
-
-    path: Path
-    names: Sequence[str]
-    watched: Sequence[str] = ()  # only a `Reading` of these comes back
+HARD_RUN_SECONDS = 20  # beyond the search for ordinary inputs; a loop may not end on hard ones
+FEW_NODES = 300  # so that inferring their shapes a second time costs next to nothing
 
 
 class Reference:
-    """onnxruntime where it can load the graph, else onnx's own evaluator."""
+    def __init__(
+        self,
+        model: ir.Model,
+        source: Source | None,
+        runtime: GraphRuntime,
+        path: Path,
+        given: Path | None = None,
+        has_edit: bool = False,
+    ) -> None:
+        """Takes the tidy model as it stands, and saves it at `path`. `given` is `--data`."""
+        if given is None:  # whoever has such inputs can judge whether the machine takes them
+            _check_size(model)
+        self.runtime, self.path = runtime, path
+        self.inputs, self.analysis = roles.describe(model), analyse(model.graph)
+        self.outputs = [output.name for output in self.analysis.outputs]
+        self.framework: Framework | None = None
+        self.has_edit = has_edit  # then the graph is meant to differ from the source
+        self.uncut: Source | None = None  # set if the framework cannot run the graph as it stands
+        if source is not None and source.framework and has_edit:
+            self.uncut = source
+        elif source is not None and source.framework:
+            self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)
+        stated = Constraints.of(model)
+        self.constraints = Constraints(list(stated.required), list(stated.branches))
+        self.data = None if given is None else data.read(given, self.inputs, self.constraints)
+        self.boundaries = boundaries.find(model.graph)
+        self._layers = None if given else cost.layers(model.graph, self.inputs)
+        watched = (
+            []
+            if given
+            else [*self.boundaries.thresholds, *self.boundaries.conditions, *(self._layers or ())]
+        )
+        self.program = Program(path, self.analysis.names, watched)
+        self._answers: dict[Trial, Tensors | InputsRejected] = {}
+        self._other: OwnGraph | None = None
+        runtime.prepare(model)
+        graph_runtime.save(model, path, self.analysis.names)
 
-    def __init__(self, worker: Worker, device: Device, seconds: float) -> None:
-        self.name: str | None = None
-        self.provider: str | None = None
-        self.flaw: str | None = None  # why the evaluator may not stand in
-        self.prefers_evaluator = False
-        self.cuda_failure: str | None = None  # why `auto` went on to the CPU
-        self._worker, self.device, self._seconds = worker, device, seconds
-        self._loaded: Program | None = None
-
-    def prepare(self, model: ir.Model) -> None:
-        self.flaw, self.prefers_evaluator = evaluator_flaw(model), has_exotic_ports(model)
-
-    def load(self, program: Program) -> None:
-        """It takes the place of any other in the child."""
-        self._loaded = None
-        may_evaluate = self.device != "cuda" and not self.flaw
+    def search(self) -> None:
+        """Choose the inputs by the graph alone. Unlike the framework, this may run in a thread."""
         try:
-            if (self.prefers_evaluator and may_evaluate) or not self._start(program, may_evaluate):
-                self._ask_to_load("load_evaluator", program)
-                self.name, self.provider = "onnx.reference", "NumPy"
-        except ChildError as error:
-            is_barred = self.flaw and is_beyond_onnxruntime(error)
-            aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
-            raise Undecided(
-                f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
-                f"{aside if is_barred else ''}To build it unchecked, use --no-verify."
+            self._search(self._run)
+        except Inconclusive as error:
+            if self.framework is None:
+                raise
+            raise Inconclusive(
+                f"In the graph imported from {self.framework.name}: {error}"
             ) from error
-        self._loaded = program
 
-    def _start(self, program: Program, may_evaluate: bool) -> bool:
-        """Load it in onnxruntime. False leaves it to the evaluator."""
-        providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self.device]
-        if self.provider in providers:  # all runs of one check are on one device
-            providers = [self.provider]
-        for provider in providers:
+    def _search(self, run: Run) -> None:
+        self.runtime.load(self.program)
+        start, search = time.monotonic(), Search(run, self.inputs, self.analysis, self.constraints)
+        self.trial_set: TrialSet = (
+            search.with_data(*self.data) if self.data else search.without_data()
+        )
+        seconds = HARD_RUN_SECONDS + 10 * (time.monotonic() - start)
+        hard = functools.partial(self._run, seconds=seconds)
+        self._stress = StressTester(hard, self.inputs, self.analysis, self.trial_set)
+        self._add_hard_trials()
+
+    def _add_hard_trials(self) -> None:
+        price = cost.Cost(
+            self.inputs, self._layers, self.trial_set.sizes, self.trial_set.runs[0].stats
+        )
+        self._stress.add_sizes(self.boundaries, self.constraints, price, self._other is not None)
+        scale = LARGE[-1] if self._other else LARGE[1] if self.framework else 0
+        self._stress.add_values(self.boundaries, scale)
+
+    def add_trials_for(self, other: OwnGraph) -> None:
+        """Add the inputs that a second model's graph calls for."""
+        found = boundaries.find(other.model.graph, other.inputs)
+        self.boundaries, self._other = boundaries.joined(self.boundaries, found), other
+        self._add_hard_trials()
+
+    def trials(self) -> list[Trial]:
+        """The trials on which the source works. The first is an ordinary one."""
+        if self.framework is not None:
             try:
-                self.provider = self._ask_to_load("load_onnxruntime", program, provider)
-                break
-            except ChildError as error:
-                if provider != providers[-1]:
-                    self.cuda_failure = cuda.cause(error, self._worker.printed())
-                elif may_evaluate and is_beyond_onnxruntime(error):
-                    return False
-                else:
-                    raise
-        self.name = "onnxruntime"
+                self._restrict_to_framework(self.framework)
+            except PortsUnreachable:
+                self.uncut, self.framework = self.framework.source, None
+        return list(filter(self._is_usable, self.trial_set.runs))
+
+    def _restrict_to_framework(self, framework: Framework) -> None:
+        """It may refuse sizes and values that its graph takes. Then it has a say in the search."""
+
+        def run(feed: Feed) -> Trial:
+            if isinstance(answer := self._answer(trial := self._run(feed)), InputsRejected):
+                raise answer
+            return trial
+
+        ordinary = (trial for trial in self.trial_set.runs if not trial.is_hard)
+        if any(isinstance(self._answer(trial), InputsRejected) for trial in ordinary):
+            try:
+                self._search(run)
+            except Inconclusive as error:
+                raise Inconclusive(
+                    f"The import is not checked against {framework.name}. {error}"
+                ) from error
+
+    def _answer(self, trial: Trial) -> Tensors | InputsRejected:
+        assert self.framework is not None
+        if trial not in self._answers:
+            try:
+                self._answers[trial] = self.framework.run(trial.feed)
+            except InputsRejected as error:
+                self._answers[trial] = error.with_traceback(None)
+        return self._answers[trial]
+
+    def in_framework(self, trial: Trial) -> Tensors:
+        """For one of `trials`."""
+        answer = self._answer(trial)
+        assert not isinstance(answer, InputsRejected)
+        return answer
+
+    def _is_usable(self, trial: Trial) -> bool:
+        if trial.is_hard and self._other and not all(map(_fits, trial.feed, self._other.inputs)):
+            return False
+        if self.framework is not None and isinstance(self._answer(trial), InputsRejected):
+            return False
+        return len(self.undefined_outputs(trial)) < len(set(self.outputs))
+
+    def undefined_outputs(self, trial: Trial) -> set[str]:
+        """The outputs outside whose domain hard inputs lie. Nothing is promised of them there."""
+        if not trial.is_hard:
+            return set()
+        own = trial.expected if self.framework is None else self._answers.get(trial, trial.expected)
+        assert not isinstance(own, InputsRejected)
+        emptied = {x for x in self.outputs if is_empty(own[x]) and not is_empty(trial.usual[x])}
+        found = {name for name in self.outputs if has_new_nonfinite(own, trial.usual, [name])}
+        return found | emptied if trial.purpose.category == "edge" else found
+
+    def _run(self, feed: Feed, seconds: float = math.inf) -> Trial:
+        return Trial(feed, *self.runtime.measure(self.program, self.named(feed), seconds))
+
+    def named(self, feed: Feed) -> Tensors:
+        return {item.name: array for item, array in zip(self.inputs, feed, strict=True)}
+
+    def shapes(self, feed: Feed) -> dict[str, list[int]]:
+        return {item.label: list(x.shape) for item, x in zip(self.inputs, feed, strict=True)}
+
+    def graph(self) -> ir.Model:
+        """The model anew, with weights that last as long as its file."""
+        model = ir.load(self.path)
+        while len(model.graph.outputs) > len(self.outputs):
+            model.graph.outputs.pop()
+        Constraints(list(self.constraints.required), list(self.constraints.branches)).attach(model)
+        return model
+
+    def tensors(self, feed: Feed, names: Iterable[str]) -> Tensors:
+        """The outputs and these inner tensors."""
+        return self.tensors_of_each([feed], names)[0]
+
+    def tensors_of_each(self, feeds: Iterable[Feed], names: Iterable[str]) -> list[Tensors]:
+        program = Program(self.path, [*self.analysis.names, *names])
+        try:
+            return [self.runtime.run(program, self.named(feed)) for feed in feeds]
+        except ChildError as error:
+            raise Inconclusive(f"The source cannot give its inner tensors: {error}") from error
+
+
+def _check_size(model: ir.Model) -> None:
+    """A tidy model has no inner shapes. Those of a larger one are checked once a build has them."""
+    if len(model.graph) <= FEW_NODES:
+        with contextlib.suppress(UnsupportedError):
+            model = lift(model.clone(), strict=False)
+    work_limits.check_input_size(model)
+
+
+def _fits(array: np.ndarray, port: ir.Value) -> bool:
+    """A second model may take narrower integers than the source."""
+    if not dtypes.is_integer(array.dtype) or port.dtype is None or not port.dtype.is_integer():
         return True
-
-    def _ask_to_load(self, method: str, program: Program, *arguments: Any) -> Any:
-        names = list(dict.fromkeys([*program.names, *program.watched]))
-        seconds = max(LOAD_SECONDS, self._seconds)
-        return self._worker.ask(method, program.path, names, *arguments, seconds=seconds)
-
-    def run(self, program: Program, feed: Mapping[str, np.ndarray]) -> Tensors:
-        """Raises ChildError for inputs that the model does not take."""
-        return self.measure(program, feed)[0]
-
-    def measure(
-        self, program: Program, feed: Mapping[str, np.ndarray], seconds: float = math.inf
-    ) -> tuple[Tensors, Readings]:
-        if self._loaded is not program or not self._worker.is_alive:  # inputs can abort it
-            self.load(program)
-        request = dict(feed), list(program.names), list(program.watched)
-        tensors, found = self._worker.ask("measure", *request, seconds=min(seconds, self._seconds))
-        return tensors, {name: Reading(*numbers) for name, numbers in found.items()}
-
-
-def cannot_run(error: ChildError, inputs: str, advice: str) -> Undecided:
-    if isinstance(error, ChildTimedOut):
-        return Undecided(f"Gave up on the source, run on {inputs}: {error}.\n{ALLOW_MORE_TIME}")
-    return Undecided(f"The source does not run on {inputs}: {error}\n{advice}")
+    return bool(np.array_equal(array.astype(port.dtype.numpy()), array))

@@ -38,7 +38,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Pairing:
+class ComparedPair:
     """Two of the three forms of a model, compared."""
 
     subject: str  # "imported graph" or "built files"
@@ -119,7 +119,7 @@ class Verification:
     reference: str | None = None
     provider: str | None = None
     framework: str | None = None  # in which the source itself ran
-    compared: list[Pairing] = field(default_factory=list)
+    compared: list[ComparedPair] = field(default_factory=list)
     at_fault: Literal["import", "build", "other", "both"] | None = None
     max_error: float | None = None
     tolerance: float | None = None
@@ -154,7 +154,7 @@ class VerifyReport(Verification):
     outputs: list[Port] = field(default_factory=list)
 
 
-class Undecided(Exception):
+class Inconclusive(Exception):
     """The check can show nothing. The text says why, and what to do."""
 
 

@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from irconv.verification import measures
-from irconv.verification.baseline import Baseline
+from irconv.core import dtypes
+from irconv.verification import metrics
 from irconv.verification.comparator import Mismatch
+from irconv.verification.graph_runtime import Program, Tensors
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
 from irconv.verification.noisy_graph import EXACT_BELOW, NoisyGraph
-from irconv.verification.reference import Program, Tensors
-from irconv.verification.result import Comparison, Undecided
+from irconv.verification.reference import Reference
+from irconv.verification.result import Comparison, Inconclusive
 from irconv.verification.workers import ChildError
 
 STRENGTHS = (1,) * 8 + (4,) * 16  # a near tie tips in about every second run
@@ -30,7 +31,7 @@ MARGIN = 2  # times the span in which an element was seen
 LAST_BITS = 2  # units in the last place, by which the inputs move
 
 
-class _Span:
+class _Range:
     """Of each element of one tensor, over the runs of one model."""
 
     def __init__(self) -> None:
@@ -41,7 +42,7 @@ class _Span:
         if not _is_numbers(tensor):
             return
         with np.errstate(all="ignore"):
-            numbers = tensor.astype(np.float64) if measures.is_float(tensor) else tensor
+            numbers = tensor.astype(np.float64) if metrics.is_float(tensor) else tensor
             if self._is_new:
                 self.low, self.high, self._is_new = numbers, numbers, False
                 self._is_nan = self._may_be_nan = numbers != numbers
@@ -56,7 +57,7 @@ class _Span:
         """`got`, moved towards `want` by as much as each element has moved here."""
         if self._is_new or self.low.shape != want.shape:
             return got
-        if not measures.is_float(want):
+        if not metrics.is_float(want):
             return np.where(self.low != self.high, want, got)
         with np.errstate(all="ignore"):
             width = np.where(self.high > self.low, MARGIN * (self.high - self.low), 0)
@@ -68,24 +69,24 @@ class _Span:
 
 
 def _is_numbers(tensor: Any) -> bool:
-    return isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OUSc"
+    return isinstance(tensor, np.ndarray) and dtypes.is_real(tensor.dtype)
 
 
-def _is_explained(item: Mismatch, spans: Sequence[_Span]) -> bool:
+def _is_explained(item: Mismatch, spans: Sequence[_Range]) -> bool:
     if any(span.changes_shape for span in spans):  # as NonZero's does at a tie
         return True
-    if measures.form(item.got, item.want):
+    if metrics.type_problem(item.got, item.want):
         return False
     got = item.got
     for span in spans:
         got = span.excuse(got, item.want)
-    return not measures.difference(got, item.want, item.tolerance or 0.0, item.slack)[1]
+    return not metrics.difference(got, item.want, item.tolerance or 0.0, item.slack)[1]
 
 
 class Rounding:
-    def __init__(self, baseline: Baseline, path: Path | None = None) -> None:
+    def __init__(self, reference: Reference, path: Path | None = None) -> None:
         """`path` is a variant of the baseline's graph, with further inputs."""
-        self._baseline, self._path = baseline, path or baseline.path
+        self._reference, self._path = reference, path or reference.path
         self._noisy: NoisyGraph | None = None
         self._programs: dict[tuple[str, ...], Program] = {}
 
@@ -93,20 +94,20 @@ class Rounding:
         self,
         trial: Trial,
         faults: Sequence[Comparison],
-        handed: Tensors | None = None,
+        forced: Tensors | None = None,
         peer: Callable[[Feed], Tensors] | None = None,
         has_kernel_error: bool = True,
     ) -> list[Comparison]:
         """Those of the faults that stand.
 
-        `handed` are the variant's further inputs. `peer` is the source in its own framework.
+        `forced` are the variant's further inputs. `peer` is the source in its own framework.
         `has_kernel_error`: onnxruntime computed one side of the comparison.
         """
         known = [x for x in faults if isinstance(x, Mismatch) and _is_numbers(x.want)]
         known = [x for x in known if isinstance(x.got, np.ndarray) and x.got.dtype == x.want.dtype]
-        spans = {item.name: (_Span(), _Span()) for item in known}
+        spans = {item.name: (_Range(), _Range()) for item in known}
         if known:
-            for run in self._runs(trial, list(spans), handed or {}, peer, has_kernel_error):
+            for run in self._runs(trial, list(spans), forced or {}, peer, has_kernel_error):
                 for name, pair in spans.items():
                     for span, tensors in zip(pair, run, strict=True):
                         span.add(tensors.get(name))
@@ -119,35 +120,35 @@ class Rounding:
         self,
         trial: Trial,
         names: list[str],
-        handed: Tensors,
+        forced: Tensors,
         peer: Callable[[Feed], Tensors] | None,
         has_kernel_error: bool,
     ) -> Iterator[tuple[Tensors, Tensors]]:
         """The graph's tensors and the peer's. The first run is undisturbed."""
-        baseline, rng = self._baseline, np.random.default_rng(0)
+        reference, rng = self._reference, np.random.default_rng(0)
         program, deadline = self._program(names), time.monotonic() + SECONDS
         for count, strength in enumerate((0, *STRENGTHS)):
             if count > FEWEST_RUNS and time.monotonic() > deadline:
                 return
             feed = self._jittered(trial.feed, strength, rng)
-            given = baseline.named(feed) | handed
+            given = reference.named(feed) | forced
             if self._noisy is not None and program.path == self._noisy.path:
                 given |= self._noisy.settings(strength, has_kernel_error, trial.is_hard)
             own, other = {}, {}
             with contextlib.suppress(ChildError):  # the noise may have reached a size or an index
-                own = baseline.runtime.run(program, given)
+                own = reference.runtime.run(program, given)
             with contextlib.suppress(ChildError):
                 other = peer(feed) if peer else {}
             yield own, other
 
     def _program(self, names: list[str]) -> Program:
         if (key := tuple(names)) not in self._programs:
-            self._noisy = self._noisy or NoisyGraph(self._path, bool(self._baseline.framework))
-            runtime = self._baseline.runtime
+            self._noisy = self._noisy or NoisyGraph(self._path, bool(self._reference.framework))
+            runtime = self._reference.runtime
             used = runtime.name, runtime.provider
             try:
                 runtime.load(program := Program(self._noisy.path, names))
-            except Undecided:  # then only the inputs move
+            except Inconclusive:  # then only the inputs move
                 program = Program(self._path, names)
             self._programs[key], (runtime.name, runtime.provider) = program, used
         return self._programs[key]
@@ -156,12 +157,12 @@ class Rounding:
         """Whole numbers and those that the graph compares with are meant exactly, and stay."""
         moved = []
         for position, array in enumerate(feed):
-            if array.dtype.kind == "f":
+            if dtypes.is_float(array.dtype):
                 with np.errstate(all="ignore"):
-                    stated = np.array(self._baseline.landmarks.compared[position], array.dtype)
+                    stated = np.array(self._reference.boundaries.compared[position], array.dtype)
                     is_whole = (array == np.floor(array)) & (np.abs(array) < EXACT_BELOW)
                     steps = LAST_BITS * strength * rng.uniform(-1, 1, array.shape)
-                    other = array * (1 + np.finfo(array.dtype).eps * steps)
+                    other = array * (1 + dtypes.finfo(array.dtype).eps * steps)
                     kept = is_whole | np.isin(array, stated)
                     array = np.asarray(np.where(kept, array, other), array.dtype)
             moved.append(array)

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from irconv.core.interfaces.source import Source
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import Tensors
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Runner(Protocol):
 
     noun: str  # in messages
     label: str  # in the report
-    is_guessed: bool  # whether an inner tensor may be taken for the wrong one
+    pairs_are_guessed: bool  # whether an inner tensor may be taken for the wrong one
     takes_fewer_sizes: bool  # whether it may raise an error at all sizes but the first
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         """Whether it can give the source's inner tensor."""
 
     def graph(self) -> OwnGraph | None: ...

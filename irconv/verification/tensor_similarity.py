@@ -10,7 +10,7 @@ import numpy as np
 
 from irconv.core import axes
 from irconv.core.axes import Perm
-from irconv.verification.measures import MASK
+from irconv.verification.metrics import MASK
 
 SAMPLE = 192  # elements
 FEWEST = 4  # elements; fewer are alike by chance

@@ -53,6 +53,6 @@ def verify(tmp_path):
             emitted = goal.target.emit(model, folder, "test")
             if damage:
                 damage(folder, emitted)
-            return verifier.check(folder, emitted)
+            return verifier.check_files(folder, emitted)
 
     return verify

@@ -12,7 +12,7 @@ import pytest
 from irconv import cli
 from irconv.core.graph import walk
 from irconv.passes import manager
-from irconv.verification.measures import difference
+from irconv.verification.metrics import difference
 
 CNN = """(float[N,3,H,W] x) => (float[N,4,A,B] y) <float[4,3,3,3] w> {
     c = Conv <pads = [1,0,0,1]> (x, w)  y = Relu(c) }"""

@@ -86,11 +86,11 @@ def test_a_size_that_only_the_framework_takes_is_a_fault(verify):
         ("y = Relu(x)", lambda x: np.clip(x, 0, 500), "about 1,000"),
     ],
 )
-def test_a_translation_that_holds_for_ordinary_values_alone_fails(text, function, aim, verify):
+def test_a_translation_that_holds_for_ordinary_values_alone_fails(text, function, purpose, verify):
     text = f"(float[N, 400] x) => (y) <float one = {{1}}> {{ {text} }}"
     report = verify(text, source=NumPyFunction(function))
     assert (report.status, report.at_fault) == ("failed", "import")
-    assert aim in report.message
+    assert purpose in report.message
 
 
 def test_values_outside_the_frameworks_domain_are_left_out(verify):

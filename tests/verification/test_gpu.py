@@ -12,8 +12,8 @@ from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
 from irconv.cli import display
 from irconv.core.onnx_io import runtime
-from irconv.verification import cuda, reference
-from irconv.verification.checks import reruns
+from irconv.verification import cuda, graph_runtime
+from irconv.verification.checks import run_modes
 from irconv.verification.result import VerifyReport
 
 HAS_PROVIDER = runtime.CUDA in runtime.onnxruntime.get_available_providers()
@@ -29,8 +29,8 @@ MAKES_TENSORS = """(float[N,L] x) => (float[N,L] y, int64[2] s) <int64 zero = {0
 @pytest.fixture
 def stand_in(monkeypatch):
     """The CPU provider counts as CUDA's, and PyTorch gets the device that is given."""
-    monkeypatch.setattr(reruns, "CUDA", runtime.CPU)
-    return lambda device: monkeypatch.setattr(reruns, "GPU", device)
+    monkeypatch.setattr(run_modes, "CUDA", runtime.CPU)
+    return lambda device: monkeypatch.setattr(run_modes, "GPU", device)
 
 
 def subjects(result):
@@ -73,7 +73,7 @@ def test_a_device_that_pytorch_cannot_use_is_noted(verify, stand_in, device):
 
 def test_with_device_cuda_a_model_that_does_not_run_there_fails(stand_in, monkeypatch, tmp_path):
     stand_in("meta")
-    monkeypatch.setattr(reference, "CUDA", runtime.CPU)
+    monkeypatch.setattr(graph_runtime, "CUDA", runtime.CPU)
     with pytest.raises(VerificationError, match="built model on meta fails") as caught:
         build(parse(CNN), "torch", tmp_path, verify=True, device="cuda")
     assert caught.value.report.verification.status == "failed"

@@ -19,8 +19,8 @@ POSITIONS = """(float[N,T] x) => (y) <int64 zero = {0}, int64 one = {1}, int64 w
     f = Cast <to = 1> (near)  w = Sin(f)  y = Mul(x, w) }"""
 
 
-def fails_for(aim, result):
-    return result.status == "failed" and aim in result.message
+def fails_for(purpose, result):
+    return result.status == "failed" and purpose in result.message
 
 
 def test_the_scale_grows_until_a_clip_is_reached(verify):
@@ -91,7 +91,7 @@ def test_values_that_set_a_size_stay_small(verify):
         a = Abs(x)  m = ReduceMax <keepdims = 0> (a)  n = Exp(m)  y = Range(zero, n, one) }"""
     result = verify(text)
     assert result.status == "passed"
-    assert not any("about" in aim for aim in result.aims)
+    assert not any("about" in purpose for purpose in result.aims)
 
 
 def test_a_length_passes_each_window(verify):
@@ -162,7 +162,7 @@ def test_sizes_stay_inside_conditions_and_on_both_sides_of_branches(tidied, tmp_
     Constraints([Condition.parse("L % 10 == 0")], [Condition.parse("L > 3000")]).attach(model)
     with Verifier(target := backends.target("onnx"), Settings()) as verifier:
         verifier.set_reference(model)
-        result = verifier.check(tmp_path, target.emit(lift(model), tmp_path, "test"))
+        result = verifier.check_files(tmp_path, target.emit(lift(model), tmp_path, "test"))
     lengths = {run["x"][1] for run in result.input_shapes}
     assert result.status == "passed"
     assert {10, 3010} <= lengths and not any(length % 10 for length in lengths)

@@ -22,7 +22,9 @@ RESHAPE = """(float[2,6] x, int64[2] size) => (float[A,B] y) {
 def shapes(result, name="x"):
     """Of the ordinary runs."""
     runs = zip(result.input_shapes, result.aims, strict=True)
-    return [run[name] for run, aim in runs if aim in ("ordinary values", "the values of --data")]
+    return [
+        run[name] for run, purpose in runs if purpose in ("ordinary values", "the values of --data")
+    ]
 
 
 def test_free_sizes_run_twice_and_unequal(verify):

@@ -131,7 +131,7 @@ class TestFaultsInPyTorch:
     def test_it_is_named(self, verifier, in_torch, tmp_path, old, new, words):
         folder = Folder(_edited(in_torch[1], tmp_path, old, new))
         emitted = Emitted(folder.inputs, folder.outputs, weights=folder.origins, is_trainable=True)
-        result = verifier.check(folder.path, emitted)
+        result = verifier.check_files(folder.path, emitted)
         assert result.status == "failed"
         assert all(word in result.message for word in words), result.message
 

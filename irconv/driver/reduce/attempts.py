@@ -61,7 +61,7 @@ class Attempts:
                 compile(importer.lift(model), self._plan)
                 emitted = self.target.emit(model, folder, path.name)
                 if verifier is not None:
-                    self.last_check = verifier.check(folder, emitted)
+                    self.last_check = verifier.check_files(folder, emitted)
                     defined.check(verifier, self.last_check)
             except (SetupError, OSError, MemoryError, ModuleNotFoundError):
                 raise  # the machine's, not the model's

@@ -14,10 +14,10 @@ from irconv.driver.load import Importer
 from irconv.driver.plugin_operators import Definitions
 from irconv.driver.reduce.excerpts import Feed
 from irconv.options import SourceOptions
-from irconv.verification import pool, reference, workers
-from irconv.verification.baseline import Baseline
-from irconv.verification.reference import RUN_SECONDS, Program, Reference
-from irconv.verification.result import Undecided
+from irconv.verification import graph_runtime, pool, workers
+from irconv.verification.graph_runtime import RUN_SECONDS, GraphRuntime, Program
+from irconv.verification.reference import Reference
+from irconv.verification.result import Inconclusive
 
 
 class RealTensors:
@@ -28,12 +28,12 @@ class RealTensors:
     def feeds(self, whole: onnx.ModelProto, given: Path | None) -> list[Feed]:
         """The inputs that verification tries."""
         with self._runtime() as runtime:
-            baseline = Baseline(self._runnable(whole, ()), None, runtime, self._path, given)
+            reference = Reference(self._runnable(whole, ()), None, runtime, self._path, given)
             try:
-                baseline.search()
-            except Undecided:
+                reference.search()
+            except Inconclusive:
                 return []
-        return [baseline.named(trial.feed) for trial in baseline.trials()]
+        return [reference.named(trial.feed) for trial in reference.trials()]
 
     def of(self, model: onnx.ModelProto, feed: Feed, names: Sequence[str]) -> Feed | None:
         """None unless all of them are arrays of the main graph."""
@@ -43,12 +43,12 @@ class RealTensors:
         if lacking:
             part = self._runnable(model, lacking)
             given = {str(x.name): feed[str(x.name)] for x in part.graph.inputs}
-            reference.save(part, self._path, lacking)
+            graph_runtime.save(part, self._path, lacking)
             try:
                 with self._runtime() as runtime:
                     runtime.prepare(part)
                     tensors |= runtime.run(Program(self._path, lacking), given)
-            except (Undecided, workers.ChildError):
+            except (Inconclusive, workers.ChildError):
                 return None
         found = {name: tensors[name] for name in names}
         return found if all(isinstance(x, np.ndarray) for x in found.values()) else None
@@ -59,9 +59,9 @@ class RealTensors:
         return Definitions(Importer(path, SourceOptions(output_tensors=outputs)).enter()).reference
 
     @contextlib.contextmanager
-    def _runtime(self) -> Iterator[Reference]:
-        worker = pool.acquire(reference.PROFILE)
+    def _runtime(self) -> Iterator[GraphRuntime]:
+        worker = pool.acquire(graph_runtime.PROFILE)
         try:
-            yield Reference(worker, "cpu", self._seconds)
+            yield GraphRuntime(worker, "cpu", self._seconds)
         finally:
             pool.release(worker)

@@ -1,14 +1,14 @@
-"""The checks, in order. Each adds to the report, and raises `Failed` or `Undecided` to end it."""
+"""The checks, in order. Each adds to the report, and raises `CheckFailed` or `Inconclusive` to end it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from irconv.verification.checks import coverage, imports, matching, reruns, structure, training
-from irconv.verification.exam import Exam, Failed
-from irconv.verification.result import Undecided
+from irconv.verification.checks import coverage, imports, matching, run_modes, structure, training
+from irconv.verification.context import CheckFailed, Context
+from irconv.verification.result import Inconclusive
 
-Check = Callable[[Exam], None]
+Check = Callable[[Context], None]
 
 CHECKS: tuple[Check, ...] = (
     imports.graph_matches_framework,
@@ -17,27 +17,27 @@ CHECKS: tuple[Check, ...] = (
     imports.runner_takes_what_the_graph_refuses,
     imports.other_graph_matches_framework,
     structure.graphs_are_alike,
-    coverage.outputs_tell_something,
-    reruns.matches_in_predict,
-    reruns.matches_on_gpu,
+    coverage.outputs_are_informative,
+    run_modes.matches_in_predict,
+    run_modes.matches_on_gpu,
     training.trains_as_the_source,
 )
 
 
-def run(exam: Exam, checks: Sequence[Check] = CHECKS) -> Failed | None:
+def run(context: Context, checks: Sequence[Check] = CHECKS) -> CheckFailed | None:
     """Set the report's verdict. Gives the failure, if there is one."""
-    report, baseline = exam.report, exam.baseline
-    report.notes += baseline.found.notes
-    report.input_shapes = [baseline.shapes(trial.feed) for trial in exam.trials]
-    report.aims = [trial.aim.text for trial in exam.trials]
+    report, reference = context.report, context.reference
+    report.notes += reference.trial_set.notes
+    report.input_shapes = [reference.shapes(trial.feed) for trial in context.trials]
+    report.aims = [trial.purpose.text for trial in context.trials]
     try:
         for check in checks:
-            check(exam)
-    except Failed as failure:
+            check(context)
+    except CheckFailed as failure:
         report.status, report.message, report.at_fault = "failed", str(failure), failure.at_fault
         return failure
-    except Undecided as error:
+    except Inconclusive as error:
         report.status, report.message = "inconclusive", str(error)
     else:
-        report.status, report.message = "passed", f"The {exam.runner.noun} matches the source."
+        report.status, report.message = "passed", f"The {context.runner.noun} matches the source."
     return None

@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from irconv.core.ops import families
-from irconv.verification.exam import Exam, listed
-from irconv.verification.flow import Flow
-from irconv.verification.inputs.trials import Trial, are_telling, has_numbers, is_empty, is_telling
-from irconv.verification.result import ASK_FOR_DATA, Undecided
-from irconv.verification.survey import Output
+from irconv.verification.analysis import Output
+from irconv.verification.context import Context, listed
+from irconv.verification.dataflow import Dataflow
+from irconv.verification.inputs.trials import (
+    Trial,
+    are_informative,
+    has_numbers,
+    is_empty,
+    is_informative,
+)
+from irconv.verification.result import ASK_FOR_DATA, Inconclusive
 
 _SELECTING = {"Compress", "NonMaxSuppression", "NonZero"}
 # Other inputs could get through these, where those that were tried did not.
@@ -21,43 +27,43 @@ _GATES |= {
 }
 
 
-def outputs_tell_something(exam: Exam) -> None:
-    trials, is_given = list(exam.outputs), exam.baseline.given is not None
+def outputs_are_informative(context: Context) -> None:
+    trials, is_given = list(context.outputs), context.reference.data is not None
     where = "the inputs of --data" if is_given else "every input tried"
     advice = "Give --data on which it shows more." if is_given else ASK_FOR_DATA
-    varying = [output for output in exam.judge.survey.outputs if output.varies]
+    varying = [output for output in context.comparator.analysis.outputs if output.varies]
     ordinary = [trial.expected for trial in trials if not trial.is_hard]
     void = [o.name for o in varying if not any(has_numbers(run[o.name]) for run in ordinary)]
     if void:
-        raise Undecided(
+        raise Inconclusive(
             f"The source gives only NaN or infinity for {listed(void)} on {where}, "
             f"so the comparison shows nothing.\n{advice}"
         )
-    flat = [output for output in varying if not is_telling(trials, output.name)]
-    if unseen := _unseen(exam, trials, flat) if flat else []:
-        raise Undecided(
+    flat = [output for output in varying if not is_informative(trials, output.name)]
+    if unseen := _unseen(context, trials, flat) if flat else []:
+        raise Inconclusive(
             f"The source gives one constant value, or none, for {listed(unseen)} on {where}, "
             f"so the comparison shows nothing.\n{advice}"
         )
 
 
-def _unseen(exam: Exam, trials: Sequence[Trial], flat: Sequence[Output]) -> list[str]:
+def _unseen(context: Context, trials: Sequence[Trial], flat: Sequence[Output]) -> list[str]:
     """Those of the constant or empty outputs that would be neither on other inputs."""
-    baseline = exam.baseline
-    flow, first = Flow(baseline.graph()), trials[0]
+    reference = context.reference
+    flow, first = Dataflow(reference.graph()), trials[0]
     unfed = {
         item.name
-        for item, array in zip(baseline.inputs, first.feed, strict=True)
+        for item, array in zip(reference.inputs, first.feed, strict=True)
         if is_empty(array) and 0 not in (item.shape or ())
     }
     upstream = {output.name: flow.upstream([output.name]) & flow.varying for output in flat}
     steps = {name for found in upstream.values() for name in found if name in flow.steps}
     gates = sorted(name for name in steps if flow.steps[name].origin.operator in _GATES)
     read = sorted({x for name in gates for x in flow.operands(name) if x in steps})
-    runs = baseline.tensors_of_each([x.feed for x in trials], [*gates, *read]) if gates else []
+    runs = reference.tensors_of_each([x.feed for x in trials], [*gates, *read]) if gates else []
 
     def tells(name: str) -> bool:
-        return name not in steps or are_telling([run[name] for run in runs])
+        return name not in steps or are_informative([run[name] for run in runs])
 
     def is_closed(name: str) -> bool:
         """Something comes to the gate, and nothing gets through."""
@@ -76,9 +82,9 @@ def _unseen(exam: Exam, trials: Sequence[Trial], flat: Sequence[Output]) -> list
         own = closed & upstream[output.name]
         if upstream[output.name] & (unfed | unchosen):
             return True
-        if baseline.given is not None:  # a real sample may well give class 0, or no mask
+        if reference.data is not None:  # a real sample may well give class 0, or no mask
             return False
-        is_probed = any(x in exam.compared and is_telling(trials, x) for x in output.probes)
+        is_probed = any(x in context.compared and is_informative(trials, x) for x in output.probes)
         return bool(own) and not (output.is_shallow or is_probed)
 
     return [output.name for output in flat if is_unseen(output)]

@@ -7,49 +7,55 @@ from typing import Any
 
 import numpy as np
 
-from irconv.verification import draws, measures
-from irconv.verification.exam import Exam
+from irconv.verification import draws, metrics
+from irconv.verification.context import Context
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.measures import QUANTISED_TOLERANCE
-from irconv.verification.reference import Tensors
-from irconv.verification.result import Comparison, Undecided
+from irconv.verification.metrics import QUANTISED_TOLERANCE
+from irconv.verification.result import Comparison, Inconclusive
 from irconv.verification.workers import ChildError
 
 
-def compare(exam: Exam, trial: Trial, got: Tensors, want: Tensors) -> list[Comparison]:
+def compare(context: Context, trial: Trial, got: Tensors, want: Tensors) -> list[Comparison]:
     """All but the random ones."""
-    judge, items = exam.judge.on(trial), []
-    for name in exam.baseline.outputs:
+    comparator, items = context.comparator.on(trial), []
+    for name in context.reference.outputs:
         a, b = got[name], want[name]
-        if name in judge.survey.drawn or judge.is_out_of_range(name, a, b):
+        if name in comparator.analysis.drawn or comparator.is_out_of_range(name, a, b):
             continue
-        if name not in judge.survey.quantised or judge.tolerance is not None or measures.form(a, b):
-            items.append(judge.tensor(name, "output", a, b))
-        elif trial.aim.sort != "values":  # those may leave so few steps that one is too many
-            loose = replace(judge, tolerance=QUANTISED_TOLERANCE)
+        if (
+            name not in comparator.analysis.quantised
+            or comparator.tolerance is not None
+            or metrics.type_problem(a, b)
+        ):
+            items.append(comparator.tensor(name, "output", a, b))
+        elif (
+            trial.purpose.category != "values"
+        ):  # those may leave so few steps that one is too many
+            loose = replace(comparator, tolerance=QUANTISED_TOLERANCE)
             items.append(loose.tensor(name, "output", a.astype(np.float64), b.astype(np.float64)))
-            exam.note(
+            context.note(
                 f"Where roundings cannot be replayed, quantised outputs are held to "
                 f"{QUANTISED_TOLERANCE:g}."
             )
     return items
 
 
-def compare_random(exam: Exam, trial: Trial, sample: Tensors) -> list[Comparison]:
+def compare_random(context: Context, trial: Trial, sample: Tensors) -> list[Comparison]:
     """The random ones, each against many runs of the graph."""
-    baseline, tolerance = exam.baseline, exam.judge.tolerance or measures.TOLERANCE
+    reference, tolerance = context.reference, context.comparator.tolerance or metrics.TOLERANCE
 
     def compared(name: str) -> Comparison:
         def draw() -> Any:
-            return baseline.runtime.run(baseline.program, baseline.named(trial.feed))[name]
+            return reference.runtime.run(reference.program, reference.named(trial.feed))[name]
 
         try:
             return Comparison(name, "output", problem=draws.problem(sample[name], draw, tolerance))
         except ChildError as error:
-            raise Undecided(f"The source does not run on every random draw: {error}") from error
+            raise Inconclusive(f"The source does not run on every random draw: {error}") from error
 
-    names = [name for name in baseline.outputs if name in exam.judge.survey.drawn]
-    if trial.shapes != exam.trials[0].shapes:
+    names = [name for name in reference.outputs if name in context.comparator.analysis.drawn]
+    if trial.shapes != context.trials[0].shapes:
         return []
-    judge = exam.judge.on(trial)
-    return [compared(x) for x in names if not judge.is_out_of_range(x, sample[x], sample[x])]
+    comparator = context.comparator.on(trial)
+    return [compared(x) for x in names if not comparator.is_out_of_range(x, sample[x], sample[x])]

@@ -14,23 +14,23 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.graph import attribute, kind, required
-from irconv.verification import activations, measures, tensor_similarity
+from irconv.verification import activations, metrics, tensor_similarity
 from irconv.verification.activations import Activation
-from irconv.verification.exam import Exam, Failed
-from irconv.verification.flow import NOISE
+from irconv.verification.context import CheckFailed, Context
+from irconv.verification.dataflow import NOISE
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Trial, is_floats
-from irconv.verification.reference import Tensors
-from irconv.verification.result import Undecided
+from irconv.verification.result import Inconclusive
 from irconv.verification.workers import ChildError
 
 APART = 1e-2  # the error from which two inner tensors differ by more than rounded weights do
 ALIKE, HALF_ALIKE = 1e-4, 1e-2  # the error up to which two functions are one
-CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {measures.TOLERANCE:g}."
+CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {metrics.TOLERANCE:g}."
 
 _RISING = np.concatenate([np.geomspace(1e-6, 1e3, 64), np.linspace(0, 8, 65)], dtype=np.float32)
 
 
-class Unlike(Failed):
+class StructureDiffers(CheckFailed):
     """The outputs agree within the tolerance, and the graphs do not."""
 
 
@@ -70,27 +70,27 @@ class _Side:
             for item in self.activations.get(name, ()):
                 if np.array_equal(self.result(item), x):
                     y = activations.evaluated(item, self.model, ramp)
-                    found |= {name: item} if _parting(ramp, y, ramp, ALIKE) else {}
+                    found |= {name: item} if _counterexample(ramp, y, ramp, ALIKE) else {}
         return found
 
 
-def graphs_are_alike(exam: Exam) -> None:
-    judge, graph = exam.judge, exam.runner.graph()
-    if graph is None or judge.is_lenient or judge.survey.quantised:
+def graphs_are_alike(context: Context) -> None:
+    comparator, graph = context.comparator, context.runner.graph()
+    if graph is None or comparator.has_loose_tolerance or comparator.analysis.quantised:
         return
-    own, other = _Side(exam.baseline.graph()), _Side(graph.model)
+    own, other = _Side(context.reference.graph()), _Side(graph.model)
     if not (own.names or other.names):
         return
-    is_half = bool(judge.against_half or judge.survey.half)
-    trial, is_off = (exam.trials[0], False) if is_half else _most_telling(exam)
+    is_half = bool(comparator.against_half or comparator.analysis.half)
+    trial, is_off = (context.trials[0], False) if is_half else _worst_trial(context)
     try:
-        own.tensors = exam.baseline.tensors(trial.feed, own.names)
+        own.tensors = context.reference.tensors(trial.feed, own.names)
         other.tensors = graph.tensors(trial.feed, other.names)
-    except (ChildError, Undecided) as error:
-        return exam.note(f"The graphs could not be compared part by part: {error}")
+    except (ChildError, Inconclusive) as error:
+        return context.note(f"The graphs could not be compared part by part: {error}")
     for problem in _differences(own, other, is_off, HALF_ALIKE if is_half else ALIKE):
-        raise Unlike(
-            f"The {exam.runner.noun} differs from the source, though no output shows it beyond "
+        raise StructureDiffers(
+            f"The {context.runner.noun} differs from the source, though no output shows it beyond "
             f"the tolerance: {problem}.\n{CLOSE_ENOUGH}",
             "build",
             trial,
@@ -98,20 +98,20 @@ def graphs_are_alike(exam: Exam) -> None:
         )
 
 
-def _most_telling(exam: Exam) -> tuple[Trial, bool]:
+def _worst_trial(context: Context) -> tuple[Trial, bool]:
     """Of the first size, the trial with the largest error, and whether that is beyond rounding."""
-    strict = replace(exam.judge, tolerance=NOISE)
+    strict = replace(context.comparator, tolerance=NOISE)
     compared = {
         trial: [strict.on(trial).tensor(x, "output", got[x], trial.expected[x]) for x in got]
-        for trial, got in exam.outputs.items()
-        if trial.shapes == exam.trials[0].shapes and trial not in exam.replayed
+        for trial, got in context.outputs.items()
+        if trial.shapes == context.trials[0].shapes and trial not in context.replayed
     }
     errors = {trial: max(x.error or 0.0 for x in items) for trial, items in compared.items()}
-    trial = max(errors, key=errors.__getitem__, default=exam.trials[0])
+    trial = max(errors, key=errors.__getitem__, default=context.trials[0])
     faults = [item for item in compared.get(trial, ()) if item.problem and item.error]
-    if faults and errors[trial] > 10 * NOISE and exam.rounding.unexplained(trial, faults):
+    if faults and errors[trial] > 10 * NOISE and context.rounding.unexplained(trial, faults):
         return trial, True
-    return exam.trials[0], False
+    return context.trials[0], False
 
 
 def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterator[str]:
@@ -137,9 +137,9 @@ def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterat
             if paired and str(f) not in map(str, paired):
                 want = activations.evaluated(f, own.model, ramp)
                 got = (activations.evaluated(g, other.model, ramp) for g in paired)
-                if all(partings := [_parting(ramp, y, want, alike) for y in got]):
+                if all(examples := [_counterexample(ramp, y, want, alike) for y in got]):
                     g = paired[0]
-                    yield f"{_origin(g.nodes[0])} computes {g}, and the source {f}, {partings[0]}"
+                    yield f"{_origin(g.nodes[0])} computes {g}, and the source {f}, {examples[0]}"
     idle, its_idle = own.idle_clips(), other.idle_clips()
     if len(idle) > len(its_idle) and (lone := [x for x in idle if x not in pairs]):
         yield f"the source has {idle[lone[0]]} after {lone[0]!r}, and it has none"
@@ -162,10 +162,10 @@ def _origin(node: ir.Node) -> str:
 
 def _error(own: np.ndarray, other: np.ndarray, perm: tuple[int, ...]) -> float:
     got = other.transpose(perm).reshape(own.shape).astype(own.dtype)
-    return measures.difference(*measures.unmasked(got, own), APART)[0] or 0.0
+    return metrics.difference(*metrics.unmasked(got, own), APART)[0] or 0.0
 
 
-def _parting(
+def _counterexample(
     x: np.ndarray, got: np.ndarray | None, want: np.ndarray | None, alike: float
 ) -> str | None:
     if want is None or got is None or not got.shape == want.shape == x.shape:

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from irconv.core.graph import is_constant, kind, present
 from irconv.core.ops import families
+from irconv.verification.analysis import varying_values
+from irconv.verification.graph_runtime import Stats
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.values import shape_at
-from irconv.verification.reference import Readings
-from irconv.verification.survey import varying_values
 
 MOST_PRODUCTS = 10**10  # multiplications in one run
 MOST_ELEMENTS = 2**26  # in the results of all layers together
@@ -59,19 +59,15 @@ def _depth(node: ir.Node) -> int:
 
 class Cost:
     def __init__(
-        self,
-        inputs: Sequence[Input],
-        layers: dict[str, Layer] | None,
-        sizes: Sizes,
-        readings: Readings,
+        self, inputs: Sequence[Input], layers: dict[str, Layer] | None, sizes: Sizes, stats: Stats
     ) -> None:
-        """`readings` are of a run at `sizes`."""
+        """`stats` are of a run at `sizes`."""
         self._inputs, self._known, self.is_measured = inputs, sizes, layers is not None
         layers = layers or {}
-        self._layers = [(readings[name].size, x) for name, x in layers.items() if name in readings]
+        self._layers = [(stats[name].size, x) for name, x in layers.items() if name in stats]
         self._batches = [name for name, place in free_sizes.symbols(inputs).items() if place < 0]
 
-    def is_bearable(self, sizes: Sizes, times: float = 1) -> bool:
+    def is_affordable(self, sizes: Sizes, times: float = 1) -> bool:
         """Whether a run stays within `times` the limits, or costs no more than the known one."""
         shaped = [x for x in self._inputs if x.shape is not None]
         counts = [[math.prod(shape_at(x, at)) for at in (self._known, sizes)] for x in shaped]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
 from irconv.verification.inputs.roles import Input
@@ -92,10 +93,10 @@ def _check_shape(where: str, item: Input, shape: tuple[int, ...], sizes: Sizes) 
 
 def _converted(where: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Another width of the same kind is taken, as NumPy defaults to 64 bits."""
-    if array.dtype.kind == "U" and dtype.kind == "O":
+    if np.issubdtype(array.dtype, np.str_) and dtypes.is_text(dtype):
         return array.astype(object)
-    is_float = array.dtype.kind == "f" and "float" in dtype.name
-    is_integer = array.dtype.kind in "iu" and "int" in dtype.name
+    is_float = dtypes.is_float(array.dtype) and dtypes.is_float(dtype)
+    is_integer = dtypes.is_integer(array.dtype) and dtypes.is_integer(dtype)
     if array.dtype == dtype or is_float or is_integer:
         with np.errstate(all="ignore"):
             converted = array.astype(dtype, order="C", copy=False)

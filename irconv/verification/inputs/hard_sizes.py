@@ -9,9 +9,9 @@ from irconv.core.constraints import Constraints
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes
-from irconv.verification.inputs.trials import Aim
+from irconv.verification.inputs.trials import Purpose
 
-SINGLE = Aim("sizes", "a batch of 1")
+SINGLE = Purpose("sizes", "a batch of 1")
 MOST_LENGTHS = 4
 MOST_BRANCHES = 16
 # For inputs of one, two and three free axes, from the largest down. Strides up to 32 divide them.
@@ -27,45 +27,45 @@ _LONG_FIRST_AXIS = (67, 19)  # it may be time, and no batch
 
 
 @dataclass(frozen=True)
-class Wish:
+class SizeGoal:
     """The first of the `choices` that the model takes, at a bearable cost, fulfils it."""
 
-    aim: Aim
+    purpose: Purpose
     choices: list[Sizes]
-    worth: float = 1  # times the usual limit of cost
+    budget: float = 1  # times the usual limit of cost
     is_needed: bool = False  # the graph is known to differ there
 
 
-def wishes(
+def goals(
     inputs: Sequence[Input],
     first: Sizes,
     constraints: Constraints,
     lengths: Sequence[int],
-    goes_far: bool,
-) -> Iterator[Wish]:
-    """`goes_far`: a second model may have windows and branches that no graph shows."""
+    try_huge: bool,
+) -> Iterator[SizeGoal]:
+    """`try_huge`: a second model may have windows and branches that no graph shows."""
     places = free_sizes.symbols(inputs)
     others = [name for name in first if places[name] >= 0]
     single = first | {name: 1 for name in first if places[name] < 0}
 
-    def wish(aim: Aim, choices: Sequence[Sizes], worth: float = 1) -> Wish:
-        return Wish(aim, list(filter(None, map(constraints.nearest, choices))), worth)
+    def goal(purpose: Purpose, choices: Sequence[Sizes], budget: float = 1) -> SizeGoal:
+        return SizeGoal(purpose, list(filter(None, map(constraints.nearest, choices))), budget)
 
     for condition in constraints.branches[:MOST_BRANCHES]:
         for side in (condition, condition.negated()) if condition.names <= first.keys() else ():
             starts = single, first, single | dict.fromkeys(others, 64)
             found = (constraints.nearest(start, [side]) for start in starts)
-            yield Wish(
-                Aim("sizes", f"sizes at which {side.text}"), list(filter(None, found)), 8, True
+            yield SizeGoal(
+                Purpose("sizes", f"sizes at which {side.text}"), list(filter(None, found)), 8, True
             )
-    yield wish(SINGLE, [single])
+    yield goal(SINGLE, [single])
     if others:
         batches = [name for name in first if name not in others]
         long = [first | dict.fromkeys(batches, size) for size in _LONG_FIRST_AXIS]
-        yield wish(Aim("sizes", "a long first axis"), long, 0.1)
+        yield goal(Purpose("sizes", "a long first axis"), long, 0.1)
         for row in _SMALL:
             least = [single | dict.fromkeys(others, size) for size in row]
-            yield wish(Aim("edge", "small sizes"), [x for x in least if _is_below(x, single)])
+            yield goal(Purpose("edge", "small sizes"), [x for x in least if _is_below(x, single)])
     else:
         others, places = list(first), dict.fromkeys(first, 0)
 
@@ -75,17 +75,17 @@ def wishes(
 
     large = filled(_LARGE)
     large.append(single | {name: 4 * first[name] for name in others})  # where sizes add up
-    yield wish(Aim("sizes", "large sizes"), [x for x in large if _is_below(single, x)])
-    if goes_far:
-        yield wish(Aim("sizes", "very large sizes"), filled(_HUGE))
+    yield goal(Purpose("sizes", "large sizes"), [x for x in large if _is_below(single, x)])
+    if try_huge:
+        yield goal(Purpose("sizes", "very large sizes"), filled(_HUGE))
     for length in lengths[-MOST_LENGTHS:]:
         # Past a window, or at the end of a table, whose first rows may be set aside.
         sizes = length + 2, length, length - 2
         choices = [single | dict.fromkeys(others, size) for size in sizes]
-        yield wish(Aim("sizes", f"sizes near {length}"), choices)
+        yield goal(Purpose("sizes", f"sizes near {length}"), choices)
     if lengths and (length := lengths[-1]) > _LONG_WINDOW:
         choices = [single | dict.fromkeys(others, length + length // part) for part in (4, 8)]
-        yield wish(Aim("sizes", f"sizes well past {length}"), choices)
+        yield goal(Purpose("sizes", f"sizes well past {length}"), choices)
 
 
 def _is_below(sizes: Sizes, others: Sizes) -> bool:

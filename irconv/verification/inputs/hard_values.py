@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.verification.inputs import values
-from irconv.verification.inputs.landmarks import Landmarks
+from irconv.verification.inputs.boundaries import Boundaries
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.values import Feed
-from irconv.verification.measures import is_float
+from irconv.verification.metrics import is_float
 
 SPECIAL_IDS = 4  # the first rows of a table, where padding and its kin usually are
 PAST_FLOAT32, PAST_FLOAT64 = 2**24, 2**53  # from here on, those floats skip whole numbers
@@ -22,11 +23,11 @@ Variant = tuple[str, Feed]  # with words for it
 
 class HardValues:
     def __init__(
-        self, inputs: Sequence[Input], ordinary: Feed, is_normal: bool, landmarks: Landmarks
+        self, inputs: Sequence[Input], ordinary: Feed, is_normal: bool, boundaries: Boundaries
     ) -> None:
         """`is_normal`: the floats of `ordinary` are normal, and not kept within some domain."""
         self._inputs, self._ordinary, self._is_normal = inputs, ordinary, is_normal
-        self._landmarks = landmarks
+        self._boundaries = boundaries
         filled = [i for i, array in enumerate(ordinary) if array.size]
         self._masks = [
             i
@@ -34,13 +35,13 @@ class HardValues:
             if values.is_padding_mask(inputs[i], inputs)
             or (ordinary[i].dtype == bool and ordinary[i].ndim > 1 and ordinary[i].size > 1)
         ]
-        self._ids = [i for i in filled if inputs[i].below and i not in self._masks]
+        self._ids = [i for i in filled if inputs[i].table_rows and i not in self._masks]
         plain = [i for i in filled if i not in self._masks + self._ids and not inputs[i].is_count]
         floats = [i for i in plain if is_float(ordinary[i])]
         # A lone number beside tensors is a setting, such as a temperature.
         self._floats = [i for i in floats if ordinary[i].size > 1] or floats
         self._settings = [i for i in floats if i not in self._floats]
-        self._integers = [i for i in plain if ordinary[i].dtype.kind in "iu"]
+        self._integers = [i for i in plain if dtypes.is_integer(ordinary[i].dtype)]
 
     def _changed(self, positions: Sequence[int], change: Change) -> Feed:
         feed = list(self._ordinary)
@@ -52,14 +53,14 @@ class HardValues:
         return feed
 
     def _growable(self, positions: Sequence[int]) -> list[int]:
-        return [i for i in positions if i not in self._landmarks.amounts]
+        return [i for i in positions if i not in self._boundaries.amounts]
 
     def zero(self) -> Feed:
         return self._changed(self._zeroable(), lambda i, _: np.zeros_like(self._ordinary[i]))
 
     def _zeroable(self) -> list[int]:
         numbers = self._growable([*self._floats, *self._integers])
-        return [i for i in numbers if i not in self._landmarks.divisors]
+        return [i for i in numbers if i not in self._boundaries.divisors]
 
     def scaled(self, scale: float) -> Feed:
         def change(i: int, rng: np.random.Generator) -> np.ndarray:
@@ -82,10 +83,10 @@ class HardValues:
         yield "zeros among the values", self._changed(self._zeroable(), self._with_zeros)
         yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
         wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]
-        wide = [i for i in wide if i not in self._landmarks.overflowing]
+        wide = [i for i in wide if i not in self._boundaries.overflowing]
         yield "integers past 2**24", self._changed(wide, self._past(PAST_FLOAT32))
         wide = [
-            i for i in wide if self._ordinary[i].itemsize == 8 and i not in self._landmarks.rounded
+            i for i in wide if self._ordinary[i].itemsize == 8 and i not in self._boundaries.rounded
         ]
         yield "integers past 2**53", self._changed(wide, self._past(PAST_FLOAT64))
         yield from self._compared()
@@ -111,7 +112,7 @@ class HardValues:
 
     def _with_special_ids(self, i: int, rng: np.random.Generator) -> np.ndarray:
         array = self._ordinary[i]
-        rows = min(self._inputs[i].below or 1, values.greatest(array.dtype))
+        rows = min(self._inputs[i].table_rows or 1, values.greatest(array.dtype))
         return _sprinkled(array, [*range(min(SPECIAL_IDS, rows)), rows - 1], rng)
 
     def _past(self, bound: int) -> Change:
@@ -125,7 +126,7 @@ class HardValues:
     def _compared(self) -> Iterator[Variant]:
         for i in (*self._floats, *self._settings, *self._ids, *self._integers):
             array, label = self._ordinary[i], repr(self._inputs[i].label)
-            stated = self._landmarks.compared.get(i, ())
+            stated = self._boundaries.compared.get(i, ())
             numbers = [x for x in stated if self._fits(i, x)]
             special = [x for x in numbers if not math.isfinite(x)]
             numbers = [x for x in numbers if math.isfinite(x)]
@@ -138,14 +139,14 @@ class HardValues:
                 yield f"{label} padded with {number:g}", self._padded(i, number)
 
     def _fits(self, i: int, number: float) -> bool:
-        dtype, rows = self._ordinary[i].dtype, self._inputs[i].below
-        if i in self._landmarks.amounts and not abs(number) <= 64:
+        dtype, rows = self._ordinary[i].dtype, self._inputs[i].table_rows
+        if i in self._boundaries.amounts and not abs(number) <= 64:
             return False
-        if dtype.kind not in "iu":
+        if not dtypes.is_integer(dtype):
             return not rows
-        if not math.isfinite(number) or (number == 0 and i in self._landmarks.divisors):
+        if not math.isfinite(number) or (number == 0 and i in self._boundaries.divisors):
             return False
-        return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and not (
+        return dtypes.iinfo(dtype).min <= number <= dtypes.iinfo(dtype).max and not (
             rows and number >= rows
         )
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from irconv.core.graph import attribute, kind, scalar
 from irconv.core.ops import families
 from irconv.core.ports import Labels
-from irconv.verification.survey import MOVERS
+from irconv.verification.analysis import MOVERS
 
 # The operands that say how to compute, where a guess would be invalid or say nothing.
 _SETTINGS = {
@@ -39,11 +39,11 @@ class Input:
     source_name: str
     dtype: np.dtype | None  # None unless it is a tensor
     shape: tuple[int | str, ...] | None  # a word is a free size
-    below: int | None = None  # it indexes a table of so many rows
+    table_rows: int | None = None  # it indexes a table of so many rows
     is_count: bool = False
     is_mask: bool = False
     is_unsigned: bool = False  # it is cast to an unsigned type, undefined for negative floats
-    obstacle: str | None = None  # why it cannot be guessed
+    needs_data: str | None = None  # why it cannot be guessed
 
 
 def describe(model: ir.Model) -> list[Input]:
@@ -51,7 +51,7 @@ def describe(model: ir.Model) -> list[Input]:
     for value, label in zip(model.graph.inputs, Labels.of(model).inputs, strict=True):
         names = str(value.name), label.name, label.source_name
         if not isinstance(value.type, ir.TensorType):
-            inputs.append(Input(*names, None, None, obstacle="is not a tensor"))
+            inputs.append(Input(*names, None, None, needs_data="is not a tensor"))
             continue
         dtype, found = value.type.dtype.numpy(), list(uses(value))
         shape = None if value.shape is None else _shape(value)
@@ -61,11 +61,11 @@ def describe(model: ir.Model) -> list[Input]:
                 *names,
                 dtype,
                 shape,
-                below=min(rows, default=None),
+                table_rows=min(rows, default=None),
                 is_count=any((kind(node), index) in _COUNTS for node, index in found),
                 is_mask=not rows and any(_masks(value, *use) for use in found),
                 is_unsigned=any(_casts_to(node).startswith("UINT") for node, _ in found),
-                obstacle=_obstacle(value),
+                needs_data=_why_data_is_needed(value),
             )
         )
     return inputs
@@ -124,7 +124,7 @@ def _masks(value: ir.Value, node: ir.Node, index: int) -> bool:
     return inverts and any((scalar(v) or 0) <= -1000 for reader in readers for v in reader.inputs)
 
 
-def _obstacle(value: ir.Value) -> str | None:
+def _why_data_is_needed(value: ir.Value) -> str | None:
     assert value.dtype is not None
     if value.shape is None:
         return "has no stated shape"

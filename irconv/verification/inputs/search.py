@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from irconv.core.constraints import Constraints
+from irconv.verification.analysis import GraphAnalysis
+from irconv.verification.graph_runtime import cannot_run
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs import values
 from irconv.verification.inputs.roles import Input
@@ -16,22 +18,20 @@ from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.trials import (
     GIVEN,
     ORDINARY,
-    Aim,
+    Purpose,
     Trial,
-    Trials,
+    TrialSet,
     has_numbers,
     is_empty,
     is_floats,
-    is_telling,
+    is_informative,
 )
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import cannot_run
-from irconv.verification.result import ASK_FOR_DATA, Undecided
-from irconv.verification.survey import Survey
+from irconv.verification.result import ASK_FOR_DATA, Inconclusive
 from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
 
 SEARCH_SECONDS = 30  # after which no new size is tried
-MOST_DEATHS = 3  # each costs a new process
+MOST_CRASHES = 3  # each costs a new process
 MOST_REFUSED = 3  # sets of inputs that are kept, to see whether the source's framework takes them
 
 Run = Callable[[Feed], Trial]  # raises ChildError for inputs that the source does not take
@@ -39,44 +39,51 @@ Run = Callable[[Feed], Trial]  # raises ChildError for inputs that the source do
 
 class Search:
     def __init__(
-        self, run: Run, inputs: Sequence[Input], survey: Survey, constraints: Constraints
+        self, run: Run, inputs: Sequence[Input], analysis: GraphAnalysis, constraints: Constraints
     ) -> None:
-        self._run, self._inputs, self._survey, self._constraints = run, inputs, survey, constraints
+        self._run, self._inputs, self._analysis, self._constraints = (
+            run,
+            inputs,
+            analysis,
+            constraints,
+        )
         self._errors: list[ChildError] = []
-        self._refused: list[tuple[Feed, Aim]] = []
+        self._refused: list[tuple[Feed, Purpose]] = []
 
-    def with_data(self, feed: Feed, sizes: Sizes) -> Trials:
+    def with_data(self, feed: Feed, sizes: Sizes) -> TrialSet:
         if (first := self._try(feed)) is None:
             advice = "Check that the source itself runs on these inputs."
             raise cannot_run(self._errors[0], "the inputs of --data", advice)
-        trials = Trials([first], sizes, None, self._refused)
+        trials = TrialSet([first], sizes, None, self._refused)
         if sizes and all(sizes.values()):
             self._add_size(trials, lambda new: values.stretch(self._inputs, feed, new))
-        trials.runs = [replace(trial, aim=GIVEN) for trial in trials.runs]
+        trials.runs = [replace(trial, purpose=GIVEN) for trial in trials.runs]
         return trials
 
-    def without_data(self) -> Trials:
-        if stuck := [f"{item.label!r} {item.obstacle}" for item in self._inputs if item.obstacle]:
+    def without_data(self) -> TrialSet:
+        if stuck := [
+            f"{item.label!r} {item.needs_data}" for item in self._inputs if item.needs_data
+        ]:
             causes = "; ".join(stuck)
-            raise Undecided(f"Not every input can be guessed: {causes}.\n{ASK_FOR_DATA}")
+            raise Inconclusive(f"Not every input can be guessed: {causes}.\n{ASK_FOR_DATA}")
         sizes, start, first = self._first_accepted()
         refused = list(self._refused) if sizes and not start else []  # else it was for the values
-        spread, runs = self._best_spreads(sizes, start, first)
+        distribution, runs = self._best_distributions(sizes, start, first)
         self._refused = refused
-        trials = Trials(runs, sizes, spread, refused)
+        trials = TrialSet(runs, sizes, distribution, refused)
         if sizes:
-            self._add_size(trials, lambda new: self._generate(new, spread, 1))
+            self._add_size(trials, lambda new: self._generate(new, distribution, 1))
         self._refused = []
         flags = sum(map(values.is_flag, self._inputs))
         for turn in range(1, 2 + flags if flags > 1 else 1 + flags):
-            if trial := self._try(self._generate(sizes, spread, turn)):
+            if trial := self._try(self._generate(sizes, distribution, turn)):
                 trials.runs.append(trial)
             else:
                 trials.notes.append("The source does not run with every setting of its flags.")
         return trials
 
-    def _generate(self, sizes: Sizes, spread: int, turn: int = 0) -> Feed:
-        return values.generate(self._inputs, sizes, spread, turn)
+    def _generate(self, sizes: Sizes, distribution: int, turn: int = 0) -> Feed:
+        return values.generate(self._inputs, sizes, distribution, turn)
 
     def _try(self, feed: Feed) -> Trial | None:
         """None if the source does not take the inputs."""
@@ -91,18 +98,18 @@ class Search:
             return None
 
     def _is_hopeless(self) -> bool:
-        deaths = sum(isinstance(error, ChildDied) for error in self._errors)
-        return deaths >= MOST_DEATHS or any(isinstance(e, ChildTimedOut) for e in self._errors)
+        crashes = sum(isinstance(error, ChildDied) for error in self._errors)
+        return crashes >= MOST_CRASHES or any(isinstance(e, ChildTimedOut) for e in self._errors)
 
     def _first_accepted(self) -> tuple[Sizes, int, Trial]:
         """Sizes that leave an output empty are a last resort: they are often too small."""
         deadline, empty = time.monotonic() + SEARCH_SECONDS, []
-        for spread in range(len(values.SPREADS)):
+        for distribution in range(len(values.DISTRIBUTIONS)):
             for sizes in free_sizes.candidates(self._inputs, self._constraints):
-                trial = self._try(self._generate(sizes, spread))
+                trial = self._try(self._generate(sizes, distribution))
                 if trial and not any(map(is_empty, trial.expected.values())):
-                    return sizes, spread, trial
-                empty += [(sizes, spread, trial)] if trial else []
+                    return sizes, distribution, trial
+                empty += [(sizes, distribution, trial)] if trial else []
                 if len(empty) > 4 or time.monotonic() > deadline or self._is_hopeless():
                     break
             if empty:
@@ -110,31 +117,37 @@ class Search:
             if time.monotonic() > deadline or self._is_hopeless():
                 break
         if not self._errors:
-            raise Undecided(f"No size that --assume allows is small enough to try.\n{ASK_FOR_DATA}")
+            raise Inconclusive(
+                f"No size that --assume allows is small enough to try.\n{ASK_FOR_DATA}"
+            )
         error = self._errors[-1 if self._is_hopeless() else 0]
         raise cannot_run(error, "made-up inputs", ASK_FOR_DATA)
 
-    def _best_spreads(self, sizes: Sizes, start: int, first: Trial) -> tuple[int, list[Trial]]:
+    def _best_distributions(
+        self, sizes: Sizes, start: int, first: Trial
+    ) -> tuple[int, list[Trial]]:
         """The spread with the least NaN, and others as long as they wake a constant output."""
         found = {start: first}
-        for spread in range(start + 1, len(values.SPREADS)):
+        for distribution in range(start + 1, len(values.DISTRIBUTIONS)):
             clean = [trial for trial in found.values() if not _nan_share(trial)]
-            if clean and not self._silent(clean):
+            if clean and not self._count_constant(clean):
                 break
-            if trial := self._try(self._generate(sizes, spread)):
-                found[spread] = trial
-        ranked = sorted(found, key=lambda s: (_nan_share(found[s]), self._silent([found[s]])))
+            if trial := self._try(self._generate(sizes, distribution)):
+                found[distribution] = trial
+        ranked = sorted(
+            found, key=lambda s: (_nan_share(found[s]), self._count_constant([found[s]]))
+        )
         runs = [found[ranked[0]]]
-        for spread in ranked[1:]:
-            if self._silent([*runs, found[spread]]) < self._silent(runs):
-                runs.append(found[spread])
+        for distribution in ranked[1:]:
+            if self._count_constant([*runs, found[distribution]]) < self._count_constant(runs):
+                runs.append(found[distribution])
         return ranked[0], runs
 
-    def _silent(self, runs: Sequence[Trial]) -> int:
-        outputs = self._survey.outputs
-        return sum(output.varies and not is_telling(runs, output.name) for output in outputs)
+    def _count_constant(self, runs: Sequence[Trial]) -> int:
+        outputs = self._analysis.outputs
+        return sum(output.varies and not is_informative(runs, output.name) for output in outputs)
 
-    def _add_size(self, trials: Trials, feed_at: Callable[[Sizes], Feed]) -> None:
+    def _add_size(self, trials: TrialSet, feed_at: Callable[[Sizes], Feed]) -> None:
         deadline, first, accepted = time.monotonic() + SEARCH_SECONDS, trials.sizes, []
 
         def accepts(sizes: Sizes) -> bool:

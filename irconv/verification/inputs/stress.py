@@ -8,17 +8,24 @@ from dataclasses import replace
 import numpy as np
 
 from irconv.core.constraints import Constraints
+from irconv.verification.analysis import GraphAnalysis
 from irconv.verification.inputs import hard_sizes, values
 from irconv.verification.inputs import sizes as free_sizes
+from irconv.verification.inputs.boundaries import Boundaries
 from irconv.verification.inputs.cost import Cost
 from irconv.verification.inputs.hard_values import HardValues
-from irconv.verification.inputs.landmarks import Landmarks
 from irconv.verification.inputs.roles import Input
-from irconv.verification.inputs.search import MOST_DEATHS, Run
+from irconv.verification.inputs.search import MOST_CRASHES, Run
 from irconv.verification.inputs.sizes import Sizes
-from irconv.verification.inputs.trials import Aim, Trial, Trials, breaks_down, is_empty, is_floats
+from irconv.verification.inputs.trials import (
+    Purpose,
+    Trial,
+    TrialSet,
+    has_new_nonfinite,
+    is_empty,
+    is_floats,
+)
 from irconv.verification.inputs.values import Feed
-from irconv.verification.survey import Survey
 from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
 
 SMALL = 1e-3  # where an epsilon counts
@@ -27,59 +34,65 @@ MODERATE = 8  # for a model that does not survive that
 SHOWS = 0.5  # the share of an output that should be owed to the input, and not to the biases
 
 
-class Stress:
-    def __init__(self, run: Run, inputs: Sequence[Input], survey: Survey, trials: Trials) -> None:
-        self._run, self._inputs, self._survey, self._trials = run, inputs, survey, trials
+class StressTester:
+    def __init__(
+        self, run: Run, inputs: Sequence[Input], analysis: GraphAnalysis, trials: TrialSet
+    ) -> None:
+        self._run, self._inputs, self._analysis, self._trials = run, inputs, analysis, trials
         self._first = trials.runs[0]
         self._tried = list(trials.runs)
-        self._losses = 0
+        self._crashes = 0
 
-    def add_values(self, landmarks: Landmarks, least_scale: float = 0) -> None:
+    def add_values(self, boundaries: Boundaries, least_scale: float = 0) -> None:
         """After `add_sizes`. Either may be called again with more landmarks.
 
         `least_scale` is reached in any case: another model may have a clip that the graph lacks.
         """
-        if self._trials.spread is None:  # the user's own values are left alone
+        if self._trials.distribution is None:  # the user's own values are left alone
             return
         before = self._first
         if sum(array.size for array in before.feed) > free_sizes.MOST_ELEMENTS:
-            before = next((x for x in self._trials.runs if x.aim == hard_sizes.SINGLE), before)
-        hard = HardValues(self._inputs, before.feed, self._trials.spread == 0, landmarks)
+            before = next((x for x in self._trials.runs if x.purpose == hard_sizes.SINGLE), before)
+        hard = HardValues(self._inputs, before.feed, self._trials.distribution == 0, boundaries)
         for text, feed in hard.unscaled():
-            self._add(feed, Aim("values", text))
-        zero = self._add(hard.zero(), Aim("values", "all zeros", 0))
-        self._add(hard.pixels(), Aim("values", "pixels from 0 to 255", 255))
+            self._add(feed, Purpose("values", text))
+        zero = self._add(hard.zero(), Purpose("values", "all zeros", 0))
+        self._add(hard.pixels(), Purpose("values", "pixels from 0 to 255", 255))
         self._add_scaled(hard, SMALL)
         for scale in LARGE:
             trial = self._add_scaled(hard, scale)
-            if scale == LARGE[0] and not self._is_whole(trial):
+            if scale == LARGE[0] and not self._is_finite(trial):
                 self._add_scaled(hard, MODERATE)
             if trial is None:
                 break
             is_hidden = zero is not None and self._is_emerging(before, trial, zero)
-            if not (scale < least_scale or is_hidden or _nears_threshold(before, trial, landmarks)):
+            if not (
+                scale < least_scale or is_hidden or _nears_threshold(before, trial, boundaries)
+            ):
                 break
             before = trial
-        self._turn_switches(landmarks.switches)
+        self._cover_branches(boundaries.conditions)
 
     def _add_scaled(self, hard: HardValues, scale: float) -> Trial | None:
-        return self._add(hard.scaled(scale), Aim("values", f"values of about {scale:,}", scale))
+        return self._add(hard.scaled(scale), Purpose("values", f"values of about {scale:,}", scale))
 
-    def _is_whole(self, trial: Trial | None) -> bool:
-        names = (output.name for output in self._survey.outputs)
-        return trial is not None and not breaks_down(trial.expected, self._first.expected, names)
+    def _is_finite(self, trial: Trial | None) -> bool:
+        names = (output.name for output in self._analysis.outputs)
+        return trial is not None and not has_new_nonfinite(
+            trial.expected, self._first.expected, names
+        )
 
-    def _turn_switches(self, switches: Sequence[str]) -> None:
+    def _cover_branches(self, conditions: Sequence[str]) -> None:
         """Other ranges of values, until both branches of each If have run."""
 
         def stuck() -> list[str]:
-            readings = [trial.readings for trial in self._trials.runs]
-            return [x for x in switches if len({run[x].least for run in readings if x in run}) < 2]
+            stats = [trial.stats for trial in self._trials.runs]
+            return [x for x in conditions if len({run[x].least for run in stats if x in run}) < 2]
 
-        for spread in range(len(values.SPREADS)):
+        for distribution in range(len(values.DISTRIBUTIONS)):
             if stuck():
-                feed = values.generate(self._inputs, self._trials.sizes, spread, 0)
-                self._add(feed, Aim("values", "another branch of an If", LARGE[0]))
+                feed = values.generate(self._inputs, self._trials.sizes, distribution, 0)
+                self._add(feed, Purpose("values", "another branch of an If", LARGE[0]))
         for name in stuck():
             self._note(f"Only one branch was run of the If that {name!r} decides.")
 
@@ -89,58 +102,62 @@ class Stress:
 
     def _is_emerging(self, before: Trial, now: Trial, zero: Trial) -> bool:
         """Whether biases still hide the input in some output, though less than they did."""
-        for name in self._survey.names:
+        for name in self._analysis.names:
             shares = [
-                _owed_to_input(run.expected[name], zero.expected[name]) for run in (before, now)
+                _input_share(run.expected[name], zero.expected[name]) for run in (before, now)
             ]
             if 2 * shares[0] < shares[1] < SHOWS:
                 return True
         return False
 
     def add_sizes(
-        self, landmarks: Landmarks, constraints: Constraints, cost: Cost, goes_far: bool
+        self, boundaries: Boundaries, constraints: Constraints, cost: Cost, try_huge: bool
     ) -> None:
         first = self._trials.sizes
         if not (first and all(first.values())):
             return
-        for wish in hard_sizes.wishes(
-            self._inputs, first, constraints, landmarks.lengths, goes_far
+        for goal in hard_sizes.goals(
+            self._inputs, first, constraints, boundaries.lengths, try_huge
         ):
-            bearable = [sizes for sizes in wish.choices if cost.is_bearable(sizes, wish.worth)]
-            if not (cost.is_measured or wish.is_needed):
-                bearable = [x for x in bearable if all(x[name] <= first[name] for name in first)]
-            is_met = any(self._is_whole(self._add_at(sizes, wish.aim)) for sizes in bearable)
-            if wish.is_needed and wish.choices and not is_met:
-                self._note(f"Not run at {wish.aim.text}: none that are small enough work.")
+            affordable = [sizes for sizes in goal.choices if cost.is_affordable(sizes, goal.budget)]
+            if not (cost.is_measured or goal.is_needed):
+                affordable = [
+                    x for x in affordable if all(x[name] <= first[name] for name in first)
+                ]
+            is_met = any(self._is_finite(self._add_at(sizes, goal.purpose)) for sizes in affordable)
+            if goal.is_needed and goal.choices and not is_met:
+                self._note(f"Not run at {goal.purpose.text}: none that are small enough work.")
 
-    def _add_at(self, sizes: Sizes, aim: Aim) -> Trial | None:
+    def _add_at(self, sizes: Sizes, purpose: Purpose) -> Trial | None:
         trials = self._trials
-        if trials.spread is None:
+        if trials.distribution is None:
             feed = values.stretch(self._inputs, self._first.feed, sizes)
         else:
-            feed = values.generate(self._inputs, sizes, trials.spread, 0)
+            feed = values.generate(self._inputs, sizes, trials.distribution, 0)
         shapes = [array.shape for array in feed]
-        return next((x for x in trials.runs if x.shapes == shapes), None) or self._add(feed, aim)
+        return next((x for x in trials.runs if x.shapes == shapes), None) or self._add(
+            feed, purpose
+        )
 
-    def _add(self, feed: Feed, aim: Aim) -> Trial | None:
+    def _add(self, feed: Feed, purpose: Purpose) -> Trial | None:
         """None if the graph does not take the inputs, or gives nothing at sizes so small."""
         if twin := next((trial for trial in self._tried if _are_equal(trial.feed, feed)), None):
             return twin if twin in self._trials.runs else None
-        if self._losses >= MOST_DEATHS:
+        if self._crashes >= MOST_CRASHES:
             self._note("Some hard inputs were left out, as others hung or aborted onnxruntime.")
             return None
         try:
-            trial = replace(self._run(feed), aim=aim, usual=self._first.expected)
+            trial = replace(self._run(feed), purpose=purpose, usual=self._first.expected)
         except ChildError as error:
             self._tried.append(Trial(feed, {}))
-            self._losses += isinstance(error, ChildDied | ChildTimedOut)
-            is_new = all(aim != other for _, other in self._trials.refused)
+            self._crashes += isinstance(error, ChildDied | ChildTimedOut)
+            is_new = all(purpose != other for _, other in self._trials.refused)
             if is_new and not isinstance(error, ChildTimedOut):
-                self._trials.refused.append((feed, aim))
+                self._trials.refused.append((feed, purpose))
             return None
         self._tried.append(trial)
         emptied = (is_empty(x) and not is_empty(trial.usual[n]) for n, x in trial.expected.items())
-        if aim.sort == "edge" and any(emptied):
+        if purpose.category == "edge" and any(emptied):
             return None
         self._trials.runs.append(trial)
         return trial
@@ -153,18 +170,18 @@ def _are_equal(a: Feed, b: Feed) -> bool:
     )
 
 
-def _owed_to_input(tensor: np.ndarray, at_zero: np.ndarray) -> float:
+def _input_share(tensor: np.ndarray, at_zero: np.ndarray) -> float:
     if not (is_floats(tensor) and is_floats(at_zero)) or tensor.shape != at_zero.shape:
         return 1.0
     with np.errstate(all="ignore"):
         return float(np.abs(tensor - at_zero).max() / np.abs(tensor).max())
 
 
-def _nears_threshold(before: Trial, now: Trial, landmarks: Landmarks) -> bool:
+def _nears_threshold(before: Trial, now: Trial, boundaries: Boundaries) -> bool:
     """Whether a tensor is still short of a threshold, and grows with the inputs."""
-    for name in landmarks.thresholds.keys() & now.readings.keys():
-        old, new = before.readings[name], now.readings[name]
-        bounds = landmarks.thresholds[name]
+    for name in boundaries.thresholds.keys() & now.stats.keys():
+        old, new = before.stats[name], now.stats[name]
+        bounds = boundaries.thresholds[name]
         is_short = any(x > max(new.greatest, 0) or x < min(new.least, 0) for x in bounds)
         if is_short and new.greatest - new.least > 2 * (old.greatest - old.least):
             return True

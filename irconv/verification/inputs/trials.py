@@ -8,35 +8,39 @@ from typing import Any, Literal
 
 import numpy as np
 
+from irconv.core import dtypes
+from irconv.verification.graph_runtime import Stats, Tensors
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.values import Feed
-from irconv.verification.measures import is_float
-from irconv.verification.reference import Readings, Tensors
+from irconv.verification.metrics import is_float
 
 
 @dataclass(frozen=True)
-class Aim:
+class Purpose:
     """Why a set of inputs was chosen. At an "edge" of the sizes, a model may raise an error."""
 
-    sort: Literal["ordinary", "values", "sizes", "edge"]
+    category: Literal["ordinary", "values", "sizes", "edge"]
     text: str
     scale: float = 1  # about how large its floats are
 
 
-ORDINARY, GIVEN = Aim("ordinary", "ordinary values"), Aim("ordinary", "the values of --data")
+ORDINARY, GIVEN = (
+    Purpose("ordinary", "ordinary values"),
+    Purpose("ordinary", "the values of --data"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     feed: Feed
     expected: Tensors
-    readings: Readings = field(default_factory=dict)
-    aim: Aim = ORDINARY
+    stats: Stats = field(default_factory=dict)
+    purpose: Purpose = ORDINARY
     usual: Tensors = field(default_factory=dict)  # of a hard trial: what the first one gave
 
     @property
     def is_hard(self) -> bool:
-        return self.aim.sort != "ordinary"
+        return self.purpose.category != "ordinary"
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -44,11 +48,13 @@ class Trial:
 
 
 @dataclass
-class Trials:
+class TrialSet:
     runs: list[Trial]
     sizes: Sizes  # of the first
-    spread: int | None  # of the first one's values; None if the user gave them
-    refused: list[tuple[Feed, Aim]] = field(default_factory=list)  # the graph raises at these sizes
+    distribution: int | None  # of the first one's values; None if the user gave them
+    refused: list[tuple[Feed, Purpose]] = field(
+        default_factory=list
+    )  # the graph raises at these sizes
     notes: list[str] = field(default_factory=list)
 
 
@@ -67,7 +73,9 @@ def has_numbers(tensor: Any) -> bool:
     )
 
 
-def breaks_down(tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Iterable[str]) -> bool:
+def has_new_nonfinite(
+    tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Iterable[str]
+) -> bool:
     """Whether one of the named tensors holds NaN or infinity, and usually does not."""
     return any(
         test(tensors[name]).any() and not (is_floats(usual.get(name)) and test(usual[name]).any())
@@ -77,10 +85,10 @@ def breaks_down(tensors: Mapping[str, Any], usual: Mapping[str, Any], names: Ite
     )
 
 
-def are_telling(tensors: Sequence[Any]) -> bool:
+def are_informative(tensors: Sequence[Any]) -> bool:
     """Whether a wrong model would be unlikely to give the same: they are not one value."""
     if not all(
-        isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OUS" for tensor in tensors
+        isinstance(tensor, np.ndarray) and not dtypes.is_text(tensor.dtype) for tensor in tensors
     ):
         return True
     seen = set()
@@ -91,5 +99,5 @@ def are_telling(tensors: Sequence[Any]) -> bool:
     return len(seen) > 1 or (any(seen) and all(tensor.size == 1 for tensor in tensors))
 
 
-def is_telling(runs: Sequence[Trial], name: str) -> bool:
-    return are_telling([run.expected[name] for run in runs])
+def is_informative(runs: Sequence[Trial], name: str) -> bool:
+    return are_informative([run.expected[name] for run in runs])

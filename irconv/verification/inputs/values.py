@@ -7,26 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.verification.inputs.roles import Input
 
 Feed = list[np.ndarray]  # one array for each input, in the source's layout
 Shape = tuple[int, ...]
 
 
-class Spread(NamedTuple):
+class Distribution(NamedTuple):
     floats: Callable[[np.random.Generator, Shape], np.ndarray]
     integers: tuple[int, int]  # the least and the greatest
 
 
 # In the order tried: later ones serve operators with a domain, and outputs that saturate.
-SPREADS = (
-    Spread(lambda rng, shape: rng.standard_normal(shape), (-16, 16)),
-    Spread(lambda rng, shape: rng.uniform(0.05, 0.95, shape), (1, 7)),
-    Spread(lambda rng, shape: rng.uniform(1.1, 4, shape), (0, 1)),
-    Spread(lambda rng, shape: rng.uniform(-0.95, -0.05, shape), (0, 0)),
-    Spread(lambda rng, shape: rng.uniform(0, 255, shape), (1, 127)),
-    Spread(lambda rng, shape: 30 * rng.standard_normal(shape), (-127, 127)),
-    Spread(lambda rng, shape: 0.01 * rng.standard_normal(shape), (1, 1)),
+DISTRIBUTIONS = (
+    Distribution(lambda rng, shape: rng.standard_normal(shape), (-16, 16)),
+    Distribution(lambda rng, shape: rng.uniform(0.05, 0.95, shape), (1, 7)),
+    Distribution(lambda rng, shape: rng.uniform(1.1, 4, shape), (0, 1)),
+    Distribution(lambda rng, shape: rng.uniform(-0.95, -0.05, shape), (0, 0)),
+    Distribution(lambda rng, shape: rng.uniform(0, 255, shape), (1, 127)),
+    Distribution(lambda rng, shape: 30 * rng.standard_normal(shape), (-127, 127)),
+    Distribution(lambda rng, shape: 0.01 * rng.standard_normal(shape), (1, 1)),
 )
 
 
@@ -35,30 +36,34 @@ def shape_at(item: Input, sizes: Mapping[str, int]) -> Shape:
     return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in item.shape)
 
 
-def generate(inputs: Sequence[Input], sizes: Mapping[str, int], spread: int, turn: int) -> Feed:
+def generate(
+    inputs: Sequence[Input], sizes: Mapping[str, int], distribution: int, turn: int
+) -> Feed:
     """Each `turn` gives other values, and flags the other way from the turn before."""
-    rng = np.random.default_rng([spread, turn])
+    rng = np.random.default_rng([distribution, turn])
     feed = []
     for item in inputs:
         assert item.dtype is not None
         shape = shape_at(item, sizes)
-        if item.below:
-            values = rng.integers(0, min(item.below, greatest(item.dtype)), shape)
+        if item.table_rows:
+            values = rng.integers(0, min(item.table_rows, greatest(item.dtype)), shape)
         elif is_padding_mask(item, inputs):
             values = padding_mask(shape)
         elif is_flag(item):
             values = np.full(shape, _flag(inputs, item, turn))
         else:
-            values = _plain(item, shape, rng, spread)
+            values = _plain(item, shape, rng, distribution)
         feed.append(np.asarray(values).astype(item.dtype))
     return feed
 
 
 def is_padding_mask(item: Input, inputs: Sequence[Input]) -> bool:
     """By how it is used, or because it holds whole numbers and has the shape of the tokens."""
-    token_shapes = [other.shape for other in inputs if other.below and len(other.shape or ()) > 1]
-    is_whole = item.dtype is not None and item.dtype.kind in "biu"
-    return not item.below and (item.is_mask or (is_whole and item.shape in token_shapes))
+    token_shapes = [
+        other.shape for other in inputs if other.table_rows and len(other.shape or ()) > 1
+    ]
+    is_whole = item.dtype is not None and dtypes.is_integral(item.dtype)
+    return not item.table_rows and (item.is_mask or (is_whole and item.shape in token_shapes))
 
 
 def is_flag(item: Input) -> bool:
@@ -71,7 +76,7 @@ def _flag(inputs: Sequence[Input], flag: Input, turn: int) -> bool:
 
 
 def greatest(dtype: np.dtype) -> int:
-    return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2**24
+    return int(dtypes.iinfo(dtype).max) if dtypes.is_integer(dtype) else 2**24
 
 
 def padding_mask(shape: Shape) -> np.ndarray:
@@ -81,22 +86,22 @@ def padding_mask(shape: Shape) -> np.ndarray:
     return np.arange(length) < np.maximum(1, length - (1 + rows % 3) * max(1, length // 5))
 
 
-def _plain(item: Input, shape: Shape, rng: np.random.Generator, spread: int) -> np.ndarray:
+def _plain(item: Input, shape: Shape, rng: np.random.Generator, distribution: int) -> np.ndarray:
     assert item.dtype is not None
-    if item.dtype.kind == "b":
-        return rng.random(shape) < (0.5, 0.9, 0.1)[spread % 3]
+    if dtypes.is_bool(item.dtype):
+        return rng.random(shape) < (0.5, 0.9, 0.1)[distribution % 3]
     if "int" not in item.dtype.name:
-        floats = SPREADS[spread].floats(rng, shape)
+        floats = DISTRIBUTIONS[distribution].floats(rng, shape)
         return np.abs(floats) if item.is_unsigned else floats
-    least, most = SPREADS[spread].integers
+    least, most = DISTRIBUTIONS[distribution].integers
     if item.is_count:
-        least, most = 1, max(1, 4 - spread)
-    elif spread == 0 and item.dtype in (np.int8, np.uint8):  # pixels, or quantised values
-        least, most = np.iinfo(item.dtype).min, np.iinfo(item.dtype).max
-    if item.dtype.kind == "u":
+        least, most = 1, max(1, 4 - distribution)
+    elif distribution == 0 and item.dtype in (np.int8, np.uint8):  # pixels, or quantised values
+        least, most = dtypes.iinfo(item.dtype).min, dtypes.iinfo(item.dtype).max
+    if dtypes.is_unsigned(item.dtype):
         least = max(least, 0)
     values = rng.integers(least, most + 1, shape)
-    return np.where(values == 0, 1, values) if spread == 0 else values  # it may be a divisor
+    return np.where(values == 0, 1, values) if distribution == 0 else values  # it may be a divisor
 
 
 def stretch(inputs: Sequence[Input], feed: Feed, sizes: Mapping[str, int]) -> Feed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from irconv.core.interfaces.trainee import Step
-from irconv.verification import measures
+from irconv.verification import metrics
 from irconv.verification.training.quantities import Quantity, wide
 from irconv.verification.training.session import Session
 
@@ -18,11 +18,11 @@ HALF_JITTERS = (2**-10, 2**-10, 2**-8, 2**-8)
 SPANS = 3  # times what the source was seen to move
 CANCELLED = 1e-5  # of its layer's largest: what is left of terms that add up to zero
 FLOOR = 1e-6  # of the model's largest: where saturated functions keep no digits
-UNTELLING = 0.1  # of a tensor: with so much excused, it has not been compared
+MOST_EXCUSED = 0.1  # of a tensor: with so much excused, it has not been compared
 
 
 @dataclass
-class Gap:
+class Deviation:
     """How far the built quantity is from the source's."""
 
     quantity: Quantity
@@ -48,81 +48,81 @@ class Gap:
 
 
 @dataclass
-class Verdict:
-    faults: list[Gap] = field(default_factory=list)
-    agreed: list[Gap] = field(default_factory=list)  # within the tolerance
-    cancelled: list[Gap] = field(default_factory=list)  # zero but for rounding
-    excused: list[Gap] = field(default_factory=list)  # within the reach of rounding
-    unseen: list[Gap] = field(default_factory=list)  # NaN, or rounding decides them
+class Classification:
+    faults: list[Deviation] = field(default_factory=list)
+    agreed: list[Deviation] = field(default_factory=list)  # within the tolerance
+    cancelled: list[Deviation] = field(default_factory=list)  # zero but for rounding
+    excused: list[Deviation] = field(default_factory=list)  # within the reach of rounding
+    unseen: list[Deviation] = field(default_factory=list)  # NaN, or rounding decides them
 
 
-def judge(session: Session, quantities: Sequence[Quantity]) -> Verdict:
+def classify(session: Session, quantities: Sequence[Quantity]) -> Classification:
     want, got, tolerance = session.source.step, session.built.step, session.tolerance
-    gaps, verdict = [gap(item, want, got) for item in quantities], Verdict()
+    deviations, classified = [deviation(item, want, got) for item in quantities], Classification()
     coarseness = 1000 if session.is_half else 1
     largest: dict[tuple[str, str | None], float] = {}
-    for item in gaps:
-        for key in ((item.quantity.sort, item.quantity.layer), (item.quantity.sort, None)):
+    for item in deviations:
+        for key in ((item.quantity.category, item.quantity.layer), (item.quantity.category, None)):
             largest[key] = max(largest.get(key, 0.0), item.peak)
     doubted = []
-    for item in gaps:
-        neighbours = largest[item.quantity.sort, item.quantity.layer]
+    for item in deviations:
+        neighbours = largest[item.quantity.category, item.quantity.layer]
         if item.is_within(tolerance):
-            (verdict.agreed if item.is_defined else verdict.unseen).append(item)
+            (classified.agreed if item.is_defined else classified.unseen).append(item)
         elif max(item.peak, item.own_peak) <= CANCELLED * coarseness * neighbours:
-            verdict.cancelled.append(item)
+            classified.cancelled.append(item)
         else:
             doubted.append(item)
 
-    def is_cancelled(item: Gap) -> bool:
+    def is_cancelled(item: Deviation) -> bool:
         """The source's is noise, of which another framework may have more."""
-        scale = largest[item.quantity.sort, None] * coarseness
-        return item.moved >= UNTELLING * item.peak > 0 and item.error <= 10 * CANCELLED * scale
+        scale = largest[item.quantity.category, None] * coarseness
+        return item.moved >= MOST_EXCUSED * item.peak > 0 and item.error <= 10 * CANCELLED * scale
 
     for seed, jitter in enumerate(HALF_JITTERS if session.is_half else JITTERS):
         if all(item.is_within(tolerance) or is_cancelled(item) for item in doubted):
             break
         for sign in (1, -1):
             _note_moves(doubted, want, session.source.run(jitter=sign * jitter, seed=seed))
-    size = max(map(measures.ordinary_peak, want.outputs), default=0.0)
+    size = max(map(metrics.ordinary_peak, want.outputs), default=0.0)
     for item in doubted:
-        is_gradient = item.quantity.sort in ("gradient", "input gradient")
+        is_gradient = item.quantity.category in ("gradient", "input gradient")
         floor = FLOOR * max(largest.get(("gradient", None), 0.0), size) if is_gradient else 0.0
-        if is_cancelled(item) and item.peak < largest[item.quantity.sort, None]:
-            verdict.cancelled.append(item)
+        if is_cancelled(item) and item.peak < largest[item.quantity.category, None]:
+            classified.cancelled.append(item)
         elif item.is_within(tolerance) or item.error <= floor:
             if not item.peak:
-                verdict.cancelled.append(item)
+                classified.cancelled.append(item)
             else:
-                is_lost = item.error_norm > UNTELLING * item.norm
-                (verdict.unseen if is_lost else verdict.excused).append(item)
+                is_lost = item.error_norm > MOST_EXCUSED * item.norm
+                (classified.unseen if is_lost else classified.excused).append(item)
         else:
-            verdict.faults.append(item)
-    return verdict
+            classified.faults.append(item)
+    return classified
 
 
-def gap(quantity: Quantity, want: Step, got: Step) -> Gap:
+def deviation(quantity: Quantity, want: Step, got: Step) -> Deviation:
     expected, actual = quantity.pair(want, got)
     errors = errors_of(quantity, expected, actual)
-    if quantity.sort == "output":
-        expected = measures.unmasked(actual, expected)[1]
+    if quantity.category == "output":
+        expected = metrics.unmasked(actual, expected)[1]
     is_defined = 2 * int(np.isnan(expected).sum()) <= expected.size
     expected = np.where(np.isfinite(expected), expected, 0)
     own_peak = _sizes(np.where(np.isnan(actual), np.inf, actual))[0]
-    return Gap(quantity, *_sizes(expected), own_peak, *_sizes(errors), is_defined)
+    return Deviation(quantity, *_sizes(expected), own_peak, *_sizes(errors), is_defined)
 
 
 def errors_of(quantity: Quantity, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Nothing is expected where the source's is not finite, and all where it is."""
-    if quantity.sort == "output":
-        actual, expected = measures.unmasked(actual, expected)
+    if quantity.category == "output":
+        actual, expected = metrics.unmasked(actual, expected)
     with np.errstate(all="ignore"):
         errors = np.maximum(np.abs(actual - expected) - quantity.slack, 0)
     return np.where(np.isfinite(expected), np.where(np.isnan(errors), np.inf, errors), 0)
 
 
-def _note_moves(gaps: Sequence[Gap], usual: Step, other: Step) -> None:
-    for item in gaps:
+def _note_moves(deviations: Sequence[Deviation], usual: Step, other: Step) -> None:
+    for item in deviations:
         before, after = (wide(item.quantity.of_source(step)) for step in (usual, other))
         if before.shape == after.shape:
             moves = errors_of(item.quantity, before, after)

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.interfaces.trainee import Arrays, Step
 from irconv.verification.training.session import Session
 
-Sort = Literal["output", "statistic", "loss", "constraint", "gradient", "input gradient"]
+Category = Literal["output", "statistic", "loss", "constraint", "gradient", "input gradient"]
 Getter = Callable[[Step], np.ndarray]
 
 _ULPS = 4  # by which each update of a statistic may round
@@ -20,7 +21,7 @@ _ULPS = 4  # by which each update of a statistic may round
 
 @dataclass(frozen=True)
 class Quantity:
-    sort: Sort
+    category: Category
     subject: str  # a noun phrase
     name: str
     of_source: Getter
@@ -35,7 +36,7 @@ class Quantity:
 
 
 def wide(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array, np.promote_types(array.dtype, np.float32))
+    return np.asarray(array, dtypes.widened(array.dtype))
 
 
 def of(session: Session) -> list[Quantity]:
@@ -70,7 +71,7 @@ def _statistics(session: Session) -> Iterator[Quantity]:
     for key in _holders(session, want.updates, got.updates):
         name = session.weights.names(key)[0]
         ends = got.updates.get(key) or want.updates[name]
-        if ends[0].dtype.kind in "biu" and key not in got.updates:
+        if dtypes.is_integral(ends[0].dtype) and key not in got.updates:
             continue  # a counter that the build holds only for the sake of checkpoints
         last_bit = 2.0 ** -(8 if ends[0].itemsize == 2 else 23)
         slack = _ULPS * last_bit * max(float(np.abs(wide(x)).max()) for x in ends)
@@ -123,7 +124,7 @@ def _holders(session: Session, want: Any, got: Any) -> list[str]:
 def _of_weight(
     session: Session,
     key: str,
-    sort: Sort,
+    category: Category,
     what: str,
     arrays: Callable[[Step], Arrays],
     details: dict[str, Any] = {},  # noqa: B006
@@ -131,7 +132,7 @@ def _of_weight(
     held = session.weights
     name, shape = held.names(key)[0], held.built[key].shape
     return Quantity(
-        sort,
+        category,
         f"{what} {held.label(key)}",
         name,
         lambda step: held.moved(key, arrays(step)),

@@ -23,7 +23,7 @@ MOST_RATES_TRIED = 4
 Spelled = dict[int, Draw]  # by the number of a uniform draw: the other side's mask
 
 
-class Pairing:
+class DrawPairing:
     """A mask on one side may be spelled with uniform numbers on the other."""
 
     def __init__(self, session: Session) -> None:
@@ -167,9 +167,9 @@ def _distance(session: Session) -> float:
     want, got = session.source.step, session.built.step
     distance = 0.0
     for items in (quantities.outputs(session), quantities.gradients(session)):
-        gaps = [noise.gap(item, want, got) for item in items]
-        size = sum(item.norm for item in gaps)
-        distance += min(sum(item.error_norm for item in gaps) / (size or 1.0), 1e30)
+        deviations = [noise.deviation(item, want, got) for item in items]
+        size = sum(item.norm for item in deviations)
+        distance += min(sum(item.error_norm for item in deviations) / (size or 1.0), 1e30)
     return distance
 
 

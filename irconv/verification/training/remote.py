@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from irconv.core.interfaces.trainee import Plan, Step, Trainee, Weight
-from irconv.verification.built import Built, arranged, restored
+from irconv.verification.built import BuiltFiles, to_built_layout, to_source_layout
 
 
 class BuiltTrainee(Trainee):
-    def __init__(self, files: Built, framework: str, weights: dict[str, Weight]) -> None:
+    def __init__(self, files: BuiltFiles, framework: str, weights: dict[str, Weight]) -> None:
         self._files, self.framework, self._weights = files, framework, weights
         self._emitted = files.emitted
 
@@ -20,9 +20,9 @@ class BuiltTrainee(Trainee):
         own, perms = self._arranged(plan), [port.perm for port in self._emitted.outputs]
         step: Step = self._files.train("step", own)
         if len(step.outputs) == len(perms):
-            step.outputs = list(map(restored, step.outputs, perms))
+            step.outputs = list(map(to_source_layout, step.outputs, perms))
         step.input_gradients = {
-            index: restored(array, self._emitted.inputs[index].perm)
+            index: to_source_layout(array, self._emitted.inputs[index].perm)
             for index, array in step.input_gradients.items()
         }
         return step
@@ -33,5 +33,5 @@ class BuiltTrainee(Trainee):
 
     def _arranged(self, plan: Plan) -> Plan:
         perms = [port.perm for port in self._emitted.inputs]
-        feeds = [list(map(arranged, feed, perms)) for feed in plan.feeds]
+        feeds = [list(map(to_built_layout, feed, perms)) for feed in plan.feeds]
         return replace(plan, feeds=feeds, perms=[port.perm for port in self._emitted.outputs])

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.interfaces.receiver import DoesNotRun, Receiver
-from irconv.matching.calling import Calling
 from irconv.matching.lowering import Lowered
+from irconv.matching.port_adapter import PortAdapter
 from irconv.matching.running import Runtime
+from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import Tensors
 from irconv.verification.runner import OwnGraph, Results
 from irconv.verification.workers import ChildError
 
@@ -22,30 +23,30 @@ class FilledModel:
     """It runs in its own framework, and gives no inner tensors."""
 
     noun = label = "model"
-    is_guessed, takes_fewer_sizes = False, True
+    pairs_are_guessed, takes_fewer_sizes = False, True
 
     def __init__(
         self,
         receiver: Receiver,
         weights: Path,
-        calling: Calling,
+        adapter: PortAdapter,
         lowered: Lowered,
         runtime: Runtime,
     ) -> None:
-        self._receiver, self._weights, self._calling = receiver, weights, calling
+        self._receiver, self._weights, self._adapter = receiver, weights, adapter
         self._lowered, self._runtime = lowered, runtime
         self._results: dict[int, tuple[list[np.ndarray] | DoesNotRun, list[np.ndarray]]] = {}
         self.computes_in_half = False
 
     def run_all(self, trials: Sequence[Trial], outputs: Sequence[str]) -> None:
         """Ahead of `run`, so that the file is loaded only once."""
-        feeds = [self._calling.feed(trial.feed) for trial in trials]
+        feeds = [self._adapter.feed(trial.feed) for trial in trials]
         for trial, got in zip(trials, self._receiver.run_saved(self._weights, feeds), strict=True):
             self._results[id(trial.feed)] = got, [trial.expected[name] for name in outputs]
             if not isinstance(got, DoesNotRun):
-                self.computes_in_half |= any("float16" in item.dtype.name for item in got)
+                self.computes_in_half |= any(dtypes.is_half(item.dtype) for item in got)
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         return False
 
     def load(self, inner: Iterable[str]) -> None:
@@ -56,7 +57,7 @@ class FilledModel:
         if isinstance(got, DoesNotRun):
             raise ChildError(str(got))
         if len(got) == len(wanted):
-            got = [self._calling.restored(i, y, wanted[i]) for i, y in enumerate(got)]
+            got = [self._adapter.restored(i, y, wanted[i]) for i, y in enumerate(got)]
         return Results(got, {})
 
     def graph(self) -> OwnGraph:
@@ -64,9 +65,9 @@ class FilledModel:
 
         def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
             values = {y.name: y for node in graph for y in node.outputs}
-            given = self._calling.feed(feed)
+            given = self._adapter.feed(feed)
             found = self._runtime.tensors(self._lowered, given, [values[name] for name in names])
             return {str(value.name): array for value, array in found.items()}
 
-        inputs = [self._lowered.inputs[port.name][1] for port in self._calling.ports]
+        inputs = [self._lowered.inputs[port.name][1] for port in self._adapter.ports]
         return OwnGraph(self._lowered.model, inputs, tensors)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core import dtypes
+
 TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2
 QUANTISED_TOLERANCE = 5e-2  # without a replay, flips of rounding add up
 MASK = 1e4  # an attention mask adds at least so much
@@ -17,15 +19,15 @@ FEWEST_DRAWS = 100  # below that, the moments of a sample are too far from norma
 
 
 def is_float(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name or array.dtype.kind == "c"  # bfloat16 has no kind of its own
+    return dtypes.is_inexact(array.dtype)
 
 
-def form(got: Any, want: np.ndarray) -> str | None:
+def type_problem(got: Any, want: np.ndarray) -> str | None:
     if not isinstance(got, np.ndarray):
         return f"it is a {type(got).__name__}, expected a tensor"
     if got.shape != want.shape:
         return f"its shape is {got.shape}, expected {want.shape}"
-    if got.dtype != want.dtype and not {got.dtype.kind, want.dtype.kind} <= set("OU"):
+    if got.dtype != want.dtype and not (dtypes.is_text(got.dtype) and dtypes.is_text(want.dtype)):
         return f"its dtype is {got.dtype}, expected {want.dtype}"
     return None
 
@@ -43,11 +45,11 @@ def difference(
         return None, None if got is None else "it has a value, expected none"
     if isinstance(want, int | float | str):
         got, want = np.asarray(got), np.asarray(want)
-    if problem := form(got, want):
+    if problem := type_problem(got, want):
         return None, problem
     if not is_float(want):
         return (None, problem) if (problem := _unequal(got, want, got != want)) else (0.0, None)
-    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    wide = dtypes.widest(want.dtype)
     got, want = got.astype(wide), want.astype(wide)
     finite = np.isfinite(got) & np.isfinite(want)
     if not finite.all():
@@ -98,7 +100,7 @@ def _of_floats(
         return error, f"the error is {error:.1e}, over {tolerance:g}: {_at(got, want, errors)}"
 
     bound = 20 * max(tolerance, TOLERANCE)
-    rest = _overshadowed(magnitudes, peak)
+    rest = _small_values(magnitudes, peak)
     if rest.any():
         floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of values that cancel
         if errors[rest].max() > bound * max(float(magnitudes[rest].max()), floor):
@@ -109,7 +111,7 @@ def _of_floats(
     return error, None
 
 
-def _overshadowed(magnitudes: np.ndarray, peak: float) -> np.ndarray:
+def _small_values(magnitudes: np.ndarray, peak: float) -> np.ndarray:
     """The ordinary values of a tensor whose largest are few, or far apart as a mask's are."""
     rest = magnitudes < peak / 100
     is_masked = peak >= 1e3 and bool((rest | (magnitudes > peak / 4)).all())
@@ -118,7 +120,11 @@ def _overshadowed(magnitudes: np.ndarray, peak: float) -> np.ndarray:
 
 def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
     """Without the huge values that the two share, which would dwarf an error in the rest."""
-    if not isinstance(want, np.ndarray) or form(got, want) or want.dtype.kind != "f":
+    if (
+        not isinstance(want, np.ndarray)
+        or type_problem(got, want)
+        or not dtypes.is_float(want.dtype)
+    ):
         return got, want
     if not (huge := np.abs(want) >= MASK * 0.99).any():
         return got, want
@@ -145,7 +151,7 @@ def ordinary_peak(tensor: Any) -> float:
 
 def rounding(got: np.ndarray, want: np.ndarray, most: float = MOST_FLIPS) -> str | None:
     """For a quantiser's results from equal operands: a rare value may be one step off."""
-    if problem := form(got, want):
+    if problem := type_problem(got, want):
         return problem
     steps = np.abs(got.astype(np.float64) - want.astype(np.float64))
     if steps.max(initial=0) > 1 or np.count_nonzero(steps) > most * steps.size:
@@ -155,7 +161,7 @@ def rounding(got: np.ndarray, want: np.ndarray, most: float = MOST_FLIPS) -> str
 
 def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
     """For independent random draws: the two samples' mean and variance."""
-    if problem := form(got, want):
+    if problem := type_problem(got, want):
         return problem
     samples = [array.astype(np.float64).ravel() for array in (got, want)]
     if not np.isfinite(samples[1]).all():

@@ -60,10 +60,10 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Fork:
+class UnstableOp:
     """A node after which two right implementations may part."""
 
-    sort: Literal["choice", "quantiser", "random", "nested random"]
+    category: Literal["choice", "quantiser", "random", "nested random"]
     operator: str
     first_result: str  # finds the node again
     operands: tuple[str, ...]  # computed from the inputs' values
@@ -71,12 +71,12 @@ class Fork:
 
 
 @dataclass(frozen=True)
-class Survey:
+class GraphAnalysis:
     """Names only: the graph itself is changed by the build."""
 
     outputs: list[Output]
     probes: dict[str, str]  # each with the saturating operator that reads it
-    forks: list[Fork]
+    unstable_ops: list[UnstableOp]
     half: frozenset[str]  # computed through 16-bit floats
     approximated: frozenset[str]
     drawn: frozenset[str]  # computed from random numbers
@@ -99,7 +99,7 @@ def reached_from(graph: ir.Graph, seeds: Iterable[ir.Value]) -> set[ir.Value]:
     return _downstream(graph, seeds, lambda node: False)
 
 
-def survey(graph: ir.Graph) -> Survey:
+def analyse(graph: ir.Graph) -> GraphAnalysis:
     varying = varying_values(graph)
     half = _downstream(
         graph,
@@ -121,18 +121,18 @@ def survey(graph: ir.Graph) -> Survey:
         passed_on = _is_seen_through(node) and not approximated.isdisjoint(node.inputs)
         if kind(node) in APPROXIMATED or passed_on:
             approximated.update(node.outputs)
-    forks = [fork for node in graph if (fork := _fork(node, varying))]
+    unstable_ops = [op for node in graph if (op := _unstable_op(node, varying))]
 
-    def after(*sorts: str) -> frozenset[str]:
-        starts = {fork.first_result for fork in forks if fork.sort in sorts}
+    def after(*categories: str) -> frozenset[str]:
+        starts = {op.first_result for op in unstable_ops if op.category in categories}
         if not starts:
             return frozenset()
         return _names(_downstream(graph, (), lambda n: not starts.isdisjoint(_names(n.outputs))))
 
-    return Survey(
+    return GraphAnalysis(
         outputs,
         probes,
-        forks,
+        unstable_ops,
         _names(half),
         _names(approximated),
         drawn=after("random", "nested random"),
@@ -224,20 +224,24 @@ def _makes_integers(node: ir.Node) -> bool:
     return ir.DataType(to).is_integer() or to == ir.DataType.BOOL
 
 
-def _fork(node: ir.Node, varying: set[ir.Value]) -> Fork | None:
+def _unstable_op(node: ir.Node, varying: set[ir.Value]) -> UnstableOp | None:
     operator = kind(node)
     results = tuple(value.name for value in node.outputs if value.name)
     operands = tuple(str(v.name) for v in _reads(node) if v in varying and v.producer())
     if _is_random(node):
-        sort: Literal["random", "nested random"] = "nested random" if subgraphs(node) else "random"
-        return Fork(sort, operator, results[0], operands, results)
+        category: Literal["random", "nested random"] = (
+            "nested random" if subgraphs(node) else "random"
+        )
+        return UnstableOp(category, operator, results[0], operands, results)
     if varying.isdisjoint(node.outputs) or not results:
         return None
     if operator in _QUANTISERS or operator.startswith("com.microsoft.QLinear"):
-        return Fork("quantiser", operator, results[0], operands, results[:1] * _is_plain(node))
+        return UnstableOp(
+            "quantiser", operator, results[0], operands, results[:1] * _is_plain(node)
+        )
     chooses = _makes_integers(node) if operator == "Cast" else operator in _CHOICES
     if operands and (chooses or (operator == "MaxPool" and len(results) > 1)):
-        return Fork("choice", operator, results[0], operands, ())
+        return UnstableOp("choice", operator, results[0], operands, ())
     return None
 
 

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.graph import captures, is_constant, present, subgraphs
+from irconv.verification.analysis import varying_values
 from irconv.verification.result import Comparison, Divergence
-from irconv.verification.survey import varying_values
 
 NOISE, HALF_NOISE = 1e-6, 1e-3  # the relative error that rounding alone leaves
 JUMP = 10  # times; rounding seldom grows so fast in one step
-HEALED = 300  # times; a real error seldom shrinks so fast
+SHRINKAGE = 300  # times; a real error seldom shrinks so fast
 
 Compared = Mapping[str, Comparison]
 
@@ -26,7 +26,7 @@ class Step:
     operands: tuple[str, ...]  # no constants
 
 
-class Flow:
+class Dataflow:
     """The main graph by names alone."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -55,7 +55,7 @@ class Flow:
             pending += new
         return found
 
-    def healed(self, compared: Compared, noise: float) -> set[str]:
+    def harmless(self, compared: Compared, noise: float) -> set[str]:
         """Those that differ, though all that is made from them agrees: another way to a result."""
         found: set[str] = set()
         worst: dict[str, float | None] = {}  # the size at a tensor, or else at the next compared
@@ -64,7 +64,7 @@ class Flow:
             worst[name] = after = max(later, default=None)
             if (item := compared.get(name)) is None:
                 continue
-            bound = min(max(_size(item) / HEALED, 20 * noise), item.tolerance or math.inf)
+            bound = min(max(_size(item) / SHRINKAGE, 20 * noise), item.tolerance or math.inf)
             if item.problem and item.role != "output" and after is not None and after <= bound:
                 found.add(name)
             else:
@@ -75,7 +75,7 @@ class Flow:
         self, compared: Compared, failing: Collection[str], noise: float
     ) -> Divergence | None:
         """Where the error starts that reaches the `failing` tensors."""
-        idle = self.healed(compared, noise) - set(failing)
+        idle = self.harmless(compared, noise) - set(failing)
         compared = {name: item for name, item in compared.items() if name not in idle}
         causes = self.upstream(failing)
         faulty = (x for x in self.readers if x in causes and x in compared and compared[x].problem)

@@ -8,17 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from irconv.verification import measures
-from irconv.verification.baseline import Baseline
-from irconv.verification.comparator import Judge, Mismatch, plain
-from irconv.verification.inputs.trials import Aim, Trial, is_telling
+from irconv.verification import metrics
+from irconv.verification.comparator import Comparator, Mismatch, plain
+from irconv.verification.graph_runtime import Tensors
+from irconv.verification.inputs.trials import Purpose, Trial, is_informative
 from irconv.verification.inputs.values import Feed
-from irconv.verification.reference import Tensors
+from irconv.verification.reference import Reference
 from irconv.verification.result import (
     ALLOW_MORE_TIME,
+    ComparedPair,
     Comparison,
-    Pairing,
-    Undecided,
+    Inconclusive,
     Verification,
 )
 from irconv.verification.rounding import Rounding
@@ -30,10 +30,10 @@ GRAPH = "imported graph"
 MOST_TIES, MOST_CHOSEN_TIES = 0.05, 0.5
 
 Fault = Literal["import", "build", "both"]
-Sieve = Callable[[list[Comparison]], list[Comparison]]  # keeps the faults that stand
+FaultFilter = Callable[[list[Comparison]], list[Comparison]]  # keeps the faults that stand
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     """A check has failed. The text is the report's message."""
 
     def __init__(
@@ -44,19 +44,19 @@ class Failed(Exception):
         self.at_fault, self.trial, self.problem = at_fault, trial, problem or message
 
 
-class Broken(Failed):
+class RunFailed(CheckFailed):
     """The runner does not load or does not run."""
 
 
-class FailedInTraining(Failed):
+class TrainingFailed(CheckFailed):
     """It is right in inference, so no tensor of the graph shows the fault."""
 
 
 @dataclass
-class Exam:
-    baseline: Baseline
+class Context:
+    reference: Reference
     runner: Runner
-    judge: Judge
+    comparator: Comparator
     report: Verification
     trials: list[Trial]
     outputs: dict[Trial, Tensors] = field(default_factory=dict)  # the runner's
@@ -64,82 +64,81 @@ class Exam:
     replayed: set[Trial] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.rounding = Rounding(self.baseline)
+        self.rounding = Rounding(self.reference)
 
-    def again(self, runner: Runner) -> Exam:
+    def again(self, runner: Runner) -> Context:
         """For the same files, run in another way."""
         report = Verification("failed", method="direct")
-        return Exam(self.baseline, runner, self.judge, report, self.trials)
+        return Context(self.reference, runner, self.comparator, report, self.trials)
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:
             self.report.notes.append(text)
 
-    def described(self, feed: Feed, aim: Aim) -> str:
-        shapes = self.baseline.shapes(feed).items()
+    def describe_inputs(self, feed: Feed, purpose: Purpose) -> str:
+        shapes = self.reference.shapes(feed).items()
         inputs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes) or "none"
-        return f"Inputs: {inputs}{'' if aim.sort == 'ordinary' else f', chosen for {aim.text}'}."
+        return (
+            f"Inputs: {inputs}{'' if aim.sort == 'ordinary' else f', chosen for {purpose.text}'}."
+        )
 
     def run(self, trial: Trial) -> Results | None:
         """None where the runner raises an error, and may."""
-        runner, inputs = self.runner, self.described(trial.feed, trial.aim)
+        runner, inputs = self.runner, self.describe_inputs(trial.feed, trial.purpose)
         try:
             return runner.run(trial.feed)
         except ChildTimedOut as error:
             message = f"Gave up on the {runner.noun}: {error}.\n{inputs}\n{ALLOW_MORE_TIME}"
-            raise Broken(message, "build", trial) from error
+            raise RunFailed(message, "build", trial) from error
         except ChildError as error:
             if not self.may_raise(trial):
                 message = f"The {runner.noun} fails where the source runs: {error}\n{inputs}"
-                raise Broken(message, "build", trial, f"it fails: {error}") from error
+                raise RunFailed(message, "build", trial, f"it fails: {error}") from error
             cause = str(error).partition("\n")[0]
             self.note(f"Not compared where the {runner.noun} raises an error: {cause} {inputs}")
             return None
 
     def may_raise(self, trial: Trial) -> bool:
         """An error is not a wrong result. Only a framework shows that a hard index is valid."""
-        baseline, first = self.baseline, self.trials[0]
+        reference, first = self.reference, self.trials[0]
         if self.runner.takes_fewer_sizes and _apart_from_batch(trial) != _apart_from_batch(first):
             return True
-        if trial.aim.sort == "values" and baseline.framework is None:
-            ordinary = baseline.found.runs[0].feed
-            return any(trial.feed[i] is not ordinary[i] for i in baseline.landmarks.indices)
-        return trial.aim.sort == "edge"
+        if trial.purpose.category == "values" and reference.framework is None:
+            ordinary = reference.trial_set.runs[0].feed
+            return any(trial.feed[i] is not ordinary[i] for i in reference.boundaries.indices)
+        return trial.purpose.category == "edge"
 
 
 def _apart_from_batch(trial: Trial) -> list[tuple[int, ...]]:
     return [shape[1:] for shape in trial.shapes]
 
 
-class Tally:
+class ErrorTracker:
     """One of the report's pairings, trial by trial."""
 
-    def __init__(self, exam: Exam, subject: str, against: str) -> None:
-        self._exam, self._subject, self._against = exam, subject, against
+    def __init__(self, context: Context, subject: str, against: str) -> None:
+        self._context, self._subject, self._against = context, subject, against
         self._worst: dict[tuple[str, str], Comparison] = {}
         self._shown: dict[str, list[Trial]] = {}  # where a tensor agrees for better reasons
         self._lost: dict[str, dict[Trial, Comparison]] = {}  # where rounding alone decides it
 
     def add(
-        self,
-        trial: Trial,
-        items: Sequence[Comparison],
-        unexplained: Sieve,
+        self, trial: Trial, items: Sequence[Comparison], unexplained: FaultFilter
     ) -> Comparison | None:
         """The first fault that stands, if any does."""
-        broken = self._exam.baseline.broken(trial)
-        items = [item for item in items if item.name not in broken]
+        undefined_outputs = self._context.reference.undefined_outputs(trial)
+        items = [item for item in items if item.name not in undefined_outputs]
         faults = [item for item in items if item.problem]
         standing = unexplained(faults) if faults else []
         for item in items:
             if item.problem and not any(item is other for other in standing):
                 if not self._is_tie(item):
                     self._lost.setdefault(item.name, {})[trial] = plain(item)
-                    self._exam.note(
-                        f"Not compared on {trial.aim.text}, where rounding decides: {item.name!r}."
+                    self._context.note(
+                        f"Not compared on {trial.purpose.text}, where rounding decides: {item.name!r}."
                     )
                     continue
-                self._exam.note(
+                self._context.note(
                     f"Some values of {item.name!r} differ, each by no more than the source's own "
                     "does when only last bits change: they are ties, or hang on rounding."
                 )
@@ -151,19 +150,19 @@ class Tally:
 
     def _is_tie(self, item: Comparison) -> bool:
         """Whether so few values differ that the others still show something."""
-        if not isinstance(item, Mismatch) or measures.form(item.got, item.want):
+        if not isinstance(item, Mismatch) or metrics.type_problem(item.got, item.want):
             return False
-        count = measures.count_off(item.got, item.want, item.tolerance or 0.0)
-        if item.name in self._exam.judge.survey.chosen:
+        count = metrics.count_off(item.got, item.want, item.tolerance or 0.0)
+        if item.name in self._context.comparator.analysis.chosen:
             return 0 < count <= max(MOST_CHOSEN_TIES * np.size(item.want), 2)
         return 0 < count <= MOST_TIES * np.size(item.want)
 
     def close(self) -> list[Comparison]:
         """Add the pairing to the report. Gives each tensor at its worst."""
-        report, items = self._exam.report, list(self._worst.values())
+        report, items = self._context.report, list(self._worst.values())
         error = max((item.error for item in items if item.error is not None), default=None)
         agrees = not any(item.problem for item in items)
-        report.compared.append(Pairing(self._subject, self._against, error, agrees))
+        report.compared.append(ComparedPair(self._subject, self._against, error, agrees))
         errors = [pair.max_error for pair in report.compared if pair.max_error is not None]
         report.max_error = max(errors, default=0.0 if agrees else None)
         report.tolerance = max([report.tolerance or 0.0, *(x.tolerance or 0.0 for x in items)])
@@ -171,15 +170,15 @@ class Tally:
 
     def require_evidence(self) -> None:
         """A tensor that is lost in rounding wherever it tells something has not been compared."""
-        trials = self._exam.trials
+        trials = self._context.trials
         for name, lost in self._lost.items():
             item, shown = next(iter(lost.values())), self._shown.get(name, [])
             if name in trials[0].expected:
-                is_shown = bool(shown) and is_telling(shown, name)
+                is_shown = bool(shown) and is_informative(shown, name)
             else:  # only a replay looks at it, and a trial that needs none shows enough
                 is_shown = any(trial not in lost and not trial.is_hard for trial in trials)
             if not is_shown:
-                raise Undecided(
+                raise Inconclusive(
                     f"{name!r} of the {self._subject} differs from that of the source: "
                     f"{item.problem}. But the source's own moves as much when only the last bit "
                     "of its numbers changes, so this shows nothing.\nGive other inputs with "

@@ -12,7 +12,7 @@ from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array, present
 from irconv.core.interfaces.receiver import Arrays
 from irconv.core.names import is_made_up
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.matching import feature_order, layers, mapping_file, pairing, regrouping, wiring
 from irconv.matching.filling import Filling
 from irconv.matching.layers import PORT, Layer
@@ -20,7 +20,7 @@ from irconv.matching.lowering import Lowered
 from irconv.matching.tags import NONE, Tags
 
 
-class Matched:
+class Match:
     """Making one gives the user's graph its new weights, in place of the tags."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Matched:
         own: Arrays,
         parameters: Collection[str],
         input_names: Sequence[str],
-        pins: Mapping[str, str],
+        mapping: Mapping[str, str],
     ) -> None:
         """`input_names` are those of the user's inputs, in the order of the source's."""
         self.source, self.user = source, user
@@ -46,16 +46,16 @@ class Matched:
         forms = {layer.signature for layer in ours}
         self.constants = [x for x in theirs if not _may_be_weights(x, forms)]
         theirs = [layer for layer in theirs if layer not in self.constants]
-        mapping_file.check_names(pins, ours, theirs)
+        mapping_file.check_names(mapping, ours, theirs)
 
         feature_order.normalise(graph, ours)
         feature_order.normalise(other, theirs)
         regrouping.split_fused(ours, theirs)
-        regrouping.take_in_folded_norms(ours, theirs)
+        regrouping.absorb_folded_norms(ours, theirs)
         self.ours = wiring.connect(graph, ours, [user.inputs[name][1] for name in input_names])
         self.theirs = wiring.connect(other, theirs, other.inputs)
-        self.pairing = pairing.pair(self.ours, self.theirs, pins)
-        mapping_file.check_followed(pins, self.pairing)
+        self.pairing = pairing.pair(self.ours, self.theirs, mapping)
+        mapping_file.check_followed(mapping, self.pairing)
         mapping_file.refuse_ties(self.pairing)
 
         self.filling = Filling(tags, own)

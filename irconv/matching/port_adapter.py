@@ -20,7 +20,7 @@ from irconv.verification.inputs import roles
 from irconv.verification.inputs.values import Feed
 
 
-class Calling:
+class PortAdapter:
     """Made before the source runs, since it fixes the free sizes that the user's model fixes."""
 
     def __init__(self, receiver: Receiver, entered: ir.Model) -> None:
@@ -28,7 +28,9 @@ class Calling:
         if odd := [item.label for item in inputs if item.dtype is None or item.shape is None]:
             raise UsageError(f"The source's input {odd[0]!r} has no shape. Give one with --input.")
         self._wanted = [
-            Port(x.label, x.source_name, "int32" if x.below else np.dtype(x.dtype).name, x.shape)
+            Port(
+                x.label, x.source_name, "int32" if x.table_rows else np.dtype(x.dtype).name, x.shape
+            )
             for x in inputs
         ]
         self.ports = receiver.inputs(self._wanted)

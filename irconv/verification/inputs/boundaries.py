@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import attribute, constant, kind, operand, present, scalar, walk
 from irconv.core.ops import families
+from irconv.verification.analysis import MOVERS, reached_from, varying_values
 from irconv.verification.inputs import roles
-from irconv.verification.survey import MOVERS, reached_from, varying_values
 
 MOST_NUMBERS = 8  # in a constant that counts as a list of special values
 MOST_THRESHOLDS = 64  # tensors; a run holds on to each until it ends
@@ -39,7 +40,7 @@ _AMOUNTS = {
 
 
 @dataclass(frozen=True)
-class Landmarks:
+class Boundaries:
     """Inputs go by their positions, so that those of two models can be joined."""
 
     compared: dict[int, list[float]] = field(default_factory=dict)  # what each is compared with
@@ -50,10 +51,10 @@ class Landmarks:
     overflowing: frozenset[int] = frozenset()  # large integers in them would overflow
     rounded: frozenset[int] = frozenset()  # past 2**53, onnxruntime is not exact for them
     indices: frozenset[int] = frozenset()  # their values decide which elements are read
-    switches: list[str] = field(default_factory=list)  # the conditions of If that values decide
+    conditions: list[str] = field(default_factory=list)  # the conditions of If that values decide
 
 
-def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks:
+def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Boundaries:
     """`inputs` are the graph's own, in the order of the source's."""
     varying = varying_values(graph)
     compared: dict[int, list[float]] = {}
@@ -61,11 +62,13 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
     conditions = (node.inputs[0] for node in graph if kind(node) == "If")
     for position, value in enumerate(graph.inputs if inputs is None else inputs):
         readers = [node for node, _ in roles.uses(value, through=frozenset({"Abs"}))]
-        numbers = (x for node in readers for x in _STEPS.get(kind(node)) or _met_at(node))
+        numbers = (
+            x for node in readers for x in _STEPS.get(kind(node)) or _compared_constants(node)
+        )
         compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
         reached = reached_from(graph, [value])
         for node, index in (use for item in reached for use in item.uses()):
-            if index in _AMOUNTS.get(kind(node), ()) or _steers_loop(node, index):
+            if index in _AMOUNTS.get(kind(node), ()) or _controls_loop(node, index):
                 amounts.add(position)
             if (kind(node), index) in (("Div", 1), ("Mod", 1)) and not _is_float(value):
                 divisors.add(position)
@@ -75,7 +78,7 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
                 rounded.add(position)
             if kind(node) in _INDEXING and index == 1:
                 indices.add(position)
-    return Landmarks(
+    return Boundaries(
         compared,
         _thresholds(graph, varying),
         sorted(set(_lengths(graph, varying))),
@@ -88,7 +91,7 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Landmarks
     )
 
 
-def joined(own: Landmarks, other: Landmarks) -> Landmarks:
+def joined(own: Boundaries, other: Boundaries) -> Boundaries:
     """The source's, with what a second model adds. Its inner tensors mean nothing here."""
     compared = {
         position: list(dict.fromkeys([*numbers, *other.compared.get(position, ())]))
@@ -99,7 +102,7 @@ def joined(own: Landmarks, other: Landmarks) -> Landmarks:
     return replace(own, compared=compared, lengths=lengths, amounts=amounts, divisors=divisors)
 
 
-def _steers_loop(node: ir.Node, index: int) -> bool:
+def _controls_loop(node: ir.Node, index: int) -> bool:
     """Whether a Loop's carried operand has a say in when it ends."""
     if kind(node) != "Loop":
         return False
@@ -131,11 +134,13 @@ def _numbers(value: ir.Value | None) -> list[float]:
         return []
     array = np.asarray(constant(found))
     return (
-        [x for x in array.ravel().tolist() if abs(x) < 2**62] if array.dtype.kind in "fiu" else []
+        [x for x in array.ravel().tolist() if abs(x) < 2**62]
+        if dtypes.is_real(array.dtype) and array.dtype != bool
+        else []
     )
 
 
-def _met_at(node: ir.Node) -> Sequence[float]:
+def _compared_constants(node: ir.Node) -> Sequence[float]:
     """The numbers with which the node compares its operand."""
     if kind(node) not in _BOUNDS:
         alpha = [attribute(node, "alpha", 1.0)] * (kind(node) == "ThresholdedRelu")
@@ -150,7 +155,9 @@ def _met_at(node: ir.Node) -> Sequence[float]:
 def _thresholds(graph: ir.Graph, varying: set[ir.Value]) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
     for node in graph:
-        numbers = [x for x in _met_at(node) if isinstance(x, float) and 0 < abs(x) < math.inf]
+        numbers = [
+            x for x in _compared_constants(node) if isinstance(x, float) and 0 < abs(x) < math.inf
+        ]
         for value in present(node) if numbers else ():
             if value in varying and value.producer() is not None:
                 found.setdefault(str(value.name), []).extend(numbers)

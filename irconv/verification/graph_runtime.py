@@ -1,0 +1,192 @@
+"""The imported graph, run in a child: what the written files are compared with."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from irconv.core.errors import SetupError
+from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
+from irconv.core.onnx_io.runtime import CPU, CUDA
+from irconv.core.ops import schemas
+from irconv.verification import cuda
+from irconv.verification.result import ALLOW_MORE_TIME, Device, Inconclusive
+from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
+
+PROFILE = Profile(("irconv.core.onnx_io.runtime",), sees_gpu=True)
+RUN_SECONDS = 75
+LOAD_SECONDS = 600  # a large model takes far longer to load than to run
+LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file
+
+Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
+
+
+class TensorStats(NamedTuple):
+    size: int
+    least: float
+    greatest: float
+
+
+Stats = dict[str, TensorStats]
+
+
+def is_beyond_onnxruntime(error: ChildError) -> bool:
+    """Whether a file failed to load for want of a kernel or an opset, not for a fault in it."""
+    signs = r"NOT_IMPLEMENTED|No Op registered|not supported|[Oo]pset \d+|IR version"
+    return bool(re.search(signs, str(error)))
+
+
+def save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
+    """Write the model so that it also returns the named tensors, and leave it as it was."""
+    graph, opsets, version = model.graph, dict(model.opset_imports), model.ir_version
+    count, wanted = len(graph.outputs), set(names) - {value.name for value in graph.outputs}
+    try:
+        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
+        model.opset_imports[""] = _oldest_equal_opset(model)
+        needed = onnx.helper.make_opsetid("", model.opset_imports[""])
+        model.ir_version = max(10, onnx.helper.find_min_ir_version_for([needed], True))
+        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=LARGEST_INLINE)
+    except OSError as error:
+        raise SetupError(
+            f"Verification cannot write a copy of the model to {path.parent}: {error.strerror}.\n"
+            "Set TMPDIR to a folder with room for it."
+        ) from error
+    finally:
+        while len(graph.outputs) > count:
+            graph.outputs.pop()
+        model.opset_imports.clear()
+        model.opset_imports.update(opsets)
+        model.ir_version = version
+
+
+def _oldest_equal_opset(model: ir.Model) -> int:
+    """onnxruntime lags behind onnx, so a new opset is stated only where an operator needs it."""
+    stated = model.opset_imports.get("", OPSET)
+    found = (schemas.schema(node.op_type, stated) for node in walk(model.graph) if not node.domain)
+    return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])
+
+
+def evaluator_flaw(model: ir.Model) -> str | None:
+    """What in the model onnx.reference is known to get wrong."""
+    is_old = model.opset_imports.get("", OPSET) < 13
+    for node in walk(model.graph):
+        if is_old and kind(node) in ("Hardmax", "LogSoftmax", "Softmax"):
+            return f"{node.op_type} before opset 13"
+        if kind(node) in ("GRU", "LSTM", "RNN") and operand(node, 4):
+            return f"{node.op_type} with sequence_lens"
+        if kind(node) == "Loop" and len(subgraphs(node)[0].outputs) >= len(node.inputs):
+            return "a Loop with scan outputs"
+    return None
+
+
+def has_exotic_ports(model: ir.Model) -> bool:
+    """Whether a port has a type, such as bfloat16, that onnxruntime cannot exchange with NumPy."""
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    return any(value.dtype and value.dtype.numpy().isbuiltin != 1 for value in ports)
+
+
+def require_cuda(worker: Worker, scratch: Path) -> None:
+    """An installed provider may still lack its libraries or a device, so run something on it."""
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+    onnx.save(onnx.parser.parse_model(text), path := scratch / "cuda.onnx")
+    try:
+        worker.ask("load_onnxruntime", path, ["y"], CUDA, seconds=60)
+        worker.ask("run", {"x": np.ones(1, np.float32)}, seconds=60)
+    except ChildError as error:
+        raise SetupError(
+            f"--device cuda needs a working CUDA provider: {cuda.cause(error, worker.printed())}.\n"
+            f"{cuda.advice()} Or use --device cpu."
+        ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A model's file, and what a run of it gives. The tensors need not be outputs of the file."""
+
+    path: Path
+    names: Sequence[str]
+    watched: Sequence[str] = ()  # only a `TensorStats` of these comes back
+
+
+class GraphRuntime:
+    """onnxruntime where it can load the graph, else onnx's own evaluator."""
+
+    def __init__(self, worker: Worker, device: Device, seconds: float) -> None:
+        self.name: str | None = None
+        self.provider: str | None = None
+        self.flaw: str | None = None  # why the evaluator may not stand in
+        self.prefers_evaluator = False
+        self.cuda_failure: str | None = None  # why `auto` went on to the CPU
+        self._worker, self.device, self._seconds = worker, device, seconds
+        self._loaded: Program | None = None
+
+    def prepare(self, model: ir.Model) -> None:
+        self.flaw, self.prefers_evaluator = evaluator_flaw(model), has_exotic_ports(model)
+
+    def load(self, program: Program) -> None:
+        """It takes the place of any other in the child."""
+        self._loaded = None
+        may_evaluate = self.device != "cuda" and not self.flaw
+        try:
+            if (self.prefers_evaluator and may_evaluate) or not self._start(program, may_evaluate):
+                self._ask_to_load("load_evaluator", program)
+                self.name, self.provider = "onnx.reference", "NumPy"
+        except ChildError as error:
+            is_barred = self.flaw and is_beyond_onnxruntime(error)
+            aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
+            raise Inconclusive(
+                f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
+                f"{aside if is_barred else ''}To build it unchecked, use --no-verify."
+            ) from error
+        self._loaded = program
+
+    def _start(self, program: Program, may_evaluate: bool) -> bool:
+        """Load it in onnxruntime. False leaves it to the evaluator."""
+        providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self.device]
+        if self.provider in providers:  # all runs of one check are on one device
+            providers = [self.provider]
+        for provider in providers:
+            try:
+                self.provider = self._ask_to_load("load_onnxruntime", program, provider)
+                break
+            except ChildError as error:
+                if provider != providers[-1]:
+                    self.cuda_failure = cuda.cause(error, self._worker.printed())
+                elif may_evaluate and is_beyond_onnxruntime(error):
+                    return False
+                else:
+                    raise
+        self.name = "onnxruntime"
+        return True
+
+    def _ask_to_load(self, method: str, program: Program, *arguments: Any) -> Any:
+        names = list(dict.fromkeys([*program.names, *program.watched]))
+        seconds = max(LOAD_SECONDS, self._seconds)
+        return self._worker.ask(method, program.path, names, *arguments, seconds=seconds)
+
+    def run(self, program: Program, feed: Mapping[str, np.ndarray]) -> Tensors:
+        """Raises ChildError for inputs that the model does not take."""
+        return self.measure(program, feed)[0]
+
+    def measure(
+        self, program: Program, feed: Mapping[str, np.ndarray], seconds: float = math.inf
+    ) -> tuple[Tensors, Stats]:
+        if self._loaded is not program or not self._worker.is_alive:  # inputs can abort it
+            self.load(program)
+        request = dict(feed), list(program.names), list(program.watched)
+        tensors, found = self._worker.ask("measure", *request, seconds=min(seconds, self._seconds))
+        return tensors, {name: TensorStats(*numbers) for name, numbers in found.items()}
+
+
+def cannot_run(error: ChildError, inputs: str, advice: str) -> Inconclusive:
+    if isinstance(error, ChildTimedOut):
+        return Inconclusive(f"Gave up on the source, run on {inputs}: {error}.\n{ALLOW_MORE_TIME}")
+    return Inconclusive(f"The source does not run on {inputs}: {error}\n{advice}")
