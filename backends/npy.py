@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.errors import UnsupportedError
 from irconv.core.names import Namespace
 
@@ -17,7 +18,7 @@ LONGEST_NAME = 200  # bytes, within every file system's limit
 
 def write(weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, str]:
     """Gives each weight's path within the folder."""
-    if foreign := [name for name, x in weights.items() if x.dtype.kind in "OSU"]:
+    if foreign := [name for name, x in weights.items() if dtypes.is_text(x.dtype)]:
         raise UnsupportedError(
             f"A .npy file cannot hold the dtype of: {', '.join(map(repr, foreign))}"
         )
@@ -33,7 +34,7 @@ def storable(weight: np.ndarray) -> np.ndarray:
     """The same values in a dtype of numpy's own: bfloat16 and float8 as float32, int4 as int8."""
     if weight.dtype.type.__module__ == "numpy":
         return weight
-    return weight.astype(np.int8 if "int" in weight.dtype.name else np.float32)
+    return weight.astype(np.int8 if dtypes.is_integer(weight.dtype) else np.float32)
 
 
 def usage(folder: Path) -> str:

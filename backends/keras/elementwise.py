@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer.literals import call, number, tuple_of, unless
-from irconv.core import provenance
+from irconv.core import dtypes, provenance
 from irconv.core.graph import (
     array,
     dtype,
@@ -118,7 +118,7 @@ def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str
     if p.is_never_negative(b) and array(b).max(initial=0) < bits:
         return shifted
     rest = f"ops.zeros_like({p[a]})"
-    if direction == "RIGHT" and dtype(a).kind == "i":
+    if direction == "RIGHT" and dtypes.is_signed(dtype(a)):
         rest = f"ops.cast(-ops.cast({p[a]} < 0, 'int32'), {dtype_name(a)})"
     return call("ops.where", f"ops.logical_and({number} >= 0, {number} < {bits})", shifted, rest)
 

@@ -32,6 +32,7 @@ from irconv.core.graph import (
 from irconv.core.names import Namespace, identifier
 from irconv.core.ops.support import Table
 from irconv.core.shapes import sizes
+from irconv.core.shapes.elements import of_constant
 
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _AXIS = re.compile(r"\b_axis(\d+)\b")
@@ -214,4 +215,4 @@ class FunctionPrinter(abc.ABC):
         return next((value for value in known if dim in dims(value)), None)
 
     def _known_elements(self, value: ir.Value) -> np.ndarray | None:
-        return sizes.of_constant(value) if is_constant(value) else self._elements.get(value)
+        return of_constant(value) if is_constant(value) else self._elements.get(value)

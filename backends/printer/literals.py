@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from irconv.core import dtypes
+
 USUAL = "_usual"
 Tree = TypeVar("Tree", bound=ast.AST)
 
 
 def number(value: Any, element: np.dtype | type = np.float32) -> str:
     """The shortest text that gives the same value of that dtype."""
-    if np.dtype(element).kind in "biu":
+    if dtypes.is_integral(element):
         return repr(np.asarray(value, element).item())
     if not math.isfinite(value):
         return f"float({str(float(value))!r})"

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.statements import Statement
+from irconv.core import dtypes
 from irconv.core.blocks import Block
 from irconv.core.graph import Dim, dtype, is_constant, is_float, made_by, only_reader, present
 from irconv.core.names import Namespace, weight_path
@@ -209,7 +210,7 @@ def _role(value: ir.Value) -> str:
     is_attended = any(i > 2 and "Attention" in node.op_type for node, i in value.uses())
     while step := made_by(value, "Cast", "Expand", "Reshape", "Unsqueeze"):
         value = present(step)[0]
-    if is_attended or "mask" in str(value.name).lower() or dtype(value).kind == "b":
+    if is_attended or "mask" in str(value.name).lower() or dtypes.is_bool(dtype(value)):
         return "mask"
     wave = made_by(value, "Cos", "Sin")
     return wave.op_type.lower() if wave else "other"

@@ -7,6 +7,7 @@ import operator
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, lowering, tf
+from irconv.core import dtypes
 from irconv.core.graph import dtype, is_float, is_rounded_quotient, kind, scalar
 from irconv.core.ops import limits
 
@@ -61,7 +62,7 @@ def shift(g: Graph, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str) 
     """A shift by a negative amount, or by the width or more, moves every bit out."""
     shifted = (tf.bitwise.left_shift if direction == "LEFT" else tf.bitwise.right_shift)(g[a], g[b])
     amount, rest = tf.cast(g[b], tf.int64), tf.zeros_like(g[a])
-    if direction == "RIGHT" and dtype(a).kind == "i":
+    if direction == "RIGHT" and dtypes.is_signed(dtype(a)):
         rest = tf.cast(-tf.cast(g[a] < 0, tf.int32), dtype(a))
     return tf.where((amount >= 0) & (amount < 8 * dtype(a).itemsize), shifted, rest)
 

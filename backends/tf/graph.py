@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import array, dims, dtype, ints, is_constant, is_used
 from irconv.core.names import layer_name, weight_name
 from irconv.core.ops.support import Table
@@ -62,7 +63,7 @@ class Graph:
 
     def _constant(self, value: ir.Value) -> Tensor:
         # TensorFlow stores booleans as a list, and numbers as raw data.
-        if self._hollow and math.prod(shape_of(value)) > SMALL and dtype(value).kind != "b":
+        if self._hollow and math.prod(shape_of(value)) > SMALL and not dtypes.is_bool(dtype(value)):
             return tf.compat.v1.placeholder(dtype(value), shape_of(value), weight_name(value))
         return tf.constant(array(value), dtype(value), name=weight_name(value))
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.tf.graph import Graph, Tensor, known_shape, lowering, tf
+from irconv.core import dtypes
 from irconv.core.graph import (
     attribute,
     dims,
@@ -103,7 +104,7 @@ def full(g: Graph, node: ir.Node, target: ir.Value, *, value: np.ndarray | None 
 def arange(g: Graph, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.Value) -> Tensor:
     """TensorFlow refuses a range that is empty because it runs the wrong way."""
     first, last, stride = (tf.reshape(g[value], []) for value in (start, stop, step))
-    if dtype(start).kind == "f":  # onnxruntime counts the steps in float64
+    if dtypes.is_float(dtype(start)):  # onnxruntime counts the steps in float64
         steps = tf.math.ceil(tf.cast(last - first, tf.float64) / tf.cast(stride, tf.float64))
         count = tf.maximum(tf.cast(steps, tf.int32), 0)
         return first + tf.cast(tf.range(count), dtype(start)) * stride

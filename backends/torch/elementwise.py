@@ -9,7 +9,7 @@ from irconv.backends.printer.literals import call, number, unless
 from irconv.backends.torch import precision
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import provenance
+from irconv.core import dtypes, provenance
 from irconv.core.graph import (
     dims,
     dtype,
@@ -91,9 +91,9 @@ def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
             if made_by(fresh, "BatchNormalization", "Conv") and _in_place(p, fresh):
                 return f"{p[fresh]}.add_({p[shortcut]})"
     is_size = p.is_sizes(b) and not is_constant(b) and set(dims(b)) <= {1}
-    if is_size and dtype(a).kind == "i" and rank(b) <= rank(a):
+    if is_size and dtypes.is_signed(dtype(a)) and rank(b) <= rank(a):
         return f"{p[a]} {_OPERATORS[kind(node)]} {p.sizes(b)[0]}"
-    left, right = (p[a], p[b]) if dtype(a).kind == "b" else p.operands(a, b)
+    left, right = (p[a], p[b]) if dtypes.is_bool(dtype(a)) else p.operands(a, b)
     if kind(node) == "Pow" and right in ("(2.0)", "(3.0)"):
         right = right[1]
     if kind(node) == "Div" and scalar(a) != 1:

@@ -8,7 +8,7 @@ from irconv.backends.printer.indexing import slice_parts, subscript
 from irconv.backends.printer.literals import call, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import provenance
+from irconv.core import dtypes, provenance
 from irconv.core.graph import (
     array,
     attribute,
@@ -48,7 +48,7 @@ def _was_embedding(table: ir.Value) -> bool:
 def _counts_from_start(indices: ir.Value, trusts_inputs: bool, depth: int = 12) -> bool:
     """Whether no index is negative, unless an input that is trusted has such a one."""
     node = indices.producer()
-    if dtype(indices).kind in "bu":
+    if dtypes.is_bool(dtype(indices)) or dtypes.is_unsigned(dtype(indices)):
         return True
     if node is None:
         return bool((array(indices) >= 0).all()) if is_constant(indices) else trusts_inputs

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.errors import UsageError
-from irconv.core.graph import dims, dtype
+from irconv.core.graph import dtype
 from irconv.core.interfaces.receiver import (
     Arrays,
     DoesNotRun,
@@ -24,8 +25,9 @@ from irconv.core.interfaces.receiver import (
 )
 from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
-from irconv.frontends.keras import isolation, versions
+from irconv.frontends.keras import internals, isolation, versions
 from irconv.frontends.keras.graph import inputs, naming
+from irconv.frontends.keras.graph.builder import keras_shape
 from irconv.frontends.keras.source import KerasObject
 
 _SUFFIX = ".weights.h5"
@@ -43,8 +45,8 @@ class KerasReceiver(Receiver):
                 f"The model {model.name!r} is not built, so it has no weights to fill. "
                 "Call it on some data first."
             )
-        for layer in model._flatten_layers():
-            if "float16" in str(layer.compute_dtype):
+        for layer in internals.all_layers(model):
+            if dtypes.is_half(layer.compute_dtype):
                 raise UsageError(
                     f"The layer {layer.name!r} computes in {layer.compute_dtype}. Make the model "
                     "in float32 for the transfer. The file will load under any dtype policy."
@@ -68,7 +70,7 @@ class KerasReceiver(Receiver):
                 "or choose the source's with --input and --fix."
             )
         return [
-            Port(name, port.source_name, dtype(own[name]).name, _stated_shape(own[name]))
+            Port(name, port.source_name, dtype(own[name]).name, keras_shape(own[name]))
             for port, name in zip(wanted, paired, strict=True)
         ]
 
@@ -140,14 +142,10 @@ class KerasReceiver(Receiver):
 
 
 def _floats(model: Any) -> dict[str, Any]:
-    return {name: v for name, v in naming.named_weights(model).items() if "float" in str(v.dtype)}
+    return {name: v for name, v in naming.named_weights(model).items() if dtypes.is_float(v.dtype)}
 
 
 def _normalisations(model: Any) -> list[Any]:
     """The Normalization layers whose statistics are weights, and not arguments."""
-    layers = (x for x in model._flatten_layers() if versions.stock_name(x) == "Normalization")
+    layers = (x for x in internals.all_layers(model) if versions.stock_name(x) == "Normalization")
     return [layer for layer in layers if layer.weights]
-
-
-def _stated_shape(value: ir.Value) -> tuple[int | None, ...]:
-    return tuple(size if isinstance(size, int) else None for size in dims(value))

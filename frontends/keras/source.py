@@ -19,7 +19,8 @@ from irconv.core.errors import SourceError, UsageError
 from irconv.core.graph import dims, is_used
 from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
 from irconv.core.interfaces.trainee import Trainee
-from irconv.core.shapes import ShapeError, infer_node
+from irconv.core.shapes.inference import infer_node
+from irconv.core.shapes.symbols import ShapeError
 from irconv.core.specs import fixed_contents
 from irconv.core.training import Dropped
 from irconv.frontends.keras import isolation, versions
@@ -28,7 +29,7 @@ from irconv.frontends.keras.graph import inputs, naming
 from irconv.frontends.keras.graph.modes import Modes
 from irconv.frontends.keras.graph.replay import Replay
 from irconv.frontends.keras.graph.walker import Walker
-from irconv.frontends.keras.tracing import mode_branches
+from irconv.frontends.keras.tracing import splicing
 from irconv.frontends.keras.training import weight_marks
 from irconv.frontends.keras.versions import Keras
 
@@ -79,7 +80,7 @@ class _KerasSource(Source):
                 if name in values
             }
             _drop_unused(b)
-            mode_branches.fill_branches(b)
+            splicing.fill_branches(b)
             _mark_ties(b)
         _clear_working_notes(b.model)
         if b.modes is not None:

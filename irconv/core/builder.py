@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, folding, provenance, weights, work_limits
+from irconv.core import axes, dtypes, folding, provenance, weights, work_limits
 from irconv.core.graph import Dim, attributes, dims, dtype, is_constant, kind, rank
 from irconv.core.names import Namespace
 from irconv.core.ops import operators, schemas
-from irconv.core.shapes import ShapeError, elements, infer_node
-from irconv.core.shapes.inference import disconnect
-from irconv.core.shapes.symbols import may_be_empty
+from irconv.core.shapes import elements
+from irconv.core.shapes.inference import disconnect, infer_node
+from irconv.core.shapes.symbols import ShapeError, may_be_empty
 
 Operand = Any  # a value, None for an absent input, or a Python or numpy literal
 END = np.iinfo(np.int64).max
@@ -91,9 +91,10 @@ class Builder:
         """A constant of the dtype of `like`."""
         if like is None and not isinstance(contents, np.ndarray | np.generic):
             guess = np.asarray(contents)
-            like = (
-                {"f": np.float32, "i": np.int64}.get(guess.dtype.kind) if guess.size else np.int64
-            )
+            if not guess.size or dtypes.is_signed(guess.dtype):
+                like = np.int64
+            elif dtypes.is_float(guess.dtype):
+                like = np.float32
         element = dtype(like) if isinstance(like, ir.Value) else like
         with np.errstate(over="ignore"):
             return weights.from_array(np.asarray(contents, element))
@@ -176,6 +177,10 @@ class Builder:
             for dim in shape
         ]
         return self.Reshape(x, self.vector(*parts), allowzero=None if -1 in parts else 1)
+
+    def stop_gradient_at(self, x: ir.Value, number: float) -> ir.Value:
+        """`x`, with no gradient where it equals `number`. A product would let a NaN through."""
+        return self.Where(self.Equal(x, number), number, x)
 
     def _operands(self, op_type: str, inputs: list[Operand]) -> list[ir.Value | None]:
         while inputs and inputs[-1] is None:

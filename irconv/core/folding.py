@@ -23,7 +23,7 @@ from irconv.core.graph import (
     static_shape,
     transpose_perm,
 )
-from irconv.core.ops import families, schemas
+from irconv.core.ops import families, operators, schemas
 
 MOST_ELEMENTS = 2**22  # of a folded constant, unless its inputs hold as many
 SPARE_BYTES = 2**27  # that all folded constants may take, beyond four times the model's own
@@ -31,7 +31,7 @@ SPARE_WORK = 2**29  # elements that folding may read and write, beyond 64 times 
 
 # What onnx's reference implementation is trusted with. Anything else is left to the target.
 _FOLDABLE = (
-    (families.ELEMENTWISE - {"irconv.Silu"})
+    families.ELEMENTWISE.difference(operators.DEFINITIONS)
     | families.REDUCTIONS
     | {"ArgMax", "ArgMin", "CastLike", "Compress", "Concat", "ConstantOfShape", "CumSum", "Expand"}
     | {"EyeLike", "Gather", "GatherND", "MatMul", "NonZero", "OneHot", "Range", "ScatterND"}

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
+
 Dim = int | ir.SymbolicDim
 
 OPSET = 21  # older models are lifted to it on entry
@@ -249,4 +251,6 @@ def is_rounded_quotient(node: ir.Node) -> bool:
     """
     divisor = constant(node.inputs[1]) if kind(node) == "Div" else None
     rounded = any(kind(n) in ("Cast", "Ceil", "Floor", "Round") for n in node.successors())
-    return divisor is not None and divisor.dtype.kind == "f" and bool(divisor.all()) and rounded
+    return (
+        divisor is not None and dtypes.is_float(divisor.dtype) and bool(divisor.all()) and rounded
+    )

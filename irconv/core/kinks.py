@@ -8,12 +8,8 @@ front end marks the nodes, and the marks count in a build that trains.
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
-
-if TYPE_CHECKING:
-    from irconv.core.builder import Builder
 
 KEY = "irconv.kink"  # in a node's metadata, until `provenance.record` takes it over
 
@@ -38,8 +34,3 @@ def mark(node: ir.Node | None, kink: Kink) -> None:
 def marked(node: ir.Node) -> Kink | None:
     """As the front end left it. After entry, ask `provenance.kink`."""
     return Kink(node.metadata_props[KEY]) if KEY in node.metadata_props else None
-
-
-def stopped_at(b: Builder, x: ir.Value, number: float) -> ir.Value:
-    """`x`, with no gradient where it is this number. Unlike a product, a choice drops a NaN."""
-    return b.Where(b.Equal(x, number), number, x)

@@ -67,12 +67,7 @@ def classes(model: ir.Model) -> dict[tuple[str, ...], str]:
 
 def path(node: ir.Node) -> tuple[str, ...]:
     """The attributes and indices that lead to the node's module."""
-    parts: list[str] = []
-    for part in provenance.node_origin(node).scope:
-        if parts and part.startswith(f"{parts[-1]}."):  # TorchScript's `features/features.0`
-            parts.pop()
-        parts.append(part)
-    return tuple(filter(None, ".".join(parts).split(".")))
+    return provenance.node_origin(node).module_path
 
 
 def keeps_keys(model: ir.Model) -> bool:

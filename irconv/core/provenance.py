@@ -34,8 +34,27 @@ class NodeOrigin:
     behaviours: tuple[training.Behaviour, ...] = ()  # in training
     kink: kinks.Kink | None = None  # the same
 
+    @property
+    def module_path(self) -> tuple[str, ...]:
+        """The attribute names and indices that lead to the node's module or layer."""
+        parts: list[str] = []
+        for part in self.scope:
+            if parts and part.startswith(f"{parts[-1]}."):  # TorchScript's `features/features.0`
+                parts.pop()
+            parts.append(part)
+        return tuple(filter(None, ".".join(parts).split(".")))
+
+    @property
+    def label(self) -> str:
+        """What messages call the node: its module or layer if that is known, else its name.
+
+        A name such as `/encoder/fc/Gemm` already holds that path, and can be found in the file.
+        """
+        return self.name if "/" in self.name else ".".join(self.module_path) or self.name
+
     def __str__(self) -> str:
-        return f"{self.operator} {self.name!r}"
+        joint = " " if self.label == self.name else " in "
+        return f"{self.operator}{joint}{self.label!r}"
 
 
 @dataclass(frozen=True)

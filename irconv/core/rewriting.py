@@ -22,6 +22,8 @@ from irconv.core.graph import (
 )
 from irconv.core.shapes.inference import disconnect, merge
 
+SPARE_SWEEPS = 100  # allowed to `Rules.apply`, beyond one for each node
+
 Results = ir.Value | Sequence[ir.Value | None]
 # Gives the values that take the place of the node's outputs, or None to leave the node.
 Rule = Callable[[Builder, ir.Node], Results | None]
@@ -42,15 +44,28 @@ class Rules:
         return register
 
     def apply(self, model: ir.Model) -> bool:
-        """Rewrite until no rule fits, and say whether any did."""
-        changed = False
-        while [node for node in walk(model.graph) if self._try(model, node)]:
-            changed = True
-        return changed
+        """Rewrite until no rule matches, and return whether any did.
 
-    def _try(self, model: ir.Model, node: ir.Node) -> bool:
-        rules = self._rules.get(kind(node), ())
-        return bool(rules) and is_ranked(node) and any(attempt(model, node, r) for r in rules)
+        Raises a `RuntimeError` that names the rules, if they keep matching their own results.
+        """
+        if not self._sweep(model):
+            return False
+        most = SPARE_SWEEPS + sum(1 for _ in walk(model.graph))  # a change may move a node a sweep
+        for _ in range(most):
+            if not (applied := self._sweep(model)):
+                return True
+            if len(applied) > 10 * most:  # the rules multiply nodes
+                break
+        names = sorted({getattr(rule, "func", rule).__name__ for rule in applied})
+        raise RuntimeError(f"The rewrite rules do not settle. Still matching: {', '.join(names)}.")
+
+    def _sweep(self, model: ir.Model) -> list[Rule]:
+        """Apply the first rule that matches to each node, and return those that were applied."""
+        applied = []
+        for node in walk(model.graph):
+            if (rules := self._rules.get(kind(node))) and is_ranked(node):
+                applied.append(next((rule for rule in rules if attempt(model, node, rule)), None))
+        return [rule for rule in applied if rule]
 
 
 def attempt(model: ir.Model, node: ir.Node, rule: Rule) -> bool:

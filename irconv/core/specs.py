@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -12,8 +11,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.errors import UsageError
 from irconv.core.names import Namespace, identifier
+from irconv.core.wording import unknown_name
 
 _FORM = "Write NAME[:SHAPE[:DTYPE]], such as image:Nx3x224x224:float32."
 _DTYPES = {item.numpy().name: item for item in ir.DataType if item != ir.DataType.UNDEFINED}
@@ -24,19 +25,6 @@ class InputSpec:
     name: str
     shape: list[int | str | None] | None  # a size of None is free and has no name
     dtype: ir.DataType | None
-
-
-def unknown_name(
-    flag: str, what: str, name: str, known: Collection[str], owner: str = "the model"
-) -> UsageError:
-    """The error for a name that does not exist, with the nearest ones that do."""
-    nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.5)
-    hint = f"Nearest: {listed(nearest)}." if nearest else f"Some that exist: {listed(known)}."
-    return UsageError(f"{flag}: {owner} has no {what} {name!r}. {hint}")
-
-
-def listed(names: Collection[str]) -> str:
-    return ", ".join(map(repr, list(names)[:8])) + ", ..." * (len(names) > 8)
 
 
 def parse_input(text: str, names: Collection[str]) -> InputSpec:
@@ -94,7 +82,7 @@ def fixed_contents(given: Any, value: ir.Value) -> np.ndarray:
         wanted = np.asarray(json.loads(given.lower()) if spelled else given)
         with np.errstate(invalid="ignore"):
             contents = wanted.astype(element)
-        fits = wanted.dtype.kind not in "OUS" and (
+        fits = not dtypes.is_text(wanted.dtype) and (
             value.type.dtype.is_floating_point() or np.array_equal(contents, wanted)
         )
     except (ValueError, TypeError, OverflowError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, regrouping
+from irconv.core import axes, dtypes, provenance, regrouping
 from irconv.core.graph import array, dtype, static_shape
 from irconv.core.regrouping import replay as replay
 
@@ -161,7 +161,7 @@ def combine(
     """`compute(weight)` in at least float32. It keeps the shape, and draws on `others`."""
     origins = (provenance.weight_origin(other) for other in others)
     step = "compute", tuple(origin.name for origin in origins if origin)
-    wide = np.promote_types(dtype(weight), np.float32)
+    wide = dtypes.widened(dtype(weight))
     return derive(weight, step, shape_of(weight), lambda own: compute(own.astype(wide, copy=False)))
 
 

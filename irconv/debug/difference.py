@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.debug.alignment import align
 from irconv.debug.vertices import COMMUTATIVE, Setting, Vertex, Vertices
 
@@ -113,6 +114,6 @@ def _distance(old: Setting | None, new: Setting | None) -> float | None:
     if old.tensor.dtype == ir.DataType.STRING:
         return None
     x, y = old.tensor.numpy(), new.tensor.numpy()
-    wide = np.complex128 if x.dtype.kind == "c" else np.float64
+    wide = dtypes.widest(x.dtype)
     largest = float(np.abs(x[x != y].astype(wide) - y[x != y].astype(wide)).max(initial=0))
     return largest if np.isfinite(largest) else None

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes
+from irconv.core import axes, dtypes
 from irconv.core.axes import Perm
 from irconv.core.errors import UsageError
 from irconv.core.ports import Labels, Port, ports
@@ -56,7 +55,7 @@ def _ends(model: ir.Model) -> tuple[list[_End], list[_End]]:
     inputs, outputs = ports(lift(copy, strict=False))
     moved = []
     for channels_last in (False, True):
-        move_ports.run(copy, channels_last)
+        move_ports.move(copy, channels_last)
         moved.append([label.perm is not None for label in (*labels.inputs, *labels.outputs)])
     ends = [
         _End(port, was_last if is_map else None)
@@ -118,7 +117,7 @@ def _kind(dtype: str) -> str | None:
     """The family of a dtype, since two models may differ in its width."""
     if dtype == "unknown":
         return None
-    return "float" if "float" in dtype else "text" if np.dtype(dtype).kind == "O" else "whole"
+    return "float" if dtypes.is_float(dtype) else "text" if dtypes.is_text(dtype) else "whole"
 
 
 def _listed(ends: Sequence[_End]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.constraints import Constraints, size_axes
 from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, dims, dtype, is_tensor, kind, walk
@@ -131,9 +132,9 @@ def _with_extremes(parts: Sequence[Feed]) -> list[Feed]:
     """Make the later samples very loud and silent, to expose a maximum over the whole batch."""
 
     def scaled(array: np.ndarray, factor: float) -> np.ndarray:
-        if array.dtype.kind != "f" or array.size <= _LARGEST_SETTING:
+        if not dtypes.is_float(array.dtype) or array.size <= _LARGEST_SETTING:
             return array
-        return array * array.dtype.type(min(factor, float(np.finfo(array.dtype).max) / 8))
+        return array * array.dtype.type(min(factor, float(dtypes.finfo(array.dtype).max) / 8))
 
     pairs = zip(parts[1:], (_LOUD, 0), strict=True)
     return [parts[0], *({name: scaled(x, by) for name, x in part.items()} for part, by in pairs)]

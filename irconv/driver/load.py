@@ -15,7 +15,7 @@ from irconv.core.errors import SourceError, UsageError
 from irconv.core.host import user_code
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.interfaces.target import Target
-from irconv.core.shapes import ShapeError
+from irconv.core.shapes.symbols import ShapeError
 from irconv.driver import batch_axis, machine
 from irconv.options import SourceOptions
 from irconv.passes.enter import batch_norms, sizes, validity

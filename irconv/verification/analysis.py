@@ -8,6 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import (
     attribute,
     captures,
@@ -48,7 +49,6 @@ _SEEN_THROUGH = (
     | {"DequantizeLinear", "Not", "ReduceMax", "ReduceMean", "ReduceMin", "Resize"}
 )
 _READ_ONLY_SHAPES = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def analyse(graph: ir.Graph) -> GraphAnalysis:
     varying = varying_values(graph)
     half = _downstream(
         graph,
-        (value for value in graph.inputs if value.dtype in _HALVES),
+        (value for value in graph.inputs if dtypes.is_half(value.dtype)),
         lambda node: (
             any(map(_narrows, _with_bodies(node))) and not varying.isdisjoint(node.outputs)
         ),
@@ -171,8 +171,8 @@ def _downstream(
 
 def _narrows(node: ir.Node) -> bool:
     if kind(node) == "CastLike":
-        return present(node)[1].dtype in _HALVES
-    return kind(node) == "Cast" and attribute(node, "to") in _HALVES
+        return dtypes.is_half(present(node)[1].dtype)
+    return kind(node) == "Cast" and dtypes.is_half(ir.DataType(attribute(node, "to")))
 
 
 def _is_random(node: ir.Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.verification import metrics
 from irconv.verification.analysis import GraphAnalysis
 from irconv.verification.dataflow import HALF_NOISE, NOISE
@@ -50,7 +51,7 @@ class Comparator:
     @property
     def has_loose_tolerance(self) -> bool:
         """Whether the user has said that outputs within the tolerance will do."""
-        return self.tolerance is not None and self.tolerance >= metrics.TOLERANCE
+        return self.tolerance is not None and self.tolerance >= dtypes.TOLERANCE
 
     def for_tracing(self, names: Iterable[str]) -> Comparator:
         """One that looks at these inner tensors, to find where an error starts."""
@@ -72,8 +73,8 @@ class Comparator:
         )
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
-        is_half = name in self.analysis.half or getattr(want, "dtype", None) == np.float16
-        default = metrics.HALF_TOLERANCE if is_half or self.against_half else metrics.TOLERANCE
+        own = dtypes.tolerance(getattr(want, "dtype", None))
+        default = dtypes.HALF_TOLERANCE if self.against_half or name in self.analysis.half else own
         tolerance = default if self.tolerance is None else self.tolerance
         slack = metrics.KERNEL_ERROR if name in self.analysis.approximated else 0.0
         slack += USUAL_ROUNDING * metrics.ordinary_peak(self.usual.get(name))

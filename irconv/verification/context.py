@@ -78,9 +78,7 @@ class Context:
     def describe_inputs(self, feed: Feed, purpose: Purpose) -> str:
         shapes = self.reference.shapes(feed).items()
         inputs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes) or "none"
-        return (
-            f"Inputs: {inputs}{'' if aim.sort == 'ordinary' else f', chosen for {purpose.text}'}."
-        )
+        return f"Inputs: {inputs}{'' if purpose.category == 'ordinary' else f', chosen for {purpose.text}'}."
 
     def run(self, trial: Trial) -> Results | None:
         """None where the runner raises an error, and may."""
@@ -195,7 +193,3 @@ def named(item: Comparison) -> str:
     return (
         f"the output {item.name!r}" if item.role == "output" else f"{item.name!r}, the {item.role}"
     )
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -9,7 +9,6 @@ import numpy as np
 
 from irconv.core import dtypes
 
-TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2
 QUANTISED_TOLERANCE = 5e-2  # without a replay, flips of rounding add up
 MASK = 1e4  # an attention mask adds at least so much
 KERNEL_ERROR = 5e-7  # absolute, of onnxruntime's Sigmoid and its kin
@@ -99,7 +98,7 @@ def _of_floats(
     if error > tolerance:
         return error, f"the error is {error:.1e}, over {tolerance:g}: {_at(got, want, errors)}"
 
-    bound = 20 * max(tolerance, TOLERANCE)
+    bound = 20 * max(tolerance, dtypes.TOLERANCE)
     rest = _small_values(magnitudes, peak)
     if rest.any():
         floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of values that cancel
@@ -128,7 +127,7 @@ def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
         return got, want
     if not (huge := np.abs(want) >= MASK * 0.99).any():
         return got, want
-    shared = huge & np.isclose(got, want, TOLERANCE, 0)
+    shared = huge & np.isclose(got, want, dtypes.TOLERANCE, 0)
     return np.where(shared, 0, got), np.where(shared, 0, want)
 
 
@@ -174,6 +173,6 @@ def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
     for moment, (a, b) in (("mean", samples), ("variance", squares)):
         # The pooled spread is not zero where one sample happens to hold a single value.
         spread = np.concatenate([a, b]).std() * math.sqrt(2 / want.size)
-        if abs(a.mean() - b.mean()) > SIGMAS * spread + TOLERANCE * abs(b.mean()):
+        if abs(a.mean() - b.mean()) > SIGMAS * spread + dtypes.TOLERANCE * abs(b.mean()):
             return f"its {moment} is {a.mean():.4g}, expected about {b.mean():.4g}"
     return None

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
 from irconv.core.ops import families
@@ -42,7 +43,7 @@ _BOUNDING = {
     *("Clip", "GlobalMaxPool", "HardSigmoid", "HardSwish", "Max", "MaxPool", "Min", "ReduceMax"),
     *("ReduceMin", "Relu", "Shrink", "ThresholdedRelu"),
 }
-_FLOAT, _HALVES = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_FLOAT = ir.DataType.FLOAT
 
 
 def _types(path: Path) -> dict[str, ir.DataType]:
@@ -99,7 +100,7 @@ class NoisyGraph:
 
     def _type(self, value: ir.Value | None) -> ir.DataType | None:
         found = self._types.get(str(value.name)) if value is not None else None
-        return found if found in (_FLOAT, ir.DataType.DOUBLE, *_HALVES) else None
+        return found if found in (_FLOAT, ir.DataType.DOUBLE) or dtypes.is_half(found) else None
 
     def _perturb(self, node: ir.Node, varying: set[str | None]) -> None:
         operator, varies = kind(node), any(y.name in varying for y in node.outputs)
@@ -117,7 +118,7 @@ class NoisyGraph:
         if operator == "TopK" and self._is_integer(node.inputs[0]):
             self._break_ties(node)
         for value in tuple(node.outputs):
-            is_half = self._type(value) in _HALVES and operator in _ARITHMETIC
+            is_half = dtypes.is_half(self._type(value)) and operator in _ARITHMETIC
             if self._type(value) and (is_half or operator in _ACCUMULATING | _TRANSCENDENTAL):
                 small = SMALLEST * (operator in ("Exp", "Softmax"))
                 absolute, readers = (
@@ -191,7 +192,7 @@ class NoisyGraph:
         assert own is not None
         x = value if own == _FLOAT else op("Cast", value, to=int(_FLOAT))
         change = op(
-            "Mul", self._draw(x, HALF_RELATIVE if own in _HALVES else RELATIVE), self._relative
+            "Mul", self._draw(x, HALF_RELATIVE if dtypes.is_half(own) else RELATIVE), self._relative
         )
         if is_exact:
             is_large = op("Greater", op("Abs", x), self._number(EXACT_BELOW))

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.names import Namespace
 from irconv.verification import draws, metrics
 from irconv.verification.analysis import STEPS, UnstableOp
@@ -159,7 +160,7 @@ class Replay:
             problem = metrics.rounding(*pair, most) if is_rounded else metrics.distribution(*pair)
             if not (is_rounded or problem) and want[name].size < metrics.FEWEST_DRAWS:
                 problem = draws.problem(
-                    pair[0], functools.partial(self._drawn, name), metrics.TOLERANCE
+                    pair[0], functools.partial(self._drawn, name), dtypes.TOLERANCE
                 )
             found.append(Comparison(name, role, problem=problem))
         twin = None if trial.is_hard else self._twins.get(op.first_result)

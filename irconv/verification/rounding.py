@@ -157,7 +157,7 @@ class Rounding:
         """Whole numbers and those that the graph compares with are meant exactly, and stay."""
         moved = []
         for position, array in enumerate(feed):
-            if dtypes.is_float(array.dtype):
+            if dtypes.is_float(array.dtype) and array.itemsize > 1:  # float8 has no bit to spare
                 with np.errstate(all="ignore"):
                     stated = np.array(self._reference.boundaries.compared[position], array.dtype)
                     is_whole = (array == np.floor(array)) & (np.abs(array) < EXACT_BELOW)

@@ -46,16 +46,19 @@ from irconv.core.ops import families
 from irconv.core.ops.limits import PRIMITIVE_DTYPES
 from irconv.core.ops.windows import Window
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
-from irconv.core.shapes import elements, sizes
+from irconv.core.shapes import elements
+from irconv.core.shapes.elements import is_size_like
 from irconv.core.shapes.symbols import Symbols
+from irconv.passes.registry import Goal, Position, graph_pass
 
 rules = Rules()
 
 _NEVER_MERGED = families.RANDOM | families.TRAINING | {"Identity"}
 
 
-def run(model: ir.Model) -> bool:
-    nodes = list(walk(model.graph))
+@graph_pass("clean-up", "Drop dead, no-op and duplicate nodes", position=Position.ANYWHERE)
+def run(model: ir.Model, goal: Goal) -> bool:
+    nodes, constants = list(walk(model.graph)), len(model.graph.initializers)
     prune(model, nodes)
     for name, value in list(model.graph.initializers.items()):
         if not is_used(value):
@@ -65,6 +68,7 @@ def run(model: ir.Model) -> bool:
             attempt(model, node, identity)  # whatever it carries, known rank or not
     changed = rules.apply(model) | any(node.graph is None for node in nodes)
     _merge_copies(model)
+    changed |= len(model.graph.initializers) < constants
     return _merge_repeats(model, model.graph, ChainMap()) | changed
 
 
@@ -286,7 +290,7 @@ def _operand_key(value: ir.Value | None) -> object:
     """Equal numbers and sizes are one operand. Equal weights stay two, to be trained apart."""
     if value is None or not is_constant(value) or provenance.is_trained(value):
         return value
-    if static_shape(value) == () or (not is_float(value) and sizes.is_size_like(value)):
+    if static_shape(value) == () or (not is_float(value) and is_size_like(value)):
         return value.dtype, static_shape(value), array(value).tobytes()
     return value
 

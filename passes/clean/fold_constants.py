@@ -17,10 +17,13 @@ from irconv.core import folding
 from irconv.core.builder import Builder, known_sizes
 from irconv.core.graph import attribute, kind, scalar, subgraphs
 from irconv.core.rewriting import attempt, inline, replace
-from irconv.core.shapes import ShapeError, infer_node
+from irconv.core.shapes.inference import infer_node
+from irconv.core.shapes.symbols import ShapeError
+from irconv.passes.registry import Goal, Position, graph_pass
 
 
-def run(model: ir.Model) -> bool:
+@graph_pass("fold-constants", "Compute what depends on no input", position=Position.ANYWHERE)
+def run(model: ir.Model, goal: Goal) -> bool:
     return _fold_graph(model, model.graph)
 
 

@@ -35,22 +35,26 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families
 from irconv.core.rewriting import Rules, attempt
-from irconv.core.shapes import ShapeError, elements, infer_node
-from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
+from irconv.core.shapes import elements
+from irconv.core.shapes.inference import infer_node
+from irconv.core.shapes.sizes import propagate
+from irconv.core.shapes.symbols import ShapeError, Symbols, expression, is_minted, may_be_empty
 from irconv.passes.clean import clean_up, fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
+from irconv.passes.registry import Goal, Position, graph_pass
 
 rules = Rules()
 
 
-def run(model: ir.Model) -> bool:
+@graph_pass("simplify-shapes", "Replace shape arithmetic by constants", position=Position.ANYWHERE)
+def run(model: ir.Model, goal: Goal) -> bool:
     """CastLike, ReduceProd and comparisons hide constants, which fold once those are rewritten."""
     hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
     hiding = hiding or bool(Symbols.of(model).assumptions)
     again = changed = _remeasure(model) | rules.apply(model)
     while hiding and again:
-        again = fold_constants.run(model) | _remeasure(model) | rules.apply(model)
+        again = fold_constants.run(model, goal) | _remeasure(model) | rules.apply(model)
     return simplify_indexing.rules.apply(model) | changed
 
 
@@ -62,7 +66,7 @@ def _remeasure(model: ir.Model) -> bool:
         with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
             infer_node(model, node)
         if known is not None and any(map(is_minted, known)):
-            elements.propagate(node, Symbols.of(model))
+            propagate(node, Symbols.of(model))
             if elements.as_dims(node.outputs[0]) != known:
                 changed |= attempt(model, node, lambda b, old: b.like(old, *old.inputs))
     return changed

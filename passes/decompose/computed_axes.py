@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import END, Builder
 from irconv.core.graph import (
     attribute,
@@ -33,10 +34,10 @@ def without_computed_axes(b: Builder, node: ir.Node) -> ir.Value | None:
 def neutral(node: ir.Node) -> object:
     """What a ReduceMax or ReduceMin of nothing gives."""
     element, wants_least = dtype(required(node)), kind(node) == "ReduceMax"
-    if element.kind == "b":
+    if dtypes.is_bool(element):
         return not wants_least
-    if element.kind in "iu":
-        return np.iinfo(element).min if wants_least else np.iinfo(element).max
+    if dtypes.is_integer(element):
+        return dtypes.iinfo(element).min if wants_least else dtypes.iinfo(element).max
     return -np.inf if wants_least else np.inf
 
 

@@ -7,6 +7,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import END, Builder
 from irconv.core.graph import dims, dtype, rank
 from irconv.core.ops import limits
@@ -37,7 +38,9 @@ def unique(
 ) -> list[ir.Value]:
     x, axis = (b.Reshape(x, [-1]), 0) if axis is None else (x, axis)
     rows = b.Flatten(idioms.move_axis(b, x, axis, 0), axis=1)
-    rows = b.cast(rows, np.int32) if dtype(x).kind != "f" and dtype(x).itemsize < 4 else rows
+    rows = (
+        b.cast(rows, np.int32) if not dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4 else rows
+    )
     order, places = _lexical_order(b, rows), idioms.arange(b, b.size(x, axis))
     ordered = b.Gather(rows, order)
     previous = b.Gather(ordered, b.Max(b.Sub(places, 1), 0))

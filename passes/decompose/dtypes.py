@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import constant, dtype, is_float, is_used, kind, present, required
 from irconv.core.ops import families, limits, schemas
@@ -52,11 +53,11 @@ def one_dtype(b: Builder, node: ir.Node) -> ir.Value | None:
     common = np.result_type(*map(dtype, inputs))
     if (
         kind(node) in families.BROADCASTING
-        and dtype(x).kind == "f"
-        and dtype(inputs[1]).kind != "f"
+        and dtypes.is_float(dtype(x))
+        and not dtypes.is_float(dtype(inputs[1]))
     ):
         common = dtype(x)
-    if kind(node) == "Pow" and dtype(x).kind != "f" and _is_whole(inputs[1]):
+    if kind(node) == "Pow" and not dtypes.is_float(dtype(x)) and _is_whole(inputs[1]):
         common = np.promote_types(dtype(x), np.int32)
     return b.cast(b.like(node, *(b.cast(value, common) for value in inputs)), x)
 

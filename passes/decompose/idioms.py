@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, weights
+from irconv.core import axes, dtypes, provenance, weights
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import dtype, is_constant, is_tensor, present, rank
 from irconv.core.ops import support
@@ -100,7 +100,7 @@ def wrapped(b: Builder, index: ir.Value, size: Operand) -> ir.Value:
 
 def at_least_single(b: Builder, x: ir.Value) -> ir.Value:
     """Half precision as float32, in which sums and squares do not overflow."""
-    return b.cast(x, np.float32) if dtype(x) == np.float16 else x
+    return b.cast(x, np.float32) if dtypes.is_half(dtype(x)) else x
 
 
 def loop(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, is_float, rank
 from irconv.core.ops import limits
@@ -121,7 +122,7 @@ def triangle(
     b: Builder, node: ir.Node, x: ir.Value, k: ir.Value | None = None, *, upper: int
 ) -> ir.Value:
     kept = b.op("GreaterOrEqual" if upper else "LessOrEqual", _diagonals(b, x), k or 0)
-    return b.And(kept, x) if dtype(x).kind == "b" else b.Where(kept, x, 0)
+    return b.And(kept, x) if dtypes.is_bool(dtype(x)) else b.Where(kept, x, 0)
 
 
 @decomposition("EyeLike", reads=["dtype"])

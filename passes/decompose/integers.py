@@ -8,6 +8,7 @@ import string
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import dtype, is_float, rank, reduced_axes, required
 from irconv.core.ops import limits
@@ -38,7 +39,7 @@ def negative_power(b: Builder, node: ir.Node) -> ir.Value:
 def remainder(
     b: Builder, node: ir.Node, x: ir.Value, by: ir.Value, *, fmod: int
 ) -> ir.Value | None:
-    if dtype(x).kind != "i":
+    if not dtypes.is_signed(dtype(x)):
         return None
     rest = b.Sub(x, b.Mul(b.Div(x, by), by))  # which has the sign of `x`
     if fmod:

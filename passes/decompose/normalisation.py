@@ -7,13 +7,14 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import END, Builder
 from irconv.core.graph import dtype, rank
 from irconv.passes.decompose.registry import decomposition
 
 
 def _wide(b: Builder, x: ir.Value) -> ir.Value:
-    return b.cast(x, np.promote_types(dtype(x), np.float32))
+    return b.cast(x, dtypes.widened(dtype(x)))
 
 
 def _moments(b: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir.Value]:

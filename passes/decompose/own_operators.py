@@ -12,15 +12,14 @@ from irconv.core.training import Training
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
-@decomposition(operators.LINEAR, operators.SILU)
-@decomposition(operators.RMS_NORM, reads=["epsilon"])
-@decomposition(
-    operators.ATTENTION,
-    reads=["scale", "causal", "fully_masked_rows", "length_first", "groups", "dropout"],
-)
-@decomposition(operators.PIXEL_UNSHUFFLE, reads=["blocksize", "channels"])
 def spell_out(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
+    """Replace one of irconv's operators by the expansion that defines it."""
     return operators.spell_out(b, node)
+
+
+for _name, _definition in operators.DEFINITIONS.items():
+    if _definition.family != "training":  # its expansion would lose what it does in training
+        decomposition(_name, reads=_definition.attributes)(spell_out)
 
 
 @remedy(limits.HEADS_FIRST)

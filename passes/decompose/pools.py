@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import END, Builder, Operand
 from irconv.core.graph import attribute, dtype, is_never_negative, is_used, kind, rank, required
 from irconv.core.ops import windows
@@ -38,7 +39,7 @@ def padding(b: Builder, x: ir.Value, window: Window) -> Pairs:
 def _lowest(x: ir.Value) -> float:
     if is_never_negative(x):
         return 0
-    return -np.inf if dtype(x).kind == "f" else np.iinfo(dtype(x)).min
+    return -np.inf if dtypes.is_float(dtype(x)) else dtypes.iinfo(dtype(x)).min
 
 
 def pad_apart(b: Builder, node: ir.Node) -> ir.Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, dtype, is_float, required
 from irconv.core.ops import limits
@@ -49,14 +50,14 @@ def RARE_DTYPES(node: ir.Node) -> bool:
 @decomposition("BitCast", unless=[BITS_OF_FLOATS, RARE_DTYPES], reads=["to"])
 def bit_cast(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     target = dtype(node.outputs[0])
-    if target.kind != "f" or is_float(x):
+    if not dtypes.is_float(target) or is_float(x):
         return b.cast(x, target)  # integers wrap around
     return b.cast(float_of_bits(b, b.cast(x, np.int64), target), target)
 
 
 def float_of_bits(b: Builder, bits: ir.Value, element: np.dtype) -> ir.Value:
     """The float64 value of the IEEE number whose bits are these signed int64."""
-    layout = np.finfo(element)
+    layout = dtypes.finfo(element)
     unit, top = 2**layout.nmant, 2**layout.nexp - 1
     fraction = b.BitwiseAnd(bits, unit - 1)
     exponent = b.Div(b.BitwiseAnd(bits, top * unit), unit)

@@ -50,7 +50,7 @@ def summed(
             terms, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
         )
     if provenance.kink(node) is kinks.Kink.FLAT:
-        terms = kinks.stopped_at(b, terms, 0)
+        terms = b.stop_gradient_at(terms, 0)
     return b.cast(b.op(after, terms) if after else terms, x)
 
 

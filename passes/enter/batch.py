@@ -35,9 +35,9 @@ from irconv.core.graph import (
 )
 from irconv.core.names import Namespace
 from irconv.core.ops import resizing
-from irconv.core.shapes import ShapeError, elements, infer_node
-from irconv.core.shapes.inference import forget
-from irconv.core.shapes.symbols import expression
+from irconv.core.shapes import elements
+from irconv.core.shapes.inference import forget, infer_node
+from irconv.core.shapes.symbols import ShapeError, expression
 from irconv.passes.enter.lift import lift
 
 _BATCH = ir.SymbolicDim("_batch")

@@ -16,11 +16,10 @@ from irconv.core.ports import Labels
 from irconv.core.specs import (
     InputSpec,
     fixed_contents,
-    listed,
     named_sizes,
     parse_input,
-    unknown_name,
 )
+from irconv.core.wording import listed, unknown_name
 from irconv.passes.enter.lift import lift
 
 

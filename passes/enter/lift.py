@@ -6,15 +6,17 @@ shapes, and gives up on the whole model at one node that it does not know.
 
 from __future__ import annotations
 
+import collections
+
 import onnx_ir as ir
 
 from irconv.core import modules, provenance
 from irconv.core.builder import Builder, value_names
-from irconv.core.errors import UnsupportedError
 from irconv.core.graph import OPSET, kind, walk
 from irconv.core.ports import Labels
 from irconv.core.rewriting import attempt
-from irconv.core.shapes import infer_model
+from irconv.core.shapes.inference import infer_model
+from irconv.passes import refusal
 from irconv.passes.enter.declared import DeclaredOutputs
 from irconv.passes.enter.old_forms import RESPELLINGS, obstacle
 from irconv.passes.enter.old_meanings import REWRITES
@@ -45,14 +47,13 @@ def lift(model: ir.Model, strict: bool = True) -> ir.Model:
 
 
 def _refuse_obstacles(nodes: list[ir.Node], opset: int) -> None:
-    lines = [
-        f"  {kind(node)} with {problem}: {provenance.node_origin(node).name!r}"
-        for node in nodes
-        if (problem := obstacle(node, opset))
-    ]
-    if lines:
-        heading = f"These forms of opset {opset} have no equal in today's ONNX:"
-        raise UnsupportedError("\n".join([heading, *lines, "Export the model at a newer opset."]))
+    problems = collections.defaultdict(list)
+    for node in nodes:
+        if problem := obstacle(node, opset):
+            problems[f"{kind(node)} with {problem}"].append(provenance.node_origin(node))
+    if problems:
+        heading = f"These forms of opset {opset} have no equivalent in today's ONNX:"
+        raise refusal.error(heading, problems, "Export the model at a newer opset.")
 
 
 def _give_outputs_nodes(model: ir.Model) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import dtypes, provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -25,14 +25,15 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.ops import windows
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "carry-biases",
+    "Move a linear bottleneck's bias into the next convolution, for Keras",
+    applies=lambda goal: not goal.trainable,
+    opt_in=True,
+)
 LARGEST = 100  # a larger bias may be there to cancel a large mean
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 def _has_fixed_bias(node: ir.Node) -> bool:
@@ -63,7 +64,7 @@ def carry(b: Builder, node: ir.Node) -> ir.Value | None:
     if not _has_fixed_bias(node) or (reach := _reach(node.outputs[0])) is None:
         return None
     bias = required(node, 2)
-    if dtype(bias) == np.float16 or not (np.abs(array(bias)) < LARGEST).all():
+    if dtypes.is_half(dtype(bias)) or not (np.abs(array(bias)) < LARGEST).all():
         return None
     for end in reach[1]:
         kernel = array(required(end, 1))

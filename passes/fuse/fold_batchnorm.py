@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import dtypes, provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
@@ -36,15 +36,15 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families, windows
 from irconv.core.ops.operators import LINEAR, SILU
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "fold-batchnorm",
+    "Fold BatchNorm and per-channel Mul and Add into the layer before",
+    applies=lambda goal: not goal.trainable,
+)
 _ACTIVATIONS = "Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Relu", SILU
 _NORM = "BatchNormalization"
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 def _is_frozen(node: ir.Node) -> bool:
@@ -114,7 +114,7 @@ def _absorb(
 ) -> ir.Value | None:
     """`x * scale + offset`, from a change to the layer that makes `x`."""
     weight, bias = required(layer, 1), operand(layer, 2)
-    largest = np.finfo(dtype(weight)).max
+    largest = dtypes.finfo(dtype(weight)).max
     if not (np.abs([scale, offset]) < np.sqrt(largest)).all():
         return None  # the products could overflow, or are not numbers
     if (scale != 1).any():
@@ -158,7 +158,7 @@ def affine_before(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     scale, shift = scalar(factor) if factor else 1.0, scalar(offset) if offset else 0.0
     weight, bias = required(node, 1), operand(node, 2)
-    if dtype(weight) == np.float16 or not (1e-4 < abs(scale) < 1e4 and abs(shift) < 100):
+    if dtypes.is_half(dtype(weight)) or not (1e-4 < abs(scale) < 1e4 and abs(shift) < 100):
         return None
     if offset and kind(node) == "Conv" and windows.Window.of(node).is_padded:
         if not factor:

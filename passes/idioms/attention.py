@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes
+from irconv.core import axes, dtypes
 from irconv.core.axes import Perm
 from irconv.core.builder import Builder
 from irconv.core.graph import (
@@ -41,7 +41,6 @@ from irconv.core.graph import (
     transpose_perm,
     walk,
 )
-from irconv.core.interfaces.target import Target
 from irconv.core.kinks import Kink
 from irconv.core.ops import schemas
 from irconv.core.ops.operators import ATTENTION, LINEAR, SWAP_HEADS
@@ -50,24 +49,30 @@ from irconv.core.shapes.symbols import expression
 from irconv.core.training import Training
 from irconv.passes.idioms import masks
 from irconv.passes.idioms.polynomials import number
+from irconv.passes.registry import Goal, graph_pass
 
-rules, with_dropout, standard = Rules(), Rules(), Rules()
+standard = Rules()
 _ABSORBING = -1e30  # adding a score to this leaves it as it is
 _FILL = "is_finite_fill"  # in the `meta` of an addend that stands for a Where on the scores
 
 
-def run(model: ir.Model, target: Target) -> bool:
-    entries = target.table.entries.get(ATTENTION, ())
+@graph_pass("raise-attention", "Recognise scaled dot-product attention")
+def run(model: ir.Model, goal: Goal) -> bool:
+    entries = goal.target.table.entries.get(ATTENTION, ())
     takes_dropout = any("dropout" in entry.keywords | entry.also_reads for entry in entries)
-    changed = (with_dropout if takes_dropout else rules).apply(model)
-    if target.layout is not None:  # the target that writes ONNX keeps ONNX's own operator
+    rules = Rules()
+    rules.on("MatMul", "Einsum")(functools.partial(_spelled_out, takes_dropout=takes_dropout))
+    changed = rules.apply(model)
+    if goal.target.layout is not None:  # the target that writes ONNX keeps ONNX's own operator
         changed |= standard.apply(model)
-    for node in [node for node in walk(model.graph) if kind(node) == ATTENTION]:
-        _gather_projections(node)
-    return changed
+    nodes = list(walk(model.graph))
+    for node in nodes:
+        if kind(node) == ATTENTION:
+            _order_projections(node)
+    return changed or nodes != list(walk(model.graph))
 
 
-def _gather_projections(attention: ir.Node) -> None:
+def _order_projections(attention: ir.Node) -> None:
     """The steps to the queries, then those to the keys, then those to the values."""
     assert attention.graph is not None
     following = attention
@@ -174,7 +179,7 @@ def _addends(
     if fill is None or not _broadcasts(dims(filler), dims(required(node, index))):
         return None
     if is_last and not earlier and _ABSORBING < float(fill) <= masks.SHUT:  # type: ignore[arg-type]
-        fill = np.finfo(dtype(y)).min  # so that a row without keys is still shared out evenly
+        fill = dtypes.finfo(dtype(y)).min  # so that a row without keys is still shared out evenly
     if not float(fill) <= _ABSORBING:  # type: ignore[arg-type]
         return None
     # The fill takes the place of earlier masks. Added to them, it could overflow.
@@ -283,20 +288,9 @@ def _before_dropout(shares: ir.Value) -> tuple[ir.Value, float | None]:
     return (required(node), float(rate)) if rate and rate < 1 else (shares, None)
 
 
-@with_dropout.on("MatMul", "Einsum")
-def spelled_out_with_dropout(b: Builder, node: ir.Node) -> ir.Value | None:
-    return _raised(b, node, [_before_dropout(x) for x in present(node)])
-
-
-@rules.on("MatMul", "Einsum")
-def spelled_out(b: Builder, node: ir.Node) -> ir.Value | None:
-    return _raised(b, node, [(x, None) for x in present(node)])
-
-
-def _raised(
-    b: Builder, node: ir.Node, factors: Sequence[tuple[ir.Value, float | None]]
-) -> ir.Value | None:
-    """`factors` are the product's operands before any dropout, each with its rate."""
+def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | None:
+    """Match from the last product, that of the attention weights and the values."""
+    factors = [_before_dropout(x) if takes_dropout else (x, None) for x in present(node)]
     if not is_float(node.outputs[0]) or (labels := _labels(node)) is None:
         return None
     index = int(kind(node) == "Einsum" and _softmax(factors[0][0]) is None)

@@ -38,14 +38,19 @@ from irconv.core.ops.operators import RMS_NORM, is_placeholder
 from irconv.core.rewriting import Rules
 from irconv.passes.idioms.masks import everywhere
 from irconv.passes.idioms.polynomials import equals, number, term
-from irconv.passes.idioms.spreads import Spread, mean_of, spans, standardised
+from irconv.passes.idioms.spreads import Deviation, mean_of, spans, standardised
+from irconv.passes.registry import Goal, graph_pass
 
 _LAYER_NORM = "LayerNormalization"
 
 
-def run(model: ir.Model, target: Target) -> bool:
+@graph_pass(
+    "raise-layer-norm",
+    "Recognise a spelled-out LayerNorm or RMSNorm, for targets that have the layer",
+)
+def run(model: ir.Model, goal: Goal) -> bool:
     """Only for a target that has the layer: spelled out again, it would gain nothing."""
-    rules = Rules()
+    rules, target = Rules(), goal.target
     rules.on("Add", "Sub", "Mul", "Div")(functools.partial(spelled_out, target=target))
     if _has(target, _LAYER_NORM):
         rules.on("Reshape")(as_batch_norm)
@@ -66,7 +71,7 @@ def spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
     return _layer(b, operator, spread, gain, shift, may_move=_may_move(spread, target))
 
 
-def _may_move(spread: Spread, target: Target) -> bool:
+def _may_move(spread: Deviation, target: Target) -> bool:
     """Whether the Transposes are mere views, or likely to cancel those of a convolution."""
     is_feature_map = rank(spread.x) > 3 or made_by(spread.x, "Conv") is not None
     return target.layout == "first" or (
@@ -77,7 +82,7 @@ def _may_move(spread: Spread, target: Target) -> bool:
 def _layer(
     b: Builder,
     operator: str,
-    spread: Spread,
+    spread: Deviation,
     gain: ir.Value | None,
     shift: ir.Value | None,
     may_move: bool,

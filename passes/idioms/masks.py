@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     Dim,
@@ -45,7 +46,7 @@ class Mask:
 
 
 def shut_level(like: ir.Value) -> float:
-    return max(SHUT, float(np.finfo(dtype(like)).min))
+    return max(SHUT, float(dtypes.finfo(dtype(like)).min))
 
 
 def everywhere(value: ir.Value) -> object:
@@ -172,4 +173,4 @@ def _depth_of(added: ir.Value, known: dict[object, int], is_scaled: bool = False
 
 def _depth_of_numbers(numbers: np.ndarray, like: ir.Value) -> int:
     largest = np.abs(numbers).max(initial=0)
-    return _INFINITE if np.isinf(largest) else int(largest > np.finfo(dtype(like)).max / 4)
+    return _INFINITE if np.isinf(largest) else int(largest > dtypes.finfo(dtype(like)).max / 4)

@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from irconv.core import axes
+from irconv.core import axes, dtypes
 from irconv.core.graph import (
     Dim,
     array,
@@ -105,13 +105,17 @@ def _simplest(found: Formula, shape: Sequence[Dim]) -> Formula:
 
 
 def of_array(contents: np.ndarray) -> Formula | None:
-    if not contents.size or contents.dtype.kind not in "bif":
+    if (
+        not contents.size
+        or not dtypes.is_real(contents.dtype)
+        or dtypes.is_unsigned(contents.dtype)
+    ):
         return None
     first, count = contents.flat[0], contents.ndim
     if (contents == first).all():
         return _uniform(count, first)
     places: list[np.ndarray] = list(np.indices(contents.shape, sparse=True))
-    if contents.dtype.kind == "i":
+    if dtypes.is_signed(contents.dtype):
         seconds = (contents.take(1, axis, mode="clip").flat[0] for axis in range(count))
         slopes = tuple(int(second) - int(first) for second in seconds)
         if np.all(contents == int(first) + sum(map(operator.mul, slopes, places))):
@@ -177,7 +181,7 @@ def _elementwise(node: ir.Node, *given: Formula) -> Formula | None:
     if any(part.is_ramp for part in parts):
         return _of_ramps(name, parts) if name != "Cast" or y.dtype in _COUNTING else None
     steps = {(part.slopes, part.offset) for part in parts if part.sides}
-    _require(len(steps) <= 1 and dtype(y).kind in "bif")
+    _require(len(steps) <= 1 and dtypes.is_real(dtype(y)) and not dtypes.is_unsigned(dtype(y)))
     low, high = (
         np.asarray(_FUNCTIONS[name](*(p.sides[i] if p.sides else p.offset for p in parts)))
         .astype(dtype(y))

@@ -26,7 +26,7 @@ from irconv.passes.idioms.polynomials import Polynomial, Term, equals, number, o
 
 
 @dataclass(frozen=True)
-class Spread:
+class Deviation:
     """`Sqrt(variance + epsilon)`, or its inverse."""
 
     root: ir.Node
@@ -51,7 +51,7 @@ def mean_of(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
     return (required(node), over) if over else None
 
 
-def _spreads(root: ir.Node) -> Iterator[Spread]:
+def _spreads(root: ir.Node) -> Iterator[Deviation]:
     total = made_by(root.inputs[0], "Add")
     if total is None or (kind(root) == "Pow" and number(root.inputs[1]) not in (0.5, -0.5)):
         return
@@ -68,13 +68,13 @@ def _spreads(root: ir.Node) -> Iterator[Spread]:
         for mean in (*operands(squares, 3), *operands(variance, 2)):
             x, along = mean_of(mean) or (mean, [])
             if along == over and _is_variance(variance, value, squares, x, mean):
-                yield Spread(root, x, mean, over, epsilon)
+                yield Deviation(root, x, mean, over, epsilon)
                 shift = made_by(x, "Sub")  # data that is centred first has the same variance
                 if shift and mean_of(required(shift, 1)) == (required(shift), over):
-                    yield Spread(root, required(shift), required(shift, 1), over, epsilon)
+                    yield Deviation(root, required(shift), required(shift, 1), over, epsilon)
         for x in operands(squares, 1) if value is variance else ():
             if equals(squares, [x], {term(x, x): 1}):
-                yield Spread(root, x, None, over, epsilon)
+                yield Deviation(root, x, None, over, epsilon)
 
 
 def _is_variance(
@@ -86,7 +86,7 @@ def _is_variance(
     return equals(squares, [x], {term(x, x): 1}) and equals(variance, [], difference)
 
 
-def standardised(y: ir.Value) -> tuple[Spread, ir.Value | None, ir.Value | None] | None:
+def standardised(y: ir.Value) -> tuple[Deviation, ir.Value | None, ir.Value | None] | None:
     """The spread, the gain and the shift of `y = (x - mean) / spread * gain + shift`."""
     before = list(operands(y, 5)) if is_float(y) else []
     for root in filter(None, (made_by(value, "Sqrt", "Pow") for value in before)):
@@ -99,7 +99,7 @@ def standardised(y: ir.Value) -> tuple[Spread, ir.Value | None, ir.Value | None]
 
 
 def _gain_and_shift(
-    found: Polynomial, spread: Spread
+    found: Polynomial, spread: Deviation
 ) -> tuple[ir.Value | None, ir.Value | None] | None:
     """TensorFlow takes them in before it multiplies: `x * f + (shift - mean * f)`."""
     stored = [None, *{value for part in found for value, _ in part if is_constant(value)}]

@@ -12,26 +12,30 @@ import math
 
 import onnx_ir as ir
 
-from irconv.core import kinks, provenance
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import is_ranked, kind, required, walk
 from irconv.core.kinks import Kink
 from irconv.core.rewriting import attempt
+from irconv.passes.registry import Goal, Position, graph_pass
 
 
-def run(model: ir.Model) -> None:
-    for node in list(walk(model.graph)):
-        if kind(node) in ("Pow", "Sqrt") and provenance.kink(node) is Kink.FLAT:
-            attempt(model, node, _flat_at_zero)
-        elif kind(node) == "Softmax" and is_ranked(node):
-            attempt(model, node, _fully_masked_rows)
+@graph_pass(
+    "keep-gradients",
+    "Keep gradients finite at zeros and in masked rows, where the source's are",
+    required=True,
+    applies=lambda goal: goal.trainable and bool(goal.target.trains),
+    position=Position.FIRST,
+)
+def run(model: ir.Model, goal: Goal) -> bool:
+    nodes = [node for node in walk(model.graph) if kind(node) in ("Pow", "Softmax", "Sqrt")]
+    return bool([node for node in nodes if attempt(model, node, _guarded)])
 
 
-def _flat_at_zero(b: Builder, node: ir.Node) -> ir.Value:
-    return b.like(node, kinks.stopped_at(b, required(node), 0), *node.inputs[1:])
-
-
-def _fully_masked_rows(b: Builder, node: ir.Node) -> ir.Value | None:
-    if not any(kind(reader) == "IsNaN" for reader in node.successors()):
-        return None
-    return b.like(node, kinks.stopped_at(b, required(node), -math.inf))
+def _guarded(b: Builder, node: ir.Node) -> ir.Value | None:
+    if kind(node) == "Softmax":
+        if is_ranked(node) and any(kind(reader) == "IsNaN" for reader in node.successors()):
+            return b.like(node, b.stop_gradient_at(required(node), -math.inf))
+    elif provenance.kink(node) is Kink.FLAT:
+        return b.like(node, b.stop_gradient_at(required(node), 0), *node.inputs[1:])
+    return None

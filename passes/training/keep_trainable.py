@@ -16,21 +16,28 @@ import onnx_ir as ir
 from irconv.core import modules, provenance, training, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import is_embedding, is_float, kind, rank, required, walk
-from irconv.core.interfaces.target import Target
 from irconv.core.names import is_made_up, is_weight_name
 from irconv.core.ops import families
 from irconv.core.rewriting import attempt
-from irconv.core.shapes import sizes
+from irconv.core.shapes.elements import is_size_like
 from irconv.core.training import Kind, Training
+from irconv.passes.registry import Goal, Position, graph_pass
 from irconv.passes.training import merged_weights
 
 _FIRST_SETTING = {"Clip": 1, "Dropout": 1, "Pad": 2, "Pow": 1, "Range": 0, "Resize": 1}
 _REGROUPING = families.RESHAPES | {"Concat", "Gather", "Identity", "Slice", "Split", "Transpose"}
 
 
-def run(model: ir.Model, target: Target) -> None:
+@graph_pass(
+    "keep-trainable",
+    "Protect the weights and the training behaviour from later passes",
+    required=True,
+    applies=lambda goal: goal.trainable,
+    position=Position.FIRST,
+)
+def run(model: ir.Model, goal: Goal) -> bool:
     model.meta["trainable"] = True
-    state = modules.state(model) if target.keeps_state_dict else {}
+    state = modules.state(model) if goal.target.keeps_state_dict else {}
     is_declared = Training.of(model).is_declared
     if not (is_declared or modules.state(model)):
         merged_weights.separate(model)
@@ -41,7 +48,7 @@ def run(model: ir.Model, target: Target) -> None:
             is_kept = provenance.is_declared(value) if is_declared else _is_weight(value, origin)
             is_kept = is_kept or origin.name in state
         else:
-            is_kept = origin.name in state and not sizes.is_size_like(value)
+            is_kept = origin.name in state and not is_size_like(value)
         if is_kept:
             origin = _as_trained(value, origin)
             before = training.SourceWeight(weights.shape_of(value), training.marks(value))
@@ -49,7 +56,7 @@ def run(model: ir.Model, target: Target) -> None:
         elif is_declared:
             origin = dataclasses.replace(origin, is_buffer=True)
         provenance.set_weight_origin(value, origin)
-    has_padding_index = Kind.PADDING_ROW in target.trains
+    has_padding_index = Kind.PADDING_ROW in goal.target.trains
     for node in list(walk(model.graph)):
         if kind(node) == "Identity":
             attempt(model, node, _as_operator)
@@ -57,6 +64,7 @@ def run(model: ir.Model, target: Target) -> None:
             if has_padding_index and is_embedding(node):
                 continue
             attempt(model, node, _stop_at_padding)
+    return True  # the model is marked as trainable, even if no node changed
 
 
 def _as_trained(value: ir.Value, origin: provenance.WeightOrigin) -> provenance.WeightOrigin:

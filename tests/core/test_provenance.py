@@ -3,6 +3,8 @@ import onnx
 import pytest
 from helpers import TARGETS, assert_close, build, feed_for, parse, run
 
+from irconv.core.provenance import NodeOrigin
+
 NET = """(float[N,3,6,5] x) => (float[N,2] y)
     <float[4,3,3,3] w, float[4] gain, float[4] var, float[2,48] m> {
     c = Conv(x, w)  n = BatchNormalization(c, gain, gain, gain, var)  alias = Identity(n)
@@ -45,3 +47,15 @@ def test_layers_are_named_after_their_weights_or_scopes(tmp_path, target):
     source = build(model, target, tmp_path).source
     assert "stem_conv" in source
     assert "head_project" in source
+
+
+@pytest.mark.parametrize(
+    ("name", "scope", "text"),
+    [
+        ("_to_copy_7", ("layers", "0", "mlp"), "Cast in 'layers.0.mlp'"),
+        ("/mlp/Cast", ("mlp",), "Cast '/mlp/Cast'"),
+        ("_to_copy_7", (), "Cast '_to_copy_7'"),
+    ],
+)
+def test_messages_name_a_node_by_its_module(name, scope, text):
+    assert str(NodeOrigin(name, "Cast", scope)) == text

@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from irconv.core import dtypes, work_limits
 from irconv.core.errors import SourceError
-from irconv.frontends.keras import versions
+from irconv.frontends.keras import internals, versions
+from irconv.frontends.keras.isolation import Interception
 
 _MEMBER = "model.weights.h5"
 _TRAINING_STATE = re.compile(r"optimi[sz]er|metric|loss", re.IGNORECASE)
@@ -49,7 +51,7 @@ def refuse_leftovers(path: Path, model: Any) -> None:
 
     Arrays are paired with variables by size, since their paths differ between versions.
     """
-    layers = list(model._flatten_layers()) if versions.derives_from(model, "Model") else []
+    layers = internals.all_layers(model) if versions.derives_from(model, "Model") else []
     if all(map(versions.stock_name, layers)) or not all(map(_stores_only_variables, layers)):
         return
     with in_archive(path) as file:
@@ -77,11 +79,39 @@ def _weight_sizes(file: Any) -> dict[str, int]:
     optimisers = tuple(  # under any name, an optimiser starts with its step count
         name.removesuffix("0")
         for name, item in arrays.items()
-        if name.endswith("/vars/0") and item.shape == () and item.dtype.kind in "iu"
+        if name.endswith("/vars/0") and item.shape == () and dtypes.is_integer(item.dtype)
     )
     return {
         name: item.size
         for name, item in arrays.items()
-        if item.shape and item.dtype.kind == "f"
+        if item.shape and dtypes.is_float(item.dtype)
         if not (name.startswith(optimisers) or _TRAINING_STATE.search(name))
     }
+
+
+@contextlib.contextmanager
+def limited_to_file_size(keras: versions.Keras, path: Path) -> Iterator[None]:
+    """Refuse weights that the file cannot hold. Keras allocates all before it reads any."""
+    subject, stored, asked = f"The weights that {path} describes", _unzipped_size(path), 0
+
+    def count(add_weight: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal asked
+        shapes = (x for x in (kwargs.get("shape"), *args[:2]) if not isinstance(x, str | None))
+        with contextlib.suppress(TypeError, ValueError):  # Keras reports a wrong shape
+            asked += 4 * math.prod(map(int, next(shapes, ())))
+        work_limits.check_unpacked(subject, asked, stored)
+        return add_weight(layer, *args, **kwargs)
+
+    try:
+        with Interception(keras, {"add_weight": count}):
+            yield
+    except SourceError:  # by now Keras may have wrapped the cause in errors of its own
+        work_limits.check_unpacked(subject, asked, stored)
+        raise
+
+
+def _unzipped_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from irconv.core.specs import listed
-from irconv.frontends.keras.versions import Keras, derives_from
+from irconv.core.wording import listed
+from irconv.frontends.keras.versions import NOISE_LAYERS, Keras, derives_from
 
 IN_TRAINING = object()  # as a `training` argument: True in training, and False in inference
 Adjust = Callable[[Any, dict[str, Any]], dict[str, Any]]
@@ -56,7 +56,7 @@ def _rules_of_keras_3(keras: Any) -> _Rules:
 def _minds_mode(layer: Any) -> bool:
     if derives_from(layer, "BatchNormalization"):
         return layer.trainable
-    return derives_from(layer, "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise")
+    return derives_from(layer, *NOISE_LAYERS)
 
 
 class Modes:

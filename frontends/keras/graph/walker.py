@@ -9,10 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, is_float, rank
-from irconv.frontends.keras import layers
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph import naming, registry
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.modes import IN_TRAINING, Adjust
@@ -21,8 +22,6 @@ from irconv.frontends.keras.layers import augmentation, operations
 from irconv.frontends.keras.tracing import symbolic, tf_trace
 from irconv.frontends.keras.training import regularisers
 from irconv.frontends.keras.versions import Keras, dtype_of
-
-__all__ = ["Walker", "layers"]  # importing `layers` fills the table
 
 
 class Walker(LayerBuilder):
@@ -41,14 +40,12 @@ class Walker(LayerBuilder):
                 results = self.call_in_scope(layer, args, kwargs)
             finally:
                 self.step = outer
-            for value in self._values_in(results):
+            for value in self.values_in(results):
                 if value.producer() is not None and value not in self._named:
                     value.name = value_names(self.model).claim(self.origin.name)
                     self._named.add(value)
-        step.results, step.result_masks = (
-            self.keras.tree.flatten(results),
-            self._known_masks(results),
-        )
+        step.results = self.keras.tree.flatten(results)
+        step.result_masks = self._known_masks(results)
         outer.inner.append(step)
         return results
 
@@ -74,9 +71,8 @@ class Walker(LayerBuilder):
                 with self.inference_only():
                     results = self._lower_layer(layer, args, kwargs)
                 if self.is_training:
-                    results = augmentation.marked(
-                        self, layer, self._values_in([args, kwargs]), results
-                    )
+                    inputs = self.values_in([args, kwargs])
+                    results = augmentation.marked(self, layer, inputs, results)
             else:
                 results = self._lower_layer(layer, args, kwargs)
         return regularisers.penalised(self, layer, results)
@@ -116,7 +112,7 @@ class Walker(LayerBuilder):
                 kwargs = adjust(call.layer, kwargs)
             results = self.call(call.layer, *filled(call.args), **kwargs)
             known.update(zip(map(id, call.outputs), tree.flatten(results), strict=True))
-        results = filled(self.keras.nested_outputs(graph))
+        results = filled(graph.output)
         return results[0] if isinstance(results, list | tuple) and len(results) == 1 else results
 
     def _call_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +123,7 @@ class Walker(LayerBuilder):
                 f"The layer {self.origin.name!r} is always called with training=True, and irconv "
                 "converts what a model does in inference. Call it without that argument."
             )
-        if getattr(layer, "_autocast" if self.keras.is_2 else "autocast", False):
+        if internals.autocasts(layer, self.keras.is_2):
             given = self._autocast(layer, given)
         inputs = next(iter(given.values()))
         given = self._with_masks(signature, given)
@@ -143,14 +139,14 @@ class Walker(LayerBuilder):
             except Unhandled:
                 results = symbolic.expand_layer(self, layer, given, self.run_graph)
             else:
-                if not entry.takes_inputs(self._values_in(inputs)):
+                if not entry.takes_inputs(self.values_in(inputs)):
                     raise Unhandled
                 results = registry.invoke(entry.function, self, layer, inputs, **others)
                 mask_rule = entry.mask_rule
         results = self._distinct(results, given)
         if layer.supports_masking and not self.keras.has_graph(layer):
             masks = mask if mask_rule is None else mask_rule(self, layer, inputs, mask)
-            pairs = zip(self._values_in(results), self.keras.tree.flatten(masks), strict=False)
+            pairs = zip(self.values_in(results), self.keras.tree.flatten(masks), strict=False)
             self.masks.update({y: own for y, own in pairs if self.masks.get(y) is None})
         return results
 
@@ -178,7 +174,7 @@ class Walker(LayerBuilder):
         """Keras 2 casts the first argument only."""
 
         def cast(x: Any) -> Any:
-            due = isinstance(x, ir.Value) and is_float(x) and "float" in str(layer.compute_dtype)
+            due = isinstance(x, ir.Value) and is_float(x) and dtypes.is_float(layer.compute_dtype)
             return self._recast(x, layer.compute_dtype) if due else x
 
         names = list(given)[: 1 if self.keras.is_2 else None]
@@ -191,7 +187,7 @@ class Walker(LayerBuilder):
 
     def _with_masks(self, signature: inspect.Signature, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments, with the masks that Keras hands to `call` unasked."""
-        tensors = [name for name, item in given.items() if self._values_in(item)]
+        tensors = [name for name, item in given.items() if self.values_in(item)]
         if self.keras.is_2 or len(tensors) == 1:
             implied = {"mask": tensors[0]} if tensors else {}
         else:
@@ -210,21 +206,18 @@ class Walker(LayerBuilder):
         }
 
     def _known_masks(self, nested: Any) -> dict[ir.Value, ir.Value]:
-        return {x: mask for x in self._values_in(nested) if (mask := self.masks.get(x))}
+        return {x: mask for x in self.values_in(nested) if (mask := self.masks.get(x))}
 
     def _masks_of(self, nested: Any) -> Any:
-        if not any(map(self.masks.get, self._values_in(nested))):
+        if not any(map(self.masks.get, self.values_in(nested))):
             return None
         return self.keras.tree.map_structure(
             lambda x: self.masks.get(x) if isinstance(x, ir.Value) else None, nested
         )
 
-    def _values_in(self, nested: Any) -> list[ir.Value]:
-        return [item for item in self.keras.tree.flatten(nested) if isinstance(item, ir.Value)]
-
     def _distinct(self, results: Any, given: dict[str, Any]) -> Any:
         """A layer that does nothing still gets a tensor of its name."""
-        inputs = self._values_in(given)
+        inputs = self.values_in(given)
 
         def own(y: Any) -> Any:
             if not isinstance(y, ir.Value) or y not in inputs:

@@ -10,13 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import kinks
+from irconv.core import dtypes, kinks
 from irconv.core.graph import dtype, is_float
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-    axis_list,
-)
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, axis_list
 from irconv.frontends.keras.graph.registry import lowering, operation
 from irconv.frontends.keras.versions import FRAMEWORKS, derives_from
 
@@ -105,7 +101,11 @@ def rectified(
     if not is_float(x):
         if negative_slope or threshold or max_value is not None:
             raise Unhandled
-        return x if dtype(x).kind in "ub" else b.cast(b.Max(b.cast(x, np.int64), 0), x)
+        return (
+            x
+            if dtypes.is_unsigned(dtype(x)) or dtypes.is_bool(dtype(x))
+            else b.cast(b.Max(b.cast(x, np.int64), 0), x)
+        )
     slope, threshold = float(negative_slope), float(threshold)
     top = None if max_value is None else float(max_value)
     if top is None and not threshold:

@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import dtype, rank
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-)
+from irconv.frontends.keras import internals
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.registry import lowering
 from irconv.frontends.keras.layers.activations import masked_softmax
 from irconv.frontends.keras.layers.noise import dropped
-from irconv.frontends.keras.versions import (
-    stock_name,
-)
+from irconv.frontends.keras.versions import stock_name
 
 
 def _causal(b: LayerBuilder, query: ir.Value, value: ir.Value) -> ir.Value:
@@ -58,35 +55,34 @@ def multi_head(
         value_mask, key_mask = b.masks.get(value), key and b.masks.get(key)
     else:  # Keras 3 takes the masks off these tensors, for their later readers too
         b.masks.update(dict.fromkeys([query, value, key or value]))
-    mask = _all_of(
-        b,
-        [
-            query_mask and b.Unsqueeze(query_mask, [-1]),
-            *(mask and b.Unsqueeze(mask, [-2]) for mask in (value_mask, key_mask)),
-            _causal(b, query, value) if use_causal_mask else None,
-            None if attention_mask is None else b.tensor(attention_mask),
-        ],
-    )
-    q, k = b.call(layer._query_dense, query), b.call(layer._key_dense, key or value)
-    v, is_sequence = b.call(layer._value_dense, value), rank(query) == 3
+    masks = [
+        query_mask and b.Unsqueeze(query_mask, [-1]),
+        *(mask and b.Unsqueeze(mask, [-2]) for mask in (value_mask, key_mask)),
+        _causal(b, query, value) if use_causal_mask else None,
+        None if attention_mask is None else b.tensor(attention_mask),
+    ]
+    mask = _all_of(b, masks)
+    parts, config = internals.attention_parts(layer, b.keras.is_2), layer.get_config()
+    q, k = b.call(parts.query, query), b.call(parts.key, key or value)
+    v, is_sequence = b.call(parts.value, value), rank(query) == 3
     if is_sequence:
         scores = b.MatMul(b.transpose(q, (0, 2, 1, 3)), b.transpose(k, (0, 2, 3, 1)))
     else:
-        scores = b.Einsum(k, q, equation=layer._dot_product_equation)
-    scores = b.Mul(scores, 1 / math.sqrt(layer._key_dim))
+        scores = b.Einsum(k, q, equation=parts.score_equation)
+    scores = b.Mul(scores, 1 / math.sqrt(config["key_dim"]))
     while mask is not None and rank(mask) < rank(scores):
-        mask = b.Unsqueeze(mask, [-2 * len(layer._attention_axes) - 1])
-    is_fused = is_sequence and not (b.keras.is_2 or layer._dropout or return_attention_scores)
+        mask = b.Unsqueeze(mask, [-2 * len(config["attention_axes"]) - 1])
+    is_fused = is_sequence and not (b.keras.is_2 or config["dropout"] or return_attention_scores)
     if is_fused and mask is not None:  # it differs where a whole row is masked
-        scores, mask = b.Where(mask, scores, np.finfo(dtype(scores)).min / 2), None
-    shares = b.call(layer._softmax, scores, mask=mask)
+        scores, mask = b.Where(mask, scores, dtypes.finfo(dtype(scores)).min / 2), None
+    shares = b.call(parts.softmax, scores, mask=mask)
     b.masks[shares] = None
-    kept = b.call(layer._dropout_layer, shares) if layer._dropout else shares
+    kept = b.call(parts.dropout, shares) if config["dropout"] else shares
     if is_sequence:
         mixed = b.transpose(b.MatMul(kept, b.transpose(v, (0, 2, 1, 3))), (0, 2, 1, 3))
     else:
-        mixed = b.Einsum(kept, v, equation=layer._combine_equation)
-    y = b.call(layer._output_dense, mixed)
+        mixed = b.Einsum(kept, v, equation=parts.combine_equation)
+    y = b.call(parts.output, mixed)
     b.masks[y] = query_mask
     return (y, shares) if return_attention_scores else y
 

@@ -13,17 +13,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import kinks
+from irconv.core import dtypes, kinks
 from irconv.core.graph import dtype, is_float, rank, scalar
 from irconv.core.training import Kind
 from irconv.frontends.keras.graph import registry
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, axis_list
 from irconv.frontends.keras.graph.registry import OPERATIONS, is_same, operation
-from irconv.frontends.keras.layers import indexing
 from irconv.frontends.keras.layers.activations import FORMULAS, rectified, softmax_over
 from irconv.frontends.keras.versions import derives_from, stock_name
-
-__all__ = ["indexing", "is_operation", "lower"]  # importing `indexing` adds to the table
 
 _UNARY = {
     "Abs": "Abs Absolute math.abs",
@@ -129,7 +126,7 @@ def _settings(item: Any, function: Any) -> dict[str, Any]:
 
 def _computable(element: np.dtype) -> np.dtype:
     """ONNX has few operators on narrow integers. Casting the result back wraps it alike."""
-    return np.dtype(np.int32) if element.kind in "iub" and element.itemsize < 4 else element
+    return np.dtype(np.int32) if dtypes.is_integral(element) and element.itemsize < 4 else element
 
 
 def _unary(operator: str, b: LayerBuilder, x: Any) -> ir.Value:
@@ -138,7 +135,7 @@ def _unary(operator: str, b: LayerBuilder, x: Any) -> ir.Value:
 
 
 def _arithmetic(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
-    if operator == "MatMul" and b.result_dtype.kind in "iub":
+    if operator == "MatMul" and dtypes.is_integral(b.result_dtype):
         raise Unhandled  # Keras 3 multiplies most integer matrices as floats
     element = _computable(b.result_dtype) if operator == "Pow" else b.result_dtype
     return b.op(operator, *(b.cast(b.tensor(item, b.result_dtype), element) for item in (x, y)))

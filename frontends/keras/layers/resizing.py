@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import dims, dtype, is_float, rank, scalar
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, channel_axis
 from irconv.frontends.keras.graph.registry import lowering, operation, ranked
@@ -134,9 +135,9 @@ def _sizes(size: Any) -> list[int]:
 def _as_dtype_of(b: LayerBuilder, y: ir.Value, x: ir.Value) -> ir.Value:
     if is_float(x) or not is_float(y):
         return b.cast(y, x)
-    if dtype(x).kind not in "iu":
+    if not dtypes.is_integer(dtype(x)):
         raise Unhandled
-    bounds = np.iinfo(dtype(x))
+    bounds = dtypes.iinfo(dtype(x))
     return b.cast(b.Clip(b.Round(y), float(bounds.min), float(bounds.max)), x)
 
 

@@ -15,14 +15,16 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from irconv.core import dtypes
 from irconv.core.graph import dtype, is_float
 from irconv.core.training import Kind
+from irconv.frontends.keras.graph.builder import NotTraced
 from irconv.frontends.keras.graph.modes import in_training_only
 from irconv.frontends.keras.layers.noise import dropped
-from irconv.frontends.keras.tracing import mode_branches, recording, tf_trace
+from irconv.frontends.keras.tracing import recording, tf_trace
 from irconv.frontends.keras.tracing.recording import LayerCall, Recording
-from irconv.frontends.keras.tracing.splicing import Splice, lifted
-from irconv.frontends.keras.tracing.tf_trace import NotTraced, Subject
+from irconv.frontends.keras.tracing.splicing import Splice, branch_on_mode, lifted
+from irconv.frontends.keras.tracing.tf_trace import Subject
 from irconv.frontends.keras.versions import derives_from, dtype_of
 from irconv.frontends.tensorflow.graph import freezing, gradients, training_ops
 from irconv.frontends.tensorflow.graph.body import Body, node_name, operands
@@ -146,7 +148,7 @@ class _Lowering:
         if not is_complete:
             b.note("a stopped gradient that the translation loses")
         for name, weight in self._weights.items():
-            if name in body.nodes and name not in body.weights and "float" in str(weight.dtype):
+            if name in body.nodes and name not in body.weights and dtypes.is_float(weight.dtype):
                 b.note("a weight that the translation makes a constant")
         count = first = len(model.graph.outputs) - sum(len(hole.operands) for hole in holes)
         splice = Splice(b, model, lambda value: self._weights.get(str(value.name)))
@@ -169,9 +171,7 @@ class _Lowering:
         if isinstance(step, LayerCall):
             return self._called(hole, step, given)
         if not isinstance(step, Noise):
-            results = mode_branches.choose(
-                b, given[: len(hole.results)], given[len(hole.results) :]
-            )
+            results = branch_on_mode(b, given[: len(hole.results)], given[len(hole.results) :])
             for value, spec in zip(results, hole.results, strict=True):
                 tf_trace.complete_type(value, spec, self._subject.title)
             return results
@@ -190,12 +190,9 @@ class _Lowering:
             kwargs = {**kwargs, "training": True}
         else:
             kwargs = in_training_only(call.layer, dict(kwargs))
-        if hole.is_inference:
-            with b.inference_only():
-                results = b.call(call.layer, *args, **kwargs)
-        else:
+        with b.inference_only() if hole.is_inference else contextlib.nullcontext():
             results = b.call(call.layer, *args, **kwargs)
-        values = [y for y in b.keras.tree.flatten(results) if isinstance(y, ir.Value)]
+        values = b.values_in(results)
         wanted = [b.masks.get(y) for y, has in zip(values, call.gives_mask, strict=False) if has]
         return [*values, *filter(None, wanted)]
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.host.patching import replaced
 from irconv.core.interfaces.trainee import LOW, Recorder
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.versions import Keras, derives_from, dtype_of
 
 Given = dict[str, Any]
@@ -36,16 +38,12 @@ class FixedDraws:
             yield
 
     def _targets(self) -> Iterator[tuple[Any, str, Fix]]:
-        if self._keras.is_2:
-            generator = sys.modules["tf_keras.src.backend"].RandomGenerator
-            yield generator, "dropout", self._dropout
-            yield generator, "random_uniform", self._uniform
-            yield generator, "random_normal", self._normal
-        else:
-            random = sys.modules["keras.src.backend"].random
-            yield random, "dropout", self._dropout
-            yield random, "uniform", self._uniform
-            yield random, "normal", self._normal
+        random = internals.random_functions(self._keras.is_2)
+        prefix = "random_" if self._keras.is_2 else ""
+        yield random, "dropout", self._dropout
+        yield random, f"{prefix}uniform", self._uniform
+        yield random, f"{prefix}normal", self._normal
+        if not self._keras.is_2:
             yield from ((random, name, self._other(name)) for name in _OTHERS)
         if self._keras.back_end() == "tensorflow":
             for tf in (sys.modules["tensorflow"], sys.modules["tensorflow"].compat.v2):
@@ -78,7 +76,7 @@ class FixedDraws:
         return x * (0.0 if level == LOW else 1 / (1 - rate))
 
     def _uniform(self, given: Given) -> Any:
-        if "int" in str(given["dtype"]):
+        if dtypes.is_integer(given["dtype"]):
             return self._other("randint")(given)
         zeros = self._zeros(given)
         layers = [x for x in self._recorder.callers()[:1] if derives_from(x, "AlphaDropout")]
@@ -96,7 +94,7 @@ class FixedDraws:
 
     def _zeros(self, given: Given) -> Any:
         element = dtype_of(given["dtype"] or self._keras.module.backend.floatx())
-        return self._keras.to_tensor(np.zeros(_sizes(given["shape"]), element))
+        return self._keras.to_tensor(np.zeros([int(size) for size in given["shape"]], element))
 
     def _other(self, name: str) -> Fix:
         def note(given: Given) -> None:
@@ -105,9 +103,5 @@ class FixedDraws:
         return note
 
 
-def _sizes(shape: Any) -> list[int]:
-    return [int(size) for size in shape]
-
-
 def _count(shape: Any) -> int:
-    return math.prod(_sizes(shape))
+    return math.prod(map(int, shape))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.graph import is_float
 from irconv.core.training import Behaviour, Kind
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph.builder import LayerBuilder
-from irconv.frontends.keras.versions import Keras, is_variable, stock_name
+from irconv.frontends.keras.versions import is_variable, stock_name
 
 # The classes that are the same in both versions, with the attributes that they are made of.
 _STOCK = {
@@ -61,7 +61,9 @@ def _settings(kind: Kind, item: Any) -> dict[str, Any] | None:
         value = getattr(item, name)
         if hasattr(value, "shape") and not len(value.shape) and not is_variable(value):
             value = np.asarray(value)
-            value = float(str(value)) if value.dtype.kind == "f" else value.item()  # 0.01 again
+            value = (
+                float(str(value)) if dtypes.is_float(value.dtype) else value.item()
+            )  # 0.01 again
         elif isinstance(value, Sequence) and not isinstance(value, str):
             value = [int(axis) for axis in value]
         elif not isinstance(value, int | float | str | None):
@@ -70,28 +72,9 @@ def _settings(kind: Kind, item: Any) -> dict[str, Any] | None:
     return found
 
 
-def weight_penalties(keras: Keras, layer: Any) -> list[tuple[Any, Any]]:
-    """Keras 2 keeps regularisers as closures: each one's variable and regulariser, or Nones."""
-
-    def opened(loss: Any) -> tuple[Any, Any]:
-        inner = loss.args[0] if isinstance(loss, functools.partial) else None
-        if not isinstance(inner, functools.partial) or not inspect.isfunction(inner.func):
-            return None, None
-        if inner.func.__qualname__.split(".")[:2] != ["Layer", "_handle_weight_regularization"]:
-            return None, None
-        return inner.args[0], inspect.getclosurevars(inner.func).nonlocals["regularizer"]
-
-    return [opened(loss) for loss in layer._callable_losses] if keras.is_2 else []
-
-
-def activity_attribute(keras: Keras) -> str:
-    """The one that `__call__` reads."""
-    return "_activity_regularizer" if keras.is_2 else "activity_regularizer"
-
-
 def penalised(b: LayerBuilder, layer: Any, results: Any) -> Any:
     """A layer's results, marked with its activity regulariser, which is divided by the batch."""
-    regulariser = getattr(layer, activity_attribute(b.keras), None)
+    regulariser = getattr(layer, internals.activity_attribute(b.keras.is_2), None)
     if b.modes is None or regulariser is None:
         return results
     config = _settings(Kind.REGULARIZER, regulariser)

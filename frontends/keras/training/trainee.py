@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.host.patching import replaced
 from irconv.core.interfaces.trainee import Arrays, NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
-from irconv.frontends.keras import isolation, versions
+from irconv.frontends.keras import internals, isolation, versions
 from irconv.frontends.keras.graph import inputs, naming
 from irconv.frontends.keras.training import gradients
 from irconv.frontends.keras.training.fixed_draws import FixedDraws
@@ -74,7 +75,7 @@ class KerasTrainee(Trainee):
         self._trained = {
             name: x
             for name, x in self._variables.items()
-            if id(x) in trainable and "float" in str(x.dtype)
+            if id(x) in trainable and dtypes.is_float(x.dtype)
         }
         own = set(map(id, model.weights)) - set(map(id, self._trained.values()))
         self._state = {name: x for name, x in self._variables.items() if id(x) in own}
@@ -130,7 +131,7 @@ class KerasTrainee(Trainee):
             weighted = [
                 keras.cast(y, np.dtype("float32")) * keras.to_tensor(plan.cotangent(i, y.shape))
                 for i, y in enumerate(outputs)
-                if "float" in str(y.dtype)
+                if dtypes.is_float(y.dtype)
             ]
             return [self._sum(weighted), loss], (outputs, loss, state)
 
@@ -221,9 +222,8 @@ class KerasTrainee(Trainee):
     @contextlib.contextmanager
     def _with_variance(self, plan: Plan) -> Iterator[None]:
         """The fused BatchNormalization of Keras 2 divides by n - 1, and has a switch for it."""
-        switch = "_bessels_correction_test_only"
         with contextlib.ExitStack() as stack:
             for _, layer in self._switches.layers:
-                if plan.biased_variance and switch in vars(layer):
-                    stack.enter_context(replaced(layer, switch, False))
+                if plan.biased_variance and internals.BESSEL_CORRECTION in vars(layer):
+                    stack.enter_context(replaced(layer, internals.BESSEL_CORRECTION, False))
             yield

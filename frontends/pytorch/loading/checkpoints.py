@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from irconv.core.errors import SourceError
+from irconv.core.wording import listed
 
 Keys = tuple[Any, ...]  # the way to an item of a nested checkpoint
 
@@ -105,12 +106,6 @@ def are_equal(first: Any, second: Any) -> bool:
     if first.is_quantized:
         return torch.equal(first, second)
     return bool(((first == second) | ((first != first) & (second != second))).all())
-
-
-def listed(keys: Sequence[Any]) -> str:
-    """The first twenty keys, for a message."""
-    shown = ", ".join(map(repr, keys[:20]))
-    return f"{shown} and {len(keys) - 20} more" if len(keys) > 20 else shown
 
 
 def _has_weights(weights: Any) -> bool:

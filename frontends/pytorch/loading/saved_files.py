@@ -19,6 +19,7 @@ from torch import nn
 from irconv.core import work_limits
 from irconv.core.errors import SourceError
 from irconv.core.host import user_code
+from irconv.core.wording import listed
 from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.loading import all_weights, checkpoints, state_dicts
 from irconv.frontends.pytorch.loading.formats import Form, form_of, with_legal_names
@@ -166,7 +167,7 @@ def _sets_in(saved: Any, path: Path) -> Sets:
     if sets := checkpoints.weight_sets(saved):
         return sets
     raise SourceError(
-        f"{path} holds only {checkpoints.listed(list(saved))}.\n"  # type: ignore[arg-type]
+        f"{path} holds only {listed(saved, 20)}.\n"  # type: ignore[arg-type]
         "Save the model's state dict in a file of its own."
     )
 

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from irconv.core.errors import SourceError
+from irconv.core.wording import listed
 from irconv.frontends.pytorch.failures import cause
-from irconv.frontends.pytorch.loading.checkpoints import are_equal, listed
+from irconv.frontends.pytorch.loading.checkpoints import are_equal
 
 State = Mapping[str, Any]
 Versions = Mapping[str, Mapping[str, Any]]  # a state dict's `_metadata`, by the module's path
@@ -61,7 +62,7 @@ def _load(module: nn.Module, state: State, versions: Versions) -> list[str]:
         return [cause(error)]
     missing = [key for key in result.missing_keys if not key.endswith("num_batches_tracked")]
     sides = (("Missing from the file", missing), ("Unexpected", result.unexpected_keys))
-    return [f"{side}: {listed(keys)}." for side, keys in sides if keys]
+    return [f"{side}: {listed(keys, 20)}." for side, keys in sides if keys]
 
 
 def _versions(module: nn.Module, stored: Versions) -> Versions:
@@ -105,7 +106,7 @@ def _load_without_versions(
     ]:
         raise SourceError(
             f"{path} does not say which version of the class saved it, and the class reads "
-            f"{listed(changed)} differently in each.\n"
+            f"{listed(changed, 20)} differently in each.\n"
             "Save the model again with torch.save(model.state_dict(), FILE), which records that."
         )
     return []
@@ -149,7 +150,7 @@ def _check_dtypes(own: State, state: State, path: Path) -> list[str]:
         rounded.append(key)
     if not rounded:
         return []
-    return [f"The class has narrower dtypes than the file, so {listed(rounded)} were rounded."]
+    return [f"The class has narrower dtypes than the file, so {listed(rounded, 20)} were rounded."]
 
 
 def _finite_count(tensor: torch.Tensor) -> int:

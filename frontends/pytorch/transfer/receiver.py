@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from irconv.core import dtypes
 from irconv.core.errors import UsageError
 from irconv.core.interfaces.receiver import (
     Arrays,
@@ -27,7 +28,7 @@ from irconv.core.interfaces.receiver import (
 )
 from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.frontends.pytorch import calls
 from irconv.frontends.pytorch.failures import cause, quietly, refusing
 from irconv.frontends.pytorch.loading import modules, saved_files
@@ -76,7 +77,7 @@ class TorchReceiver(Receiver):
         ]
 
     def _dtype(self, given: str) -> str:
-        if "float" not in given:
+        if not dtypes.is_float(given):
             return "int64" if given == "int32" else given
         own = (item.dtype for item in self._module.parameters() if item.is_floating_point())
         return str(next(own, torch.float32)).removeprefix("torch.")
@@ -98,7 +99,7 @@ class TorchReceiver(Receiver):
 
     def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
         module = _filled(modules.private_copy(self._module).float(), weights)
-        wide = {n: x.astype(np.float32) if "float" in x.dtype.name else x for n, x in feed.items()}
+        wide = {n: x.astype(np.float32) if dtypes.is_float(x.dtype) else x for n, x in feed.items()}
         with quietly():
             from irconv.frontends.pytorch import importer
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
 from irconv.core.errors import UsageError
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.frontends.tensorflow.graph import functions
 from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name, operands, short
 from irconv.frontends.tensorflow.graph.freezing import BRANCHES, VARIABLES
@@ -34,7 +34,7 @@ def plain_outputs(body: Body) -> dict[str, str]:
     starts = [n for n in body.nodes.values() if n.op.startswith(("Placeholder", *_PIPELINES))]
     starts = [node for node in starts if not _is_setting(node) or node.op == "Placeholder"]
     upkeep = [n for n in body.nodes.values() if _UPKEEP.search(n.op) or _GRADIENT.search(n.name)]
-    live = _downstream(starts, readers) - _downstream(upkeep, readers)
+    live = body.downstream(starts) - body.downstream(upkeep)
     live -= {node.name for node in starts}
     is_trained = any(_GRADIENT.search(node.name) or "Apply" in node.op for node in upkeep)
     ends = _ends(body, live, readers, through_sizes=not body.find(*VARIABLES))
@@ -45,8 +45,8 @@ def plain_outputs(body: Body) -> dict[str, str]:
     layers = [n for n in body.nodes.values() if n.name in live and n.op.startswith(_LAYERS)]
     before = body.upstream(node.name for node in layers)
     labels = [n for n in starts if layers and n.name not in before and not _is_setting(n)]
-    model = live - _downstream([*losses, *labels], readers)
-    model &= _downstream(layers, readers, skipping=_SIZES) if layers else model
+    model = live - body.downstream([*losses, *labels])
+    model &= body.downstream(layers, skipping=_SIZES) if layers else model
     likely = [_before_scoring(body, name, readers) for name in _ends(body, model, readers)]
     if len(likely) == 1 and not (is_trained or losses or labels):
         return {name: f"{name}:0" for name in _ends(body, model, readers)}
@@ -62,18 +62,6 @@ def _choose(cause: str, options: list[tuple[str, str]]) -> UsageError:
 
 def _advising(message: str, flags: list[tuple[str, str]], gap: str = " ") -> UsageError:
     return UsageError(gap.join([message, *map(" ".join, flags)]), suggestions=flags)
-
-
-def _downstream(
-    starts: Iterable[NodeDef], readers: Readers, skipping: tuple[str, ...] = ()
-) -> set[str]:
-    found: set[str] = set()
-    pending = list(starts)
-    while pending:
-        if (node := pending.pop()).name not in found and node.op not in skipping:
-            found.add(node.name)
-            pending += readers[node.name]
-    return found
 
 
 def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = False) -> list[str]:
@@ -121,14 +109,8 @@ def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
 
 
 def refuse_pipelines(body: Body) -> None:
-    needed = body.upstream(body.outputs).values()
-    fed = [
-        t
-        for node in needed
-        for t in node.input
-        if body.nodes[node_name(t)].op.startswith(_PIPELINES)
-    ]
-    if fed:
+    read = (tensor for node in body.upstream(body.outputs).values() for tensor in node.input)
+    if fed := [t for t in read if body.nodes[node_name(t)].op.startswith(_PIPELINES)]:
         raise _advising(
             "The model reads its data from a queue or a dataset.\nName its inputs, likely:",
             [("--input", short(tensor)) for tensor in dict.fromkeys(fed)],

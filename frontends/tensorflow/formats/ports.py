@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.interfaces.source import Reading
-from irconv.core.specs import InputSpec, fixed_contents, parse_input, unknown_name
+from irconv.core.specs import InputSpec, fixed_contents, parse_input
+from irconv.core.wording import unknown_name
 from irconv.frontends.tensorflow.formats import port_hints
 from irconv.frontends.tensorflow.formats.loading import Stored
 from irconv.frontends.tensorflow.graph import branches, folding, functions

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from irconv.core.errors import UsageError
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 
 DEFAULT = "serving_default"
 
@@ -17,17 +17,21 @@ def choose(names: Collection[str], asked: str | None, is_needed: bool = True) ->
     """
     if asked is not None and asked not in names:
         if not names:
-            raise UsageError(f"--signature {asked}: the model has no signatures.")
-        raise UsageError(f"The model has no signature {asked!r}. {_options(names)}")
+            raise UsageError(
+                f"--signature {asked}: the model has no signatures.", option="signature"
+            )
+        raise _must_choose(f"The model has no signature {asked!r}.", names)
     if asked is not None or DEFAULT in names:
         return asked or DEFAULT
     if len(names) > 1 and is_needed:
-        raise UsageError(f"The model has several signatures, and no default. {_options(names)}")
+        raise _must_choose("The model has several signatures, and no default.", names)
     return next(iter(names)) if len(names) == 1 else None
 
 
-def _options(names: Collection[str]) -> str:
-    return "Add one of:" + "".join(f"\n  --signature {name}" for name in names)
+def _must_choose(cause: str, names: Collection[str]) -> UsageError:
+    flags = [("--signature", name) for name in names]
+    message = "\n  ".join([f"{cause} Add one of:", *map(" ".join, flags)])
+    return UsageError(message, option="signature", suggestions=flags)
 
 
 def notes(names: Collection[str], asked: str | None, chosen: str | None) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
 from irconv.frontends.tensorflow.formats.detection import Format, Location
 from irconv.frontends.tensorflow.graph import functions
@@ -125,7 +126,7 @@ class StoredGraph(Source):
                 f"The weights of {listed(stored.other_graphs)} were not read, as they have graphs "
                 "of their own. Choose one with --signature."
             ]
-        numbers = {name: item for name, item in found.items() if item.dtype.kind not in "OS"}
+        numbers = {name: item for name, item in found.items() if not dtypes.is_text(item.dtype)}
         return numbers | weights.constants(body, read, is_frozen=not variables)
 
     def _without_signature(self, body: Body, prefix: Path) -> dict[str, np.ndarray]:

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import numpy as np
 import tensorflow as tf
 
+from irconv.core import dtypes
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name, operands
+from irconv.frontends.tensorflow.graph.body import SHAPE_LIKE, Body, NodeDef, node_name, operands
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES, check_constants
 
 _UPDATE = re.compile(r"(Resource)?(Sparse)?(Assign|Apply|CountUp|Scatter(?!Nd$|NdNon))")
 _DATA = ("Placeholder", "IteratorGetNext", "QueueDequeue", "Unstage", "Random")
 _PASSING = ("Identity", "RefIdentity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter")
-_SHAPE_LIKE = 8  # an integer constant up to this size is a shape, an axis or a bound
-
-
-def _downstream(body: Body, starts: Iterable[str]) -> set[str]:
-    readers, found, pending = body.readers(), set(), list(starts)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += [reader.name for reader in readers[name]]
-    return found
 
 
 def _source(body: Body, tensor: str) -> NodeDef:
@@ -37,13 +28,12 @@ def _source(body: Body, tensor: str) -> NodeDef:
 def _on_data(body: Body) -> set[str]:
     """The nodes that depend on the model's data."""
     starts = [
-        node.name
+        node
         for node in body.nodes.values()
         if node.op.startswith(_DATA)
         and (node.op != "PlaceholderWithDefault" or node.attr["dtype"].type != tf.string)
     ]
-    drawn = {name for name in starts if body.nodes[name].op.startswith("Random")}
-    return _downstream(body, set(starts) - drawn or drawn)
+    return body.downstream([node for node in starts if not node.op.startswith("Random")] or starts)
 
 
 def read_by_model(body: Body) -> set[str]:
@@ -51,16 +41,16 @@ def read_by_model(body: Body) -> set[str]:
 
     Savers and the updates of variables are no results.
     """
-    readers = body.readers()
+    readers, on_data = body.readers(), _on_data(body)
     ends = [
         name
-        for name in _on_data(body)
+        for name in on_data
         if not readers[name]
         and not _UPDATE.match(body.nodes[name].op)
         and not body.nodes[name].op.startswith(("Save", "Merge"))
     ]
     summaries = [node.name for node in body.nodes.values() if "Summary" in node.op]
-    ends += _on_data(body) & (set(summaries) - {n.name for n in body.find("MergeSummary")})
+    ends += on_data & (set(summaries) - {n.name for n in body.find("MergeSummary")})
     return set(body.upstream(ends))
 
 
@@ -150,7 +140,7 @@ def _constants(body: Body, nodes: list[NodeDef], is_frozen: bool) -> dict[str, n
         )
         is_number = dtype.is_floating or dtype.is_complex or (dtype.size < 4 and not dtype.is_bool)
         if (
-            contents.size > _SHAPE_LIKE
+            contents.size > SHAPE_LIKE
             or (contents.ndim and (is_number or node.name in data))
             or (is_frozen and is_number and not is_literal)
         ):
@@ -160,5 +150,5 @@ def _constants(body: Body, nodes: list[NodeDef], is_frozen: bool) -> dict[str, n
 
 def is_learned(constant: np.ndarray) -> bool:
     """Whether a constant beside variables is a table of its own, not a setting or a fill."""
-    is_large = constant.dtype.kind == "f" and constant.size > _SHAPE_LIKE
+    is_large = dtypes.is_float(constant.dtype) and constant.size > SHAPE_LIKE
     return is_large and bool(np.any(constant != constant.flat[0]))

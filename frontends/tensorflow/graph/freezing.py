@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from irconv.core import work_limits
+from irconv.core import dtypes, work_limits
 from irconv.core.errors import UnsupportedError
 from irconv.frontends.tensorflow.graph import functions
 from irconv.frontends.tensorflow.graph.body import (
+    SHAPE_LIKE,
     Body,
     NodeDef,
     become,
@@ -26,7 +27,6 @@ VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _PASSING = ("Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "RefIdentity")
-_SMALL = 8  # up to this size, a constant may be part of the arithmetic on shapes
 
 Handles = dict[str, tf.TensorSpec]  # the tensors that stand for variables
 
@@ -36,13 +36,12 @@ def freeze(body: Body, variables: Mapping[str, np.ndarray], keep_scalars: bool =
     handles = {}
     for name, contents in variables.items():
         if name in body.nodes:
-            if (contents.ndim or keep_scalars) and contents.dtype.kind == "f":
+            if (contents.ndim or keep_scalars) and dtypes.is_float(contents.dtype):
                 _withhold(body, body.nodes[name], contents)
             else:
                 become_constant(body.nodes[name], contents)
-            handles[f"{name}:0"] = tf.TensorSpec(
-                contents.shape, body.nodes[name].attr["dtype"].type
-            )
+            dtype = body.nodes[name].attr["dtype"].type
+            handles[f"{name}:0"] = tf.TensorSpec(contents.shape, dtype)
     _read_directly(body, handles)
 
 
@@ -63,7 +62,7 @@ def withhold_constants(body: Body) -> None:
     for node in body.find("Const"):
         tensor = node.attr["value"].tensor
         size = tf.TensorShape(tensor.tensor_shape).num_elements()
-        if tf.as_dtype(tensor.dtype).is_floating and size > _SMALL:
+        if tf.as_dtype(tensor.dtype).is_floating and size > SHAPE_LIKE:
             _withhold(body, node, tf.make_ndarray(tensor))
 
 
@@ -102,21 +101,22 @@ def _read_directly(body: Body, handles: Handles) -> None:
 
 
 def _gather_directly(body: Body, node: NodeDef, dtype: int) -> None:
-    dtypes = {"Tparams": dtype, "Tindices": node.attr["Tindices"].type}
+    types = {"Tparams": dtype, "Tindices": node.attr["Tindices"].type}
     if node.op == "ResourceGatherNd":
-        become(node, "GatherNd", list(node.input), **dtypes)
+        become(node, "GatherNd", list(node.input), **types)
         return
     batch_dims = node.attr["batch_dims"].i
     axis = body.add_constant(f"{node.name}/axis", np.array(batch_dims, np.int32))
     inputs = [*operands(node), axis, *controls(node)]
-    become(node, "GatherV2", inputs, Taxis=tf.int32.as_datatype_enum, **dtypes)
+    become(node, "GatherV2", inputs, Taxis=tf.int32.as_datatype_enum, **types)
     node.attr["batch_dims"].i = batch_dims
 
 
 def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) -> None:
     """Give a loop or a branch functions of its own, which take weights in place of handles."""
     is_loop = node.op in LOOPS
-    arguments = {index - (not is_loop): spec for index, spec in held.items() if is_loop or index}
+    first = 0 if is_loop else 1  # a branch's first input is its condition
+    arguments = {index - first: spec for index, spec in held.items() if index >= first}
     for index, spec in arguments.items():
         if not is_loop:
             node.attr["Tin"].list.type[index] = spec.dtype.as_datatype_enum
@@ -132,11 +132,11 @@ def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) ->
         handles = {inner.inputs[index]: spec for index, spec in arguments.items()}
         drop_side_effects(inner, [node_name(tensor) for tensor in handles])
         _read_directly(inner, handles)
-        dtypes = functions.result_dtypes(reference.name, body.library)
+        types = functions.result_dtypes(reference.name, body.library)
         for index, tensor in enumerate(inner.outputs):
             if tensor in handles:
-                dtypes[index] = handles[tensor].dtype.as_datatype_enum
-        reference.name = functions.closed(inner, reference.name, dtypes)
+                types[index] = handles[tensor].dtype.as_datatype_enum
+        reference.name = functions.closed(inner, reference.name, types)
 
 
 def is_assignment(node: NodeDef) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from irconv.core import dtypes
 from irconv.core.errors import UnsupportedError
-from irconv.core.specs import listed
+from irconv.core.wording import listed
 from irconv.frontends.tensorflow.graph import functions
 from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become, operands, short
 
@@ -78,7 +79,7 @@ class _Noise:
 
     def _scalar(self, tensor: str) -> float | None:
         contents = self.body.constant(tensor)
-        is_number = contents is not None and not contents.ndim and contents.dtype.kind in "fiub"
+        is_number = contents is not None and not contents.ndim and dtypes.is_real(contents.dtype)
         return float(contents) if contents is not None and is_number else None
 
     def _follow(self, node: NodeDef, noisy: str, other: float | None) -> None:
@@ -155,15 +156,10 @@ def refuse_dropout(body: Body) -> None:
     if masks:
         names = listed([node.name for _, node in masks])
         flags = [_switch(body, node) for part, node in masks if part is body]
-        can_fix = len(flags) == len(masks) and all(flags)
-        raise UnsupportedError(
-            f"Dropout is switched on, as in training, at {names}.\n"
-            + (
-                f"To switch it off, add: {' '.join(dict.fromkeys(flags))}"
-                if can_fix
-                else "Set its rate or training flag with --fix, or export the model for inference."
-            )
-        )
+        advice = "Set its rate or training flag with --fix, or export the model for inference."
+        if len(flags) == len(masks) and all(flags):
+            advice = f"To switch it off, add: {' '.join(dict.fromkeys(flags))}"
+        raise UnsupportedError(f"Dropout is switched on, as in training, at {names}.\n{advice}")
 
 
 def _masks(body: Body) -> list[NodeDef]:

@@ -8,8 +8,8 @@ import string
 
 import numpy as np
 
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
-from irconv.frontends.tensorflow.translations.registry import translates
+from irconv.core import dtypes
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
 
 _MOVING = ("Cast", "StridedSlice", "Slice", "GatherV2", "Unpack", "Reshape", "Squeeze", "Prod")
 _GROWING = ("Add", "AddV2", "Mul", "FloorDiv", "FloorMod", "Maximum", "Minimum", "Pack", "ConcatV2")
@@ -34,7 +34,9 @@ def _from_sizes(x: Tensor, signed: bool, depth: int = _DEEPEST) -> bool:
 def floor_divide(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     if not x.is_integer:
         return b.Floor(x / y)
-    if x.dtype.kind == "u" or (_from_sizes(x, signed=False) and _from_sizes(y, signed=False)):
+    if dtypes.is_unsigned(x.dtype) or (
+        _from_sizes(x, signed=False) and _from_sizes(y, signed=False)
+    ):
         return x / y
     if _from_sizes(x, signed=True):  # too small to overflow, and shape inference can follow this
         return (x - b.Mod(x, y)) / y
@@ -94,7 +96,7 @@ def power(b: Builder, x: Tensor, y: Tensor) -> Tensor | None:
 def shift(b: Builder, x: Tensor, count: Tensor) -> Tensor:
     """ONNX shifts unsigned integers only. TensorFlow clamps the count to the width."""
     most = 8 * x.dtype.itemsize - 1
-    if x.dtype.kind == "u":
+    if dtypes.is_unsigned(x.dtype):
         direction = b.operator.removesuffix("Shift").upper()
         return b.BitShift(x, b.Min(count, most), direction=direction)
     places = b.Clip(b.cast(count, np.int64), 0, most)
@@ -169,7 +171,7 @@ def multiply_matrices(b: Builder, x: Tensor, y: Tensor) -> Tensor | None:
     operands = []
     for side, names in ((x, ("transpose_a", "adj_x")), (y, ("transpose_b", "adj_y"))):
         if any(map(b.attribute, names)):
-            require(side.dtype.kind != "c", "It conjugates complex numbers.")
+            require(not dtypes.is_complex(side.dtype), "It conjugates complex numbers.")
             rank = 2 if b.operator == "MatMul" and not side.has_rank else side.rank
             side = b.Transpose(side, perm=[*range(rank - 2), rank - 1, rank - 2])
         operands.append(side)

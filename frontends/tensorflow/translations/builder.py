@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import helper
 from tf2onnx import utils
 
+from irconv.core import dtypes
 from irconv.core.ops import schemas
 
 OPSET = 18
-END = np.iinfo(np.int64).max
-START = np.iinfo(np.int64).min
+START, END = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+_LAYERS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "MatMul")
 Operand = Any  # a tensor, None for an absent input, or a Python or numpy literal
 
 
@@ -63,7 +64,7 @@ class Tensor:
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.kind in "iu"
+        return dtypes.is_integer(self.dtype)
 
     @property
     def has_rank(self) -> bool:
@@ -246,4 +247,19 @@ class Builder:
         )
 
 
-_LAYERS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "MatMul")
+# It gets a builder and the node's inputs, and returns the node's results. None leaves the node
+# to tf2onnx, and `Untranslatable` refuses it.
+Translation = Callable[..., Tensor | Sequence[Tensor | None] | None]
+Function = TypeVar("Function", bound=Translation)
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*operators: str) -> Callable[[Function], Function]:
+    """Register a function as the translation of these operators."""
+
+    def register(function: Function) -> Function:
+        TRANSLATIONS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register

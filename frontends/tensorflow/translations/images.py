@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
-from irconv.frontends.tensorflow.translations.registry import translates
+from irconv.core import dtypes
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
 from irconv.frontends.tensorflow.translations.special import polynomial
 
 _AXES = (1, 2)
@@ -23,7 +23,7 @@ _LONGEST = 1 << 14  # up to this length, a free axis that grows by a whole facto
 def _multiples(x: Tensor, image: Tensor) -> np.ndarray | None:
     """Integers as rows (a, n, h, w, c), for a + n * N + h * H + ... of the image's sizes."""
     if (known := x.static) is not None:
-        return np.multiply.outer(known, [1, 0, 0, 0, 0]) if known.dtype.kind == "i" else None
+        return np.multiply.outer(known, [1, 0, 0, 0, 0]) if dtypes.is_signed(known.dtype) else None
     if measured := x.made_by("Shape"):
         return (
             np.eye(5, dtype=np.int64)[1:] if measured[0].origin.name == image.origin.name else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
-from irconv.frontends.tensorflow.translations.registry import translates
+from irconv.core import dtypes
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
 
 _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
@@ -41,7 +41,7 @@ def stitch(b: Builder, *operands: Tensor) -> Tensor:
 def _combine(b: Builder, kind: str, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
     """Reduce the rows of `x` that share an id. Those with a negative id are left out."""
     if kind in ("Max", "Min"):
-        limits = np.iinfo(x.dtype) if x.is_integer else np.finfo(x.dtype)
+        limits = dtypes.iinfo(x.dtype) if x.is_integer else dtypes.finfo(x.dtype)
         start = limits.min if kind == "Max" else limits.max
     else:
         start = int(kind == "Prod")

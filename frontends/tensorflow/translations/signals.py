@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, Untranslatable
-from irconv.frontends.tensorflow.translations.registry import translates
+from irconv.core import dtypes
+from irconv.frontends.tensorflow.translations.builder import (
+    Builder,
+    Tensor,
+    Untranslatable,
+    translates,
+)
 
 Parts = tuple[Tensor, Tensor]  # real and imaginary
 
@@ -43,7 +48,7 @@ def _spectrum(b: Builder, z: Tensor) -> Parts | None:
         lengths = operands[1].ints("length")
         return _transform(b, operands[0], lengths, lengths[-1] // 2 + 1)
     if (operands := z.made_by("FFT")) and (cast := operands[0].made_by("Cast")):
-        length = cast[0].shape[-1] if cast[0].dtype.kind == "f" else None
+        length = cast[0].shape[-1] if dtypes.is_float(cast[0].dtype) else None
         return _transform(b, cast[0], [length], length) if length else None
     operands = z.made_by("Reshape", "TFL_RESHAPE", "Squeeze", "TFL_SQUEEZE")
     if not operands or (parts := _spectrum(b, operands[0])) is None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from irconv.core.constraints import facts, search
 from irconv.core.constraints.conditions import Condition
 from irconv.core.errors import UsageError
-from irconv.core.specs import listed, unknown_name
+from irconv.core.wording import listed, unknown_name
 
 MOST_ASSUMPTIONS = 64
 _USUAL_SIZE = 32

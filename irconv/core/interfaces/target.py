@@ -68,6 +68,7 @@ class Target(abc.ABC):
     extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
     build_modules: tuple[str, ...] = ()  # what `emit` imports
     run_modules: tuple[str, ...] = ()  # what `load` imports
+    extra_passes: frozenset[str] = frozenset()  # the names of the opt-in passes that it wants
     has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
     checks_conditions = False  # whether its files raise an error outside the model's conditions
     runs_on_gpu = False  # whether it has `load_on`

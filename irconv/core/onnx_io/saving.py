@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.graph import OPSET, attributes, present, walk
+from irconv.core.graph import OPSET, attributes, is_tensor, present, rank, walk
 from irconv.core.names import Namespace
 from irconv.core.onnx_io import onnx_file
 from irconv.core.ops import operators, schemas
@@ -74,9 +74,25 @@ def _function(model: ir.Model, node: ir.Node, overload: str) -> ir.Function:
     used = [value and formal for formal, value in zip(formals, node.inputs, strict=True)]
     call = ir.Node(node.domain, node.op_type, used, node.attributes)
     call.outputs[0].name = "result"
+    if not operators.is_channels_last(node):  # no fixed size may be folded into the body
+        for x in filter(is_tensor, formals):
+            x.shape = ir.Shape([f"{x.name}_{axis}" for axis in range(rank(x))])
     body = ir.Graph(formals, [], nodes=[], opset_imports={"": model.opset_imports[""]})
-    body.outputs.append(operators.expand(Builder(ir.Model(body, ir_version=10), call, body), call))
+    body.outputs.append(
+        operators.spell_out(Builder(ir.Model(body, ir_version=10), call, body), call)
+    )
+    _inline_constants(body)
     for value in (value for inner in body for value in (*present(inner), *inner.outputs)):
         value.shape = None  # one overload serves every size
     declared = [ir.Attr(name, item.type, None) for name, item in node.attributes.items()]
     return ir.Function(node.domain, node.op_type, overload, graph=body, attributes=declared)
+
+
+def _inline_constants(body: ir.Graph) -> None:
+    """A function can hold no initializers."""
+    for name in list(body.initializers):
+        stored = body.initializers.pop(name)
+        literal = ir.node("Constant", [], {"value": stored.const_value})
+        body.insert_before(body[0], literal)
+        literal.outputs[0].name = name
+        stored.replace_all_uses_with(literal.outputs[0])

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.onnx_io import saving
 
 Feed = Mapping[str, np.ndarray]
@@ -47,9 +48,9 @@ def agree(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     """Whether two results are equal, floats to within `tolerance` of the largest finite one."""
     if got.shape != expected.shape:
         return False
-    if expected.dtype.kind in "biuOSU":
+    if not dtypes.is_inexact(expected.dtype):
         return np.array_equal(got, expected)
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    wide = dtypes.widest(expected.dtype)
     if expected.dtype.itemsize < 4:
         tolerance = max(tolerance, 2e-2)
     got, expected = got.astype(wide), expected.astype(wide)

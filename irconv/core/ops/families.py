@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from irconv.core import training
+from irconv.core.ops import operators
 
 
 def _group(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# One tensor in, one of the same shape out, each element on its own.
-UNARY = _group("""
+def _own(family: operators.Family) -> frozenset[str]:
+    return frozenset(name for name, item in operators.DEFINITIONS.items() if item.family == family)
+
+
+# Elementwise, with one input.
+UNARY = _own("unary") | _group("""
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu
-    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu irconv.Silu
-    irconv.Erfc irconv.Expm1 irconv.Log1p irconv.LogSigmoid
+    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
 """)
 COMPARISONS = _group("Equal Greater GreaterOrEqual Less LessOrEqual")
 # Elementwise, with operands that broadcast against each other.
-BROADCASTING = COMPARISONS | _group("""
+BROADCASTING = (
+    COMPARISONS
+    | _own("broadcasting")
+    | _group("""
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum
-    Where Xor irconv.Atan2 irconv.LogAddExp
+    Where Xor
 """)
+)
 ELEMENTWISE = UNARY | BROADCASTING | {"Clip"}
 
 REDUCTIONS = _group("""
@@ -44,4 +51,4 @@ RANDOM = _group("""
 """)
 
 # These pass their input on in inference, and change it or its gradient in training.
-TRAINING = frozenset({"Dropout", *(kind.value for kind in training.OPERATORS)})
+TRAINING = _own("training") | {"Dropout"}

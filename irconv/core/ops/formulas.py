@@ -7,13 +7,7 @@ The PyTorch front end spells the functions this way, and `raise-functions` finds
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import onnx_ir as ir
-
-if TYPE_CHECKING:
-    from irconv.core.builder import Builder
+from typing import Any
 
 Formula = Any
 ARGUMENTS = "a", "b"
@@ -59,15 +53,6 @@ FORMULAS: dict[str, Formula] = {
 }
 
 
-def build(b: Builder, formula: Formula, arguments: Mapping[str, ir.Value]) -> ir.Value:
-    """The formula's nodes. A part that it holds twice is built once."""
-    built: dict[Formula, ir.Value] = dict(arguments)
-
-    def value(part: Formula) -> ir.Value:
-        if not isinstance(part, tuple | str):
-            return b.constant(part, arguments["a"])
-        if part not in built:
-            built[part] = b.op(part[0], *map(value, part[1:]))
-        return built[part]
-
-    return value(formula)
+def is_binary(formula: Formula) -> bool:
+    """Whether the formula uses the second argument."""
+    return any(map(is_binary, formula[1:])) if isinstance(formula, tuple) else formula == "b"

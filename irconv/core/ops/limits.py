@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from irconv.core import provenance
+from irconv.core import dtypes, provenance
 from irconv.core.graph import (
     attribute,
     constant,
@@ -83,7 +83,7 @@ def _data(node: ir.Node) -> ir.Value:
     return required(node, 1 if kind(node) == "Where" else 0)
 
 
-INTEGERS = DtypeLimit(name for name in PRIMITIVE_DTYPES if "int" in name)
+INTEGERS = DtypeLimit(filter(dtypes.is_integer, PRIMITIVE_DTYPES))
 SMALL_INTEGERS = DtypeLimit(["int8", "int16", "uint8"])
 BOOLEANS = DtypeLimit(["bool"])
 HALVES = DtypeLimit(["float16"])
@@ -116,7 +116,7 @@ def NEGATIVE_PADS(node: ir.Node) -> bool:
 
 @limit("integers and an exponent that may be negative")
 def NEGATIVE_POWERS(node: ir.Node) -> bool:
-    if kind(node) != "Pow" or dtype(required(node)).kind != "i":
+    if kind(node) != "Pow" or not dtypes.is_signed(dtype(required(node))):
         return False
     known = constant(exponent := required(node, 1))
     return not is_never_negative(exponent) if known is None else bool((known < 0).any())

@@ -1,34 +1,23 @@
-"""irconv's own operators, each defined by its expansion into standard ones.
+"""irconv's own operators. Each has its name, shape rule, family and expansion here.
 
-- `Linear(x, weight, bias?)`: `x @ weight.T + bias`, for `x` of any rank.
-- `Silu(x)`: `x * sigmoid(x)`.
-- `RmsNorm<epsilon>(x, gain)`: `x / sqrt(mean(x^2) + epsilon) * gain`, over the last axis.
-- `Standardise<invert>(x, mean, variance)`: Keras's Normalization, over the last axes.
-- `Attention<scale, causal, groups>(q, k, v, mask?)`: `softmax(q @ k.T * scale + mask) @ v`. Where a
-  boolean mask is false, and with `causal` where a key comes after its query, the score is -inf.
-  A row of nothing else gives what `fully_masked_rows` says,
-  "zero" or "nan"; without that attribute it
-  does not matter. With `length_first` the tensors are (batch, length, heads, size). So many
-  `groups` of heads of `q` in a row share each head of `k` and `v`. In training, the shares
-  are dropped at the rate `dropout`.
-- `PixelUnshuffle<blocksize, channels>(x)`: SpaceToDepth with each channel's pixels side by side.
-- `Nearest<centred>(x, sizes)`: PyTorch's nearest resizing of all spatial axes. A result's pixel
-  is the one at its position, plus a half if `centred`, times the ratio of the sizes in float32.
-- `AdaptiveAveragePool<sizes>(x)`: PyTorch's pool to these sizes, where 0 keeps an axis as it is.
-- `Log1p(x)`, `Atan2(y, x)` and the other functions of `formulas.FORMULAS`.
-- `StopGradient(x)`, `SharedDropout(x)` and the others of `training.OPERATORS`: `x`, in inference.
-- `ChannelsLast<Op>`: an operator of `families.SPATIAL` whose first input and first output have
-  their channels last. Its other inputs and its attributes keep ONNX's order.
+To add one, give it a name and an `@_define` below. Shape inference, the families, ONNX files and
+the targets that lack it then know it. A pass builds it, and a back end may add a lowering.
+For an elementwise function, an entry in `formulas.FORMULAS` is enough.
+
+`ChannelsLast<Op>` needs no definition. It is an operator of `families.SPATIAL` whose first input
+and first output have their channels last. Its other inputs and its attributes keep ONNX's order.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, kinks, provenance, training
+from irconv.core import axes, dtypes, provenance, training
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -45,31 +34,82 @@ from irconv.core.graph import (
 )
 from irconv.core.names import is_made_up
 from irconv.core.ops import formulas
-
-if TYPE_CHECKING:
-    from irconv.core.builder import Builder
+from irconv.core.shapes.elements import as_dims
+from irconv.core.shapes.symbols import Shape, ShapeRule, Symbols
 
 DOMAIN = "irconv"
-LINEAR, SILU = "irconv.Linear", "irconv.Silu"
-RMS_NORM, ATTENTION = "irconv.RmsNorm", "irconv.Attention"
-PIXEL_UNSHUFFLE, NEAREST = "irconv.PixelUnshuffle", "irconv.Nearest"
 ADAPTIVE_POOL = "irconv.AdaptiveAveragePool"
-STANDARDISE, LEAST_SPREAD = "irconv.Standardise", 1e-7
-SWAP_HEADS = 0, 2, 1, 3
-_TWIN = "irconv.ChannelsLast"
+ATTENTION = "irconv.Attention"
+LINEAR = "irconv.Linear"
+NEAREST = "irconv.Nearest"
+PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
+RMS_NORM = "irconv.RmsNorm"
+SILU = "irconv.Silu"
+STANDARDISE = "irconv.Standardise"
+
+LEAST_SPREAD = 1e-7  # Standardise divides by at least this
+SWAP_HEADS = 0, 2, 1, 3  # between (batch, heads, length, size) and (batch, length, heads, size)
+_CHANNELS_LAST = "irconv.ChannelsLast"
+
+
+class NodeBuilder(Protocol):
+    """A `Builder`. That class infers shapes by the rules here, so it cannot be imported."""
+
+    model: ir.Model
+
+    def __getattr__(self, name: str) -> Callable[..., ir.Value]: ...
+
+
+Expansion = Callable[[NodeBuilder, ir.Node], ir.Value]
+Family = Literal["unary", "broadcasting", "training"]  # the groups of these names in `families`
+
+
+@dataclass(frozen=True)
+class Definition:
+    """One of irconv's operators. Its only output has the dtype of its first input."""
+
+    expand: Expansion  # builds the result from standard operators
+    attributes: Sequence[str] = ()
+    shape: ShapeRule | None = None  # by default that of its family, else the first input's shape
+    family: Family | None = None
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def _define(name: str, **fields: Any) -> Callable[[Expansion], Expansion]:
+    """Register an expansion, with the other fields of its `Definition`."""
+
+    def register(expand: Expansion) -> Expansion:
+        DEFINITIONS[name] = Definition(expand, **fields)
+        return expand
+
+    return register
+
+
+def spell_out(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Build the result of one of irconv's operators from standard ones."""
+    if not is_channels_last(node):
+        return DEFINITIONS[kind(node)].expand(b, node)
+    x = required(node)
+    first = b.Transpose(x, perm=axes.to_first(rank(x)))
+    result = b.op(plain_kind(node), first, *node.inputs[1:], **attributes(node))
+    return b.Transpose(result, perm=axes.to_last(rank(x)))
 
 
 def channels_last_twin(operator: str) -> str:
-    return _TWIN + operator
+    """The name of the channels-last form of a standard operator."""
+    return _CHANNELS_LAST + operator
 
 
 def is_channels_last(node: ir.Node) -> bool:
-    return kind(node).startswith(_TWIN)
+    """Whether the node is the channels-last form of a standard operator."""
+    return kind(node).startswith(_CHANNELS_LAST)
 
 
 def plain_kind(node: ir.Node) -> str:
     """`Conv` for both Conv and its channels-last twin."""
-    return kind(node).removeprefix(_TWIN)
+    return kind(node).removeprefix(_CHANNELS_LAST)
 
 
 def channels_first_dims(node: ir.Node, value: ir.Value) -> tuple[Dim, ...]:
@@ -89,101 +129,66 @@ def is_placeholder(value: ir.Value | None, fill: int) -> bool:
     return known is not None and bool((known == fill).all())
 
 
-def unusual_scale(node: ir.Node) -> float | None:
-    """An Attention's scale, unless it is one over the root of the heads' size."""
-    scale, q = attribute(node, "scale"), required(node)
-    size, slack = dims(q)[-1], 1e-3 if dtype(q) == np.float16 else 5e-7  # two rounded factors
-    usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= slack
-    return None if usual else scale
+def _linear_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    return [*dims(required(node))[:-1], dims(required(node, 1))[0]]
 
 
-def interleaving(runs: int, length: int) -> list[int]:
-    """The indices that take the first of each run of channels, then the second of each, ..."""
-    return [run * length + place for place in range(length) for run in range(runs)]
+@_define(LINEAR, shape=_linear_shape)
+def _linear(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """`x @ weight.T + bias`, for `x` of any rank. The bias is optional."""
+    x, weight, bias = required(node), required(node, 1), operand(node, 2)
+    if rank(x) == 2:
+        return b.Gemm(x, weight, bias, transB=1)
+    product = b.MatMul(x, b.Transpose(weight, perm=[1, 0]))
+    return product if bias is None else b.Add(product, bias)
 
 
-def expand(b: Builder, node: ir.Node) -> ir.Value:
-    """The body of the node's function, which serves every size and can hold no initializers."""
-    if kind(node) in (NEAREST, ADAPTIVE_POOL):
-        required(node).shape = ir.Shape([f"size_{axis}" for axis in range(rank(required(node)))])
-    if kind(node) == ATTENTION:
-        for x in present(node):
-            x.shape = ir.Shape([f"{x.name}_{axis}" for axis in range(rank(x))])
-    result, body = spell_out(b, node), b.model.graph
-    for name in list(body.initializers):
-        stored = body.initializers.pop(name)
-        literal = ir.node("Constant", [], {"value": stored.const_value})
-        body.insert_before(body[0], literal)
-        literal.outputs[0].name = name
-        stored.replace_all_uses_with(literal.outputs[0])
-    return result
+@_define(SILU, family="unary")
+def _silu(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    return b.Mul(required(node), b.Sigmoid(required(node)))
 
 
-def spell_out(b: Builder, node: ir.Node) -> ir.Value:
-    """The node's result from standard operators."""
-    x = required(node)
-    if kind(node) in training.OPERATORS:
-        return b.Identity(x)
-    if kind(node) == ATTENTION:
-        return _attention(b, node)
-    if kind(node) in formulas.FORMULAS:
-        arguments = dict(zip(formulas.ARGUMENTS, present(node), strict=False))
-        return formulas.build(b, formulas.FORMULAS[kind(node)], arguments)
-    if kind(node) == NEAREST:
-        return _nearest(b, node)
-    if kind(node) == ADAPTIVE_POOL:
-        for axis, size in enumerate(attribute(node, "sizes"), 2):
-            x = _pooled(b, x, axis, int(size)) if size else x
-        return x
-    if kind(node) == PIXEL_UNSHUFFLE:
-        block = attribute(node, "blocksize")
-        order = interleaving(block**2, attribute(node, "channels"))
-        return b.Gather(b.SpaceToDepth(x, blocksize=block), order, axis=1)
-    if kind(node) == RMS_NORM:
-        wide = b.cast(x, np.promote_types(dtype(x), np.float32))
-        power = b.Add(b.ReduceMean(b.Mul(wide, wide), [-1]), attribute(node, "epsilon"))
-        return b.Mul(b.cast(b.Div(wide, b.Sqrt(power)), x), node.inputs[1])
-    if kind(node) == STANDARDISE:
-        mean, spread = required(node, 1), b.Max(b.Sqrt(required(node, 2)), LEAST_SPREAD)
-        if attribute(node, "invert"):
-            return b.Add(b.Mul(x, spread), mean)
-        return b.Div(b.Sub(x, mean), spread)
-    if kind(node) == SILU:
-        return b.Mul(x, b.Sigmoid(x))
-    if kind(node) == LINEAR:
-        weight, bias = required(node, 1), operand(node, 2)
-        if rank(x) == 2:
-            return b.Gemm(x, weight, bias, transB=1)
-        product = b.MatMul(x, b.Transpose(weight, perm=[1, 0]))
-        return product if bias is None else b.Add(product, bias)
-    first = b.Transpose(x, perm=axes.to_first(rank(x)))
-    result = b.op(plain_kind(node), first, *node.inputs[1:], **attributes(node))
-    return b.Transpose(result, perm=axes.to_last(rank(x)))
+@_define(RMS_NORM, attributes=["epsilon"])
+def _rms_norm(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """`x / sqrt(mean(x^2) + epsilon) * gain`, over the last axis."""
+    x, gain = present(node)
+    wide = b.cast(x, dtypes.widened(dtype(x)))
+    power = b.Add(b.ReduceMean(b.Mul(wide, wide), [-1]), attribute(node, "epsilon"))
+    return b.Mul(b.cast(b.Div(wide, b.Sqrt(power)), x), gain)
 
 
-def _nearest(b: Builder, node: ir.Node) -> ir.Value:
-    x = required(node)
-    for axis in range(2, rank(x)):
-        before, after = b.Squeeze(b.size(x, axis)), b.Gather(node.inputs[1], axis - 2)
-        step = b.cast(b.Div(*(b.cast(n, np.float64) for n in (before, after))), np.float32)
-        places = b.Add(b.cast(b.Range(0, after, 1), np.float32), attribute(node, "centred") / 2)
-        x = b.Gather(x, b.Min(b.cast(b.Mul(places, step), np.int64), b.Sub(before, 1)), axis=axis)
-    return x
+@_define(STANDARDISE, attributes=["invert"])
+def _standardise(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Keras's Normalization layer, over the last axes."""
+    x, mean, variance = present(node)
+    deviation = b.Max(b.Sqrt(variance), LEAST_SPREAD)
+    if attribute(node, "invert"):
+        return b.Add(b.Mul(x, deviation), mean)
+    return b.Div(b.Sub(x, mean), deviation)
 
 
-def _pooled(b: Builder, x: ir.Value, axis: int, after: int) -> ir.Value:
-    before, steps = b.Squeeze(b.size(x, axis)), np.arange(after, dtype=np.int64)[:, None]
-    starts = b.Div(b.Mul(before, b.constant(steps)), after)
-    ends = b.Div(b.Add(b.Mul(before, b.constant(steps + 1)), after - 1), after)
-    places = b.Add(starts, b.Range(0, b.Add(b.Div(before, after), 2), 1))
-    inside, counts = b.Less(places, ends), b.cast(b.Squeeze(b.Sub(ends, starts), [1]), x)
-    for _ in range(axis + 1, rank(x)):
-        inside, counts = b.Unsqueeze(inside, [-1]), b.Unsqueeze(counts, [-1])
-    windows = b.Gather(x, b.Min(places, b.Sub(ends, 1)), axis=axis)
-    return b.Div(b.ReduceSum(b.Where(inside, windows, 0), [axis + 1], keepdims=0), counts)
+def _attention_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    order = SWAP_HEADS if attribute(node, "length_first") else range(rank(required(node)))
+    q, k, v = (axes.permute(dims(x), order) for x in present(node)[:3])
+    rows = [q[:-1], *(dims(mask)[:-1] for mask in present(node)[3:])]
+    rows += [(own[0], 1, 1) if attribute(node, "groups") > 1 else (*own[:-2], 1) for own in (k, v)]
+    return axes.permute([*symbols.broadcast_shapes(*rows), v[-1]], order)
 
 
-def _attention(b: Builder, node: ir.Node) -> ir.Value:
+@_define(
+    ATTENTION,
+    attributes=["scale", "causal", "fully_masked_rows", "length_first", "groups", "dropout"],
+    shape=_attention_shape,
+)
+def _attention(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """`softmax(q @ k.T * scale + mask) @ v`. The mask is optional; a false in it stands for -inf.
+
+    - `causal`: a query sees no later key.
+    - `fully_masked_rows`: "zero" or "nan", for a query that sees no key. If absent, either will do.
+    - `length_first`: the tensors are (batch, length, heads, size).
+    - `groups`: this many consecutive heads of `q` share one head of `k` and `v`.
+    - `dropout`: the rate at which attention weights are dropped in training.
+    """
     (q, k, v), mask = present(node)[:3], operand(node, 3)
     order = SWAP_HEADS if attribute(node, "length_first") else axes.identity(rank(q))
     if (groups := attribute(node, "groups")) > 1:
@@ -199,10 +204,109 @@ def _attention(b: Builder, node: ir.Node) -> ir.Value:
         bias = mask if is_float(mask) else b.Where(mask, b.constant(0, q), -np.inf)
         scores = b.Add(scores, bias)
     if attribute(node, "fully_masked_rows") == "zero" and training.Training.of(b.model).is_declared:
-        scores = kinks.stopped_at(b, scores, -np.inf)
-    shares = b.Softmax(scores, axis=-1)
+        scores = b.stop_gradient_at(scores, -np.inf)
+    weights = b.Softmax(scores, axis=-1)
     if attribute(node, "fully_masked_rows") == "zero":
-        shares = b.Where(b.IsNaN(shares), 0, shares)
+        weights = b.Where(b.IsNaN(weights), 0, weights)
     if rate := attribute(node, "dropout"):
-        shares = b.Dropout(shares, b.constant(rate, np.float32))
-    return b.transpose(b.MatMul(shares, v), order)
+        weights = b.Dropout(weights, b.constant(rate, np.float32))
+    return b.transpose(b.MatMul(weights, v), order)
+
+
+def unusual_scale(node: ir.Node) -> float | None:
+    """An Attention's scale, unless it is the usual `1 / sqrt(head size)`."""
+    scale, q = attribute(node, "scale"), required(node)
+    size, slack = dims(q)[-1], 1e-3 if dtype(q) == np.float16 else 5e-7  # two rounded factors
+    usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= slack
+    return None if usual else scale
+
+
+def _unshuffled_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    (batch, channels, *sizes), block = dims(required(node)), attribute(node, "blocksize")
+    return [batch, channels * block**2, *(size // block for size in sizes)]
+
+
+@_define(PIXEL_UNSHUFFLE, attributes=["blocksize", "channels"], shape=_unshuffled_shape)
+def _pixel_unshuffle(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """SpaceToDepth in PyTorch's channel order, where each channel's pixels lie side by side."""
+    block = attribute(node, "blocksize")
+    order = interleaving(block**2, attribute(node, "channels"))
+    return b.Gather(b.SpaceToDepth(required(node), blocksize=block), order, axis=1)
+
+
+def interleaving(runs: int, length: int) -> list[int]:
+    """The indices that take the first of each run of channels, then the second of each, ..."""
+    return [run * length + place for place in range(length) for run in range(runs)]
+
+
+def _nearest_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    batch, channels, *sizes = dims(required(node))
+    wanted: Shape = as_dims(node.inputs[1]) or ()
+    unknown: Shape = [None] * len(sizes)
+    return [batch, channels, *(wanted or unknown)]
+
+
+@_define(NEAREST, attributes=["centred"], shape=_nearest_shape)
+def _nearest(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """PyTorch's nearest resizing of all spatial axes, to the sizes in the second input.
+
+    Pixel `i` is read from `(i + centred / 2) * old size / new size`, computed in float32.
+    """
+    x = required(node)
+    for axis in range(2, rank(x)):
+        before, after = b.Squeeze(b.size(x, axis)), b.Gather(node.inputs[1], axis - 2)
+        step = b.cast(b.Div(*(b.cast(n, np.float64) for n in (before, after))), np.float32)
+        places = b.Add(b.cast(b.Range(0, after, 1), np.float32), attribute(node, "centred") / 2)
+        x = b.Gather(x, b.Min(b.cast(b.Mul(places, step), np.int64), b.Sub(before, 1)), axis=axis)
+    return x
+
+
+def _adaptive_pool_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    pairs = zip(dims(required(node)), (0, 0, *attribute(node, "sizes")), strict=True)
+    return [int(after) or before for before, after in pairs]
+
+
+@_define(ADAPTIVE_POOL, attributes=["sizes"], shape=_adaptive_pool_shape)
+def _adaptive_pool(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """PyTorch's adaptive average pool. A size of 0 keeps its axis as it is."""
+    x = required(node)
+    for axis, size in enumerate(attribute(node, "sizes"), 2):
+        x = _pooled(b, x, axis, int(size)) if size else x
+    return x
+
+
+def _pooled(b: NodeBuilder, x: ir.Value, axis: int, after: int) -> ir.Value:
+    before, steps = b.Squeeze(b.size(x, axis)), np.arange(after, dtype=np.int64)[:, None]
+    starts = b.Div(b.Mul(before, b.constant(steps)), after)
+    ends = b.Div(b.Add(b.Mul(before, b.constant(steps + 1)), after - 1), after)
+    places = b.Add(starts, b.Range(0, b.Add(b.Div(before, after), 2), 1))
+    inside, counts = b.Less(places, ends), b.cast(b.Squeeze(b.Sub(ends, starts), [1]), x)
+    for _ in range(axis + 1, rank(x)):
+        inside, counts = b.Unsqueeze(inside, [-1]), b.Unsqueeze(counts, [-1])
+    windows = b.Gather(x, b.Min(places, b.Sub(ends, 1)), axis=axis)
+    return b.Div(b.ReduceSum(b.Where(inside, windows, 0), [axis + 1], keepdims=0), counts)
+
+
+def _formula(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """A function of `formulas.FORMULAS`. A repeated subexpression is built once."""
+    built = dict[formulas.Formula, ir.Value](zip(formulas.ARGUMENTS, present(node), strict=False))
+
+    def value(part: formulas.Formula) -> ir.Value:
+        if not isinstance(part, tuple | str):
+            return b.constant(part, required(node))
+        if part not in built:
+            built[part] = b.op(part[0], *map(value, part[1:]))
+        return built[part]
+
+    return value(formulas.FORMULAS[kind(node)])
+
+
+DEFINITIONS |= {
+    name: Definition(_formula, family="broadcasting" if formulas.is_binary(formula) else "unary")
+    for name, formula in formulas.FORMULAS.items()
+}
+# StopGradient, SharedDropout and the like pass their input on in inference.
+DEFINITIONS |= {
+    name.value: Definition(lambda b, node: b.Identity(required(node)), family="training")
+    for name in training.OPERATORS
+}

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
-import sympy
 
-from irconv.core.graph import Dim, dims
-from irconv.core.shapes import sizes
-from irconv.core.shapes.symbols import Symbols, expression, to_dim
+from irconv.core.graph import Dim, constant, static_shape
+from irconv.core.shapes.symbols import to_dim
 
-_plain = np.frompyfunc(lambda item: int(item) if isinstance(item, sympy.Integer) else item, 1, 1)
+_LONGEST = 16  # elements
+_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
-def propagate(node: ir.Node, symbols: Symbols) -> None:
-    found = sizes.compute(node, elements, lambda value, axis: expression(dims(value)[axis]))
-    if found is not None and symbols.assumptions:
-        items = (
-            expression(symbols.simplified(to_dim(item))) if isinstance(item, sympy.Expr) else item
-            for item in found.flat
-        )
-        found = sizes.pack(list(items)).reshape(found.shape)
-    if found is not None:
-        node.outputs[0].meta["elements"] = np.asarray(_plain(found), object)
+def is_size_like(value: ir.Value) -> bool:
+    """Whether the value is a short integer or boolean tensor, as in shape arithmetic."""
+    shape = static_shape(value)
+    is_short = shape is not None and len(shape) < 3 and 0 < math.prod(shape) <= _LONGEST
+    return is_short and value.dtype in _TYPES
+
+
+def of_constant(value: ir.Value) -> np.ndarray | None:
+    """The elements of a size-like constant, as Python objects."""
+    known = constant(value) if is_size_like(value) else None
+    return None if known is None else known.astype(object)
 
 
 def elements(value: ir.Value) -> np.ndarray | None:
     """Ints and sympy expressions, in the value's shape."""
-    known = sizes.of_constant(value)
+    known = of_constant(value)
     return value.meta.get("elements") if known is None else known
 
 

@@ -24,8 +24,8 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import operators, schemas
 from irconv.core.shapes import elements, rules
-from irconv.core.shapes.rules import ShapeError
-from irconv.core.shapes.symbols import Symbols, is_minted, may_be_empty, to_dim
+from irconv.core.shapes.sizes import propagate
+from irconv.core.shapes.symbols import ShapeError, Symbols, is_minted, may_be_empty, to_dim
 
 library.registry.collect()
 _ONNX_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
@@ -86,7 +86,7 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
             if value.shape is not None:
                 _set_shape(value, value.shape.dims, symbols)
             merge(value, earlier)
-    elements.propagate(node, symbols)
+    propagate(node, symbols)
 
 
 def disconnect(node: ir.Node) -> None:

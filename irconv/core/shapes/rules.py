@@ -1,4 +1,4 @@
-"""Shapes of irconv's own operators, and of those where onnx-shape-inference assumes too much.
+"""Shape rules for the standard operators where onnx-shape-inference assumes too much.
 
 The library takes the first of two free sizes that broadcast, takes a Slice's end on a free axis
 literally, and lets a `ceil_mode` window start in the padding.
@@ -6,10 +6,7 @@ literally, and lets a `ceil_mode` window start in the padding.
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 import sympy
@@ -33,45 +30,25 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families, operators, resizing, windows
 from irconv.core.shapes.elements import as_dims
-from irconv.core.shapes.symbols import Symbols, assuming, expression, to_dim
-
-Shape = Sequence[Dim | None]  # None is a size of which nothing is known
-Rule = Callable[[ir.Node, Symbols], Shape | None]
+from irconv.core.shapes.symbols import (
+    Shape,
+    ShapeError,
+    ShapeRule,
+    Symbols,
+    assuming,
+    expression,
+    to_dim,
+)
 
 FAR = 10**9  # exporters write a Slice's open end as this or more
 
 
-class ShapeError(Exception):
-    """The node's inputs do not fit each other."""
-
-
-def _broadcast(symbols: Symbols, *shapes: Sequence[Dim]) -> list[Dim]:
-    result = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        if len({size for size in sizes if isinstance(size, int)} - {1}) > 1:
-            raise ShapeError("its inputs do not broadcast")
-        result.append(functools.reduce(symbols.broadcast, sizes))
-    return result[::-1]
-
-
 def _elementwise(node: ir.Node, symbols: Symbols) -> Shape:
-    return _broadcast(symbols, *map(dims, present(node)))
+    return symbols.broadcast_shapes(*map(dims, present(node)))
 
 
 def _unchanged(node: ir.Node, symbols: Symbols) -> Shape:
     return operators.channels_first_dims(node, required(node))
-
-
-def _nearest(node: ir.Node, symbols: Symbols) -> Shape:
-    batch, channels, *sizes = dims(required(node))
-    wanted: Shape = as_dims(node.inputs[1]) or ()
-    unknown: Shape = [None] * len(sizes)
-    return [batch, channels, *(wanted or unknown)]
-
-
-def _adaptive_pool(node: ir.Node, symbols: Symbols) -> Shape:
-    pairs = zip(dims(required(node)), (0, 0, *attribute(node, "sizes")), strict=True)
-    return [int(after) or before for before, after in pairs]
 
 
 def _expand(node: ir.Node, symbols: Symbols) -> Shape | None:
@@ -79,7 +56,7 @@ def _expand(node: ir.Node, symbols: Symbols) -> Shape | None:
     if wanted is None and length is None:
         return None
     wanted = wanted or [symbols.unknown() for _ in range(math.prod(length or ()))]
-    return _broadcast(symbols, dims(required(node)), wanted)
+    return symbols.broadcast_shapes(dims(required(node)), wanted)
 
 
 def _filled(node: ir.Node, symbols: Symbols) -> Shape | None:
@@ -99,19 +76,7 @@ def _require_equal(a: Dim, b: Dim, what: str) -> None:
 def _matmul(node: ir.Node, symbols: Symbols) -> Shape:
     a, b = dims(required(node)), dims(required(node, 1))
     _require_equal(a[-1], b[-2:][0], "columns")
-    return [*_broadcast(symbols, a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]]
-
-
-def _linear(node: ir.Node, symbols: Symbols) -> Shape:
-    return [*dims(required(node))[:-1], dims(required(node, 1))[0]]
-
-
-def _attention(node: ir.Node, symbols: Symbols) -> Shape:
-    order = operators.SWAP_HEADS if attribute(node, "length_first") else range(rank(required(node)))
-    q, k, v = (axes.permute(dims(x), order) for x in present(node)[:3])
-    rows = [q[:-1], *(dims(mask)[:-1] for mask in present(node)[3:])]
-    rows += [(own[0], 1, 1) if attribute(node, "groups") > 1 else (*own[:-2], 1) for own in (k, v)]
-    return axes.permute([*_broadcast(symbols, *rows), v[-1]], order)
+    return [*symbols.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]]
 
 
 def _sliding(node: ir.Node, symbols: Symbols) -> Shape:
@@ -268,22 +233,16 @@ def dtype_of(node: ir.Node, index: int) -> ir.DataType | None:
     return required(node, 1 if name == "Where" else 0).dtype
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
+    **dict.fromkeys(operators.DEFINITIONS, _unchanged),
     **dict.fromkeys(families.BROADCASTING, _elementwise),
     **dict.fromkeys(families.UNARY - {"Identity"}, _unchanged),
     **dict.fromkeys(families.REDUCTIONS, _reduce),
     **dict.fromkeys(["AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"], _sliding),
     **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], _global_pool),
-    **dict.fromkeys(["DepthToSpace", "SpaceToDepth", operators.PIXEL_UNSHUFFLE], _blocks),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _blocks),
     **dict.fromkeys(["BatchNormalization", "GroupNormalization"], _unchanged),
     **dict.fromkeys(["Clip", "InstanceNormalization", "LRN"], _unchanged),
-    **dict.fromkeys(families.TRAINING - {"Dropout"}, _unchanged),
-    operators.ADAPTIVE_POOL: _adaptive_pool,
-    operators.ATTENTION: _attention,
-    operators.LINEAR: _linear,
-    operators.NEAREST: _nearest,
-    operators.RMS_NORM: _unchanged,
-    operators.STANDARDISE: _unchanged,
     "ConstantOfShape": _filled,
     "Expand": _expand,
     "MatMul": _matmul,
@@ -292,4 +251,5 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
+    **{name: item.shape for name, item in operators.DEFINITIONS.items() if item.shape},
 }

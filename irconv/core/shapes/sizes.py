@@ -6,7 +6,6 @@ sympy expressions for the elements, and the source printers use Python expressio
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ import sympy
 from irconv.core.graph import (
     attribute,
     constant,
+    dims,
     ints,
     kind,
     operand,
@@ -26,35 +26,18 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.ops import families
-from irconv.core.shapes.symbols import assuming, is_nonnegative
-
-LONGEST = 16
-_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+from irconv.core.shapes.elements import elements, is_size_like
+from irconv.core.shapes.symbols import Symbols, assuming, expression, is_nonnegative, to_dim
 
 
 class _Unknown(Exception):
     """The result cannot be told from the elements."""
 
 
-def is_size_like(value: ir.Value) -> bool:
-    shape = static_shape(value)
-    return (
-        value.dtype in _TYPES
-        and shape is not None
-        and len(shape) < 3
-        and (0 < math.prod(shape) <= LONGEST)
-    )
-
-
 def pack(items: Sequence[Any]) -> np.ndarray:
     packed = np.empty(len(items), object)
     packed[:] = items
     return packed
-
-
-def of_constant(value: ir.Value) -> np.ndarray | None:
-    known = constant(value) if is_size_like(value) else None
-    return None if known is None else known.astype(object)
 
 
 def compute(
@@ -83,6 +66,21 @@ def compute(
         return None
     result = result if isinstance(result, np.ndarray) else pack([result])
     return result.reshape(static_shape(output) or ())
+
+
+def propagate(node: ir.Node, symbols: Symbols) -> None:
+    """Record the elements of the node's result as sympy expressions, if they are known."""
+    found = compute(node, elements, lambda value, axis: expression(dims(value)[axis]))
+    if found is None:
+        return
+    items = list(found.flat)
+    if symbols.assumptions:
+        items = [
+            expression(symbols.simplified(to_dim(item))) if isinstance(item, sympy.Expr) else item
+            for item in items
+        ]
+    plain = [int(item) if isinstance(item, sympy.Integer) else item for item in items]
+    node.outputs[0].meta["elements"] = pack(plain).reshape(found.shape)
 
 
 def _is_nonnegative(item: Any) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 import sympy
@@ -11,10 +14,17 @@ from irconv.core.constraints import Constraints
 from irconv.core.graph import Dim
 from irconv.core.shapes.assumptions import Assumptions
 
+Shape = Sequence[Dim | None]  # None is a size of which nothing is known
+ShapeRule = Callable[[ir.Node, "Symbols"], Shape | None]
+
 _UNKNOWN, _BROADCAST = "_size", "_wider"  # no input's size starts with an underscore
 _HAS_UNKNOWN, _HAS_BROADCAST = (
     re.compile(rf"\b{start}\d").search for start in (_UNKNOWN, _BROADCAST)
 )
+
+
+class ShapeError(Exception):
+    """The shapes of a node's inputs do not fit each other."""
 
 
 class Symbols:
@@ -69,6 +79,15 @@ class Symbols:
             self._broadcasts[members] = self._mint(prefix)
             self._members[self._broadcasts[members]] = members
         return self._broadcasts[members]
+
+    def broadcast_shapes(self, *shapes: Sequence[Dim]) -> list[Dim]:
+        """The shape that these broadcast to. Raises a `ShapeError` if fixed sizes conflict."""
+        result = []
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+            if len({size for size in sizes if isinstance(size, int)} - {1}) > 1:
+                raise ShapeError("its inputs do not broadcast")
+            result.append(functools.reduce(self.broadcast, sizes))
+        return result[::-1]
 
     def _is_same(self, a: Dim, b: Dim) -> bool:
         return not isinstance(b, int) and self.simplified(a) == self.simplified(b)

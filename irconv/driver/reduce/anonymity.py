@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
 
+from irconv.core import dtypes
 from irconv.driver.reduce.excerpts import all_nodes, subgraphs
 
 MOST_SETTINGS = 16  # elements of a constant that says how to compute, such as a shape
@@ -21,13 +22,13 @@ _SCOPES = ("pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy")
 
 def random_like(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Random values that keep only the sign of `x`, if it has one, and its power of two."""
-    if x.dtype.kind in "OSU":
+    if dtypes.is_text(x.dtype):
         return np.array([f"text{i}" for i in range(x.size)], object).reshape(x.shape)
-    if x.dtype.kind == "b":
+    if dtypes.is_bool(x.dtype):
         return np.asarray(rng.random(x.shape) < 0.5)
     numbers = np.real(x).astype(np.float64)
     numbers = numbers[np.isfinite(numbers)]
-    if "int" in x.dtype.name:  # rounded down, so that indices stay within their table
+    if dtypes.is_integer(x.dtype):  # rounded down, so that indices stay within their table
         largest = max(np.abs(numbers).max(initial=0), 1)
         drawn = rng.integers(0, 2 ** int(np.log2(largest)), x.shape).astype(np.float64)
     else:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from irconv.core.ops import families
+from irconv.core.wording import listed
 from irconv.verification.analysis import Output
-from irconv.verification.context import Context, listed
+from irconv.verification.context import Context
 from irconv.verification.dataflow import Dataflow
 from irconv.verification.inputs.trials import (
     Trial,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from irconv.core.wording import listed
 from irconv.verification import graph_runtime, replay
 from irconv.verification.context import (
     GRAPH,
@@ -12,7 +13,6 @@ from irconv.verification.context import (
     ErrorTracker,
     FaultFilter,
     RunFailed,
-    listed,
     named,
 )
 from irconv.verification.inputs.trials import Trial

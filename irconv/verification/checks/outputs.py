@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.verification import draws, metrics
 from irconv.verification.context import Context
 from irconv.verification.graph_runtime import Tensors
@@ -43,7 +44,7 @@ def compare(context: Context, trial: Trial, got: Tensors, want: Tensors) -> list
 
 def compare_random(context: Context, trial: Trial, sample: Tensors) -> list[Comparison]:
     """The random ones, each against many runs of the graph."""
-    reference, tolerance = context.reference, context.comparator.tolerance or metrics.TOLERANCE
+    reference, tolerance = context.reference, context.comparator.tolerance or dtypes.TOLERANCE
 
     def compared(name: str) -> Comparison:
         def draw() -> Any:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance
+from irconv.core import dtypes, provenance
 from irconv.core.graph import attribute, kind, required
 from irconv.verification import activations, metrics, tensor_similarity
 from irconv.verification.activations import Activation
@@ -25,7 +25,7 @@ from irconv.verification.workers import ChildError
 
 APART = 1e-2  # the error from which two inner tensors differ by more than rounded weights do
 ALIKE, HALF_ALIKE = 1e-4, 1e-2  # the error up to which two functions are one
-CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {metrics.TOLERANCE:g}."
+CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {dtypes.TOLERANCE:g}."
 
 _RISING = np.concatenate([np.geomspace(1e-6, 1e3, 64), np.linspace(0, 8, 65)], dtype=np.float32)
 

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from irconv.core import dtypes
 from irconv.core.interfaces.trainee import LOW, NoTraining, Plan, Trainee
+from irconv.core.wording import listed
 from irconv.verification import metrics
 from irconv.verification.built import BuiltFiles
-from irconv.verification.context import CheckFailed, Context, TrainingFailed, listed
+from irconv.verification.context import CheckFailed, Context, TrainingFailed
 from irconv.verification.inputs.trials import ORDINARY, Purpose
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import ALLOW_MORE_TIME, Blame, TrainingCheck
@@ -104,7 +106,7 @@ def _start_session(context: Context, files: BuiltFiles, built: BuiltTrainee) -> 
                 causes.append(f"{type(error).__name__}: {cause}")
                 continue
             is_half = bool(reference.analysis.half) or any(map(_is_half, own.step.outputs))
-            usual = metrics.HALF_TOLERANCE if is_half else metrics.TOLERANCE
+            usual = dtypes.HALF_TOLERANCE if is_half else dtypes.TOLERANCE
             theirs = _built_side(context, built, plan)
             own.plan = theirs.plan
             return Session(

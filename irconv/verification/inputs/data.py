@@ -12,6 +12,7 @@ import numpy as np
 from irconv.core import dtypes
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
+from irconv.core.wording import listed
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.values import Feed
@@ -62,15 +63,11 @@ def _keys(path: Path, inputs: Sequence[Input], given: list[str]) -> list[str]:
     missing = [item.label for item, key in zip(inputs, keys, strict=True) if key not in given]
     extra = [key for key in given if key not in keys]
     if missing or extra:
-        faults = [f"lacks {_listed(missing)}"] * bool(missing)
-        faults += [f"holds {_listed(extra)}, which the model does not take"] * bool(extra)
-        names = _listed([item.label for item in inputs]) or "none"
+        faults = [f"lacks {listed(missing)}"] * bool(missing)
+        faults += [f"holds {listed(extra)}, which the model does not take"] * bool(extra)
+        names = listed([item.label for item in inputs]) or "none"
         raise UsageError(f"--data {path} {' and '.join(faults)}.\nThe inputs are {names}. {_HOW}")
     return keys
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
 
 
 def _check_shape(where: str, item: Input, shape: tuple[int, ...], sizes: Sizes) -> None:

@@ -90,7 +90,7 @@ def _plain(item: Input, shape: Shape, rng: np.random.Generator, distribution: in
     assert item.dtype is not None
     if dtypes.is_bool(item.dtype):
         return rng.random(shape) < (0.5, 0.9, 0.1)[distribution % 3]
-    if "int" not in item.dtype.name:
+    if not dtypes.is_integer(item.dtype):
         floats = DISTRIBUTIONS[distribution].floats(rng, shape)
         return np.abs(floats) if item.is_unsigned else floats
     least, most = DISTRIBUTIONS[distribution].integers
