@@ -21,6 +21,8 @@ from irconv.core.files.paths import usable
 from irconv.core.host import process, user_code
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from irconv.core.interfaces.target import Target
     from irconv.passes.manager import Goal, Pass
 
@@ -100,6 +102,7 @@ class Plugin:
     def graph_pass(self, name: str, *, before: str = "legalise") -> Callable[[Function], Function]:
         """Decorates `run(model)`, which changes an `onnx_ir.Model` but not what it computes."""
         from irconv.passes.manager import PASSES, Pass
+        from irconv.passes.snapshot import snapshot
 
         if name in PASSES or not re.fullmatch(r"[a-z][a-z0-9-]*", name):
             raise ValueError(f"a pass needs a new name in the form 'my-pass', not {name!r}")
@@ -109,7 +112,12 @@ class Plugin:
         def register(run: Function) -> Function:
             summary = (inspect.getdoc(run) or f"From {self._name}").splitlines()[0].rstrip(".")
             guarded = blamed(f"The pass {name} in {self._name}")(run)
-            self._set(PASSES, name, Pass(name, summary, lambda model, goal: guarded(model)))
+
+            def run_and_compare(model: ir.Model, goal: Goal) -> bool:
+                before = snapshot(model)
+                return guarded(model) is True or snapshot(model) != before
+
+            self._set(PASSES, name, Pass(name, summary, run_and_compare))
             self._state.places[name] = before
             return run
 
@@ -142,14 +150,10 @@ def with_added(names: Sequence[str]) -> list[str]:
 
 
 def plan(goal: Goal, chosen: Sequence[str] | None, skipped: Sequence[str]) -> list[Pass]:
-    """As `manager.plan`, with the plugins' passes in the default pipeline."""
+    """Like `manager.plan`, but the default pipeline includes the plugins' passes."""
     from irconv.passes import manager
 
-    own = manager.plan(goal, chosen, skipped)
-    if chosen is not None or not current().places:
-        return own
-    kept = {item.name for item in own} | (set(current().places) - set(skipped))
-    return [manager.PASSES[name] for name in with_added(manager.DEFAULT_ORDER) if name in kept]
+    return manager.plan(goal, chosen, skipped, with_added(manager.DEFAULT_ORDER))
 
 
 def function_in(path: Path, name: str, flag: str) -> Callable[..., Any]:

@@ -52,6 +52,7 @@ class KerasTarget(Target):
     name = "keras"
     layout = "last"
     table = TABLE
+    extra_passes = frozenset({"carry-biases", "pointwise-to-dense"})
     checks_conditions = True
     trains = frozenset(Kind) - {Kind.CUMULATIVE_STATISTICS, Kind.PADDING_ROW, Kind.OTHER}
     extra = "tensorflow"

@@ -24,13 +24,9 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.ops import windows
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+rules = rule_pass("fuse-pad", "Fuse Pad into convolutions and pools")
 
 
 @rules.on("Conv", "AveragePool", "MaxPool")

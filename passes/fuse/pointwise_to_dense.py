@@ -24,17 +24,27 @@ from irconv.core.graph import (
 from irconv.core.ops.operators import LINEAR, channels_last_twin
 from irconv.core.ops.windows import Window
 from irconv.core.rewriting import attempt
+from irconv.passes.registry import Goal, Position, graph_pass
 
 FEWEST = 16
 _CONV = channels_last_twin("Conv")
 
 
-def run(model: ir.Model) -> None:
+@graph_pass(
+    "pointwise-to-dense",
+    "A Keras model's many pointwise convolutions become Dense layers, which run faster",
+    applies=lambda goal: not goal.trainable,
+    opt_in=True,
+    position=Position.ANYWHERE,
+)
+def run(model: ir.Model, goal: Goal) -> bool:
     convolutions = (node for node in model.graph if kind(node) == _CONV)
     pointwise = [n for n in convolutions if max(Window.of(n).kernel) == 1 and not _is_half(n)]
-    if len(pointwise) >= FEWEST and all(map(_is_plain, pointwise)):
-        for node in pointwise:
-            attempt(model, node, _linear)
+    if len(pointwise) < FEWEST or not all(map(_is_plain, pointwise)):
+        return False
+    for node in pointwise:
+        attempt(model, node, _linear)
+    return True
 
 
 def _is_half(node: ir.Node) -> bool:

@@ -31,15 +31,11 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.ops.operators import SILU
-from irconv.core.rewriting import Rules
 from irconv.passes.idioms.polynomials import Polynomial, equals, near, number, operands, term
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass("raise-activations", "Recognise spelled-out activations")
 _GATES = "Clip", "Erf", "HardSigmoid", "Sigmoid", "Tanh"
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,17 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families
 from irconv.core.ops.operators import ADAPTIVE_POOL
-from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression, to_dim
 from irconv.passes.idioms.functions import match
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "raise-adaptive-pool",
+    "Recognise an adaptive average pool, for targets that have it",
+    applies=lambda goal: ADAPTIVE_POOL in goal.target.table.entries,
+)
 _PLACES = "Add", "starts", ("Range", "zero", "longest", "one")
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 @rules.on("Div")

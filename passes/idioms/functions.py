@@ -12,18 +12,23 @@ import onnx_ir as ir
 
 from irconv.core.builder import Builder
 from irconv.core.graph import is_float, made_by, rank
-from irconv.core.interfaces.target import Target
 from irconv.core.ops.formulas import ARGUMENTS, FORMULAS, Formula
 from irconv.core.rewriting import Rules
 from irconv.passes.idioms.polynomials import near, number
+from irconv.passes.registry import Goal, graph_pass
 
 Found = dict[str, ir.Value]
 
 
-def run(model: ir.Model, target: Target) -> bool:
+@graph_pass(
+    "raise-functions",
+    "Recognise log1p, atan2 and others that ONNX lacks, for targets that have them",
+    applies=lambda goal: any(name in goal.target.table.entries for name in FORMULAS),
+)
+def run(model: ir.Model, goal: Goal) -> bool:
     rules = Rules()
     for name, formula in FORMULAS.items():
-        if name in target.table.entries:
+        if name in goal.target.table.entries:
             rules.on(formula[0])(functools.partial(_raised, name))
     return rules.apply(model)
 

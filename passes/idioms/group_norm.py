@@ -25,14 +25,16 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.core.rewriting import Rules
 from irconv.passes.idioms.spreads import spans, standardised
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+rules = rule_pass(
+    "raise-group-norm",
+    "Recognise a spelled-out GroupNorm, for targets that have the layer",
+    applies=lambda goal: (
+        goal.target.layout is not None and "GroupNormalization" in goal.target.table.entries
+    ),
+)
 
 
 def _is_all(value: ir.Value | None, number: int) -> bool:

@@ -26,13 +26,9 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families
 from irconv.core.ops.operators import LINEAR
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+rules = rule_pass("raise-linear", "Gemm, and MatMul with Add, become Linear")
 
 
 def _is_matrix(weight: ir.Value) -> bool:

@@ -26,18 +26,18 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.ops.operators import NEAREST
-from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression
 from irconv.passes.idioms.functions import match
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "raise-nearest",
+    "Recognise PyTorch's nearest resizing, for targets that have it",
+    applies=lambda goal: NEAREST in goal.target.table.entries,
+)
 _SOURCES = "Min", ("Cast", ("Mul", "places", ("Cast", ("Div", "before", "after")))), "last"
 _FEWEST_STORED = 8  # a shorter list of indices reads better as it is
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 @rules.on("Gather")

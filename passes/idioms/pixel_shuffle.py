@@ -12,17 +12,17 @@ from irconv.core.builder import Builder
 from irconv.core.graph import Dim, dims, made_by, made_only_for, rank, required, transpose_perm
 from irconv.core.ops import families
 from irconv.core.ops.operators import PIXEL_UNSHUFFLE
-from irconv.core.rewriting import Rules
 from irconv.core.shapes.symbols import expression
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "raise-pixel-shuffle",
+    "Recognise pixels that move between space and channels",
+    applies=lambda goal: goal.target.layout is not None,
+)
 # By permutation: the mode, and where the channels are among the three axes that they split into.
 _TO_SPACE = {(0, 1, 4, 2, 5, 3): ("CRD", 0), (0, 3, 4, 1, 5, 2): ("DCR", 2)}
 _TO_DEPTH = {(0, 1, 3, 5, 2, 4): PIXEL_UNSHUFFLE, (0, 3, 5, 1, 2, 4): "SpaceToDepth"}
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 def _is_multiple(long: Dim, short: Dim, block: int) -> bool:

@@ -35,15 +35,17 @@ from irconv.core.training import Kind
 from irconv.passes.clean import clean_up
 from irconv.passes.idioms.polynomials import number
 from irconv.passes.idioms.spreads import mean_of
+from irconv.passes.registry import Goal, graph_pass
 
 rules = Rules()
 
 
-def run(model: ir.Model) -> bool:
+@graph_pass("raise-reductions", "Recognise a spelled-out mean or Softmax")
+def run(model: ir.Model, goal: Goal) -> bool:
     """Two readers of one reduction each get it built anew, so the copies are merged."""
     changed = rules.apply(model)
     if changed:
-        clean_up.run(model)
+        clean_up.run(model, goal)
         rules.apply(model)
     return changed
 

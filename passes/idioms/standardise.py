@@ -12,19 +12,19 @@ from irconv.core import provenance, weights
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, kind, rank, scalar
 from irconv.core.ops.operators import LEAST_SPREAD, STANDARDISE
-from irconv.core.rewriting import Rules
 from irconv.passes.idioms.functions import match
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
+rules = rule_pass(
+    "raise-standardise",
+    "Recognise Keras's Normalization, for a trainable build that has the layer",
+    applies=lambda goal: goal.trainable and STANDARDISE in goal.target.table.entries,
+)
 _SPREAD = "Max", ("Sqrt", "variance"), "least"
 _FORMULAS = {
     "Div": ("Div", ("Sub", "x", "mean"), _SPREAD),
     "Add": ("Add", ("Mul", "x", _SPREAD), "mean"),
 }
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
 
 
 @rules.on(*_FORMULAS)

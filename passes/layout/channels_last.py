@@ -11,13 +11,15 @@ from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, kind, rank, required
 from irconv.core.ops import families, operators
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import Position, rule_pass
 
-rules = Rules()
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+rules = rule_pass(
+    "channels-last",
+    "Run convolutions, pools and other spatial operators channels last",
+    required=True,
+    applies=lambda goal: goal.target.layout == "last",
+    position=Position.AFTER_LEGALISE,
+)
 
 
 @rules.on(*families.SPATIAL)

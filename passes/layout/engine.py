@@ -25,16 +25,22 @@ from irconv.passes.layout import minimum_cut, reshapes
 from irconv.passes.layout.conversions import conversion, moves_no_data
 from irconv.passes.layout.frames import Frames, permuted
 from irconv.passes.layout.moves import Move
+from irconv.passes.registry import Goal, Position, graph_pass
+from irconv.passes.snapshot import snapshot
 
 NOMINAL_SIZE = 128  # of a free axis
 
-spelling_out, tidying = Rules(), Rules()
+to_transposes, to_reshapes = Rules(), Rules()
 
 
-def run(model: ir.Model) -> None:
+@graph_pass(
+    "layout", "Choose layouts so that the least data is transposed", position=Position.ANYWHERE
+)
+def run(model: ir.Model, goal: Goal) -> bool:
     if not any(map(conversion, walk(model.graph))):
-        return
-    spelling_out.apply(model)
+        return False
+    before = snapshot(model)  # `to_reshapes` may merely undo `to_transposes`
+    to_transposes.apply(model)
     frames = Frames(model.graph)
     if frames.conversions:
         # A side is True for channels last. A tie goes to the layout that the convolutions have.
@@ -45,17 +51,18 @@ def run(model: ir.Model) -> None:
                 last, move = frames.moves[node]
                 if (node in against) == (last == demanded):
                     attempt(model, node, functools.partial(_change_sides, move=move))
-    clean_up.run(model)
-    tidying.apply(model)
+    clean_up.run(model, goal)
+    to_reshapes.apply(model)
+    return snapshot(model) != before
 
 
-@spelling_out.on("Reshape")
+@to_transposes.on("Reshape")
 def reshape_as_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
     perm = conversion(node)
     return None if perm is None else b.Transpose(node.inputs[0], perm=perm)
 
 
-@tidying.on("Transpose")
+@to_reshapes.on("Transpose")
 def transpose_as_reshape(b: Builder, node: ir.Node) -> ir.Value | None:
     x = required(node)
     if not moves_no_data(dims(x), transpose_perm(node)):

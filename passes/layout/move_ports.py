@@ -16,6 +16,7 @@ from irconv.core.graph import dims, is_constant, is_tensor, kind, present, rank,
 from irconv.core.ops import families
 from irconv.core.ports import Labels
 from irconv.passes.layout.conversions import conversion
+from irconv.passes.registry import Goal, graph_pass
 
 _SEEDS = families.CONVOLUTIONS | families.POOLS
 _JOIN_ALL_INPUTS = families.ELEMENTWISE | {"Concat"}
@@ -30,8 +31,20 @@ _JOIN_FIRST_INPUT = (
 )
 
 
-def run(model: ir.Model, channels_last: bool) -> None:
+@graph_pass(
+    "move-ports",
+    "Give feature-map ports the target's layout",
+    required=True,
+    applies=lambda goal: goal.native_ports and goal.target.layout is not None,
+)
+def run(model: ir.Model, goal: Goal) -> bool:
+    return move(model, goal.target.layout == "last")
+
+
+def move(model: ir.Model, channels_last: bool) -> bool:
+    """Give the feature-map ports one layout, and return whether any had the other."""
     graph, labels, is_last = model.graph, Labels.of(model), _feature_maps(model.graph)
+    before = [*graph.inputs, *graph.outputs]
     wanted = axes.to_last if channels_last else axes.to_first
     for index, (value, label) in enumerate(zip(list(graph.outputs), labels.outputs, strict=True)):
         if is_last.get(value, channels_last) != channels_last:
@@ -50,6 +63,7 @@ def run(model: ir.Model, channels_last: bool) -> None:
             _hand_over(model, value, moved, label.perm)
             back = Builder(model, graph[0]).Transpose(moved, perm=axes.inverse(label.perm))
             value.replace_all_uses_with(back)
+    return before != [*graph.inputs, *graph.outputs]
 
 
 def _hand_over(model: ir.Model, old: ir.Value, port: ir.Value, perm: axes.Perm) -> None:

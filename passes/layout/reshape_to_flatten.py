@@ -11,13 +11,9 @@ import onnx_ir as ir
 
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, required
-from irconv.core.rewriting import Rules
+from irconv.passes.registry import rule_pass
 
-rules = Rules()
-
-
-def run(model: ir.Model) -> bool:
-    return rules.apply(model)
+rules = rule_pass("reshape-to-flatten", "A Reshape that flattens becomes a Flatten")
 
 
 @rules.on("Reshape", "Squeeze")

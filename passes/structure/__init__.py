@@ -11,14 +11,23 @@ import onnx_ir as ir
 
 from irconv.core import modules
 from irconv.core.blocks import Block
+from irconv.passes.registry import Goal, Position, graph_pass
 from irconv.passes.structure import order, outlining_cost, scopes, wiring
 from irconv.passes.structure.forms import form, lines
 
 
-def run(model: ir.Model) -> None:
-    model.meta["blocks"] = find(model)
+@graph_pass(
+    "structure",
+    "Find repeated blocks, which become classes or functions",
+    applies=lambda goal: goal.target.has_blocks,
+    position=Position.LAST,
+)
+def run(model: ir.Model, goal: Goal) -> bool:
+    trees = {"blocks": find(model)}
     if modules.keeps_keys(model):
-        model.meta["modules"] = _every_module(model)
+        trees["modules"] = _every_module(model)
+    model.meta.update(trees)
+    return any(any(tree.blocks()) for tree in trees.values())
 
 
 def find(model: ir.Model) -> Block:

@@ -7,8 +7,10 @@ import onnx
 import onnx_ir as ir
 from helpers import assert_close, build, feed_for, parse, run
 
+from irconv import backends
 from irconv.passes.clean import fold_constants
 from irconv.passes.idioms import positions
+from irconv.passes.registry import Goal
 
 EXAMPLES = int(os.environ.get("IRCONV_EXAMPLES", "40"))
 
@@ -69,7 +71,7 @@ def test_a_formula_gives_the_tensor_at_every_size():
     for seed in range(3 * EXAMPLES):
         proto = mask(np.random.default_rng(seed))
         model = ir.from_proto(proto)
-        fold_constants.run(model)
+        fold_constants.run(model, Goal(backends.target("onnx")))
         if (formula := positions.formula(model.graph.outputs[0])) is None:
             continue
         found += 1
