@@ -23,7 +23,7 @@ _OWN_OPTIONS = {
 
 
 def identify(given: object, reading: Reading) -> Source:
-    """A file is told by its content, whatever its name. No framework is imported."""
+    """Recognise a source by its content, whatever its name. No framework is imported."""
     front_end, source = _recognise(given, reading)
     for option, (flag, reader, purpose) in _OWN_OPTIONS.items():
         if getattr(reading, option) and front_end is not reader:

@@ -1,4 +1,4 @@
-"""Tells which framework the model that is to be given weights was written in."""
+"""Recognises the framework of the model that `transfer` fills with weights."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FLAG = "--into-argument"
 
 
 def identify(given: object, arguments: Mapping[str, Any]) -> tuple[Receiver, list[Path]]:
-    """From a live model, or from `net.py:Net`. The paths are those of its code."""
+    """Wrap a live model or a `net.py:Net`, and return the paths of its code too."""
     if isinstance(given, str | os.PathLike):
         make, files = _factory(Path(given), arguments)
     elif arguments:

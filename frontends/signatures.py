@@ -1,4 +1,4 @@
-"""What a file's first bytes tell: above all, the things that people get in place of a model."""
+"""Recognises files that people get by mistake in place of a model, by their first bytes."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _OTHERS = {
     ),
     rb"\s*\{\s*\"": "is JSON, not a model. If it was downloaded, it may be the server's error.",
     rb"PK\x03\x04": (
-        "is a zip archive, but no whole Keras or PyTorch file. If it holds a model, unpack it. "
-        "If it is one, it is truncated: fetch it again."
+        "is a zip archive, but not a complete Keras or PyTorch file. If it holds a model, unpack "
+        "it. If it is one, it is truncated: fetch it again."
     ),
     rb"\x89HDF": "is an HDF5 file, but holds no Keras model, or is truncated.",
     rb"\x93NUMPY": "is a NumPy array, not a model.",
@@ -29,12 +29,12 @@ _OTHERS = {
     rb"7z\xbc\xaf|Rar!": "is a 7z or RAR archive. Unpack it first.",
     rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar archive. Unpack it first.",
     rb"GGUF": "is a GGUF file, which irconv does not read. Give the model that it was made from.",
-    rb"\x00{64}": "starts with zeros, as a download does that did not finish. Fetch it again.",
+    rb"\x00{64}": "starts with zeros, like an unfinished download. Fetch it again.",
 }
 
 
 def refuse_stream(path: Path) -> None:
-    """Looking at its first bytes would use them up, or wait for ever."""
+    """Refuse a pipe or a device, since reading its first bytes would consume them."""
     try:
         is_stream = path.exists() and not (path.is_file() or path.is_dir())
     except OSError as error:
@@ -44,10 +44,11 @@ def refuse_stream(path: Path) -> None:
 
 
 def head(path: Path) -> bytes:
+    """The first bytes of a file. A folder is refused."""
     if path.is_dir():
         inside = sorted(item for item in path.glob("*") if item.suffix.lower() in _SUFFIXES)
         hint = f" Did you mean {inside[0]}?" if inside else ""
-        raise SourceError(f"{path} is a folder, but no SavedModel or checkpoint.{hint}")
+        raise SourceError(f"{path} is a folder, but not a SavedModel or checkpoint.{hint}")
     try:
         with path.open("rb") as file:
             return file.read(512)
@@ -56,6 +57,7 @@ def head(path: Path) -> bytes:
 
 
 def refuse_known_others(path: Path, start: bytes) -> None:
+    """Raise a `SourceError` that says what the file is, if it is a known non-model."""
     for pattern, verdict in _OTHERS.items():
         if re.match(pattern, start):
             raise SourceError(f"{path} {verdict}")

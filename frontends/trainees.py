@@ -1,4 +1,4 @@
-"""Built files take their steps of training by the same code as a source in their framework."""
+"""Wraps a built model so that it trains by the same code as a source in its framework."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from irconv.frontends.keras.versions import derives_from
 
 
 def identify(model: Any, weights: dict[str, Any]) -> Trainee:
-    """Of what `Target.load_to_train` gives."""
+    """Make a `Trainee` of what `Target.load_to_train` returns."""
     if derives_from(model, "Model"):  # first, as on its torch back end it is a Module too
         from irconv.frontends.keras.training.trainee import KerasTrainee
 

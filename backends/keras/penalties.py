@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras import stock
 from irconv.backends.printer.literals import call, number
-from irconv.core import provenance, weights
+from irconv.core import provenance, regrouping
 from irconv.core.training import Kind, Training
 
 _ELEMENTWISE = ("L1", "L2", "L1L2", "NonNeg")
@@ -73,7 +73,7 @@ def code_on(weight: ir.Value, penalty: Penalty, training: Training) -> str | Non
     shape = training.weights[origin.name].shape
     places = np.arange(math.prod(shape)).reshape(shape)
     try:
-        held = weights.replay(origin, {origin.name: places})
+        held = regrouping.replay(origin, {origin.name: places})
     except (KeyError, ValueError):
         return None
     if np.array_equal(held, places):
@@ -83,7 +83,7 @@ def code_on(weight: ir.Value, penalty: Penalty, training: Training) -> str | Non
     axis = penalty.config["axis"]
     summed = range(len(shape)) if axis is None else np.atleast_1d(axis)
     groups = np.broadcast_to(places.min(tuple(summed), keepdims=True), shape)
-    labels = weights.replay(origin, {origin.name: groups})
+    labels = regrouping.replay(origin, {origin.name: groups})
     found = [i for i, n in enumerate(labels.shape) if n > 1 and not np.ptp(labels, axis=i).any()]
     if not found or math.prod(labels.shape[i] for i in found) != math.prod(
         shape[i] for i in summed

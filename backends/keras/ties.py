@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, weights
+from irconv.core import axes, provenance, regrouping, weights
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import present, subgraphs, walk
 from irconv.core.ops.operators import plain_kind
@@ -129,7 +129,7 @@ class Ties:
         labels = {other: np.full(shape, np.nan) for other, shape in shapes.items()}
         labels[name] = np.arange(math.prod(shapes[name])).reshape(shapes[name])
         terms = [*origins, *(x for origin in origins for step, x in origin.steps if step == "add")]
-        found = np.concatenate([weights.replay(term, labels).ravel() for term in terms])
+        found = np.concatenate([regrouping.replay(term, labels).ravel() for term in terms])
         found = found[~np.isnan(found)]
         return len(np.unique(found)) < len(found)
 

@@ -17,6 +17,8 @@ from irconv.frontends.onnx.stored import DataFile
 
 
 class OnnxFile(Source):
+    """An ONNX file. Its large weights stay on disk until they are used."""
+
     def __init__(self, path: Path) -> None:
         self.title, self.files = path.name, [path]
         self._path = path
@@ -31,6 +33,8 @@ class OnnxFile(Source):
 
 
 class OnnxObject(Source):
+    """An `onnx.ModelProto`, which is copied so that the caller's stays unchanged."""
+
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.title, self.files = "model", []
         self._proto = proto

@@ -32,7 +32,7 @@ class _Field(NamedTuple):
 
 
 def parse(contents: mmap) -> tuple[onnx.ModelProto, dict[str, int]]:
-    """The model, and by name the offset of each weight of the main graph that lacks its data."""
+    """Parse the model without its large weights, and return the file offset of each of those."""
     model, offsets = onnx.ModelProto(), {}
     for graph in _merge_except(model, _GRAPH, contents, range(len(contents))):
         model.graph.SetInParent()

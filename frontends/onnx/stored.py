@@ -18,6 +18,8 @@ LARGEST_HELD = 4096  # bytes; a tensor up to this size is read once, and kept
 
 
 class DataFile:
+    """A file that holds weights. Reading one fails if the file has changed meanwhile."""
+
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         self._version = _version(self._path.stat())

@@ -20,10 +20,12 @@ Body = onnx.GraphProto | onnx.FunctionProto
 
 
 def describe(node: onnx.NodeProto) -> str:
+    """The node's operator and name, for a message."""
     return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The branches or the body of a control-flow node."""
     return [item.g for item in node.attribute if item.HasField("g")]
 
 
@@ -37,15 +39,20 @@ def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
             yield from bodies(inner, depth + 1)
 
 
+def outer_bodies(model: onnx.ModelProto) -> list[Body]:
+    """The main graph and the functions."""
+    return [model.graph, *model.functions]
+
+
 def all_bodies(model: onnx.ModelProto) -> list[Body]:
-    tops: list[Body] = [model.graph, *model.functions]
-    return [body for top in tops for body in bodies(top)]
+    """The main graph, the functions, and every graph within them."""
+    return [body for top in outer_bodies(model) for body in bodies(top)]
 
 
 def check(model: onnx.ModelProto) -> None:
+    """Raise a `SourceError` if the model is wired wrongly or is nested too deeply."""
     _check_calls(model)
-    tops: list[Body] = [model.graph, *model.functions]
-    for top in tops:
+    for top in outer_bodies(model):
         for name, reader in _free_names(top).items():
             raise SourceError(f"{reader} needs the tensor {name!r}, which nothing provides.")
 
@@ -78,8 +85,9 @@ def _free_names(body: Body) -> dict[str, str]:
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
-        path = " -> ".join(map(repr, error.args[1][:8])) + " ..." * (len(error.args[1]) > 8)
-        raise SourceError(f"The graph has a cycle: {path}.") from error
+        path = " -> ".join(map(repr, error.args[1][:8]))
+        ending = " ..." if len(error.args[1]) > 8 else "."
+        raise SourceError(f"The graph has a cycle: {path}{ending}") from error
     return free
 
 

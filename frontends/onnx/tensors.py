@@ -1,4 +1,4 @@
-"""A model's stored tensors: whole, dense, and read only from the model's own folder."""
+"""Checks stored tensors, makes sparse ones dense, and finds external data in the model's folder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TYPED_FIELDS = [f"{x}_data" for x in ("float", "double", "int32", "int64", "uin
 
 
 def check_and_densify(model: onnx.ModelProto, unread: Collection[str]) -> None:
-    """`unread` names the main graph's weights whose data fits, and was left in the file."""
+    """Check all weights but those in `unread`, and convert sparse ones in place."""
     _check_sparse_sizes(model)
     for index, body in enumerate(all_bodies(model)):
         if isinstance(body, onnx.GraphProto):
@@ -47,7 +47,7 @@ def _check(tensor: onnx.TensorProto, name: str, unread: bool = False) -> None:
     own = onnx.helper.tensor_dtype_to_field(tensor.data_type)
     stray = [field for field in _TYPED_FIELDS if field != own and getattr(tensor, field)]
     if stray and not tensor.HasField("raw_data"):
-        raise SourceError(f"The weight {name!r} is corrupt: its dtype takes no {stray[0]}.")
+        raise SourceError(f"The weight {name!r} is corrupt: its dtype does not fit {stray[0]}.")
     try:
         numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
@@ -138,7 +138,7 @@ def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.TensorProtocol:
         raise SourceError(f"{path} is a hard link, which onnx does not read. Make it a copy.")
     start, size = tensor.offset or 0, path.stat().st_size
     if start < 0 or tensor.length not in (None, tensor.nbytes):
-        raise SourceError(f"The weight {tensor.name!r} is corrupt: its length belies its shape.")
+        raise SourceError(f"The weight {tensor.name!r} is corrupt: its length and shape disagree.")
     if start + tensor.nbytes > size:
         raise SourceError(
             f"{path} is too short: it has {size} bytes, and {tensor.name!r} ends at "

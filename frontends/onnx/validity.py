@@ -10,8 +10,7 @@ from google.protobuf.message import Message
 
 from irconv.core.errors import SourceError
 from irconv.core.ops import schemas
-from irconv.frontends.onnx import choices
-from irconv.frontends.onnx.structure import all_bodies, bodies, describe
+from irconv.frontends.onnx.structure import all_bodies, bodies, describe, outer_bodies
 
 OLDEST_OPSET = 7
 # Models had these before the standard did, with the same meaning: the opset that adopted each.
@@ -19,8 +18,34 @@ _ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 _COUNTS = ("blocksize", "group", "num_groups")
 
 
+_REDUCTIONS = "none add mul max min mean"
+# The values that some opset allows for an attribute. The schemas list them only in prose.
+_WORDS = {
+    "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
+    "nearest_mode": "round_prefer_floor round_prefer_ceil floor ceil",
+    "keep_aspect_ratio_policy": "stretch not_larger not_smaller",
+    "BitShift.direction": "LEFT RIGHT",
+    "direction": "forward reverse bidirectional",
+    "DepthToSpace.mode": "DCR CRD",
+    "Gelu.approximate": "none tanh",
+    "GridSample.mode": "nearest linear cubic bilinear bicubic",
+    "GridSample.padding_mode": "zeros border reflection",
+    "Pad.mode": "constant reflect edge wrap",
+    "Resize.mode": "nearest linear cubic",
+    "Resize.coordinate_transformation_mode": (
+        "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric "
+        "tf_half_pixel_for_nn tf_crop_and_resize"
+    ),
+    "RoiAlign.mode": "avg max",
+    "RoiAlign.coordinate_transformation_mode": "half_pixel output_half_pixel",
+    "ScatterElements.reduction": _REDUCTIONS,
+    "ScatterND.reduction": _REDUCTIONS,
+}
+_DTYPES = onnx.helper.get_all_tensor_dtypes()
+
+
 def check_text(message: Message) -> None:
-    """protobuf hands over a name that is not UTF-8 as bytes."""
+    """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
     for name, is_repeated in _fields_with_text(message.DESCRIPTOR):
         if is_repeated or message.HasField(name):
             held = getattr(message, name)
@@ -40,7 +65,7 @@ def _fields_with_text(descriptor: Descriptor) -> list[tuple[str, bool]]:
 
 
 def check_header(model: onnx.ModelProto) -> None:
-    """Also settles on one spelling of the standard domain, and an IR version that onnx knows."""
+    """Check the opset and the inputs, and normalise the domain and the IR version."""
     if not model.HasField("graph") or not model.graph.output:
         raise SourceError("It has no graph with outputs: it is incomplete, or not an ONNX model.")
     if not model.opset_import:
@@ -75,15 +100,14 @@ def _opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
 
 
 def check_nodes(model: onnx.ModelProto) -> None:
-    """An operator that onnx does not know is for the target to refuse, with all its like."""
+    """Check standard nodes. Unknown operators are left for the target to refuse together."""
     for body in all_bodies(model):
         for node in body.node:
             if node.domain == "ai.onnx":
                 node.domain = ""
             if not any(node.output):
                 raise SourceError(f"The node {describe(node)} has no output.")
-    tops: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for top in tops:
+    for top in outer_bodies(model):
         opset = _opset(top if isinstance(top, onnx.FunctionProto) else model)
         for node in (node for body in bodies(top) for node in body.node):
             if node.domain or not onnx.defs.has(node.op_type):
@@ -102,7 +126,7 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
     ):
         if not least <= len(names) <= most:
             bound = f"at least {least}" if len(names) < least else f"at most {most}"
-            return f"it has {len(names)} {side}s, and takes {bound}"
+            return f"got {len(names)} {side}s, expected {bound}"
         for name, formal in zip(names, formals, strict=False):
             if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
                 return f"its {side} {formal.name} is missing"
@@ -116,7 +140,7 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
             return f"its attribute {name!r} must be of type {item.AttributeType.Name(wanted)}"
         elif item.s.decode(errors="ignore").encode() != item.s and node.op_type != "Constant":
             return f"its attribute {name!r} is not text"
-        elif not item.ref_attr_name and (problem := choices.problem(node.op_type, item)):
+        elif not item.ref_attr_name and (problem := _problem_of_choice(node.op_type, item)):
             return problem
     if problem := _problem_of_subgraphs(node):
         return problem
@@ -124,14 +148,24 @@ def _problem(node: onnx.NodeProto, opset: int) -> str | None:
     return f"its attribute {missing[0]!r} is missing" if missing else _problem_of_values(given)
 
 
+def _problem_of_choice(operator: str, item: onnx.AttributeProto) -> str | None:
+    if item.name in ("to", "dtype", "output_datatype") and item.i not in _DTYPES:
+        return f"its {item.name} is {item.i}, which is not a dtype"
+    words = (_WORDS.get(f"{operator}.{item.name}") or _WORDS.get(item.name, "")).split()
+    is_default = item.name == "auto_pad" and not item.s  # some exporters write it so
+    if words and (word := item.s.decode()) not in words and not is_default:
+        return f"its {item.name} is {word!r}, expected one of {', '.join(words)}"
+    return None
+
+
 def _problem_of_subgraphs(node: onnx.NodeProto) -> str | None:
     is_loop = node.op_type == "Loop"  # whose body also gives the condition
     graphs = (item for item in node.attribute if item.type == item.GRAPH)
     for body in (item.g for item in graphs if not item.ref_attr_name):
         if len(body.output) != (wanted := len(node.output) + is_loop):
-            return f"its subgraph has {len(body.output)} outputs, and needs {wanted}"
+            return f"its subgraph has {len(body.output)} outputs, expected {wanted}"
         if is_loop and len(body.input) < (wanted := len(node.input)):
-            return f"its subgraph has {len(body.input)} inputs, and needs {wanted}"
+            return f"its subgraph has {len(body.input)} inputs, expected {wanted}"
     return None
 
 

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 
 def identity(rank: int) -> Perm:
+    """The permutation that moves no axis."""
     return tuple(range(rank))
 
 
@@ -24,10 +25,12 @@ def to_first(rank: int) -> Perm:
 
 
 def is_identity(perm: Sequence[int]) -> bool:
+    """Whether the permutation moves no axis."""
     return tuple(perm) == identity(len(perm))
 
 
 def inverse(perm: Sequence[int]) -> Perm:
+    """The permutation that undoes `perm`."""
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 

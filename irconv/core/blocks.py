@@ -10,23 +10,26 @@ import onnx_ir as ir
 
 @dataclass(eq=False)
 class Block:
+    """A run of nodes and nested blocks that a printer may turn into a class or a function."""
+
     kind: str  # what it is, such as `Bottleneck`; blocks of one kind are alike
     path: tuple[str, ...]  # its module in the source, if that is known; any text
     items: list[ir.Node | Block]  # in an order in which they can run
 
     def nodes(self) -> Iterator[ir.Node]:
+        """All nodes, including those of nested blocks, in execution order."""
         for item in self.items:
             yield from item.nodes() if isinstance(item, Block) else [item]
 
     def blocks(self) -> Iterator[Block]:
-        """Those inside it, each after its own."""
+        """Nested blocks, in post-order."""
         for item in self.items:
             if isinstance(item, Block):
                 yield from item.blocks()
                 yield item
 
     def dissolve(self, unwanted: Callable[[Block], object]) -> None:
-        """Put the items of each unwanted block inside it in that block's place."""
+        """Replace each unwanted nested block by its own items."""
         items: list[ir.Node | Block] = []
         for item in self.items:
             if isinstance(item, Block):

@@ -50,12 +50,13 @@ class Builder:
         return functools.partial(self.op, operator)
 
     def op(self, operator: str, /, *inputs: Operand, **settings: Any) -> ir.Value:
+        """Add a node with one output. Use it where the name is no identifier or is computed."""
         return self.multi(operator, 1, *inputs, **settings)[0]
 
     def multi(
         self, operator: str, count: int, /, *inputs: Operand, **settings: Any
     ) -> list[ir.Value]:
-        """A node with `count` outputs."""
+        """Add a node with `count` outputs."""
         domain, _, op_type = operator.rpartition(".")
         values = self._operands(op_type, list(inputs))
         given = {
@@ -66,7 +67,7 @@ class Builder:
             value.name = value_names(self.model).claim(f"{self.origin.name}/{op_type}")
         node.name = node.outputs[0].name
         provenance.set_node_origin(node, self.origin)
-        with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
+        with contextlib.suppress(ShapeError):  # it may be in a branch that never runs
             infer_node(self.model, node)
         budget = folding.Budget.of(self.model.graph, "rewrites")
         if (folded := budget.fold_made(node, self.opset) or known_sizes(node)) is not None:
@@ -76,12 +77,13 @@ class Builder:
         return list(node.outputs)
 
     def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
-        """A node like `node`, and of its origin, with other inputs and attributes."""
+        """Add a copy of `node`, with its origin, on other inputs and with changed attributes."""
         return self.multi_like(node, 1, *inputs, **changes)[0]
 
     def multi_like(
         self, node: ir.Node, count: int, *inputs: Operand, **changes: Any
     ) -> list[ir.Value]:
+        """As `like`, for a node with `count` outputs."""
         own, self.origin = self.origin, provenance.node_origin(node)
         results = self.multi(kind(node), count, *inputs, **(attributes(node) | changes))
         self.origin = own
@@ -100,7 +102,7 @@ class Builder:
             return weights.from_array(np.asarray(contents, element))
 
     def adopt(self, value: ir.Value) -> ir.Value:
-        """Make a new constant one of the model's. All of them live in the main graph."""
+        """Register a new constant as an initializer. All constants live in the main graph."""
         if is_constant(value) and not value.is_initializer():
             value.name = value_names(self.model).claim(value.name or "constant")
             self.model.graph.register_initializer(value)
@@ -129,6 +131,7 @@ class Builder:
         return node.outputs[0]
 
     def cast(self, x: ir.Value, like: ir.Value | np.dtype | type) -> ir.Value:
+        """Cast `x` to the dtype of `like`, unless it already has it."""
         element = dtype(like) if isinstance(like, ir.Value) else np.dtype(like)
         return x if dtype(x) == element else self.Cast(x, to=ir.DataType.from_numpy(element))
 
@@ -140,17 +143,18 @@ class Builder:
         return self.Shape(x, start=axis, end=axis + 1)
 
     def vector(self, *parts: Operand) -> ir.Value:
-        """Ints, lists of ints and int64 vectors, joined."""
+        """Concatenate ints, lists of ints and int64 vectors into one vector."""
         lists = [[part] if isinstance(part, int) else part for part in parts]
         return self.Concat(*lists, axis=0) if lists else self.constant([])
 
     def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
+        """Transpose `x`, unless `perm` is the identity."""
         return x if axes.is_identity(perm) else self.Transpose(x, perm=perm)
 
     def slice(
         self, x: ir.Value, axis: int, start: Operand, end: Operand = END, step: int = 1
     ) -> ir.Value:
-        """`start` and `end` are ints or vectors of one element."""
+        """Slice one axis. `start` and `end` are ints or vectors of one element."""
         return self.Slice(x, self.vector(start), self.vector(end), [axis], [step])
 
     def pad(
@@ -165,7 +169,7 @@ class Builder:
     def reshape(
         self, x: ir.Value, shape: Sequence[Dim], own: Sequence[Dim] | None = None
     ) -> ir.Value:
-        """Reshape to symbolic sizes. `own` are the sizes of `x`, if known by other symbols."""
+        """Reshape to symbolic sizes. `own` is the shape of `x`, if other symbols describe it."""
         own = dims(x) if own is None else tuple(own)
         assert can_reshape(own, shape)
         if tuple(shape) == own:
@@ -239,7 +243,7 @@ def fixed_target(before: Sequence[Dim], after: Sequence[Dim]) -> list[int] | Non
     for axis in copied:
         target[axis] = 0
     if -1 in target and any(may_be_empty(after[axis]) for axis in copied):
-        return None  # the rest of nothing is not defined
+        return None  # -1 is undefined for an empty tensor
     return target if target.count(-1) <= 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Computing a node whose inputs are all constant."""
+"""Constant folding: computes a node whose inputs are all constant, within a budget."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from irconv.core.graph import (
     array,
     attribute,
     dtype,
+    element_count,
     ints,
     is_constant,
     kind,
@@ -29,7 +30,7 @@ MOST_ELEMENTS = 2**22  # of a folded constant, unless its inputs hold as many
 SPARE_BYTES = 2**27  # that all folded constants may take, beyond four times the model's own
 SPARE_WORK = 2**29  # elements that folding may read and write, beyond 64 times the model's own
 
-# What onnx's reference implementation is trusted with. Anything else is left to the target.
+# The operators that onnx's reference implementation computes reliably.
 _FOLDABLE = (
     families.ELEMENTWISE.difference(operators.DEFINITIONS)
     | families.REDUCTIONS
@@ -44,7 +45,7 @@ _SIZED_BY_DATA = {"Compress", "NonZero"}  # their results are never much larger 
 
 
 class Budget:
-    """What folding a model's nodes may still cost. A node that costs more is left to run time."""
+    """The memory and work that folding may still use. Costlier nodes are left to run time."""
 
     def __init__(self, graph: ir.Graph) -> None:
         stored = list(graph.initializers.tensors())
@@ -55,14 +56,14 @@ class Budget:
 
     @staticmethod
     def of(graph: ir.Graph, spender: str = "pass") -> Budget:
-        """A budget of a main graph, which holds all constants. A clone gets budgets of its own."""
+        """The budget of a main graph, which holds all constants. A clone gets its own."""
         key = f"folding_by_{spender}"
         if key not in graph.meta or graph.meta[key]._graph is not graph:
             graph.meta[key] = Budget(graph)
         return graph.meta[key]
 
     def fold(self, node: ir.Node, opset: int) -> list[ir.Value] | None:
-        """As the function `fold`, if the node is within the budget."""
+        """Fold the node if it is within the budget, and charge for it."""
         inputs = list(dict.fromkeys(present(node)))
         is_free = kind(node) in ("Identity", "Shape", "Size")
         if is_free or not inputs or not all(map(is_constant, inputs)):
@@ -74,7 +75,7 @@ class Budget:
             view, work = (inputs[0].name, static_shape(node.outputs[0]), perm), 0
         freed = sum(_bytes(x) for x in inputs if set(x.consumers()) == {node})
         made = 0 if view in self._views else sum(map(_bytes, node.outputs))
-        is_small = max(map(_elements, (*inputs, *node.outputs))) <= weights.SMALL
+        is_small = max(map(element_count, (*inputs, *node.outputs))) <= weights.SMALL
         if not is_small and (made - freed > max(self._bytes, 0) or work > self._work):
             return None
         if (results := fold(node, opset)) is not None and not is_small:
@@ -84,15 +85,15 @@ class Budget:
         return results
 
     def fold_made(self, node: ir.Node, opset: int) -> list[ir.Value] | None:
-        """The same for a node that a rewrite makes. Only results that outgrow the inputs count.
+        """Fold a node that a rewrite builds. Only results larger than the inputs are charged.
 
-        A rewrite may rely on the others being folded, and they stand in for their inputs.
+        Smaller results replace their inputs, and a rewrite may rely on their being folded.
         """
         inputs = present(node)
         if not all(map(is_constant, inputs)):
             return fold(node, opset)
-        made = sum(map(_elements, node.outputs))
-        grows = made > max(weights.SMALL, sum(map(_elements, inputs)))
+        made = sum(map(element_count, node.outputs))
+        grows = made > max(weights.SMALL, sum(map(element_count, inputs)))
         if grows and sum(map(_bytes, node.outputs)) > self._bytes:
             return None
         if (results := fold(node, opset)) is not None and grows:
@@ -131,7 +132,7 @@ def fold(node: ir.Node, opset: int) -> list[ir.Value] | None:
 
 
 def _regrouped(node: ir.Node) -> list[ir.Value] | None:
-    """Trained weights, cut or joined so that each element keeps its provenance."""
+    """Split or join trained weights so that each element keeps its provenance."""
     weight, shapes = required(node), [static_shape(value) for value in node.outputs]
     if any(shape is None or 0 in shape for shape in shapes):
         return None
@@ -152,7 +153,7 @@ def _regrouped(node: ir.Node) -> list[ir.Value] | None:
     else:
         return None
     for own, indices in picks.items():
-        if len(set(indices.tolist())) < len(indices):  # copies would train apart
+        if len(set(indices.tolist())) < len(indices):  # copies would diverge in training
             return None
         weight = weights.take(weight, own, regrouping.runs(indices.tolist()))
     return [weights.reshape(weight, shapes[0] or ())]
@@ -162,21 +163,15 @@ def _is_of_foldable_size(node: ir.Node) -> bool:
     if kind(node) in _SIZED_BY_DATA:
         return True
     inputs = present(node)
-    most = max(MOST_ELEMENTS, sum(map(_elements, inputs)))
+    most = max(MOST_ELEMENTS, sum(map(element_count, inputs)))
     shapes = map(static_shape, node.outputs)
     if any(shape is None or math.prod(shape) > most for shape in shapes):
         return False
-    return _work_of(node) <= SPARE_WORK + 64 * sum(map(_elements, inputs))
-
-
-def _elements(value: ir.Value) -> int:
-    """0 if the shape is not known."""
-    shape = static_shape(value)
-    return 0 if shape is None else math.prod(shape)
+    return _work_of(node) <= SPARE_WORK + 64 * sum(map(element_count, inputs))
 
 
 def _bytes(value: ir.Value) -> int:
-    return _bytes_of(value.dtype, _elements(value))
+    return _bytes_of(value.dtype, element_count(value))
 
 
 def _bytes_of(element: ir.DataType | None, count: int) -> int:
@@ -185,14 +180,14 @@ def _bytes_of(element: ir.DataType | None, count: int) -> int:
 
 
 def _work_of(node: ir.Node) -> int:
-    """Roughly, in the time that NumPy takes for one element."""
-    made = sum(map(_elements, node.outputs))
+    """Estimate the cost of folding, in units of NumPy's time for one element."""
+    made = sum(map(element_count, node.outputs))
     if kind(node) == "MatMul":
         left = required(node)
         has_blas = left.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
         made = made * math.prod(weights.shape_of(left)[-1:]) // (64 if has_blas else 1)
     is_partial = kind(node) in ("Gather", "GatherND", "Slice")  # they read only what they give
-    work = made + (0 if is_partial else sum(map(_elements, present(node))))
+    work = made + (0 if is_partial else sum(map(element_count, present(node))))
     return work * 32 if kind(node) in _LOOPING_IN_PYTHON else work
 
 
@@ -201,7 +196,7 @@ def _is_exact(cast: ir.Node) -> bool:
 
 
 def _cast(weight: ir.Value, result: ir.Value) -> ir.Value:
-    """Lazily, since a model may store all of its weights in half precision."""
+    """Cast lazily, since a model may store all of its weights in half precision."""
     step, shape = ("compute", ("Cast",)), weights.shape_of(weight)
     value = weights.derive(weight, step, shape, lambda own: own, dtype(result))
     value.name = result.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """One attribute as a Python value, or `default` if the node does not set it."""
     if (found := node.attributes.get(name)) is None:
         return default
     if found.type == ir.AttributeType.TENSOR:
@@ -35,7 +37,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
-    """An optional input."""
+    """An optional input, or None if it is absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -47,20 +49,22 @@ def required(node: ir.Node, index: int = 0) -> ir.Value:
 
 
 def present(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, without the absent optional ones."""
     return [value for value in node.inputs if value is not None]
 
 
 def is_constant(value: ir.Value | None) -> bool:
+    """Whether the value has stored contents. Trained weights do; see `constant`."""
     return value is not None and value.const_value is not None
 
 
 def may_be_trained(value: ir.Value) -> bool:
-    """Whether it is a float weight of a trainable build. No rewrite may rest on its contents."""
+    """Whether it is a float weight of a trainable build, whose value no pass may use."""
     return getattr(value.meta.get("origin"), "trained", False) and is_float(value)
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """The value's contents if they are known, and stay so in training. This reads a lazy weight."""
+    """The value's contents, or None if they are computed or trained. This reads a lazy weight."""
     if value is None or value.const_value is None or may_be_trained(value):
         return None
     return value.const_value.numpy()
@@ -92,19 +96,29 @@ def dims(value: ir.Value) -> tuple[Dim, ...]:
 
 
 def rank(value: ir.Value) -> int:
+    """The number of axes, which must be known."""
     return len(dims(value))
 
 
 def static_shape(value: ir.Value) -> tuple[int, ...] | None:
+    """The shape if all sizes are fixed, else None."""
     return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
+def element_count(value: ir.Value | None) -> int:
+    """The number of elements, or 0 if the shape is not fixed."""
+    shape = None if value is None else static_shape(value)
+    return 0 if shape is None else math.prod(shape)
+
+
 def dtype(value: ir.Value) -> np.dtype:
+    """The NumPy dtype, which must be known."""
     assert value.dtype is not None, f"{value.name} has no type"
     return value.dtype.numpy()
 
 
 def is_float(value: ir.Value) -> bool:
+    """Whether the value's dtype is known and is a float of any width."""
     return value.dtype is not None and value.dtype.is_floating_point()
 
 
@@ -114,11 +128,12 @@ def is_tensor(value: ir.Value) -> bool:
 
 
 def is_used(value: ir.Value) -> bool:
+    """Whether a node reads the value or its graph returns it."""
     return value.is_graph_output() or bool(value.uses())
 
 
 def is_ranked(node: ir.Node) -> bool:
-    """Whether all that the node reads, and all of it that is read, has a type and a rank."""
+    """Whether the node's inputs and its used outputs all have a dtype and a rank."""
     return all(map(is_tensor, present(node))) and all(
         is_tensor(value) or not is_used(value) for value in node.outputs
     )
@@ -147,6 +162,7 @@ def made_only_for(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or Scan."""
     items = node.attributes.data.values()  # several times faster than through the wrapper
     return [item.value for item in items if item.type is _GRAPH]
 
@@ -167,6 +183,7 @@ def captures(graph: ir.Graph) -> list[ir.Value]:
 
 
 def transpose_perm(node: ir.Node) -> tuple[int, ...]:
+    """A Transpose's permutation. By default it reverses the axes."""
     return tuple(attribute(node, "perm", range(rank(required(node)))[::-1]))
 
 

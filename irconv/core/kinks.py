@@ -15,22 +15,24 @@ KEY = "irconv.kink"  # in a node's metadata, until `provenance.record` takes it 
 
 
 class Kink(enum.Enum):
-    # Max, Min, Clip: the first operand gets it. A reduction, a pool, TopK: the first equal element.
+    """Which operand gets the gradient at a tie or a bound."""
+
+    # Max, Min, Clip: the first operand. Reductions, pools, TopK: the first of equal elements.
     # Mod and Pow: the first operand has its usual slope at 0 too.
     FIRST = "first"
     # Max, Min: each operand gets half. Attention: each key of a row whose mask absorbs its scores.
     SHARED = "shared"
-    # There is none, whatever comes from later nodes. Clip: at the bounds. Others: at 0.
+    # The gradient is 0, even if later nodes give NaN: for Clip at its bounds, for others at 0.
     FLAT = "flat"
     FLAT_BELOW = "flat below"  # Clip: none at the lower bound, which is 0
 
 
 def mark(node: ir.Node | None, kink: Kink) -> None:
-    """For a front end. The first mark stands. None stands for a node that was folded."""
+    """Mark a node, in a front end. The first mark wins. A folded node is None, and is skipped."""
     if node is not None:
         node.metadata_props.setdefault(KEY, kink.value)
 
 
 def marked(node: ir.Node) -> Kink | None:
-    """As the front end left it. After entry, ask `provenance.kink`."""
+    """The front end's mark. After the entry passes, use `provenance.kink`."""
     return Kink(node.metadata_props[KEY]) if KEY in node.metadata_props else None

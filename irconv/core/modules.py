@@ -1,4 +1,4 @@
-"""What a model that came from PyTorch says of its modules and its state dict."""
+"""The module hierarchy and the state dict of a model that came from PyTorch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Entry:
 
 
 def record(model: ir.Model) -> None:
-    """After `provenance.record`. The exporter notes classes on nodes, which passes replace."""
+    """Note each module's class before passes replace the nodes. Needs `provenance.record`."""
     _fill_scopes(list(model.graph))
     for node in model.graph:
         if kind(node) == "DynamicQuantizeLinear" and (readers := node.successors()):
@@ -42,7 +42,7 @@ def record(model: ir.Model) -> None:
 
 
 def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
-    """An optimiser's nodes have no module. They get the one that holds both their neighbours."""
+    """Place each node that an optimiser added in the module that holds its neighbours."""
     noted = [
         index
         for index, node in enumerate(nodes)
@@ -54,7 +54,7 @@ def _fill_scopes(nodes: Sequence[ir.Node]) -> None:
 
 
 def _place_among(node: ir.Node, others: Sequence[ir.Node]) -> None:
-    """In the innermost module that holds them all."""
+    """Place the node in the innermost module that holds all the others."""
     levels = zip(*map(path, others), strict=False)
     common = tuple(names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
     provenance.set_node_origin(node, replace(provenance.node_origin(node), scope=common))
@@ -76,9 +76,10 @@ def keeps_keys(model: ir.Model) -> bool:
 
 
 def set_state(model: ir.Model, entries: dict[str, Entry]) -> None:
+    """Attach the source's state dict to the model, in a front end."""
     model.meta["state"] = entries
 
 
 def state(model: ir.Model) -> dict[str, Entry]:
-    """Empty for an exported file, which has lost or changed some of it."""
+    """The source's state dict. It is empty for an exported file, which has lost some of it."""
     return model.meta.get("state", {})

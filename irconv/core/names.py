@@ -38,6 +38,7 @@ class Namespace:
         self._counts: dict[str, int] = {}
 
     def is_free(self, name: str) -> bool:
+        """Whether `claim` would return the name unchanged."""
         return name.lower() not in self._taken
 
     def claim(self, wanted: str) -> str:
@@ -62,16 +63,17 @@ _MADE_UP = re.compile(
 
 
 def is_made_up(name: str) -> bool:
-    """Whether an exporter numbered the name, so that it says nothing."""
+    """Whether an exporter generated the name, as with `val_12`, so that it says nothing."""
     return bool(_MADE_UP.fullmatch(name))
 
 
 def is_weight_name(name: str) -> bool:
+    """Whether the name ends in a word such as `weight`, `kernel` or `bias`."""
     return bool(_WEIGHT_SUFFIX.search(name))
 
 
 def layer_path(node: ir.Node) -> str:
-    """What the source called the layer, going by its weights, scope or name; else nothing."""
+    """The source's dotted name for the layer, from its weights, scope or name; else ""."""
     origin = provenance.node_origin(node)
     held = [w.name for w in map(provenance.weight_origin, present(node)) if w]
     stems = [_WEIGHT_SUFFIX.sub("", name) for name in held if _WEIGHT_SUFFIX.search(name)]
@@ -85,13 +87,16 @@ def layer_path(node: ir.Node) -> str:
 
 
 def weight_path(value: ir.Value) -> str:
+    """The source's dotted name for a weight, or "" if it has no meaningful one."""
     origin = provenance.weight_origin(value)
     return "" if origin is None or is_made_up(origin.name) else origin.name.replace("/", ".")
 
 
 def layer_name(node: ir.Node, usual: str) -> str:
+    """An identifier for the node's layer, or `usual` if the source did not name it."""
     return identifier(layer_path(node), usual)
 
 
 def weight_name(value: ir.Value) -> str:
+    """An identifier for a weight, after its name in the source."""
     return identifier(weight_path(value), "constant")

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as the user meets them."""
+"""A model's inputs and outputs, with the names and axis order that the user sees."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from irconv.core.shapes.symbols import Symbols
 
 @dataclass(frozen=True)
 class Port:
+    """An input or an output of a built model."""
+
     name: str
     source_name: str
     dtype: str
@@ -21,7 +23,7 @@ class Port:
 
 @dataclass
 class Label:
-    """What the graph cannot say of a port."""
+    """A port's name in the result and in the source, and how its axes were permuted."""
 
     name: str
     source_name: str
@@ -37,7 +39,7 @@ class Labels:
 
     @staticmethod
     def of(model: ir.Model) -> Labels:
-        """On first use, the labels are the values' own names."""
+        """The model's labels. They start out as the values' own names."""
         if "labels" not in model.meta:
             sides = model.graph.inputs, model.graph.outputs
             model.meta["labels"] = Labels(

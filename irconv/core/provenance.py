@@ -1,4 +1,4 @@
-"""Where every node, tensor and weight came from. It rides in `meta`, through every pass."""
+"""Where every node, tensor and weight came from. It is kept in `meta` through every pass."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class WeightOrigin:
 
     @staticmethod
     def read(stored: dict[str, Any]) -> WeightOrigin:
-        """From `provenance.json`. Another version may have stored more keys, or fewer."""
+        """Parse an entry of `provenance.json`, which may be from another version."""
 
         def restored(item: Any) -> Any:
             if isinstance(item, dict):
@@ -105,7 +105,7 @@ class WeightOrigin:
         return WeightOrigin(**{key: restored(x) for key, x in stored.items() if key in known})
 
     def then(self, step: str, detail: Any) -> WeightOrigin:
-        """Steps that undo each other cancel, so that equal weights have equal origins."""
+        """Append a step. Inverse steps cancel, so that equal weights have equal origins."""
         steps = self.steps
         if steps and steps[-1][0] == step and step in ("transpose", "reshape"):
             (_, earlier), steps = steps[-1], steps[:-1]
@@ -118,23 +118,24 @@ class WeightOrigin:
 
 
 def mark_buffer(value: ir.Value) -> None:
-    """For a front end: the constant is no parameter, however much it looks like one."""
+    """Mark a constant as never trained, in a front end."""
     value.meta["buffer"] = True
 
 
 def mark_weight(value: ir.Value, is_buffer: bool = False) -> None:
-    """For a front end that sets `Training.is_declared`: the source stores this constant."""
+    """Mark a constant as a weight of the source. See `Training.is_declared`."""
     value.meta["declared"] = True
     if is_buffer:
         mark_buffer(value)
 
 
 def is_declared(value: ir.Value) -> bool:
+    """Whether a front end called `mark_weight` on the constant."""
     return "declared" in value.meta
 
 
 def record(model: ir.Model) -> None:
-    """Take the model as it stands for the source."""
+    """Start provenance: make each node, tensor and weight its own origin."""
     for graph in model.graphs():
         for value in graph.inputs:
             value.meta["sources"] = {value.name: None}
@@ -163,11 +164,12 @@ def _scope(node: ir.Node) -> tuple[str, ...]:
 
 
 def node_origin(node: ir.Node) -> NodeOrigin:
+    """The source node that this one was made from. By default it is the node itself."""
     return node.meta.get("origin") or NodeOrigin(node.outputs[0].name or "", kind(node), ())
 
 
 def behaviour(node: ir.Node, *kinds: training.Kind) -> training.Behaviour | None:
-    """What the source node that this was made from does in training, if it is of these kinds."""
+    """The training behaviour of the source node, if it has one of these kinds."""
     return next((item for item in node_origin(node).behaviours if item.kind in kinds), None)
 
 
@@ -177,15 +179,17 @@ def kink(node: ir.Node) -> kinks.Kink | None:
 
 
 def set_node_origin(node: ir.Node, origin: NodeOrigin) -> None:
+    """Record the source node that this one was made from."""
     node.meta["origin"] = origin
 
 
 def weight_origin(value: ir.Value) -> WeightOrigin | None:
-    """None for a constant that a pass made up."""
+    """The source weight of a constant, or None if a pass created the constant."""
     return value.meta.get("origin")
 
 
 def is_trained(value: ir.Value | None) -> bool:
+    """Whether the value is a weight that must stay a parameter."""
     return value is not None and (origin := weight_origin(value)) is not None and origin.trained
 
 
@@ -195,7 +199,7 @@ def is_whole(value: ir.Value) -> bool:
 
 
 def is_learned(value: ir.Value) -> bool:
-    """Whether a constant looks like something to train: the source's own floats, more than one."""
+    """Whether a constant is a parameter: marked so, or several floats of the source."""
     origin, tensor = weight_origin(value), value.const_value
     if origin is None or origin.is_buffer or tensor is None or not is_float(value):
         return False
@@ -208,6 +212,7 @@ def is_frozen(value: ir.Value) -> bool:
 
 
 def set_weight_origin(value: ir.Value, origin: WeightOrigin | None) -> None:
+    """Record the source weight that a constant was made from."""
     value.meta["origin"] = origin
 
 

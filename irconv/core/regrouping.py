@@ -20,18 +20,19 @@ Part = tuple[WeightOrigin | None, Shape]  # None for zeros that a front end made
 
 
 def runs(indices: Sequence[int]) -> Ranges:
-    """The (start, stop) ranges that spell out these indices."""
+    """Compress indices into (start, stop) ranges."""
     groups = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
     rows = ([int(index) for _, index in group] for _, group in groups)
     return tuple((row[0], row[-1] + 1) for row in rows)
 
 
 def indices_of(ranges: Sequence[tuple[int, int]]) -> np.ndarray:
+    """The indices in these (start, stop) ranges. It is the inverse of `runs`."""
     return np.concatenate([np.arange(*bounds) for bounds in ranges])
 
 
 def taken(whole: Part, axis: int, ranges: Ranges) -> WeightOrigin | None:
-    """The origin of these ranges of one axis. What lies in one source weight is named after it."""
+    """The origin of these ranges of one axis. A slice of one joined part takes that part's name."""
     origin, shape = whole
     ranges = runs(indices_of(ranges).tolist())
     if origin is None or ranges == ((0, shape[axis]),):
@@ -58,7 +59,7 @@ def taken(whole: Part, axis: int, ranges: Ranges) -> WeightOrigin | None:
 
 
 def joined(parts: Sequence[Part], axis: int) -> WeightOrigin | None:
-    """The origin of these parts side by side."""
+    """The origin of these parts, concatenated along `axis`."""
     named = [origin for origin, _ in parts if origin is not None]
     if not named or len(parts) == 1:
         return parts[0][0]

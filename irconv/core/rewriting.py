@@ -1,4 +1,4 @@
-"""Replacing nodes, one rule at a time."""
+"""Applies rewrite rules, each of which replaces one node."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Rules:
         self._rules: dict[str, list[Rule]] = {}
 
     def on(self, *operators: str) -> Callable[[Rule], Rule]:
+        """Register the decorated function as a rule for these operators."""
+
         def register(rule: Rule) -> Rule:
             for operator in operators:
                 self._rules.setdefault(operator, []).append(rule)
@@ -69,7 +71,7 @@ class Rules:
 
 
 def attempt(model: ir.Model, node: ir.Node, rule: Rule) -> bool:
-    """Apply the rule if it fits. What it built in vain is removed."""
+    """Apply the rule if it matches, and remove any nodes that it built but did not use."""
     b = Builder(model, node)
     results = rule(b, node)
     if results is not None:
@@ -79,7 +81,7 @@ def attempt(model: ir.Model, node: ir.Node, rule: Rule) -> bool:
 
 
 def replace(b: Builder, node: ir.Node, results: Results) -> None:
-    """Let `results` stand for the node's outputs, and remove all that this leaves unused."""
+    """Replace the node's outputs by `results`, and remove the nodes that become dead."""
     news = [results] if isinstance(results, ir.Value) else list(results)
     fresh = set(b.created)
     for index, old in enumerate(node.outputs):
@@ -92,7 +94,7 @@ def replace(b: Builder, node: ir.Node, results: Results) -> None:
 
 
 def substitute(b: Builder, old: ir.Value, new: ir.Value, rename: bool = False) -> None:
-    """Let `new` stand for `old`. A graph's output keeps its name; with `rename` any value does."""
+    """Replace `old` by `new`. That takes over the name if `rename`, or for a graph output."""
     b.adopt(new)
     if not is_constant(new):
         provenance.inherit(new, old)
@@ -112,7 +114,7 @@ def substitute(b: Builder, old: ir.Value, new: ir.Value, rename: bool = False) -
 
 
 def prune(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
-    """Remove those of `nodes` that nothing needs, then what only they needed."""
+    """Remove the dead nodes among `nodes`, and those that become dead as a result."""
     pending = list(nodes)
     while pending:
         node = pending.pop()
@@ -132,7 +134,7 @@ def prune(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
 
 
 def _keep_transposed_sources(node: ir.Node) -> None:
-    """The tensor that a dropped Transpose made lives on in its input."""
+    """Record that a dropped Transpose's result can be found in its input."""
     if kind(node) == "Transpose" and node.inputs and required(node).shape is not None:
         provenance.inherit(required(node), node.outputs[0], axes.inverse(transpose_perm(node)))
 

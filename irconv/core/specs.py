@@ -22,13 +22,15 @@ _DTYPES = {item.numpy().name: item for item in ir.DataType if item != ir.DataTyp
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One `--input`. What the user left out is None."""
+
     name: str
     shape: list[int | str | None] | None  # a size of None is free and has no name
     dtype: ir.DataType | None
 
 
 def parse_input(text: str, names: Collection[str]) -> InputSpec:
-    """A name may hold colons, so the longest one that the model has is taken."""
+    """Parse `NAME[:SHAPE[:DTYPE]]`. A name may hold colons, so the longest known one wins."""
     parts = text.split(":")
     for count in range(len(parts), 0, -1):
         if (name := ":".join(parts[:count])) in names:
@@ -58,7 +60,7 @@ def _parse_shape(shape: str, text: str) -> list[int | str | None] | None:
 
 
 def named_sizes(shapes: Sequence[Sequence[int | str | None]]) -> list[list[int | str]]:
-    """The shapes with a word of its own for each free size that has none."""
+    """The shapes, with a new name for each unnamed free size."""
     names = Namespace(str(size) for shape in shapes for size in shape)
     return [
         [names.claim(f"d{i}" if i else "N") if size is None else size for i, size in enumerate(own)]
@@ -72,7 +74,7 @@ def own_size_name(names: Namespace, word: str, port: str) -> str:
 
 
 def fixed_contents(given: Any, value: ir.Value) -> np.ndarray:
-    """A number, a list or an array, or text that spells one, as the contents of `value`."""
+    """Convert the value of a `--fix` to an array with the dtype and shape of `value`."""
     flag = f"--fix {value.name}"
     if not isinstance(value.type, ir.TensorType):
         raise UsageError(f"{flag}: only a tensor of known dtype can be fixed.")

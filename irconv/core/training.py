@@ -7,6 +7,7 @@ pass then turns each marked Identity into an operator of its own, which other pa
 
 from __future__ import annotations
 
+import difflib
 import enum
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,12 +87,13 @@ class Behaviour:
 
     @property
     def description(self) -> str:
+        """A noun phrase for messages, such as "a frozen weight"."""
         return self.detail or _DESCRIPTIONS[self.kind]
 
 
 @dataclass(frozen=True)
 class Dropped:
-    """A behaviour that the user has let go."""
+    """A behaviour that the result lacks, with the user's consent."""
 
     owner: str
     kind: str
@@ -118,9 +120,11 @@ class Training:
 
     @staticmethod
     def of(model: ir.Model) -> Training:
+        """The model's record, created on first use."""
         return model.meta.setdefault(KEY, Training())
 
     def lets_go(self, behaviour: Behaviour) -> bool:
+        """Whether the behaviour may be dropped without an error."""
         return behaviour.is_dormant or any(_covers(name, behaviour.owner) for name in self.drop)
 
     def drop_or_refuse(self, behaviours: Iterable[Behaviour], target: str) -> None:
@@ -151,17 +155,17 @@ def _refusal(target: str, behaviours: Sequence[Behaviour]) -> UnsupportedError:
 
 
 def drop_flag(owner: str) -> str:
-    """As it can be pasted into a shell."""
+    """The `--drop-training` flag for this layer, quoted for a shell."""
     return f"--drop-training{'=' if owner.startswith('-') else ' '}{shlex.quote(owner)}"
 
 
 def mark(holder: ir.Node | ir.Value, *behaviours: Behaviour) -> None:
-    """For a front end: the node or the weight has these behaviours."""
+    """Add behaviours to a node or a weight, in a front end."""
     holder.meta[KEY] = (*marks(holder), *behaviours)
 
 
 def marks(holder: ir.Node | ir.Value) -> tuple[Behaviour, ...]:
-    """As the front end left them. After entry, ask `provenance.behaviour` about a node."""
+    """The front end's marks. After the entry passes, use `provenance.behaviour` for a node."""
     return holder.meta.get(KEY, ())
 
 
@@ -198,8 +202,6 @@ def _covers(name: str, owner: str) -> bool:
 
 
 def _check_names(names: Sequence[str], owners: Sequence[str]) -> None:
-    import difflib
-
     for name in names:
         if not any(_covers(name, owner) for owner in owners):
             nearest = difflib.get_close_matches(name, list(dict.fromkeys(owners)), n=3)

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from irconv.core import axes, dtypes, provenance, regrouping
 from irconv.core.graph import array, dtype, static_shape
-from irconv.core.regrouping import replay as replay
 
 SMALL = 1024  # elements; a constant up to this size is computed at once
 _STRIP = 64  # columns
@@ -23,6 +22,7 @@ def from_array(contents: np.ndarray, name: str | None = None) -> ir.Value:
 
 
 def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    """As `from_array`, for a tensor that may be lazy."""
     shape, element = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
     return ir.Value(name=name, shape=shape, type=element, const_value=tensor)
 
@@ -30,7 +30,7 @@ def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
 def lazy_like(
     like: ir.TensorProtocol, contents: Callable[[], ir.TensorProtocol], keep: bool = False
 ) -> ir.TensorProtocol:
-    """`like`, with other contents. They are made at each use or, if `keep`, at the first."""
+    """A lazy tensor with the metadata of `like`. If `keep`, its contents are cached."""
     return ir.LazyTensor(
         contents,
         like.dtype,
@@ -43,7 +43,7 @@ def lazy_like(
 
 
 def contiguous(contents: np.ndarray) -> np.ndarray:
-    """In C order. NumPy copies a transposed matrix several times faster in narrow strips."""
+    """The array in C order. NumPy copies a transposed matrix faster in narrow strips."""
     if contents.flags.c_contiguous:
         return contents
     result = np.empty(contents.shape, contents.dtype)
@@ -53,13 +53,14 @@ def contiguous(contents: np.ndarray) -> np.ndarray:
 
 
 def shape_of(weight: ir.Value) -> tuple[int, ...]:
+    """The shape of a constant, which is always fixed."""
     shape = static_shape(weight)
     assert shape is not None
     return shape
 
 
 class _Derived(ir.LazyTensor):
-    """Holds all steps since a stored tensor. A tensor for each would nest too many calls."""
+    """A stored tensor and the steps since. Nested lazy tensors would overflow the stack."""
 
     def __init__(
         self,
@@ -100,6 +101,7 @@ def derive(
 
 
 def transpose(weight: ir.Value, perm: Sequence[int]) -> ir.Value:
+    """Permute a constant's axes lazily."""
     if axes.is_identity(perm):
         return weight
     shape = axes.permute(shape_of(weight), perm)
@@ -107,7 +109,7 @@ def transpose(weight: ir.Value, perm: Sequence[int]) -> ir.Value:
 
 
 def reshape(weight: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """`shape` may hold one -1."""
+    """Reshape a constant lazily. `shape` may hold one -1."""
     before = shape_of(weight)
     after = np.broadcast_to(0, before).reshape(shape).shape
     if after == before:
@@ -128,7 +130,7 @@ def take(weight: ir.Value, axis: int, ranges: Sequence[tuple[int, int]]) -> ir.V
 
 
 def join(parts: Sequence[ir.Value], axis: int) -> ir.Value:
-    """The constants side by side. Of trained ones, the provenance keeps every part."""
+    """Concatenate constants. If they are trained, the provenance keeps every part."""
     value = from_array(np.concatenate([array(part) for part in parts], axis), parts[0].name)
     if any(map(provenance.is_trained, parts)):
         origin = regrouping.joined([_part(part) for part in parts], axis % len(shape_of(value)))
@@ -158,7 +160,7 @@ def _part(weight: ir.Value) -> regrouping.Part:
 def combine(
     weight: ir.Value, others: Sequence[ir.Value], compute: Callable[[np.ndarray], np.ndarray]
 ) -> ir.Value:
-    """`compute(weight)` in at least float32. It keeps the shape, and draws on `others`."""
+    """`compute(weight)` in at least float32, with the same shape. It also reads `others`."""
     origins = (provenance.weight_origin(other) for other in others)
     step = "compute", tuple(origin.name for origin in origins if origin)
     wide = dtypes.widened(dtype(weight))
@@ -166,7 +168,7 @@ def combine(
 
 
 def identity(weight: ir.Value) -> object:
-    """Equal for two constants that were made from one constant by the same exact steps."""
+    """A key that is equal for constants made from one constant by the same exact steps."""
     origin, tensor = provenance.weight_origin(weight), weight.const_value
     if origin is not None and (origin.is_exact or (origin.trained and _is_traced(origin))):
         return origin

@@ -11,7 +11,14 @@ import sympy
 
 from irconv.core import provenance
 from irconv.core.errors import SourceError, UnsupportedError
-from irconv.core.graph import attribute, is_constant, kind, operand, present, static_shape
+from irconv.core.graph import (
+    attribute,
+    element_count,
+    is_constant,
+    kind,
+    operand,
+    present,
+)
 
 MOST_AXES = 64  # as in NumPy
 MOST_INPUT_ELEMENTS = 2**27  # of all inputs together, to verify
@@ -27,19 +34,14 @@ LARGE_REWRITES = 20_000  # the nodes beyond the usual, over a whole model
 
 # By operator, the operands that have an element for each axis, or two as the pads do.
 _LISTS_OF_AXES = {
-    "AffineGrid": (1,),
-    "CenterCropPad": (1,),
+    **dict.fromkeys(["AffineGrid", "CenterCropPad", "Expand", "Reshape"], (1,)),
+    **dict.fromkeys(["Squeeze", "Tile", "Unsqueeze"], (1,)),
     "Col2Im": (1, 2),
     "ConstantOfShape": (0,),
-    "Expand": (1,),
     "MaxUnpool": (2,),
     "Pad": (1, 3),
-    "Reshape": (1,),
     "Resize": (2, 3),
     "Slice": (1, 2, 3, 4),
-    "Squeeze": (1,),
-    "Tile": (1,),
-    "Unsqueeze": (1,),
 }
 # Settings whose value is the length of a table.
 _TABLE_LENGTHS = {
@@ -50,10 +52,12 @@ _TABLE_LENGTHS = {
 
 
 def check_node(node: ir.Node) -> None:
-    """Call it before the node's shapes are inferred, which takes work for each axis and part."""
+    """Refuse a node with too many axes, parts or table entries. Call it before inference."""
     operator = kind(node)
     lists = (1,) if operator.startswith("Reduce") else _LISTS_OF_AXES.get(operator, ())
-    lengths = [_size(operand(node, index)) // (2 if operator == "Pad" else 1) for index in lists]
+    lengths = [
+        element_count(operand(node, index)) // (2 if operator == "Pad" else 1) for index in lists
+    ]
     ranks = [len(value.shape) for value in present(node) if value.shape is not None]
     if (most := max([0, *lengths, *ranks])) > MOST_AXES:
         raise SourceError(
@@ -61,7 +65,7 @@ def check_node(node: ir.Node) -> None:
             f"past the limit of {MOST_AXES}."
         )
     if operator == "Split":
-        parts = max(attribute(node, "num_outputs", 0), _size(operand(node, 1)))
+        parts = max(attribute(node, "num_outputs", 0), element_count(operand(node, 1)))
         if parts > max(len(node.outputs), MOST_AXES):
             raise SourceError(
                 f"{provenance.node_origin(node)} is invalid: it splits into {parts:,} parts, "
@@ -78,7 +82,7 @@ def check_node(node: ir.Node) -> None:
 
 
 def check_rewrite(model: ir.Model, origin: provenance.NodeOrigin, count: int) -> None:
-    """Call it for each node that a rewrite adds, with how many it has added so far."""
+    """Refuse a rewrite that adds too many nodes. `count` is how many it has added."""
     if count <= USUAL_REWRITE:
         return
     total = model.meta["large_rewrites"] = model.meta.get("large_rewrites", 0) + 1
@@ -97,7 +101,7 @@ def stored_bytes(model: ir.Model) -> int:
 
 
 def check_growth(model: ir.Model, before: int) -> None:
-    """Constants are lazy, so a small model can stand for many altered copies of a large one."""
+    """Refuse a model whose lazy constants the passes have multiplied too often."""
     if (size := stored_bytes(model)) > (most := SPARE_GROWTH + 16 * before):
         raise SourceError(
             f"After the passes its constants take {size:,} bytes, past the limit of {most:,} for "
@@ -107,7 +111,7 @@ def check_growth(model: ir.Model, before: int) -> None:
 
 
 def check_unpacked(what: str, size: int, stored: int) -> None:
-    """Call it before making weights of `size` bytes out of `stored` bytes of a file."""
+    """Refuse to unpack `stored` bytes of a file into far larger weights."""
     if size > (most := SPARE_UNPACKED + 16 * stored):
         raise SourceError(
             f"{what} take {size:,} bytes once unpacked, past the limit of {most:,} for the "
@@ -116,7 +120,7 @@ def check_unpacked(what: str, size: int, stored: int) -> None:
 
 
 def check_examples(shapes: Mapping[str, Iterable[object]]) -> None:
-    """For a front end that must run the model to read it, even where nothing is verified."""
+    """Refuse inputs that are too large for a front end that must run the model."""
     sizes = {name: _least(shape) for name, shape in shapes.items()}
     advice = "Give a word for each large size in --input, which leaves it free."
     _check_inputs(sizes, f"for an export.\n{advice}")
@@ -150,7 +154,7 @@ def is_unwieldy_size(dim: int | ir.SymbolicDim) -> bool:
 
 
 def _degree(formula: sympy.Expr) -> int:
-    """Of a polynomial, without expanding it."""
+    """The degree of a polynomial, without expanding it."""
     if isinstance(formula, sympy.Pow) and formula.exp.is_Integer:
         return _degree(formula.base) * abs(int(formula.exp))
     parts = list(map(_degree, formula.args)) or [int(formula.is_Symbol)]
@@ -163,11 +167,6 @@ def _check_inputs(sizes: Mapping[str, int], ending: str) -> None:
             f"The inputs, of which {max(sizes, key=sizes.__getitem__)!r} is the largest, have "
             f"{total:,} elements, past the limit of 2**27 {ending}"
         )
-
-
-def _size(value: ir.Value | None) -> int:
-    shape = None if value is None else static_shape(value)
-    return 0 if shape is None else math.prod(shape)
 
 
 def _table_length(node: ir.Node) -> int:

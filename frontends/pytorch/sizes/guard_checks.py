@@ -1,7 +1,7 @@
-"""Settles each guard of a trace: it is harmless, or the build is refused.
+"""Checks that each guard of a trace is harmless, and refuses the build otherwise.
 
-A guard is harmless if the graph gives the source's results on its other side too, or if the source
-does not take those sizes.
+A guard is harmless if the graph still gives the source's results at sizes that violate it, or if
+the source does not accept those sizes.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from irconv.core.constraints import Condition, Constraints
-from irconv.core.constraints.wording import as_remainder
+from irconv.core.constraints.search import as_remainder
 from irconv.core.errors import UsageError
 from irconv.frontends.pytorch.calls import Sizes, shape_at
 from irconv.frontends.pytorch.sizes import probes
@@ -21,17 +21,17 @@ from irconv.frontends.pytorch.sizes.comparison import Comparison, Verdict
 from irconv.frontends.pytorch.sizes.guards import Guard, Trace
 
 # Limits on one run, in elements: of all its tensors together, and of the largest.
-MOST_FOR_OWN_GUARD = 2**30, 2**25
-MOST_FOR_KERNEL_GUARD = 2**28, 2**25
-MOST_IN_ONNX = 2**25, 2**23
+MODEL_GUARD_LIMITS = 2**30, 2**25
+KERNEL_GUARD_LIMITS = 2**28, 2**25
+ONNX_LIMITS = 2**25, 2**23
 # Code that guards against tensors this large only works around 32-bit indices.
 INDEX_LIMIT = 2**31
 LARGEST_EXAMPLE = 2**26  # elements of an input that is made only to be traced
 MOST_RETRACES = 6
 
 
-class Settler:
-    """Runs the other side of each guard, and gathers the conditions that the graph needs."""
+class GuardChecker:
+    """Runs the model at sizes that violate each guard, and collects the conditions it needs."""
 
     def __init__(
         self,
@@ -43,40 +43,42 @@ class Settler:
         """`retrace` traces the source at other sizes, and gives None if that fails."""
         self._trace, self._comparison, self._retrace = trace, comparison, retrace
         self._constraints, self._base = constraints, comparison.traced_at
-        self._claimed = Constraints(list(constraints.required))  # narrows with each finding
+        self._claimed = Constraints(list(constraints.required))  # narrows as conditions are found
         self._guards: list[Guard] = []
         self._verdicts: dict[tuple[tuple[str, int], ...], Verdict] = {}
         self._needed: dict[str, str] = {}  # each condition's text, and why
         self._retraced: list[Sizes] = []
-        self.excluded: list[Sizes] = []  # those that were run, and gave another result
+        self.excluded: list[Sizes] = []  # sizes that were run and gave another result
 
-    def settle(self, guards: Sequence[Guard]) -> None:
-        """Those of the trace. The model's own that prove harmless become branches."""
+    def check(self, guards: Sequence[Guard]) -> None:
+        """Check the trace's guards. A harmless one from the model's code is noted as a branch."""
         self._guards = sorted(guards, key=lambda guard: guard.place is None)
-        if not all(guard.holds(self._base) for guard in guards):  # a squeeze met a 1
-            self._try(self._base, MOST_FOR_OWN_GUARD)
+        if not all(
+            guard.holds(self._base) for guard in guards
+        ):  # a squeezed axis was 1 in the trace
+            self._try(self._base, MODEL_GUARD_LIMITS)
         for guard in self._guards:
             if guard.place is None:
-                self._settle_for_kernel(guard)
-            elif self._settle_own(guard, self._base):
+                self._check_kernel_guard(guard)
+            elif self._check_model_guard(guard, self._base):
                 self._add_branch(guard)
         # PyTorch assumes in many places that a free size is not 1, and records no guard.
         for name in self._base:
             sizes = self._claimed.nearest({**self._base, name: 1})
             if sizes and sizes[name] == 1:
-                self._try(sizes, MOST_FOR_KERNEL_GUARD)
+                self._try(sizes, KERNEL_GUARD_LIMITS)
 
-    def settle_in_onnx(self, guards: Sequence[Guard], model: ir.Model) -> None:
-        """Those that the translation to ONNX added, which only the ONNX graph can show."""
+    def check_in_onnx(self, guards: Sequence[Guard], model: ir.Model) -> None:
+        """Check the guards that the translation added, by running the ONNX graph."""
         sides: list[Sizes] = []
         for guard in guards:
-            found = probes.other_sides(guard, self._base, self._claimed)
+            found = probes.violating_sizes(guard, self._base, self._claimed)
             # A guard against a size of 1 only chooses between a view and a copy.
             if found := [way for way in found if any(1 not in sizes.values() for sizes in way)]:
                 self._add_branch(guard)
-                nearby = [sizes for way in found for sizes in probes.spread(way, self._base)]
+                nearby = [sizes for way in found for sizes in probes.candidates(way, self._base)]
                 sides += [sizes for sizes in nearby if sizes not in sides][:3]
-        sides = [sizes for sizes in sides if self._is_affordable(sizes, MOST_IN_ONNX)]
+        sides = [sizes for sizes in sides if self._is_affordable(sizes, ONNX_LIMITS)]
         if sides:
             self._guards = [*guards, *self._guards]
             for sizes in self._comparison.onnx_differs(model, sides):
@@ -91,32 +93,34 @@ class Settler:
                 "The exported graph matches the model only at some sizes:\n"
                 + "\n".join(lines)
                 + f"\nBuild for these sizes with:\n  {flags}\n"
-                "Or assume the opposite to convert the other case, or give numbers in --input."
+                "Or assume the opposite to convert the other case, or give numbers in --input.",
+                option="assume",
+                suggestions=[("--assume", text) for text in needed],
             )
 
-    def _settle_for_kernel(self, guard: Guard) -> None:
-        """One run that agrees is enough: kernels choose between equal results."""
+    def _check_kernel_guard(self, guard: Guard) -> None:
+        """One agreeing run is enough, as a kernel only chooses between equivalent paths."""
         if any(not guard.holds(sizes) for sizes in self._agreed()):
             return
-        ways = probes.other_sides(guard, self._base, self._claimed)
+        ways = probes.violating_sizes(guard, self._base, self._claimed)
         for way in ways:
-            if self._first_taken(probes.spread(way, self._base), MOST_FOR_KERNEL_GUARD):
+            if self._first_accepted(probes.candidates(way, self._base), KERNEL_GUARD_LIMITS):
                 return
-        # `split` and its kin guard the number of their results, at sizes as large as the user's.
+        # `split` and similar operators guard the number of their results, at sizes as large as the user's.
         for sizes in (way[0] for way in ways[:1] if self._can_trace(way[0])):
-            if not self._is_affordable(sizes, MOST_FOR_KERNEL_GUARD):
-                self._settle_without_running(sizes)
+            if not self._is_affordable(sizes, KERNEL_GUARD_LIMITS):
+                self._check_without_running(sizes)
 
-    def _settle_own(self, guard: Guard, base: Sizes) -> bool:
-        """Say whether the source takes sizes on the other side, and the graph is right there."""
+    def _check_model_guard(self, guard: Guard, base: Sizes) -> bool:
+        """Check a guard from the model's code. True if it is violated at sizes that work."""
         taken: list[Sizes] = []
-        for way in probes.other_sides(guard, base, self._claimed):
+        for way in probes.violating_sizes(guard, base, self._claimed):
             if not self._claimed.allow(way[0]):
                 continue
-            if not self._is_affordable(way[0], MOST_FOR_OWN_GUARD):
-                self._settle_without_running(way[0])
-            elif near := self._first_taken(probes.spread(way, base), MOST_FOR_OWN_GUARD):
-                self._first_taken(probes.farther(way, near)[:4], MOST_FOR_KERNEL_GUARD)
+            if not self._is_affordable(way[0], MODEL_GUARD_LIMITS):
+                self._check_without_running(way[0])
+            elif near := self._first_accepted(probes.candidates(way, base), MODEL_GUARD_LIMITS):
+                self._first_accepted(probes.farther(way, near)[:4], KERNEL_GUARD_LIMITS)
                 taken.append(near)
         taken = [sizes for sizes in taken if self._claimed.allow(sizes)]
         if beyond := [sizes for sizes in taken if all(sizes[name] > 1 for name in guard.names)]:
@@ -124,23 +128,23 @@ class Settler:
         return bool(taken)
 
     def _follow(self, sizes: Sizes) -> None:
-        """The other side may have branches of its own, as in `if h > 100 and w > 100`."""
+        """Retrace at these sizes to find further guards, as in `if h > 100 and w > 100`."""
         if sizes in self._retraced or len(self._retraced) == MOST_RETRACES:
             return
         self._retraced.append(sizes)
         other = self._retrace(sizes)
         for guard in other.new_guards() if other else ():
             is_new = guard.place and not any(self._is_same(guard, old) for old in self._guards)
-            if is_new and self._settle_own(guard, sizes):
+            if is_new and self._check_model_guard(guard, sizes):
                 self._add_branch(guard)
 
     def _is_same(self, guard: Guard, other: Guard) -> bool:
-        """Whether both come from one test in the source, whichever way it went."""
+        """Whether both guards come from the same test in the source, whichever way it went."""
         own = guard.place, guard.names, guard.numbers
         return own == (other.place, other.names, other.numbers)
 
-    def _settle_without_running(self, sizes: Sizes) -> None:
-        """The sizes are too large to run. A second trace may show that nothing changes there."""
+    def _check_without_running(self, sizes: Sizes) -> None:
+        """For sizes too large to run, check that a second trace gives the same graph."""
         if self._trace.elements(sizes)[1] >= INDEX_LIMIT:
             return
         if not self._can_trace(sizes):
@@ -152,8 +156,8 @@ class Settler:
         shapes = self._comparison.shapes.values()
         return max(math.prod(shape_at(shape, sizes)) for shape in shapes) <= LARGEST_EXAMPLE
 
-    def _first_taken(self, sides: Iterable[Sizes], limits: tuple[int, int]) -> Sizes | None:
-        """Try sizes until the source takes some."""
+    def _first_accepted(self, sides: Iterable[Sizes], limits: tuple[int, int]) -> Sizes | None:
+        """Try the sizes in turn, and return the first that the source accepts."""
         tried = (sizes for sizes in sides if self._try(sizes, limits) is not Verdict.REJECTED)
         return next(tried, None)
 
@@ -168,7 +172,7 @@ class Settler:
         return self._verdicts[key]
 
     def _is_affordable(self, sizes: Sizes, limits: tuple[int, int]) -> bool:
-        """Within the limits, or not much larger than the sizes of the trace."""
+        """Whether a run is within the limits, or at most twice as large as the traced one."""
         needed, usual = self._trace.elements(sizes), self._trace.elements(self._base)
         return all(n <= max(most, 2 * u) for n, u, most in zip(needed, usual, limits, strict=True))
 
@@ -176,7 +180,7 @@ class Settler:
         return [dict(key) for key, verdict in self._verdicts.items() if verdict is Verdict.AGREES]
 
     def _exclude(self, sizes: Sizes, problem: str = "gives another result") -> None:
-        """Find the condition that keeps out sizes at which the graph is not shown to be right."""
+        """Require a condition that rules out these sizes, at which the graph may be wrong."""
         if not self._claimed.allow(sizes):
             return
         broken, agreed = [g for g in self._guards if not g.holds(sizes)], self._agreed()
@@ -205,7 +209,7 @@ class Settler:
 
 
 def _merged(needed: Mapping[str, str]) -> dict[str, str]:
-    """A U-Net has one condition for each level, and together they ask for a multiple."""
+    """Join conditions into one multiple where possible. A U-Net has one for each level."""
     groups: dict[frozenset[str], list[Condition]] = {}
     for item in map(Condition.parse, needed):
         groups.setdefault(frozenset(item.names), []).append(item)

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
-
 LONGEST_TEXT = 300
 LARGEST_NUMBER = 2**63 - 1
 
@@ -33,24 +31,13 @@ _COMPARISONS: _Operators = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-# These take numbers and numpy arrays alike.
 _NUMERIC: _Operators = {**_ARITHMETIC, **_COMPARISONS, ast.And: operator.and_, ast.Or: operator.or_}
-_SYMBOLIC: _Operators = {
-    **_NUMERIC,
-    ast.Eq: sympy.Eq,
-    ast.NotEq: sympy.Ne,
-    ast.And: sympy.And,
-    ast.Or: sympy.Or,
-    # sympy's own Mod takes exponential time to simplify when it is nested.
-    ast.Mod: lambda a, b: sympy.Mod(a, b, evaluate=False),
-}
 
 
 @dataclass(frozen=True)
 class Condition:
     """A relation between the named free sizes of the inputs."""
 
-    relation: sympy.Basic
     text: str  # as `--assume` takes it, which is also a Python expression of the sizes' names
 
     @staticmethod
@@ -63,7 +50,7 @@ class Condition:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise ValueError("it is not a valid expression") from error
         _check_condition(tree)
-        return _from_tree(tree)
+        return Condition(ast.unparse(tree))
 
     @functools.cached_property
     def names(self) -> set[str]:
@@ -89,7 +76,7 @@ class Condition:
 
     def negated(self) -> Condition:
         """The condition that holds wherever this one does not."""
-        return _from_tree(negation(_tree(self.text)))
+        return Condition(ast.unparse(negation(_tree(self.text))))
 
     def substituted(self, sizes: Mapping[str, int | str]) -> Condition:
         """The same condition with some names replaced by other names or by numbers."""
@@ -99,7 +86,7 @@ class Condition:
                 size = sizes.get(node.id, node.id)
                 return ast.Constant(size) if isinstance(size, int) else ast.Name(size)
 
-        return _from_tree(Substitution().visit(_tree(self.text)))
+        return Condition(ast.unparse(Substitution().visit(_tree(self.text))))
 
     def comparisons(self) -> Iterator[tuple[ast.expr, ast.cmpop, ast.expr]]:
         """The single comparisons that must each be true. Those under an `or` are left out."""
@@ -114,16 +101,6 @@ class Condition:
 
 def _tree(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
-
-
-def _from_tree(tree: ast.expr) -> Condition:
-    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    symbols = {name: sympy.Symbol(name, integer=True, nonnegative=True) for name in names}
-    try:
-        relation = _formula(tree, _SYMBOLIC, sympy.Integer)(symbols)
-    except (ZeroDivisionError, TypeError) as error:
-        raise ValueError("it divides by zero") from error
-    return Condition(relation, ast.unparse(tree))
 
 
 def _check_condition(node: ast.expr) -> None:
@@ -156,48 +133,41 @@ def _check_size(node: ast.expr) -> None:
 
 
 def links(chain: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+    """Split a chain such as `a < b < c` into single comparisons."""
     pairs = itertools.pairwise([chain.left, *chain.comparators])
     return [(left, op, right) for op, (left, right) in zip(chain.ops, pairs, strict=True)]
 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(text: str) -> Formula:
-    return _formula(_tree(text), _NUMERIC, int)
+    return _formula(_tree(text))
 
 
-def _formula(node: ast.expr, operators: _Operators, number: Callable[[Any], Any]) -> Formula:
-    """The tree as nested functions, which are much faster to run than sympy's substitution."""
-
-    def joined(op: ast.AST, left: Formula, right: Formula) -> Formula:
-        function = operators[type(op)]
-        return lambda sizes: function(left(sizes), right(sizes))
-
-    def visit(part: ast.expr) -> Formula:
-        match part:
-            case ast.Name():
-                return operator.itemgetter(part.id)
-            case ast.Constant():
-                value = number(part.value)
-                return lambda sizes: value
-            case ast.UnaryOp():
-                return joined(ast.Sub(), visit(ast.Constant(0)), visit(part.operand))
-            case ast.BinOp():
-                return joined(part.op, visit(part.left), visit(part.right))
-            case ast.BoolOp():
-                return functools.reduce(functools.partial(joined, part.op), map(visit, part.values))
-        assert isinstance(part, ast.Compare)
-        parts = (joined(op, visit(left), visit(right)) for left, op, right in links(part))
-        return functools.reduce(functools.partial(joined, ast.And()), parts)
-
-    return visit(node)
+def _formula(node: ast.expr) -> Formula:
+    """The tree as nested functions of the sizes, which may be numbers or NumPy arrays."""
+    match node:
+        case ast.Name():
+            return operator.itemgetter(node.id)
+        case ast.Constant():
+            return lambda sizes: node.value
+        case ast.UnaryOp():
+            return _joined(ast.Sub(), lambda sizes: 0, _formula(node.operand))
+        case ast.BinOp():
+            return _joined(node.op, _formula(node.left), _formula(node.right))
+        case ast.BoolOp():
+            return functools.reduce(functools.partial(_joined, node.op), map(_formula, node.values))
+    assert isinstance(node, ast.Compare)
+    parts = (_joined(op, _formula(left), _formula(right)) for left, op, right in links(node))
+    return functools.reduce(functools.partial(_joined, ast.And()), parts)
 
 
-_OPPOSITES: dict[type, type] = {
-    ast.Eq: ast.NotEq,
-    ast.Lt: ast.GtE,
-    ast.Gt: ast.LtE,
-    ast.And: ast.Or,
-}
+def _joined(op: ast.AST, left: Formula, right: Formula) -> Formula:
+    function = _NUMERIC[type(op)]
+    return lambda sizes: function(left(sizes), right(sizes))
+
+
+_OPPOSITES: dict[type, type] = {ast.Eq: ast.NotEq, ast.Lt: ast.GtE, ast.Gt: ast.LtE}
+_OPPOSITES[ast.And] = ast.Or
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 
 

@@ -12,6 +12,7 @@ from irconv.core.constraints.conditions import Condition
 _DENSE = 4096  # every size up to this is tried, and so is every size this near to a stated number
 _LARGEST = 2**40
 _MOST_STEPS = 5000
+_SCANNED = 2**16  # sizes that `as_remainder` tries
 
 
 def nearest(conditions: Sequence[Condition], wanted: Mapping[str, int]) -> dict[str, int] | None:
@@ -26,6 +27,26 @@ def nearest(conditions: Sequence[Condition], wanted: Mapping[str, int]) -> dict[
                 return None
             found |= solution
     return found
+
+
+def as_remainder(conditions: Sequence[Condition]) -> Condition | None:
+    """One condition such as `H % 16 == 0` that is equivalent to all of these, if there is one."""
+    names = {name for item in conditions for name in item.names}
+    numbers = [number for item in conditions for number in item.numbers]
+    if len(names) != 1 or max(numbers, default=0) > _SCANNED // 16:
+        return None
+    (name,) = names
+    sizes = np.arange(1, _SCANNED + 1)
+    with np.errstate(all="ignore"):
+        for item in conditions:
+            sizes = sizes[item.where({name: sizes})]
+    if len(sizes) < 2 or (step := int(sizes[1] - sizes[0])) == 1:
+        return None
+    first = int(sizes[0])
+    if not np.array_equal(sizes, np.arange(first, _SCANNED + 1, step)):
+        return None
+    bound = f" and {name} >= {first}" if first > step else ""
+    return Condition.parse(f"{name} % {step} == {first % step}{bound}")
 
 
 def _independent(conditions: Sequence[Condition]) -> list[list[Condition]]:
@@ -80,7 +101,7 @@ class _Search:
 
 
 def _in_turn(sizes: np.ndarray, is_exhaustive: bool) -> Iterator[int]:
-    """The nearest sizes, then a spread of the others, so that one name cannot use up all steps."""
+    """The nearest sizes, then a sample of the others, so that no name uses up all steps."""
     yield from sizes[:16].tolist()
     rest = sizes[16:]
     if len(rest):

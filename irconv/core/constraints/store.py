@@ -19,7 +19,7 @@ _FORM = "Compare sizes and whole numbers, with + - * // %, `and` and `or`, as in
 
 @dataclass
 class Constraints:
-    """Front ends and `--assume` fill them. Passes, verification and printers read them."""
+    """The conditions on a model's free sizes. Front ends and `--assume` add them."""
 
     # The result may rely on these. Verification stays inside them, and generated code checks them.
     required: list[Condition] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Constraints:
 
     @staticmethod
     def of(model: ir.Model) -> Constraints:
-        """The model's own. They are kept with its graph, so a clone has them too."""
+        """The model's constraints. They are kept with its graph, so a clone has them too."""
         return model.graph.meta.setdefault("constraints", Constraints())
 
     def attach(self, model: ir.Model) -> None:
@@ -53,7 +53,7 @@ class Constraints:
         return facts.ranges(self.required)
 
     def pinned(self) -> dict[str, int]:
-        """The sizes for which the required conditions leave one number."""
+        """The sizes that the required conditions fix at a single value."""
         return {name: own.least for name, own in self.ranges().items() if own.least == own.most}
 
     def require(self, conditions: Iterable[Condition]) -> None:

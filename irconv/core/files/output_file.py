@@ -1,4 +1,4 @@
-"""A single file that a command writes: whole or not at all, and never over one of its inputs."""
+"""Writes a command's output file atomically, and never over one of the command's inputs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ _HEAD_BYTES = 2**16
 
 
 def check(path: Path, spared: Mapping[Path, str]) -> None:
-    """`spared` has the files and folders that the transfer reads, each with its role."""
+    """Refuse a bad `--output` path. `spared` maps each input file or folder to its role."""
     if path.is_dir() or (path.exists() and not path.is_file()):
-        raise UsageError(f"{path} is no plain file. --output names the file for the weights.")
+        raise UsageError(f"{path} is not a regular file. --output names the file for the weights.")
     for other, role in spared.items():
         is_same = path.exists() and other.exists() and path.samefile(other)
         if is_same or (path.exists() and path.resolve().is_relative_to(other.resolve())):
@@ -29,15 +29,15 @@ def check(path: Path, spared: Mapping[Path, str]) -> None:
 
 
 def check_kind(path: Path, kind: str, is_of_kind: Callable[[Path], bool], force: bool) -> None:
-    """Refuse to replace a file of another kind without `force`. An empty file is of every kind."""
+    """Refuse to replace a file of another kind without `force`. An empty file may go."""
     if not path.exists():
         return
     if not path.is_file():
-        raise UsageError(f"{path} is no plain file, so it cannot be replaced by a {kind}.")
+        raise UsageError(f"{path} is not a regular file, so it cannot be replaced.")
     if not force and path.stat().st_size and not is_of_kind(path):
         raise UsageError(
             f"{path} would be replaced, and it is no {kind}.\n"
-            "Move it, choose another name, or lose it with --force."
+            "Move it, choose another name, or overwrite it with --force."
         )
 
 
@@ -50,7 +50,7 @@ def head(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def draft(path: Path) -> Iterator[Path]:
-    """A place for a file of the same name, on the same file system, that no other user can read."""
+    """A private temporary path with the same file name, on the same file system."""
     with tempfile.TemporaryDirectory(".irconv-scratch", ".", path.resolve().parent) as folder:
         yield Path(folder, path.name)
 

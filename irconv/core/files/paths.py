@@ -17,7 +17,7 @@ def usable(given: str | os.PathLike[str], refusal: type[IrconvError] = UsageErro
     try:
         path.stat()
     except ValueError as error:
-        raise refusal(f"{str(path)!r} is no path: {error}.") from error
+        raise refusal(f"{str(path)!r} is not a valid path: {error}.") from error
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
             raise refusal(f"{path}: {error.strerror}.") from error

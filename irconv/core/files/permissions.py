@@ -1,4 +1,4 @@
-"""Who may use a file or a folder, carried over to the one that replaces it."""
+"""Copies the permissions of a file or a folder to the one that replaces it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Permissions:
 
     @staticmethod
     def of(path: Path) -> Permissions | None:
-        """None if there is nothing at the path."""
+        """Read the permissions of a path, or return None if nothing is there."""
         try:
             facts = path.stat()
         except OSError:
@@ -34,7 +34,7 @@ class Permissions:
         return Permissions(stat.S_IMODE(facts.st_mode), facts.st_uid, facts.st_gid, acls)
 
     def apply(self, path: Path) -> None:
-        """If the group cannot be kept, the new group gets no more than everyone else had."""
+        """Set them. If the group cannot be kept, the new one gets what "others" had."""
         mode, acls = self.mode, self.acls
         try:
             os.chown(path, -1, self.group)
@@ -55,7 +55,7 @@ class Permissions:
 
 
 def carry_over(old: Path, new: Path) -> None:
-    """Give `new` the permissions of `old`, and likewise all that two folders hold by one name."""
+    """Give `new` the permissions of `old`. In folders, do so for entries of equal name."""
     if (permissions := Permissions.of(old)) is None or old.is_dir() != new.is_dir():
         return
     if new.is_dir():

@@ -10,7 +10,7 @@ from irconv.core.errors import UsageError
 
 
 def read(path: Path, name: str, form: str) -> dict[str, Any]:
-    """Messages call the file `name`, and `form` says what it should look like."""
+    """Parse the file. Error messages call it `name`, and show `form` as the expected layout."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Replaces an attribute for a while."""
+"""Replaces an attribute temporarily."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    """A layer would track what is assigned to it, so an object's own dictionary is written."""
+    """Patch an attribute. It writes to `__dict__`, since layers track what is assigned."""
     held = vars(owner)
     is_own, before = name in held, held.get(name)
 

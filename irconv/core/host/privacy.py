@@ -27,9 +27,7 @@ _URL_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^&;#\s'\"]+)")
 _QUOTED_SOURCE = re.compile(r'^(( *)File ".*", line \d+.*)(?:\n\2 +.*)+', re.MULTILINE)
 _SIGNATURES = ("sig", "signature")
 
-_secrets: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar(
-    "secrets", default=frozenset()
-)
+_secrets = contextvars.ContextVar[frozenset[str]]("secrets", default=frozenset())
 
 
 def is_secret(name: object, value: object) -> bool:
@@ -68,7 +66,7 @@ def secrets_in(*arguments: Any) -> frozenset[str]:
 
 @contextlib.contextmanager
 def withholding(*arguments: Any) -> Iterator[None]:
-    """Within it, `current_secrets` includes those of these arguments."""
+    """Add the secrets in these arguments to `current_secrets` for the duration."""
     token = _secrets.set(_secrets.get() | secrets_in(*arguments))
     try:
         yield
@@ -112,7 +110,7 @@ class Scrubber:
 
     @staticmethod
     def _shortened(match: re.Match[str]) -> str:
-        """Exporters name tensors like `/layer1/conv/Conv`, so a path counts only if it is here."""
+        """Shorten a path only if it exists, since tensors have names like `/conv/Conv`."""
         path = PurePath(match[0])
         if match[0].rstrip(".") == match[1]:
             return "<folder>"

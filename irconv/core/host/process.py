@@ -7,7 +7,6 @@ whole process shares. So public calls take turns, and each restores the global s
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import random
@@ -17,6 +16,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,14 @@ class _Call:
     noted: set[str] = field(default_factory=set)  # the libraries whose state it will restore
 
 
-_turn = threading.RLock()
-_calls: list[_Call] = []  # nested, and all of the thread whose turn it is
+_lock = threading.RLock()
+_calls: list[_Call] = []  # nested, and all from the thread that holds the lock
 
 
 def _reset_after_fork() -> None:
-    """The thread whose turn it was does not exist in the child."""
-    global _turn
-    _turn = threading.RLock()
+    """The thread that held the lock does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
@@ -45,7 +45,7 @@ os.register_at_fork(after_in_child=_reset_after_fork)
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Wait for the calls of other threads, and restore the process's state afterwards."""
-    with _turn, contextlib.ExitStack() as undo:
+    with _lock, contextlib.ExitStack() as undo:
         _calls.append(_Call(undo))
         undo.callback(_calls.pop)
         undo.callback(_restore_environment, dict(os.environ))
@@ -79,7 +79,7 @@ def at_end(action: Callable[[], object]) -> None:
 
 
 def _keep(undo: contextlib.ExitStack, setting: Setting) -> None:
-    """A setting is written only if it has changed, as some writes have side effects."""
+    """Restore a setting later, but only if it changed, as some writes have side effects."""
     read, write = setting
     before = read()
 
@@ -92,7 +92,7 @@ def _keep(undo: contextlib.ExitStack, setting: Setting) -> None:
 
 
 def _attribute(owner: object, name: str) -> Setting:
-    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+    return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 def _python_settings() -> Iterator[Setting]:
@@ -102,10 +102,7 @@ def _python_settings() -> Iterator[Setting]:
     if threading.current_thread() is threading.main_thread():  # no other may set a handler
         for number in signal.valid_signals():
             if signal.getsignal(number) is not None:
-                yield (
-                    functools.partial(signal.getsignal, number),
-                    functools.partial(signal.signal, number),
-                )
+                yield partial(signal.getsignal, number), partial(signal.signal, number)
 
 
 def _keep_random(undo: contextlib.ExitStack) -> None:

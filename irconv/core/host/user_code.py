@@ -90,13 +90,13 @@ def import_file(path: Path) -> ModuleType:
 
 
 def import_module(name: str) -> ModuleType:
-    """An installed module, or one under the working directory."""
+    """Import an installed module, or one under the working directory."""
     with searching(Path()), _reporting(name):
         return importlib.import_module(name)
 
 
 def find(code: ModuleType, name: str) -> Any:
-    """The class, function or other callable of that dotted name."""
+    """Look up a class, function or other callable by its dotted name."""
     try:
         found = operator.attrgetter(name)(code)
     except AttributeError:
@@ -115,6 +115,7 @@ def find(code: ModuleType, name: str) -> Any:
 
 
 def check_arguments(factory: Any, name: str, arguments: Mapping[str, Any], flag: str) -> None:
+    """Raise a `UsageError` if `factory` cannot be called with these keywords."""
     try:
         signature = inspect.signature(factory)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The interface of a model that the user wrote, and that is to be given weights."""
+"""The interface of a user's own model, which `transfer` fills with weights."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ class DoesNotRun(Exception):
 
 
 class Receiver(abc.ABC):
-    """Only `adopt` leaves a trace on the user's object. Feeds go by the names of `inputs`."""
+    """A model to fill. Only `adopt` changes the user's object. Feeds use `inputs`' names."""
 
     framework: str  # "torch" or "keras"
-    channels_last: bool  # the framework's habit
+    channels_last: bool  # the framework's default layout
     notes: Sequence[str] = ()  # for the report, on how the weights are stored
 
     @abc.abstractmethod
@@ -38,7 +38,7 @@ class Receiver(abc.ABC):
 
     @abc.abstractmethod
     def try_out(self, feed: Arrays) -> None:
-        """Run the model, which makes any weights that wait for a shape. May raise `DoesNotRun`."""
+        """Run the model once, which creates any lazy weights. May raise `DoesNotRun`."""
 
     @abc.abstractmethod
     def weights(self) -> dict[str, np.ndarray]:
@@ -46,7 +46,7 @@ class Receiver(abc.ABC):
 
     @abc.abstractmethod
     def parameters(self) -> set[str]:
-        """Those of `weights` that mean nothing until they are given a value."""
+        """The names in `weights` that start out random, and so must be given a value."""
 
     @abc.abstractmethod
     def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
@@ -74,7 +74,7 @@ Factory = Callable[[], object]
 def pair_names(
     wanted: Sequence[Port], own: Sequence[str], needed: Sequence[str]
 ) -> list[str] | None:
-    """Which of a model's `own` inputs takes each port. None if there are too few or too many."""
+    """Choose one of the model's `own` inputs for each port, or None if they do not fit."""
     for names in ([port.name for port in wanted], list(own[: len(wanted)])):
         if len(names) == len(wanted) and set(needed) <= set(names) <= set(own):
             return names
@@ -82,6 +82,6 @@ def pair_names(
 
 
 def input_flags(feed: Arrays) -> list[str]:
-    """What `--input` would say of these arrays."""
+    """The `--input` specifications that describe these arrays."""
     shapes = {name: "x".join(map(str, x.shape)) or "scalar" for name, x in feed.items()}
     return [f"{name}:{shapes[name]}:{x.dtype.name}" for name, x in feed.items()]

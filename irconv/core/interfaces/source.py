@@ -38,17 +38,18 @@ class Reading:
 
 
 class Source(abc.ABC):
-    """A model in some format. Making one is quick; the work is in `lower`."""
+    """A model in some format. Constructing one is cheap; `lower` does the work."""
 
     title: str  # such as its file's name; any text
     files: list[Path]  # which a build must leave alone; `lower` adds those that it comes upon
     framework: str | None = None  # what `run` runs it in; None for ONNX itself
     selects_ports = False  # whether `lower` has applied `inputs`, `output_tensors` and `fix`
+    uncut_graph: ir.Model | None = None  # kept by the driver before it cuts or edits the graph
     notes: Sequence[str] = ()  # from `lower`: where the graph falls short of the source
 
     @abc.abstractmethod
     def lower(self) -> ir.Model:
-        """A valid model of opset 7 or newer that the caller may change, or a `SourceError`."""
+        """Convert to a new ONNX model of opset 7 or newer, or raise a `SourceError`."""
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]

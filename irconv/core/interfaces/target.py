@@ -39,7 +39,7 @@ class Location:
 
 @dataclass
 class Emitted:
-    """What a target tells of the files that it wrote."""
+    """What a target reports about the files that it wrote."""
 
     inputs: list[Port]  # under the names that the files use
     outputs: list[Port]
@@ -47,23 +47,39 @@ class Emitted:
     weights: dict[str, WeightOrigin] = field(default_factory=dict)  # by the stored name
     custom_layers: list[str] = field(default_factory=list)
     is_trainable: bool = False  # whether the files are meant to train as the source does
-    dropped: list[Dropped] = field(default_factory=list)  # but for these behaviours
+    dropped: list[Dropped] = field(default_factory=list)  # what they lack of it
 
     def locate(self, value: ir.Value, place: Place) -> None:
+        """Record where the written files hold the source tensors that `value` stands for."""
         for name, perm in provenance.sources(value).items():
             self.tensors.setdefault(name, Location(place, perm))
 
     def store(self, key: str, weight: ir.Value) -> None:
+        """Record which source weight was stored under `key`."""
         if origin := provenance.weight_origin(weight):
             self.weights[key] = origin
 
 
+@dataclass(frozen=True)
+class RunMode:
+    """Another way in which users run a target's files. Verification checks each one."""
+
+    name: str  # completes "built files ...", as "in predict" does
+    load: Callable[[Path, Mapping[str, Place]], Runner]  # is pickled, and called in a child process
+    if_wrong: str  # the advice where only this mode gives wrong results
+    if_broken: str  # the note where only this mode raises an error
+    needs_gpu: bool = False
+    has_inner_tensors: bool = True  # without them, only outputs at ordinary sizes are compared
+
+
 class Target(abc.ABC):
+    """An output format: which nodes it takes, how to write its files and how to run them."""
+
     name: str
     layout: Layout | None  # of feature maps; None leaves the ports as they are
     table = Table()  # what it prints natively
     dtypes: frozenset[ir.DataType] = frozenset(
-        map(ir.DataType.from_numpy, map(np.dtype, PRIMITIVE_DTYPES))
+        ir.DataType.from_numpy(np.dtype(name)) for name in PRIMITIVE_DTYPES
     )
     extra: str | None = None  # the pip extra that brings `build_modules` and `run_modules`
     build_modules: tuple[str, ...] = ()  # what `emit` imports
@@ -71,10 +87,8 @@ class Target(abc.ABC):
     extra_passes: frozenset[str] = frozenset()  # the names of the opt-in passes that it wants
     has_blocks = False  # internal: whether `emit` prints `blocks.of(model)`
     checks_conditions = False  # whether its files raise an error outside the model's conditions
-    runs_on_gpu = False  # whether it has `load_on`
     trains: frozenset[Kind] = frozenset()  # what it expresses; empty if it has no training mode
     keeps_state_dict = False  # internal: whether a trainable build has a PyTorch source's keys
-    predicts = False  # internal: whether it has `load_to_predict`
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
@@ -89,7 +103,7 @@ class Target(abc.ABC):
         return Limit(f"{min(foreign)} data") if foreign else None
 
     def expresses(self, behaviour: Behaviour) -> bool:
-        """Whether the files can do in training what the source does."""
+        """Whether the written files can reproduce this training behaviour."""
         if behaviour.kind is Kind.PADDING_ROW and Kind.STOP_GRADIENT in self.trains:
             return True  # `keep-trainable` spells it out
         return behaviour.kind in self.trains
@@ -111,7 +125,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        """Write a model that raises no objection into the empty `folder`.
+        """Write a legalised model into the empty `folder`.
 
         `title` is the source's name, and may be any text.
         """
@@ -126,20 +140,9 @@ class Target(abc.ABC):
     ) -> Runner:
         """Load the files as a user would, given the names of their ports."""
 
-    def load_on(
-        self,
-        device: str,
-        folder: Path,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        inner: Mapping[str, Place],
-    ) -> Runner:
-        """As `load`, to run on a device such as "cuda". The arrays stay NumPy's."""
-        raise NotImplementedError(f"the {self.name} target runs on the CPU alone")
-
-    def load_to_predict(self, folder: Path, *unused: object) -> Runner:
-        """Internal: as `load`, for Keras's `predict`, which optimises and shows no inner tensor."""
-        raise NotImplementedError(f"the {self.name} target has one way to run")
+    def run_modes(self) -> Sequence[RunMode]:
+        """Internal: the ways to run the files besides `load`, such as on a GPU."""
+        return ()
 
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]] | None:
         """Internal: the PyTorch module, or the Keras model with its variables by stored name."""

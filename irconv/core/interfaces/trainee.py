@@ -19,7 +19,7 @@ from irconv.core.axes import Perm
 
 Arrays = dict[str, np.ndarray]
 
-# Each draw has a level, which is what a uniform one gives. A mask drops everything at LOW alone.
+# A draw's level is the value of a uniform draw. A mask drops everything at LOW, else nothing.
 LOW, HIGH = 0.0, 1 - 2**-10
 _LIBRARIES = ("contextlib", "irconv", "jax", "keras", "tensorflow", "tf_keras", "torch")
 _NEAR_ZERO = 1e-6  # times the jitter: how far a weight of exactly 0 moves, so that kinks show
@@ -27,6 +27,8 @@ _NEAR_ZERO = 1e-6  # times the jitter: how far a weight of exactly 0 moves, so t
 
 @dataclass(frozen=True)
 class Weight:
+    """A parameter or a buffer of a model."""
+
     name: str  # the first of its names, if it is tied
     shape: tuple[int, ...]
     is_trainable: bool
@@ -34,7 +36,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Draw:
-    """One use of random numbers. A "layer" is a stock one that was switched off."""
+    """One use of random numbers. The kind "layer" is a stock layer that was switched off."""
 
     kind: Literal["mask", "uniform", "normal", "layer", "other"]
     count: int  # of independent numbers
@@ -47,19 +49,19 @@ class Draw:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What to run. Every run starts from the model as it was loaded."""
+    """The inputs and settings of one step. Each step starts from the model as it was loaded."""
 
     feeds: Sequence[list[np.ndarray]]  # those after the first only update the statistics
     backward: bool = True
     watched: Sequence[int] = ()  # the inputs whose gradient is wanted
     perms: Sequence[Perm | None] = ()  # of the outputs' axes, against the source's
     levels: Mapping[int, float] = field(default_factory=dict)  # by the draw's number; else HIGH
-    biased_variance: bool = False  # whether running variances divide by n, whatever the habit
+    biased_variance: bool = False  # whether running variances divide by n rather than n - 1
     jitter: float = 0.0  # the relative change of the weights and watched inputs; it has a sign
     seed: int = 0  # of the jitter
 
     def cotangent(self, index: int, shape: Sequence[int]) -> np.ndarray:
-        """What the output is weighted by. A plain sum has no gradient behind a softmax."""
+        """Random weights for an output in the loss. A softmax's plain sum has no gradient."""
         perm = self.perms[index] if index < len(self.perms) else None
         order = perm if perm and len(perm) == len(shape) else range(len(shape))
         own = [shape[axis] for axis in np.argsort(order)]
@@ -67,6 +69,7 @@ class Plan:
         return np.array(values.transpose(order), order="C")
 
     def jittered(self, array: np.ndarray, index: int) -> np.ndarray:
+        """The array with small random changes, which show how much rounding matters."""
         if not self.jitter:
             return array
         rng = np.random.default_rng([2, self.seed, index])
@@ -74,7 +77,7 @@ class Plan:
         return np.asarray(array + change * np.where(array == 0, _NEAR_ZERO, array), array.dtype)
 
     def inputs(self) -> list[np.ndarray]:
-        """Copies of the first feed."""
+        """Copies of the first feed, with the watched inputs jittered."""
         return [
             np.array(self.jittered(x, 2**20 + index) if index in self.watched else x, order="C")
             for index, x in enumerate(self.feeds[0])
@@ -83,7 +86,7 @@ class Plan:
 
 @dataclass
 class Step:
-    """What a plan gave. Weights go by `Weight.name`, and one that gets no gradient is left out."""
+    """The results of a step. Weights go by `Weight.name`; those with no gradient are left out."""
 
     outputs: list[np.ndarray]
     draws: list[Draw]
@@ -96,22 +99,24 @@ class Step:
 
 
 class Trainee(abc.ABC):
+    """A model in training mode, whose steps verification compares with another's."""
+
     framework: str
 
     @abc.abstractmethod
     def weights(self) -> dict[str, Weight]:
-        """Under every name that they have, with the buffers."""
+        """The parameters and buffers, under every name that they have."""
 
     @abc.abstractmethod
     def step(self, plan: Plan) -> Step:
-        """The model and the process are left as they were."""
+        """Run one step, and leave the model and the process as they were."""
 
     def padding_ids(self) -> list[int]:
         """The rows of embeddings that get no gradient."""
         return []
 
     def unswitched(self) -> list[str]:
-        """The owners of dropped behaviours that it may still have."""
+        """The layers whose dropped behaviours could not be switched off."""
         return []
 
 
@@ -120,7 +125,7 @@ class NoTraining(Exception):
 
 
 class Recorder:
-    """Gives each draw of one forward pass its level, and notes who asked for it."""
+    """Fixes the random draws of one forward pass, and records which layer made each."""
 
     def __init__(self, owners: Mapping[int, str], levels: Mapping[int, float]) -> None:
         """`owners` has the paths of the model's layers, by their ids."""
@@ -133,17 +138,18 @@ class Recorder:
         return [item for item in held if id(item) in self._owners]
 
     def owner(self) -> str:
+        """The path of the innermost layer that is running."""
         return next((self._owners[id(layer)] for layer in self.callers()), "")
 
     def level(self, kind: Any, count: int, merges: bool = False, **details: Any) -> float:
-        """With `merges`, a draw that repeats the one before counts as that one."""
+        """Record a draw and return its level. With `merges`, a repeat counts only once."""
         draw = Draw(kind, count, owner=self.owner(), place=_own_place(), **details)
         if not (merges and self.draws[-1:] == [draw]):
             self.draws.append(draw)
         return self._levels.get(len(self.draws) - 1, HIGH)
 
     def normal(self, count: int) -> float:
-        """What a standard normal draw gives. Its square is another number."""
+        """Record a normal draw and return its fixed value, which differs from its square."""
         return 3 * self.level("normal", count) - 1.5
 
 

@@ -16,7 +16,7 @@ Piece = bytes | ir.TensorProtocol  # of the file; a tensor stands for its raw da
 
 
 def write(model: ir.Model, path: Path, external: bool) -> None:
-    """If `external`, the weights go to `<path>.data`."""
+    """Save the model. If `external`, the weights go to `<path>.data`."""
     values = model.graph.initializers
     held = {name: tensor for name, tensor in values.tensor_items() if _is_raw_data(tensor)}
     try:
@@ -34,7 +34,7 @@ def write(model: ir.Model, path: Path, external: bool) -> None:
 
 
 def _is_raw_data(tensor: ir.TensorProtocol) -> bool:
-    """A tensor that came in a message is written as it came."""
+    """Strings, and tensors that were parsed from a protobuf, are written unchanged."""
     return tensor.dtype != ir.DataType.STRING and not isinstance(tensor, ir.serde.TensorProtoTensor)
 
 
@@ -45,7 +45,7 @@ def _in_file_order(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def _write_inline(
     hollow: onnx.ModelProto, held: Mapping[str, ir.TensorProtocol], path: Path
 ) -> None:
-    """`held` has the data that the model's weights lack."""
+    """Write the weightless model `hollow`, and splice in the weights in `held`."""
     tensors = [
         _spliced(tensor, "raw_data", [[_in_file_order(held[tensor.name])]])
         if tensor.name in held

@@ -1,4 +1,4 @@
-"""onnxruntime, quiet and without telemetry. Some graphs abort it, so it belongs in a child."""
+"""Runs onnxruntime without logs or telemetry. Some graphs abort it, so use a child process."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Session:
             raise RuntimeError(f"onnxruntime could not start its {provider}")
 
     def run(self, names: Sequence[str], feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Compute the named outputs."""
         return self._session.run(list(names), dict(feed))
 
 

@@ -1,4 +1,4 @@
-"""Writes the graph as an ONNX file that runs, whatever stage it is at."""
+"""Saves the graph as a runnable ONNX file, at any stage of the pipeline."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ LARGEST_INLINE = 2**31 - 2**26  # bytes of weights that one protobuf message has
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """Weights go to `<path>.data` only if they do not fit in the file."""
+    """Write the model. Weights go to `<path>.data` only if they do not fit in the file."""
     _define_own_operators(model)
     _name_nodes(model)
     stated = model.opset_imports[""]

@@ -36,9 +36,7 @@ def _is_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     if tensor.dtype == ir.DataType.STRING or not tensor.size:
         return False
     readers = [node.op_type for node, _ in value.uses()]
-    if any(
-        name.startswith("QLinear") or name.endswith(("izeLinear", "Integer")) for name in readers
-    ):
+    if any(x.startswith("QLinear") or x.endswith(("izeLinear", "Integer")) for x in readers):
         return True  # a scale or a zero point
     is_number = tensor.dtype.is_floating_point() or tensor.dtype.bitwidth < 32
     return tensor.size > _SHAPE_LIKE or (is_number and len(tensor.shape) > 0)

@@ -18,27 +18,21 @@ from irconv.core.onnx_io import saving
 Feed = Mapping[str, np.ndarray]
 Outcome = list[np.ndarray] | str  # the outputs, or why there are none
 
-LONGEST_SECONDS = 120
+TIMEOUT = 120  # seconds
 _MODEL, _FEEDS, _OUTCOMES = "model.onnx", "feeds.pickle", "outcomes.pickle"
 
 
 def outcomes(model: ir.Model, feeds: Sequence[Feed]) -> list[Outcome]:
-    """What the model gives for each feed."""
+    """Run the model on each feed. A failed run gives its cause as text."""
     with tempfile.TemporaryDirectory(prefix="irconv-") as name:
         folder = Path(name)
         saving.save(model.clone(), folder / _MODEL)
         (folder / _FEEDS).write_bytes(pickle.dumps([dict(feed) for feed in feeds]))
         command = [sys.executable, "-P", "-m", __name__, name]
         try:
-            subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=LONGEST_SECONDS,
-                check=True,
-            )
+            subprocess.run(command, input=b"", capture_output=True, timeout=TIMEOUT, check=True)
         except subprocess.TimeoutExpired:
-            return [f"it ran for over {LONGEST_SECONDS} s"] * len(feeds)
+            return [f"it ran for over {TIMEOUT} s"] * len(feeds)
         except subprocess.CalledProcessError:
             return ["onnxruntime crashed"] * len(feeds)
         return pickle.loads((folder / _OUTCOMES).read_bytes())

@@ -22,7 +22,7 @@ _FACTORS = {
 
 
 def rewrite(model: onnx.ModelProto) -> bool:
-    """In place. Says whether there was a product of mixed signs."""
+    """Rewrite the model in place, and return whether it had a product of mixed signs."""
     numbers = itertools.count()
 
     def add(nodes: list[onnx.NodeProto], operator: str, *inputs: str, **settings: object) -> str:

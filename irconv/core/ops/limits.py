@@ -48,7 +48,7 @@ _PASSING_MASKS = {"Add", "Cast", "Div", "Expand", "Mul", "Transpose", "Where", *
 
 
 def attribute_outside(name: str, *allowed: object) -> Limit:
-    """The first of `allowed` must be the attribute's default."""
+    """The attribute has none of the `allowed` values. The first is its default."""
     return Limit(
         f"{name} other than {' or '.join(map(str, allowed))}",
         lambda node: attribute(node, name, allowed[0]) not in allowed,
@@ -64,6 +64,7 @@ def computed(description: str, *indices: int) -> Limit:
 
 
 def rank_outside(low: int, high: int) -> Limit:
+    """The first input has fewer than `low` or more than `high` axes."""
     return Limit(
         f"a rank outside {low} to {high}", lambda node: not low <= rank(required(node)) <= high
     )
@@ -89,6 +90,36 @@ BOOLEANS = DtypeLimit(["bool"])
 HALVES = DtypeLimit(["float16"])
 DOUBLES = DtypeLimit(["float64"])
 
+VARIADIC = Limit("other than two inputs", lambda node: len(node.inputs) != 2)
+MIXED_DTYPES = Limit(
+    "inputs of different dtypes", lambda node: len({value.dtype for value in present(node)}) > 1
+)
+NEGATIVE_PADS = Limit(
+    "negative pads", lambda node: any(min(pair) < 0 for pair in pad_pairs(node) or ())
+)
+TRAINED_FILL = Limit(
+    "a fill that needs a gradient", lambda node: provenance.is_trained(operand(node, 2))
+)
+COMPUTED_PADS = Limit("computed pads", lambda node: pad_pairs(node) is None)
+FREE_KERNEL = Limit("a kernel of free size", lambda node: not windows.has_fixed_kernel(node))
+DILATION = Limit("dilation", lambda node: max(attribute(node, "dilations") or [1]) > 1)
+GROUPS = Limit("groups", lambda node: attribute(node, "group", 1) > 1)
+GROUPS_IN_3D = Limit(
+    "groups in three dimensions", lambda node: GROUPS.applies(node) and rank(required(node)) == 5
+)
+EMPTY = Limit("an empty input", lambda node: 0 in dims(required(node)))
+EMPTIED = Limit(
+    "an input that the data may leave empty", lambda node: bool(emptied_axes(required(node)))
+)
+SCALAR = Limit("a scalar input", lambda node: rank(required(node)) == 0)
+EVEN_SIZE = Limit("an even size", lambda node: attribute(node, "size") % 2 == 0)
+FREE_DEPTH = Limit(
+    "index tuples of free length", lambda node: not isinstance(dims(required(node, 1))[-1], int)
+)
+DEPTH_FIRST = Limit("the channel order DCR", lambda node: attribute(node, "mode", "DCR") == "DCR")
+DEPTH_LAST = Limit("the channel order CRD", lambda node: not DEPTH_FIRST.applies(node))
+SINGLE_PIXEL_BLOCKS = Limit("blocks of one pixel", lambda node: attribute(node, "blocksize") == 1)
+
 
 @limit("computed axes or steps")
 def COMPUTED_AXES(node: ir.Node) -> bool:
@@ -97,21 +128,6 @@ def COMPUTED_AXES(node: ir.Node) -> bool:
         return slice_axes(node) is None or slice_steps(node) is None
     axes = operand(node, 3 if kind(node) == "Pad" else 1)
     return axes is not None and not is_constant(axes) and static_shape(axes) != (0,)
-
-
-@limit("other than two inputs")
-def VARIADIC(node: ir.Node) -> bool:
-    return len(node.inputs) != 2
-
-
-@limit("inputs of different dtypes")
-def MIXED_DTYPES(node: ir.Node) -> bool:
-    return len({value.dtype for value in present(node)}) > 1
-
-
-@limit("negative pads")
-def NEGATIVE_PADS(node: ir.Node) -> bool:
-    return any(min(pair) < 0 for pair in pad_pairs(node) or ())
 
 
 @limit("integers and an exponent that may be negative")
@@ -139,21 +155,6 @@ def WIDE_REMAINDERS(node: ir.Node) -> bool:
 def COMPUTED_FILL(node: ir.Node) -> bool:
     fill = operand(node, 2)
     return fill is not None and constant(fill) is None
-
-
-@limit("a fill that needs a gradient")
-def TRAINED_FILL(node: ir.Node) -> bool:
-    return provenance.is_trained(operand(node, 2))
-
-
-@limit("computed pads")
-def COMPUTED_PADS(node: ir.Node) -> bool:
-    return pad_pairs(node) is None
-
-
-@limit("a kernel of free size")
-def FREE_KERNEL(node: ir.Node) -> bool:
-    return not windows.has_fixed_kernel(node)
 
 
 @limit("padding that is neither 'same' nor 'valid'")
@@ -193,25 +194,10 @@ def WIDE_PADS(node: ir.Node) -> bool:
     )
 
 
-@limit("dilation")
-def DILATION(node: ir.Node) -> bool:
-    return max(attribute(node, "dilations") or [1]) > 1
-
-
 @limit("both stride and dilation")
 def STRIDE_WITH_DILATION(node: ir.Node) -> bool:
     window = Window.of(node)
     return window.is_strided and window.is_dilated
-
-
-@limit("groups")
-def GROUPS(node: ir.Node) -> bool:
-    return attribute(node, "group", 1) > 1
-
-
-@limit("groups in three dimensions")
-def GROUPS_IN_3D(node: ir.Node) -> bool:
-    return GROUPS.applies(node) and rank(required(node)) == 5
 
 
 @limit("groups and unequal strides")
@@ -225,11 +211,6 @@ def STRIDE_PAST_KERNEL(node: ir.Node) -> bool:
     return any(stride > span for stride, span in zip(spread.strides, spread.spans, strict=True))
 
 
-@limit("an empty input")
-def EMPTY(node: ir.Node) -> bool:
-    return 0 in dims(required(node))
-
-
 def emptied_axes(x: ir.Value) -> list[int]:
     """The axes that a selection by the data may leave empty, as when nothing is detected."""
     unsure = [
@@ -241,19 +222,9 @@ def emptied_axes(x: ir.Value) -> list[int]:
     return unsure if unsure and any(kind(step) in _SELECTING for step in steps) else []
 
 
-@limit("an input that the data may leave empty")
-def EMPTIED(node: ir.Node) -> bool:
-    return bool(emptied_axes(required(node)))
-
-
 @limit("an axis that the data may leave empty")
 def EMPTIED_AXIS(node: ir.Node) -> bool:
     return not set(emptied_axes(required(node))).isdisjoint(reduced_axes(node) or ())
-
-
-@limit("a scalar input")
-def SCALAR(node: ir.Node) -> bool:
-    return rank(required(node)) == 0
 
 
 @limit("parts of computed or free sizes")
@@ -292,11 +263,6 @@ def SCALED_AFTERWARDS(node: ir.Node) -> bool:
 def UNUSUAL_SLOPE(node: ir.Node) -> bool:
     """ONNX's HardSigmoid has the slope 0.2 by default, and the frameworks' has 1/6."""
     return abs(attribute(node, "alpha", 0.2) - 1 / 6) > 1e-6 or attribute(node, "beta", 0.5) != 0.5
-
-
-@limit("an even size")
-def EVEN_SIZE(node: ir.Node) -> bool:
-    return attribute(node, "size") % 2 == 0
 
 
 @limit("a gain or a shift that broadcasts")
@@ -365,11 +331,6 @@ def LONG_REFLECTION(node: ir.Node) -> bool:
         return True
     sized = zip(dims(required(node)), pairs, strict=True)
     return any(isinstance(size, int) and max(pair) >= size for size, pair in sized)
-
-
-@limit("index tuples of free length")
-def FREE_DEPTH(node: ir.Node) -> bool:
-    return not isinstance(dims(required(node, 1))[-1], int)
 
 
 HEADS_FIRST = Limit("the heads before the length", lambda node: not attribute(node, "length_first"))
@@ -443,18 +404,3 @@ def GROUPS_WITH_COMPUTED_WEIGHTS(node: ir.Node) -> bool:
     return (
         GROUPS.applies(node) and COMPUTED_WEIGHTS.applies(node) and dims(required(node, 1))[1] != 1
     )
-
-
-@limit("the channel order DCR")
-def DEPTH_FIRST(node: ir.Node) -> bool:
-    return attribute(node, "mode", "DCR") == "DCR"
-
-
-@limit("the channel order CRD")
-def DEPTH_LAST(node: ir.Node) -> bool:
-    return not DEPTH_FIRST.applies(node)
-
-
-@limit("blocks of one pixel")
-def SINGLE_PIXEL_BLOCKS(node: ir.Node) -> bool:
-    return attribute(node, "blocksize") == 1

@@ -40,7 +40,7 @@ LIMITS = (
 
 @dataclass(frozen=True)
 class Direction:
-    """Each has its gates along the first axis."""
+    """The weights of one direction, each with its gates along the first axis."""
 
     kernel: ir.Value
     recurrent_kernel: ir.Value
@@ -49,6 +49,7 @@ class Direction:
 
 
 def hidden_size(node: ir.Node) -> int:
+    """The size of the state, read from the recurrent weights."""
     return weights.shape_of(required(node, 2))[-1]
 
 

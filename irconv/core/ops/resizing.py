@@ -27,19 +27,19 @@ ATTRIBUTES = (
 
 
 def given(node: ir.Node, index: int) -> ir.Value | None:
-    """`roi`, `scales` or `sizes`. Exporters write an absent one as an empty tensor."""
+    """The input `roi`, `scales` or `sizes`. An empty tensor counts as absent."""
     value = operand(node, index)
     return None if value is None or static_shape(value) == (0,) else value
 
 
 def listed_axes(node: ir.Node) -> list[int]:
-    """The axes that `scales` and `sizes` speak of."""
+    """The axes that `scales` and `sizes` refer to."""
     count = len(channels_first_dims(node, required(node)))
     return [axis % count for axis in attribute(node, "axes") or range(count)]
 
 
 def output_shape(node: ir.Node) -> list[Dim | None]:
-    """In ONNX's order."""
+    """The result's shape, with channels first."""
     before, listed = channels_first_dims(node, required(node)), listed_axes(node)
     scales, sizes = constant(given(node, 2)), as_dims(given(node, 3))
     policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
@@ -72,7 +72,7 @@ class Resizing:
 
     @classmethod
     def of(cls, node: ir.Node) -> Resizing | None:
-        """None for any other Resize."""
+        """Read a Resize node, or return None if it is not of this plain form."""
         before, after = (channels_first_dims(node, v) for v in (required(node), node.outputs[0]))
         coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")
         stated = constant(given(node, 2))
@@ -125,7 +125,7 @@ class Resizing:
 
     @property
     def follows_sizes(self) -> bool:
-        """Whether the scale is the ratio of the sizes, which a fraction that is cut off is not."""
+        """Whether the scale equals the ratio of the sizes, with no fraction cut off."""
         if self.scales is None or self.factors is not None:
             return True
         return all(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 @functools.cache
 def schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """The operator's schema at this opset, or None if onnx does not know it."""
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
@@ -45,4 +46,5 @@ def detached(node: ir.Node) -> onnx.NodeProto:
 
 
 def type_proto(value: ir.Value | None) -> onnx.TypeProto:
+    """The value's type and shape, as onnx's shape inference takes them."""
     return onnx.TypeProto() if value is None else ir.serde.serialize_value(value, name="x").type

@@ -41,6 +41,8 @@ EXTRA_OUTPUTS = Limit("optional outputs")
 
 @dataclass(frozen=True)
 class Entry:
+    """A registered function, and the inputs, attributes and outputs that it handles."""
+
     function: Callable[..., Any]
     limits: tuple[Limit, ...]
     keywords: frozenset[str]
@@ -50,6 +52,7 @@ class Entry:
     needs_ranks: bool
 
     def objection(self, node: ir.Node) -> Limit | None:
+        """Why the function cannot take the node, or None if it can."""
         if self.needs_ranks and not is_ranked(node):
             return UNKNOWN_RANK
         if self.outputs is not None and any(map(is_used, node.outputs[self.outputs :])):
@@ -64,6 +67,7 @@ class Entry:
         return next((item for item in self.limits if item.applies(node)), None)
 
     def call(self, context: Any, node: ir.Node) -> Any:
+        """Call the function with the node's inputs and attributes."""
         settings = _defaults(node) | attributes(node)
         keywords = {name: settings[name] for name in self.keywords if name in settings}
         return self.function(context, node, *node.inputs[: self.inputs], **keywords)
@@ -74,7 +78,7 @@ def _defaults(node: ir.Node) -> dict[str, Any]:
 
 
 class Table:
-    """A keyword parameter gets the schema's default where the node does not set the attribute."""
+    """Functions by operator. An attribute that a node omits gets the schema's default."""
 
     def __init__(self) -> None:
         self.entries: dict[str, list[Entry]] = {}
@@ -119,10 +123,12 @@ class Table:
         return objection
 
     def objection(self, node: ir.Node) -> Limit | None:
+        """Why no function takes the node, or None if one does."""
         found = self.find(node)
         return found if isinstance(found, Limit) else None
 
     def call(self, context: Any, node: ir.Node) -> Any:
+        """Call the first function that takes the node. There must be one."""
         found = self.find(node)
         assert isinstance(found, Entry), f"{operators.plain_kind(node)} with {found.description}"
         return found.call(context, node)

@@ -24,10 +24,8 @@ class Assumptions:
         self._from_above: dict[sympy.Symbol, sympy.Expr] = {}
         self._back: dict[sympy.Symbol, sympy.Expr] = {}
         for name, own in constraints.ranges().items():
-            size, k = (
-                _symbol(name).xreplace(self._equal),
-                sympy.Dummy(integer=True, nonnegative=True),
-            )
+            size = _symbol(name).xreplace(self._equal)
+            k = sympy.Dummy(integer=True, nonnegative=True)
             self._from_below[size] = own.least + (0 if own.least == own.most else own.step) * k
             self._back[k] = (size - own.least) / own.step
             if own.most is not None:
@@ -38,7 +36,7 @@ class Assumptions:
         return bool(self._equal or self._from_below)
 
     def is_nonnegative(self, formula: sympy.Expr) -> bool:
-        """Whether that follows from the conditions."""
+        """Whether the conditions prove that the formula is at least 0."""
         formula = formula.xreplace(self._equal)
         sides = self._from_below, {**self._from_below, **self._from_above}
         return any(sympy.sympify(formula.xreplace(side)).is_nonnegative for side in sides)

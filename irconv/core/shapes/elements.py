@@ -1,4 +1,4 @@
-"""What inference knows of the contents of shape tensors."""
+"""The contents of shape tensors, as far as inference knows them."""
 
 from __future__ import annotations
 
@@ -28,15 +28,17 @@ def of_constant(value: ir.Value) -> np.ndarray | None:
 
 
 def elements(value: ir.Value) -> np.ndarray | None:
-    """Ints and sympy expressions, in the value's shape."""
+    """The value's elements as ints and sympy expressions, or None if they are unknown."""
     known = of_constant(value)
     return value.meta.get("elements") if known is None else known
 
 
 def as_dims(value: ir.Value | None) -> list[Dim] | None:
+    """The value's elements as a flat list of sizes, or None if they are unknown."""
     known = None if value is None else elements(value)
     return None if known is None else [to_dim(item) for item in known.flat]
 
 
 def forget(value: ir.Value) -> None:
+    """Drop what was inferred about the value's elements."""
     value.meta.pop("elements", None)

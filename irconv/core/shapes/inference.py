@@ -53,7 +53,7 @@ class _Context(library.ShapeInferenceContext):
 
 
 def infer_model(model: ir.Model, strict: bool = False) -> None:
-    """Infer what is new since the last call. If `strict`, a misfit in the main graph raises."""
+    """Infer what changed since the last call. If `strict`, a bad main-graph node raises."""
     _infer_graph(model, model.graph, strict)
 
 
@@ -90,7 +90,7 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
 
 
 def disconnect(node: ir.Node) -> None:
-    """Let go of a dead node's inputs, which may be large. The node lingers until a collection."""
+    """Release a dead node's inputs, which may be large, without waiting for a collection."""
     node.resize_inputs(0)
     node.meta.pop("inferred_from", None)
 
@@ -101,7 +101,7 @@ def _facts(value: ir.Value) -> tuple:
 
 
 def merge(value: ir.Value, equal: ir.Value) -> None:
-    """Add what is known of `equal`, which is the same tensor. Its symbols win a tie."""
+    """Add the type and shape of `equal`, which is the same tensor. Its symbols win a tie."""
     value.type = value.type or equal.type
     if value.shape is None:
         value.shape = equal.shape
@@ -116,9 +116,8 @@ def _vagueness(dim: Dim) -> tuple[bool, ...]:
 
 def _set_shape(value: ir.Value, shape: Sequence[Dim | None], symbols: Symbols) -> None:
     def named(dim: Dim | None) -> Dim:
-        if dim is None or (isinstance(dim, ir.SymbolicDim) and dim.value is None):
-            return symbols.unknown()
-        if work_limits.is_unwieldy_size(dim):
+        is_unnamed = isinstance(dim, ir.SymbolicDim) and dim.value is None
+        if dim is None or is_unnamed or work_limits.is_unwieldy_size(dim):
             return symbols.unknown()
         # A free size stays free, since Keras and TensorFlow would not know its number.
         simpler = symbols.simplified(to_dim(dim))
@@ -186,7 +185,7 @@ def _by_libraries(model: ir.Model, node: ir.Node) -> None:
 
 
 def _is_misjudged(node: ir.Node) -> bool:
-    """Whether the library gives a wrong shape. Then onnx says, or the node's decomposition."""
+    """Whether onnx-shape-inference is known to give this node a wrong shape."""
     moves_batch = attribute(node, "transBatchA") or attribute(node, "transBatchB")
     return bool(moves_batch) or node.op_type in _MISJUDGED
 
@@ -215,8 +214,12 @@ def _any_item(value: ir.Value) -> ir.Value:
     """A sequence has the shape of its items, in which a minted size may differ between them."""
     if not isinstance(value.type, ir.SequenceType) or value.shape is None:
         return value
-    shape = ir.Shape([None if is_minted(dim) else dim for dim in value.shape])
-    return ir.Value(type=value.type, shape=shape)
+    return ir.Value(type=value.type, shape=ir.Shape(_lasting(value.shape)))
+
+
+def _lasting(shape: ir.Shape) -> list[Dim | None]:
+    """The shape without its minted symbols, which hold for one iteration or item only."""
+    return [None if is_minted(dim) else dim for dim in shape]
 
 
 def _common_shape(a: ir.Value, b: ir.Value) -> list[Dim | None] | None:
@@ -254,10 +257,6 @@ def _infer_loop(model: ir.Model, node: ir.Node) -> None:
         forget(body)
         _infer_graph(model, body)
 
-    # A symbol minted in the body holds for one iteration only.
-    def lasting(value: ir.Value) -> list[Dim | None]:
-        return [None if is_minted(dim) else dim for dim in value.shape or ()]
-
     for value, inner, outer in zip(node.outputs, carried, initial, strict=False):
         value.type = inner.type
         if (shape := _common_shape(inner, outer)) is not None:
@@ -267,11 +266,11 @@ def _infer_loop(model: ir.Model, node: ir.Node) -> None:
     for value, step in stacked:
         value.type = step.type
         if step.shape is not None:
-            _set_shape(value, [trips, *lasting(step)], symbols)
+            _set_shape(value, [trips, *_lasting(step.shape)], symbols)
 
 
 def _relax(carried: Sequence[ir.Value], results: Sequence[ir.Value], symbols: Symbols) -> bool:
-    """Free each carried size that its result contradicts. Say whether there was one."""
+    """Free each loop-carried size that the body changes, and return whether there was one."""
     changed = False
     for inner, result in zip(carried, results, strict=False):
         if inner.shape is None:
@@ -320,6 +319,6 @@ def _infer_scan(model: ir.Model, node: ir.Node) -> None:
     ):
         value.type = step.type
         if step.shape is not None:
-            sizes = [None if is_minted(dim) else dim for dim in step.shape]
+            sizes = _lasting(step.shape)
             sizes.insert(axis % (len(sizes) + 1), length)
             _set_shape(value, sizes, Symbols.of(model))

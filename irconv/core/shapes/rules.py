@@ -70,7 +70,7 @@ def _filled(node: ir.Node, symbols: Symbols) -> Shape | None:
 
 def _require_equal(a: Dim, b: Dim, what: str) -> None:
     if isinstance(a, int) and isinstance(b, int) and a != b:
-        raise ShapeError(f"it takes {b} {what} and gets {a}")
+        raise ShapeError(f"got {a} {what}, expected {b}")
 
 
 def _matmul(node: ir.Node, symbols: Symbols) -> Shape:
@@ -87,7 +87,7 @@ def _sliding(node: ir.Node, symbols: Symbols) -> Shape:
     if name in ("Conv", "ConvTranspose"):
         kernel = dims(required(node, 1))
         if len(kernel) != len(sizes) + 2:
-            raise ShapeError(f"its kernel has {len(kernel)} axes and its input {len(sizes) + 2}")
+            raise ShapeError(f"got a kernel of {len(kernel)} axes, expected {len(sizes) + 2}")
         outer, inner = kernel[0], kernel[1] * group
         _require_equal(channels, inner if name == "Conv" else outer, "channels")
         channels = outer if name == "Conv" else inner
@@ -95,7 +95,7 @@ def _sliding(node: ir.Node, symbols: Symbols) -> Shape:
         return [batch, channels, *[None] * len(sizes)]
     geometry = (windows.Spread if name == "ConvTranspose" else windows.Window).of(node)
     if geometry.rank != len(sizes):
-        raise ShapeError(f"its window has {geometry.rank} axes and its input {len(sizes)}")
+        raise ShapeError(f"got a window of {geometry.rank} axes, expected {len(sizes)}")
     return [batch, channels, *map(geometry.output_size, range(len(sizes)))]
 
 
@@ -117,10 +117,10 @@ def _resize(node: ir.Node, symbols: Symbols) -> Shape:
         raise ShapeError("it has neither scales nor sizes")
     for listed in given:
         if static_shape(listed) not in (None, (count := len(resizing.listed_axes(node)),)):
-            raise ShapeError(f"it takes {count} scales or sizes, one for each axis")
+            raise ShapeError(f"expected {count} scales or sizes, one for each axis")
     scales = constant(resizing.given(node, 2))
     if scales is not None and not all(0 < scale < 2**31 for scale in scales.tolist()):
-        raise ShapeError(f"its scales are {scales.tolist()}")
+        raise ShapeError(f"its scales are {scales.tolist()}, expected between 0 and 2**31")
     return resizing.output_shape(node)
 
 
@@ -206,7 +206,7 @@ def _length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
 
 
 def _even_if_empty(length: sympy.Expr) -> Dim | None:
-    """None if the length of nothing would be lost: `Min(1, size)` is 1 for a positive size."""
+    """The length, or None if it is wrong at size 0: sympy takes `Min(1, size)` as 1."""
     usual = assuming(length, positive=True)
     return to_dim(usual) if assuming(usual, nonnegative=True) == length else None
 
@@ -220,6 +220,7 @@ def shape_of(node: ir.Node, symbols: Symbols) -> Shape | None:
 
 
 def dtype_of(node: ir.Node, index: int) -> ir.DataType | None:
+    """The dtype of one output of a node in `RULES`."""
     name = operators.plain_kind(node)
     if name in families.COMPARISONS or name in ("IsInf", "IsNaN"):
         return ir.DataType.BOOL

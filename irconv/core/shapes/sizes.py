@@ -35,6 +35,7 @@ class _Unknown(Exception):
 
 
 def pack(items: Sequence[Any]) -> np.ndarray:
+    """Make a vector of objects, without NumPy converting them."""
     packed = np.empty(len(items), object)
     packed[:] = items
     return packed

@@ -28,7 +28,7 @@ class ShapeError(Exception):
 
 
 class Symbols:
-    """Mints one model's symbols. A symbol is never used for two sizes that may differ."""
+    """Creates one model's symbols. A symbol is never used for two sizes that may differ."""
 
     def __init__(self) -> None:
         self.assumptions = Assumptions(Constraints())
@@ -39,6 +39,7 @@ class Symbols:
 
     @staticmethod
     def of(model: ir.Model) -> Symbols:
+        """The model's symbols, created on first use."""
         if "symbols" not in model.meta:
             model.meta["symbols"] = Symbols()
         return model.meta["symbols"]
@@ -57,6 +58,7 @@ class Symbols:
         return text if is_word else None
 
     def unknown(self) -> ir.SymbolicDim:
+        """A new symbol for a size of which nothing is known."""
         return self._mint(_UNKNOWN)
 
     def members(self, dim: Dim) -> frozenset[Dim]:
@@ -64,7 +66,7 @@ class Symbols:
         return self._members.get(dim, frozenset([dim]))
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
-        """Either of two free sizes may be 1, so the result is neither unless they are equal."""
+        """Broadcast two sizes. Either free size may be 1, so unequal ones get a new symbol."""
         if a == b or b == 1 or self._is_same(a, b):
             return a
         if a == 1 or isinstance(b, int):
@@ -104,7 +106,7 @@ def _is_capped(capped: Dim, size: Dim) -> bool:
 
 
 def is_minted(dim: Dim) -> bool:
-    """Whether the size rests on a symbol that is not one of the inputs' own."""
+    """Whether the size depends on a symbol that inference created, not on inputs' alone."""
     return may_be_empty(dim) or bool(_HAS_BROADCAST(str(dim)))
 
 
@@ -114,17 +116,18 @@ def may_be_empty(dim: Dim) -> bool:
 
 
 def expression(dim: Dim) -> sympy.Expr:
+    """The size as a sympy expression, in which every symbol is positive."""
     return sympy.Integer(dim) if isinstance(dim, int) else dim._expr
 
 
 def assuming(size: sympy.Expr, **facts: bool) -> sympy.Expr:
-    """With other facts about the symbols that may be 0. `expression` takes all as positive."""
+    """Give the symbols that may be 0 other sympy assumptions than "positive"."""
     unknown = [symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name)]
     return size.xreplace({old: sympy.Symbol(old.name, integer=True, **facts) for old in unknown})
 
 
 def is_nonnegative(size: sympy.Expr) -> bool:
-    """Also where the symbols that may be 0 are."""
+    """Whether the size is at least 0, even where unknown sizes are 0."""
     unknown = (symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name))
     emptied = (size.xreplace({symbol: sympy.Integer(0)}) for symbol in unknown)
     try:
@@ -134,12 +137,13 @@ def is_nonnegative(size: sympy.Expr) -> bool:
 
 
 def to_dim(size: sympy.Expr | Dim) -> Dim:
-    """An int wherever the expression is one."""
+    """Convert to a size of a shape, which is an int wherever the expression is a number."""
     if isinstance(size, ir.SymbolicDim):
         return int(size.value) if size.value and size.value.lstrip("-").isdigit() else size
     return int(size) if isinstance(size, int | sympy.Integer) else ir.SymbolicDim(size)
 
 
 def same_product(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
+    """Whether two shapes provably have the same number of elements."""
     products = (sympy.Mul(*map(expression, side)) for side in (left, right))
     return next(products) == next(products)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from irconv.core import weights
+from irconv.core import regrouping
 from irconv.core.interfaces.trainee import Step, Weight
 from irconv.core.provenance import WeightOrigin
 
@@ -35,7 +35,7 @@ class WeightMap:
         parts = {part.name: self.source[part.name] for part in origin.sources()}
         zero = np.float32(0)
         held = {k: arrays.get(x.name, np.broadcast_to(zero, x.shape)) for k, x in parts.items()}
-        return weights.replay(origin, held)
+        return regrouping.replay(origin, held)
 
     def moved(self, key: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """The source's arrays in the form of the built weight. What is lacking counts as zeros."""

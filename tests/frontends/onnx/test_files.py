@@ -60,10 +60,10 @@ BAD = {
     "bzip2": bz2.compress(b"model"),
     "tar archive": tarfile.TarInfo("model.onnx").tobuf(),
     "starts with zeros": bytes(5000),
-    "'mirror', and not one of": encoded(
+    "'mirror', expected one of": encoded(
         '<int64[4] p = {0,0,0,0}> { y = Pad <mode = "mirror"> (x, p) }'
     ),
-    "43, which is no dtype": encoded("{ y = Cast <to = 43> (x) }"),
+    "43, which is not a dtype": encoded("{ y = Cast <to = 43> (x) }"),
     "subgraph has 0 outputs": encoded(
         "<bool go = {1}> { y = If <then_branch = a () => () {}, else_branch = b () => () {}> (go) }"
     ),
@@ -78,7 +78,7 @@ BAD = {
     "nested deeper": nested_ifs(200),
     "opset is 6": encoded("{ y = Neg(x) }", 6),
     "Upgrade onnx": encoded("{ y = Neg(x) }", onnx.defs.onnx_opset_version() + 1),
-    "has 1 inputs, and takes at least 2": encoded("{ y = Add(x) }"),
+    "got 1 inputs, expected at least 2": encoded("{ y = Add(x) }"),
     "no attribute 'alpha'": encoded("{ y = Relu <alpha = 0.1> (x) }"),
     "'axis' is missing": encoded("{ y = Concat(x, x) }"),
     "'axis' must be of type INT": encoded("{ y = Softmax <axis = 1.0> (x) }"),
