@@ -8,21 +8,23 @@ PAGE = Path(__file__).with_name("operators.md")
 INTRODUCTION = """\
 # Operators
 
-How each target takes each operator. `make docs` generates this page from the compiler's own
-tables; `irconv ops` prints the same.
+This page shows how each target supports each ONNX operator. `make docs` generates it from the
+compiler's own tables, and `irconv ops` prints the same list.
 
-| status | meaning |
+| Status | Meaning |
 | --- | --- |
-| native | The target has a layer or a function for it. Unusual forms are rewritten first. |
-| decomposed | It is rewritten into other operators. |
-| missing | It is refused with exit code 4, unless its inputs are constant and it folds away. |
+| native | The target has a layer or a function for it. irconv first rewrites any unusual form. |
+| decomposed | irconv rewrites it into other operators. |
+| missing | irconv refuses it with exit code 4, unless constant folding removes it. |
 
-The last column lists the forms that are refused. A few refusals cannot be read from the tables,
-so a build has the last word. They also end in exit code 4:
+The last column lists the forms that are refused. A build also refuses these cases, which the table
+cannot show:
 
 - a tensor whose rank or dtype is not known at build time, on any target but `onnx`;
 - a dtype that the target lacks, such as strings;
 - a rewrite that needs an operator or a form that the target lacks.
+
+`irconv inspect MODEL --target TARGET` lists everything that a target would refuse in your model.
 """
 
 
