@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
+import operator
 import random
-import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from irconv.core.errors import SourceError
 from irconv.core.host import process
+from irconv.core.host.patching import replaced
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.versions import Keras
 
 _lock = threading.RLock()  # random states and warning filters belong to the whole process
@@ -29,7 +30,7 @@ def process_unchanged(framework: str) -> Iterator[Keras]:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             keras = Keras(framework)
-            with _own_tensorflow_seeds(), (_keras_2_state if keras.is_2 else _keras_3_state)(keras):
+            with internals.global_state_unchanged(keras.is_2):
                 yield keras
         finally:
             random.setstate(python_state)
@@ -39,37 +40,32 @@ def process_unchanged(framework: str) -> Iterator[Keras]:
 @contextlib.contextmanager
 def model_unchanged(model: Any) -> Iterator[None]:
     """Calling a layer adds to its lists of calls and losses. They are put back on exit."""
-    lists = [
-        (items, list(items))
-        for layer in model._flatten_layers()
-        for name in ("_inbound_nodes", "_outbound_nodes", "_losses")
-        if isinstance(items := getattr(layer, name, None), list)
-    ]
+    layers = internals.all_layers(model)
+    lists = [(items, list(items)) for layer in layers for items in internals.call_records(layer)]
     try:
         yield
     finally:
         for items, before in lists:
-            if len(items) != len(before) or any(map(_differ, items, before)):
+            if len(items) != len(before) or any(map(operator.is_not, items, before)):
                 items[:] = before
 
 
 @contextlib.contextmanager
 def no_new_weights(model: Any) -> Iterator[None]:
     """Refuse a model that would initialise weights at random when it is called."""
-    unbuilt = [layer for layer in model._flatten_layers() if not layer.built]
+    unbuilt = [layer for layer in internals.all_layers(model) if not layer.built]
     count, asking = len(model.weights), []
 
     def refuse(layer: Any, *args: Any, **kwargs: Any) -> None:
         asking.append(layer)
         raise RuntimeError("The layer is not built.")
 
-    for layer in unbuilt:
-        vars(layer)["add_weight"] = functools.partial(refuse, layer)
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for layer in unbuilt:
+                stack.enter_context(replaced(layer, "add_weight", functools.partial(refuse, layer)))
+            yield
     finally:
-        for layer in unbuilt:
-            del vars(layer)["add_weight"]
         if asking or len(model.weights) > count:
             raise SourceError(
                 f"{(asking or [model])[0].name!r} is not fully built, so its weights would be "
@@ -120,50 +116,28 @@ def watching_draws(keras: Keras) -> Iterator[list[str]]:
     drawn += [name for name, state in states().items() if state != before[name]]
 
 
-def _differ(left: object, right: object) -> bool:
-    return left is not right
+class Interception(contextlib.ExitStack):
+    """While it is entered, `handler(method, layer, ...)` runs for each method, in this thread."""
 
+    def __init__(self, keras: Keras, handlers: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._kind, self._handlers = keras.module.layers.Layer, handlers
+        self._thread: int | None = threading.get_ident()
 
-@contextlib.contextmanager
-def swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
-    setattr(owner, name, stand_in)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    def __enter__(self) -> Interception:
+        for name, handler in self._handlers.items():
+            stand_in = self._stand_in(getattr(self._kind, name), handler)
+            self.enter_context(replaced(self._kind, name, stand_in))
+        return self
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return replaced(self, "_thread", None)
 
-def _own_tensorflow_seeds() -> contextlib.AbstractContextManager[None]:
-    """After `tf.random.set_seed`, each random operation draws its seed from this generator."""
-    module = sys.modules.get("tensorflow.python.eager.context")
-    context = module and module.context_safe()
-    if getattr(context, "_rng", None) is None:
-        return contextlib.nullcontext()
-    return swapped(context, "_rng", random.Random())
+    def _stand_in(self, method: Callable[..., Any], handler: Callable[..., Any]) -> Any:
+        @functools.wraps(method)  # AutoGraph leaves what seems to be Keras's code alone
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if self._thread != threading.get_ident():
+                return method(*args, **kwargs)
+            return handler(method, *args, **kwargs)
 
-
-@contextlib.contextmanager
-def _keras_3_state(keras: Keras) -> Iterator[None]:
-    state = sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
-    counters = copy.copy(getattr(state, "object_name_uids", None))
-    with (
-        swapped(state, "object_name_uids", counters),
-        swapped(state, "global_seed_generator", None),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _keras_2_state(keras: Keras) -> Iterator[None]:
-    backend = sys.modules["tf_keras.src.backend"]
-    counters = backend.get_default_graph_uid_map()
-    before, observed = dict(counters), set(backend.OBSERVED_NAMES)
-    generator = copy.copy(getattr(backend._SEED_GENERATOR, "generator", None))
-    try:
-        with swapped(backend._SEED_GENERATOR, "generator", generator):
-            yield
-    finally:
-        counters.clear()
-        counters.update(before)
-        backend.OBSERVED_NAMES.intersection_update(observed)
+        return stand_in

@@ -232,15 +232,11 @@ def _clear_working_notes(model: ir.Model) -> None:
     """Make the model as if read from a file: inference starts afresh once the ports are chosen."""
     model.meta.clear()
     for graph in model.graphs():
-        for value in (*graph.inputs, *graph.initializers.values()):
-            value.meta.clear()
-        for node in graph:
-            node.meta.clear()
-            for value in node.outputs:
-                value.meta.clear()
+        results = (value for node in graph for value in node.outputs)
+        for item in (*graph.inputs, *graph.initializers.values(), *graph, *results):
+            item.meta.clear()
     stated = {dim for x in model.graph.inputs for dim in dims(x)}
     for value in model.graph.outputs:
         if value.shape is not None:
-            value.shape = ir.Shape(
-                dim if isinstance(dim, int) or dim in stated else None for dim in value.shape
-            )
+            sizes = (dim if isinstance(dim, int) or dim in stated else None for dim in value.shape)
+            value.shape = ir.Shape(sizes)

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from irconv.core.errors import SetupError
+from irconv.frontends.keras import internals
 
 KERAS_3, KERAS_2 = "keras", "tf_keras"
 FRAMEWORKS = (KERAS_3, KERAS_2, "tensorflow")
+NOISE_LAYERS = ("AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise")
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
@@ -57,9 +59,14 @@ def stock_name(item: object) -> str | None:
     return type(item).__name__ if is_stock(type(item)) and not _is_patched(item) else None
 
 
+def defining_class(item: object, method: str) -> type:
+    """The class from which the object inherits a method."""
+    return next(base for base in type(item).__mro__ if method in vars(base))
+
+
 def is_stock_method(item: object, name: str) -> bool:
     """Whether the object inherits this method from a class of Keras."""
-    return is_stock(next(base for base in type(item).__mro__ if name in vars(base)))
+    return is_stock(defining_class(item, name))
 
 
 def _is_patched(item: object) -> bool:
@@ -107,33 +114,26 @@ class Keras:
 
     def __init__(self, name: str) -> None:
         self.module, self.is_2 = load_module(name), name == KERAS_2
-        self.tree = load_module("tensorflow").nest if self.is_2 else self.module.tree
+        self.ops = load_module("tensorflow") if self.is_2 else self.module.ops
+        self.tree = self.ops.nest if self.is_2 else self.module.tree
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
         if self.is_2:
             return np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
-        return self.module.ops.convert_to_numpy(tensor)
+        return self.ops.convert_to_numpy(tensor)
 
     def to_tensor(self, array: np.ndarray) -> Any:
-        ops = load_module("tensorflow") if self.is_2 else self.module.ops
-        return ops.convert_to_tensor(array)
+        return self.ops.convert_to_tensor(array)
 
     def cast(self, tensor: Any, element: np.dtype) -> Any:
-        ops = load_module("tensorflow") if self.is_2 else self.module.ops
-        return ops.cast(tensor, element.name)
-
-    def mask_of(self, tensor: Any) -> Any:
-        return getattr(tensor, "_keras_mask", None)
+        return self.ops.cast(tensor, element.name)
 
     def back_end(self) -> str:
         return "tensorflow" if self.is_2 else self.module.backend.backend()
 
-    def image_data_format(self) -> str:
-        return self.module.backend.image_data_format()
-
     def has_graph(self, model: Any) -> bool:
         """Whether a layer graph says all that the model does."""
-        owner = next(base for base in type(model).__mro__ if "call" in vars(base))
+        owner = defining_class(model, "call")
         if not (is_stock(owner) and owner.__name__ in ("Functional", "Sequential")):
             return False
         is_replaced = "call" in vars(model) and not _is_keras_code(model.call)
@@ -143,20 +143,13 @@ class Keras:
         """The functional model that holds the graph. None if the model has not seen a shape."""
         if not derives_from(model, "Functional", "Sequential") or not self.has_graph(model):
             return None
-        if self.is_2:
-            return model if model._is_graph_network else None
-        return model._functional if derives_from(model, "Sequential") else model
-
-    def nested_inputs(self, graph: Any) -> Any:
-        return graph._nested_inputs if self.is_2 else graph._inputs_struct
-
-    def nested_outputs(self, graph: Any) -> Any:
-        return graph._nested_outputs if self.is_2 else graph._outputs_struct
+        is_sequential = derives_from(model, "Sequential")
+        return internals.functional_of(model, self.is_2) if is_sequential else model
 
     def calls(self, graph: Any) -> list[Call]:
         """Those that the outputs need, in Keras's own order, on which masks can depend."""
         needed, found = set(map(id, graph.outputs)), []
-        for _, nodes in sorted(graph._nodes_by_depth.items()):
+        for _, nodes in sorted(internals.nodes_by_depth(graph).items()):
             for call in (self._call(node) for node in reversed(nodes) if not node.is_input):
                 if needed.intersection(map(id, call.outputs)):
                     needed.update(map(id, self.tree.flatten([call.args, call.kwargs])))

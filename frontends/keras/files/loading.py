@@ -16,9 +16,9 @@ from typing import Any
 
 from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.keras import isolation, weight_limit
+from irconv.frontends.keras import isolation
 from irconv.frontends.keras.files import trust, weight_checks
-from irconv.frontends.keras.versions import KERAS_2, KERAS_3, load_module
+from irconv.frontends.keras.versions import KERAS_2, KERAS_3, is_stock, load_module
 
 _FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
 _UNKNOWN_OBJECT = re.compile(
@@ -108,7 +108,7 @@ def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
         trust.check(path, header.config, supplied, header.reads_other_files)
     with isolation.process_unchanged(header.framework) as keras:
         supplied = _application_layers(keras.module) | supplied
-        with weight_limit.within_file(keras.module, path):
+        with weight_checks.limited_to_file_size(keras, path):
             model = _load(keras.module, path, suffix, header, reading, supplied)
         if suffix == ".keras":  # for HDF5, Keras compares the counts itself
             weight_checks.refuse_leftovers(path, model)
@@ -138,9 +138,8 @@ def _registered_objects(framework: str) -> dict[str, Any]:
 
 def _application_layers(keras: Any) -> dict[str, Any]:
     """Keras cannot find the layers of its own `applications` by the names in an HDF5 file."""
-    prefix = f"{keras.__name__}.src.applications."
-    kinds = keras.layers.Layer.__subclasses__()
-    return {kind.__name__: kind for kind in kinds if kind.__module__.startswith(prefix)}
+    kinds = filter(is_stock, keras.layers.Layer.__subclasses__())
+    return {kind.__name__: kind for kind in kinds if ".applications." in kind.__module__}
 
 
 @contextlib.contextmanager

@@ -41,9 +41,8 @@ def check(
         raise SourceError(f"{path} takes data from other files on this machine.\n{advice}")
     for item in _dictionaries(config):
         if (carried := _carried_code(item)) is not None:
-            raise SourceError(
-                f"{path} holds {carried}, which may run code or touch files.\n{advice}"
-            )
+            risk = f"{path} holds {carried}, which may run code or touch files."
+            raise SourceError(f"{risk}\n{advice}")
         if (name := _foreign_name(item, supplied)) is not None:
             raise SourceError(
                 f"{path} uses {name!r} from the module {item['module']!r}, which is not Keras's.\n"

@@ -37,11 +37,9 @@ def reads_other_files(file: Any) -> bool:
     h5py = versions.load_module("h5py")
 
     def points_outside(name: str, link: Any) -> bool | None:
-        if isinstance(link, h5py.HardLink):
-            item = file[name]
-            is_data = isinstance(item, h5py.Dataset)
-            return True if is_data and (item.external or item.is_virtual) else None
-        return True if isinstance(link, h5py.ExternalLink) else None
+        if isinstance(link, h5py.HardLink) and isinstance(item := file[name], h5py.Dataset):
+            return bool(item.external or item.is_virtual) or None
+        return isinstance(link, h5py.ExternalLink) or None  # h5py stops at any result but None
 
     return bool(file.visititems_links(points_outside))
 

@@ -12,15 +12,21 @@ import onnx_ir as ir
 
 from irconv.core import training
 from irconv.core.builder import Builder, value_names
+from irconv.core.errors import UnsupportedError
 from irconv.core.graph import OPSET, Dim, dims, dtype, rank
 from irconv.core.provenance import NodeOrigin
 from irconv.core.training import Behaviour, Kind
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph.modes import Modes
 from irconv.frontends.keras.versions import Keras, dtype_of
 
 
 class Unhandled(Exception):
     """A layer's function has no rule for this form of it, so the layer's own code is used."""
+
+
+class NotTraced(UnsupportedError):
+    """A part of a layer cannot be traced alone. The whole layer still may be."""
 
 
 class LayerBuilder(Builder, abc.ABC):
@@ -125,6 +131,9 @@ class LayerBuilder(Builder, abc.ABC):
         finally:
             self.modes = modes
 
+    def values_in(self, nested: Any) -> list[ir.Value]:
+        return [item for item in self.keras.tree.flatten(nested) if isinstance(item, ir.Value)]
+
     def name_of(self, variable: Any) -> str:
         return self._names[id(variable)]
 
@@ -148,7 +157,7 @@ class LayerBuilder(Builder, abc.ABC):
         """A layer's kernel or embeddings, with the low-rank update of LoRA if it has one."""
         if not getattr(layer, "lora_enabled", False):
             return self.weight(getattr(layer, name), like)
-        base = self.weight(getattr(layer, f"_{name}"))
+        base = self.weight(internals.base_kernel(layer, name))
         factors = (self.weight(getattr(layer, f"lora_{name}_{part}")) for part in "ab")
         share = getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank
         total = self.Add(base, self.cast(self.Mul(self.MatMul(*factors), share), base))
@@ -163,7 +172,7 @@ class LayerBuilder(Builder, abc.ABC):
             item = self.weight(item)
         if isinstance(item, ir.Value):
             return item if element is None else self.cast(item, element)
-        if any(isinstance(part, ir.Value) for part in self.keras.tree.flatten(item)):
+        if self.values_in(item):
             raise Unhandled
         is_plain = isinstance(item, int | float | list | tuple | np.ndarray | np.generic)
         return self.constant(item if is_plain else self.keras.to_numpy(item), element)
@@ -180,7 +189,7 @@ class LayerBuilder(Builder, abc.ABC):
         """That of the tensor that Keras 3 makes of an operand."""
         if isinstance(item, ir.Value):
             return dtype(item).name
-        if any(isinstance(part, ir.Value) for part in self.keras.tree.flatten(item)):
+        if self.values_in(item):
             raise Unhandled
         return self.keras.module.backend.standardize_dtype(self.keras.to_tensor(item).dtype)
 
@@ -205,9 +214,6 @@ class LayerBuilder(Builder, abc.ABC):
         most = self.ReduceMax(self.cast(x, np.int32), [axis], keepdims=int(keepdims))
         return self.cast(most, np.bool_)
 
-    def all(self, x: ir.Value, axis: int = -1) -> ir.Value:
-        return self.cast(self.ReduceMin(self.cast(x, np.int32), [axis], keepdims=0), np.bool_)
-
     def full(self, like: ir.Value, number: float, element: np.dtype | None = None) -> ir.Value:
         fill = np.array([number], element or dtype(like))
         if like.shape is not None and rank(like) == 0:
@@ -228,3 +234,8 @@ def fixed_size(x: ir.Value, axis: int) -> int:
 def axis_list(axis: int | Sequence[int], x: ir.Value) -> list[int]:
     """Sorted, and not negative."""
     return sorted(int(item) % rank(x) for item in np.atleast_1d(axis))
+
+
+def keras_shape(x: ir.Value, free: int | None = None) -> tuple[int | None, ...]:
+    """The value's shape as Keras writes it, with `free` for each size that is not fixed."""
+    return tuple(size if isinstance(size, int) else free for size in dims(x))

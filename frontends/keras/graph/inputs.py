@@ -53,11 +53,10 @@ def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
             shape = shapes.get(name, own)
             is_restated |= [n if isinstance(n, int) else None for n in shape] != own
         values.append(_value(name, shape, element, words))
-    nested = keras.nested_inputs(graph)
     facts = is_restated, {name: tuple(x.shape) for name, x in zip(names, graph.inputs, strict=True)}
-    if len(values) == 1 and not isinstance(nested, Mapping):
+    if len(values) == 1 and not isinstance(graph.input, Mapping):
         return Inputs(values, tuple, *facts)
-    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(nested, flat),), *facts)
+    return Inputs(values, lambda flat: (keras.tree.pack_sequence_as(graph.input, flat),), *facts)
 
 
 def _stated_shapes(stated: Sequence[str], names: Sequence[str]) -> dict[str, list[Any]]:

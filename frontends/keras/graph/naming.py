@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from irconv.core.names import Namespace
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.versions import (
     FRAMEWORKS,
     Keras,
@@ -40,7 +41,7 @@ def named_layers(layer: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _parts(layer: Any, prefix: str) -> Iterator[tuple[Any, str]]:
     is_model = derives_from(layer, "Model")
-    parts = layer.layers if is_model else layer._flatten_layers(include_self=False, recursive=False)
+    parts = layer.layers if is_model else internals.all_layers(layer, recursive=False)[1:]
     for part in parts:
         is_whole = part is getattr(layer, "cell", None) or derives_from(layer, "TimeDistributed")
         yield part, prefix if is_whole else f"{prefix}{part.name}/"
@@ -90,7 +91,7 @@ def _read_by(layer: Any) -> Iterator[Any]:
 
 
 def input_names(keras: Keras, graph: Any) -> list[str]:
-    return _keys(keras, keras.nested_inputs(graph)) or list(map(_maker, graph.inputs))
+    return _keys(keras, graph.input) or list(map(internals.producer_name, graph.inputs))
 
 
 def output_names(keras: Keras, model: Any, results: Any, inputs: list[str]) -> list[str]:
@@ -98,10 +99,9 @@ def output_names(keras: Keras, model: Any, results: Any, inputs: list[str]) -> l
     graph, count = keras.graph_of(model), len(keras.tree.flatten(results))
     wanted = _keys(keras, results)
     if not wanted and graph is not None:
-        wanted = list(map(_maker, graph.outputs))
-    if not wanted:
-        wanted = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
-    return list(map(Namespace(inputs).claim, wanted))
+        wanted = list(map(internals.producer_name, graph.outputs))
+    numbered = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+    return list(map(Namespace(inputs).claim, wanted or numbered))
 
 
 def _keys(keras: Keras, nested: Any) -> list[str]:
@@ -109,7 +109,3 @@ def _keys(keras: Keras, nested: Any) -> list[str]:
         return []
     kind: Any = type(nested)  # which decides the order
     return keras.tree.flatten(kind({key: str(key) for key in nested}))
-
-
-def _maker(tensor: Any) -> str:
-    return tensor._keras_history[0].name

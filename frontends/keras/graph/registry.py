@@ -69,9 +69,8 @@ def lowering(
     """
 
     def register(function: Function) -> Function:
-        _LAYERS.update(
-            dict.fromkeys(names, Entry(function, frozenset(reads.split()), mask, integers))
-        )
+        entry = Entry(function, frozenset(reads.split()), mask, integers)
+        _LAYERS.update(dict.fromkeys(names, entry))
         return function
 
     return register
@@ -115,14 +114,11 @@ def operation_settings(item: Any) -> dict[str, Any]:
         if not all(hasattr(item, name) for name in names):
             raise Unhandled from None
         given = {name: getattr(item, name) for name in names}
-    return {
-        key: value for key, value in (constructor_defaults(item) | given).items() if key != "name"
-    }
+    return {key: x for key, x in (constructor_defaults(item) | given).items() if key != "name"}
 
 
 def constructor_defaults(item: Any) -> dict[str, Any]:
-    kind: type = type(item)
-    return _defaults(kind)
+    return _defaults(type(item))  # type: ignore[arg-type]
 
 
 @functools.cache

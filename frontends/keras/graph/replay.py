@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import constant, dtype, made_by, required
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph.builder import LayerBuilder
 from irconv.frontends.keras.layers import operations
 from irconv.frontends.keras.versions import Keras
@@ -132,8 +133,8 @@ class Replay:
         if any(self._look_up(x, known) is None for x in self._tensors(step.arguments)):
             return
         for x, mask in step.masks.items():
-            if keras.mask_of(known[x]) is None:  # a fed or a cast tensor has lost it
-                known[x]._keras_mask = self._look_up(mask, known)
+            if internals.mask_of(known[x]) is None:  # a fed or a cast tensor has lost it
+                internals.set_mask(known[x], self._look_up(mask, known))
         args, kwargs = keras.tree.map_structure(
             lambda item: known[item] if isinstance(item, _Tensor) else item, step.arguments
         )
@@ -144,8 +145,8 @@ class Replay:
             if isinstance(y, _Tensor):
                 known[y] = fed.get(y, result)
                 mask = step.result_masks.get(y)
-                if isinstance(mask, _Tensor) and keras.mask_of(result) is not None:
-                    known.setdefault(mask, keras.mask_of(result))
+                if isinstance(mask, _Tensor) and internals.mask_of(result) is not None:
+                    known.setdefault(mask, internals.mask_of(result))
 
 
 def _without_activation(layer: Any) -> Any:

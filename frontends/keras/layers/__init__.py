@@ -1,29 +1,17 @@
 """Keras's stock layers as ONNX, one module for each family. Importing them fills the table."""
 
-from irconv.frontends.keras.layers import (
+from irconv.frontends.keras.layers import (  # noqa: F401
     activations,
     attention,
     augmentation,
     convolutions,
     core,
+    indexing,
     merging,
     noise,
     normalisation,
+    operations,
     recurrent,
     reshaping,
     resizing,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "augmentation",
-    "convolutions",
-    "core",
-    "merging",
-    "noise",
-    "normalisation",
-    "recurrent",
-    "reshaping",
-    "resizing",
-]

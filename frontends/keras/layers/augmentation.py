@@ -18,7 +18,11 @@ _MIXING = ("AugMix", "CutMix", "MixUp", "Mosaic", "RandAugment", "Solarization")
 _RESIZING = ("RandomCrop", "RandomHeight", "RandomWidth")
 # Keras 2's RandomContrast draws once for a batch, and Keras 3's for each image.
 _SAME_IN_BOTH = (
-    *("RandomBrightness", "RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom"),
+    "RandomBrightness",
+    "RandomFlip",
+    "RandomRotation",
+    "RandomTranslation",
+    "RandomZoom",
 )
 _LEFT_OUT = ("name", "dtype", "trainable", "batch_input_shape", "activity_regularizer", "rng_type")
 

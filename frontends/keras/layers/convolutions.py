@@ -9,10 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import ints, rank
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    channel_axis,
-)
+from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
 from irconv.frontends.keras.graph.registry import lowering, ranked
 from irconv.frontends.keras.layers.activations import activate
 
@@ -66,7 +63,7 @@ def _kernel(b: LayerBuilder, kernel: ir.Value) -> ir.Value:
 def _depthwise(b: LayerBuilder, layer: Any, x: ir.Value, variable: Any, bias: Any) -> ir.Value:
     *window, channels, multiplier = variable.shape
     kernel = b.Reshape(b.weight(variable, x), [*window, 1, channels * multiplier])
-    kernel = b.Transpose(kernel, perm=[len(window) + 1, len(window), *range(len(window))])
+    kernel = _kernel(b, kernel)
     x, padding = _padded(b, layer, x, _spans(layer))
     return b.Conv(x, kernel, b.optional(bias, x), group=channels, **_geometry(layer), **padding)
 
@@ -99,9 +96,7 @@ def separable(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def transposed(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     spans = _spans(layer)
     extras = np.broadcast_to(np.array(layer.output_padding, object), len(spans))
-    crops = [
-        _crops(layer.padding, *axis) for axis in zip(spans, layer.strides, extras, strict=True)
-    ]
+    crops = [_crops(layer.padding, *x) for x in zip(spans, layer.strides, extras, strict=True)]
     y = b.ConvTranspose(
         b.channels_first(layer, x),
         _kernel(b, b.weight(layer.kernel, x)),
@@ -141,17 +136,16 @@ def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 )
 def global_pool(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.Value:
     operator = "Max" if "Max" in type(layer).__name__ else "Average"
+    steps, keepdims = [2 if channel_axis(layer) == 1 else 1], int(layer.keepdims)
     if mask is not None:
         kept = b.Unsqueeze(b.tensor(mask), [2 if channel_axis(layer) == -1 else 1])
         kept = kept if b.keras.is_2 else b.cast(kept, np.bool_)
         shares = b.cast(kept, x)
-        steps, keepdims = [2 if channel_axis(layer) == 1 else 1], int(layer.keepdims)
         terms = b.Mul(x, shares) if b.keras.is_2 else b.Where(kept, x, 0)
         total = b.ReduceSum(terms, steps, keepdims=keepdims)
         return b.Div(total, b.ReduceSum(shares, steps, keepdims=keepdims))
     if rank(x) == 3:  # a sequence is no feature map, and must not be moved as one
-        steps = [2 if channel_axis(layer) == 1 else 1]
         reduction = "ReduceMax" if operator == "Max" else "ReduceMean"
-        return b.op(reduction, x, steps, keepdims=int(layer.keepdims))
+        return b.op(reduction, x, steps, keepdims=keepdims)
     y = b.op(f"Global{operator}Pool", b.channels_first(layer, x))
     return b.channels_back(layer, y) if layer.keepdims else b.Flatten(y)

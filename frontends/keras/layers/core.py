@@ -10,21 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dims, dtype, rank
+from irconv.core.host.patching import replaced
 from irconv.core.training import Behaviour, Kind
 from irconv.core.weights import shape_of
-from irconv.frontends.keras import isolation
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-    axis_list,
-)
+from irconv.frontends.keras import internals
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, axis_list
 from irconv.frontends.keras.graph.registry import ALL_SETTINGS, lowering
 from irconv.frontends.keras.layers.activations import activate
-from irconv.frontends.keras.training import regularisers
-from irconv.frontends.keras.versions import (
-    dtype_of,
-    stock_name,
-)
+from irconv.frontends.keras.versions import dtype_of, stock_name
 
 _ADAPTED = "lora_rank lora_alpha quantization_config"
 
@@ -33,9 +26,13 @@ def _int8_weight(layer: Any) -> Any:
     """Keras's view of a layer's codes and scales. None if the layer is not quantised."""
     if not (mode := getattr(layer, "quantization_mode", None)):
         return None
-    if mode != "int8" or layer.lora_enabled or not hasattr(layer, "_quantized_weight"):
+    if (
+        mode != "int8"
+        or layer.lora_enabled
+        or (weight := internals.quantised_weight(layer)) is None
+    ):
         raise Unhandled
-    return layer._quantized_weight()
+    return weight
 
 
 def _operands(b: LayerBuilder, layer: Any, x: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -45,7 +42,7 @@ def _operands(b: LayerBuilder, layer: Any, x: ir.Value) -> tuple[ir.Value, ir.Va
     kernel = b.weight(quantised.dequantize(layer.compute_dtype), x)
     if (quantiser := layer.inputs_quantizer) is None:
         return x, kernel
-    axis = layer._quantization_geometry().inputs_quantization_axis
+    axis = internals.input_quantisation_axis(layer)
     if stock_name(quantiser) != "AbsMaxQuantizer" or axis is None:
         raise Unhandled
     low, high = quantiser.value_range
@@ -67,9 +64,8 @@ def einsum_dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     (x, kernel), bias = _operands(b, layer, x), b.optional(layer.bias, x)
     equation = layer.equation.replace(" ", "")
     plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
-    if plain is None or len(set(letters := "".join(plain.groups()).replace(".", ""))) < len(
-        letters
-    ):
+    letters = "".join(plain.groups()).replace(".", "") if plain else ""
+    if plain is None or len(set(letters)) < len(letters):
         y = b.Einsum(x, kernel, equation=equation)
         return activate(b, layer.activation, y if bias is None else b.Add(y, bias))
     shape, summed = shape_of(kernel), len(plain[2])
@@ -120,7 +116,7 @@ def identity(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def rescaling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     x = b.cast(x, dtype_of(layer.compute_dtype))
     scale, offset = b.tensor(layer.scale, dtype(x)), b.tensor(layer.offset, dtype(x))
-    if rank(scale) and b.keras.image_data_format() == "channels_first":
+    if rank(scale) and b.keras.module.backend.image_data_format() == "channels_first":
         raise Unhandled
     y = b.Mul(x, scale)
     return y if isinstance(layer.offset, int | float) and not layer.offset else b.Add(y, offset)
@@ -135,7 +131,7 @@ def _mask_of_steps(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.Va
 @lowering("TimeDistributed", reads="layer", mask=_mask_of_steps, integers=True)
 def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -> ir.Value:
     """The steps join the batch."""
-    steps_in_a_loop = b.keras.is_2 and not layer._always_use_reshape
+    steps_in_a_loop = b.keras.is_2 and internals.loops_over_steps(layer)
     if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
         raise Unhandled
     if stock_name(layer.layer) in ("Dense", "Dropout") and not _counts_steps(b, layer.layer):
@@ -170,7 +166,7 @@ def _call_wrapped(b: LayerBuilder, layer: Any, x: ir.Value) -> Any:
     if b.modes is None or b.keras.is_2:
         return b.call(layer.layer, x)
     count = len(b.behaviours)
-    with isolation.swapped(layer.layer, regularisers.activity_attribute(b.keras), None):
+    with replaced(layer.layer, internals.activity_attribute(b.keras.is_2), None):
         y = b.call(layer.layer, x)
     if any(_spans_batch(item) for made in [*b.behaviours.values()][count:] for item in made):
         b.note("a layer that works across the batch, once for each step")

@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from irconv.core.builder import END
 from irconv.core.graph import dims, rank
-from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, fixed_size
+from irconv.frontends.keras.graph.builder import LayerBuilder, NotTraced, Unhandled, fixed_size
 from irconv.frontends.keras.graph.registry import operation
-from irconv.frontends.keras.tracing.tf_trace import NotTraced
 
 
 def _whole(numbers: Any) -> list[int]:
@@ -53,9 +52,8 @@ def _sliced(b: LayerBuilder, x: ir.Value, axis: int, key: slice) -> ir.Value:
         stop = None if key.stop is None else -1 - _whole([key.stop])[0]
         return _sliced(b, b.flip(x, axis), axis, slice(-1 - key.start, stop, -step))
     first, last = (0, END) if step > 0 else (-1, -END - 1)
-    start, stop = _whole(
-        [first if key.start is None else key.start, last if key.stop is None else key.stop]
-    )
+    bounds = first if key.start is None else key.start, last if key.stop is None else key.stop
+    start, stop = _whole(bounds)
     return x if (start, stop, step) == (0, END, 1) else b.slice(x, axis, start, stop, step)
 
 

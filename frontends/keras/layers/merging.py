@@ -10,10 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, is_float, rank
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-)
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.registry import lowering
 from irconv.frontends.keras.layers.normalisation import unit_length
 

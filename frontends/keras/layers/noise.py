@@ -71,7 +71,7 @@ def _is_active(b: LayerBuilder, x: Any, amount: Any, limit: float = 1) -> bool:
     if not isinstance(amount, int | float | np.number):
         b.note("noise whose strength is a tensor")
     elif amount <= 0:
-        pass
+        return False
     elif amount >= limit:
         b.note("dropout that keeps nothing")
     elif not isinstance(x, ir.Value) or not is_float(x):

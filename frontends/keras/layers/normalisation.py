@@ -9,16 +9,9 @@ import onnx_ir as ir
 
 from irconv.core.graph import dtype, rank
 from irconv.core.training import Kind
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-    axis_list,
-    fixed_size,
-)
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, axis_list, fixed_size
 from irconv.frontends.keras.graph.registry import lowering
-from irconv.frontends.keras.versions import (
-    dtype_of,
-)
+from irconv.frontends.keras.versions import dtype_of
 
 
 def _widened(b: LayerBuilder, x: ir.Value) -> ir.Value:

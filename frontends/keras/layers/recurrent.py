@@ -12,18 +12,13 @@ import onnx_ir as ir
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, rank
 from irconv.core.training import Kind
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    Unhandled,
-)
+from irconv.frontends.keras import internals
+from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.registry import entry_for, lowering
 from irconv.frontends.keras.layers.activations import name_of
 from irconv.frontends.keras.layers.noise import dropped
 from irconv.frontends.keras.training import regularisers
-from irconv.frontends.keras.versions import (
-    dtype_of,
-    stock_name,
-)
+from irconv.frontends.keras.versions import dtype_of, stock_name
 
 _OPERATORS = {"LSTMCell": "LSTM", "GRUCell": "GRU", "SimpleRNNCell": "RNN"}
 # ONNX's name, then its alpha and beta.
@@ -58,7 +53,7 @@ class _Dropout:
         if not b.is_training:
             return cls()
         cell = layer.cell
-        if b.keras.is_2 and getattr(layer, "_could_use_gpu_kernel", False):
+        if b.keras.is_2 and internals.has_fused_kernel(layer):
             return cls(each_step=cell.dropout)
         is_per_gate = getattr(cell, "implementation", 2) == 1
         return cls(0, float(cell.dropout), float(cell.recurrent_dropout), is_per_gate)
@@ -100,15 +95,13 @@ class _Form:
         functions = [cell.activation] * (2 if operator == "LSTM" else 1)
         functions = functions if operator == "RNN" else [cell.recurrent_activation, *functions]
         names = [name_of(function) for function in functions]
-        if not set(names) <= (
-            {"tanh", "relu", "sigmoid"} if operator == "RNN" else {*_ACTIVATIONS}
-        ):
+        supported = {"tanh", "relu", "sigmoid"} if operator == "RNN" else set(_ACTIVATIONS)
+        if not set(names) <= supported:
             raise Unhandled
         activations = tuple(_ACTIVATIONS[name] for name in names)
         resets_last = bool(getattr(cell, "reset_after", False))
-        return cls(
-            operator, cell.units, activations, cell.use_bias, resets_last, _Dropout.of(b, layer)
-        )
+        dropout = _Dropout.of(b, layer)
+        return cls(operator, cell.units, activations, cell.use_bias, resets_last, dropout)
 
     @property
     def states(self) -> int:

@@ -10,10 +10,7 @@ import onnx_ir as ir
 
 from irconv.core.builder import END
 from irconv.core.graph import dims, rank
-from irconv.frontends.keras.graph.builder import (
-    LayerBuilder,
-    channel_axis,
-)
+from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
 from irconv.frontends.keras.graph.registry import lowering, ranked
 
 

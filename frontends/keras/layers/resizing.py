@@ -66,7 +66,8 @@ def resize(
 ) -> ir.Value:
     """Keras 3's resize, which keeps the dtype of the image."""
     x, sizes = _image(b, x), _sizes(size)
-    axis = 1 if (data_format or b.keras.image_data_format()) == "channels_first" else -1
+    data_format = data_format or b.keras.module.backend.image_data_format()
+    axis = 1 if data_format == "channels_first" else -1
     y = b.move_axis(x, axis, 1)
     if crop_to_aspect_ratio:
         y = _cropped(b, y, _aspect_box(b, y, sizes))
@@ -106,15 +107,10 @@ def center_crop(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     centre = [(b.Div(n, 2), b.constant([size])) for n, size in zip(spare, sizes, strict=True)]
     fits = b.GreaterOrEqual(b.Min(*spare), 0)
     if scalar(fits):
-        first = 2 if channel_axis(layer) == 1 else 1
-        return _cropped(b, x, centre, first)
+        return _cropped(b, x, centre, first=2 if channel_axis(layer) == 1 else 1)
     b.thresholds += zip(dims(y)[2:], sizes, strict=True)
-    box = [
-        (b.Where(fits, start, other_start), b.Where(fits, length, other_length))
-        for (start, length), (other_start, other_length) in zip(
-            centre, _aspect_box(b, y, sizes), strict=True
-        )
-    ]
+    pairs = zip(centre, _aspect_box(b, y, sizes), strict=True)
+    box = [(b.Where(fits, u[0], v[0]), b.Where(fits, u[1], v[1])) for u, v in pairs]
     # Resizing a crop that has the right size changes nothing, so one path serves both cases.
     y = resampling.resize(b, _cropped(b, y, box), sizes, "bilinear", antialias=False)
     return b.channels_back(layer, b.cast(y, x))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,17 +10,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from irconv.frontends.keras import isolation
+from irconv.core.host.patching import replaced
+from irconv.frontends.keras import internals, isolation
+from irconv.frontends.keras.isolation import Interception
 from irconv.frontends.keras.layers import operations
 from irconv.frontends.keras.tracing import tf_trace
-from irconv.frontends.keras.tracing.interception import Interception
-from irconv.frontends.keras.training import regularisers
-from irconv.frontends.keras.versions import derives_from, is_stock_method, is_variable, stock_name
-from irconv.frontends.tensorflow.graph.body import Body
+from irconv.frontends.keras.versions import (
+    NOISE_LAYERS,
+    derives_from,
+    is_stock_method,
+    is_variable,
+    stock_name,
+)
+from irconv.frontends.tensorflow.body import Body
 from irconv.frontends.tensorflow.tracing import tracer
 from irconv.frontends.tensorflow.tracing.holes import Hole, Trace
 
-_IDLE = ("ActivityRegularization", "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise")
+_IDLE = ("ActivityRegularization", *NOISE_LAYERS)
 _TENSOR = object()  # stands for a tensor in a flat list of arguments or results
 
 
@@ -74,12 +79,10 @@ def record(
     changed: list[str] = []
     with contextlib.ExitStack() as stack:
         if subject.is_layer:  # the walker marks its activity regulariser
-            stack.enter_context(
-                isolation.swapped(layer, regularisers.activity_attribute(keras), None)
-            )
+            stack.enter_context(replaced(layer, internals.activity_attribute(keras.is_2), None))
             stack.enter_context(isolation.counters_unchanged(layer, changed))
-        if not keras.is_2:  # which cannot be made inside a trace
-            sys.modules["keras.src.random.seed_generator"].global_seed_generator()
+        if not keras.is_2:  # a first draw makes the global seed generator, which a trace cannot
+            keras.module.random.uniform(())
         draws = stack.enter_context(isolation.watching_draws(keras))
         stack.enter_context(recorder.interception)
         body, variables = tracer.record(on_tensors, subject.specs, name)
@@ -103,7 +106,7 @@ class _Recorder:
     def __init__(self, subject: tf_trace.Subject, with_holes: bool) -> None:
         self._b, self._keras, self._own = subject.b, subject.b.keras, subject.function
         self._with_holes = with_holes and subject.is_layer
-        self._inner = set(map(id, self._own._flatten_layers())) if subject.is_layer else set()
+        self._inner = set(map(id, internals.all_layers(self._own))) if subject.is_layer else set()
         self._graph: Any = None
         self.holes: list[tuple[Hole, list[str], list[str]]] = []
         self.effects: list[str] = []
@@ -124,7 +127,7 @@ class _Recorder:
         arguments = args, kwargs = tf_trace.by_keyword(layer, args, kwargs)
         flat = tree.flatten(arguments)
         given = [item for item in flat if _is_tensor(item)]
-        masks = [self._keras.mask_of(x) for x in given]
+        masks = [internals.mask_of(x) for x in given]
         tensors = [tf.identity(tf.convert_to_tensor(x)) for x in (*given, *masks) if x is not None]
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
         leaves = [_TENSOR if _is_tensor(item) else item for item in flat]
@@ -133,10 +136,8 @@ class _Recorder:
         rest = args, {name: item for name, item in kwargs.items() if name != "training"}
         key = self._identity(layer), self._form(rest), tuple(has_mask)
         call = LayerCall(layer, arguments, leaves, has_mask, [])
-        cached = (
-            key,
-            tuple((tuple(x.shape) if x.shape.rank else x.shape.rank, x.dtype) for x in specs),
-        )
+        types = tuple((tuple(x.shape) if x.shape.rank else x.shape.rank, x.dtype) for x in specs)
+        cached = key, types
         if cached not in self._b.shapes_of_calls:
             self._b.shapes_of_calls[cached] = self._outcome(method, call, specs), call
         outcome, _ = self._b.shapes_of_calls[cached]  # which keeps the objects in the key alive
@@ -148,7 +149,7 @@ class _Recorder:
         self.holes.append((hole, [x.name for x in tensors], [y.name for y in results]))
         for x, had, keeps in zip(given, has_mask, outcome.keeps_mask, strict=True):
             if had and not keeps:
-                x._keras_mask = None
+                internals.set_mask(x, None)
         results = _masked(results, outcome.gives_mask)
         return tree.pack_sequence_as(outcome.nested, _filled(outcome.leaves, results))
 
@@ -194,34 +195,22 @@ class _Recorder:
             results = [
                 tf.convert_to_tensor(y) if is_variable(y) else y for y in flat if _is_tensor(y)
             ]
-            masks = [keras.mask_of(y) for y in results]
-            found.append(
-                _Outcome(
-                    nested,
-                    [_TENSOR if _is_tensor(y) else y for y in flat],
-                    [tf.TensorSpec(y.shape, y.dtype) for y in (*results, *masks) if y is not None],
-                    [mask is not None for mask in masks],
-                    [keras.mask_of(x) is not None for x in given],
-                )
-            )
+            masks = [internals.mask_of(y) for y in results]
+            leaves = [_TENSOR if _is_tensor(y) else y for y in flat]
+            types = [tf.TensorSpec(y.shape, y.dtype) for y in (*results, *masks) if y is not None]
+            gives_mask = [mask is not None for mask in masks]
+            keeps_mask = [internals.mask_of(x) is not None for x in given]
+            found.append(_Outcome(nested, leaves, types, gives_mask, keeps_mask))
 
         quiet = Interception(keras, {"add_loss": lambda *args, **kwargs: None})
-        with self.interception.paused(), quiet, _apart(keras):
+        with self.interception.paused(), quiet, internals.outside_any_call(keras.is_2):
             tf.function(run).get_concrete_function(*specs)
         return found[-1]
 
 
-def _apart(keras: Any) -> contextlib.AbstractContextManager[None]:
-    """Keras 3 would keep the mode of a call for the calls that follow."""
-    if keras.is_2:
-        return contextlib.nullcontext()
-    state = sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
-    return isolation.swapped(state, "current_call_ctx", None)
-
-
 def _attributes(layer: Any) -> Iterator[Any]:
     """The tensors that a layer holds. One from the trace at hand is a weight computed for it."""
-    for inner in layer._flatten_layers():
+    for inner in internals.all_layers(layer):
         yield from filter(tf.is_symbolic_tensor, vars(inner).values())
 
 
@@ -239,5 +228,5 @@ def _masked(tensors: list[Any], has_mask: list[bool]) -> list[Any]:
     masks = iter(tensors[len(has_mask) :])
     for x, has in zip(tensors, has_mask, strict=False):
         if has:
-            x._keras_mask = next(masks)
+            internals.set_mask(x, next(masks))
     return tensors[: len(has_mask)]

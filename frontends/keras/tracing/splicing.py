@@ -55,10 +55,6 @@ class Splice:
         self._order = {node: index for index, node in enumerate(self._graph)}
         b.model.opset_imports.update(traced.opset_imports | b.model.opset_imports)
 
-    @property
-    def outputs(self) -> list[ir.Value]:
-        return self.outputs_at(range(len(self._outputs)))
-
     def outputs_at(self, places: Sequence[int]) -> list[ir.Value]:
         """Once the inputs for them have been fed."""
         values = (self._known.get(self._outputs[i], self._outputs[i]) for i in places)

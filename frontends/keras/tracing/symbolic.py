@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import dims, dtype
-from irconv.frontends.keras import isolation
+from irconv.core.graph import dtype
+from irconv.frontends.keras import internals, isolation
 from irconv.frontends.keras.graph import registry
-from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
+from irconv.frontends.keras.graph.builder import LayerBuilder, NotTraced, Unhandled, keras_shape
 from irconv.frontends.keras.graph.modes import Adjust, in_training_only
+from irconv.frontends.keras.isolation import Interception
 from irconv.frontends.keras.layers import operations
 from irconv.frontends.keras.tracing import tf_trace
-from irconv.frontends.keras.tracing.interception import Interception
-from irconv.frontends.keras.versions import Keras, is_stock_method, stock_name
+from irconv.frontends.keras.versions import Keras, defining_class, is_stock_method, stock_name
 
 RunGraph = Callable[[Any, list[ir.Value], Adjust | None], Any]
 Function = Callable[[Any], Any]
@@ -46,9 +46,7 @@ def expand_layer(b: LayerBuilder, layer: Any, given: dict[str, Any], run_graph: 
             raise Unhandled
         return results
 
-    return expand(
-        b, lambda named: layer.call(**named, training=False), given, run_graph, in_training
-    )
+    return expand(b, lambda x: layer.call(**x, training=False), given, run_graph, in_training)
 
 
 def expand(
@@ -91,15 +89,17 @@ def expand(
             b.note("code whose training can be read only with KERAS_BACKEND=tensorflow")
     try:
         return run_graph(graph, values, adjust)
-    except tf_trace.NotTraced as error:
+    except NotTraced as error:
         b.masks = masks
         raise Unhandled from error
 
 
 def _may_expand(b: LayerBuilder, layer: Any) -> bool:
     is_built_in = stock_name(layer) and ".applications." not in type(layer).__module__
-    mask_owner = next(base for base in type(layer).__mro__ if "compute_mask" in vars(base))
-    has_own_weights = b.keras.is_2 and (layer._trainable_weights or layer._non_trainable_weights)
+    mask_owner = defining_class(layer, "compute_mask")
+    has_own_weights = b.keras.is_2 and any(
+        internals.own_variables(layer, True, x) for x in (True, False)
+    )
     return not (
         (is_built_in and stock_name(layer) != "Lambda")
         or not is_stock_method(layer, "__call__")
@@ -120,9 +120,7 @@ def _graph(
 ) -> Any:
     """If it `is_watched`, it must also hold all that the call does in training."""
     keras, key = b.keras.module, "batch_input_shape" if b.keras.is_2 else "batch_shape"
-    shapes = [tuple(n if isinstance(n, int) else free_size for n in dims(x)) for x in values]
-    pairs = zip(values, shapes, strict=True)
-    symbols = [keras.Input(dtype=dtype(x).name, **{key: shape}) for x, shape in pairs]
+    symbols = [keras.Input(dtype=dtype(x).name, **{key: keras_shape(x, free_size)}) for x in values]
     scope = None if b.keras.is_2 else keras.StatelessScope(collect_losses=is_watched)
     read: list[Any] = []
     if scope is not None and is_watched:

@@ -14,29 +14,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.errors import IrconvError, SetupError, UnsupportedError
+from irconv.core.errors import IrconvError, SetupError
 from irconv.core.graph import array, dims, dtype
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph import naming
-from irconv.frontends.keras.graph.builder import LayerBuilder
+from irconv.frontends.keras.graph.builder import LayerBuilder, NotTraced, keras_shape
 from irconv.frontends.keras.tracing.splicing import Splice, lifted
 from irconv.frontends.keras.versions import derives_from, dtype_of, load_module, stock_name
-
-Shape = list[int | None]
 
 _log = logging.getLogger(__name__)
 
 
-class NotTraced(UnsupportedError):
-    """A part of a layer cannot be traced alone. The whole layer still may be."""
-
-
-def _shape(x: ir.Value) -> Shape:
-    return [size if isinstance(size, int) else None for size in dims(x)]
-
-
 def values_and_masks(b: LayerBuilder, nested: Any) -> list[ir.Value]:
     """The values in `nested`, each once, and then their masks."""
-    values = [item for item in b.keras.tree.flatten(nested) if isinstance(item, ir.Value)]
+    values = b.values_in(nested)
     return list(dict.fromkeys([*values, *filter(None, map(b.masks.get, values))]))
 
 
@@ -45,7 +36,7 @@ def filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -
     known = dict(zip(values, tensors, strict=True))
     for value, tensor in known.items():
         if (mask := b.masks.get(value)) in known:
-            tensor._keras_mask = known[mask]
+            internals.set_mask(tensor, known[mask])
     return b.keras.tree.map_structure(lambda x: known[x] if isinstance(x, ir.Value) else x, nested)
 
 
@@ -73,7 +64,7 @@ class Subject:
         self.is_layer = derives_from(function, "Layer") and not derives_from(function, "TFOpLambda")
         self.values = values_and_masks(b, self.arguments)
         spec = load_module("tensorflow").TensorSpec
-        self.specs = [spec(_shape(x), dtype(x)) for x in self.values]
+        self.specs = [spec(keras_shape(x), dtype(x)) for x in self.values]
 
     def on_tensors(self, seen: Results, training: bool | None = False) -> Callable[..., list[Any]]:
         """The call as a function of one tensor for each spec. It fills `seen`."""
@@ -89,7 +80,7 @@ class Subject:
             own_args, own_kwargs = fill(b, arguments, values, tensors)
             seen.nested = called(*own_args, **(own_kwargs | mode))
             flat = b.keras.tree.flatten(seen.nested)
-            masks = [getattr(y, "_keras_mask", None) for y in flat]
+            masks = [internals.mask_of(y) for y in flat]
             seen.is_masked = [mask is not None for mask in masks]
             seen.tensors = [tf.convert_to_tensor(y) for y in (*flat, *masks) if y is not None]
             return seen.tensors
@@ -128,7 +119,7 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
     unclaimed = _variables(b, function, [args, kwargs])
     splice = Splice(b, lifted(traced), lambda value: _variable_of(b, value, unclaimed))
     splice.feed(subject.values)
-    return subject.nested(splice.outputs, seen)
+    return subject.nested(splice.outputs_at(range(len(seen.tensors))), seen)
 
 
 def by_keyword(

@@ -26,8 +26,8 @@ from irconv.frontends.keras.tracing.recording import LayerCall, Recording
 from irconv.frontends.keras.tracing.splicing import Splice, branch_on_mode, lifted
 from irconv.frontends.keras.tracing.tf_trace import Subject
 from irconv.frontends.keras.versions import derives_from, dtype_of
+from irconv.frontends.tensorflow.body import Body, node_name, operands
 from irconv.frontends.tensorflow.graph import freezing, gradients, training_ops
-from irconv.frontends.tensorflow.graph.body import Body, node_name, operands
 from irconv.frontends.tensorflow.to_onnx import conversion
 from irconv.frontends.tensorflow.tracing import merging, seeds
 from irconv.frontends.tensorflow.tracing.holes import Hole, Trace

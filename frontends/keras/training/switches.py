@@ -11,14 +11,19 @@ from typing import Any
 from irconv.core.host.patching import replaced
 from irconv.core.interfaces.trainee import Recorder
 from irconv.core.training import NOISE, Dropped, Kind
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph import naming
 from irconv.frontends.keras.layers.augmentation import is_augmentation
 from irconv.frontends.keras.training import regularisers
-from irconv.frontends.keras.versions import Keras, derives_from, stock_name
+from irconv.frontends.keras.versions import NOISE_LAYERS, Keras, derives_from, stock_name
 
 Change = tuple[Any, str, Any]  # an object, its attribute, and the value for now
 
 _RATES = {Kind.STEP_DROPOUT: "dropout", Kind.RECURRENT_DROPOUT: "recurrent_dropout"}
+_VARIABLE_ATTRIBUTES = {
+    Kind.REGULARIZER: internals.VARIABLE_REGULARISER,
+    Kind.CONSTRAINT: internals.VARIABLE_CONSTRAINT,
+}
 _ONE_MASK = ("dropout_mask_count", None), ("implementation", 2)
 _NO_SETTINGS = ("name", "dtype", "trainable", "seed", "data_format", "activity_regularizer")
 
@@ -39,12 +44,13 @@ class Switches:
         self._augmenting = {id(x) for _, x in self.layers if is_augmentation(x)}
         for item in dropped:
             owners = [layer for path, layer in self.layers if path == item.owner]
-            if not ([self._switch(item, layer) for layer in owners].count(True)):
+            switched = [self._switch(item, layer) for layer in owners]
+            if not any(switched):
                 self.doubtful.append(item.owner)
 
     def _switch(self, item: Dropped, layer: Any) -> bool:
         """Whether just that behaviour is gone now."""
-        kind, inside = Kind(item.kind), list(layer._flatten_layers())
+        kind, inside = Kind(item.kind), internals.all_layers(layer)
         if kind in _RATES:
             self._changes += [(x, _RATES[kind], 0.0) for x in inside if _RATES[kind] in vars(x)]
             if kind is Kind.RECURRENT_DROPOUT:  # without it, Keras 3 has one mask for all gates
@@ -53,16 +59,14 @@ class Switches:
             return True
         if self._drop_restraints(item, inside):
             return True
-        activity = regularisers.activity_attribute(self._keras)
+        activity = internals.activity_attribute(self._keras.is_2)
         if kind in (Kind.KERAS_LAYER, Kind.OTHER) and getattr(layer, activity, None) is not None:
             self._changes.append((layer, activity, None))
             if not is_augmentation(layer):
                 return kind is Kind.KERAS_LAYER or len(inside) == 1
         if kind is Kind.OTHER and stock_name(layer) is None:
             self._changes.append((layer, "add_loss", lambda *args, **kwargs: None))
-        is_noise = derives_from(
-            layer, "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"
-        )
+        is_noise = derives_from(layer, *NOISE_LAYERS)
         if kind in NOISE or is_noise or is_augmentation(layer) or stock_name(layer) is None:
             self._idle.add(id(layer))
             if stock_name(layer) is None:
@@ -81,15 +85,13 @@ class Switches:
 
         count = len(self._changes)
         for layer in inside:
-            pairs = regularisers.weight_penalties(self._keras, layer)
+            pairs = internals.weight_regularisers(layer)
             if any(gone := [is_meant(Kind.REGULARIZER, own) for _, own in pairs]):
-                kept = [x for x, off in zip(layer._callable_losses, gone, strict=True) if not off]
-                self._changes.append((layer, "_callable_losses", kept))
+                losses = getattr(layer, internals.WEIGHT_LOSSES)
+                kept = [x for x, off in zip(losses, gone, strict=True) if not off]
+                self._changes.append((layer, internals.WEIGHT_LOSSES, kept))
         for variable in inside[0].weights:
-            for kind, name in (
-                (Kind.REGULARIZER, "_regularizer"),
-                (Kind.CONSTRAINT, "_constraint"),
-            ):
+            for kind, name in _VARIABLE_ATTRIBUTES.items():
                 if is_meant(kind, vars(variable).get(name)):
                     self._changes.append((variable, name, None))
         return len(self._changes) > count

@@ -137,9 +137,9 @@ class KerasTrainee(Trainee):
 
         at = [*weights, *(fed[index] for index in plan.watched)]
         if plan.backward:
-            (slopes, of_loss), (outputs, loss, state) = gradients.of(keras.back_end(), run, at)
-            result.gradients = self._arrays(self._trained, slopes)
-            result.input_gradients = self._arrays(plan.watched, slopes[count:])
+            (of_outputs, of_loss), (outputs, loss, state) = gradients.of(keras.back_end(), run, at)
+            result.gradients = self._arrays(self._trained, of_outputs)
+            result.input_gradients = self._arrays(plan.watched, of_outputs[count:])
             result.loss_gradients = self._arrays(self._trained, of_loss)
         else:
             outputs, loss, state = run(at)[1]
@@ -157,7 +157,7 @@ class KerasTrainee(Trainee):
 
     def _sum(self, tensors: Sequence[Any]) -> Any:
         keras = self._keras
-        total = sys.modules["tensorflow"].reduce_sum if keras.is_2 else keras.module.ops.sum
+        total = keras.ops.reduce_sum if keras.is_2 else keras.ops.sum
         terms = [total(keras.cast(x, np.dtype("float32"))) for x in tensors]
         return sum(terms[1:], terms[0]) if terms else None
 
@@ -208,16 +208,12 @@ class KerasTrainee(Trainee):
     @contextlib.contextmanager
     def _eager(self) -> Iterator[None]:
         """A `tf.function` of the user's would keep the fixed numbers in its trace."""
-        if self._keras.back_end() != "tensorflow":
+        with contextlib.ExitStack() as stack:
+            if self._keras.back_end() == "tensorflow":
+                config = sys.modules["tensorflow"].config
+                stack.callback(config.run_functions_eagerly, config.functions_run_eagerly())
+                config.run_functions_eagerly(True)
             yield
-            return
-        config = sys.modules["tensorflow"].config
-        before = config.functions_run_eagerly()
-        config.run_functions_eagerly(True)
-        try:
-            yield
-        finally:
-            config.run_functions_eagerly(before)
 
     @contextlib.contextmanager
     def _with_variance(self, plan: Plan) -> Iterator[None]:

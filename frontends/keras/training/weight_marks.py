@@ -10,6 +10,7 @@ from typing import Any
 from irconv.core import provenance, training
 from irconv.core.graph import is_float
 from irconv.core.training import Behaviour, Kind, Training
+from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph import naming
 from irconv.frontends.keras.graph.builder import LayerBuilder
 from irconv.frontends.keras.training import regularisers
@@ -26,13 +27,14 @@ def declare(b: LayerBuilder, model: Any) -> None:
         for method in ("train_step", "compute_loss")
         if hasattr(model, method) and not is_stock_method(model, method)
     ]
-    layers = list(model._flatten_layers())
+    layers = internals.all_layers(model)
     penalties = defaultdict(list)
     for layer in layers:
-        for variable, regulariser in regularisers.weight_penalties(b.keras, layer):
+        for variable, regulariser in internals.weight_regularisers(layer):
             penalties[id(variable)].append(regulariser)
-    store = "_trainable_weights" if b.keras.is_2 else "_trainable_variables"
-    parameters = {id(variable) for layer in layers for variable in getattr(layer, store)}
+    parameters = {
+        id(x) for layer in layers for x in internals.own_variables(layer, b.keras.is_2, True)
+    }
     trained = set(map(id, model.trainable_weights))
     for value, variable in b.weights.items():
         if not value.is_initializer():
@@ -72,6 +74,6 @@ def _unread_penalties(b: LayerBuilder) -> Iterator[Behaviour]:
 def _added_losses(b: LayerBuilder, model: Any) -> Iterator[Behaviour]:
     """Those that Keras 2 takes outside a call: of a graph's tensors, or as functions."""
     for path, layer in naming.named_layers(model) if b.keras.is_2 else ():
-        pairs = regularisers.weight_penalties(b.keras, layer)
+        pairs = internals.weight_regularisers(layer)
         if derives_from(layer, "AddLoss") or any(variable is None for variable, _ in pairs):
             yield Behaviour(Kind.OTHER, path or model.name, detail="a loss from add_loss")

@@ -14,8 +14,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from irconv.core.errors import SourceError
+from irconv.frontends.tensorflow.body import Body, NodeDef, become, brief, node_name, session
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become, brief, node_name, session
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _OPTIMISER = (
@@ -58,9 +58,7 @@ def _open(prefix: Path) -> Any:
             raise SourceError(
                 f"{prefix}.index is missing. The weights need it and the .data files."
             )
-        if not any(
-            path.name.startswith(f"{prefix.name}.data-") for path in prefix.parent.iterdir()
-        ):
+        if not any(x.name.startswith(f"{prefix.name}.data-") for x in prefix.parent.iterdir()):
             raise SourceError(f"{prefix}.data-00000-of-00001 is missing, and it holds the weights.")
     with _reading(prefix):
         return tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
@@ -158,8 +156,7 @@ def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.n
         keys = sorted(key for key in shapes if dtypes[key] not in (tf.string, tf.variant))
         names = {key: key for key in keys}
         if _OBJECT_GRAPH in shapes:
-            objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
-            names = _outside_optimisers(objects, keys)
+            names = _outside_optimisers(_objects(reader), keys)
         elif state is None:
             guessed = _slots(shapes)
         if state is None:
@@ -175,20 +172,19 @@ def keys_outside_optimisers(prefix: Path) -> set[str]:
     reader = _open(prefix)
     with _reading(prefix):
         keys = set(reader.get_variable_to_shape_map())
-        if _OBJECT_GRAPH not in keys:
-            return keys
-        objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
-        return set(_outside_optimisers(objects, keys))
+        return set(_outside_optimisers(_objects(reader), keys)) if _OBJECT_GRAPH in keys else keys
 
 
 def objects_by_key(prefix: Path) -> dict[str, int]:
     """The place of each key's variable in the object graph, which a SavedModel numbers alike."""
     reader = _open(prefix)
     with _reading(prefix):
-        if not reader.has_tensor(_OBJECT_GRAPH):
-            return {}
-        objects = TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
+        objects = _objects(reader) if reader.has_tensor(_OBJECT_GRAPH) else ()
     return {x.checkpoint_key: index for index, item in enumerate(objects) for x in item.attributes}
+
+
+def _objects(reader: Any) -> Any:
+    return TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes
 
 
 def _slots(shapes: Mapping[str, list[int]]) -> list[str]:
@@ -213,9 +209,7 @@ def _outside_optimisers(objects: Any, keys: Collection[str]) -> dict[str, str]:
         children = {child.local_name.lstrip("_"): child.node_id for child in item.children}
         if item.slot_variables or ("learning_rate" in children and children.keys() & _STEPS):
             continue
-        pending += [
-            place for name, place in children.items() if (index, name) != (0, "save_counter")
-        ]
+        pending += [child for name, child in children.items() if index or name != "save_counter"]
         for saved in item.attributes:
             is_seed = saved.full_name.endswith("seed_generator_state")
             own = [key for key in keys if key.startswith(saved.checkpoint_key) and not is_seed]

@@ -14,9 +14,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from irconv.core.errors import SourceError
+from irconv.frontends.tensorflow.body import Body, GraphDef, node_name, tensor_name
 from irconv.frontends.tensorflow.formats import checkpoints, signature_choice
 from irconv.frontends.tensorflow.formats.detection import Format, Location
-from irconv.frontends.tensorflow.graph.body import Body, GraphDef, node_name, tensor_name
 
 _LAST_WITHOUT_SCALARS = 21  # up to this producer, a placeholder's empty shape is an unknown one
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from irconv.core.errors import UsageError
 from irconv.core.wording import listed
+from irconv.frontends.tensorflow.body import Body, NodeDef, node_name, operands, short
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name, operands, short
 from irconv.frontends.tensorflow.graph.freezing import BRANCHES, VARIABLES
 from irconv.frontends.tensorflow.graph.training_ops import ADD, is_random
 
@@ -51,13 +51,10 @@ def plain_outputs(body: Body) -> dict[str, str]:
     if len(likely) == 1 and not (is_trained or losses or labels):
         return {name: f"{name}:0" for name in _ends(body, model, readers)}
     options = [("--output-tensor", name) for name in dict.fromkeys(likely[::-1] or ends)]
-    raise _choose("The graph does not tell which tensors are its outputs.", options)
-
-
-def _choose(cause: str, options: list[tuple[str, str]]) -> UsageError:
+    cause = "The graph does not tell which tensors are its outputs."
     if not options:
-        return UsageError(f"{cause}\nName them with --output-tensor, and the inputs with --input.")
-    return _advising(f"{cause} Add the ones you want, likely of:", options[:_MOST], "\n  ")
+        raise UsageError(f"{cause}\nName them with --output-tensor, and the inputs with --input.")
+    raise _advising(f"{cause} Add the ones you want, likely of:", options[:_MOST], "\n  ")
 
 
 def _advising(message: str, flags: list[tuple[str, str]], gap: str = " ") -> UsageError:
@@ -90,10 +87,8 @@ def _before_scoring(body: Body, name: str, readers: Readers) -> str:
 
 def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
     """`rest` are the placeholders that the outputs need and no flag names, by their ports."""
-    settings = {name: inference_value(body, tensor) for name, tensor in rest.items()}
-    flags = {
-        name: ("--fix", f"{name}={str(v).lower()}") for name, v in settings.items() if v is not None
-    }
+    values = {name: inference_value(body, tensor) for name, tensor in rest.items()}
+    flags = {k: ("--fix", f"{k}={str(v).lower()}") for k, v in values.items() if v is not None}
     if rest and are_named:
         raise _advising(
             f"The outputs also depend on {listed(rest)}.\n"

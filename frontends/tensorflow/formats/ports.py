@@ -14,10 +14,7 @@ from irconv.core.errors import SourceError, UsageError
 from irconv.core.interfaces.source import Reading
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
 from irconv.core.wording import unknown_name
-from irconv.frontends.tensorflow.formats import port_hints
-from irconv.frontends.tensorflow.formats.loading import Stored
-from irconv.frontends.tensorflow.graph import branches, folding, functions
-from irconv.frontends.tensorflow.graph.body import (
+from irconv.frontends.tensorflow.body import (
     Body,
     NodeDef,
     become,
@@ -26,6 +23,9 @@ from irconv.frontends.tensorflow.graph.body import (
     node_name,
     short,
 )
+from irconv.frontends.tensorflow.formats import port_hints
+from irconv.frontends.tensorflow.formats.loading import Stored
+from irconv.frontends.tensorflow.graph import branches, folding, functions
 from irconv.frontends.tensorflow.to_onnx import conversion
 
 

@@ -14,10 +14,10 @@ from irconv.core import dtypes
 from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
 from irconv.core.wording import listed
+from irconv.frontends.tensorflow.body import Body, node_name, session
 from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
 from irconv.frontends.tensorflow.formats.detection import Format, Location
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, node_name, session
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES
 from irconv.frontends.tensorflow.to_onnx import conversion
 

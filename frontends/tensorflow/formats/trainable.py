@@ -10,10 +10,10 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from irconv.core import provenance, training
 from irconv.core.training import Behaviour, Kind
+from irconv.frontends.tensorflow.body import Body, node_name
 from irconv.frontends.tensorflow.formats import checkpoints, weights
 from irconv.frontends.tensorflow.formats.loading import Stored
 from irconv.frontends.tensorflow.graph import functions, gradients
-from irconv.frontends.tensorflow.graph.body import Body, node_name
 
 
 def mark(model: ir.Model, body: Body, stored: Stored, variables: Collection[str]) -> None:
@@ -49,10 +49,6 @@ def _untrained(stored: Stored, variables: Collection[str]) -> set[str]:
     copies = checkpoints.restored_copies(body, saved)
     functions.inline_calls(body, [saved.restore])
     keys, places = weights.saved_keys(body), checkpoints.objects_by_key(saved.prefix)
-    flags = {
-        index: item.variable.trainable
-        for index, item in enumerate(objects)
-        if item.HasField("variable")
-    }
+    flags = {i: x.variable.trainable for i, x in enumerate(objects) if x.HasField("variable")}
     own = {name: places.get(keys.get(copies.get(name, name), "")) for name in variables}
     return {name for name, index in own.items() if index in flags and not flags[index]}

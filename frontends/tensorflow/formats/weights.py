@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from irconv.core import dtypes
+from irconv.frontends.tensorflow.body import SHAPE_LIKE, Body, NodeDef, node_name, operands
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import SHAPE_LIKE, Body, NodeDef, node_name, operands
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES, check_constants
 
 _UPDATE = re.compile(r"(Resource)?(Sparse)?(Assign|Apply|CountUp|Scatter(?!Nd$|NdNon))")

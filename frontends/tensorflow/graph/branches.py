@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from irconv.frontends.tensorflow.body import Body, NodeDef, become, controls, node_name, operands
 from irconv.frontends.tensorflow.graph import folding, functions
-from irconv.frontends.tensorflow.graph.body import (
-    Body,
-    NodeDef,
-    become,
-    controls,
-    node_name,
-    operands,
-)
 from irconv.frontends.tensorflow.graph.freezing import BRANCHES
 
 _SWITCHES = ("Switch", "RefSwitch")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from irconv.frontends.tensorflow.body import CONVOLUTIONS, Body, NodeDef, become, session
 from irconv.frontends.tensorflow.graph import folding
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become, session
 
-_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 # With no others, pads are linear in a size and its remainder, so two periods show all of them.
 _ARITHMETIC = {
     *("Add", "AddV2", "Sub", "FloorMod", "Const", "Identity"),
@@ -26,10 +25,10 @@ def join_dilated_convolutions(body: Body, graph: tf.Graph) -> bool:
 
 def _join(body: Body, graph: tf.Graph, end: NodeDef, readers: dict[str, list[NodeDef]]) -> bool:
     chain = [body.maker(end.input[0])]
-    while len(chain) < 4 and chain[-1].op in ("Squeeze", "ExpandDims", *_CONVOLUTIONS):
+    while len(chain) < 4 and chain[-1].op in ("Squeeze", "ExpandDims", *CONVOLUTIONS):
         chain.append(body.maker(chain[-1].input[0]))
     *inner, start = chain
-    form = ["Conv" if node.op in _CONVOLUTIONS else node.op for node in inner]
+    form = ["Conv" if node.op in CONVOLUTIONS else node.op for node in inner]
     if start.op != "SpaceToBatchND" or form not in (["Conv"], ["Squeeze", "Conv", "ExpandDims"]):
         return False
     if any(len(readers[node.name]) > 1 or f"{node.name}:0" in body.outputs for node in inner):

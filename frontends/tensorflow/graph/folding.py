@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from irconv.frontends.tensorflow.graph import functions, safety
-from irconv.frontends.tensorflow.graph.body import (
+from irconv.frontends.tensorflow.body import (
     Body,
     NodeDef,
     become_constant,
@@ -18,6 +16,7 @@ from irconv.frontends.tensorflow.graph.body import (
     operands,
     session,
 )
+from irconv.frontends.tensorflow.graph import functions, safety
 
 _FLOW = ("Enter", "Exit", "Merge", "NextIteration", "Switch", "LoopCond")
 _KEPT = ("Placeholder", "NoOp", "Tensor", "EmptyTensor", "Optional", "FakeQuant", "QuantizeAnd")
@@ -44,19 +43,16 @@ def is_pure(node: NodeDef) -> bool:
     return not functions.is_stateful(node.op) and safety.is_harmless(node)
 
 
-def evaluate(
-    body: Body, tensors: Sequence[str], feed: Mapping[str, Any] | None = None
-) -> dict[str, np.ndarray]:
+def evaluate(body: Body, tensors: Sequence[str]) -> dict[str, np.ndarray]:
     with session(data_flow(body, tensors)) as running:
-        return dict(zip(tensors, map(np.asarray, running.run(list(tensors), feed)), strict=True))
+        return dict(zip(tensors, map(np.asarray, running.run(list(tensors))), strict=True))
 
 
 def data_flow(body: Body, tensors: Sequence[str]) -> tf.Graph:
     """What computes the tensors, outside any branch or loop that it stands in."""
     needed = body.upstream(tensors).values()
-    return body.imported(
-        [NodeDef(name=n.name, op=n.op, input=operands(n), attr=n.attr) for n in needed]
-    )
+    copies = [NodeDef(name=n.name, op=n.op, input=operands(n), attr=n.attr) for n in needed]
+    return body.imported(copies)
 
 
 def fold_constants(body: Body) -> tf.Graph:

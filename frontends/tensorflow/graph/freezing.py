@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from irconv.core import dtypes, work_limits
 from irconv.core.errors import UnsupportedError
-from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import (
+from irconv.frontends.tensorflow.body import (
     SHAPE_LIKE,
     Body,
     NodeDef,
@@ -22,6 +21,7 @@ from irconv.frontends.tensorflow.graph.body import (
     node_name,
     operands,
 )
+from irconv.frontends.tensorflow.graph import functions
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 LOOPS = ("While", "StatelessWhile")

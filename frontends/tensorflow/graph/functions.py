@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from tensorflow.python.framework import op_def_registry
 
 from irconv.core.errors import SourceError
-from irconv.frontends.tensorflow.graph import safety
-from irconv.frontends.tensorflow.graph.body import (
+from irconv.frontends.tensorflow.body import (
+    CALLS,
     Body,
     FunctionDef,
     Library,
@@ -19,8 +19,8 @@ from irconv.frontends.tensorflow.graph.body import (
     node_name,
     operands,
 )
+from irconv.frontends.tensorflow.graph import safety
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _DEEPEST = 200
 
 
@@ -97,11 +97,11 @@ def inline_calls(body: Body, ends: Sequence[str] | None = None) -> None:
     """Those that `ends` need, or all."""
     for _ in range(_DEEPEST):
         nodes = body.nodes if ends is None else body.upstream(ends, control=True)
-        calls = [node for node in nodes.values() if node.op in _CALLS or node.op in body.library]
+        calls = [node for node in nodes.values() if node.op in CALLS or node.op in body.library]
         if not calls:
             return
         for call in calls:
-            name = call.attr["f"].func.name if call.op in _CALLS else call.op
+            name = call.attr["f"].func.name if call.op in CALLS else call.op
             inline(body, call, name, operands(call))
     raise SourceError(f"Its functions call each other more than {_DEEPEST} deep.")
 
@@ -113,11 +113,8 @@ def inline(body: Body, call: NodeDef, name: str, arguments: Sequence[str]) -> No
     callee = opened(name, body.library)
     scope = call.name.rpartition("/")[0]
     given = dict(zip(map(node_name, callee.inputs), arguments, strict=True))
-    copies = {
-        old: body.add(f"{scope}/{old}" if scope else old)
-        for old in callee.nodes
-        if old not in given
-    }
+    prefix = f"{scope}/" if scope else ""
+    copies = {old: body.add(prefix + old) for old in callee.nodes if old not in given}
 
     def outer(tensor: str) -> str:
         old = node_name(tensor)

@@ -10,10 +10,9 @@ import onnx_ir as ir
 from tensorflow.python.framework import ops
 
 from irconv.core.graph import walk
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name
+from irconv.frontends.tensorflow.body import CALLS, Body, NodeDef, node_name
 
-_OVERRIDE = "_gradient_op_type"
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # which all have an override
+_OVERRIDE = "_gradient_op_type"  # every function call has one
 _TRUE_GRADIENTS = ("swish", "recompute_grad")  # TensorFlow's own, which only save memory
 
 
@@ -22,7 +21,7 @@ def overrides(body: Body) -> Iterator[str]:
     for node in body.with_callees(body.nodes.values()):
         if node.op.startswith(("FakeQuant", "QuantizeAndDequantize")):
             yield "the straight-through gradient of a fake quantisation"
-        elif _OVERRIDE in node.attr and node.op not in _CALLS and not _is_true_gradient(node):
+        elif _OVERRIDE in node.attr and node.op not in CALLS and not _is_true_gradient(node):
             yield "a custom gradient"
 
 
@@ -41,9 +40,7 @@ def stops(body: Body, model: ir.Model) -> tuple[list[ir.Node], bool]:
     """The Identities that the body's StopGradients became, and whether all were found."""
     names = {n.name for n in body.with_callees(body.nodes.values()) if n.op == "StopGradient"}
     names -= _of_variances(body)
-    found = [
-        node for node in walk(model.graph) if node.op_type == "Identity" and node.name in names
-    ]
+    found = [n for n in walk(model.graph) if n.op_type == "Identity" and n.name in names]
     return found, names == {node.name for node in found}
 
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 from irconv.core import dtypes
 from irconv.core.errors import UnsupportedError
 from irconv.core.wording import listed
+from irconv.frontends.tensorflow.body import Body, NodeDef, become, operands, short
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become, operands, short
 
 UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 ADD = ("Add", "AddV2", "AddN")

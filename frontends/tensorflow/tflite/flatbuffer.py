@@ -69,9 +69,8 @@ def operator_names(model: Any) -> list[str]:
     found = []
     for code in model.operatorCodes or ():
         builtin = _OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "UNKNOWN")
-        found.append(
-            (code.customCode or b"").decode(errors="replace") if builtin == "CUSTOM" else builtin
-        )
+        custom = (code.customCode or b"").decode(errors="replace")
+        found.append(custom if builtin == "CUSTOM" else builtin)
     return found
 
 
@@ -173,10 +172,8 @@ def dequantise_weights(model: Any) -> None:
         weight = graph.tensors[operator.inputs[slot]]
         if id(weight) not in made:
             scale, zero = scales_of(weight)
-            plain, contents = (
-                copy.copy(weight),
-                (contents_of(model, weight) - zero).astype(np.float32),
-            )
+            contents = (contents_of(model, weight) - zero).astype(np.float32)
+            plain = copy.copy(weight)
             plain.quantization = None
             _store(model, plain, contents * scale, schema.TensorType.FLOAT32)
             graph.tensors.append(plain)
@@ -199,7 +196,7 @@ def reachable(model: Any, start: int, operators: Sequence[Any]) -> list[int]:
     def visit(index: int, own: Sequence[Any], path: set[int]) -> None:
         for callee in (getattr(*call) for operator in own for call in _calls(operator)):
             if callee in path or not 0 <= callee < len(model.subgraphs):
-                raise SourceError("Its subgraphs call each other in a circle, or one is missing.")
+                raise SourceError("Its subgraphs call each other in a cycle, or one is missing.")
             if callee not in order:
                 visit(callee, model.subgraphs[callee].operators, path | {callee})
         order.insert(0, index)

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from irconv.core.errors import SourceError
 from irconv.core.host import silence
-from irconv.frontends.tensorflow.graph.body import brief
+from irconv.frontends.tensorflow.body import brief
 from irconv.frontends.tensorflow.tflite import flatbuffer
 
 Tensors = dict[int, np.ndarray]

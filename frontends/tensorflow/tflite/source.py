@@ -14,9 +14,9 @@ from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.names import Namespace
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
+from irconv.frontends.tensorflow.body import SHAPE_LIKE, brief, short, unique_name
 from irconv.frontends.tensorflow.formats import signature_choice
 from irconv.frontends.tensorflow.graph import safety
-from irconv.frontends.tensorflow.graph.body import brief, short
 from irconv.frontends.tensorflow.tflite import flatbuffer, litert
 from irconv.frontends.tensorflow.tflite.flatbuffer import indices
 from irconv.frontends.tensorflow.to_onnx import conversion, translator
@@ -26,7 +26,6 @@ _HYBRID = (
     "was compared. On a device, LiteRT may also round the inputs of those layers to 8 bits."
 )
 _CONVOLUTIONS = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D")
-_SHAPE_LIKE = 8  # an integer constant up to this size is a shape, an axis or a bound
 
 
 class TfLiteFile(Source):
@@ -60,7 +59,7 @@ class TfLiteFile(Source):
         found: dict[str, int] = {}
         for index in indices(getattr(graph, side)):
             names = [port.name.decode() for port in served or () if port.tensorIndex == index]
-            for name in names or [_free(short(graph.tensors[index].name), found)]:
+            for name in names or [unique_name(short(graph.tensors[index].name), found)]:
                 found[name] = index
         return found
 
@@ -89,7 +88,9 @@ class TfLiteFile(Source):
         for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
             flatbuffer.check_readable(tensor)
             flatbuffer.check_dtype(tensor)
-            tensor.name = _free(tensor.name, taken)  # tf2onnx tells tensors apart by their names
+            tensor.name = unique_name(
+                tensor.name, taken
+            )  # tf2onnx tells tensors apart by their names
             taken.add(tensor.name)
         if not self._reading.trust:  # its custom operators run only if they are TensorFlow's
             safety.refuse_untrusted(flatbuffer.flex_nodes(model))
@@ -99,9 +100,7 @@ class TfLiteFile(Source):
         (inputs, outputs, asked), model = self._ports, self._extract()
         codes = flatbuffer.operator_names(model)
         tensors = self._model.subgraphs[self._start].tensors
-        if any(
-            _overrules(spec, tensors[inputs[spec.name]]) for spec in asked if spec.name in inputs
-        ):
+        if any(_overrules(x, tensors[inputs[x.name]]) for x in asked if x.name in inputs):
             _forget_sizes(model, codes)
         if any(flatbuffer.hybrid_weights(model)) and _HYBRID not in self.notes:
             self.notes = [*self.notes, _HYBRID]
@@ -168,28 +167,20 @@ class TfLiteFile(Source):
                     continue
                 seen.add(key)
                 if index in tables or _is_weight(tensor):
-                    name = _free(short(tensor.name), found)
+                    name = unique_name(short(tensor.name), found)
                     found[name] = flatbuffer.contents_of(model, tensor)
                     if tensor.quantization is not None:
                         scale, zero = flatbuffer.scales_of(tensor)
-                        found[_free(f"{name}/scale", found)] = scale
-                        found[_free(f"{name}/zero_point", found)] = zero
+                        found[unique_name(f"{name}/scale", found)] = scale
+                        found[unique_name(f"{name}/zero_point", found)] = zero
         return found
-
-
-def _free(wanted: str, taken: Any) -> str:
-    name, count = wanted, 1
-    while name in taken:
-        count += 1
-        name = f"{wanted}_{count}"
-    return name
 
 
 def _is_weight(tensor: Any) -> bool:
     if flatbuffer.is_float(tensor) or tensor.quantization is not None:
         return True
     dtype = flatbuffer.dtype(tensor)
-    return dtype is not None and (dtype.itemsize < 4 or np.prod(tensor.shape) > _SHAPE_LIKE)
+    return dtype is not None and (dtype.itemsize < 4 or np.prod(tensor.shape) > SHAPE_LIKE)
 
 
 def _sizes(tensor: Any) -> list[int]:

@@ -15,8 +15,7 @@ import tensorflow as tf
 from irconv.core.errors import IrconvError, SourceError, UnsupportedError
 from irconv.core.graph import walk
 from irconv.core.names import Namespace
-from irconv.frontends.tensorflow.graph import branches, dilations, folding, freezing, training_ops
-from irconv.frontends.tensorflow.graph.body import (
+from irconv.frontends.tensorflow.body import (
     Body,
     NodeDef,
     become,
@@ -25,6 +24,7 @@ from irconv.frontends.tensorflow.graph.body import (
     node_name,
     short,
 )
+from irconv.frontends.tensorflow.graph import branches, dilations, folding, freezing, training_ops
 from irconv.frontends.tensorflow.graph.functions import is_known
 from irconv.frontends.tensorflow.to_onnx import translator
 
@@ -117,23 +117,23 @@ def through_tf2onnx(
     read: Callable[[], list[Any]], source_nodes: Iterable[Any], is_tflite: bool = False
 ) -> ir.Model:
     """Convert the graphs that `read` gives in tf2onnx's form. `source_nodes` are for messages."""
-    problems = translator.Translator()
+    run = translator.Translator()
     with translator.isolated():
         try:
-            proto = problems.convert(read(), is_tflite)
+            proto = run.convert(read(), is_tflite)
         except (IrconvError, MemoryError):
             raise
         except Exception as error:  # tf2onnx has no error class of its own
-            _refuse(problems.failures or [("the graph", "", brief(error))], source_nodes)
+            _refuse(run.failures or [("the graph", "", brief(error))], source_nodes)
     model = ir.serde.deserialize_model(proto)
     lacking = [
         (node.op_type.removeprefix("TFL_"), str(node.name), "")
         for node in walk(model.graph)
-        if node.op_type in problems.lacking or not onnx.defs.has(node.op_type, node.domain)
-        if node.name not in {failure.node for failure in problems.failures}
+        if node.op_type in run.lacking or not onnx.defs.has(node.op_type, node.domain)
+        if node.name not in {failure.node for failure in run.failures}
     ]
-    if lacking or problems.failures:
-        _refuse([*lacking, *problems.failures], ())
+    if lacking or run.failures:
+        _refuse([*lacking, *run.failures], ())
     model.graph.sort()
     for value in model.graph.outputs:
         value.shape = value.shape or ir.Shape([])  # the checker demands one
@@ -154,8 +154,9 @@ def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef])
     nodes = collections.defaultdict(list)
     for operator, name, cause in dict.fromkeys([*problems, *lacking]):
         nodes[operator, brief(cause) if cause else ""].append(name)
-    lines = []
+    lines, fields = [], {}
     for (operator, cause), names in nodes.items():
+        fields[f"{operator}: {cause}" if cause else operator] = list(filter(None, names))
         place = f" at {names[0]!r}" if names[0] else ""
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         lines.append(f"  {operator}{place}{more}: {cause}".removesuffix(": "))
@@ -163,7 +164,8 @@ def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef])
         "These parts of the TensorFlow graph cannot be converted:\n"
         + "\n".join(lines)
         + "\nIf they only come before or after the model, cut them off with --input or "
-        "--output-tensor."
+        "--output-tensor.",
+        problems=fields,
     )
 
 

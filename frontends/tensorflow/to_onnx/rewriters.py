@@ -11,11 +11,10 @@ from typing import Any
 
 from tf2onnx import tfonnx
 
+from irconv.frontends.tensorflow.body import CONVOLUTIONS
 from irconv.frontends.tensorflow.to_onnx import rnn_cells
 from irconv.frontends.tensorflow.translations import loops
 from irconv.frontends.tensorflow.translations.builder import require
-
-_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
 
 def _split_fused(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -40,7 +39,7 @@ def _join_dilations(graph: Any, nodes: list[Any]) -> list[Any]:
         conv = chain[len(chain) // 2]
         steps = [*conv.get_attr_value("strides", ()), *conv.get_attr_value("dilations", ())]
         return (
-            conv.type in _CONVOLUTIONS
+            conv.type in CONVOLUTIONS
             and set(steps) == {1}
             and not conv.get_attr_value("data_format", b"NHWC").startswith(b"NC")
             and all(len(graph.find_output_consumers(node.output[0])) == 1 for node in chain)
@@ -57,7 +56,7 @@ def _join_biases(graph: Any, nodes: list[Any]) -> list[Any]:
     """tf2onnx leaves out depthwise convolutions, and pads a transposed one after its bias."""
     for add in [node for node in nodes if node.type == "BiasAdd"]:
         conv, readers = add.inputs[0], graph.find_output_consumers(add.input[0])
-        if conv.type in _CONVOLUTIONS and len(readers) == 1:
+        if conv.type in CONVOLUTIONS and len(readers) == 1:
             layouts = {node.get_attr_value("data_format", b"NHWC")[:2] for node in (conv, add)}
             if len(conv.input) == 2 and (b"NC" not in layouts or len(layouts) == 1):
                 graph.replace_inputs(conv, [*conv.input, add.input[1]])

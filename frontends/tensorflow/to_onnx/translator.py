@@ -16,7 +16,7 @@ from tf2onnx.graph import Graph
 from tf2onnx.tflite.Model import Model
 
 from irconv.core.host import silence
-from irconv.frontends.tensorflow.graph.body import Body
+from irconv.frontends.tensorflow.body import Body
 from irconv.frontends.tensorflow.to_onnx import rewriters
 from irconv.frontends.tensorflow.translations import OPSET, TRANSLATIONS, lite, loops, translate
 

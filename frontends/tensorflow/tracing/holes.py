@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become, become_placeholder
+from irconv.frontends.tensorflow.body import Body, NodeDef, become, become_placeholder
 
 HOLE = "IrconvHole"  # the operator of a hole's node
 

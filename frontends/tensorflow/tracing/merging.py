@@ -12,8 +12,8 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from irconv.frontends.tensorflow.body import Body, NodeDef, node_name, operands
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name, operands
 from irconv.frontends.tensorflow.graph.freezing import LOOPS
 from irconv.frontends.tensorflow.graph.training_ops import is_random
 from irconv.frontends.tensorflow.tracing import noise_idioms

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from irconv.core.training import Kind
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, node_name, operands
+from irconv.frontends.tensorflow.body import Body, NodeDef, node_name, operands
 
 DRAWS = ("RandomUniform", "RandomStandardNormal")
 _SMOOTH: dict[str, Callable[..., Any]] = {
@@ -38,6 +38,7 @@ _STEPWISE: dict[str, Callable[..., Any]] = {  # on the tensor, no grid would sho
 _X = np.array([[-37.0], [-1.3], [0.02], [0.7], [250.0]])
 _STEPS = 1 << 16
 _FRACTIONS = (np.arange(_STEPS) + 0.5) / _STEPS
+_NORMAL_GRID = 12 * _FRACTIONS - 6
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Noise:
 
 
 class _NoIdiom(Exception):
-    pass
+    """The formula is neither dropout nor Gaussian noise."""
 
 
 def recognise(
@@ -121,7 +122,7 @@ class _Formula:
             return _X
         if node.op in DRAWS and self.draw is None:
             self.draw = node
-            return _FRACTIONS if node.op == "RandomUniform" else _normal_grid()
+            return _FRACTIONS if node.op == "RandomUniform" else _NORMAL_GRID
         if node.op not in _SMOOTH | _STEPWISE:
             raise _NoIdiom
         given = [self.at(x) for x in operands(node)]
@@ -132,10 +133,6 @@ class _Formula:
         if node.op == "Cast" and not (element := tf.as_dtype(node.attr["DstT"].type)).is_floating:
             return given[0].astype(element.as_numpy_dtype)
         return _STEPWISE[node.op](*given)
-
-
-def _normal_grid() -> np.ndarray:
-    return 12 * _FRACTIONS - 6
 
 
 def _shared_axes(noise: tf.TensorShape, x: tf.TensorShape) -> list[int] | None:
@@ -159,8 +156,8 @@ def _dropout(factors: np.ndarray, shared: list[int]) -> Noise | None:
 
 def _gaussian(y: np.ndarray) -> Noise | None:
     for kind, spread in (
-        (Kind.GAUSSIAN_NOISE, (y - _X) / _normal_grid()),
-        (Kind.GAUSSIAN_DROPOUT, (y / _X - 1) / _normal_grid()),
+        (Kind.GAUSSIAN_NOISE, (y - _X) / _NORMAL_GRID),
+        (Kind.GAUSSIAN_DROPOUT, (y / _X - 1) / _NORMAL_GRID),
     ):
         if np.allclose(spread, spread[0, 0], rtol=1e-6, atol=1e-8):
             stddev = abs(float(spread[0, 0]))

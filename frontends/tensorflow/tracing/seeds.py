@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, operands
+from irconv.frontends.tensorflow.body import Body, NodeDef, operands
 
 # The operator without a seed, and the operands that it keeps.
 _SEEDLESS = {

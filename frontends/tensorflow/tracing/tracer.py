@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from irconv.frontends.tensorflow.body import Body, NodeDef, become_constant, short
 from irconv.frontends.tensorflow.graph import functions
-from irconv.frontends.tensorflow.graph.body import Body, NodeDef, become_constant, short
 from irconv.frontends.tensorflow.to_onnx import conversion
 
 
@@ -20,7 +20,6 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> ir.Mo
     Inputs are named as the specs are, or `input_0`, ..., and outputs `output_0`, ...
     Variables become initializers of the same names. What the function raises is passed on.
     """
-
     body, variables = record(function, specs, lambda variable: short(variable.name))
     inputs = [spec.name or f"input_{index}" for index, spec in enumerate(specs)]
     outputs = [f"output_{index}" for index in range(len(body.outputs))]

@@ -9,7 +9,8 @@ import string
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
+from irconv.frontends.tensorflow.translations.registry import translates
 
 _MOVING = ("Cast", "StridedSlice", "Slice", "GatherV2", "Unpack", "Reshape", "Squeeze", "Prod")
 _GROWING = ("Add", "AddV2", "Mul", "FloorDiv", "FloorMod", "Maximum", "Minimum", "Pack", "ConcatV2")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -245,21 +245,3 @@ class Builder:
         return self.graph.make_node(
             old.type, old.input, old.attr, name=name, outputs=outputs, **forms
         )
-
-
-# It gets a builder and the node's inputs, and returns the node's results. None leaves the node
-# to tf2onnx, and `Untranslatable` refuses it.
-Translation = Callable[..., Tensor | Sequence[Tensor | None] | None]
-Function = TypeVar("Function", bound=Translation)
-
-TRANSLATIONS: dict[str, Translation] = {}
-
-
-def translates(*operators: str) -> Callable[[Function], Function]:
-    """Register a function as the translation of these operators."""
-
-    def register(function: Function) -> Function:
-        TRANSLATIONS.update(dict.fromkeys(operators, function))
-        return function
-
-    return register

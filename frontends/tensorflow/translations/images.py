@@ -12,7 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
+from irconv.frontends.tensorflow.translations.registry import translates
 from irconv.frontends.tensorflow.translations.special import polynomial
 
 _AXES = (1, 2)
@@ -25,9 +26,8 @@ def _multiples(x: Tensor, image: Tensor) -> np.ndarray | None:
     if (known := x.static) is not None:
         return np.multiply.outer(known, [1, 0, 0, 0, 0]) if dtypes.is_signed(known.dtype) else None
     if measured := x.made_by("Shape"):
-        return (
-            np.eye(5, dtype=np.int64)[1:] if measured[0].origin.name == image.origin.name else None
-        )
+        is_own = measured[0].origin.name == image.origin.name
+        return np.eye(5, dtype=np.int64)[1:] if is_own else None
     node, operands = x.maker, x.made_by("Cast", "Pack", "Mul", "StridedSlice")
     parts = [part for operand in operands if (part := _multiples(operand, image)) is not None]
     if not parts or len(parts) < len(operands) or not x.is_integer:
@@ -43,10 +43,8 @@ def _multiples(x: Tensor, image: Tensor) -> np.ndarray | None:
     if masks & {"ellipsis_mask", "new_axis_mask", "offset"}:
         return None
     begin, end, step = (bound.ints("bounds")[0] for bound in operands[1:])
-    span = slice(
-        None if "begin_mask" in masks else begin, None if "end_mask" in masks else end, step
-    )
-    return parts[0][begin if "shrink_axis_mask" in masks else span]
+    first, last = None if "begin_mask" in masks else begin, None if "end_mask" in masks else end
+    return parts[0][begin if "shrink_axis_mask" in masks else slice(first, last, step)]
 
 
 def _lengths(image: Tensor, size: Tensor) -> list[tuple[int, int]] | None:

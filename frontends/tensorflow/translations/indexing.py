@@ -122,9 +122,8 @@ def gather(b: Builder, x: Tensor, indices: Tensor, axis: Tensor) -> Tensor | Non
     """With batch axes, tf2onnx needs both `axis` and `batch_dims` counted from the front."""
     (index,), batch = axis.ints("axis"), b.attribute("batch_dims", 0)
     if not batch:
-        return b.Gather(
-            x, indices if indices.dtype.itemsize > 2 else b.cast(indices, np.int64), axis=index
-        )
+        wide = indices if indices.dtype.itemsize > 2 else b.cast(indices, np.int64)
+        return b.Gather(x, wide, axis=index)
     b.node.set_attr("batch_dims", batch + indices.rank if batch < 0 else batch)
     b.graph.replace_input(b.node, axis.name, b.tensor(index % x.rank).name, 2)
     return None

@@ -95,9 +95,8 @@ def suppress(
     *sigma: Tensor,
 ) -> list[Tensor]:
     """LiteRT always pads its results, and drops a box whose overlap equals the threshold."""
-    require(
-        not any(x.constant("sigma") for x in sigma), "It lowers scores (soft_nms_sigma is not 0)."
-    )
+    is_soft = any(x.constant("sigma") for x in sigma)
+    require(not is_soft, "It lowers scores (soft_nms_sigma is not 0).")
     require(overlap.static != 0, "Its threshold of 0 drops boxes that do not overlap.")
     below = overlap * np.nextafter(np.float32(1), np.float32(0))
     limits = b.vector(most), b.Reshape(below, [1]), b.Reshape(least, [1])

@@ -19,9 +19,8 @@ _IN_ORDER = "A loop must write its TensorArray at 0, 1, 2, ..., one element in e
 
 def _is_successor(result: Tensor, counter: Tensor) -> bool:
     terms = result.made_by("Add", "AddV2")
-    return any(x.origin.name == counter.origin.name for x in terms) and any(
-        x.static == 1 for x in terms if x.static is not None and x.static.size == 1
-    )
+    adds_one = any(x.static == 1 for x in terms if x.static is not None and x.static.size == 1)
+    return adds_one and any(x.origin.name == counter.origin.name for x in terms)
 
 
 def check_old_write(graph: Any, node: Any) -> None:
@@ -59,9 +58,7 @@ def _counts_up_to(rows: Tensor, size: Tensor) -> bool:
 def list_from_tensor(b: Builder, x: Tensor, _: Tensor) -> None:
     """A loop gathers from the tensor itself. tf2onnx leaves the Identity two inputs."""
     (result,) = b.outputs
-    require(
-        any(node.is_while() for node in b.readers(result)), "Only a loop may read a TensorArray."
-    )
+    require(any(n.is_while() for n in b.readers(result)), "Only a loop may read a TensorArray.")
     b.graph.copy_dtype(x.name, result.name)
     b.graph.copy_shape(x.name, result.name)
     b.replace([x])

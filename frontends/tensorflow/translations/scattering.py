@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require, translates
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, require
+from irconv.frontends.tensorflow.translations.registry import translates
 
 _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
@@ -47,10 +48,8 @@ def _combine(b: Builder, kind: str, x: Tensor, ids: Tensor, count: Tensor) -> Te
         start = int(kind == "Prod")
     shape = b.vector(count + 1, b.Shape(x, start=ids.rank))
     rows = b.Unsqueeze(b.Where(ids < 0, count, ids), [-1])
-    result = b.ScatterND(
-        b.Expand(b.tensor(start, x.dtype), shape), rows, x, reduction=_REDUCTIONS[kind]
-    )
-    return b.slice(result, 0, 0, -1)
+    initial = b.Expand(b.tensor(start, x.dtype), shape)
+    return b.slice(b.ScatterND(initial, rows, x, reduction=_REDUCTIONS[kind]), 0, 0, -1)
 
 
 @translates(*(f"UnsortedSegment{kind}" for kind in _REDUCTIONS))

@@ -5,12 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.frontends.tensorflow.translations.builder import (
-    Builder,
-    Tensor,
-    Untranslatable,
-    translates,
-)
+from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, Untranslatable
+from irconv.frontends.tensorflow.translations.registry import translates
 
 Parts = tuple[Tensor, Tensor]  # real and imaginary
 

@@ -73,9 +73,8 @@ def _pad_same(
     layout: _Layout, x: Tensor, spans: list[int], strides: list[int], fill: float
 ) -> Tensor:
     b = layout.b
-    totals = b.Max(
-        np.array(spans) - 1 - b.Mod(b.Gather(b.Shape(x), layout.spatial) - 1, strides), 0
-    )
+    remainders = b.Mod(b.Gather(b.Shape(x), layout.spatial) - 1, strides)
+    totals = b.Max(np.array(spans) - 1 - remainders, 0)
     zeros = ([0, 0], []) if layout.is_first else ([0], [0])
     before, after = ([zeros[0], side, zeros[1]] for side in (totals / 2, totals - totals / 2))
     return b.Pad(x, b.vector(*(part for part in (*before, *after) if part != [])), fill)
@@ -143,9 +142,8 @@ def convolve_transposed(
         if layout.padding == "SAME":
             extra = np.maximum(np.array(strides) - spans, 0)
         y = layout.leave(b.ConvTranspose(*operands, output_padding=extra.tolist(), **settings))
-        lengths = (
-            b.vector(shape) if shape.shape == [2] else b.Gather(b.vector(shape), layout.spatial)
-        )
+        asked = b.vector(shape)
+        lengths = asked if shape.shape == [2] else b.Gather(asked, layout.spatial)
         if layout.padding == "SAME":
             starts = b.Max(spans - 1 - b.Mod(lengths - 1, strides), 0) / 2
         y = b.Slice(y, starts, starts + lengths, layout.spatial)

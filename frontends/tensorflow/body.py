@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 Library = dict[str, FunctionDef]
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+SHAPE_LIKE = 8  # a constant with up to this many elements may be a shape, an axis or a bound
 
 
 def tensor_name(text: str) -> str:
@@ -26,6 +31,12 @@ def node_name(tensor: str) -> str:
 
 def short(tensor: str) -> str:
     return tensor.removesuffix(":0")
+
+
+def unique_name(wanted: str, taken: Collection[str]) -> str:
+    """`wanted` if it is free, else `wanted_2`, ... Unlike in a `Namespace`, case counts."""
+    names = (f"{wanted}_{count}" if count > 1 else wanted for count in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
 def operands(node: NodeDef) -> list[str]:
@@ -92,10 +103,7 @@ class Body:
 
     def add(self, wanted: str) -> NodeDef:
         """A blank node, under the name if that is free."""
-        name, count = wanted, 1
-        while name in self.nodes:
-            count += 1
-            name = f"{wanted}_{count}"
+        name = unique_name(wanted, self.nodes)
         return self.nodes.setdefault(name, NodeDef(name=name))
 
     def add_constant(self, wanted: str, contents: np.ndarray) -> str:
@@ -149,6 +157,15 @@ class Body:
                 inputs = node.input if control else operands(node)
                 pending.append((name, True))
                 pending += [(node_name(t), False) for t in reversed(inputs) if t not in given]
+        return found
+
+    def downstream(self, starts: Iterable[NodeDef], skipping: Collection[str] = ()) -> set[str]:
+        """The names of these nodes and all that depend on them, up to the operators `skipping`."""
+        readers, found, pending = self.readers(), set(), list(starts)
+        while pending:
+            if (node := pending.pop()).name not in found and node.op not in skipping:
+                found.add(node.name)
+                pending += readers[node.name]
         return found
 
     def prune(self) -> None:
