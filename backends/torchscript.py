@@ -19,18 +19,19 @@ from irconv.backends.printer import source_file
 from irconv.backends.torch.target import WEIGHTS, TorchTarget, runner
 from irconv.core.errors import UnsupportedError
 from irconv.core.host import silence
-from irconv.core.interfaces.target import Emitted, Place, Runner
+from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner
 
 FILE = "model.pt"
 
 
 class TorchScriptTarget(TorchTarget):
+    """Writes the `torch` target's files to a scratch folder, and scripts the module."""
+
     name = "torchscript"
-    runs_on_gpu = False
     build_modules = ("torch",)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        """A trace could freeze a size or a branch, so what does not script is refused."""
+        """Script the module, or refuse. Tracing instead could freeze a size or a branch."""
         import torch
 
         with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -56,6 +57,9 @@ class TorchScriptTarget(TorchTarget):
 
         with silence.this_thread():
             return runner(torch.jit.load(folder / FILE), {})
+
+    def run_modes(self) -> Sequence[RunMode]:
+        return ()
 
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         import torch
@@ -92,7 +96,7 @@ def _script(path: Path) -> Any:
 
 
 def _plain_tensors() -> Any:
-    """A mode, for this thread alone, in which layers are float32 and draw no random numbers."""
+    """A thread-local mode in which new layers are float32 and draw no random numbers."""
     import torch
 
     init = torch.nn.init
@@ -117,7 +121,7 @@ def _plain_tensors() -> Any:
 
 
 def _copy_without_debug_records(source: Path, destination: Path) -> None:
-    """They hold the path and the text of every Python file that was compiled."""
+    """Debug records leak the path and the text of every Python file that was compiled."""
     with zipfile.ZipFile(source) as archive, zipfile.ZipFile(destination, "w") as copy:
         for entry in archive.infolist():
             if not entry.filename.endswith(".debug_pkl"):

@@ -15,19 +15,18 @@ import onnx_ir as ir
 
 from irconv.backends import conditions
 from irconv.backends.keras import models, noise, penalties, variables
-from irconv.backends.keras.functions import Functions, dissolve_unfit
+from irconv.backends.keras.functions import FunctionOutliner, inline_unfit_blocks
 from irconv.backends.keras.printer import TABLE
 from irconv.backends.keras.script import Script
 from irconv.backends.keras.ties import Ties
-from irconv.backends.keras.trainee import stored_names
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
 from irconv.core.host import silence
-from irconv.core.interfaces.target import Emitted, Place, Runner, Target
-from irconv.core.names import identifier
+from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner, Target
+from irconv.core.names import Namespace, identifier
 from irconv.core.ports import ports
 from irconv.core.training import Behaviour, Kind, Training
 
@@ -49,6 +48,8 @@ _ALWAYS_NAMED = r"(depthwise)?conv\w*|dense|\w*normalization|embedding|prelu|lst
 
 
 class KerasTarget(Target):
+    """Writes `model.py` and `model.keras`, and runs them in Keras."""
+
     name = "keras"
     layout = "last"
     table = TABLE
@@ -57,7 +58,7 @@ class KerasTarget(Target):
     trains = frozenset(Kind) - {Kind.CUMULATIVE_STATISTICS, Kind.PADDING_ROW, Kind.OTHER}
     extra = "tensorflow"
     build_modules = run_modules = ("keras",)
-    has_blocks = predicts = True
+    has_blocks = True
 
     def expresses(self, behaviour: Behaviour) -> bool:
         if behaviour.kind is Kind.KERAS_LAYER:
@@ -83,26 +84,18 @@ class KerasTarget(Target):
                 for side, usual in zip(ports(model), ("input", "output"), strict=True)
             )
             names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
-            models.function(
-                script,
-                "build",
-                tree.items,
-                graph.inputs,
-                graph.outputs,
-                ports=names,
-                runs_once=True,
-                checks=checks,
-            )
+            code = tree.items, graph.inputs, graph.outputs
+            models.function(script, "build", *code, ports=names, runs_once=True, checks=checks)
             return script
 
-        def print_tree() -> Functions:
+        def print_tree() -> FunctionOutliner:
             script = print_script()
             while not ties.settle():
                 script = print_script()
-            return Functions(script, keeps_names=training is not None)
+            return FunctionOutliner(script, keeps_names=training is not None)
 
-        dissolve_unfit(tree)
-        functions = definitions.printed(tree, print_tree)
+        inline_unfit_blocks(tree)
+        functions = definitions.outline_until_stable(tree, print_tree)
         script = functions.script
         file = SourceFile([check.text for check in checks], Training.of(model).dropped)
         emitted.custom_layers = list(script.classes)
@@ -143,21 +136,27 @@ class KerasTarget(Target):
 
         return run
 
-    def load_to_predict(self, folder: Path, *unused: object) -> Runner:
-        import keras
+    def run_modes(self) -> Sequence[RunMode]:
+        """In `predict`, the optimiser of Keras's back end may rewrite a model wrongly."""
+        if_wrong = (
+            "It matches when called as model(x), so the optimiser of Keras's back end changes it. "
+            "Please report this. The files are safe to use with model.run_eagerly = True."
+        )
+        if_broken = "Call the model as model(x), since predict fails"
+        load = self._load_to_predict
+        return [RunMode("in predict", load, if_wrong, if_broken, has_inner_tensors=False)]
 
-        source_file.run(folder)  # which registers the custom layers
-        net = keras.saving.load_model(folder / MODEL)
+    def _load_to_predict(self, folder: Path, inner: Mapping[str, Place]) -> Runner:
+        net = _load_saved(folder)
         return lambda arrays: (_outputs(net.predict_on_batch, arrays), {})
 
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         import keras
 
-        source_file.run(folder)  # which registers the custom layers
-        net = keras.saving.load_model(folder / MODEL)
+        net = _load_saved(folder)
         layers = [x for x in _operations(net) if isinstance(x, keras.Layer)]
         layers.sort(key=lambda x: hasattr(x, "operations") or hasattr(x, "models"))  # owners first
-        named = (zip(stored_names(x), x.weights, strict=True) for x in layers)
+        named = (zip(_stored_names(x), x.weights, strict=True) for x in layers)
         return net, {key: variable for pairs in named for key, variable in pairs}
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
@@ -166,7 +165,14 @@ class KerasTarget(Target):
         return first + line if emitted.custom_layers else line
 
 
-def _save(folder: Path, functions: Functions, emitted: Emitted) -> None:
+def _load_saved(folder: Path) -> Any:
+    import keras
+
+    source_file.run(folder)  # this registers the custom layers
+    return keras.saving.load_model(folder / MODEL)
+
+
+def _save(folder: Path, functions: FunctionOutliner, emitted: Emitted) -> None:
     """Run `model.py`, give each layer its weights, and save the model and its constants."""
     constants: dict[str, Any] = {}
     if functions.script.constants:
@@ -174,7 +180,7 @@ def _save(folder: Path, functions: Functions, emitted: Emitted) -> None:
     net = source_file.run(folder).build()
     for layer in _operations(net):
         if held := functions.weights.get(layer.name):
-            own = list(zip(stored_names(layer), layer.weights, strict=True))
+            own = list(zip(_stored_names(layer), layer.weights, strict=True))
             if type(layer).__name__ == "Normalization":
                 own.pop()  # its count, which nothing reads
             for (key, variable), weight in zip(own, held, strict=True):
@@ -210,17 +216,16 @@ def _watch(operation: Any, index: int, key: str, seen: dict[str, np.ndarray]) ->
 
 
 def _operations(net: Any) -> Iterator[Any]:
-    """Those of nested models too."""
+    """Every operation of the model, including those of nested models."""
     for operation in net.operations:
         yield operation
-        for inner in (
-            [operation] if hasattr(operation, "operations") else getattr(operation, "models", ())
-        ):
+        is_model = hasattr(operation, "operations")
+        for inner in [operation] if is_model else getattr(operation, "models", ()):
             yield from _operations(inner)
 
 
 def _automatic_names() -> Callable[[str], bool]:
-    """Keras names an operation after its class, and refuses a model with one name twice."""
+    """A test for the names that Keras generates from class names, and that ours must avoid."""
     import keras
 
     def family(kind: Any) -> Iterator[str]:
@@ -253,3 +258,9 @@ def _with_default_settings(work: Callable[[], Any]) -> Any:
     finally:
         config.set_image_data_format(data_format)
         config.set_floatx(floatx)
+
+
+def _stored_names(layer: Any) -> list[str]:
+    """A unique key for each of `layer.weights`, as `provenance.json` lists them."""
+    names = Namespace()
+    return [f"{layer.name}/{names.claim(variable.name)}" for variable in layer.weights]

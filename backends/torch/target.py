@@ -14,12 +14,14 @@ from irconv.backends import conditions
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.torch import snippets, weights_file
-from irconv.backends.torch.classes import Classes
+from irconv.backends.torch.classes import print_classes
 from irconv.backends.torch.modes import is_mode_branch
+from irconv.backends.torch.norms import STATISTICS_MODES
+from irconv.backends.torch.outlining import ClassOutliner
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
-from irconv.core.interfaces.target import Emitted, Place, Runner, Target
+from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner, Target
 from irconv.core.ports import ports
 from irconv.core.training import NOISE, Kind, Training
 
@@ -52,45 +54,38 @@ def load() -> Model:
 
 
 class TorchTarget(Target):
+    """Writes `model.py` and its safetensors files, and runs them in PyTorch."""
+
     name = "torch"
     layout = "first"
     table = TABLE
     checks_conditions = True
-    trains = NOISE | {
-        Kind.STOP_GRADIENT,
-        Kind.MODE,
-        Kind.BATCH_STATISTICS,
-        Kind.CUMULATIVE_STATISTICS,
-        Kind.FIXED_STATISTICS,
-        Kind.PADDING_ROW,
-        Kind.STEP_DROPOUT,
-        Kind.FROZEN,
-    }
+    trains = NOISE | {Kind.STOP_GRADIENT, Kind.MODE, Kind.PADDING_ROW, Kind.STEP_DROPOUT}
+    trains |= {Kind.FROZEN, *STATISTICS_MODES}
     extra = "torch"
     run_modules = ("torch",)
+    gpu = "cuda"  # the device of its second run mode
     has_blocks = keeps_state_dict = True
-    runs_on_gpu = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         emitted = Emitted(*ports(model))
-        file = SourceFile(
-            [check.text for check in conditions.checks(model)], Training.of(model).dropped
-        )
+        required_texts = [check.text for check in conditions.checks(model)]
+        file = SourceFile(required_texts, Training.of(model).dropped)
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
         is_channels_last = _prefers_channels_last(model)
-        classes = definitions.printed(
-            tree, lambda: Classes(model, tree, names, is_channels_last), is_mode_branch
+        classes = definitions.outline_until_stable(
+            tree, lambda: ClassOutliner(model, tree, names, is_channels_last), is_mode_branch
         )
-        (stored, ties), constants = classes.weights(), classes.job.constants
+        (stored, ties), constants = classes.weights(), classes.context.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"
         if any(member.is_layer for key, member in classes.members() if key in ties):
             fill = _LOOSE_FILL
         parts = [
             *([_STORED] if constants else []),
-            *(text for name, text in snippets.SOURCES.items() if name in classes.job.snippets),
-            *classes.text(file),
-            _LOAD.format(fill.format(_PATH), _CHANNELS_LAST * is_channels_last),
+            *(text for name, text in snippets.SOURCES.items() if name in classes.context.snippets),
+            *print_classes(classes, ties, file),
+            _LOAD.format(fill.format(_PATH), _CHANNELS_LAST if is_channels_last else ""),
         ]
         file.write(folder, title, _IMPORTS, parts, emitted)
         for key, weight in stored.items():
@@ -109,14 +104,13 @@ class TorchTarget(Target):
     ) -> Runner:
         return self._load(folder, inner, "cpu")
 
-    def load_on(
-        self,
-        device: str,
-        folder: Path,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        inner: Mapping[str, Place],
-    ) -> Runner:
+    def run_modes(self) -> Sequence[RunMode]:
+        load = functools.partial(self._load_on, self.gpu)
+        if_wrong = "It matches on the CPU. With --device cpu, only that is checked."
+        if_broken = "The built files were checked on the CPU alone"
+        return [RunMode(f"on {self.gpu}", load, if_wrong, if_broken, needs_gpu=True)]
+
+    def _load_on(self, device: str, folder: Path, inner: Mapping[str, Place]) -> Runner:
         import torch
 
         # TF32, which cuDNN uses by default, alone errs by 1e-3.
@@ -148,10 +142,10 @@ class TorchTarget(Target):
 
 
 def _prefers_channels_last(model: ir.Model) -> bool:
-    """Convolutions run faster in that memory format. PyTorch has it for four axes only.
+    """Whether to use the channels-last memory format, in which 2-D convolutions run faster.
 
-    A model for fine-tuning keeps the usual one, which every way of saving weights takes. So does
-    one with GroupNorm, whose channels-last kernel loses the variance beside a large mean.
+    A trainable model keeps the default format, which every checkpoint writer accepts. So does a
+    model with GroupNorm, whose channels-last kernel loses the variance when the mean is large.
     """
     if any(node.op_type == "GroupNormalization" for node in walk(model.graph)):
         return False
@@ -162,7 +156,7 @@ def _prefers_channels_last(model: ir.Model) -> bool:
 
 
 def runner(net: Any, seen: dict[str, np.ndarray], device: str = "cpu") -> Runner:
-    """`seen` is where a call of `net` leaves its inner tensors."""
+    """Wrap a module as a `Runner`. A call of `net` must leave its watched tensors in `seen`."""
     import torch
 
     def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:

@@ -39,7 +39,7 @@ _OTHER_SETTINGS: dict[str, Callable[[Any], list[Any]]] = {
     "coordinate_transformation_mode": lambda _: ["align_corners", "asymmetric"],
     "count_include_pad": lambda on: [1 - on],
     "dilations": lambda _: [[1, 1]],
-    "direction": lambda way: ["reverse"] * (way == b"forward"),
+    "direction": lambda way: ["reverse"] if way == b"forward" else [],
     "epsilon": lambda value: [value * 100, value / 100],
     "linear_before_reset": lambda on: [1 - on],
     "mode": lambda mode: ["nearest", "cubic"] if mode == b"linear" else ["constant", "edge"],

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from irconv import backends
-from irconv.core import training, work_limits
+from irconv.core import training
 from irconv.core.constraints import Constraints
 from irconv.core.errors import IrconvError, UnsupportedError, UsageError, VerificationError
 from irconv.core.graph import walk
@@ -85,10 +85,7 @@ class _Build:
                 hashes.add(importer.roles)
                 scratch = stack.enter_context(folder.scratch())
                 self.declared = DeclaredOutputs.of(model)
-                self.definitions = reference.start(verifier, importer, model)
-                importer.lift(model)
-                if verifier is not None and options.data is None:
-                    work_limits.check_input_size(model)
+                self.definitions = reference.start(verifier, importer, model, lift=True)
             if self.page is not None:
                 self.page.draw(model)
             records = self._compile(model)
@@ -167,6 +164,8 @@ class _Build:
         files = verifier.files(folder, emitted)
         result = verifier.check(files)
         self.definitions.check(verifier, result)
+        if result.status == "inconclusive":
+            result.message += "\nTo build it unchecked, use --no-verify."
         if self.options.trainable and not self.target.trains:
             result.training = TrainingCheck.without_mode(self.target.name)
         if result.status == "failed" or self.page is not None:
@@ -179,7 +178,9 @@ class _Build:
             if self.page is not None:
                 self.page.trace = trace
             if result.status == "failed" and result.blame is None:
-                entered = self.importer.enter if self.definitions.operators else verifier.graph
+                entered = (
+                    self.importer.enter if self.definitions.operators else verifier.reference.graph
+                )
                 blame.assign(result, verifier, self._rerun(entered))
         return result
 

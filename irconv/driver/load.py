@@ -86,6 +86,10 @@ class Importer:
         if self.source.framework is not None:
             validity.check_translation(model, self.source.framework)
         chosen = SourceOptions() if self.source.selects_ports else options
+        if self.source.framework and (self._edit or any((chosen.output_tensors, chosen.fix))):
+            # The framework may not run what is left, so verification falls back on this graph.
+            self.source.uncut_graph = model.clone()
+            Constraints.of(model).attach(self.source.uncut_graph)
         renamed = {} if self._edit else options.rename
         declared = cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
         _carry_constraints(Constraints.of(model), axes, model)

@@ -106,8 +106,9 @@ class Definitions:
         ]
         names = {str(v.name) for call in calls for v in call.operands + call.results if v in main}
         try:
-            for feed in verifier.feeds() if calls else ():
-                tensors = verifier.tensors(list(feed.values()), sorted(names - set(feed))) | feed
+            for trial in (x for x in (verifier.trials() if calls else ()) if not x.is_hard):
+                feed = verifier.reference.named(trial.feed)
+                tensors = verifier.reference.tensors(trial.feed, sorted(names - set(feed))) | feed
                 for call in calls:
                     if problem := self._problem(call, tensors, verifier):
                         report.status, report.at_fault = "failed", "import"
@@ -139,7 +140,8 @@ class Definitions:
             pairs = list(zip(call.results, wanted, strict=True))
         for value, want in pairs:
             name = str(value and value.name)
-            if value and (problem := verifier.problem(name, contents(value), np.asarray(want))):
+            pair = contents(value), np.asarray(want)
+            if value and (problem := verifier.comparator.inner(name, "", *pair).problem):
                 return (
                     f"The plugin's decomposition of {call.origin} differs from its NumPy "
                     f"reference in {name!r}: {problem}."

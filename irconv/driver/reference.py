@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -13,9 +14,14 @@ if TYPE_CHECKING:
     from irconv.verification import Verifier
 
 
-def start(verifier: Verifier | None, importer: Importer, entered: ir.Model) -> Definitions:
-    """Call it before the model is lifted. The reference then runs while the passes do."""
+def start(
+    verifier: Verifier | None, importer: Importer, entered: ir.Model, lift: bool
+) -> Definitions:
+    """Set the reference, which then runs while the passes do. `lift` lifts `entered` in place."""
     definitions = Definitions(entered)
+    step = functools.partial(importer.lift, entered) if lift else None
     if verifier is not None:
-        verifier.set_reference(definitions.reference, importer.original, importer.has_edit)
+        verifier.set_reference(definitions.reference, importer.original, importer.has_edit, step)
+    elif step is not None:
+        step()
     return definitions

@@ -13,19 +13,14 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv import backends, plugins
-from irconv.core.errors import (
-    SourceError,
-    UnsupportedError,
-    UsageError,
-    VerificationError,
-)
+from irconv.core.errors import SourceError, UnsupportedError, UsageError, VerificationError
 from irconv.core.files import output_file
 from irconv.driver import context, load, machine
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
 from irconv.driver.plugin_operators import Definitions
 from irconv.frontends import receivers
-from irconv.matching import lowering, mapping_file, running, transfer_report, weights_file
+from irconv.matching import lowering, mapping_file, transfer_report, weights_file
 from irconv.matching.checking import TransferCheck
 from irconv.matching.match import Match
 from irconv.matching.port_adapter import PortAdapter
@@ -33,9 +28,9 @@ from irconv.matching.result import TransferReport
 from irconv.matching.tags import Tags
 from irconv.options import CheckOptions
 from irconv.passes import manager
+from irconv.verification import Verifier
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.reference import Reference
-from irconv.verification.result import Inconclusive, without_no_verify
+from irconv.verification.result import Inconclusive
 
 _NEEDS_ROOM = "A transfer needs free space and write access in the folder of its output."
 # The first would keep the source's constants from folding. The others serve a printer.
@@ -59,10 +54,10 @@ def run(request: Request) -> TransferReport:
     options = request.options
     with context.running(options, arguments=request.into_arguments), machine.writing(_NEEDS_ROOM):
         try:
-            with running.started(options) as runtime:
-                report = _Transfer(request, runtime).run()
+            with Verifier(None, options.settings) as verifier:
+                report = _Transfer(request, verifier).run()
         except Inconclusive as error:
-            report = TransferReport(status="inconclusive", message=without_no_verify(str(error)))
+            report = TransferReport(status="inconclusive", message=str(error))
     if report.status != "passed":
         raise VerificationError(report.message, report)
     return report
@@ -80,8 +75,8 @@ def _run_passes(model: ir.Model) -> None:
 
 
 class _Transfer:
-    def __init__(self, request: Request, runtime: running.Runtime) -> None:
-        self.request, self.runtime = request, runtime
+    def __init__(self, request: Request, verifier: Verifier) -> None:
+        self.request, self.verifier = request, verifier
         self.is_live = not isinstance(request.into, str | os.PathLike)
         if request.output is None and not self.is_live:
             raise UsageError("A model that is given by its class needs an output file.")
@@ -120,18 +115,9 @@ class _Transfer:
             weights_file.check(output, receiver.framework, self.options.force)
         self.adapter = PortAdapter(receiver, self.entered)
         progress("Running the source")
-        importer = self.importer
-        path = self.runtime.scratch / "source.onnx"
-        self.reference = Reference(
-            self.entered,
-            importer.original,
-            self.runtime.reference,
-            path,
-            self.options.data,
-            importer.has_edit,
-        )
-        self.reference.search()
-        self.first = self.reference.trials()[0]
+        importer, verifier = self.importer, self.verifier
+        verifier.set_reference(self.entered, importer.original, importer.has_edit)
+        self.first = verifier.trials()[0]
         report.notes = [*importer.notes, *receiver.notes]
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]
 
@@ -141,11 +127,12 @@ class _Transfer:
         report.unmatched = transfer_report.unmatched(match, receiver.parameters(), stored)
         progress("Verifying")
         with contextlib.ExitStack() as stack:
-            draft = self.runtime.scratch / "live.weights.h5"
+            draft = verifier.runtime.scratch / "live.weights.h5"
             if output is not None:
                 draft = stack.enter_context(output_file.draft(output))
             receiver.save(match.filling.weights, draft)
-            if self._verdict().passes(match, draft):
+            check = TransferCheck(report, verifier, self.adapter, self._match, progress)
+            if check.passes(match, draft):
                 if output is not None:
                     output_file.publish(draft, output)
                     report.file, report.usage = output, receiver.usage(output)
@@ -156,7 +143,7 @@ class _Transfer:
     def _match(self, trial: Trial) -> Match:
         progress("Lowering both models")
         feed, adapter, receiver = trial.feed, self.adapter, self.receiver
-        shapes = {name: array.shape for name, array in self.reference.named(feed).items()}
+        shapes = {name: array.shape for name, array in self.verifier.reference.named(feed).items()}
         source = lowering.of_source(self.entered, shapes, _run_passes)
         if trial is self.first:
             adapter.find_layout(feed, source)
@@ -171,16 +158,3 @@ class _Transfer:
         adapter.align(source, user)
         progress("Matching the layers")
         return Match(source, user, tags, own, receiver.parameters(), list(given), self.mapping)
-
-    def _verdict(self) -> TransferCheck:
-        return TransferCheck(
-            report=self.report,
-            reference=self.reference,
-            first=self.first,
-            receiver=self.receiver,
-            adapter=self.adapter,
-            runtime=self.runtime,
-            rematch=self._match,
-            tolerance=self.options.tolerance,
-            progress=progress,
-        )

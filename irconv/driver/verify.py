@@ -38,13 +38,7 @@ from irconv.options import CheckOptions, SourceOptions
 from irconv.passes import manager
 from irconv.verification import Verification, Verifier
 from irconv.verification.other_model import Other, OtherModel
-from irconv.verification.result import (
-    Comparison,
-    Inconclusive,
-    TrainingCheck,
-    VerifyReport,
-    without_no_verify,
-)
+from irconv.verification.result import Comparison, Inconclusive, TrainingCheck, VerifyReport
 from irconv.verification.workers import ChildError
 
 if TYPE_CHECKING:
@@ -66,7 +60,6 @@ def run(given: object, other: object, options: CheckOptions, own: SourceOptions)
         else:
             report = check.second(given, other, own)
         report = VerifyReport(**vars(report), inputs=check.ports[0], outputs=check.ports[1])
-        report.message = without_no_verify(report.message)
         if check.page is not None:
             check.page.write(report)
     if report.status != "passed":
@@ -178,9 +171,9 @@ class _Check:
         return self.importer.enter()
 
     def _set_reference(self, verifier: Verifier, model: ir.Model) -> None:
-        self.defined = reference.start(verifier, self.importer, model)
+        self.defined = reference.start(verifier, self.importer, model, self.page is not None)
         if self.page is not None:
-            self.page.draw(self.importer.lift(model))
+            self.page.draw(model)
         progress("Verifying")
 
     def _conclude(

@@ -62,18 +62,23 @@ class Advice:
     def __init__(self, framework: str) -> None:
         self.is_keras = framework == "keras"
 
-    def operator(self, node: ir.Node, epsilon: float | None = None) -> str:
-        """As the user would write it. With `epsilon`, the node is a spelled-out BatchNorm."""
-        operator, found = settings.summary(node)
-        if epsilon is not None:
-            operator, found = BATCH_NORM, {"epsilon": epsilon}
-        shape = static_shape(node.outputs[0]) or ()
-        rank = len(static_shape(required(node)) or shape) - 2
-        name = _OPERATORS[operator][self.is_keras] if operator in _OPERATORS else node.op_type
+    def name(self, node: ir.Node, operator: str | None = None) -> str:
+        """The operator's name in the user's framework."""
+        own, found = settings.summary(node)
         if found.get("bounds") == (0, 6):
             return "ReLU(max_value=6)" if self.is_keras else "nn.ReLU6"
-        listed = ", ".join(f"{key} {shown(key, item)}" for key, item in found.items())
-        return name.format(rank=max(rank, 1)) + f" ({listed})" * bool(listed)
+        rank = len(static_shape(required(node)) or static_shape(node.outputs[0]) or ()) - 2
+        names = _OPERATORS.get(operator or own)
+        return names[self.is_keras].format(rank=max(rank, 1)) if names else node.op_type
+
+    def operator(self, node: ir.Node, epsilon: float | None = None) -> str:
+        """The name with its settings. With `epsilon`, the node is a spelled-out BatchNorm."""
+        if epsilon is not None:
+            return f"{self.name(node, BATCH_NORM)} (epsilon {epsilon})"
+        found = settings.summary(node)[1]
+        if not found or found.get("bounds") == (0, 6):
+            return self.name(node)
+        return f"{self.name(node)} ({', '.join(f'{k} {shown(k, x)}' for k, x in found.items())})"
 
     def layer(self, layer: Layer) -> str:
         assert layer.node is not None
@@ -97,7 +102,7 @@ class Advice:
         """`theirs` is the source's node, which has the wanted settings."""
         found = []
         for setting, (a, b) in settings.differences(own, wanted).items():
-            fact = f"{setting} is {shown(setting, a)}, and in the source {shown(setting, b)}"
+            fact = f"got {setting} {shown(setting, a)}, expected {shown(setting, b)}"
             found.append(Difference([name], setting, f"{fact}. {self._change(setting, b, theirs)}"))
         return found
 
@@ -128,7 +133,7 @@ class Advice:
         stated = window.pads or ()
         if all(before == after for before, after in stated):
             amount = settings.uniform(tuple(before for before, _ in stated))
-            return f"Set padding={amount}{', ceil_mode=True' * any(window.overhang)}."
+            return f"Set padding={amount}{', ceil_mode=True' if any(window.overhang) else ''}."
         flat = tuple(amount for pair in reversed(pairs) for amount in pair)
         if kind(node) == "MaxPool":
             return f"Set padding=0, and pad before it with F.pad(x, {flat}, value=-math.inf)."
@@ -161,7 +166,7 @@ class Advice:
             return "The stock layer cannot resize so: `irconv build` writes code that does."
         if self.is_keras:
             return f'Set interpolation="{name}".'
-        corners = f", align_corners={coordinates == 'align_corners'}" * (coordinates is not None)
+        corners = f", align_corners={coordinates == 'align_corners'}" if coordinates else ""
         return f'Set mode="{name}"{corners}.'
 
 
@@ -184,7 +189,6 @@ def size_of(layer: Layer) -> str:
     inputs, outputs = sizes[::-1] if layer.family == DENSE else sizes
     kernel = " x ".join(map(str, (static_shape(required(layer.node, 1)) or ())[2:]))
     groups = attribute(layer.node, "group", 1)
-    details = f" with a kernel of size {kernel}" * bool(kernel) + f" in {groups} groups" * (
-        groups > 1
-    )
+    details = f" with a kernel of size {kernel}" if kernel else ""
+    details += f" in {groups} groups" if groups > 1 else ""
     return f"from {inputs} to {outputs} features{details}"

@@ -5,64 +5,56 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import is_float, is_tensor
-from irconv.core.interfaces.receiver import Receiver
-from irconv.matching import explaining, running, transfer_report
+from irconv.matching import explaining, transfer_report
 from irconv.matching.advice import Advice
 from irconv.matching.filled_model import FilledModel
 from irconv.matching.inner_tensors import InnerTensors
 from irconv.matching.match import Match
 from irconv.matching.port_adapter import PortAdapter
 from irconv.matching.result import Difference, TransferReport
-from irconv.verification import checks
-from irconv.verification.checks.imports import runner_takes_what_the_graph_refuses
+from irconv.verification import Verifier, checks
 from irconv.verification.checks.structure import CLOSE_ENOUGH, StructureDiffers
-from irconv.verification.comparator import Comparator
 from irconv.verification.context import CheckFailed, Context
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.reference import Reference
-from irconv.verification.result import Inconclusive, Verification, without_no_verify
+from irconv.verification.result import Inconclusive, Verification
 
-MOST_DIFFERENCES, MOST_NAMES = 8, 4
-# The user's model was not made from the imported graph, so that graph's gaps are not its own.
-_CHECKS = [x for x in checks.CHECKS if x is not runner_takes_what_the_graph_refuses]
+MOST_DIFFERENCES, MOST_OTHERS = 8, 3
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TransferCheck:
+    """Runs the checks of verification on the filled model, and explains a failure."""
+
     report: TransferReport
-    reference: Reference
-    first: Trial  # at whose sizes the layers were paired
-    receiver: Receiver
+    verifier: Verifier
     adapter: PortAdapter
-    runtime: running.Runtime
-    rematch: Callable[[Trial], Match]  # pairs them again at other sizes
-    tolerance: float | None
+    rematch: Callable[[Trial], Match]  # pairs the layers again, at other sizes
     progress: Callable[[str], object]
 
     def __post_init__(self) -> None:
+        self.reference, self.receiver = self.verifier.reference, self.adapter.receiver
+        self.first = self.verifier.trials()[0]  # the layers were paired at its sizes
         self.advice = Advice(self.receiver.framework)
 
     def passes(self, match: Match, draft: Path) -> bool:
         """Check the weights in `draft`, and fill in the report."""
         report, reference = self.report, self.reference
-        model = FilledModel(self.receiver, draft, self.adapter, match.user, self.runtime)
-        reference.add_trials_for(model.graph())
-        trials = reference.trials()
-        model.run_all(trials, reference.outputs)
-        comparator = Comparator(reference.analysis, self.tolerance, model.computes_in_half)
+        model = FilledModel(self.adapter, match.user, reference.runtime)
+        model.run_all(draft, trials := self.verifier.trials(model), reference.outputs)
+        comparator = replace(self.verifier.comparator, against_half=model.computes_in_half)
         context = Context(reference, model, comparator, Verification("failed"), trials)
         if last := self._errors_of_last_layers(match):
             context.compared.update(reference.analysis.probes)
-        failure = checks.run(context, _CHECKS)
+        failure = checks.run(context)
         found = context.report
-        report.status, report.message = "failed", without_no_verify(found.message)
+        report.status, report.message = "failed", found.message
         report.max_error, report.tolerance = found.max_error, found.tolerance
         report.references = list(filter(None, (reference.runtime.name, found.framework)))
         report.input_shapes = [reference.shapes(trial.feed) for trial in context.outputs]
@@ -70,15 +62,10 @@ class TransferCheck:
         epsilons = explaining.other_epsilons(match, self.advice)
         if failure is None and (problem := self._hidden_fault(match, last)):
             failure = CheckFailed(problem, "build")
-        if (
-            epsilons
-            and not comparator.has_loose_tolerance
-            and (not failure or isinstance(failure, StructureDiffers))
-        ):
+        outputs_match = not failure or isinstance(failure, StructureDiffers)
+        if epsilons and outputs_match and not comparator.has_loose_tolerance:
             report.differences = epsilons
-            self._set_message(
-                "no output shows it beyond the tolerance, but an epsilon is another", True
-            )
+            self._set_message("the outputs are within the tolerance, but an epsilon differs", True)
         elif failure is not None:
             if failure.at_fault != "import":
                 self._explain(match, failure)
@@ -97,7 +84,7 @@ class TransferCheck:
             return "not all of its weights can be given a value"
         for name, error in last.items():
             if error > (self.report.tolerance or 0):
-                return f"the result of {name} is off by {error:.1e}, which the output hides"
+                return f"the result of {name} has relative error {error:.2g}, hidden in the output"
         return None
 
     def _errors_of_last_layers(self, match: Match) -> dict[str, float]:
@@ -118,12 +105,10 @@ class TransferCheck:
     def _inner(
         self, match: Match, trial: Trial, ours: list[ir.Value], theirs: list[ir.Value]
     ) -> InnerTensors:
-        feed, by_name = trial.feed, self.reference.named(trial.feed)
+        feed, runtime = trial.feed, self.reference.runtime
         try:
-            tensors = self.runtime.tensors(match.source, by_name, theirs)
-            return InnerTensors(
-                tensors | self.runtime.tensors(match.user, self.adapter.feed(feed), ours)
-            )
+            tensors = match.source.run(runtime, self.reference.named(feed), theirs)
+            return InnerTensors(tensors | match.user.run(runtime, self.adapter.feed(feed), ours))
         except Inconclusive as error:
             self.report.notes.append(f"Inner tensors were not compared: {error}")
             return InnerTensors({})
@@ -147,12 +132,8 @@ class TransferCheck:
         if trial.is_hard:
             self.report.message += f"\nThe inputs were chosen for {trial.purpose.text}."
         if any(isinstance(size, str) for x in reference.inputs for size in (x.shape or ())[1:]):
-            sizes = ", ".join(
-                f"{x} {tuple(shape)}" for x, shape in reference.shapes(trial.feed).items()
-            )
-            self.report.message += (
-                f"\nThis is at {sizes}. To use one size only, give it with --input."
-            )
+            sizes, advice = reference.describe_shapes(trial.feed), "give it with --input"
+            self.report.message += f"\nThis is at {sizes}. To use one size only, {advice}."
 
     def _set_message(self, problem: str, is_slight: bool) -> None:
         """`is_slight`: the outputs agree within the tolerance."""
@@ -172,7 +153,8 @@ class TransferCheck:
 
 
 def _describe(item: Difference) -> str:
-    more = len(item.layers) - MOST_NAMES
-    first = item.layers[0] + f" ({item.place})" * bool(item.place)
-    names = ", ".join([first, *item.layers[1:MOST_NAMES]]) + f" and {more} more" * (more > 0)
+    first, *others = item.layers
+    names = ", ".join([f"{first} ({item.place})" if item.place else first, *others[:MOST_OTHERS]])
+    if len(others) > MOST_OTHERS:
+        names += f" and {len(others) - MOST_OTHERS} more"
     return f"{names}: {item.message}"

@@ -50,7 +50,7 @@ def _of_settings(ours: Layer, theirs: Layer, advice: Advice) -> list[Difference]
     kinds = {"rms" if "rms" in layer.kind.lower() else layer.kind for layer in (ours, theirs)}
     if ours.family == SCALE and ours.is_stock and theirs.is_stock and len(kinds) > 1:
         own, other = advice.operator(ours.node), advice.operator(theirs.node, theirs.epsilon)
-        message = f"the normalisation is {own}, and in the source {other}. Use that."
+        message = f"got the normalisation {own}, expected {other}. Use that."
         return [Difference([ours.name], "normalisation", message)]
     own_settings, wanted = settings.of_layer(ours), settings.of_layer(theirs)
     return advice.differences(ours.name, own_settings, wanted, theirs.node)
@@ -122,11 +122,9 @@ class _Explainer:
 
     def _wrong_shape(self, ours: Layer, theirs: Layer) -> Difference:
         if ours.family != theirs.family:
-            fact = (
-                f"it is {self._advice.layer(ours)}, and in the source {self._advice.layer(theirs)}"
-            )
+            fact = f"got {self._advice.layer(ours)}, expected {self._advice.layer(theirs)}"
             return Difference([ours.name], "layer", f"{fact}. Use that.")
-        fact = f"it is a layer {size_of(ours)}, and in the source one {size_of(theirs)}"
+        fact = f"got a layer {size_of(ours)}, expected one {size_of(theirs)}"
         return Difference([ours.name], "shape", f"{fact}. Give it that shape.")
 
     def _of_pair(self, ours: Layer, theirs: Layer) -> Iterator[Difference]:
@@ -190,7 +188,7 @@ class _Explainer:
             self._inner.shape(x) for x in (ours.input, theirs.input) if x and x in self._inner
         ]
         if len(set(shapes)) > 1:
-            fact += f", as {shapes[0]}, and in the source as {shapes[1]}"
+            fact += f": got shape {shapes[0]}, expected {shapes[1]}"
         suspects = "reshapes, permutes and slices before it"
         if ours.family in RECURRENT:
             suspects = "direction and batch_first"

@@ -2,55 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.core.interfaces.receiver import DoesNotRun, Receiver
+from irconv.core.interfaces.receiver import DoesNotRun
 from irconv.matching.lowering import Lowered
 from irconv.matching.port_adapter import PortAdapter
-from irconv.matching.running import Runtime
-from irconv.verification.graph_runtime import Tensors
+from irconv.verification.graph_runtime import GraphRuntime, Tensors
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.inputs.values import Feed
-from irconv.verification.runner import OwnGraph, Results
+from irconv.verification.runner import OwnGraph, Results, Runner
 from irconv.verification.workers import ChildError
 
 
-class FilledModel:
-    """It runs in its own framework, and gives no inner tensors."""
+class FilledModel(Runner):
+    """Runs in the user's framework, and returns no inner tensors."""
 
     noun = label = "model"
-    pairs_are_guessed, takes_fewer_sizes = False, True
+    takes_fewer_sizes = True
 
-    def __init__(
-        self,
-        receiver: Receiver,
-        weights: Path,
-        adapter: PortAdapter,
-        lowered: Lowered,
-        runtime: Runtime,
-    ) -> None:
-        self._receiver, self._weights, self._adapter = receiver, weights, adapter
-        self._lowered, self._runtime = lowered, runtime
+    def __init__(self, adapter: PortAdapter, lowered: Lowered, runtime: GraphRuntime) -> None:
+        self._adapter, self._lowered, self._runtime = adapter, lowered, runtime
         self._results: dict[int, tuple[list[np.ndarray] | DoesNotRun, list[np.ndarray]]] = {}
         self.computes_in_half = False
 
-    def run_all(self, trials: Sequence[Trial], outputs: Sequence[str]) -> None:
-        """Ahead of `run`, so that the file is loaded only once."""
+    def run_all(self, weights: Path, trials: Sequence[Trial], outputs: Sequence[str]) -> None:
+        """Run every trial now, so that the file is loaded once. `run` looks the results up."""
         feeds = [self._adapter.feed(trial.feed) for trial in trials]
-        for trial, got in zip(trials, self._receiver.run_saved(self._weights, feeds), strict=True):
+        results = self._adapter.receiver.run_saved(weights, feeds)
+        for trial, got in zip(trials, results, strict=True):
             self._results[id(trial.feed)] = got, [trial.expected[name] for name in outputs]
             if not isinstance(got, DoesNotRun):
                 self.computes_in_half |= any(dtypes.is_half(item.dtype) for item in got)
-
-    def has_tensor(self, name: str) -> bool:
-        return False
-
-    def load(self, inner: Iterable[str]) -> None:
-        """`run_all` has."""
 
     def run(self, feed: Feed) -> Results:
         got, wanted = self._results[id(feed)]
@@ -66,7 +52,7 @@ class FilledModel:
         def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
             values = {y.name: y for node in graph for y in node.outputs}
             given = self._adapter.feed(feed)
-            found = self._runtime.tensors(self._lowered, given, [values[name] for name in names])
+            found = self._lowered.run(self._runtime, given, [values[name] for name in names])
             return {str(value.name): array for value, array in found.items()}
 
         inputs = [self._lowered.inputs[port.name][1] for port in self._adapter.ports]

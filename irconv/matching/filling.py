@@ -79,7 +79,8 @@ class Filling:
             if not agrees:
                 self.conflicts[name] = list(dict.fromkeys([*origin.sources, *part.names]))
             origin.sources |= dict.fromkeys(part.names)
-            origin.remarks |= dict.fromkeys([remark] * bool(remark))
+            if remark:
+                origin.remarks[remark] = None
 
     def take_root(self, variance: str) -> None:
         """The graph holds a variance as its root, also where the source gives it no value."""

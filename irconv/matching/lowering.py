@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.names import is_made_up
+from irconv.core.onnx_io import saving
 from irconv.core.ports import Label, Labels
 from irconv.core.provenance import WeightOrigin
 from irconv.core.rewriting import attempt, replace
@@ -33,6 +34,10 @@ from irconv.matching.tags import Tags
 from irconv.passes.decompose import DECOMPOSITIONS
 from irconv.passes.enter.lift import lift
 from irconv.passes.enter.tidy import tidy
+from irconv.verification.built import to_built_layout
+from irconv.verification.graph_runtime import GraphRuntime, Program
+from irconv.verification.result import Inconclusive
+from irconv.verification.workers import ChildError
 
 Shapes = Mapping[str, tuple[int, ...]]
 RunPasses = Callable[[ir.Model], None]
@@ -59,6 +64,28 @@ class Lowered:
         """The stored weights that a constant was made from."""
         origin = provenance.weight_origin(value)
         return [] if origin is None else self.joined.get(origin.name, [origin.name])
+
+    def run(
+        self, runtime: GraphRuntime, feed: Mapping[str, np.ndarray], wanted: Iterable[ir.Value]
+    ) -> dict[ir.Value, np.ndarray]:
+        """Compute the wanted values. `feed` has the names and the layout from before the passes."""
+        graph, path, given = self.model.graph, runtime.scratch / "lowered.onnx", {}
+        for name, (label, x) in self.inputs.items():
+            given[x] = np.asarray(to_built_layout(feed[name], label.perm), dtype(x), order="C")
+        made = [y for y in dict.fromkeys([*wanted, *graph.outputs]) if y.producer() and y.name]
+        count = len(graph.outputs)
+        try:
+            graph.outputs.extend([y for y in made if not y.is_graph_output()])
+            saving.save(self.model, path)
+        finally:
+            while len(graph.outputs) > count:
+                graph.outputs.pop()
+        try:
+            program = Program(path, [str(y.name) for y in made])
+            found = runtime.run(program, {str(x.name): item for x, item in given.items()})
+        except ChildError as error:
+            raise Inconclusive(str(error)) from error
+        return given | {y: found[str(y.name)] for y in made}
 
 
 def of_source(entered: ir.Model, shapes: Shapes, run_passes: RunPasses) -> Lowered:
@@ -141,7 +168,7 @@ def _spread_weights(model: ir.Model) -> None:
 def _joined(model: ir.Model) -> dict[str, list[str]]:
     """A constant that is folded from several weights keeps the name of one only."""
     behind = {
-        value: [name] * (is_float(value) and rank(value) > 0 and not is_made_up(name))
+        value: [name] if is_float(value) and rank(value) > 0 and not is_made_up(name) else []
         for name, value in model.graph.initializers.items()
     }
     groups: dict[str, list[str]] = {}
@@ -151,5 +178,5 @@ def _joined(model: ir.Model) -> dict[str, list[str]]:
             groups = {name: names for names in known if names[1:] for name in names} | groups
         else:
             names = list(dict.fromkeys(name for names in known for name in names))
-            behind |= dict.fromkeys(node.outputs, names * (kind(node) != "Shape"))
+            behind |= dict.fromkeys(node.outputs, [] if kind(node) == "Shape" else names)
     return groups

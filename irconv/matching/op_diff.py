@@ -90,23 +90,19 @@ class OpDiff:
         advice = self._advice
         if own and other and kind(own[0]) == kind(other[0]):
             stated = advice.differences(name, settings.of(own[0]), settings.of(other[0]), other[0])
-            lead = (
-                "" if is_own else f"in the {advice.operator(own[0]).partition(' (')[0]} after it, "
-            )
+            lead = "" if is_own else f"in the {advice.name(own[0])} after it, "
             if stated:
                 return [Difference(x.layers, x.setting, lead + x.message) for x in stated]
         yours, wanted = (", then ".join(map(advice.operator, side)) for side in (own, other))
         is_activation = all(kind(node) in _ACTIVATIONS for node in (*own[:1], *other[:1]))
-        setting, after = (
-            "activation" if is_activation else "operator",
-            "" if is_own else " after it",
-        )
+        setting = "activation" if is_activation else "operator"
+        after = "" if is_own else " after it"
         if not own:
             message = f"an {setting} is missing after it: the source has {wanted}. Add it."
         elif not other:
             message = f"the source has no {yours}{after or ' here'}. Remove this extra {setting}."
         else:
-            message = f"the {setting}{after} is {yours}, and in the source {wanted}. Use that."
+            message = f"got the {setting} {yours}{after}, expected {wanted}. Use that."
         return [Difference([name], setting, message)]
 
 
@@ -134,11 +130,11 @@ def _of_attention(reader: Layer, own: list[ir.Node], other: list[ir.Node]) -> li
     if a is None or b is None:
         return []
     if math.prod(a) != math.prod(b):
-        fact = f"the attention before it has scores of shape {a}, and in the source {b}"
+        fact = f"the attention before it has scores of shape {a}, expected {b}"
         change = "Give it the source's number of heads, and check batch_first."
         return [Difference([reader.name], "heads", f"{fact}. {change}")]
     yours, wanted = (math.prod(_factor(node) or 1 for node in side) for side in (own, other))
     if math.isclose(yours, wanted, rel_tol=1e-4):
         return []
-    fact = f"the attention before it has the scale {yours:.4g}, and in the source {wanted:.4g}"
+    fact = f"the attention before it has the scale {yours:.4g}, expected {wanted:.4g}"
     return [Difference([reader.name], "scale", f"{fact}. Use that.")]

@@ -103,9 +103,9 @@ class _Walk:
         cost = (a - b).total() + (b - a).total()
         cost += _NEAR**2 * len(self._place(ours) ^ self._place(theirs))
         earlier = set().union(*(self._given[name] for name in ours.main.names))
-        cost += _SHARED * bool(earlier and earlier.isdisjoint(theirs.main.names))
+        cost += _SHARED if earlier and earlier.isdisjoint(theirs.main.names) else 0
         pinned = {self._mapping[name] for name in ours.weights if name in self._mapping}
-        return cost + _PINNED * bool(pinned and pinned.isdisjoint(theirs.weights))
+        return cost + _PINNED if pinned and pinned.isdisjoint(theirs.weights) else cost
 
     def _resynchronise(self, ours: list[Layer], theirs: list[Layer]) -> None:
         """The models part here. A layer of which one side has more is likely the odd one."""

@@ -24,7 +24,7 @@ class PortAdapter:
     """Made before the source runs, since it fixes the free sizes that the user's model fixes."""
 
     def __init__(self, receiver: Receiver, entered: ir.Model) -> None:
-        self._receiver, inputs = receiver, roles.describe(entered)
+        self.receiver, inputs = receiver, roles.describe(entered)
         if odd := [item.label for item in inputs if item.dtype is None or item.shape is None]:
             raise UsageError(f"The source's input {odd[0]!r} has no shape. Give one with --input.")
         self._wanted = [
@@ -59,7 +59,7 @@ class PortAdapter:
         for perms in self._candidates(source):
             self.perms = perms
             try:
-                return self._receiver.try_out(self.feed(feed))
+                return self.receiver.try_out(self.feed(feed))
             except DoesNotRun as error:
                 shapes = (f"{name} {array.shape}" for name, array in self.feed(feed).items())
                 failures.append(f"{', '.join(shapes)}: {error}")
@@ -78,7 +78,7 @@ class PortAdapter:
         ranks = {rank(required(node)) for node in layers if is_tensor(required(node))}
         first = [_to_first(*port) for port in source.inputs.values()]
         last = [axes.permute(p, axes.to_last(len(p))) if len(p) in ranks else p for p in first]
-        habit = [last, first] if self._receiver.channels_last else [first, last]
+        habit = [last, first] if self.receiver.channels_last else [first, last]
         yield from habit[: 1 if first == last else 2]
 
     def align(self, source: Lowered, user: Lowered) -> None:

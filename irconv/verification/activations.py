@@ -40,7 +40,8 @@ def _spelled(node: ir.Node) -> str:
         f"{name}={item:g}" if isinstance(item, float) else f"{name}={item}"
         for name, item in attributes(node).items()
     ]
-    return node.op_type + f"({', '.join([*numbers, *settings])})" * bool(numbers or settings)
+    arguments = ", ".join([*numbers, *settings])
+    return f"{node.op_type}({arguments})" if arguments else node.op_type
 
 
 def find(graph: ir.Graph) -> list[Activation]:
@@ -89,9 +90,8 @@ def evaluated(activation: Activation, model: ir.Model, x: np.ndarray) -> np.ndar
             for node in activation.nodes:
                 proto, opsets = ir.serde.serialize_node(node), dict(model.opset_imports)
                 evaluator = ReferenceEvaluator(proto, opsets=opsets, functions=functions)
-                (feed[proto.output[0]],) = evaluator.run(
-                    None, {n: feed[n] for n in proto.input if n}
-                )
+                given = {name: feed[name] for name in proto.input if name}
+                (feed[proto.output[0]],) = evaluator.run(None, given)
     except Exception:  # it raises errors of many classes
         return None
     return np.ravel(feed[str(activation.result.name)])

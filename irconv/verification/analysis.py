@@ -69,6 +69,10 @@ class UnstableOp:
     operands: tuple[str, ...]  # computed from the inputs' values
     results: tuple[str, ...]  # those that may differ even for equal operands
 
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.operands + self.results
+
 
 @dataclass(frozen=True)
 class GraphAnalysis:
@@ -236,9 +240,8 @@ def _unstable_op(node: ir.Node, varying: set[ir.Value]) -> UnstableOp | None:
     if varying.isdisjoint(node.outputs) or not results:
         return None
     if operator in _QUANTISERS or operator.startswith("com.microsoft.QLinear"):
-        return UnstableOp(
-            "quantiser", operator, results[0], operands, results[:1] * _is_plain(node)
-        )
+        kept = results[:1] if _is_plain(node) else ()
+        return UnstableOp("quantiser", operator, results[0], operands, kept)
     chooses = _makes_integers(node) if operator == "Cast" else operator in _CHOICES
     if operands and (chooses or (operator == "MaxPool" and len(results) > 1)):
         return UnstableOp("choice", operator, results[0], operands, ())

@@ -15,7 +15,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -49,15 +49,15 @@ class Host:
         }
 
     def load_built(
-        self, name: str, plugin_files: list[Path], loader: Sequence[str], folder: Path, *rest: Any
+        self, name: str, plugin_files: list[Path], mode: bytes | None, folder: Path, *rest: Any
     ) -> None:
-        """`loader` is a method of the target, then its arguments before the folder."""
+        """Call `Target.load`, or else `mode`, which is a pickled `RunMode.load`."""
         from irconv.core.host import user_code
 
         self.unload()
         target = _target(name, plugin_files)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
-            self._run = getattr(target, loader[0])(*loader[1:], folder, *rest)
+            self._run = pickle.loads(mode)(folder, rest[-1]) if mode else target.load(folder, *rest)
 
     def load_trainee(self, name: str, plugin_files: list[Path], folder: Path) -> Any:
         """Its framework and its weights, or None."""

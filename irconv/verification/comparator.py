@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,14 @@ class Mismatch(Comparison):
 
 
 def plain(item: Comparison) -> Comparison:
-    """As the report holds it."""
-    return Comparison(item.name, item.role, item.error, item.tolerance, item.problem)
+    """A copy without the arrays, for the report."""
+    return Comparison(*(getattr(item, x.name) for x in fields(Comparison)))
+
+
+def with_problem(name: str, role: str, problem: str | None, got: Any, want: Any) -> Comparison:
+    """The result of a test that measures no error."""
+    aspect = metrics.aspect(got, want) if problem else None
+    return Comparison(name, role, problem=problem, differs_in=aspect)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,8 @@ class Comparator:
         slack += USUAL_ROUNDING * metrics.ordinary_peak(self.usual.get(name))
         error, problem = metrics.difference(got, want, tolerance, slack)
         if problem:
-            return Mismatch(name, role, error, tolerance, problem, got, want, slack)
+            aspect = metrics.aspect(got, want)
+            return Mismatch(name, role, error, tolerance, problem, aspect, got, want, slack)
         return Comparison(name, role, error, tolerance)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
@@ -91,8 +98,8 @@ class Comparator:
         """The outputs, then the tensors before their saturating operators."""
         names = [output.name for output in self.analysis.outputs]
         if len(got.outputs) != len(names):
-            problem = f"there are {len(got.outputs)} outputs, expected {len(names)}"
-            return [Comparison(names[0], "output", problem=problem)]
+            problem = f"got {len(got.outputs)} outputs, expected {len(names)}"
+            return [Comparison(names[0], "output", problem=problem, differs_in="shape")]
         outputs = list(zip(names, got.outputs, strict=True))
         inner = {x: y for x, y in got.inner.items() if x in self.analysis.probes}
         idle = {x for x, y in (*outputs, *inner.items()) if self.is_out_of_range(x, y, want[x])}
@@ -114,4 +121,4 @@ def in_dtype_of(got: Any, want: Any) -> Any:
         return got
     with np.errstate(all="ignore"):
         converted = got.astype(want.dtype)
-    return converted if metrics.is_float(want) or np.array_equal(converted, got) else got
+    return converted if dtypes.is_inexact(want.dtype) or np.array_equal(converted, got) else got

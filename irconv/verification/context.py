@@ -14,16 +14,10 @@ from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Purpose, Trial, is_informative
 from irconv.verification.inputs.values import Feed
 from irconv.verification.reference import Reference
-from irconv.verification.result import (
-    ALLOW_MORE_TIME,
-    ComparedPair,
-    Comparison,
-    Inconclusive,
-    Verification,
-)
+from irconv.verification.result import ComparedPair, Comparison, Inconclusive, Verification
 from irconv.verification.rounding import Rounding
 from irconv.verification.runner import Results, Runner
-from irconv.verification.workers import ChildError, ChildTimedOut
+from irconv.verification.workers import ALLOW_MORE_TIME, ChildError, ChildTimedOut, first_line
 
 GRAPH = "imported graph"
 # The share of a tensor that may hang on rounding, if the rest is to count.
@@ -54,6 +48,8 @@ class TrainingFailed(CheckFailed):
 
 @dataclass
 class Context:
+    """What a check gets: the two sides, the trials, and the findings of earlier checks."""
+
     reference: Reference
     runner: Runner
     comparator: Comparator
@@ -66,19 +62,25 @@ class Context:
     def __post_init__(self) -> None:
         self.rounding = Rounding(self.reference)
 
-    def again(self, runner: Runner) -> Context:
-        """For the same files, run in another way."""
-        report = Verification("failed", method="direct")
-        return Context(self.reference, runner, self.comparator, report, self.trials)
-
     def note(self, text: str) -> None:
+        """Tell the user, once, of something that could not be checked."""
         if text not in self.report.notes:
             self.report.notes.append(text)
 
     def describe_inputs(self, feed: Feed, purpose: Purpose) -> str:
-        shapes = self.reference.shapes(feed).items()
-        inputs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes) or "none"
-        return f"Inputs: {inputs}{'' if purpose.category == 'ordinary' else f', chosen for {purpose.text}'}."
+        """A sentence with the inputs' shapes, and why they were chosen."""
+        why = "" if purpose.category == "ordinary" else f", chosen for {purpose.text}"
+        return f"Inputs: {self.reference.describe_shapes(feed) or 'none'}{why}."
+
+    def mismatch(
+        self, got: str, want: str, trial: Trial, item: Comparison, at_fault: Fault, hint: str = ""
+    ) -> CheckFailed:
+        """The failure for a tensor in which the model called `got` differs from `want`."""
+        name = repr(item.name)
+        where = f"the output {name}" if item.role == "output" else f"{name}, the {item.role}"
+        inputs = self.describe_inputs(trial.feed, trial.purpose)
+        message = f"The {got} differs from {want} in {where}: {item.problem}.\n{inputs}{hint}"
+        return CheckFailed(message, at_fault, trial, f"in {where}, {item.problem}")
 
     def run(self, trial: Trial) -> Results | None:
         """None where the runner raises an error, and may."""
@@ -92,7 +94,7 @@ class Context:
             if not self.may_raise(trial):
                 message = f"The {runner.noun} fails where the source runs: {error}\n{inputs}"
                 raise RunFailed(message, "build", trial, f"it fails: {error}") from error
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             self.note(f"Not compared where the {runner.noun} raises an error: {cause} {inputs}")
             return None
 
@@ -124,23 +126,22 @@ class ErrorTracker:
         self, trial: Trial, items: Sequence[Comparison], unexplained: FaultFilter
     ) -> Comparison | None:
         """The first fault that stands, if any does."""
-        undefined_outputs = self._context.reference.undefined_outputs(trial)
-        items = [item for item in items if item.name not in undefined_outputs]
+        undefined = self._context.reference.undefined_outputs(trial)
+        items = [item for item in items if item.name not in undefined]
         faults = [item for item in items if item.problem]
         standing = unexplained(faults) if faults else []
         for item in items:
             if item.problem and not any(item is other for other in standing):
                 if not self._is_tie(item):
                     self._lost.setdefault(item.name, {})[trial] = plain(item)
-                    self._context.note(
-                        f"Not compared on {trial.purpose.text}, where rounding decides: {item.name!r}."
-                    )
+                    where = f"on {trial.purpose.text}, where rounding decides"
+                    self._context.note(f"Not compared {where}: {item.name!r}.")
                     continue
                 self._context.note(
                     f"Some values of {item.name!r} differ, each by no more than the source's own "
                     "does when only last bits change: they are ties, or hang on rounding."
                 )
-                item = replace(item, error=None, problem=None)
+                item = replace(item, error=None, problem=None, differs_in=None)
             self._shown.setdefault(item.name, []).append(trial)
             key, item = (item.name, item.role), plain(item)
             self._worst[key] = max(self._worst.get(key, item), item, key=_badness)
@@ -187,9 +188,3 @@ class ErrorTracker:
 
 def _badness(item: Comparison) -> tuple[bool, float]:
     return item.problem is not None, item.error or 0.0
-
-
-def named(item: Comparison) -> str:
-    return (
-        f"the output {item.name!r}" if item.role == "output" else f"{item.name!r}, the {item.role}"
-    )

@@ -47,4 +47,4 @@ def notes(failure: str | None) -> list[str]:
     if "onnxruntime-gpu" not in packages:
         return []
     fallback = [f"The source did not run on CUDA: {failure}."] if failure else []
-    return fallback + [_BOTH] * (len(packages) > 1)
+    return [*fallback, _BOTH] if len(packages) > 1 else fallback

@@ -91,7 +91,7 @@ class Dataflow:
             operator=own.operator if own else None,
             error=item.error,
             problem=item.problem
-            or f"the error leaps to {item.error:.1e} here, and passes the tolerance at {first!r}",
+            or f"the error jumps to {item.error:.2g} here, and exceeds the tolerance at {first!r}",
             unseen=list(dict.fromkeys(str(origin) for origin in origins if origin != own)),
             module=".".join(own.scope) if own and "/" not in own.name and own.scope else None,
         )

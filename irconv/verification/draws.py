@@ -21,13 +21,10 @@ def problem(sample: Any, draw: Callable[[], Any], tolerance: float) -> str | Non
         draws += [draw() for _ in range(count - len(draws))]
         if not isinstance(draws[0], np.ndarray):
             return None
+        found = metrics.type_problem(sample, draws[0])
         if any(item.shape != draws[0].shape for item in draws):  # even its shape is random
-            return (
-                None if np.ndim(sample) == draws[0].ndim else metrics.type_problem(sample, draws[0])
-            )
-        if not (
-            found := metrics.type_problem(sample, draws[0]) or _outlier(sample, draws, tolerance)
-        ):
+            return None if np.ndim(sample) == draws[0].ndim else found
+        if not (found := found or _outlier(sample, draws, tolerance)):
             break
     return found
 
@@ -36,7 +33,7 @@ def _outlier(sample: np.ndarray, draws: list[np.ndarray], tolerance: float) -> s
     runs = np.array([item.astype(np.float64).ravel() for item in (sample, *draws)])
     runs = runs[:, np.isfinite(runs[1:]).all(axis=0)]
     if not np.isfinite(runs[0]).all():
-        return "it holds NaN or infinity"
+        return "got NaN or infinity, expected finite numbers"
     if not runs.size:
         return None
     half = 1 + len(draws) // 2
@@ -46,7 +43,5 @@ def _outlier(sample: np.ndarray, draws: list[np.ndarray], tolerance: float) -> s
         own, others = found[0], found[1:]
         reach = MARGIN * np.ptp(others) + floor
         if not others.min() - reach <= own <= others.max() + reach:
-            return (
-                f"its {what} around the expected values is {own:.3g}, and not {others.mean():.3g}"
-            )
+            return f"got a deviation with a {what} of {own:.3g}, expected about {others.mean():.3g}"
     return None

@@ -9,7 +9,7 @@ import numpy as np
 from irconv.core.interfaces.source import Source
 from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.values import Feed
-from irconv.verification.workers import ChildError
+from irconv.verification.workers import ChildError, first_line
 
 
 class InputsRejected(ChildError):
@@ -33,7 +33,7 @@ class Framework:
             with np.errstate(all="ignore"):
                 results = self.source.run(copies, self._outputs)
         except Exception as error:
-            cause = next(iter(str(error).strip().splitlines()), "")[:200]
+            cause = first_line(error)[:200]
             raise InputsRejected(f"{self.name} raises {type(error).__name__}: {cause}") from error
         if results is None:
             raise PortsUnreachable

@@ -18,8 +18,8 @@ from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
 from irconv.core.onnx_io.runtime import CPU, CUDA
 from irconv.core.ops import schemas
 from irconv.verification import cuda
-from irconv.verification.result import ALLOW_MORE_TIME, Device, Inconclusive
-from irconv.verification.workers import ChildError, ChildTimedOut, Profile, Worker
+from irconv.verification.result import Device, Inconclusive
+from irconv.verification.workers import ChildError, Profile, Worker
 
 PROFILE = Profile(("irconv.core.onnx_io.runtime",), sees_gpu=True)
 RUN_SECONDS = 75
@@ -44,7 +44,7 @@ def is_beyond_onnxruntime(error: ChildError) -> bool:
     return bool(re.search(signs, str(error)))
 
 
-def save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
+def _save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
     """Write the model so that it also returns the named tensors, and leave it as it was."""
     graph, opsets, version = model.graph, dict(model.opset_imports), model.ir_version
     count, wanted = len(graph.outputs), set(names) - {value.name for value in graph.outputs}
@@ -74,7 +74,7 @@ def _oldest_equal_opset(model: ir.Model) -> int:
     return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])
 
 
-def evaluator_flaw(model: ir.Model) -> str | None:
+def _evaluator_flaw(model: ir.Model) -> str | None:
     """What in the model onnx.reference is known to get wrong."""
     is_old = model.opset_imports.get("", OPSET) < 13
     for node in walk(model.graph):
@@ -87,13 +87,13 @@ def evaluator_flaw(model: ir.Model) -> str | None:
     return None
 
 
-def has_exotic_ports(model: ir.Model) -> bool:
+def _has_exotic_ports(model: ir.Model) -> bool:
     """Whether a port has a type, such as bfloat16, that onnxruntime cannot exchange with NumPy."""
     ports = (*model.graph.inputs, *model.graph.outputs)
     return any(value.dtype and value.dtype.numpy().isbuiltin != 1 for value in ports)
 
 
-def require_cuda(worker: Worker, scratch: Path) -> None:
+def _require_cuda(worker: Worker, scratch: Path) -> None:
     """An installed provider may still lack its libraries or a device, so run something on it."""
     text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
     onnx.save(onnx.parser.parse_model(text), path := scratch / "cuda.onnx")
@@ -119,32 +119,38 @@ class Program:
 class GraphRuntime:
     """onnxruntime where it can load the graph, else onnx's own evaluator."""
 
-    def __init__(self, worker: Worker, device: Device, seconds: float) -> None:
+    def __init__(self, worker: Worker, scratch: Path, device: Device, seconds: float) -> None:
+        if device == "cuda":
+            _require_cuda(worker, scratch)
+        self.scratch = scratch
         self.name: str | None = None
         self.provider: str | None = None
-        self.flaw: str | None = None  # why the evaluator may not stand in
-        self.prefers_evaluator = False
+        self._flaw: str | None = None  # why the evaluator may not stand in
+        self._prefers_evaluator = False
         self.cuda_failure: str | None = None  # why `auto` went on to the CPU
         self._worker, self.device, self._seconds = worker, device, seconds
         self._loaded: Program | None = None
 
-    def prepare(self, model: ir.Model) -> None:
-        self.flaw, self.prefers_evaluator = evaluator_flaw(model), has_exotic_ports(model)
+    def save(self, model: ir.Model, file: str, names: Sequence[str] = ()) -> Path:
+        """Write the model to the scratch folder, with `names` as further outputs."""
+        self._flaw, self._prefers_evaluator = _evaluator_flaw(model), _has_exotic_ports(model)
+        _save(model, self.scratch / file, names)
+        return self.scratch / file
 
     def load(self, program: Program) -> None:
         """It takes the place of any other in the child."""
         self._loaded = None
-        may_evaluate = self.device != "cuda" and not self.flaw
+        may_evaluate = self.device != "cuda" and not self._flaw
         try:
-            if (self.prefers_evaluator and may_evaluate) or not self._start(program, may_evaluate):
+            if (self._prefers_evaluator and may_evaluate) or not self._start(program, may_evaluate):
                 self._ask_to_load("load_evaluator", program)
                 self.name, self.provider = "onnx.reference", "NumPy"
         except ChildError as error:
-            is_barred = self.flaw and is_beyond_onnxruntime(error)
-            aside = f"onnx.reference cannot stand in: it gets {self.flaw} wrong.\n"
+            aside = ""
+            if self._flaw and is_beyond_onnxruntime(error):
+                aside = f"\nonnx.reference cannot stand in: it gets {self._flaw} wrong."
             raise Inconclusive(
-                f"The source cannot be loaded, so there is nothing to compare with: {error}\n"
-                f"{aside if is_barred else ''}To build it unchecked, use --no-verify."
+                f"The source cannot be loaded, so there is nothing to compare with: {error}{aside}"
             ) from error
         self._loaded = program
 
@@ -184,9 +190,3 @@ class GraphRuntime:
         request = dict(feed), list(program.names), list(program.watched)
         tensors, found = self._worker.ask("measure", *request, seconds=min(seconds, self._seconds))
         return tensors, {name: TensorStats(*numbers) for name, numbers in found.items()}
-
-
-def cannot_run(error: ChildError, inputs: str, advice: str) -> Inconclusive:
-    if isinstance(error, ChildTimedOut):
-        return Inconclusive(f"Gave up on the source, run on {inputs}: {error}.\n{ALLOW_MORE_TIME}")
-    return Inconclusive(f"The source does not run on {inputs}: {error}\n{advice}")

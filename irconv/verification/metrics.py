@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from irconv.core import dtypes
+from irconv.verification.result import Aspect
 
 QUANTISED_TOLERANCE = 5e-2  # without a replay, flips of rounding add up
 MASK = 1e4  # an attention mask adds at least so much
@@ -17,18 +18,23 @@ SIGMAS = 7  # chance alone goes this far in fewer than one sample in a billion
 FEWEST_DRAWS = 100  # below that, the moments of a sample are too far from normal to test
 
 
-def is_float(array: np.ndarray) -> bool:
-    return dtypes.is_inexact(array.dtype)
+def aspect(got: Any, want: Any) -> Aspect:
+    """What differs in two tensors that do not match."""
+    if not isinstance(want, np.ndarray):
+        return "values"
+    if not isinstance(got, np.ndarray) or got.shape != want.shape:
+        return "shape"
+    is_text = dtypes.is_text(got.dtype) and dtypes.is_text(want.dtype)
+    return "values" if got.dtype == want.dtype or is_text else "dtype"
 
 
 def type_problem(got: Any, want: np.ndarray) -> str | None:
+    """Compare only the shape and the dtype."""
     if not isinstance(got, np.ndarray):
-        return f"it is a {type(got).__name__}, expected a tensor"
-    if got.shape != want.shape:
-        return f"its shape is {got.shape}, expected {want.shape}"
-    if got.dtype != want.dtype and not (dtypes.is_text(got.dtype) and dtypes.is_text(want.dtype)):
-        return f"its dtype is {got.dtype}, expected {want.dtype}"
-    return None
+        return f"got a {type(got).__name__}, expected a tensor"
+    if (name := aspect(got, want)) == "values":
+        return None
+    return f"got {name} {getattr(got, name)}, expected {getattr(want, name)}"
 
 
 def difference(
@@ -41,12 +47,12 @@ def difference(
     if isinstance(want, list | dict):
         return _of_collection(got, want, tolerance, slack)
     if want is None:
-        return None, None if got is None else "it has a value, expected none"
+        return None, None if got is None else "got a value, expected none"
     if isinstance(want, int | float | str):
         got, want = np.asarray(got), np.asarray(want)
     if problem := type_problem(got, want):
         return None, problem
-    if not is_float(want):
+    if not dtypes.is_inexact(want.dtype):
         return (None, problem) if (problem := _unequal(got, want, got != want)) else (0.0, None)
     wide = dtypes.widest(want.dtype)
     got, want = got.astype(wide), want.astype(wide)
@@ -66,7 +72,7 @@ def _of_collection(
     keys = list(want if isinstance(want, dict) else range(len(want)))
     is_alike = isinstance(got, type(want)) and len(got) == len(want)
     if not is_alike or (isinstance(got, dict) and set(got) != set(keys)):
-        return None, f"it is not the {type(want).__name__} of {len(want)} items that was expected"
+        return None, f"got other items, expected a {type(want).__name__} of {len(want)}"
     worst = 0.0
     for key in keys:
         error, problem = difference(got[key], want[key], tolerance, slack)
@@ -79,13 +85,23 @@ def _of_collection(
 def _unequal(got: np.ndarray, want: np.ndarray, differs: np.ndarray) -> str | None:
     if not (count := np.count_nonzero(differs)):
         return None
-    return f"{count} of {want.size} values differ, {_at(got, want, differs)}"
+    return f"{count} of {want.size} values differ; {_at(got, want, differs)}"
 
 
 def _at(got: np.ndarray, want: np.ndarray, badness: np.ndarray) -> str:
     index = np.unravel_index(np.argmax(badness), want.shape)
-    style = ".6g" if is_float(want) else ""
-    return f"{got[index]:{style}} for {want[index]:{style}} at {list(map(int, index))}"
+    a, b = got[index], want[index]
+    if dtypes.is_inexact(want.dtype):  # with as many digits as it takes to show the difference
+        digits = next((n for n in range(4, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 17)
+        a, b = f"{a:.{digits}g}", f"{b:.{digits}g}"
+    place = f"at {list(map(int, index))} " if index else ""
+    return f"{place}got {a}, expected {b}"
+
+
+def relative(error: float, tolerance: float) -> str:
+    """The phrase with which every message states an error."""
+    digits = 2 if error > 1.1 * tolerance else 4
+    return f"relative error {error:.{digits}g} (tolerance {tolerance:g})"
 
 
 def _of_floats(
@@ -96,17 +112,17 @@ def _of_floats(
     peak = float(magnitudes.max()) or 1e-3  # zeros have no scale of their own
     error = min(float(errors.max()) / peak, 1e300)
     if error > tolerance:
-        return error, f"the error is {error:.1e}, over {tolerance:g}: {_at(got, want, errors)}"
+        return error, f"{relative(error, tolerance)}; {_at(got, want, errors)}"
 
     bound = 20 * max(tolerance, dtypes.TOLERANCE)
     rest = _small_values(magnitudes, peak)
     if rest.any():
         floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of values that cancel
         if errors[rest].max() > bound * max(float(magnitudes[rest].max()), floor):
-            return error, f"large values hide an error in the rest: {_at(got, want, errors * rest)}"
+            return error, f"large values hide an error in the rest; {_at(got, want, errors * rest)}"
     in_norm = float(np.linalg.norm(errors / peak)) / (float(np.linalg.norm(want / peak)) or np.inf)
     if in_norm > bound:
-        return error, f"the error is {in_norm:.1e} in norm, over {bound:g}"
+        return error, f"{relative(in_norm, bound)} in the norm; {_at(got, want, errors)}"
     return error, None
 
 
@@ -119,11 +135,8 @@ def _small_values(magnitudes: np.ndarray, peak: float) -> np.ndarray:
 
 def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
     """Without the huge values that the two share, which would dwarf an error in the rest."""
-    if (
-        not isinstance(want, np.ndarray)
-        or type_problem(got, want)
-        or not dtypes.is_float(want.dtype)
-    ):
+    is_floats = isinstance(want, np.ndarray) and dtypes.is_float(want.dtype)
+    if not is_floats or type_problem(got, want):
         return got, want
     if not (huge := np.abs(want) >= MASK * 0.99).any():
         return got, want
@@ -133,7 +146,7 @@ def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
 
 def count_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> int:
     """How many values miss the tolerance."""
-    if not is_float(want):
+    if not dtypes.is_inexact(want.dtype):
         return int(np.count_nonzero(got != want))
     got, want = got.astype(np.float64), want.astype(np.float64)
     peak = np.abs(want[np.isfinite(want)]).max(initial=0)
@@ -142,7 +155,7 @@ def count_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> int:
 
 def ordinary_peak(tensor: Any) -> float:
     """The largest magnitude, leaving out what masks add."""
-    if not isinstance(tensor, np.ndarray) or not is_float(tensor):
+    if not isinstance(tensor, np.ndarray) or not dtypes.is_inexact(tensor.dtype):
         return 0.0
     magnitudes = np.abs(tensor).astype(np.float64)
     return float(magnitudes[magnitudes < MASK * 0.99].max(initial=0))
@@ -166,7 +179,7 @@ def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
     if not np.isfinite(samples[1]).all():
         return None
     if not np.isfinite(samples[0]).all():
-        return "it holds NaN or infinity"
+        return "got NaN or infinity, expected finite numbers"
     if want.size < FEWEST_DRAWS:
         return None
     squares = [(sample - sample.mean()) ** 2 for sample in samples]
@@ -174,5 +187,5 @@ def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
         # The pooled spread is not zero where one sample happens to hold a single value.
         spread = np.concatenate([a, b]).std() * math.sqrt(2 / want.size)
         if abs(a.mean() - b.mean()) > SIGMAS * spread + dtypes.TOLERANCE * abs(b.mean()):
-            return f"its {moment} is {a.mean():.4g}, expected about {b.mean():.4g}"
+            return f"got a {moment} of {a.mean():.4g}, expected about {b.mean():.4g}"
     return None

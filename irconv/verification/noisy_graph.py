@@ -110,7 +110,7 @@ class NoisyGraph:
             is_disturbed = self._type(value) and (operator in _ACCUMULATING or is_sorted)
             if is_disturbed and value is not None and value.name in varying:
                 self._made = []
-                moved = self._moved(value, is_exact, SMALLEST * is_sorted, self._relative)
+                moved = self._moved(value, is_exact, SMALLEST if is_sorted else 0, self._relative)
                 self._graph.insert_before(node, self._made)
                 self._types[str(moved.name)] = self._types[str(value.name)]
                 varying.add(moved.name)
@@ -120,15 +120,11 @@ class NoisyGraph:
         for value in tuple(node.outputs):
             is_half = dtypes.is_half(self._type(value)) and operator in _ARITHMETIC
             if self._type(value) and (is_half or operator in _ACCUMULATING | _TRANSCENDENTAL):
-                small = SMALLEST * (operator in ("Exp", "Softmax"))
-                absolute, readers = (
-                    KERNEL if operator in APPROXIMATED else small,
-                    list(value.uses()),
-                )
-                self._made = []
-                self._replace(
-                    value, readers, self._moved(value, is_exact, absolute, self._absolute)
-                )
+                small = SMALLEST if operator in ("Exp", "Softmax") else 0
+                absolute = KERNEL if operator in APPROXIMATED else small
+                readers, self._made = list(value.uses()), []
+                moved = self._moved(value, is_exact, absolute, self._absolute)
+                self._replace(value, readers, moved)
 
     def _is_integer(self, value: ir.Value | None) -> bool:
         found = self._types.get(str(value.name)) if value is not None else None

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from irconv.core import axes
 from irconv.core.interfaces.source import Source
 from irconv.core.ports import Port
-from irconv.verification import graph_runtime, metrics, pairing
+from irconv.verification import metrics, pairing
 from irconv.verification.analysis import analyse
 from irconv.verification.built import to_built_layout, to_source_layout
 from irconv.verification.comparator import Comparator, in_dtype_of
@@ -23,7 +23,7 @@ from irconv.verification.inputs.values import Feed
 from irconv.verification.pairing import Pair
 from irconv.verification.reference import Reference
 from irconv.verification.result import Inconclusive
-from irconv.verification.runner import OwnGraph, Results
+from irconv.verification.runner import OwnGraph, Results, Runner
 from irconv.verification.workers import ChildError, ChildTimedOut
 
 
@@ -35,11 +35,11 @@ class Other:
     outputs: Sequence[Port]
 
 
-class OtherModel:
+class OtherModel(Runner):
     """Its outputs come from its own framework, if that can run it, and all else from its graph."""
 
     noun = label = "other model"
-    pairs_are_guessed, takes_fewer_sizes = True, False
+    pairs_are_guessed = True
 
     def __init__(
         self, other: Other, runtime: GraphRuntime, reference: Reference, comparator: Comparator
@@ -50,7 +50,7 @@ class OtherModel:
             reference,
             comparator,
         )
-        self._path = reference.path.with_name("other.onnx")
+        self._path = runtime.save(other.model, "other.onnx")
         self._outputs = [port.name for port in other.outputs]
         self._pairs: dict[str, Pair] | None = None
         self._shapes: dict[str, tuple[tuple[int, ...], ...]] = {}  # from and to, where they differ
@@ -61,8 +61,6 @@ class OtherModel:
             self._framework = Framework(other.source, [x.name for x in other.inputs], self._outputs)
         self._is_import_checked = False
         self._uncut: Source | None = None
-        runtime.prepare(other.model)
-        graph_runtime.save(other.model, self._path, ())
 
     def graph(self) -> OwnGraph:
         def tensors(feed: Feed, names: Sequence[str]) -> Tensors:
@@ -185,6 +183,6 @@ class OtherModel:
                     doubtful.discard(name)
                 elif not any(compared[output.name].problem for output in known.outputs):
                     doubtful.add(name)
-        at_ops = {name for op in known.unstable_ops for name in (*op.operands, *op.results)}
+        at_ops = {name for op in known.unstable_ops for name in op.tensors}
         doubtful |= at_ops & set(self._shapes)  # a replay needs them at every size
         return [name for name in pairs if name not in doubtful]

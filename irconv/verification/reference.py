@@ -17,37 +17,34 @@ from irconv.core.constraints import Constraints
 from irconv.core.errors import UnsupportedError
 from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
-from irconv.verification import graph_runtime
 from irconv.verification.analysis import analyse
 from irconv.verification.framework import Framework, InputsRejected, PortsUnreachable
 from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
 from irconv.verification.inputs import boundaries, cost, data, roles
 from irconv.verification.inputs.search import Run, Search
 from irconv.verification.inputs.stress import LARGE, StressTester
-from irconv.verification.inputs.trials import Trial, TrialSet, has_new_nonfinite, is_empty
+from irconv.verification.inputs.trials import Trial, has_new_nonfinite, is_empty
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import Inconclusive
 from irconv.verification.runner import OwnGraph
 from irconv.verification.workers import ChildError
 
 HARD_RUN_SECONDS = 20  # beyond the search for ordinary inputs; a loop may not end on hard ones
-FEW_NODES = 300  # so that inferring their shapes a second time costs next to nothing
+FEW_NODES = 300  # inferring the shapes of so many takes next to no time
 
 
 class Reference:
+    """The source as the checks see it. Making one saves a copy of the tidy model."""
+
     def __init__(
         self,
         model: ir.Model,
         source: Source | None,
         runtime: GraphRuntime,
-        path: Path,
-        given: Path | None = None,
+        data_file: Path | None = None,
         has_edit: bool = False,
+        file: str = "reference.onnx",
     ) -> None:
-        """Takes the tidy model as it stands, and saves it at `path`. `given` is `--data`."""
-        if given is None:  # whoever has such inputs can judge whether the machine takes them
-            _check_size(model)
-        self.runtime, self.path = runtime, path
         self.inputs, self.analysis = roles.describe(model), analyse(model.graph)
         self.outputs = [output.name for output in self.analysis.outputs]
         self.framework: Framework | None = None
@@ -59,19 +56,14 @@ class Reference:
             self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)
         stated = Constraints.of(model)
         self.constraints = Constraints(list(stated.required), list(stated.branches))
-        self.data = None if given is None else data.read(given, self.inputs, self.constraints)
-        self.boundaries = boundaries.find(model.graph)
-        self._layers = None if given else cost.layers(model.graph, self.inputs)
-        watched = (
-            []
-            if given
-            else [*self.boundaries.thresholds, *self.boundaries.conditions, *(self._layers or ())]
-        )
-        self.program = Program(path, self.analysis.names, watched)
+        self.data = data_file and data.read(data_file, self.inputs, self.constraints)
+        self.boundaries = found = boundaries.find(model.graph)
+        self._layers = None if data_file else cost.layers(model.graph, self.inputs)
+        watched = [] if data_file else [*found.thresholds, *found.conditions, *(self._layers or ())]
+        self.runtime, self.path = runtime, runtime.save(model, file, self.analysis.names)
+        self.program = Program(self.path, self.analysis.names, watched)
         self._answers: dict[Trial, Tensors | InputsRejected] = {}
         self._other: OwnGraph | None = None
-        runtime.prepare(model)
-        graph_runtime.save(model, path, self.analysis.names)
 
     def search(self) -> None:
         """Choose the inputs by the graph alone. Unlike the framework, this may run in a thread."""
@@ -80,25 +72,21 @@ class Reference:
         except Inconclusive as error:
             if self.framework is None:
                 raise
-            raise Inconclusive(
-                f"In the graph imported from {self.framework.name}: {error}"
-            ) from error
+            where = f"In the graph imported from {self.framework.name}"
+            raise Inconclusive(f"{where}: {error}") from error
 
     def _search(self, run: Run) -> None:
         self.runtime.load(self.program)
         start, search = time.monotonic(), Search(run, self.inputs, self.analysis, self.constraints)
-        self.trial_set: TrialSet = (
-            search.with_data(*self.data) if self.data else search.without_data()
-        )
+        self.trial_set = search.with_data(*self.data) if self.data else search.without_data()
         seconds = HARD_RUN_SECONDS + 10 * (time.monotonic() - start)
         hard = functools.partial(self._run, seconds=seconds)
         self._stress = StressTester(hard, self.inputs, self.analysis, self.trial_set)
         self._add_hard_trials()
 
     def _add_hard_trials(self) -> None:
-        price = cost.Cost(
-            self.inputs, self._layers, self.trial_set.sizes, self.trial_set.runs[0].stats
-        )
+        known = self.trial_set
+        price = cost.Cost(self.inputs, self._layers, known.sizes, known.runs[0].stats)
         self._stress.add_sizes(self.boundaries, self.constraints, price, self._other is not None)
         scale = LARGE[-1] if self._other else LARGE[1] if self.framework else 0
         self._stress.add_values(self.boundaries, scale)
@@ -131,9 +119,8 @@ class Reference:
             try:
                 self._search(run)
             except Inconclusive as error:
-                raise Inconclusive(
-                    f"The import is not checked against {framework.name}. {error}"
-                ) from error
+                unchecked = f"The import is not checked against {framework.name}."
+                raise Inconclusive(f"{unchecked} {error}") from error
 
     def _answer(self, trial: Trial) -> Tensors | InputsRejected:
         assert self.framework is not None
@@ -176,6 +163,10 @@ class Reference:
     def shapes(self, feed: Feed) -> dict[str, list[int]]:
         return {item.label: list(x.shape) for item, x in zip(self.inputs, feed, strict=True)}
 
+    def describe_shapes(self, feed: Feed) -> str:
+        """A text such as `x (2, 3), mask (2,)`."""
+        return ", ".join(f"{name} {tuple(shape)}" for name, shape in self.shapes(feed).items())
+
     def graph(self) -> ir.Model:
         """The model anew, with weights that last as long as its file."""
         model = ir.load(self.path)
@@ -196,8 +187,8 @@ class Reference:
             raise Inconclusive(f"The source cannot give its inner tensors: {error}") from error
 
 
-def _check_size(model: ir.Model) -> None:
-    """A tidy model has no inner shapes. Those of a larger one are checked once a build has them."""
+def check_size(model: ir.Model) -> None:
+    """Refuse a tidy model that is too large to run. Only a small graph's inner tensors count."""
     if len(model.graph) <= FEW_NODES:
         with contextlib.suppress(UnsupportedError):
             model = lift(model.clone(), strict=False)

@@ -17,7 +17,7 @@ from irconv.core import dtypes
 from irconv.core.names import Namespace
 from irconv.verification import draws, metrics
 from irconv.verification.analysis import STEPS, UnstableOp
-from irconv.verification.comparator import Comparator, in_dtype_of
+from irconv.verification.comparator import Comparator, in_dtype_of, with_problem
 from irconv.verification.graph_runtime import Program, Tensors
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.reference import Reference
@@ -104,9 +104,9 @@ class Replay:
                 raise Inconclusive(
                     f"The outputs differ, but the random numbers of {op.operator} "
                     f"{op.first_result!r} cannot be read from the built model to tell why.\n"
-                    "Give --data under which they have no effect, or use --no-verify."
+                    "Give --data under which they have no effect."
                 )
-        at_ops = [name for op in self._unstable_ops for name in (*op.operands, *op.results)]
+        at_ops = [name for op in self._unstable_ops for name in op.tensors]
         names = list(dict.fromkeys(filter(self._runner.has_tensor, at_ops)))
         self._runner.load([*self._comparator.analysis.probes, *names])
         tensors = self._reference.tensors(trial.feed, names)  # the source states no inner types
@@ -162,10 +162,12 @@ class Replay:
                 problem = draws.problem(
                     pair[0], functools.partial(self._drawn, name), dtypes.TOLERANCE
                 )
-            found.append(Comparison(name, role, problem=problem))
+            found.append(with_problem(name, role, problem, *pair))
         twin = None if trial.is_hard else self._twins.get(op.first_result)
         if twin and (problem := _too_many_crossings(want[op.first_result], want[twin])):
-            found.append(Comparison(op.first_result, role, problem=problem))
+            found.append(
+                with_problem(op.first_result, role, problem, want[op.first_result], want[twin])
+            )
         return found
 
 

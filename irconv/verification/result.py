@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,10 +11,10 @@ if TYPE_CHECKING:
     from irconv.core.ports import Port
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
+Aspect = Literal["values", "shape", "dtype"]
 Device = Literal["auto", "cpu", "cuda"]
 
-ALLOW_MORE_TIME = "If it is only slow, allow more time with --timeout SECONDS."
-ASK_FOR_DATA = "Give real inputs with --data FILE.npz, or build unchecked with --no-verify."
+ASK_FOR_DATA = "Give real inputs with --data FILE.npz."
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class Comparison:
     role: str  # "output", or why an inner tensor was looked at
     error: float | None = None  # None where the measure does not apply
     tolerance: float | None = None
-    problem: str | None = None
+    problem: str | None = None  # a phrase for the user; None if the tensor matches
+    differs_in: Aspect | None = None  # set whenever `problem` is
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Divergence:
     line_is_certain: bool = True  # edits can leave it in doubt
 
     def __str__(self) -> str:
-        maker = f", from {self.operator} {self.node!r}" * bool(self.operator)
-        maker += f" in the module {self.module!r}" * bool(self.module)
+        maker = f", from {self.operator} {self.node!r}" if self.operator else ""
+        maker += f" in the module {self.module!r}" if self.module else ""
         lines = [f"The first tensor that differs is {self.tensor!r}{maker}: {self.problem}."]
         if self.unseen:
-            more = f" and {len(self.unseen) - 4} more" * (len(self.unseen) > 4)
+            more = f" and {len(self.unseen) - 4} more" if len(self.unseen) > 4 else ""
             lines.append(
                 "The cause may also be just before it, where nothing could be compared: "
                 f"{', '.join(self.unseen[-4:])}{more}."
@@ -80,7 +80,7 @@ class Divergence:
         if self.layer:
             lines.append(f"It is the result of the layer {self.layer}.")
         if self.line:
-            run = f", in call {self.call} of its block" * bool(self.call)
+            run = f", in call {self.call} of its block" if self.call else ""
             doubt = "" if self.line_is_certain else "probably "
             lines.append(f"It is {doubt}computed in model.py, line {self.line}{run}: {self.code}")
         return "\n".join(lines)
@@ -156,10 +156,3 @@ class VerifyReport(Verification):
 
 class Inconclusive(Exception):
     """The check can show nothing. The text says why, and what to do."""
-
-
-def without_no_verify(message: str) -> str:
-    """For the commands that lack that flag."""
-    return re.sub(
-        r", or [\w ]+ --no-verify(?=\.)|\sTo build [\w ]+, use --no-verify\.", "", message
-    )

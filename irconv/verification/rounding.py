@@ -42,7 +42,7 @@ class _Range:
         if not _is_numbers(tensor):
             return
         with np.errstate(all="ignore"):
-            numbers = tensor.astype(np.float64) if metrics.is_float(tensor) else tensor
+            numbers = tensor.astype(np.float64) if dtypes.is_inexact(tensor.dtype) else tensor
             if self._is_new:
                 self.low, self.high, self._is_new = numbers, numbers, False
                 self._is_nan = self._may_be_nan = numbers != numbers
@@ -57,7 +57,7 @@ class _Range:
         """`got`, moved towards `want` by as much as each element has moved here."""
         if self._is_new or self.low.shape != want.shape:
             return got
-        if not metrics.is_float(want):
+        if not dtypes.is_inexact(want.dtype):
             return np.where(self.low != self.high, want, got)
         with np.errstate(all="ignore"):
             width = np.where(self.high > self.low, MARGIN * (self.high - self.low), 0)

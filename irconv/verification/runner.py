@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import onnx_ir as ir
 
@@ -15,6 +16,8 @@ from irconv.verification.inputs.values import Feed
 
 @dataclass(frozen=True)
 class Results:
+    """The outputs of one run in order, and its inner tensors by the source's names."""
+
     outputs: list[Any]
     inner: Tensors
 
@@ -29,20 +32,24 @@ class OwnGraph:
     uncut: Source | None = None  # set if its framework could not run it between these ports
 
 
-class Runner(Protocol):
-    """Inputs and results are in the source's layout. `load` and `run` may raise `ChildError`."""
+class Runner(abc.ABC):
+    """A model under test, seen in the source's layout. `load` and `run` may raise `ChildError`."""
 
-    noun: str  # in messages
-    label: str  # in the report
-    pairs_are_guessed: bool  # whether an inner tensor may be taken for the wrong one
-    takes_fewer_sizes: bool  # whether it may raise an error at all sizes but the first
+    noun: str  # what messages call it
+    label: str  # what the report calls it
+    pairs_are_guessed = False  # whether an inner tensor may be paired with the wrong one
+    takes_fewer_sizes = False  # whether it may reject every size but the first
 
     def has_tensor(self, name: str) -> bool:
-        """Whether it can give the source's inner tensor."""
+        """Whether it can return this inner tensor of the source."""
+        return False
 
-    def graph(self) -> OwnGraph | None: ...
+    def graph(self) -> OwnGraph | None:
+        """Its own graph, or None if it was built from the source's."""
+        return None
 
-    def load(self, inner: Iterable[str]) -> None:
-        """From now on, runs also give those of the inner tensors that it holds."""
+    def load(self, inner: Iterable[str]) -> None:  # noqa: B027  (not all need loading)
+        """Make later runs also return those of the inner tensors that it has."""
 
+    @abc.abstractmethod
     def run(self, feed: Feed) -> Results: ...

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+ALLOW_MORE_TIME = "If it is only slow, allow more time with --timeout SECONDS."
 # Colours, and onnxruntime's error numbers and C++ signatures.
 _CLUTTER = re.compile(
     r"\x1b\[[\d;]*m|\w+: \[ONNXRuntimeError\] : \d+ : |Load model from \S+ failed:"
@@ -28,11 +29,11 @@ class ChildError(Exception):
 
 
 class ChildDied(ChildError):
-    pass
+    """The child crashed or was stopped."""
 
 
 class ChildTimedOut(ChildError):
-    pass
+    """The child was killed because it did not answer in time."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,11 @@ class Worker:
         with self._lock:
             self._closed = True
             self._reap()
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message."""
+    return str(error).strip().partition("\n")[0]
 
 
 def _one_line(text: str) -> str:

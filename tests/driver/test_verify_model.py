@@ -56,7 +56,7 @@ def test_an_error_that_starts_within_the_tolerance_is_followed_back():
         {{ n = Neg(x)  p = Mul(n, a)  q = Mul(p, b)  y = Sin(q) }}"""
     report = mismatch(parse(form.format(0.1)), renamed(parse(form.format(0.10005))))
     assert report.first_divergence == "p"
-    assert "passes the tolerance at 'y'" in report.message
+    assert "exceeds the tolerance at 'y'" in report.message
 
 
 def test_an_error_behind_a_saturated_output_fails():

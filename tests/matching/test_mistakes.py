@@ -86,11 +86,11 @@ MISTAKES = {
         lambda: {
             "first": chain(layers.ZeroPadding2D(1), conv("first", strides=2, padding="valid"))
         },
-        'first: padding is 1, and in the source 0 before and 1 after. Set padding="same".',
+        'first: got padding 1, expected 0 before and 1 after. Set padding="same".',
     ),
     "stride": (
         lambda: {"second": conv("second", strides=4)},
-        "second: stride is 4, and in the source 1. Set strides=1.",
+        "second: got stride 4, expected 1. Set strides=1.",
     ),
     "bias": (
         lambda: {"second": conv("second", use_bias=False)},
@@ -98,19 +98,19 @@ MISTAKES = {
     ),
     "kernel": (
         lambda: {"second": conv("second", size=5)},
-        "second: it is a layer from 4 to 4 features with a kernel of size 5 x 5, and in the source",
+        "second: got a layer from 4 to 4 features with a kernel of size 5 x 5, expected",
     ),
     "epsilon": (
         lambda: {"norm": layers.BatchNormalization(epsilon=0.5, name="norm")},
-        "norm: epsilon is 0.5, and in the source 0.01. Set epsilon=0.01.",
+        "norm: got epsilon 0.5, expected 0.01. Set epsilon=0.01.",
     ),
     "activation": (
         lambda: {"act": layers.ReLU(name="act")},
-        "act (between norm and second): the activation is ReLU, and in the source LeakyReLU",
+        "act (between norm and second): got the activation ReLU, expected LeakyReLU",
     ),
     "resize mode": (
         lambda: {"up": layers.UpSampling2D(name="up")},
-        'resize mode is nearest, and in the source linear. Set interpolation="bilinear".',
+        'got resize mode nearest, expected linear. Set interpolation="bilinear".',
     ),
     "missing layer": (
         lambda: {"norm": chain()},
@@ -221,7 +221,7 @@ def test_what_is_left_over_on_either_side_is_listed():
     report = transfer(source, model, output_tensors=["y"])
     left = [(item.side, item.weight) for item in report.unmatched]
     assert left == [("model", "idle/kernel"), ("model", "idle/bias"), ("source", "other")]
-    with pytest.raises(VerificationError, match="there are 1 outputs, expected 2"):
+    with pytest.raises(VerificationError, match="got 1 outputs, expected 2"):
         transfer(source, model)
 
 

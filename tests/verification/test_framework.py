@@ -78,7 +78,7 @@ def test_a_size_that_only_the_framework_takes_is_a_fault(verify):
 
 
 @pytest.mark.parametrize(
-    ("text", "function", "aim"),
+    ("text", "function", "purpose"),
     [
         ("e = Exp(x)  s = Add(e, one)  y = Log(s)", lambda x: np.logaddexp(x, 0), "about 30"),
         ("a = Abs(x)  y = Div(x, a)", np.sign, "zeros"),

@@ -10,6 +10,7 @@ from onnx_sources import CNN
 
 from irconv import SetupError, VerificationError
 from irconv.backends.printer import source_file
+from irconv.backends.torch.target import TorchTarget
 from irconv.cli import display
 from irconv.core.onnx_io import runtime
 from irconv.verification import cuda, graph_runtime
@@ -30,7 +31,7 @@ MAKES_TENSORS = """(float[N,L] x) => (float[N,L] y, int64[2] s) <int64 zero = {0
 def stand_in(monkeypatch):
     """The CPU provider counts as CUDA's, and PyTorch gets the device that is given."""
     monkeypatch.setattr(run_modes, "CUDA", runtime.CPU)
-    return lambda device: monkeypatch.setattr(run_modes, "GPU", device)
+    return lambda device: monkeypatch.setattr(TorchTarget, "gpu", device)
 
 
 def subjects(result):

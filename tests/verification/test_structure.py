@@ -29,11 +29,11 @@ def compared(text, old, new, **options):
 @pytest.mark.parametrize(
     ("text", "old", "new", "words"),
     [
-        (BOUNDED, "Clip(o, low, high)", "Relu(o)", r"computes Relu, and the source Clip\(0, 6\)"),
+        (BOUNDED, "Clip(o, low, high)", "Relu(o)", r"computes Relu, expected Clip\(0, 6\)"),
         (SHARED, "Clip(o, low, high)", "Relu(o)", "computes Relu"),
         (CLAMPED, "Min(o, high)", "Identity(o)", r"the source has Min\(6\) after 'o'"),
-        (BOUNDED, "epsilon = 1e-5", "epsilon = 1e-6", "epsilon 1e-06, and the source's 1e-05"),
-        (POOLED, '"constant"', '"reflect"', "'c' is off by"),
+        (BOUNDED, "epsilon = 1e-5", "epsilon = 1e-6", "epsilon 1e-06, expected 1e-05"),
+        (POOLED, '"constant"', '"reflect"', "'c' has a relative error of"),
     ],
 )
 def test_what_the_graphs_show_to_differ_fails_unless_a_tolerance_is_given(text, old, new, words):

@@ -18,8 +18,9 @@ from irconv.driver.compile import Plan, compile
 from irconv.driver.load import Importer
 from irconv.options import Options, SourceOptions
 from irconv.verification import Verification, Verifier
+from irconv.verification.context import CheckFailed
 
-# What differs between a model and a part of it: lists of names, other names, shapes and numbers.
+# In another library's message, what differs between a model and a part: names, shapes and numbers.
 _PARTICULARS = re.compile(r""": ['"].*|'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|(?<!\w)-?\d[\d.e+-]*""")
 
 
@@ -57,8 +58,8 @@ class Attempts:
             importer = Importer(path, SourceOptions(trainable=options.trainable))
             try:
                 model = importer.enter()
-                defined = reference.start(verifier, importer, model)
-                compile(importer.lift(model), self._plan)
+                defined = reference.start(verifier, importer, model, lift=True)
+                compile(model, self._plan)
                 emitted = self.target.emit(model, folder, path.name)
                 if verifier is not None:
                     self.last_check = verifier.check_files(folder, emitted)
@@ -73,13 +74,13 @@ class Attempts:
                 return _refusal(error)
             except Exception as error:
                 return _crash(error)
-        return _mismatch(self.last_check)
+        return _mismatch(self.last_check, verifier.failure if verifier else None)
 
 
 def _refusal(error: IrconvError) -> Failure:
     headline = str(error).partition("\n")[0]
     listed = [f"  {text}: {', '.join(map(repr, names))}" for text, names in error.problems.items()]
-    causes = tuple(error.problems) or (_general(headline),)
+    causes = tuple(error.problems) or (_origin(error),)
     return Failure("refusal", "\n".join([headline, *listed]), causes)
 
 
@@ -90,18 +91,19 @@ def _crash(error: BaseException) -> Failure:
     return Failure("crash", "\n".join(lines), (" ".join(cause),))
 
 
-def _mismatch(check: Verification | None) -> Failure | None:
+def _mismatch(check: Verification | None, error: Exception | None) -> Failure | None:
     if check is None or check.status != "failed":
         return None
-    headline, faulty = check.message.splitlines()[0], [c for c in check.tensors if c.problem]
     # Wrong values take many forms on their way to an output. A wrong shape or dtype stays one.
-    causes = [_aspect(str(item.problem)) for item in faulty] or [_general(headline)]
-    return Failure("mismatch", headline, tuple(causes))
+    causes: list[str] = [item.differs_in for item in check.tensors if item.differs_in]
+    causes = causes or [_origin(error) if error else str(check.blame)]
+    return Failure("mismatch", check.message.splitlines()[0], tuple(causes))
 
 
-def _aspect(problem: str) -> str:
-    return next((word for word in ("shape", "dtype") if word in problem), "values")
-
-
-def _general(text: str) -> str:
-    return _PARTICULARS.sub("", text)
+def _origin(error: BaseException) -> str:
+    """Where irconv raised the error, followed by any message of another library that caused it."""
+    if isinstance(error, IrconvError | CheckFailed):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = _origin(error.__cause__) if error.__cause__ else ""
+        return f"{frame.filename}:{frame.lineno} {cause}"
+    return _PARTICULARS.sub("", str(error).partition("\n")[0])

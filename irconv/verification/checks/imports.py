@@ -9,23 +9,21 @@ from irconv.core.interfaces.source import Source
 from irconv.passes.enter.tidy import tidy
 from irconv.verification.checks import outputs
 from irconv.verification.comparator import Comparator
-from irconv.verification.context import GRAPH, CheckFailed, Context, ErrorTracker, RunFailed, named
+from irconv.verification.context import GRAPH, CheckFailed, Context, ErrorTracker, RunFailed
 from irconv.verification.framework import InputsRejected
 from irconv.verification.inputs.trials import Trial, has_new_nonfinite, is_empty
-from irconv.verification.reference import Reference
-from irconv.verification.result import Comparison, Inconclusive, Verification
+from irconv.verification.reference import Reference, check_size
+from irconv.verification.result import Inconclusive, Verification
 
 
 def graph_matches_framework(context: Context) -> None:
+    """Check the import. A graph that was cut or edited is checked as it was before."""
     reference = context.reference
-    if reference.uncut is not None:
+    if (source := reference.uncut) is not None:
         try:
-            whole = _check_uncut(context, reference.uncut, "The import", reference.has_edit)
+            whole = _check_uncut(context, source, "The import", reference.has_edit)
         except (CheckFailed, Inconclusive):
-            if (
-                not reference.has_edit
-                or (mended := _check_edited(context, reference.uncut)) is None
-            ):
+            if not reference.has_edit or (mended := _check_edited(context, source)) is None:
                 raise
             whole = mended
         context.report.framework = whole.framework
@@ -38,28 +36,14 @@ def graph_matches_framework(context: Context) -> None:
         own = reference.in_framework(trial)
         items = outputs.compare(context, trial, trial.expected, own)
         items += outputs.compare_random(context, trial, own)
-        unexplained = functools.partial(_unexplained, context, trial, True)
+        unexplained = functools.partial(context.rounding.unexplained, trial, peer=framework.run)
         if fault := tracker.add(trial, items, unexplained):
             context.report.tensors = tracker.close()
-            blame = "The import is at fault, before any pass. Please report this."
-            raise CheckFailed(_message(context, GRAPH, trial, fault, blame), "import", trial)
+            hint = "\nThe import is at fault, before any pass. Please report this."
+            source_there = f"the source in {framework.name}"
+            raise context.mismatch(GRAPH, source_there, trial, fault, "import", hint)
     tracker.close()
     tracker.require_evidence()
-
-
-def _unexplained(
-    context: Context, trial: Trial, has_kernel_error: bool, faults: list[Comparison]
-) -> list[Comparison]:
-    assert context.reference.framework is not None
-    run = context.reference.framework.run
-    return context.rounding.unexplained(trial, faults, None, run, has_kernel_error)
-
-
-def _message(context: Context, subject: str, trial: Trial, fault: Comparison, blame: str) -> str:
-    return (
-        f"The source in {context.report.framework} differs from the {subject} in {named(fault)}: "
-        f"{fault.problem}.\n{context.describe_inputs(trial.feed, trial.purpose)}\n{blame}"
-    )
 
 
 def other_graph_matches_framework(context: Context) -> None:
@@ -77,11 +61,13 @@ def _check_uncut(
     if has_edit:
         unchecked = f"{what} is not checked against {source.framework} before --edit."
     elif source.selects_ports:
-        raise Inconclusive(f"{unchecked}\nChoose others, or build unchecked with --no-verify.")
-    tidy(model := source.lower())
+        raise Inconclusive(f"{unchecked}\nChoose other ports.")
+    if (model := source.uncut_graph) is None:
+        tidy(model := source.lower())
+    check_size(model)
     Constraints.of(model).required += cut.constraints.required
     has_same_inputs = [x.name for x in model.graph.inputs] == [x.name for x in cut.inputs]
-    whole = Reference(model, source, cut.runtime, cut.path.with_name("whole.onnx"))
+    whole = Reference(model, source, cut.runtime, file="whole.onnx")
     if has_edit:  # which may have changed what an input of the same name takes
         forms = [[(x.dtype, x.shape) for x in side.inputs] for side in (whole, cut)]
         has_same_inputs &= forms[0] == forms[1]
@@ -98,7 +84,7 @@ def _check_uncut(
 def _check_edited(context: Context, source: Source) -> Verification | None:
     """An edit may be there to mend the import, as by spelling out an unknown operator."""
     own = context.reference
-    edited = Reference(own.graph(), source, own.runtime, own.path.with_name("edited.onnx"))
+    edited = Reference(own.graph(), source, own.runtime, file="edited.onnx")
     edited.data = own.data
     try:
         return _check_import(context, edited)
@@ -119,47 +105,46 @@ def _check_import(context: Context, reference: Reference) -> Verification:
 def runner_matches_framework(context: Context) -> None:
     """Two steps may each be within the tolerance, or lost in rounding, and not both together."""
     reference, runner = context.reference, context.runner
-    if reference.framework is None:
+    if (framework := reference.framework) is None:
         return
-    tracker = ErrorTracker(context, runner.label, reference.framework.name)
+    tracker = ErrorTracker(context, runner.label, framework.name)
+    unexplained = functools.partial(
+        context.rounding.unexplained, peer=framework.run, has_kernel_error=False
+    )
     for trial, got in context.outputs.items():
         items = outputs.compare(context, trial, got, reference.in_framework(trial))
         if trial in context.replayed:  # each stretch between two roundings has been checked
             items = [item for item in items if item.name not in reference.analysis.quantised]
-        if fault := tracker.add(
-            trial, items, functools.partial(_unexplained, context, trial, False)
-        ):
+        if fault := tracker.add(trial, items, functools.partial(unexplained, trial)):
             context.report.tensors = tracker.close()
-            blame = "Neither the import nor the build is off by so much alone."
-            message = _message(context, runner.label, trial, fault, blame)
-            raise CheckFailed(message, "both", trial, f"in {named(fault)}, {fault.problem}")
+            hint = "\nThe import and the build are each within the tolerance, but not together."
+            source = f"the source in {framework.name}"
+            raise context.mismatch(runner.noun, source, trial, fault, "both", hint)
     tracker.close()
 
 
 def runner_takes_what_the_graph_refuses(context: Context) -> None:
-    """Where the graph raises an error and the framework does not, the runner has to be right."""
+    """On inputs that the framework takes and the imported graph does not, the runner must match."""
     reference, runner = context.reference, context.runner
-    if reference.framework is None:
-        return
-    usual = reference.in_framework(context.trials[0])
+    if (framework := reference.framework) is None or runner.takes_fewer_sizes:
+        return  # such a runner was not made from the graph, so it does not share the graph's gaps
+    usual, source = reference.in_framework(context.trials[0]), f"the source in {framework.name}"
+    hint = (
+        f"\n{framework.name} takes these inputs, and the {GRAPH} does not. If you do not need "
+        "them, narrow the sizes with --assume or --input, or give --data."
+    )
     for feed, purpose in reference.trial_set.refused:
         try:
-            trial = Trial(feed, reference.framework.run(feed), {}, purpose, usual)
+            want = framework.run(feed)
         except InputsRejected:
             continue
-        if has_new_nonfinite(trial.expected, usual, usual) or any(
-            map(is_empty, trial.expected.values())
-        ):
+        if has_new_nonfinite(want, usual, usual) or any(map(is_empty, want.values())):
             continue
-        advice = (
-            f"{reference.framework.name} takes these inputs, and the {GRAPH} does not. If you do "
-            "not need them, narrow the sizes with --assume or --input, or give --data."
-        )
         try:
-            results = context.run(trial)
+            results = context.run(trial := Trial(feed, want, {}, purpose, usual))
         except RunFailed as error:
-            raise CheckFailed(f"{error}\n{advice}", "import") from error
+            raise CheckFailed(f"{error}{hint}", "import") from error
         got = dict(zip(reference.outputs, results.outputs, strict=True)) if results else None
-        for item in outputs.compare(context, trial, got, trial.expected) if got else ():
+        for item in outputs.compare(context, trial, got, want) if got else ():
             if item.problem:
-                raise CheckFailed(_message(context, runner.label, trial, item, advice), "import")
+                raise context.mismatch(runner.noun, source, trial, item, "import", hint)

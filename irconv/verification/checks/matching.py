@@ -5,39 +5,29 @@ from __future__ import annotations
 import functools
 
 from irconv.core.wording import listed
-from irconv.verification import graph_runtime, replay
-from irconv.verification.context import (
-    GRAPH,
-    CheckFailed,
-    Context,
-    ErrorTracker,
-    FaultFilter,
-    RunFailed,
-    named,
-)
+from irconv.verification import replay
+from irconv.verification.context import GRAPH, Context, ErrorTracker, FaultFilter, RunFailed
+from irconv.verification.graph_runtime import is_beyond_onnxruntime
 from irconv.verification.inputs.trials import Trial
 from irconv.verification.replay import Replay
 from irconv.verification.result import Comparison, Inconclusive
 from irconv.verification.workers import ChildError
 
 
-def load(context: Context) -> None:
+def _load(context: Context) -> None:
     try:
         context.runner.load(context.comparator.analysis.probes)
     except ChildError as error:
         cause = f"The {context.runner.label} cannot be loaded: {error}"
-        if context.reference.runtime.name != "onnxruntime" and graph_runtime.is_beyond_onnxruntime(
-            error
-        ):
-            raise Inconclusive(
-                f"{cause}\nThis onnxruntime cannot load the source either. "
-                "To build for another runtime, use --no-verify."
-            ) from error
+        if context.reference.runtime.name != "onnxruntime" and is_beyond_onnxruntime(error):
+            advice = "This onnxruntime cannot load the source either."
+            raise Inconclusive(f"{cause}\n{advice}") from error
         raise RunFailed(cause, "build") from error
 
 
 def runner_matches_graph(context: Context) -> None:
-    load(context)
+    """Compare on every trial. After a mismatch, test whether a tie or a random draw caused it."""
+    _load(context)
     runner, report, analysis = context.runner, context.report, context.comparator.analysis
     tracker, replayer = ErrorTracker(context, runner.label, GRAPH), None
     for trial in context.trials:
@@ -52,13 +42,8 @@ def runner_matches_graph(context: Context) -> None:
                 items, unexplained = replayed, replayer.unexplained
         if fault := tracker.add(trial, items, unexplained):
             report.tensors = tracker.close()
-            problem = f"in {named(fault)}, {fault.problem}"
-            cleared = f" The import matches {report.framework}." * bool(report.framework)
-            message = (
-                f"The {runner.noun} differs from the source in {named(fault)}: {fault.problem}.\n"
-                f"{context.describe_inputs(trial.feed, trial.purpose)}{cleared}"
-            )
-            raise CheckFailed(message, "build", trial, problem)
+            hint = f" The import matches {report.framework}." if report.framework else ""
+            raise context.mismatch(runner.noun, "the source", trial, fault, "build", hint)
     report.tensors = tracker.close()
     context.compared |= {item.name for item in report.tensors}
     tracker.require_evidence()
@@ -68,24 +53,22 @@ def runner_matches_graph(context: Context) -> None:
 
 def _can_replay(context: Context) -> bool:
     return any(
-        "random" in op.category or any(map(context.runner.has_tensor, (*op.operands, *op.results)))
+        "random" in op.category or any(map(context.runner.has_tensor, op.tensors))
         for op in context.comparator.analysis.unstable_ops
     )
 
 
 def _replayed(context: Context, replayer: Replay, trial: Trial) -> list[Comparison] | None:
-    runner, unstable_ops = context.runner, context.comparator.analysis.unstable_ops
+    runner, ops = context.runner, context.comparator.analysis.unstable_ops
     try:
         items = replayer.compare(trial)
     except (ChildError, replay.Diverged):  # the first mismatch stands
         return None
-    context.report.method = replay.method(unstable_ops)
+    context.report.method = replay.method(ops)
     context.replayed.add(trial)
-    if lost := sum(
-        not all(map(runner.has_tensor, (*f.operands, *f.results))) for f in unstable_ops
-    ):
+    if lost := sum(not all(map(runner.has_tensor, op.tensors)) for op in ops):
         context.note(
-            f"At {lost} of {len(unstable_ops)} operators that choose, round or draw, the "
+            f"At {lost} of {len(ops)} operators that choose, round or draw, the "
             f"{runner.noun} lacks a tensor to replay."
         )
     return items

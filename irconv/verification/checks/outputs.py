@@ -9,6 +9,7 @@ import numpy as np
 
 from irconv.core import dtypes
 from irconv.verification import draws, metrics
+from irconv.verification.comparator import with_problem
 from irconv.verification.context import Context
 from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Trial
@@ -18,21 +19,16 @@ from irconv.verification.workers import ChildError
 
 
 def compare(context: Context, trial: Trial, got: Tensors, want: Tensors) -> list[Comparison]:
-    """All but the random ones."""
-    comparator, items = context.comparator.on(trial), []
+    """Compare the outputs that do not depend on random numbers."""
+    comparator, analysis, items = context.comparator.on(trial), context.comparator.analysis, []
     for name in context.reference.outputs:
         a, b = got[name], want[name]
-        if name in comparator.analysis.drawn or comparator.is_out_of_range(name, a, b):
+        if name in analysis.drawn or comparator.is_out_of_range(name, a, b):
             continue
-        if (
-            name not in comparator.analysis.quantised
-            or comparator.tolerance is not None
-            or metrics.type_problem(a, b)
-        ):
+        is_quantised = name in analysis.quantised and comparator.tolerance is None
+        if not is_quantised or metrics.type_problem(a, b):
             items.append(comparator.tensor(name, "output", a, b))
-        elif (
-            trial.purpose.category != "values"
-        ):  # those may leave so few steps that one is too many
+        elif trial.purpose.category != "values":  # there, one step may be a large part of a value
             loose = replace(comparator, tolerance=QUANTISED_TOLERANCE)
             items.append(loose.tensor(name, "output", a.astype(np.float64), b.astype(np.float64)))
             context.note(
@@ -43,7 +39,7 @@ def compare(context: Context, trial: Trial, got: Tensors, want: Tensors) -> list
 
 
 def compare_random(context: Context, trial: Trial, sample: Tensors) -> list[Comparison]:
-    """The random ones, each against many runs of the graph."""
+    """Compare each random output with many runs of the graph."""
     reference, tolerance = context.reference, context.comparator.tolerance or dtypes.TOLERANCE
 
     def compared(name: str) -> Comparison:
@@ -51,9 +47,10 @@ def compare_random(context: Context, trial: Trial, sample: Tensors) -> list[Comp
             return reference.runtime.run(reference.program, reference.named(trial.feed))[name]
 
         try:
-            return Comparison(name, "output", problem=draws.problem(sample[name], draw, tolerance))
+            problem = draws.problem(sample[name], draw, tolerance)
         except ChildError as error:
             raise Inconclusive(f"The source does not run on every random draw: {error}") from error
+        return with_problem(name, "output", problem, sample[name], trial.expected[name])
 
     names = [name for name in reference.outputs if name in context.comparator.analysis.drawn]
     if trial.shapes != context.trials[0].shapes:

@@ -58,9 +58,8 @@ class _Side:
 
     def result(self, item: Activation) -> np.ndarray:
         """In the shape of its operand, to which a constant may have added axes."""
-        return self.tensors[str(item.result.name)].reshape(
-            self.tensors[str(item.operand.name)].shape
-        )
+        x, y = (self.tensors[str(value.name)] for value in (item.operand, item.result))
+        return y.reshape(x.shape)
 
     def idle_clips(self) -> dict[str, Activation]:
         """By operand, those that change nothing on these inputs, and would on others."""
@@ -89,13 +88,9 @@ def graphs_are_alike(context: Context) -> None:
     except (ChildError, Inconclusive) as error:
         return context.note(f"The graphs could not be compared part by part: {error}")
     for problem in _differences(own, other, is_off, HALF_ALIKE if is_half else ALIKE):
-        raise StructureDiffers(
-            f"The {context.runner.noun} differs from the source, though no output shows it beyond "
-            f"the tolerance: {problem}.\n{CLOSE_ENOUGH}",
-            "build",
-            trial,
-            problem,
-        )
+        opening = f"The {context.runner.noun} differs from the source, though no output shows it"
+        message = f"{opening} beyond the tolerance: {problem}.\n{CLOSE_ENOUGH}"
+        raise StructureDiffers(message, "build", trial, problem)
 
 
 def _worst_trial(context: Context) -> tuple[Trial, bool]:
@@ -122,14 +117,14 @@ def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterat
         twin, perm = pairs[name]
         if (error := _error(ours[name], theirs[twin], perm)) > APART:
             if is_off:
-                yield f"{name!r} is off by {error:.1e}, which the layers after it shrink"
+                yield f"{name!r} has a relative error of {error:.2g}, which later layers shrink"
             continue
         if name in own.norms and twin in other.norms:
             a, b = (attribute(x, "epsilon", 1e-5) for x in (own.norms[name], other.norms[twin]))
             # A BatchNorm's epsilon can be moved into its variance.
             may_be_equal = kind(own.norms[name]) == "BatchNormalization" and not is_off
             if not (np.isclose(a, b, 10 * alike, 0) or may_be_equal):
-                yield f"{_origin(other.norms[twin])} has the epsilon {b:g}, and the source's {a:g}"
+                yield f"{_origin(other.norms[twin])} has epsilon {b:g}, expected {a:g}"
         ramp, theirs_here = _ramp(ours[name]), other.activations.get(twin, ())
         for f in own.activations.get(name, ()):
             errors = {g: _error(own.result(f), other.result(g), perm) for g in theirs_here}
@@ -139,7 +134,7 @@ def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterat
                 got = (activations.evaluated(g, other.model, ramp) for g in paired)
                 if all(examples := [_counterexample(ramp, y, want, alike) for y in got]):
                     g = paired[0]
-                    yield f"{_origin(g.nodes[0])} computes {g}, and the source {f}, {examples[0]}"
+                    yield f"{_origin(g.nodes[0])} computes {g}, expected {f}; {examples[0]}"
     idle, its_idle = own.idle_clips(), other.idle_clips()
     if len(idle) > len(its_idle) and (lone := [x for x in idle if x not in pairs]):
         yield f"the source has {idle[lone[0]]} after {lone[0]!r}, and it has none"
@@ -175,4 +170,4 @@ def _counterexample(
     if not differs.any():
         return None
     at = np.flatnonzero(differs)[np.argmin(np.abs(np.log(np.abs(x[differs]) + 1e-9)))]
-    return f"which give {got[at]:.6g} and {want[at]:.6g} for {x[at]:.6g}"
+    return f"for {x[at]:.6g} got {got[at]:.6g}, expected {want[at]:.6g}"

@@ -12,16 +12,15 @@ from irconv.core import dtypes
 from irconv.core.interfaces.trainee import LOW, NoTraining, Plan, Trainee
 from irconv.core.wording import listed
 from irconv.verification import metrics
-from irconv.verification.built import BuiltFiles
+from irconv.verification.built import BuiltFiles, BuiltTrainee
 from irconv.verification.context import CheckFailed, Context, TrainingFailed
 from irconv.verification.inputs.trials import ORDINARY, Purpose
 from irconv.verification.inputs.values import Feed
-from irconv.verification.result import ALLOW_MORE_TIME, Blame, TrainingCheck
+from irconv.verification.result import Blame, TrainingCheck
 from irconv.verification.training import feeds, noise, quantities, randomness
-from irconv.verification.training.remote import BuiltTrainee
 from irconv.verification.training.session import Session, Side
 from irconv.verification.training.weights import WeightMap
-from irconv.verification.workers import ChildError, ChildTimedOut
+from irconv.verification.workers import ALLOW_MORE_TIME, ChildError, ChildTimedOut, first_line
 
 MOST_HARD_RUNS = 4
 HARD_BUDGET = 2**25  # weights, times the runs on hard values
@@ -69,14 +68,13 @@ def _check_against_source(context: Context, session: Session, built: BuiltTraine
 
 def _load(files: BuiltFiles) -> BuiltTrainee:
     try:
-        loaded = files.load_to_train()
+        trainee = files.trainee()
     except ChildError as error:
-        raise TrainingFailed(
-            f"The built files do not load for training: {error}", "build"
-        ) from error
-    if loaded is None:
+        message = f"The built files do not load for training: {error}"
+        raise TrainingFailed(message, "build") from error
+    if trainee is None:
         raise NoTraining(f"irconv does not run the {files.target.name} target in training mode")
-    return BuiltTrainee(files, *loaded)
+    return trainee
 
 
 def _source(context: Context, files: BuiltFiles) -> Trainee:
@@ -102,8 +100,7 @@ def _start_session(context: Context, files: BuiltFiles, built: BuiltTrainee) -> 
             except MemoryError:
                 raise
             except Exception as error:  # the source's own code, which may raise anything
-                cause = next(iter(str(error).strip().splitlines()), "")[:200]
-                causes.append(f"{type(error).__name__}: {cause}")
+                causes.append(f"{type(error).__name__}: {first_line(error)[:200]}")
                 continue
             is_half = bool(reference.analysis.half) or any(map(_is_half, own.step.outputs))
             usual = dtypes.HALF_TOLERANCE if is_half else dtypes.TOLERANCE
@@ -122,7 +119,7 @@ def _start_session(context: Context, files: BuiltFiles, built: BuiltTrainee) -> 
 
 
 def _is_half(array: np.ndarray) -> bool:
-    return metrics.is_float(array) and array.itemsize == 2
+    return dtypes.is_inexact(array.dtype) and array.itemsize == 2
 
 
 def _built_side(context: Context, built: BuiltTrainee, plan: Plan) -> Side:
@@ -213,7 +210,7 @@ def _described(session: Session, deviation: noise.Deviation) -> str:
     if not deviation.peak or not deviation.own_peak:
         return f"{text} In the {'built model' if deviation.peak else 'source'} it is all zeros."
     if math.isfinite(deviation.relative):
-        return f"{text} The error is {deviation.relative:.1e}, over {session.tolerance:g}."
+        return f"{text} That is a {metrics.relative(deviation.relative, session.tolerance)}."
     return text
 
 
@@ -279,9 +276,5 @@ def _differs(
     context: Context, feed: Feed, problem: str, purpose: Purpose = ORDINARY
 ) -> CheckFailed:
     opening = "The built model matches the source in inference, but not in training."
-    return _Differs(
-        f"{opening}\n{problem}\n{context.describe_inputs(feed, purpose)}",
-        "build",
-        None,
-        problem.partition("\n")[0],
-    )
+    message = f"{opening}\n{problem}\n{context.describe_inputs(feed, purpose)}"
+    return _Differs(message, "build", None, problem.partition("\n")[0])

@@ -143,7 +143,7 @@ def _numbers(value: ir.Value | None) -> list[float]:
 def _compared_constants(node: ir.Node) -> Sequence[float]:
     """The numbers with which the node compares its operand."""
     if kind(node) not in _BOUNDS:
-        alpha = [attribute(node, "alpha", 1.0)] * (kind(node) == "ThresholdedRelu")
+        alpha = [attribute(node, "alpha", 1.0)] if kind(node) == "ThresholdedRelu" else []
         return _TESTS.get(kind(node)) or _FIXED_BOUNDS.get(kind(node)) or alpha
     stated = (attribute(node, name) for name in ("min", "max"))  # of a Clip before opset 11
     numbers = [number for value in present(node) for number in _numbers(value)]

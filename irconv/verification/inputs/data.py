@@ -48,8 +48,9 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     except OSError as error:
         raise UsageError(f"--data {path} cannot be read: {error.strerror or error}.") from error
     except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "holds pickled objects, which can run code" * ("pickle" in str(error))
-        raise UsageError(f"--data {path} {cause or f'is damaged: {error}'}. {_HOW}") from error
+        is_pickle = "pickle" in str(error)  # NumPy raises a plain ValueError
+        cause = "holds pickled objects, which can run code" if is_pickle else f"is damaged: {error}"
+        raise UsageError(f"--data {path} {cause}. {_HOW}") from error
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise UsageError(f"--data {path} is a zip file, but not an .npz file. {_HOW}")
     return arrays
@@ -63,8 +64,8 @@ def _keys(path: Path, inputs: Sequence[Input], given: list[str]) -> list[str]:
     missing = [item.label for item, key in zip(inputs, keys, strict=True) if key not in given]
     extra = [key for key in given if key not in keys]
     if missing or extra:
-        faults = [f"lacks {listed(missing)}"] * bool(missing)
-        faults += [f"holds {listed(extra)}, which the model does not take"] * bool(extra)
+        faults = [f"lacks {listed(missing)}"] if missing else []
+        faults += [f"holds {listed(extra)}, which the model does not take"] if extra else []
         names = listed([item.label for item in inputs]) or "none"
         raise UsageError(f"--data {path} {' and '.join(faults)}.\nThe inputs are {names}. {_HOW}")
     return keys

@@ -12,7 +12,6 @@ from irconv.verification.inputs import values
 from irconv.verification.inputs.boundaries import Boundaries
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.values import Feed
-from irconv.verification.metrics import is_float
 
 SPECIAL_IDS = 4  # the first rows of a table, where padding and its kin usually are
 PAST_FLOAT32, PAST_FLOAT64 = 2**24, 2**53  # from here on, those floats skip whole numbers
@@ -37,7 +36,7 @@ class HardValues:
         ]
         self._ids = [i for i in filled if inputs[i].table_rows and i not in self._masks]
         plain = [i for i in filled if i not in self._masks + self._ids and not inputs[i].is_count]
-        floats = [i for i in plain if is_float(ordinary[i])]
+        floats = [i for i in plain if dtypes.is_inexact(ordinary[i].dtype)]
         # A lone number beside tensors is a setting, such as a temperature.
         self._floats = [i for i in floats if ordinary[i].size > 1] or floats
         self._settings = [i for i in floats if i not in self._floats]
@@ -135,7 +134,7 @@ class HardValues:
                 text = f"{', '.join(f'{x:g}' for x in named)} among the values of {label}"
                 for start in range(0, len(group), array.size):
                     yield text, self._among(i, group[start : start + array.size])
-            for number in numbers if array.ndim > 1 and not is_float(array) else ():
+            for number in numbers if array.ndim > 1 and not dtypes.is_inexact(array.dtype) else ():
                 yield f"{label} padded with {number:g}", self._padded(i, number)
 
     def _fits(self, i: int, number: float) -> bool:
@@ -171,9 +170,9 @@ def _uneven(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
 
 
 def _around(number: float, array: np.ndarray) -> list[float]:
-    if is_float(array):
+    if dtypes.is_inexact(array.dtype):
         return [number, number / 2, 2 * number]
-    return [int(number), int(number) + 1, *[int(number) - 1] * (number != 0)]
+    return [int(number) + step for step in ((0, 1, -1) if number else (0, 1))]
 
 
 def _sprinkled(array: np.ndarray, numbers: Sequence[float], rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 
 from irconv.core.constraints import Constraints
 from irconv.verification.analysis import GraphAnalysis
-from irconv.verification.graph_runtime import cannot_run
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs import values
 from irconv.verification.inputs.roles import Input
@@ -28,7 +27,7 @@ from irconv.verification.inputs.trials import (
 )
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import ASK_FOR_DATA, Inconclusive
-from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
+from irconv.verification.workers import ALLOW_MORE_TIME, ChildDied, ChildError, ChildTimedOut
 
 SEARCH_SECONDS = 30  # after which no new size is tried
 MOST_CRASHES = 3  # each costs a new process
@@ -53,7 +52,7 @@ class Search:
     def with_data(self, feed: Feed, sizes: Sizes) -> TrialSet:
         if (first := self._try(feed)) is None:
             advice = "Check that the source itself runs on these inputs."
-            raise cannot_run(self._errors[0], "the inputs of --data", advice)
+            raise _cannot_run(self._errors[0], "the inputs of --data", advice)
         trials = TrialSet([first], sizes, None, self._refused)
         if sizes and all(sizes.values()):
             self._add_size(trials, lambda new: values.stretch(self._inputs, feed, new))
@@ -121,7 +120,7 @@ class Search:
                 f"No size that --assume allows is small enough to try.\n{ASK_FOR_DATA}"
             )
         error = self._errors[-1 if self._is_hopeless() else 0]
-        raise cannot_run(error, "made-up inputs", ASK_FOR_DATA)
+        raise _cannot_run(error, "made-up inputs", ASK_FOR_DATA)
 
     def _best_distributions(
         self, sizes: Sizes, start: int, first: Trial
@@ -161,6 +160,12 @@ class Search:
         trials.runs += accepted[-1:]
         if same := [f"{name}={size}" for name, size in first.items() if second[name] == size]:
             trials.notes.append(f"Run only at {', '.join(same)}: the source took no other tried.")
+
+
+def _cannot_run(error: ChildError, inputs: str, advice: str) -> Inconclusive:
+    if isinstance(error, ChildTimedOut):
+        return Inconclusive(f"Gave up on the source, run on {inputs}: {error}.\n{ALLOW_MORE_TIME}")
+    return Inconclusive(f"The source does not run on {inputs}: {error}\n{advice}")
 
 
 def _nan_share(trial: Trial) -> float:

@@ -12,7 +12,6 @@ from irconv.core import dtypes
 from irconv.verification.graph_runtime import Stats, Tensors
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.values import Feed
-from irconv.verification.metrics import is_float
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def is_empty(tensor: Any) -> bool:
 
 
 def is_floats(tensor: Any) -> bool:
-    return isinstance(tensor, np.ndarray) and is_float(tensor) and tensor.size > 0
+    return isinstance(tensor, np.ndarray) and dtypes.is_inexact(tensor.dtype) and tensor.size > 0
 
 
 def has_numbers(tensor: Any) -> bool:

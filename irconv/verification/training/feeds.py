@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.verification import metrics
 from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs import values
 from irconv.verification.inputs.trials import Purpose, Trial
@@ -93,5 +92,5 @@ def hard(
 
     chosen = [x for x in trials if x.purpose.category == "values" and x.purpose.scale <= HARD_SCALE]
     for trial in sorted(chosen, key=lambda x: (not has_empty_row(x), -x.purpose.scale)):
-        if all(np.isfinite(x).all() for x in trial.feed if metrics.is_float(x)):
+        if all(np.isfinite(x).all() for x in trial.feed if dtypes.is_inexact(x.dtype)):
             yield trial.feed, trial.purpose
