@@ -46,7 +46,8 @@ def read(given: object, importer: Importer) -> tuple[ir.Model | None, LikelyPort
     try:
         return importer.enter(), None
     except UsageError as error:
-        if not likely.take(error):
+        # For a PyTorch model the suggested shapes are only guesses.
+        if importer.source.framework == "torch" or not likely.take(error):
             raise
     while True:
         try:
