@@ -1,4 +1,4 @@
-"""The targets. Importing one imports no framework; using it does."""
+"""The registry of targets. Importing a target imports no framework; using it does."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from irconv.core.interfaces.target import Target
 
-# Each of these has a table of operators. The others write one of them in another format.
+# The targets that `irconv ops` lists. TorchScript, SavedModel and TFLite reuse their tables.
 MAIN = ("keras", "onnx", "tf", "torch")
 NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "gluon", "npy")
 ADDED: dict[str, Target] = {}  # by plugins
 
 
 def names() -> tuple[str, ...]:
+    """The names of the built-in targets, followed by those that plugins added."""
     return (*NAMES, *ADDED)
 
 
 def target(name: str) -> Target:
-    """Any but `npy`, which takes no graph."""
+    """Look a target up by name. `npy` is not a `Target`, since it takes no graph."""
     return ADDED.get(name) or importlib.import_module(f"{__name__}.{name}").TARGET

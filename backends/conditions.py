@@ -1,4 +1,4 @@
-"""The conditions on free sizes that a model relies on, in the forms that targets check them in."""
+"""Turns the model's conditions on free sizes into checks that a target can run."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from irconv.backends.printer.trees import parsed, replace_names
 from irconv.core.constraints import Constraints
 from irconv.core.constraints.conditions import links, negation
 from irconv.core.errors import UnsupportedError
@@ -26,7 +27,7 @@ AxisReader = Callable[[ir.Value, int], Any]  # gives the size of an input's axis
 
 @dataclass(frozen=True)
 class Check:
-    """One condition, and where its sizes are in the inputs as the target takes them."""
+    """One condition, with the input axis that holds each of its sizes."""
 
     text: str
     tree: ast.expr  # single comparisons, joined by `and` and `or`
@@ -34,17 +35,13 @@ class Check:
 
     @property
     def message(self) -> str:
+        """The text of the error that the built model raises."""
         return f"This model needs {self.text}"
 
     def code(self, size: AxisReader, negated: bool = False) -> ast.expr:
-        """The condition in Python. `size` gives the code that reads an axis."""
-        axes = self.axes
-
-        class ReadSizes(ast.NodeTransformer):
-            def visit_Name(self, node: ast.Name) -> ast.expr:
-                return ast.parse(size(*axes[node.id]), mode="eval").body
-
-        return ReadSizes().visit(copy.deepcopy(negation(self.tree) if negated else self.tree))
+        """The condition as a Python expression. `size` returns the code that reads an axis."""
+        tree = copy.deepcopy(negation(self.tree) if negated else self.tree)
+        return replace_names(tree, lambda name: parsed(size(*self.axes[name])))
 
     def statement(self, size: AxisReader) -> str:
         """Python that raises a ValueError where the condition does not hold."""
@@ -95,7 +92,7 @@ def checks(model: ir.Model) -> list[Check]:
                 f"The condition {condition.text!r} cannot be checked: "
                 f"no input has a size named {missing[0]}."
             )
-        tree = _without_chains(ast.parse(condition.text, mode="eval").body)
+        tree = _without_chains(parsed(condition.text))
         found.append(Check(condition.text, tree, {name: axes[name] for name in condition.names}))
     return found
 

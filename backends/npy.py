@@ -17,7 +17,7 @@ LONGEST_NAME = 200  # bytes, within every file system's limit
 
 
 def write(weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, str]:
-    """Gives each weight's path within the folder."""
+    """Save each weight as a .npy file, and return the paths relative to `folder`."""
     if foreign := [name for name, x in weights.items() if dtypes.is_text(x.dtype)]:
         raise UnsupportedError(
             f"A .npy file cannot hold the dtype of: {', '.join(map(repr, foreign))}"
@@ -38,10 +38,11 @@ def storable(weight: np.ndarray) -> np.ndarray:
 
 
 def usage(folder: Path) -> str:
+    """A line of Python that loads the weights."""
     return f"weights = {{p.stem: numpy.load(p) for p in Path({str(folder / FOLDER)!r}).iterdir()}}"
 
 
 def _stem(name: str) -> str:
-    """A dot for each slash, and an underscore for what some file system forbids."""
+    """A file name for a weight: slashes become dots, and forbidden characters underscores."""
     plain = re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name.replace("/", "."))
     return plain.encode()[-LONGEST_NAME:].decode(errors="ignore").lstrip(".") or "weight"

@@ -35,6 +35,8 @@ _TOKENIZER_KEY = re.compile(
 
 
 class OnnxTarget(Target):
+    """Writes `model.onnx`, and runs it in onnxruntime."""
+
     name = "onnx"
     layout = None
     checks_conditions = True
@@ -129,17 +131,17 @@ def _drop_notes(model: ir.Model) -> None:
 
 
 def _is_credential(key: str, text: str) -> bool:
-    """A tokenizer's entries, such as `eos_token` or `tokens`, have names like a secret's."""
+    """Whether metadata is a secret. Tokenizer keys such as `eos_token` only look like one."""
     return privacy.is_secret(key, text) and not _TOKENIZER_KEY.search(key)
 
 
 def _name_ports(model: ir.Model) -> tuple[list[Port], list[Port]]:
-    """Give the ports' values their names, and move any inner value out of the way."""
+    """Rename the inputs and outputs after their ports, and any inner value that clashes."""
     graph, (inputs, outputs) = model.graph, ports(model)
     wanted = dict(zip(graph.inputs, (port.name for port in inputs), strict=True))
     for index, (value, port) in enumerate(zip(graph.outputs, outputs, strict=True)):
         alias = made_by(value, "Identity")
-        if alias and (x := alias.inputs[0]) and wanted.get(x) == port.name:  # returned as it came
+        if alias and (x := alias.inputs[0]) and wanted.get(x) == port.name:  # an input, unchanged
             graph.outputs[index] = x
         else:
             taken = port.name in wanted.values()
@@ -151,7 +153,7 @@ def _name_ports(model: ir.Model) -> tuple[list[Port], list[Port]]:
     for value, name in wanted.items():
         value.name = name
     for value, port in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
-        if value.shape is not None and port.shape is not None:  # in the source's words for sizes
+        if value.shape is not None and port.shape is not None:  # use the source's size names
             pairs = zip(port.shape, value.shape, strict=True)
             value.shape = ir.Shape([dim if word is None else word for word, dim in pairs])
     return inputs, outputs

@@ -19,6 +19,8 @@ FOLDER, SIGNATURE = "saved_model", "serving_default"
 
 
 class SavedModelTarget(TensorFlowTarget):
+    """Writes the frozen graph as a SavedModel with one signature."""
+
     name = "savedmodel"
     is_lite = False
 

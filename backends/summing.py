@@ -16,7 +16,7 @@ import onnx_ir as ir
 from irconv.core.graph import Dim, dims, dtype, kind, made_by, rank, reduced_axes, required
 from irconv.core.shapes.symbols import expression
 
-MOST_TERMS = 2**18  # in a running total that stays within 2e-4
+MOST_TERMS = 2**18  # a running total of this many terms errs by at most 2e-4
 MOST_NORM_TERMS = 2**16  # a normalisation magnifies the error of its mean
 
 # The longest side that a free input is expected to have, by how many free axes are summed.
@@ -26,14 +26,14 @@ _LONG_SIDE_OF_VOLUME = 1024
 
 @dataclass(frozen=True)
 class Stage:
-    """A reduction of one axis that keeps it."""
+    """A partial reduction over one axis, with `keepdims`."""
 
     axis: int
     moves_last: bool  # the axis alone is too long, so it is reduced as the last one
 
 
 def has_large_maps(x: ir.Value, axes: Iterable[int], channels: int = 1) -> bool:
-    """Whether a norm's sum over these axes and so many channels may be too long for one total."""
+    """Whether a norm's sum over `axes` and `channels` may be too long for one running total."""
     sides = [dims(x)[axis] for axis in axes]
     fixed = [side for side in sides if isinstance(side, int)]
     return len(fixed) < len(sides) or math.prod(fixed) * channels > MOST_NORM_TERMS
@@ -70,6 +70,6 @@ def _is_moment(node: ir.Node) -> bool:
 
 
 def _length(size: Dim, side: int) -> int:
-    """The size where each free size of the inputs is `side`."""
+    """Evaluate a size, assuming that every free input size is `side`."""
     formula = expression(size)
     return side if formula is None else int(formula.subs(dict.fromkeys(formula.free_symbols, side)))

@@ -25,6 +25,8 @@ FILE = "model.tflite"
 
 
 class LiteTarget(SavedModelTarget):
+    """Converts a temporary SavedModel to `model.tflite`."""
+
     name = "tflite"
     is_lite = True
 

@@ -11,8 +11,9 @@ from irconv.backends.printer.arguments import (
     reshape_target,
     resize_target,
 )
+from irconv.backends.printer.calls import Call, call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.classes import ClassSource, suite
 from irconv.backends.printer.function import FunctionPrinter
-from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.summing import has_large_maps
@@ -64,6 +65,7 @@ __all__ = [  # noqa: RUF022  (by purpose)
     # Training as the source does.
     "Kind", "Training", "behaviour", "is_frozen", "weight_origin",
     # Printing Python.
-    "FunctionPrinter", "SourceFile", "Size", "call", "number", "one_or_all", "tuple_of", "unless",
+    "FunctionPrinter", "SourceFile", "ClassSource", "suite", "Size",
+    "Call", "call", "number", "one_or_all", "tuple_of", "unless",
     "expand_target", "pad_pairs", "reshape_target", "resize_target",
 ]  # fmt: skip

@@ -24,6 +24,7 @@ def _end_with_caller(lifeline: int) -> None:
 
 
 def main(path: str, exchange: str, lifeline: str) -> None:
+    """Run the model at `path`. The other arguments are file descriptors."""
     threading.Thread(target=_end_with_caller, args=(int(lifeline),), daemon=True).start()
     import mxnet
 

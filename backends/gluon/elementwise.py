@@ -27,7 +27,7 @@ def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering("Identity")
 def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    """A stored tensor that is an output is copied, or the caller would hold the model's state."""
+    """Copy a stored tensor, so that the caller cannot change the model through an output."""
     return f"F.identity({p[x]})" if b.is_constant(x) else p[x]
 
 
@@ -46,7 +46,7 @@ def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
 @lowering("Pow", unless=[limits.MIXED_DTYPES, _NOT_FLOAT])
 @lowering("Max", "Min", unless=[limits.VARIADIC, limits.SMALL_INTEGERS])
 def binary(p: Printer, node: ir.Node, *pair: ir.Value) -> str:
-    """Once a model is hybridized, only the functions named so broadcast."""
+    """In a hybridized model, only the `broadcast_*` functions broadcast."""
     name, (left, right) = _NAMES.get(b.kind(node), b.kind(node).lower()), p.operands(*pair)
     has_literal = any(p.is_number(x) and b.rank(x) <= b.rank(y) for x, y in (pair, pair[::-1]))
     if b.dims(pair[0]) != b.dims(pair[1]) and not has_literal:

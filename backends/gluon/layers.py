@@ -27,7 +27,7 @@ def convolution(
     pairs = (geometry.crops if isinstance(geometry, b.Spread) else geometry.pads) or ()
     outer, inner = dims(w)[0], dims(w)[1] * group
     code = call(
-        f"nn.Conv{geometry.rank}D{'Transpose' * transposed}",
+        f"nn.Conv{geometry.rank}D{'Transpose' if transposed else ''}",
         inner if transposed else outer,
         one_or_all(geometry.kernel),
         strides=unless(one_or_all(geometry.strides), 1),
@@ -77,11 +77,11 @@ def _LARGE_MAP(node: ir.Node) -> bool:
 
 @lowering("GlobalAveragePool", unless=[limits.FEATURE_MAP_RANK, _LARGE_MAP])
 def global_pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    return p.layer(node, "global_pool", f"nn.GlobalAvgPool{rank(x) - 2}D()")
+    return p.layer(node, "global_pool", call(f"nn.GlobalAvgPool{rank(x) - 2}D"))
 
 
 def _shares_in_part(node: ir.Node) -> bool:
-    """Whether another operator has some of the node's weights. Layers can share only all."""
+    """Whether another node shares only some of these weights. Gluon can tie all or none."""
     users = (user for weight in node.inputs[1:] if weight for user in weight.consumers())
     return any((b.kind(user), user.inputs[1:]) != (b.kind(node), node.inputs[1:]) for user in users)
 

@@ -31,10 +31,13 @@ def _trains(weight: ir.Value) -> bool:
 
 
 class Printer(b.FunctionPrinter):
+    """Prints the whole graph as one method. The Gluon lowerings get it as `p`."""
+
     def __init__(
         self, inputs: Sequence[ir.Value], names: Sequence[str], is_trainable: bool
     ) -> None:
-        super().__init__(TABLE, inputs, [n + "_in" * (n.strip("_") == "params") for n in names])
+        safe = [f"{name}_in" if name.strip("_") == "params" else name for name in names]
+        super().__init__(TABLE, inputs, safe)
         self.members: dict[str, str] = {}  # the code of each layer and parameter
         self.weights: dict[str, ir.Value] = {}  # by their keys in the file
         self.is_trainable = is_trainable
@@ -42,16 +45,16 @@ class Printer(b.FunctionPrinter):
         self._names = b.Namespace([*_TAKEN.split(), *self.parameters.values()])
         self._known: dict[object, str] = {}
 
-    def layer(self, node: ir.Node, usual: str, code: str, **state: ir.Value | None) -> str:
-        """A layer, called on the node's data. Layers that share all their weights are tied."""
+    def layer(self, node: ir.Node, usual: str, code: b.Call, **state: ir.Value | None) -> str:
+        """Add a layer and call it on the node's input. Layers that share weights are tied."""
         held = {key: weight for key, weight in state.items() if weight is not None}
-        shared = code.partition("(")[0], *map(b.weight_identity, held.values())
+        shared = code.function, *map(b.weight_identity, held.values())
         if (code, shared) not in self._known:
             name = self._names.claim(b.layer_name(node, usual) if held else usual)
             self._known[code, shared], self.members[name] = name, code
             first = self._known.setdefault(shared, name)
             if first != name and held and self.is_trainable:
-                self.members[name] = f"{code[:-1]}, params=self.{first}.params)"
+                self.members[name] = code.with_keywords(params=f"self.{first}.params")
             else:
                 self.weights |= {f"{name}.{key}": weight for key, weight in held.items()}
                 still = (k for k, w in held.items() if not (k.startswith("running") or _trains(w)))
@@ -81,11 +84,5 @@ class Printer(b.FunctionPrinter):
         code = f"F.array({b.tuple_of(elements.flat)}, dtype={b.dtype(value).name!r})"
         return f"{code}.reshape({elements.shape})" if elements.ndim > 1 else code
 
-    def axis_size(self, tensor: str, axis: int) -> str:
-        return f"{tensor}.shape[{axis}]"
-
     def element(self, tensor: str) -> str:
         return f"int({tensor}.asscalar())"
-
-    def smaller(self, x: object, y: object) -> b.Size:
-        return b.Size(f"min({x}, {y})")

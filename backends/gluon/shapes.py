@@ -21,7 +21,7 @@ def shape(p: Printer, node: ir.Node, x: ir.Value, *, start: int, end: int | None
 
 @lowering("Reshape", reads=["allowzero"])
 def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
-    """Among the sizes, 0 copies an axis, -3 merges two, and -4 splits one into the next two."""
+    """Use MXNet's codes: 0 copies an axis, -3 merges two, and -4 splits one into the next two."""
     before, after = dims(x), dims(node.outputs[0])
     sizes = b.reshape_target(p, node)
     if any(isinstance(size, b.Size) for size in sizes):
@@ -91,7 +91,7 @@ def cut(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     code = call("F.take", p[x], p[indices], axis=axis % rank(x), mode="'wrap'")
-    return code + f".squeeze(axis={axis % rank(x)})" * (rank(indices) == 0 and rank(x) > 1)
+    return f"{code}.squeeze(axis={axis % rank(x)})" if rank(indices) == 0 and rank(x) > 1 else code
 
 
 @lowering("Tile")
@@ -117,7 +117,7 @@ def arange(p: Printer, node: ir.Node, *bounds: ir.Value) -> str:
 
 
 def _lacking_axes(node: ir.Node) -> int:
-    """F.pad takes four or five axes, and leaves the first two alone."""
+    """How many axes to add in front: F.pad needs four or five, and cannot pad the first two."""
     before, after = dims(b.required(node)), dims(node.outputs[0])
     first = next((i for i, (m, n) in enumerate(zip(before, after, strict=True)) if m != n), 2)
     return max(2 - first, 4 - len(before), 0)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import functools
 import json
 import os
-import re
 import struct
 import subprocess
 import tempfile
-import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,16 +24,8 @@ PYTHON = "IRCONV_MXNET_PYTHON"
 WEIGHTS = "model.params"
 _TYPE_CODES = {"float32": 0, "uint8": 3, "int32": 4, "int64": 6}
 _IMPORTS = {"Path": "from pathlib import Path"}, {"nn": "from mxnet.gluon import nn"}
-_CLASS = """
-class Model(nn.HybridBlock):{note}
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs){members}
-
-{forward}
-"""
-_NOT_HYBRID = '''
-    """It reads free sizes from its tensors, so it cannot be hybridized."""
-'''
+_NOT_HYBRID = "It reads free sizes from its tensors, so it cannot be hybridized."
+_EAGER_ONLY = {"shape", "asscalar", "array"}  # attributes that symbols and their `F` lack
 _LOAD = f'''
 def load(ctx=None) -> Model:
     """The model with its weights."""
@@ -45,19 +36,14 @@ def load(ctx=None) -> Model:
 
 
 class GluonTarget(b.Target):
+    """Writes `model.py` and `model.params`, and runs them in a child process."""
+
     name = "gluon"
     layout = "first"
     table = TABLE
     checks_conditions = True
-    trains = frozenset(
-        {
-            b.Kind.STOP_GRADIENT,
-            b.Kind.SHARED_DROPOUT,
-            b.Kind.BATCH_STATISTICS,
-            b.Kind.FIXED_STATISTICS,
-            b.Kind.FROZEN,
-        }
-    )
+    trains = frozenset({b.Kind.STOP_GRADIENT, b.Kind.SHARED_DROPOUT, b.Kind.FROZEN})
+    trains |= {b.Kind.BATCH_STATISTICS, b.Kind.FIXED_STATISTICS}
     dtypes = frozenset(ir.DataType.from_numpy(np.dtype(name)) for name in _TYPE_CODES)
 
     def objection(self, node: ir.Node) -> b.Limit | None:
@@ -75,24 +61,14 @@ class GluonTarget(b.Target):
         if not graph.inputs:
             raise b.UnsupportedError("A Gluon model needs an input, and this one has none.")
         if scalars := [port.name for port in emitted.inputs + emitted.outputs if not port.shape]:
-            raise b.UnsupportedError(f"MXNet has no scalars, and these ports are: {scalars}.")
-        p = Printer(
-            graph.inputs, [port.name for port in emitted.inputs], bool(model.meta.get("trainable"))
-        )
+            raise b.UnsupportedError(f"MXNet has no scalars, but got ports of rank 0: {scalars}.")
+        names = [port.name for port in emitted.inputs]
+        p = Printer(graph.inputs, names, bool(model.meta.get("trainable")))
         p.print_nodes(graph)
         p.body.add(f"return {', '.join([p[value] for value in graph.outputs])}")
         if p.is_trainable:
             _refuse_copies(p.weights)
-        lines = [f"self.{name} = {code}" for name, code in p.members.items()]
-        lines += [f"self.{key}.grad_req = 'null'" for key in p.frozen]
-        parameters = [*p.parameters.values(), *["**params"] * any("." not in k for k in p.weights)]
-        forward = file.function(f"def hybrid_forward(self, F, {', '.join(parameters)}):", p)
-        definition = _CLASS.format(
-            note=_NOT_HYBRID * bool(re.search(r"\.shape\[|\.asscalar\(|F\.array\(", forward)),
-            members="".join(f"\n        {line}" for line in lines),
-            forward=textwrap.indent(_checked_forward(p, checks) + forward, "    "),
-        )
-        file.write(folder, title, _IMPORTS, [definition, _LOAD], emitted)
+        file.write(folder, title, _IMPORTS, [_model_class(p, file, checks), _LOAD], emitted)
         for key, weight in p.weights.items():
             emitted.store(key, weight)
         _save(p.weights, folder / WEIGHTS)
@@ -123,19 +99,28 @@ class GluonTarget(b.Target):
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
 
 
-def _checked_forward(p: Printer, checks: Sequence[b.SizeCheck]) -> str:
-    """`forward` sees real arrays even after `hybridize()`, which `hybrid_forward` does not."""
-    if not checks:
-        return ""
+def _model_class(p: Printer, file: b.SourceFile, checks: Sequence[b.SizeCheck]) -> str:
+    members = [f"self.{name} = {code}" for name, code in p.members.items()]
+    members += [f"self.{key}.grad_req = 'null'" for key in p.frozen]
+    model = b.ClassSource("Model", "nn.HybridBlock", [], ["**kwargs"], "super().__init__(**kwargs)")
+    nodes = (node for statement in p.body.statements for node in ast.walk(statement.tree))
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    if any(a.attr in _EAGER_ONLY and ast.unparse(a.value) != "self" for a in attributes):
+        model.docstring = _NOT_HYBRID
     names = {x: p.parameters[p[x]] for x in p.inputs}
-    lines = [check.statement(lambda x, axis: p.axis_size(names[x], axis)) for check in checks]
     listed = ", ".join(names.values())
-    body = textwrap.indent("\n".join([*lines, f"return super().forward({listed})"]), "    ")
-    return f"def forward(self, {listed}):\n{body}\n\n"
+    if checks:  # only `forward` sees real arrays after `hybridize()`
+        lines = [check.statement(lambda x, axis: p.axis_size(names[x], axis)) for check in checks]
+        lines.append(f"return super().forward({listed})")
+        model.methods.append(b.suite(f"def forward(self, {listed}):", lines))
+    params = ", **params" if any("." not in key for key in p.weights) else ""
+    model.methods.append(file.function(f"def hybrid_forward(self, F, {listed}{params}):", p))
+    model.members, model.is_annotated = members, False
+    return str(model)
 
 
 def _refuse_copies(weights: Mapping[str, ir.Value]) -> None:
-    """Two copies of one weight would train apart."""
+    """Refuse a weight that is stored twice, since the copies would diverge in training."""
     learned = (w for w in weights.values() if b.is_trained(w) or b.is_learned(w))
     origins = filter(None, map(b.weight_origin, learned))
     counts = collections.Counter(o.name for o in origins if "take" not in dict(o.steps))
@@ -161,7 +146,7 @@ def _save(weights: Mapping[str, ir.Value], path: Path) -> None:
 def _call(
     python: str, words: Sequence[str | Path], given: str = "", files: Sequence[int] = ()
 ) -> None:
-    """-E keeps this Python's path, which has another numpy, from MXNet's."""
+    """Run MXNet's Python. -E hides our PYTHONPATH, which may have an incompatible NumPy."""
     lifeline, held = os.pipe()  # it closes however this process ends
     passed = [*files, lifeline]
     command = [python, "-E", "-B", *words, *map(str, passed)]

@@ -9,19 +9,13 @@ import onnx_ir as ir
 
 from irconv.backends.keras import models, snippets
 from irconv.backends.keras.printer import Printer, lowering, specs
-from irconv.backends.printer.literals import call
+from irconv.backends.printer.calls import call
 from irconv.core import weights
 from irconv.core.graph import captures, is_tensor, made_by, subgraphs
 from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
-_FOR_EVER = 2**31 - 1  # the most that every Keras back end can count
-_CLASSES = {
-    "If": snippets.IF,
-    "IfTraining": snippets.IF_TRAINING,
-    "Loop": snippets.LOOP,
-    "TrainableLoop": snippets.TRAINABLE_LOOP,
-}
+_MOST_TRIPS = 2**31 - 1  # the most that every Keras back end can count
 
 
 @limit("a subgraph with a port of unknown rank")
@@ -38,7 +32,7 @@ def _model(p: Printer, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value])
 
 def _bind(p: Printer, node: ir.Node, name: str, nested: Sequence[str], *arguments: str) -> None:
     p.script.helpers |= dict.fromkeys([snippets.COMPUTED, snippets.NESTED])
-    p.script.classes[name] = _CLASSES[name]
+    p.script.classes[name] = snippets.CONTROL_FLOW[name]
     layer = call(name, *specs(node.outputs), models=f"[{', '.join(nested)}]")
     p.bind(node.outputs, call(layer, *arguments), may_inline=False)
 
@@ -71,7 +65,7 @@ def loop(
     p.script.is_eager = True
     fixed = [*captures(body), *p.script.ties.hoisted(body)]
     step = _model(p, "step", body, [*body.inputs, *fixed])
-    trips = trips or weights.from_array(np.array(_FOR_EVER))
+    trips = trips or weights.from_array(np.array(_MOST_TRIPS))
     condition = condition or weights.from_array(np.array(True))
     lists = (f"[{', '.join([p[value] for value in values])}]" for values in (initial, fixed))
     p.script.classes["Loop"] = snippets.LOOP

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
-from irconv.backends.printer.literals import call, number, tuple_of, unless
+from irconv.backends.printer.calls import Call, call, number, tuple_of, unless
 from irconv.core import dtypes, provenance
 from irconv.core.graph import (
     array,
@@ -40,15 +40,8 @@ _BINARY = {
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
 }
-_OPERATORS = {
-    "Add": "+",
-    "Sub": "-",
-    "Mul": "*",
-    "Div": "/",
-    "Pow": "**",
-    "Greater": ">",
-    "Less": "<",
-}
+_OPERATORS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Pow": "**"}
+_OPERATORS |= {"Greater": ">", "Less": "<"}
 
 
 @lowering(*_FUNCTIONS, unless=[limits.SMALL_INTEGERS])
@@ -100,7 +93,8 @@ def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
         return f"ops.floor_divide(ops.subtract({left}, ops.fmod({left}, {right})), {right})"
     if is_rounded_quotient(node):
         return f"ops.divide_no_nan({left}, {right})"
-    if kind(node) in _OPERATORS and not left.startswith("np."):
+    is_numpy = isinstance(left, Call) and left.function == "np.array"
+    if kind(node) in _OPERATORS and not is_numpy:
         return f"{left} {_OPERATORS[kind(node)]} {right}"
     return f"ops.{_BINARY[kind(node)]}({left}, {right})"
 
@@ -128,7 +122,8 @@ def where(p: Printer, node: ir.Node, condition: ir.Value, a: ir.Value, b: ir.Val
     codes = p.operands(condition, a, b)
     if is_constant(condition):
         codes[0] = p[condition]
-    if all(code.startswith("(") for code in codes[1:]) and dtype_name(a) == "'int64'":
+    are_numbers = all(map(p.is_number, (a, b))) and codes[1:] == [p.number(a), p.number(b)]
+    if are_numbers and dtype_name(a) == "'int64'":
         if max(abs(scalar(a)), abs(scalar(b))) < 2**31:  # Keras takes two numbers for int32
             return f"ops.cast({call('ops.where', *codes)}, 'int64')"
         codes[1:] = p[a], p[b]

@@ -9,15 +9,16 @@ import onnx_ir as ir
 
 from irconv.backends.keras.layers import embedding
 from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.indexing import slice_parts, subscript
-from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
+from irconv.backends.printer.arguments import slice_parts, subscript
+from irconv.backends.printer.calls import call, one_or_all, tuple_of, unless
+from irconv.backends.printer.trees import parsed
 from irconv.core.graph import dims, is_embedding, is_float, is_used, rank
 from irconv.core.ops import limits
 
 
 def _as_tuple(brackets: str) -> str:
-    """A symbolic tensor takes no bare slice."""
-    alone = brackets and isinstance(ast.parse(f"x{brackets}", mode="eval").body.slice, ast.Slice)  # type: ignore[attr-defined]
+    """Turn `[1:]` into `[1:, ...]`, because a symbolic tensor rejects a bare slice."""
+    alone = brackets and isinstance(parsed(f"x{brackets}").slice, ast.Slice)  # type: ignore[attr-defined]
     return f"{brackets[:-1]}, ...]" if alone else brackets
 
 
@@ -29,7 +30,7 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
 
 @lowering("Gather")
 def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
-    if is_embedding(node) and not p.is_loose(x):
+    if is_embedding(node) and not p.is_standalone(x):
         return call(embedding(p, node, x), p[indices])
     if rank(indices) == 0 and p.is_sizes(indices):
         return p[x] + subscript(rank(x), {axis % rank(x): p.sizes(indices)[0]})
@@ -38,14 +39,14 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
 
 @lowering("GatherElements")
 def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
-    """Keras broadcasts the other axes, where ONNX takes as much of them as the indices have."""
+    """Crop the other axes to the indices' sizes, as ONNX does. Keras would broadcast them."""
     others = (i for i in range(rank(x)) if i != axis % rank(x) and dims(x)[i] != dims(indices)[i])
     cut = subscript(rank(x), {i: f":{p.size(indices, i)}" for i in others})
     return call("ops.take_along_axis", p[x] + _as_tuple(cut), p[indices], axis=axis)
 
 
 def _flat_places(p: Printer, x: ir.Value, indices: ir.Value) -> tuple[str, str, list[object]]:
-    """`x` with its indexed axes merged into one, the indices into that, and the other sizes."""
+    """`x` with its indexed axes merged into one, flat indices into that, and the other sizes."""
     depth = dims(indices)[-1]
     assert isinstance(depth, int)
     sizes, places = [p.size(x, axis) for axis in range(rank(x))], ""

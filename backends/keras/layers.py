@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from irconv.backends.keras import variables
+from irconv.backends import parameters
 from irconv.backends.keras.elementwise import ACTIVATIONS
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
-from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.printer.calls import call, number, unless
 from irconv.core import provenance, weights
 from irconv.core.graph import (
     attribute,
@@ -30,7 +30,7 @@ from irconv.core.ops.support import limit
 _FUSED = {name: text for name, text in ACTIVATIONS.items() if name not in ("Sigmoid", "Tanh")}
 _FUSED["Gelu"] = "gelu"
 
-# From the bias that a layer holds and its `activation` argument, to the code of its call.
+# Takes a layer's bias and its `activation` argument, and returns the code that calls the layer.
 Maker = Callable[[ir.Value | None, object], str]
 
 
@@ -44,7 +44,7 @@ def _fused_name(node: ir.Node) -> str | None:
 
 
 def activation_after(p: Printer, node: ir.Node) -> tuple[ir.Value, object]:
-    """A layer's result and its `activation` argument, which takes in the node that follows."""
+    """Fuse a following activation, if any. Return the result and the `activation` argument."""
     after = only_reader(node.outputs[0])
     if after is None or (name := _fused_name(after)) is None:
         return node.outputs[0], unless(None, None)
@@ -58,7 +58,7 @@ def call_with_bias(
     p: Printer, node: ir.Node, kernel: ir.Value, bias: ir.Value | None, make: Maker
 ) -> None:
     """Bind a layer's result. A bias that the layer cannot hold is added after it."""
-    if bias is None or p.can_hold(bias, variables.trains(kernel)):
+    if bias is None or p.can_hold(bias, parameters.trains(kernel)):
         y, activation = activation_after(p, node)
         p.bind([y], make(bias, activation))
     else:
@@ -66,8 +66,8 @@ def call_with_bias(
         p.bind(node.outputs, f"{product} + {p[bias]}")
 
 
-def _is_reversed(table: ir.Value) -> bool:
-    """Whether the weight is an embedding's table and an output head's kernel, and nothing else."""
+def _is_tied_head(table: ir.Value) -> bool:
+    """Whether the weight is used only as an embedding table and as a tied output head."""
     lookups = [node for node in table.consumers() if kind(node) == "Gather" and is_embedding(node)]
     heads = [node for node, index in table.uses() if (kind(node), index) == (LINEAR, 1)]
     is_both = bool(lookups and heads) and len(lookups) + len(heads) == len(table.uses())
@@ -75,8 +75,11 @@ def _is_reversed(table: ir.Value) -> bool:
 
 
 def embedding(p: Printer, node: ir.Node, table: ir.Value) -> str:
-    name = "ReversibleEmbedding" if _is_reversed(table) else "Embedding"
-    return p.holding(node, "embedding", p.stock(table, name, *dims(table)), {"embeddings": table})
+    """The layer that holds the table. It is reversible if an output head is tied to it."""
+    name = "ReversibleEmbedding" if _is_tied_head(table) else "Embedding"
+    return p.with_weights(
+        node, "embedding", p.stock(table, name, *dims(table)), {"embeddings": table}
+    )
 
 
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.rank_outside(2, 32)])
@@ -89,12 +92,12 @@ def dense(
         code = p.stock(
             x, "Dense", outputs, activation=activation, use_bias=unless(bool(held), True)
         )
-        layer = p.holding(node, "dense", code, {"kernel": kernel, "bias": held})
+        layer = p.with_weights(node, "dense", code, {"kernel": kernel, "bias": held})
         return call(layer, p.with_last_size(x, inputs))
 
-    if p.is_loose(weight):
+    if p.is_standalone(weight):
         product = f"{p[x]} @ {p[kernel]}"
-    elif _is_reversed(weight):
+    elif _is_tied_head(weight):
         product = call(embedding(p, node, weight), p[x], reverse=True)
     else:
         call_with_bias(p, node, kernel, bias, make)
@@ -150,9 +153,9 @@ def _PER_SAMPLE(node: ir.Node) -> bool:
 
 @lowering("PRelu", unless=[limits.COMPUTED_WEIGHTS, limits.INTEGERS, _PER_SAMPLE])
 def prelu(p: Printer, node: ir.Node, x: ir.Value, slope: ir.Value) -> str:
-    if p.is_loose(slope):
+    if p.is_standalone(slope):
         return f"ops.where({p[x]} > 0, {p[x]}, {p[x]} * {p[slope]})"
     shape = (*[1] * rank(x), *weights.shape_of(slope))[1 - rank(x) :]
     shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
     code = p.stock(x, "PReLU", shared_axes=unless(shared or None, None))
-    return call(p.holding(node, "prelu", code, {"alpha": weights.reshape(slope, shape)}), p[x])
+    return call(p.with_weights(node, "prelu", code, {"alpha": weights.reshape(slope, shape)}), p[x])

@@ -1,17 +1,18 @@
-"""Prints a graph, or a stretch of one, as a function that builds a `keras.Model`."""
+"""Prints a graph, or a part of one, as a function that builds a `keras.Model`."""
 
 from __future__ import annotations
 
+import ast
+import functools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from irconv.backends.conditions import Check
 from irconv.backends.keras import snippets
-from irconv.backends.keras.conditions import print_checks
 from irconv.backends.keras.printer import Printer, dtype_name, shape_of
 from irconv.backends.keras.script import Script
-from irconv.backends.printer.literals import call, unless
+from irconv.backends.printer.calls import call, unless
 from irconv.core.blocks import Block
 from irconv.core.graph import captures, is_constant, present, subgraphs
 from irconv.core.ops import families
@@ -33,9 +34,9 @@ def function(
     runs_once: bool = False,
     checks: Sequence[Check] = (),
 ) -> None:
-    """`ports` has the layer names of the inputs and the outputs, for the outermost model.
+    """Add a function to `script.models`. `ports` names the outermost model's inputs and outputs.
 
-    Only where the model `runs_once` in a call do its values have places.
+    Verification can watch the values only if the model `runs_once` in each call.
     """
     p = Printer(script, inputs, ports[0])
     labels: Sequence[str | None] = [repr(label) for label in ports[0]] or [None] * len(inputs)
@@ -46,22 +47,17 @@ def function(
     placeholders = [p[value] for value in inputs]
     if checks:
         print_checks(p, checks)
-    if len(stretches := _stretches(items)) == 1:
+    if len(segments := _segments(items)) == 1:
         p.print_items(items)
     else:
-        for stretch in stretches:
-            _print_nested(p, stretch, runs_once)
+        for segment in segments:
+            _print_nested(p, segment, runs_once)
     results = [p[value] for value in outputs]
     for index, label in enumerate(ports[1]):
-        results[index] = p.let(
-            p.layer(outputs[index], "Identity", name=repr(label)), may_inline=False
-        )
-    model = call(
-        "keras.Model",
-        one_or_list(placeholders),
-        one_or_list(results),
-        name=None if ports[0] else repr(script.name(name)),
-    )
+        named = p.layer(outputs[index], "Identity", name=repr(label))
+        results[index] = p.let(named, may_inline=False)
+    own_name = None if ports[0] else repr(script.name(name))
+    model: str = call("keras.Model", one_or_list(placeholders), one_or_list(results), name=own_name)
     if ports[0] and script.constants:
         script.helpers[snippets.WITH_CONSTANTS] = None
         model = call("with_constants", model)
@@ -77,6 +73,7 @@ def function(
 
 
 def one_or_list(items: Sequence[str]) -> str:
+    """Write a single item bare, and several as a list."""
     return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
 
 
@@ -85,7 +82,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 
 
 def depth(nodes: Iterable[ir.Node], depths: dict[ir.Value, int]) -> int:
-    """How deep the nodes go, on from the `depths` of earlier values. Adds their own."""
+    """The depth in Keras operations that the nodes reach. Reads and updates `depths`."""
     deepest = 0
     for node in nodes:
         own = 1 if plain_kind(node) in _ONE_OPERATION else 2
@@ -95,32 +92,53 @@ def depth(nodes: Iterable[ir.Node], depths: dict[ir.Value, int]) -> int:
     return deepest
 
 
-def _stretches(items: Sequence[ir.Node | Block]) -> list[list[ir.Node | Block]]:
-    """Cut the items into runs that are each shallow enough."""
-    stretches: list[list[ir.Node | Block]] = [[]]
+def _segments(items: Sequence[ir.Node | Block]) -> list[list[ir.Node | Block]]:
+    """Split the items into consecutive runs, each at most `DEEPEST` operations deep."""
+    segments: list[list[ir.Node | Block]] = [[]]
     depths: dict[ir.Value, int] = {}
     for item in items:
         nodes = list(item.nodes()) if isinstance(item, Block) else [item]
         if depth(nodes, depths) > DEEPEST:
-            stretches.append([])
+            segments.append([])
             depth(nodes, depths := {})
-        stretches[-1].append(item)
-    return stretches
+        segments[-1].append(item)
+    return segments
 
 
 def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> None:
     nodes = list(Block("", (), items).nodes())
     inside = {inner for node in nodes for body in subgraphs(node) for inner in body.all_nodes()}
     inside.update(nodes)
-    read = (
-        v
-        for node in nodes
-        for v in _reads(node)
-        if v.producer() not in inside and not is_constant(v)
-    )
+    read = [value for node in nodes for value in _reads(node)]
+    read = [value for value in read if value.producer() not in inside and not is_constant(value)]
     inputs = [*(dict.fromkeys(read) or p.inputs[:1]), *p.script.ties.hoisted(nodes)]
     made = (value for node in nodes for value in node.outputs)
     outputs = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
     name = p.script.definitions.claim("part")
     function(p.script, name, items, inputs, outputs, runs_once=runs_once)
     p.bind(outputs, f"{name}()({one_or_list([p[value] for value in inputs])})", may_inline=False)
+
+
+def print_checks(p: Printer, checks: Sequence[Check]) -> None:
+    """Print a layer that checks the input sizes. All inputs pass through it, so it always runs."""
+    single = len(p.inputs) == 1
+    names = {x: "inputs" if single else f"inputs[{i}]" for i, x in enumerate(p.inputs)}
+    lines = []
+    for check in checks:
+        tree = _OnTensors().visit(check.code(lambda x, axis: p.axis_size(names[x], axis)))
+        lines.append(f"self.require({ast.unparse(tree)}, {check.message!a})")
+    name = p.script.definitions.claim("CheckSizes").replace("_", "")
+    p.script.classes[name] = snippets.CHECK_SIZES.format(name=name, checks="\n        ".join(lines))
+    given = one_or_list([p[x] for x in p.inputs])
+    layer = f"{name}(name={p.script.name('check_sizes')!r})"
+    results = p.let(call(layer, given), len(p.inputs), may_inline=False)
+    for x, variable in zip(p.inputs, results.split(", "), strict=True):
+        p.bind([x], variable)
+
+
+class _OnTensors(ast.NodeTransformer):
+    """Sizes are tensors in a TensorFlow graph, where `and` and `or` do not work."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        return functools.reduce(lambda a, b: ast.BinOp(a, symbol, b), map(self.visit, node.values))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from irconv.backends.keras import stock
 from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import number, tuple_of
+from irconv.backends.printer.calls import number, tuple_of
 from irconv.core.graph import is_float, rank
 from irconv.core.ops import limits
 from irconv.core.training import Kind
@@ -61,7 +61,7 @@ def gaussian_noise(p: Printer, node: ir.Node, x: ir.Value, *, stddev: float) -> 
 
 
 def layer_arguments(layer: str, config: str) -> dict[str, str] | None:
-    """None unless it is a stock layer that takes this config."""
+    """The arguments that recreate a stock layer from its config, or None if that is impossible."""
     import keras
 
     found = stock.find("layers", layer)
@@ -79,4 +79,4 @@ def keras_layer(p: Printer, node: ir.Node, x: ir.Value, *, layer: str, config: s
 
 @lowering(Kind.MODE.value)
 def mode(p: Printer, node: ir.Node, *unused: ir.Value) -> None:
-    """An If asks Keras for the mode. The printer makes the tensor if another node reads it."""
+    """Print nothing: an If gets the flag from Keras, and other readers get it from the printer."""

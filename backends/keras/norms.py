@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from irconv.backends.keras import snippets, ties, variables
+from irconv.backends import parameters
+from irconv.backends.keras import snippets, ties
 from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import call, number, one_or_all, unless
+from irconv.backends.printer.calls import call, number, one_or_all, unless
 from irconv.backends.summing import has_large_maps
 from irconv.core import provenance, weights
 from irconv.core.graph import rank
@@ -26,23 +27,23 @@ _FIXED = [
 
 @dataclass(frozen=True)
 class _Affine:
-    """What a norm lacked in the source, it does not get to train."""
+    """A norm's gain and shift, split into what the layer holds and what is applied after it."""
 
     held: dict[str, ir.Value]
-    gain: ir.Value | None  # these two come after the layer
+    gain: ir.Value | None  # the gain and the shift that are applied after the layer
     shift: ir.Value | None
 
     @classmethod
     def of(
         cls, p: Printer, gain: ir.Value, shift: ir.Value | None, trains: bool | None = None
     ) -> _Affine:
-        """`trains` is what the layer's `trainable` must be, if its statistics decide that."""
+        """Pass `trains` if the layer's running statistics already decide its `trainable`."""
         left = {"gamma": None if is_placeholder(gain, 1) else gain}
         left["beta"] = None if is_placeholder(shift, 0) else shift
         held = {}
         for role, weight in left.items():
             if weight is not None:
-                trains = variables.trains(weight) if trains is None else trains
+                trains = parameters.trains(weight) if trains is None else trains
                 if not p.can_hold(weight, trains):
                     break
                 held[role], left[role] = weight, None
@@ -78,10 +79,10 @@ def batch_norm(
     epsilon: float,
     momentum: float,
 ) -> None:
-    """Keras ties the mode to `trainable`. A call with `training=False` would reach later layers."""
+    """Freeze statistics with `trainable`, since `training=False` would spread to later layers."""
     is_stated = provenance.behaviour(node, Kind.BATCH_STATISTICS) or provenance.is_trained(mean)
     updates = bool(is_stated) and not provenance.behaviour(node, Kind.FIXED_STATISTICS)
-    if p.is_loose(mean) or p.is_loose(variance):
+    if p.is_standalone(mean) or p.is_standalone(variance):
         if updates:
             raise ties.refusal([mean, variance])
         code = call(
@@ -91,11 +92,11 @@ def batch_norm(
         _Affine({}, *outside).bind(p, node, code)
         return
     affine = _Affine.of(p, gain, shift, updates)
-    inertia = unless(number(momentum) if is_stated else 0.99, 0.99)
-    settings = {"momentum": inertia, "epsilon": _epsilon(epsilon), **affine.settings}
+    decay = unless(number(momentum) if is_stated else 0.99, 0.99)
+    settings = {"momentum": decay, "epsilon": _epsilon(epsilon), **affine.settings}
     held = affine.held | {"moving_mean": mean, "moving_variance": variance}
     code = p.stock(x, "BatchNormalization", **settings)
-    layer, operand = p.holding(node, "norm", code, held, trains=updates), p[x]
+    layer, operand = p.with_weights(node, "norm", code, held, trains=updates), p[x]
     if updates and (earlier := p.updates.add(node, mean)) is not None:
         p.script.helpers[snippets.AFTER] = None
         operand = call("after", p[earlier], operand)
@@ -119,7 +120,7 @@ def group_norm(
     is_large = num_groups != 1 and has_large_maps(x, range(1, rank(x) - 1), width)
     settings = {"axis": unless(1 if is_large else -1, -1), "epsilon": _epsilon(epsilon)}
     code = p.stock(x, "GroupNormalization", num_groups, **settings, **affine.settings)
-    layer = p.holding(node, "norm", code, affine.held)
+    layer = p.with_weights(node, "norm", code, affine.held)
     if is_large:
         p.script.helpers[snippets.CHANNELS_FIRST] = None
     affine.bind(p, node, call("channels_first", layer, p[x]) if is_large else call(layer, p[x]))
@@ -143,7 +144,7 @@ def layer_norm(
     axes = unless(one_or_all(range(axis % rank(x) - rank(x), 0)), -1)
     affine = _Affine.of(p, gain, shift)
     code = p.stock(x, "LayerNormalization", axis=axes, epsilon=_epsilon(epsilon), **affine.settings)
-    affine.bind(p, node, call(p.holding(node, "norm", code, affine.held), p[x]))
+    affine.bind(p, node, call(p.with_weights(node, "norm", code, affine.held), p[x]))
 
 
 @lowering(RMS_NORM, unless=[limits.COMPUTED_WEIGHTS])
@@ -151,7 +152,7 @@ def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon:
     affine = _Affine.of(p, gain, None)
     if affine.held:
         code = p.stock(x, "RMSNormalization", epsilon=unless(number(epsilon), 1e-6))
-        code = call(p.holding(node, "norm", code, {"scale": gain}), p[x])
+        code = call(p.with_weights(node, "norm", code, {"scale": gain}), p[x])
     else:
         code = call("ops.rms_normalization", p[x], epsilon=number(epsilon))
     affine.bind(p, node, code)
@@ -161,11 +162,11 @@ def rms_norm(p: Printer, node: ir.Node, x: ir.Value, gain: ir.Value, *, epsilon:
 def standardise(
     p: Printer, node: ir.Node, x: ir.Value, mean: ir.Value, variance: ir.Value, *, invert: int
 ) -> str:
-    if p.is_loose(mean) or p.is_loose(variance):
+    if p.is_standalone(mean) or p.is_standalone(variance):
         spread = f"ops.maximum(ops.sqrt({p[variance]}), {LEAST_SPREAD})"
         return f"{p[x]} * {spread} + {p[mean]}" if invert else f"({p[x]} - {p[mean]}) / {spread}"
     axes = one_or_all(range(-rank(mean), 0)) if rank(mean) else "None"
     code = p.stock(x, "Normalization", axis=unless(axes, -1), invert=unless(bool(invert), False))
     p.script.helpers[snippets.WITH_STATISTICS] = None
     held = {"mean": mean, "variance": variance}
-    return call(p.holding(node, "norm", code, held, trains=True), p[x])
+    return call(p.with_weights(node, "norm", code, held, trains=True), p[x])

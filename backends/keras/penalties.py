@@ -1,4 +1,4 @@
-"""Regularisers and constraints, put back on weights that may have changed their shape."""
+"""Puts regularisers and constraints back on weights, whose shape passes may have changed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import stock
-from irconv.backends.printer.literals import call, number
+from irconv.backends.printer.calls import call, number
 from irconv.core import provenance, regrouping
 from irconv.core.training import Kind, Training
 
@@ -30,15 +30,17 @@ class Penalty:
 
     @classmethod
     def read(cls, kind: Kind, text: str) -> Penalty:
+        """Parse a serialised Keras regulariser or constraint."""
         stored = json.loads(text)
         return cls(kind, stored["class_name"], stored["config"])
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether it treats each element alone, so that the weight's shape does not matter."""
         return self.name in _ELEMENTWISE
 
     def code(self, **changed: Any) -> str | None:
-        """None if Keras has no such class."""
+        """The code that creates it, with some arguments `changed`. None if Keras lacks it."""
         module = f"{self.kind.value}s"
         found = stock.find(module, self.name)
         config = {name: _shortest(value) for name, value in (self.config | changed).items()}
@@ -51,19 +53,20 @@ class Penalty:
 
 
 def _shortest(value: Any) -> Any:
-    """Keras keeps some factors in float32, and gives 0.01 back as 0.009999999776."""
-    is_single = isinstance(value, float) and float(np.float32(value)) == value
-    return float(number(value)) if is_single and math.isfinite(value) else value
+    """Undo float32 rounding: Keras returns a factor of 0.01 as 0.009999999776."""
+    is_float32 = isinstance(value, float) and float(np.float32(value)) == value
+    return float(number(value)) if is_float32 and math.isfinite(value) else value
 
 
 def of(weight: ir.Value) -> Iterator[Penalty]:
+    """The regulariser and the constraint that the source puts on the weight."""
     if (origin := provenance.weight_origin(weight)) is not None:
         stated = {Kind.REGULARIZER: origin.regularizer, Kind.CONSTRAINT: origin.constraint}
         yield from (Penalty.read(kind, text) for kind, text in stated.items() if text)
 
 
 def code_on(weight: ir.Value, penalty: Penalty, training: Training) -> str | None:
-    """What does to this form of the weight what the penalty does to the source's, if anything."""
+    """The code of an equivalent penalty for the weight in its new layout, or None."""
     origin = provenance.weight_origin(weight)
     assert origin is not None
     if len({(part.regularizer, part.constraint) for part in origin.sources()}) > 1:
@@ -85,15 +88,14 @@ def code_on(weight: ir.Value, penalty: Penalty, training: Training) -> str | Non
     groups = np.broadcast_to(places.min(tuple(summed), keepdims=True), shape)
     labels = regrouping.replay(origin, {origin.name: groups})
     found = [i for i, n in enumerate(labels.shape) if n > 1 and not np.ptp(labels, axis=i).any()]
-    if not found or math.prod(labels.shape[i] for i in found) != math.prod(
-        shape[i] for i in summed
-    ):
+    group_size = math.prod(shape[i] for i in summed)
+    if not found or math.prod(labels.shape[i] for i in found) != group_size:
         return None
     return penalty.code(axis=found[0] if len(found) == 1 else found)
 
 
-def give_up(weight: ir.Value, penalty: Penalty, training: Training) -> None:
-    """Refuse a penalty that no variable can carry, unless the user has let it go."""
+def drop_or_refuse(weight: ir.Value, penalty: Penalty, training: Training) -> None:
+    """Refuse a penalty that no variable can carry, unless the user has allowed dropping it."""
     origin = provenance.weight_origin(weight)
     assert origin is not None
     marks = (item for part in origin.sources() for item in training.weights[part.name].marks)

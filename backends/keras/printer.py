@@ -1,19 +1,19 @@
-"""The printer of the functions that build Keras models."""
+"""Prints the functions that build Keras models, and collects their layers and weights."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.keras import penalties, snippets, ties, variables
+from irconv.backends import parameters
+from irconv.backends.keras import penalties, snippets, ties
 from irconv.backends.keras.script import Script
-from irconv.backends.keras.updates import Updates
-from irconv.backends.printer import literals, statements
-from irconv.backends.printer.literals import call, tuple_of, unless
+from irconv.backends.keras.updates import UpdateOrder
+from irconv.backends.printer import calls, statements, trees
+from irconv.backends.printer.calls import Call, call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.sizes import Size
 from irconv.core import provenance, weights
@@ -26,44 +26,43 @@ from irconv.core.training import Kind
 TABLE = Table()
 lowering = TABLE.on
 
-MOST_SPELLED_OUT = 16  # elements of a constant that stands in the source
-LARGEST_EXACT = 2**24  # integer that float32 holds
-_LAYER_CALLS = ("layers.", "channels_first(")  # each gets a line of its own
-_FIXED_RANK = re.compile(r"layers\.(\w*Normalization|PReLU)\(")
-_RUNTIME = re.compile(r"\bops\.shape\(|(?<![.\w])size\(")
+LARGEST_LITERAL = 16  # elements of a constant that is written as a literal
+LARGEST_EXACT = 2**24  # float32 holds every integer up to this
+_FIXED_RANK = "Normalization", "PReLU"  # the endings of layers that are built for one rank
+_SIZE_READERS = {"ops.shape", "size"}  # functions that need real tensors, not symbolic ones
 
 
 def dtype_name(value: ir.Value) -> str:
+    """The value's dtype as a string literal."""
     return repr(dtype(value).name)
 
 
 def shape_of(value: ir.Value) -> str:
+    """The value's shape as a tuple literal, with None for free sizes."""
     return tuple_of(size if isinstance(size, int) else None for size in dims(value))
 
 
 def specs(values: Sequence[ir.Value]) -> list[str]:
+    """A `(shape, dtype)` literal for each value, as a `Computed` layer takes them."""
     return [f"({shape_of(value)}, {dtype_name(value)})" for value in values]
 
 
-def _with_keywords(code: str, **keywords: object) -> str:
-    """A call with more arguments."""
-    more = call("", **keywords)[1:-1]
-    return f"{code[:-1]}{', ' if more and code[-2] != '(' else ''}{more})"
-
-
 def shares_weights(node: ir.Node) -> bool:
+    """Whether another node reads one of this node's weights."""
     held = [*present(node)[:2], *filter(provenance.is_trained, present(node)[2:])]
     return any(is_constant(value) and len(value.consumers()) > 1 for value in held)
 
 
 class Printer(NestingPrinter):
+    """Prints one block or model. The Keras lowerings get it as `p`."""
+
     def __init__(
         self, script: Script, inputs: Sequence[ir.Value], names: Sequence[str] = ()
     ) -> None:
         super().__init__(TABLE, inputs, names)
         self.script = script
-        self.absorbed: set[ir.Node] = set()  # activations that a layer has taken in
-        self.updates = Updates()
+        self.absorbed: set[ir.Node] = set()  # nodes that were fused into an earlier layer
+        self.updates = UpdateOrder()
         self._constants: dict[object, str] = {}
         self._layers: dict[object, str] = {}
 
@@ -82,25 +81,27 @@ class Printer(NestingPrinter):
             super().print_node(node)
 
     def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
-        """An expression that reads sizes at run time moves into a layer class of its own."""
-        code = self.resolved(code)
-        if _RUNTIME.search(code) and not code.startswith("layers."):
+        """Bind as usual, but move code that reads sizes at run time into a custom layer."""
+        tree = trees.parsed(code := self.resolved(code))
+        called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+        start = trees.first_name(tree)
+        if called & _SIZE_READERS and start != "layers":
             self.compute(values, code)
-        else:
-            super().bind(values, code, may_inline and not code.startswith(_LAYER_CALLS))
+        else:  # a layer's call gets a line of its own
+            super().bind(values, code, may_inline and start not in ("layers", "channels_first"))
 
     def compute(self, values: Sequence[ir.Value], code: str, is_random: bool = False) -> None:
-        """Bind the values to an expression that works on real tensors only."""
-        tree = ast.parse(self.resolved(code), mode="eval")
+        """Bind the values to a custom layer, for code that does not work on symbolic tensors."""
+        tree = trees.parsed(self.resolved(code))
         read = list(statements.variables(tree))
         arguments = list(dict.fromkeys(name.id for name in read)) or [self[self.inputs[0]]]
-        parameters = [*"xyz", *(f"x{i}" for i in range(1, len(arguments)))][: len(arguments)]
+        names = [*"xyz", *(f"x{i}" for i in range(1, len(arguments)))][: len(arguments)]
         for name in read:
-            name.id = parameters[arguments.index(name.id)]
+            name.id = names[arguments.index(name.id)]
         maker = values[0].producer()
         wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
         layer = self.script.computed_class(
-            wanted, parameters, ast.unparse(literals.tidy(tree)), is_random
+            wanted, names, ast.unparse(trees.simplify(tree)), is_random
         )
         super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
 
@@ -108,55 +109,54 @@ class Printer(NestingPrinter):
         """A stock layer without weights, called on `x`."""
         return f"{self.stock(x, name, *arguments, **settings)}({self[x]})"
 
-    def stock(self, like: ir.Value, name: str, /, *arguments: object, **settings: object) -> str:
-        """A layer casts floats to float32 unless it is told their dtype."""
+    def stock(self, like: ir.Value, name: str, /, *arguments: object, **settings: object) -> Call:
+        """Create a stock layer in the dtype of `like`. By default it would cast to float32."""
         element = unless(dtype_name(like), "'float32'") if is_float(like) else None
         return call(f"layers.{name}", *arguments, **settings, dtype=element)
 
-    def is_loose(self, weight: ir.Value) -> bool:
-        """Whether no stock layer may hold the weight, as `ties` explains."""
-        return self.script.ties.is_loose(weight)
+    def is_standalone(self, weight: ir.Value) -> bool:
+        """Whether the weight must be a variable outside any stock layer. See `ties`."""
+        return self.script.ties.is_standalone(weight)
 
     def can_hold(self, weight: ir.Value, trains: bool) -> bool:
         """Whether a layer whose `trainable` is `trains` can have the weight as a variable."""
-        agrees = self.script.training is None or variables.trains(weight) == trains
-        return agrees and not self.is_loose(weight)
+        agrees = self.script.training is None or parameters.trains(weight) == trains
+        return agrees and not self.is_standalone(weight)
 
-    def holding(
+    def with_weights(
         self,
         node: ir.Node,
-        usual: str,
-        code: str,
+        default_name: str,
+        code: Call,
         held: Mapping[str, ir.Value | None],
         trains: bool | None = None,
     ) -> str:
-        """The layer that `code` makes. `held` has its weights in Keras's order and by their roles.
+        """Give the layer `code` its weights. `held` maps roles to weights, in Keras's order.
 
-        It trains if its first weight does, unless `trains` says otherwise.
+        The layer is trainable if its first weight is, unless `trains` says otherwise.
         """
         if not (stored := {role: weight for role, weight in held.items() if weight is not None}):
             return code
-        code = _with_keywords(code, **self.script.layer_settings(stored, trains))
-        return self.named(node, usual, code, list(stored.values()))
+        code = code.with_keywords(**self.script.layer_settings(stored, trains))
+        return self.named(node, default_name, code, list(stored.values()))
 
-    def named(self, node: ir.Node, usual: str, code: str, held: Sequence[ir.Value]) -> str:
-        """The layer with its name. Nodes that share their weights and settings share the layer."""
-        # Such a layer takes only the rank that it was built for.
-        fixed_rank = rank(present(node)[0]) if _FIXED_RANK.match(code) else None
+    def named(self, node: ir.Node, default_name: str, code: Call, held: Sequence[ir.Value]) -> str:
+        """Name the layer. Nodes with the same weights and settings share one layer."""
+        fixed_rank = rank(present(node)[0]) if code.function.endswith(_FIXED_RANK) else None
         identity = code, fixed_rank, *map(weights.identity, held)
         if identity not in self._layers:
             self.script.ties.hold(held)
             by_place = {str(index): weight for index, weight in enumerate(held)}
-            name = self.add_member(Member(layer_path(node), usual, weights=by_place))
-            code = _with_keywords(code, name=name)
+            name = self.add_member(Member(layer_path(node), default_name, weights=by_place))
+            code = code.with_keywords(name=name)
             if not shares_weights(node):
                 return code
             self._layers[identity] = self.let(code, may_inline=False)
-            self.body.hint(self._layers[identity], usual)
+            self.body.hint(self._layers[identity], default_name)
         return self._layers[identity]
 
     def with_last_size(self, x: ir.Value, size: object) -> str:
-        """A layer makes its weights by its input's last size, which Keras may not know."""
+        """The code of `x` with a static last size, which a layer needs to build its weights."""
         if isinstance(dims(x)[-1], int):
             return self[x]
         if rank(x) == 2:
@@ -170,16 +170,15 @@ class Printer(NestingPrinter):
         return Size(f"ops.minimum({a}, {b})")
 
     def constant(self, value: ir.Value) -> str:
-        """A symbolic tensor. `operand` is shorter, where another operand is symbolic."""
+        """A constant as a symbolic tensor. Beside a symbolic operand, `operand` is shorter."""
         key = weights.identity(value) if provenance.is_trained(value) else value
         if key not in self._constants:
-            self._constants[key] = (
-                self._view(value) if self.is_loose(value) else self._stored(value)
-            )
+            make = self._view if self.is_standalone(value) else self._stored
+            self._constants[key] = make(value)
         return self._constants[key]
 
     def _view(self, value: ir.Value) -> str:
-        """A loose weight, from the variable that has it in the source's form."""
+        """Transpose or reshape a standalone weight from the source's layout to this one."""
         base = self.script.ties.base(value)
         if (key := weights.identity(base)) not in self._constants:
             self._constants[key] = self._variables.get(base) or self._weight(base, value)
@@ -195,24 +194,24 @@ class Printer(NestingPrinter):
         if 0 in shape or (
             not is_float(value) and np.abs(array(value).astype(float)).max() > LARGEST_EXACT
         ):
-            listed = call("np.array", literals.nested(array(value)), dtype_name(value))
+            listed = call("np.array", calls.array_literal(array(value)), dtype_name(value))
             made = ir.Value(type=value.type, shape=value.shape)
             self.compute([made], f"ops.convert_to_tensor({listed}.reshape({shape}))")
             return self[made]
         is_plain = not provenance.is_trained(value) and not provenance.is_learned(value)
-        if self.script.training is not None and is_plain and np.prod(shape) <= MOST_SPELLED_OUT:
+        if self.script.training is not None and is_plain and np.prod(shape) <= LARGEST_LITERAL:
             self.script.helpers[snippets.NUMPY_TENSOR] = None
             element = unless(dtype_name(value), "'float32'")
-            listed = literals.nested(array(value))
-            return self.let(call("numpy_tensor", self[self.inputs[0]], listed, element))
+            numbers = calls.array_literal(array(value))
+            return self.let(call("numpy_tensor", self[self.inputs[0]], numbers, element))
         return self._weight(value, value)
 
     def _weight(self, value: ir.Value, used: ir.Value) -> str:
-        """A variable of no layer. `used` is the form of it that the graph reads."""
+        """Create a variable outside any stock layer. `used` is the layout that the graph reads."""
         is_shaped = not all(penalty.is_elementwise for penalty in penalties.of(value))
         held = value if is_shaped else weights.reshape(value, [1, -1])
-        usual = snippets.WEIGHT if self.script.training is None else snippets.TRAINABLE_WEIGHT
-        self.script.helpers[snippets.SHAPED_WEIGHT if is_shaped else usual] = None
+        plain = snippets.WEIGHT if self.script.training is None else snippets.TRAINABLE_WEIGHT
+        self.script.helpers[snippets.SHAPED_WEIGHT if is_shaped else plain] = None
         self.script.ties.hold([value])
         code = call(
             "shaped_weight" if is_shaped else "weight",
@@ -225,16 +224,15 @@ class Printer(NestingPrinter):
         return self.let(code, may_inline=False)
 
     def operand(self, value: ir.Value) -> str:
-        """A tensor that is passed beside a symbolic one."""
+        """The code of a tensor beside a symbolic one, where a small constant can be an array."""
         is_variable = provenance.is_learned(value) or provenance.is_trained(value)
-        if not is_constant(value) or is_variable or rank(value) == 0:
+        is_literal = is_constant(value) and not is_variable and rank(value) > 0
+        if not is_literal or not 0 < np.prod(weights.shape_of(value)) <= LARGEST_LITERAL:
             return self[value]
-        if not 0 < np.prod(weights.shape_of(value)) <= MOST_SPELLED_OUT:
-            return self[value]
-        return call("np.array", literals.nested(array(value)), dtype_name(value))
+        return call("np.array", calls.array_literal(array(value)), dtype_name(value))
 
     def operands(self, *values: ir.Value) -> list[str]:
-        """A Python number is exact only beside the dtypes that Keras takes it for."""
+        """Use Python numbers only for the dtypes that Keras converts them to exactly."""
         symbolic = [value for value in values if not is_constant(value)] or [max(values, key=rank)]
         most = max(map(rank, symbolic))
 
@@ -252,9 +250,8 @@ class Printer(NestingPrinter):
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
         items = [f"ops.cast({item}, {dtype_name(value)})" for item in elements.flat]
         stacked = f"ops.stack([{', '.join(items)}])"
-        return {0: items[0], 1: stacked}.get(
-            rank(value), f"ops.reshape({stacked}, {elements.shape})"
-        )
+        reshaped = f"ops.reshape({stacked}, {elements.shape})"
+        return {0: items[0], 1: stacked}.get(rank(value), reshaped)
 
     def axis_size(self, tensor: str, axis: int) -> str:
         return f"ops.shape({tensor})[{axis}]"

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.keras import ties, variables
+from irconv.backends import parameters
+from irconv.backends.keras import ties
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
-from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.printer.calls import Call, call, number, unless
 from irconv.core import provenance, weights
 from irconv.core.graph import array, attribute, dims, is_used, kind, operand, present
 from irconv.core.ops import limits, recurrent
@@ -23,7 +24,7 @@ _SLOPED = {"affine": ("linear", (1.0, 0.0)), "hardsigmoid": ("hard_sigmoid", (1 
 
 
 def _activations(node: ir.Node) -> list[dict[str, object]] | None:
-    """Each direction's arguments. None if Keras has no such layer."""
+    """The activation arguments of each direction, or None if Keras cannot express them."""
     usual, count = _USUAL[kind(node)], 2 if attribute(node, "direction") == "bidirectional" else 1
     numbers = (attribute(node, f"activation_{name}") or () for name in ("alpha", "beta"))
     slopes = zip(*numbers, strict=False)
@@ -51,9 +52,11 @@ def _OTHER_ACTIVATIONS(node: ir.Node) -> bool:
 
 
 def _held(node: ir.Node) -> list[dict[str, ir.Value]]:
-    """Each direction's weights. Keras has one bias, but for a GRU that resets last."""
+    """Each direction's weights. Keras has a single bias, except in a GRU with `reset_after`."""
     found, bias = [], operand(node, 3)
-    is_made_up = bias and provenance.is_trained(node.inputs[1]) and not variables.is_parameter(bias)
+    is_made_up = (
+        bias and provenance.is_trained(node.inputs[1]) and not parameters.is_parameter(bias)
+    )
     for direction in recurrent.directions(node, _GATES[kind(node)]):
         kernels = {"kernel": direction.kernel, "recurrent": direction.recurrent_kernel}
         found.append({role: weights.transpose(weight, (1, 0)) for role, weight in kernels.items()})
@@ -76,7 +79,7 @@ def _PARTLY_FROZEN(node: ir.Node) -> bool:
     ):
         return False
     for held in _held(node):
-        states = set(map(variables.trains, held.values()))
+        states = set(map(parameters.trains, held.values()))
         for origin in filter(None, map(provenance.weight_origin, held.values())):
             if not any(step == "add" for step, _ in origin.steps):
                 states |= {not (part.is_frozen or part.is_buffer) for part in origin.sources()}
@@ -88,13 +91,15 @@ def _PARTLY_FROZEN(node: ir.Node) -> bool:
 def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
     directions, activations = _held(node), _activations(node)
     assert activations is not None
-    if loose := [weight for held in directions for weight in held.values() if p.is_loose(weight)]:
-        raise ties.refusal(loose)
+    if standalone := [
+        weight for held in directions for weight in held.values() if p.is_standalone(weight)
+    ]:
+        raise ties.refusal(standalone)
     rates = {name: provenance.behaviour(node, which) for name, which in _DROPOUTS.items()}
     resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
     is_shared = p.script.training is not None and shares_weights(node)  # some calls may have a mask
 
-    def direction(index: int, **more: object) -> str:
+    def direction(index: int, **more: object) -> Call:
         held = directions[index]
         return p.stock(
             x,
@@ -107,7 +112,7 @@ def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
             return_sequences=True,
             return_state=True,
             zero_output_for_mask=unless(has_lengths or is_shared, False),
-            **p.script.layer_settings(held, can_loosen=False),
+            **p.script.layer_settings(held, may_stand_alone=False),
             **more,
         )
 
@@ -146,22 +151,17 @@ def layer(
 ) -> None:
     code, states = _layer(p, node, x, bool(lengths)), 1 + (kind(node) == "LSTM")
     count = weights.shape_of(kernel)[0]
-    steps, start, mask = (
-        p.let(
-            f"ops.transpose({p.with_last_size(x, dims(kernel)[2])}, (1, 0, 2))", may_inline=False
-        ),
-        None,
-        None,
-    )
+    data = p.with_last_size(x, dims(kernel)[2])
+    steps = p.let(f"ops.transpose({data}, (1, 0, 2))", may_inline=False)
+    start = mask = None
     if given := hidden or cell:
         tensors = [p[s] if s else f"ops.zeros_like({p[given]})" for s in (hidden, cell)[:states]]
         start = f"[{', '.join(f'{s}[{index}]' for index in range(count) for s in tensors)}]"
     if lengths:
         counts = f"ops.cumsum(ops.ones_like({steps}[:, :, 0], 'int32'), axis=1)"
         mask = p.let(f"{counts} <= ops.expand_dims({p[lengths]}, 1)", may_inline=False)
-    results = p.let(call(code, steps, initial_state=start, mask=mask), count * (1 + states)).split(
-        ", "
-    )
+    called = call(code, steps, initial_state=start, mask=mask)
+    results = p.let(called, count * (1 + states)).split(", ")
     sequences, last = results[:count], results[count:]
     codes = [f"ops.transpose(ops.stack([{', '.join(sequences)}]), (2, 0, 1, 3))"]
     codes += [f"ops.stack([{', '.join(last[index::states])}])" for index in range(states)]

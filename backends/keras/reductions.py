@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from irconv.backends import summing
 from irconv.backends.keras.printer import Printer, lowering
-from irconv.backends.printer.literals import call, one_or_all, unless
+from irconv.backends.printer.calls import call, one_or_all, unless
 from irconv.core.graph import is_float, kind, made_by, rank, reduced_axes, required, scalar
 from irconv.core.ops import families, limits
 from irconv.core.ops.operators import LINEAR, plain_kind
@@ -14,17 +14,8 @@ from irconv.core.ops.operators import LINEAR, plain_kind
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, limits.SMALL_INTEGERS]
 _POOLS = {"ReduceMean": "Average", "ReduceMax": "Max"}
-_SUMS = {
-    LINEAR,
-    "Add",
-    "Conv",
-    "ConvTranspose",
-    "LogSoftmax",
-    "MatMul",
-    "Resize",
-    "Sigmoid",
-    "Softmax",
-}
+_SUMS = {LINEAR, "Add", "Conv", "ConvTranspose", "MatMul", "Resize"}
+_PROBABILITIES = {"LogSoftmax", "Sigmoid", "Softmax"}
 
 
 @lowering("ReduceSum", "ReduceProd", unless=_USUAL, reads=_NOOP)
@@ -55,23 +46,19 @@ def reduce(
 
 
 def _may_hold_negative_zero(x: ir.Value) -> bool:
-    """A layer's sums and a probability do not, in practice. A product with a mask does."""
+    """Whether `x` may contain -0.0. A masked product does; sums and probabilities rarely do."""
     while step := made_by(x, "Gather", "Slice", "Transpose", *families.RESHAPES):
         x = required(step)
     maker = x.producer()
-    return is_float(x) and (maker is None or plain_kind(maker) not in _SUMS)
+    return is_float(x) and (maker is None or plain_kind(maker) not in _SUMS | _PROBABILITIES)
 
 
 @lowering("ArgMax", "ArgMin", unless=[limits.SMALL_INTEGERS])
 def arg_extreme(p: Printer, node: ir.Node, x: ir.Value, *, axis: int, keepdims: int) -> str:
     # Keras orders -0.0 before 0.0, where ONNX takes the first of the two.
     keys = f"ops.where(ops.equal({p[x]}, 0), 0, {p[x]})" if _may_hold_negative_zero(x) else p[x]
-    found = call(
-        f"ops.{kind(node).lower()}",
-        keys,
-        axis=axis % rank(x),
-        keepdims=unless(bool(keepdims), False),
-    )
+    keeps = unless(bool(keepdims), False)
+    found = call(f"ops.{kind(node).lower()}", keys, axis=axis % rank(x), keepdims=keeps)
     return f"ops.cast({found}, 'int64')"
 
 

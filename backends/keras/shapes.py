@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer import arguments
-from irconv.backends.printer.indexing import subscript
-from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.arguments import subscript
+from irconv.backends.printer.calls import call, number, one_or_all, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.core.graph import (
     Dim,
@@ -36,16 +36,13 @@ def shape(p: Printer, node: ir.Node, x: ir.Value) -> None:
 
 
 def _stock_reshape(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
-    """Keras knows no free size before it runs, but it can infer one and keep the batch."""
+    """A reshape that needs no custom layer. Keras can keep the batch and infer one free size."""
     target = [size if isinstance(size, int) else -1 for size in dims(y)]
     if 0 in target and -1 in target:
         return None
     if rank(x) and target[1:] and dims(x)[0] == dims(y)[0] != 0 and target[1:].count(-1) <= 1:
-        return (
-            p.layer(x, "Flatten")
-            if rank(y) == 2 < rank(x)
-            else p.layer(x, "Reshape", tuple_of(target[1:]))
-        )
+        is_flat = rank(y) == 2 < rank(x)
+        return p.layer(x, "Flatten") if is_flat else p.layer(x, "Reshape", tuple_of(target[1:]))
     return f"ops.reshape({p[x]}, {tuple_of(target)})" if target.count(-1) <= 1 else None
 
 
@@ -71,9 +68,8 @@ def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
 def unit(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> str:
     if not (found := unit_axes(node)):
         return p[x]
-    return call(
-        "ops.squeeze" if node.op_type == "Squeeze" else "ops.expand_dims", p[x], one_or_all(found)
-    )
+    name = "ops.squeeze" if node.op_type == "Squeeze" else "ops.expand_dims"
+    return call(name, p[x], one_or_all(found))
 
 
 @lowering("Transpose", reads=["perm"])
@@ -122,7 +118,7 @@ def _stock_expand(p: Printer, node: ir.Node, sizes: list[Size | int | None]) -> 
 
 
 def _only_repeats(x: ir.Value, sizes: list[Size | int | None]) -> bool:
-    """A free axis may be 1, or have the wanted size already."""
+    """Whether the Expand only repeats static axes of size 1, so that `tile` can do it."""
     pairs = zip((*[1] * (len(sizes) - rank(x)), *dims(x)), sizes, strict=True)
     return all(size is None or (has == 1 and isinstance(size, int)) for has, size in pairs)
 
@@ -204,10 +200,8 @@ def pad(
     pairs, value = arguments.pad_pairs(p, node), scalar(fill) or 0
     if mode == "constant" and not value and 3 <= rank(x) <= 5 and pairs[0] == pairs[-1] == (0, 0):
         amounts = {amount for pair in pairs[1:-1] for amount in pair}
-        padding = (
-            amounts.pop() if len(amounts) == 1 else pairs[1] if rank(x) == 3 else tuple(pairs[1:-1])
-        )
-        return p.layer(x, f"ZeroPadding{rank(x) - 2}D", padding)
+        sides = pairs[1] if rank(x) == 3 else tuple(pairs[1:-1])
+        return p.layer(x, f"ZeroPadding{rank(x) - 2}D", sides if len(amounts) > 1 else pairs[1][0])
     filling = number(value, dtype(x)) if mode == "constant" and value else None
     return call(
         "ops.pad", p[x], pairs, mode=unless(repr(mode), "'constant'"), constant_values=filling

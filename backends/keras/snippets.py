@@ -60,9 +60,11 @@ def with_constants(model):
 WITH_STATISTICS = '''
 def with_statistics(model):
     """Let each Normalization compute with the weights that were filled in."""
-    for layer in model._flatten_layers():
+    for layer in model.layers:
         if isinstance(layer, layers.Normalization):
             layer.finalize_state()
+        for inner in [layer] if isinstance(layer, keras.Model) else getattr(layer, "models", ()):
+            with_statistics(inner)
     return model
 '''
 
@@ -253,3 +255,6 @@ class {{name}}(keras.Layer):
         elif not holds:
             raise ValueError(message)
 '''
+
+
+CONTROL_FLOW = {"If": IF, "IfTraining": IF_TRAINING, "Loop": LOOP, "TrainableLoop": TRAINABLE_LOOP}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.keras import variables
+from irconv.backends import parameters
 from irconv.backends.keras.layers import call_with_bias
 from irconv.backends.keras.printer import Printer, lowering, shares_weights
 from irconv.backends.printer import arguments
-from irconv.backends.printer.literals import call, one_or_all, tuple_of, unless
+from irconv.backends.printer.calls import call, one_or_all, tuple_of, unless
 from irconv.core import weights
 from irconv.core.graph import (
     attribute,
@@ -38,7 +38,7 @@ def _pointwise_after(p: Printer, depthwise: ir.Node) -> ir.Node | None:
         return None
     if not all(map(is_constant, present(node)[1:])) or attribute(node, "group", 1) != 1:
         return None
-    if not p.can_hold(required(node, 1), variables.trains(required(depthwise, 1))):
+    if not p.can_hold(required(node, 1), parameters.trains(required(depthwise, 1))):
         return None
     window = Window.of(node)
     plain = max(window.kernel) == 1 and not (window.is_strided or window.is_padded)
@@ -71,18 +71,15 @@ def convolution(
     }
     order = (*range(2, rank(kernel)), 1, 0)
     depthwise = group > 1 and dims(kernel)[1] == 1
-    if p.is_loose(kernel) or not all(is_constant(value) for value in (kernel, bias) if value):
-        name, filters = (
-            "ops.conv_transpose" if transposed else "ops.conv",
-            p[weights.transpose(kernel, order)]
-            if p.is_loose(kernel)
-            else f"ops.transpose({p[kernel]}, {order})",
-        )
+    if p.is_standalone(kernel) or not all(is_constant(value) for value in (kernel, bias) if value):
+        name = "ops.conv_transpose" if transposed else "ops.conv"
+        if p.is_standalone(kernel):
+            filters = p[weights.transpose(kernel, order)]
+        else:
+            filters = f"ops.transpose({p[kernel]}, {order})"
         if depthwise:
-            name, filters = (
-                "ops.depthwise_conv",
-                f"ops.reshape({filters}, {(*geometry.kernel, group, -1)})",
-            )
+            name = "ops.depthwise_conv"
+            filters = f"ops.reshape({filters}, {(*geometry.kernel, group, -1)})"
         if group > 1 and not depthwise:  # the function has no groups
             data = p.with_last_size(x, group * weights.shape_of(kernel)[1])
             pairs = f"zip(ops.split({data}, {group}, -1), ops.split({filters}, {group}, -1))"
@@ -94,7 +91,7 @@ def convolution(
 
     outer, inner, *_ = weights.shape_of(kernel)
     kernel, size = weights.transpose(kernel, order), one_or_all(geometry.kernel)
-    name = f"Conv{geometry.rank}D{'Transpose' * transposed}"
+    name = f"Conv{geometry.rank}D{'Transpose' if transposed else ''}"
     given = [inner if transposed else outer, size]
     if depthwise:
         kernel = weights.reshape(kernel, [*geometry.kernel, group, -1])
@@ -112,7 +109,7 @@ def convolution(
     def make(own: ir.Value | None, activation: object) -> str:
         uses_bias = unless(bool(own), True)
         code = p.stock(x, name, *given, **settings, activation=activation, use_bias=uses_bias)
-        layer = p.holding(node, "conv", code, held | {"bias": own})
+        layer = p.with_weights(node, "conv", code, held | {"bias": own})
         return call(layer, p.with_last_size(x, outer if transposed else inner * group))
 
     call_with_bias(p, last, kernel, bias, make)
@@ -130,9 +127,8 @@ def pool(p: Printer, node: ir.Node, x: ir.Value) -> str:
     size = one_or_all(window.kernel)
     strides = unless(one_or_all(window.strides), size)
     padding = _padding(window.is_padded or any(window.overhang))
-    return p.layer(
-        x, f"{plain_kind(node)}ing{window.rank}D", size, strides=strides, padding=padding
-    )
+    name = f"{plain_kind(node)}ing{window.rank}D"
+    return p.layer(x, name, size, strides=strides, padding=padding)
 
 
 @lowering(
@@ -165,9 +161,8 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     assert plan is not None
     if plan.factors:
         smooth = unless("'nearest'" if plan.mode == "nearest" else "'bilinear'", "'nearest'")
-        return p.layer(
-            x, f"UpSampling{rank(x) - 2}D", one_or_all(plan.factors), interpolation=smooth
-        )
+        name = f"UpSampling{rank(x) - 2}D"
+        return p.layer(x, name, one_or_all(plan.factors), interpolation=smooth)
     size = arguments.resize_target(p, node)
     if all(isinstance(side, int) for side in size):
         return p.layer(x, "Resizing", *size)

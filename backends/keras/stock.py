@@ -1,4 +1,4 @@
-"""Code that makes one of Keras's own objects from its config. Only checked names get through."""
+"""Writes the code that recreates a Keras object from its config, using only checked names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from irconv.backends.printer.literals import number, tuple_of
+from irconv.backends.printer.calls import number, tuple_of
 
 _SET_ELSEWHERE = ("name", "trainable", "dtype")
 
@@ -21,7 +21,7 @@ def find(module: str, name: object) -> type | None:
 
 
 def arguments(kind: type, config: Mapping[str, Any]) -> dict[str, str] | None:
-    """The code of each argument that is not at its default. None if the class lacks one."""
+    """The code of each non-default argument. None if the config has one that the class lacks."""
     defaults: dict[str, Any] = {}
     for base in reversed(kind.__mro__[:-1]):
         if "__init__" in vars(base):
@@ -39,7 +39,7 @@ def arguments(kind: type, config: Mapping[str, Any]) -> dict[str, str] | None:
 
 
 def literal(value: object) -> str:
-    """A value of JSON."""
+    """Write a JSON value as a Python literal."""
     if isinstance(value, list | tuple):
         return tuple_of(map(literal, value))
     if isinstance(value, dict):

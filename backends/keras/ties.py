@@ -1,9 +1,9 @@
-"""Makes each weight of the source one variable, wherever it is used.
+"""Makes each weight of the source exactly one variable, however often it is used.
 
-A stock layer makes its own variables. So the model is printed, and printed again while some weight
-has two holders. Such a weight becomes *loose*: `weight()` holds it, and the layers that read it are
-spelled out. Keras cannot save a layer that two nested models share, so a loose weight that they
-both read is *hoisted*: the outermost model holds it, and passes it in.
+A stock layer creates its own variables, so the model is printed again while two layers hold the
+same weight. Such a weight becomes *standalone*: `weight()` holds it, and its layers are written as
+operations. Keras cannot save a layer that two nested models share, so a standalone weight that both
+read is *hoisted*: the outermost model holds it and passes it in.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from irconv.backends.parameters import is_statistic
 from irconv.core import axes, provenance, regrouping, weights
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import present, subgraphs, walk
-from irconv.core.ops.operators import plain_kind
 from irconv.core.provenance import WeightOrigin
 from irconv.core.training import Training
 
@@ -27,7 +27,7 @@ _VIEWS = "transpose", "reshape"
 
 
 def views(weight: ir.Value) -> Sequence[tuple[str, Sequence]]:
-    """The last steps of a weight that only show the same elements in another form."""
+    """The trailing transposes and reshapes among the steps that made a weight."""
     origin = weights.identity(weight)
     steps = origin.steps if isinstance(origin, WeightOrigin) else ()
     start = max((i + 1 for i, (step, _) in enumerate(steps) if step not in _VIEWS), default=0)
@@ -35,7 +35,7 @@ def views(weight: ir.Value) -> Sequence[tuple[str, Sequence]]:
 
 
 def source(weight: ir.Value) -> object:
-    """Equal for all views of one weight."""
+    """A key that is equal for all views of one weight."""
     origin = weights.identity(weight)
     if not isinstance(origin, WeightOrigin):
         return origin
@@ -43,6 +43,7 @@ def source(weight: ir.Value) -> object:
 
 
 def refusal(tied: Iterable[ir.Value]) -> UnsupportedError:
+    """The error for tied weights that Keras cannot share."""
     origins = filter(None, map(provenance.weight_origin, tied))
     names = ", ".join(map(repr, dict.fromkeys(origin.name for origin in origins)))
     return UnsupportedError(
@@ -53,53 +54,57 @@ def refusal(tied: Iterable[ir.Value]) -> UnsupportedError:
 
 
 class Ties:
+    """Tracks which weights are standalone or hoisted, across the attempts to print one model."""
+
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._loose: dict[object, ir.Value] = {}  # each in the source's form
+        self._standalone: dict[object, ir.Value] = {}  # each in the source's layout
         self._hoisted: set[object] = set()
         self._holders: list[Sequence[ir.Value]] = []
         self._has_changed = False
 
     def hold(self, held: Sequence[ir.Value]) -> None:
-        """Note that one layer has a variable for each of these."""
+        """Record that one layer has a variable for each of these weights."""
         self._holders.append(held)
 
-    def is_loose(self, weight: ir.Value) -> bool:
-        return provenance.is_trained(weight) and source(weight) in self._loose
+    def is_standalone(self, weight: ir.Value) -> bool:
+        """Whether the weight must be a variable outside any stock layer."""
+        return provenance.is_trained(weight) and source(weight) in self._standalone
 
-    def loosen(self, weight: ir.Value) -> None:
-        if not self.is_loose(weight):
-            self._loose[source(weight)], self._has_changed = _undone(weight), True
+    def make_standalone(self, weight: ir.Value) -> None:
+        """Make the weight standalone from the next attempt on."""
+        if not self.is_standalone(weight):
+            self._standalone[source(weight)], self._has_changed = _in_source_layout(weight), True
 
     def base(self, weight: ir.Value) -> ir.Value:
-        """The loose weight of which this is a view."""
-        return self._loose[source(weight)]
+        """The standalone weight, in the source's layout, of which this is a view."""
+        return self._standalone[source(weight)]
 
     def hoisted(self, nodes: Iterable[ir.Node]) -> list[ir.Value]:
-        """What a nested model of these nodes must be given."""
+        """The hoisted weights that a nested model of these nodes needs as inputs."""
         if not self._hoisted:
             return []
         every = (
             n for node in nodes for n in (node, *(x for g in subgraphs(node) for x in walk(g)))
         )
         read = (source(v) for node in every for v in present(node) if provenance.is_trained(v))
-        return [self._loose[key] for key in dict.fromkeys(read) if key in self._hoisted]
+        return [self._standalone[key] for key in dict.fromkeys(read) if key in self._hoisted]
 
     def settle(self) -> bool:
-        """After a printing: whether it stands. If not, the next one has fewer holders."""
+        """End an attempt, and return whether it stands. If not, the next has fewer duplicates."""
         holders = collections.defaultdict(list)
         for held in self._holders:
             for weight in filter(provenance.is_trained, held):
                 holders[source(weight)].append((weight, held))
-        were_loose = set(self._loose)
+        were_standalone = set(self._standalone)
         for key, uses in holders.items():
             if len(uses) == 1:
                 continue
             if key in self._hoisted:
                 raise refusal([uses[0][0]])
-            if key not in were_loose:
-                for weight in _to_loosen(uses):
-                    self.loosen(weight)
+            if key not in were_standalone:
+                for weight in _to_make_standalone(uses):
+                    self.make_standalone(weight)
             elif not self._has_changed:
                 self._hoisted.add(key)
         stands = not self._has_changed and all(len(uses) == 1 for uses in holders.values())
@@ -109,7 +114,7 @@ class Ties:
         return stands
 
     def _check_pieces(self, held: Sequence[ir.Value]) -> None:
-        """Recurrent weights are cut and joined, so two variables may overlap in part."""
+        """Refuse variables that overlap in part, as cut and joined recurrent weights may."""
         users = collections.defaultdict(list)
         for weight in held:
             origin = provenance.weight_origin(weight)
@@ -134,22 +139,18 @@ class Ties:
         return len(np.unique(found)) < len(found)
 
 
-def _to_loosen(uses: Sequence[tuple[ir.Value, Sequence[ir.Value]]]) -> list[ir.Value]:
-    """Layers that share a kernel or statistics may become one, once their biases are apart."""
+def _to_make_standalone(uses: Sequence[tuple[ir.Value, Sequence[ir.Value]]]) -> list[ir.Value]:
+    """The weights to make standalone. Without their biases, layers may become one shared layer."""
     weight = uses[0][0]
     common = set.intersection(*({*map(weights.identity, held)} for _, held in uses))
     is_kernel = all(own is held[0] for own, held in uses)
-    if weights.identity(weight) not in common or not (is_kernel or _is_statistic(weight)):
+    if weights.identity(weight) not in common or not (is_kernel or is_statistic(weight)):
         return [weight]
     others = (x for _, held in uses for x in held if weights.identity(x) not in common)
-    return [x for x in others if provenance.is_trained(x) and not _is_statistic(x)] or [weight]
+    return [x for x in others if provenance.is_trained(x) and not is_statistic(x)] or [weight]
 
 
-def _is_statistic(weight: ir.Value) -> bool:
-    return any(plain_kind(node) == "BatchNormalization" and i > 2 for node, i in weight.uses())
-
-
-def _undone(weight: ir.Value) -> ir.Value:
+def _in_source_layout(weight: ir.Value) -> ir.Value:
     for step, detail in reversed(views(weight)):
         if step == "transpose":
             weight = weights.transpose(weight, axes.inverse(detail))

@@ -12,15 +12,15 @@ from irconv.core import weights
 from irconv.core.graph import kind, present
 
 
-class Updates:
-    """Of running statistics, within one function."""
+class UpdateOrder:
+    """Orders the updates of running statistics within one function."""
 
     def __init__(self) -> None:
         self._latest: dict[object, ir.Node] = {}  # by the running mean; the very latest is last
         self._awaited: dict[ir.Node, ir.Node] = {}
 
     def add(self, node: ir.Node, mean: ir.Value) -> ir.Value | None:
-        """Gives the result that the node must be made to wait for, if any."""
+        """Record an update, and return the tensor that the node must wait for, if any."""
         key, latest = weights.identity(mean), next(reversed(self._latest.values()), None)
         earlier = self._latest.pop(key, None)
         self._latest[key] = node
@@ -36,7 +36,10 @@ class Updates:
             item = pending.pop()
             if item is earlier:
                 return True
-            if item not in seen and kind(item) not in ("Shape", "Size"):  # any tensor may tell it
+            if item not in seen and kind(item) not in (
+                "Shape",
+                "Size",
+            ):  # other tensors may give it
                 seen.add(item)
                 pending += filter(None, (value.producer() for value in present(item)))
                 pending += filter(None, [self._awaited.get(item)])

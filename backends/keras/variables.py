@@ -1,11 +1,11 @@
-"""Which variables train, and what a new model starts from."""
+"""Initial values for the variables outside stock layers, so that a new model can train."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import weights
 from irconv.core.graph import array, kind
 from irconv.core.ops.operators import LINEAR, plain_kind
 
@@ -13,23 +13,10 @@ CONSTANTS = "constants.npz"
 _MIXING = {LINEAR, "Conv", "ConvTranspose", "Einsum", "Gather", "MatMul", "Slice", "Split"}
 
 
-def is_parameter(weight: ir.Value) -> bool:
-    """Whether the source has learned it, as opposed to a buffer or a constant that a pass made."""
-    origin = provenance.weight_origin(weight)
-    return origin is not None and not origin.is_buffer
+def initial_value(weight: ir.Value) -> float | None:
+    """The fill value of a new parameter, or None for small random numbers.
 
-
-def trains(weight: ir.Value) -> bool:
-    """A sum of two biases trains if either does."""
-    origin = provenance.weight_origin(weight)
-    parts = origin.sources() if origin and is_parameter(weight) else []
-    return any(not part.is_frozen for part in parts)
-
-
-def start(weight: ir.Value) -> float | None:
-    """What a new parameter is filled with, or None for small random numbers.
-
-    Those would silence a product, and give NaN in a root or a logarithm.
+    Small random numbers would suppress a product, and give NaN in a root or a logarithm.
     """
     uses = {plain_kind(node) for node in weight.consumers()}
     is_vector = sum(size > 1 for size in weights.shape_of(weight)) < 2
@@ -41,15 +28,13 @@ def start(weight: ir.Value) -> float | None:
     return 1.0 if array(weight).min() > 0 else -1.0 if array(weight).max() < 0 else None
 
 
-def only_value(constant: ir.Value) -> float | None:
-    """What all elements are, if they are equal and finite."""
+def fill_value(constant: ir.Value) -> float | None:
+    """The value of every element, if they are all equal and finite."""
     first = array(constant).flat[0]
-    return (
-        float(str(first + 0.0)) if np.isfinite(first) and (array(constant) == first).all() else None
-    )
+    is_uniform = np.isfinite(first) and (array(constant) == first).all()
+    return float(str(first + 0.0)) if is_uniform else None
 
 
 def _is_gain(node: ir.Node, index: int) -> bool:
-    return kind(node) == "Mul" or (
-        index == 1 and kind(node).endswith(("Div", "Normalization", "Norm"))
-    )
+    divides_or_normalises = kind(node).endswith(("Div", "Normalization", "Norm"))
+    return kind(node) == "Mul" or (index == 1 and divides_or_normalises)

@@ -1,4 +1,4 @@
-"""A function's statements, made readable: short results are inlined and variables are reused."""
+"""Makes a function's statements readable, by inlining short results and reusing variables."""
 
 from __future__ import annotations
 
@@ -6,42 +6,43 @@ import ast
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
-from irconv.backends.printer import literals
 from irconv.backends.printer.statements import PREFIX, Statement, name_variables, variables
+from irconv.backends.printer.trees import parsed, parsed_statements, replace_names, simplify
 
-LONGEST_LINE = 80  # of an expression that others are inlined into
+LONGEST_LINE = 80  # characters of a statement after inlining
 DEEPEST_CALL = 3
 
 
 class Body:
+    """The statements of one function. Variables are numbered until `finish` names them."""
+
     def __init__(self, statements: Sequence[Statement] = ()) -> None:
         self.statements = list(statements)
         self._count = 0
         self._makers: dict[str, tuple[Statement, int]] = {}
 
     def variable(self) -> str:
+        """A new numbered variable."""
         self._count += 1
         return f"{PREFIX}{self._count}"
 
     def assign(self, targets: Sequence[str], code: str, may_inline: bool = True) -> ast.expr:
-        """Add an assignment, and give its right side."""
-        (tree,) = ast.parse(f"{', '.join(targets)} = {code}").body
+        """Append an assignment, and return the tree of its right side."""
+        (tree,) = parsed_statements(f"{', '.join(targets)} = {code}")
         assert isinstance(tree, ast.Assign)
         self.statements.append(Statement(tree, may_inline and len(targets) == 1))
         self._makers |= {name: (self.statements[-1], i) for i, name in enumerate(targets)}
         return tree.value
 
     def hint(self, variable: str, name: str) -> None:
-        """Call the variable `name`, if that is free then."""
+        """Suggest a name for the variable. It is used unless another live variable has it."""
         if variable in self._makers:
             statement, position = self._makers[variable]
             statement.hints[position] = name
 
-    def add(self, code: str) -> list[ast.stmt]:
-        """Add any statements."""
-        trees = ast.parse(code).body
-        self.statements += [Statement(tree, False) for tree in trees]
-        return trees
+    def add(self, code: str) -> None:
+        """Append statements that are never inlined."""
+        self.statements += [Statement(tree, False) for tree in parsed_statements(code)]
 
     def choose(self, test: str, first: list[Statement], second: list[Statement]) -> None:
         """Add an `if`. Each branch ends with an assignment to the same variables.
@@ -53,46 +54,40 @@ class Body:
                 for name in (name for item in first for name in variables(item.tree)):
                     name.id = result if name.id == given else name.id
                 self.statements.append(second.pop())
-        tree = ast.If(literals.parsed(test), [s.tree for s in first], [s.tree for s in second])
+        tree = ast.If(parsed(test), [s.tree for s in first], [s.tree for s in second])
         self.statements.append(Statement(tree, False, branches=[first, second]))
 
     def finish(self, parameters: Mapping[str, str], taken: Iterable[str] = ()) -> list[ast.stmt]:
-        """`parameters` gives the names of the variables that are not assigned."""
+        """Inline and name the variables. `parameters` names those that are never assigned."""
         for statement in self.statements:
-            literals.tidy(statement.tree)
+            simplify(statement.tree)
             _finish_branches(statement)
         kept = self._inlined()
         name_variables(kept, parameters, taken)
-        return _tidied([statement.tree for statement in kept])
+        return _simplified([statement.tree for statement in kept])
 
     def _inlined(self) -> list[Statement]:
-        reads, stores = (
-            collections.Counter(
-                name.id for s in self.statements for name in variables(s.tree, kind)
-            )
-            for kind in (ast.Load, ast.Store)
-        )
+        trees = [statement.tree for statement in self.statements]
+        reads = collections.Counter(n.id for tree in trees for n in variables(tree))
+        stores = collections.Counter(n.id for tree in trees for n in variables(tree, ast.Store))
         kept: list[Statement] = []
         for statement in self.statements:
             while kept and _may_take(statement, kept[-1]):
                 earlier = kept[-1].tree
                 assert isinstance(earlier, ast.Assign)
                 name = next(variables(earlier, ast.Store)).id
-                if (
-                    reads[name] != 1
-                    or stores[name] != 1
-                    or not _inline(statement.tree, name, earlier.value)
-                ):
+                is_used_once = reads[name] == stores[name] == 1
+                if not is_used_once or not _inline(statement.tree, name, earlier.value):
                     break
                 taken = kept.pop()
-                statement.is_counted |= taken.is_counted
+                statement.calls_block |= taken.calls_block
                 statement.calls_layer |= taken.calls_layer
             kept.append(statement)
         return kept
 
 
 def _finish_branches(statement: Statement) -> None:
-    """Inline within the branches of an `if`, and reuse the variables that are their own."""
+    """Inline within the branches of an `if`, and reuse the variables that are local to them."""
     for branch, field in zip(statement.branches, ("body", "orelse"), strict=False):
         for inner in branch:
             _finish_branches(inner)
@@ -121,7 +116,7 @@ def _may_take(statement: Statement, earlier: Statement) -> bool:
     tree, made = statement.tree, earlier.tree
     if isinstance(tree, ast.Return) and isinstance(tree.value, ast.Name):
         return isinstance(made, ast.Assign) and isinstance(made.targets[0], ast.Name)
-    if earlier.hints or (statement.is_counted and earlier.is_counted):
+    if earlier.hints or (statement.calls_block and earlier.calls_block):
         return False
     if statement.calls_layer and earlier.calls_layer and _call_depth(made, {}) > 1:
         return False  # a layer and its activation keep a line of their own
@@ -137,11 +132,7 @@ def _inline(tree: ast.stmt, name: str, value: ast.expr) -> bool:
     if not is_bare and _call_depth(tree, {name: _call_depth(value, {})}) > DEEPEST_CALL:
         return False
 
-    class Substitute(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            return value if node.id == name else node
-
-    Substitute().visit(tree)
+    replace_names(tree, {name: value}.get)
     return True
 
 
@@ -164,8 +155,8 @@ def _choice_for(name: str, trees: Sequence[ast.stmt]) -> ast.expr | None:
     return None
 
 
-def _tidied(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Without `x = x`, and with `x = f(x) if flag else x` as a statement."""
+def _simplified(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """Drop `x = x`, and choose between `if` statements and conditional expressions."""
     found: list[ast.stmt] = []
     for tree in trees:
         match tree:

@@ -1,4 +1,4 @@
-"""Gives the routines that are alike one definition, from the innermost blocks outwards."""
+"""Outlining: gives similar routines one class or function, from the innermost blocks outwards."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from irconv.backends.printer import naming, settings, variants
+from irconv.backends.printer import naming, settings, trees, variants
 from irconv.backends.printer.body import Body
+from irconv.backends.printer.calls import call, unless
 from irconv.backends.printer.function import RESERVED
-from irconv.backends.printer.literals import call, unless
 from irconv.backends.printer.nesting import MEMBER, Member, Routine
+from irconv.backends.printer.patterns import ArgumentNames
 from irconv.backends.printer.settings import SETTING, Setting
 from irconv.backends.printer.statements import Statement
-from irconv.backends.printer.steps import ArgumentNames
 from irconv.backends.printer.variants import Template
 from irconv.core import modules
 from irconv.core.blocks import Block
@@ -27,51 +27,51 @@ from irconv.core.names import Namespace, words
 
 MOST_SETTINGS = 8
 LONG = 16  # statements
-DEFINITION_LINES = 6  # what a definition must save
+DEFINITION_LINES = 6  # a definition must save at least this many lines
 
 
 @dataclass(eq=False)
 class Definition:
-    """A class or a function. Its code has stand-ins for members and settings."""
+    """A generated class or function. Its code has placeholders for members and settings."""
 
     name: str
     routines: list[Routine]
     statements: list[Statement]
     members: dict[str, dict[Routine, Member]]
     settings: dict[str, Setting] = field(default_factory=dict)
-    conditions: dict[Statement, tuple[str, str]] = field(default_factory=dict)  # flag and bypass
-    # Each routine's own statement for one of the definition's.
-    twins: dict[Statement, dict[Routine, Statement]] = field(default_factory=dict)
+    conditions: dict[Statement, tuple[str, str]] = field(default_factory=dict)  # (flag, else-value)
+    # For each statement of the definition, the matching statement in each routine.
+    originals: dict[Statement, dict[Routine, Statement]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, routine: Routine) -> Definition:
-        """Its members are in the order of their use."""
-        trees = (node for statement in routine.statements for node in ast.walk(statement.tree))
-        used = [node.id for node in trees if getattr(node, "id", None) in routine.members]  # type: ignore[attr-defined]
+        """The definition of a single routine, with its members in order of use."""
+        named = (name for statement in routine.statements for name in trees.names(statement.tree))
+        used = filter(routine.members.__contains__, named)
         members = {key: {routine: routine.members[key]} for key in (*used, *routine.members)}
-        twins = {statement: {routine: statement} for statement in routine.statements}
-        return cls(name, [routine], routine.statements, members, twins=twins)
+        originals = {statement: {routine: statement} for statement in routine.statements}
+        return cls(name, [routine], routine.statements, members, originals=originals)
 
     def member(self, key: str) -> Member:
-        """The one whose code is the definition's."""
+        """The member in the first routine that has it. The definition prints that one's code."""
         return next(iter(self.members[key].values()))
 
     def arguments(self) -> list[Setting]:
+        """The settings that a caller passes, as opposed to those computed from others."""
         return [setting for setting in self.settings.values() if setting.formula is None]
 
     def preamble(self) -> list[str]:
-        """Statements for the settings that follow from others."""
+        """Assignments for the settings that are computed from others."""
         formulas = ((s.name, *s.formula) for s in self.settings.values() if s.formula)
         return [f"{name} = {code.format(base.name)}" for name, base, code in formulas]
 
     def parameters(self) -> list[str]:
-        """The settings, as a signature has them."""
-        return [
-            f"{item.name}: {item.annotation}" + f" = {item.default}" * (item.default is not None)
-            for item in self.arguments()
-        ]
+        """The annotated parameters for the definition's signature."""
+        typed = {item: f"{item.name}: {item.annotation}" for item in self.arguments()}
+        return [text if s.default is None else f"{text} = {s.default}" for s, text in typed.items()]
 
     def call(self, routine: Routine, *tensors: str, **more: object) -> ast.expr:
+        """The call that creates or runs one routine, with that routine's settings."""
         given = {s: s.values.get(routine, s.default) for s in self.arguments()}
         placed = [text for item, text in given.items() if item.is_positional]
         named = {
@@ -79,10 +79,10 @@ class Definition:
             for s, text in given.items()
             if not s.is_positional
         }
-        return ast.parse(call(self.name, *tensors, *placed, **named, **more), mode="eval").body
+        return trees.parsed(call(self.name, *tensors, *placed, **named, **more))
 
     def places(self) -> Iterator[tuple[ir.Value, ast.expr, dict[str, Any]]]:
-        """Each value's expression here. Ask before the statements are changed or finished."""
+        """Each value with its expression. Call this before the statements are changed."""
         made: dict[int, list[tuple[ir.Value, int | None]]] = collections.defaultdict(list)
         for routine in self.routines:
             for value, (tree, index) in routine.expressions.items():
@@ -90,22 +90,23 @@ class Definition:
         for statement in self.statements:
             if not isinstance(statement.tree, ast.Assign):
                 continue
-            twins = self.twins[statement]
+            originals = self.originals[statement]
             is_skipped = statement in self.conditions
-            running = [routine for routine in self.routines if routine in twins or not is_skipped]
+            running = [
+                routine for routine in self.routines if routine in originals or not is_skipped
+            ]
             for number, routine in enumerate(running):
-                own = twins[routine].tree.value if routine in twins else None  # type: ignore[attr-defined]
+                own = originals[routine].tree.value if routine in originals else None  # type: ignore[attr-defined]
                 for value, index in made.get(id(own), ()):
                     details = {} if index is None else {"result": index}
                     counted = {"call": number, "calls": len(running)} if running[1:] else {}
                     yield value, statement.tree.value, details | counted
 
     def finish(self, code: Callable[[str], str], taken: Sequence[str] = ()) -> list[ast.stmt]:
-        """`code` gives what a stand-in becomes. No variable gets a name that is `taken`."""
+        """Replace each placeholder by `code(placeholder)`, and name variables to avoid `taken`."""
         for statement in self.statements:
             tree = statement.tree
-            named = (getattr(node, "id", "") for node in ast.walk(tree))
-            used = [self.member(key) for key in named if key in self.members]
+            used = [self.member(key) for key in trees.names(tree) if key in self.members]
             statement.calls_layer |= any(member.is_layer for member in used)
             if statement in self.conditions:
                 assert isinstance(tree, ast.Assign)
@@ -116,44 +117,46 @@ class Definition:
 
 
 def substitute(tree: ast.AST, code: Callable[[str], str]) -> Any:
-    """Replace the stand-ins for members and settings."""
+    """Replace each placeholder for a member or a setting by `code(placeholder)`, in place."""
 
-    class Substitute(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            is_stand_in = node.id[:2] in (MEMBER, SETTING) and node.id[2:3].isdigit()
-            return ast.parse(code(node.id), mode="eval").body if is_stand_in else node
+    def replacement(name: str) -> ast.expr | None:
+        is_placeholder = name[:2] in (MEMBER, SETTING) and name[2:3].isdigit()
+        return trees.parsed(code(name)) if is_placeholder else None
 
-    return Substitute().visit(tree)
+    return trees.replace_names(tree, replacement)
 
 
 class Outliner(abc.ABC):
-    """A target says how a routine calls its blocks, and what may be merged."""
+    """Merges routines into definitions. A target's subclass says how a block is called."""
 
     argument_names: ArgumentNames
-    member_names: Sequence[str] = ()  # that no member may have
-    makes_classes = False  # which take settings apart from tensors, and keep them beside members
+    member_names: Sequence[str] = ()  # reserved names
+    makes_classes = False  # if so, settings go to `__init__` and share a namespace with members
 
     def __init__(self) -> None:
-        self.definitions: list[Definition] = []  # each after those that it uses
-        self.unwanted: set[Block] = set()  # to dissolve before the model is printed again
+        self.definitions: list[Definition] = []  # inner ones first
+        self.definition_of: dict[Routine, Definition] = {}
+        self.to_inline: set[Block] = set()  # blocks to inline before the next attempt
         self._known = dict(self.argument_names)
 
     @abc.abstractmethod
     def claim(self, kind: str) -> str:
-        """A name for a definition."""
+        """Reserve a name for the definition of this kind of block."""
 
     @abc.abstractmethod
     def prepare(self, routine: Routine) -> None:
-        """Write in the calls of the routine's blocks, which have their definitions by now."""
+        """Fill in the routine's calls of its inner blocks, which have definitions by now."""
 
     def can_skip(self, statement: Statement) -> bool:
+        """Whether the statement may become optional, behind a flag."""
         return True
 
     def is_required(self, routine: Routine) -> bool:
-        """Whether the block stays even if it saves nothing: a module with much code of its own."""
+        """Whether to keep a block that saves no lines. A long module of the source is kept."""
         return bool(routine.block.path) and len(routine.statements) > LONG
 
     def outline(self, root: Routine, name: str) -> Definition:
+        """Define every block inside `root`, and return the definition of `root` itself."""
         pending = list(root.descendants())
         order = {routine: number for number, routine in enumerate(pending)}
         while pending:
@@ -162,11 +165,11 @@ class Outliner(abc.ABC):
                 self.prepare(routine)
             for template in self._templates(group):
                 self._define(template, order)
-            pending = [routine for routine in pending if routine.definition is None]
+            pending = [routine for routine in pending if routine not in self.definition_of]
         self.prepare(root)
-        root.definition = Definition.of(name, root)
-        self.name_members(root.definition, is_root=True)
-        return root.definition
+        definition = self.definition_of[root] = Definition.of(name, root)
+        self.name_members(definition, is_root=True)
+        return definition
 
     def _templates(self, routines: Sequence[Routine]) -> list[Template]:
         def fits(template: Template) -> bool:
@@ -186,17 +189,17 @@ class Outliner(abc.ABC):
         definition = Definition(self.claim(routines[0].block.kind), routines, [], {}, found)
         for slot in template.slots:
             definition.statements.append(slot.statement)
-            definition.twins[slot.statement] = {r: own for r, (own, _) in slot.steps.items()}
-            for routine, (_, step) in slot.steps.items():
-                for name, own in zip(slot.names, step.names, strict=True):
+            definition.originals[slot.statement] = {r: own for r, (own, _) in slot.patterns.items()}
+            for routine, (_, pattern) in slot.patterns.items():
+                for name, own in zip(slot.names, pattern.names, strict=True):
                     if name.startswith(MEMBER):
                         definition.members.setdefault(name, {})[routine] = routine.members[own.id]
         for slot in template.slots:
-            for name, own in zip(slot.names, slot.step.names, strict=True):
+            for name, own in zip(slot.names, slot.pattern.names, strict=True):
                 own.id = name
         for routine in routines:
-            routine.definition, routine.parameters = definition, template.parameters
-        _call_shortcuts(definition, template)
+            self.definition_of[routine], routine.parameters = definition, template.parameters
+        _name_shortcuts(definition, template)
         self.name_members(definition, is_root=False)
         self._name_settings(definition)
         for key, setting in found.items():
@@ -207,23 +210,21 @@ class Outliner(abc.ABC):
         self.definitions.append(definition)
         saved = (len(routines) - 1) * (len(definition.statements) + len(definition.members) - 1)
         if saved < DEFINITION_LINES and not self.is_required(routines[0]):
-            # With the blocks inside them gone, these may be alike after all.
+            # Keep them for now if an inner block gets inlined, since they may merge then.
             inner = (child.block for routine in routines for child in routine.descendants())
-            if self.unwanted.isdisjoint(inner):
-                self.unwanted |= {routine.block for routine in routines}
+            if self.to_inline.isdisjoint(inner):
+                self.to_inline |= {routine.block for routine in routines}
 
     def name_members(self, definition: Definition, is_root: bool) -> None:
+        """Give each unnamed member a short name, based on its path in the source."""
         groups = list(definition.members.values())
         taken = Namespace([*self.member_names, *(m.name for g in groups for m in g.values())])
         nameless = [group for group in groups if not next(iter(group.values())).name]
         wanted = []
         for group in nameless:
-            paths = [
-                naming.relative(member.path, routine.path) for routine, member in group.items()
-            ]
-            wanted.append(
-                (naming.agreed(paths), naming.snake_case(next(iter(group.values())).usual))
-            )
+            paths = [naming.relative(m.path, routine.path) for routine, m in group.items()]
+            default_name = next(iter(group.values())).default_name
+            wanted.append((naming.agreed(paths), naming.snake_case(default_name)))
         for group, name in zip(nameless, naming.shorten(wanted, taken), strict=True):
             for member in group.values():
                 member.name = name
@@ -255,20 +256,20 @@ Printed = TypeVar("Printed", bound=Outliner)
 
 
 def _ready(pending: Sequence[Routine]) -> list[Routine]:
-    """The routines of one kind, all at once if the blocks inside them allow."""
-    kinds = collections.defaultdict(list)
+    """The next routines to define: preferably all of one kind, whose inner blocks are defined."""
+    kinds, waiting = collections.defaultdict(list), set(pending)
     for routine in pending:
         kinds[routine.block.kind].append(routine)
 
     def is_ready(routine: Routine) -> bool:
-        return all(child.definition for child in routine.children)
+        return waiting.isdisjoint(routine.children)
 
     whole = (group for group in kinds.values() if all(map(is_ready, group)))
     return next(whole, None) or list(filter(is_ready, kinds[pending[0].block.kind]))
 
 
 def _find_path(routine: Routine) -> None:
-    """A block that was found by its wiring is called what its members' names start with."""
+    """Set the routine's path. A block that is no module gets the common prefix of its members."""
     paths = [member.path for member in routine.members.values() if member.is_layer]
     scopes = {".".join(modules.path(i)) for i in routine.block.items if isinstance(i, ir.Node)}
     common = naming.common_path(paths)
@@ -277,23 +278,24 @@ def _find_path(routine: Routine) -> None:
     routine.member.path = routine.path
 
 
-def _call_shortcuts(definition: Definition, template: Template) -> None:
-    """A nameless optional layer on the block's input is its shortcut, unless it is the first."""
+def _name_shortcuts(definition: Definition, template: Template) -> None:
+    """Name an optional layer `shortcut` if it reads the block's input, unless it comes first."""
     for slot in template.slots[1:]:
         if slot.bypass is not None and slot.names[slot.bypass] in template.parameters:
             for key in filter(definition.members.__contains__, slot.names):
                 for member in definition.members[key].values():
-                    member.usual = "shortcut"
+                    member.default_name = "shortcut"
 
 
-def printed(
+def outline_until_stable(
     tree: Block,
     print_tree: Callable[[], Printed],
     is_in_place: Callable[[ir.Node], bool] = lambda node: False,
 ) -> Printed:
-    """Print until every block that is left has proved worth a definition.
+    """Print repeatedly, and inline the blocks that proved too small, until none is left.
 
-    A block can hold a node with subgraphs only if the target prints those in place.
+    A block with a subgraph is inlined at the start, unless the target prints that subgraph in
+    place.
     """
 
     def needs_functions(node: ir.Node) -> bool:
@@ -301,6 +303,6 @@ def printed(
         return bool(subgraphs(node)) and (not is_in_place(node) or any(map(needs_functions, inner)))
 
     tree.dissolve(lambda block: any(map(needs_functions, block.nodes())))
-    while unwanted := (result := print_tree()).unwanted:
-        tree.dissolve(unwanted.__contains__)
+    while to_inline := (result := print_tree()).to_inline:
+        tree.dissolve(to_inline.__contains__)
     return result

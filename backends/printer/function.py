@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer import literals
+from irconv.backends.printer import calls
 from irconv.backends.printer.body import Body
 from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.statements import Statement, variables
@@ -45,14 +45,14 @@ RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")
 
 
 class FunctionPrinter(abc.ABC):
-    """A lowering gets the printer as `p`, and gives the code of the node's result or results.
+    """Runs the lowerings. Each gets the printer as `p`, and returns the code of the node's results.
 
-    `p[x]` is the code of a tensor. A lowering that binds the outputs itself gives None.
+    `p[x]` is the code of a tensor. A lowering that binds the outputs itself returns None.
     """
 
     def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
         self.body, self.inputs = Body(), list(inputs)
-        self.expressions: dict[ir.Value, tuple[ast.expr, int | None]] = {}  # with a result's index
+        self.expressions: dict[ir.Value, tuple[ast.expr, int | None]] = {}  # and tuple index
         self._table = table
         self._variables = {value: self.body.variable() for value in inputs}
         self._elements: dict[ir.Value, np.ndarray] = {}
@@ -61,10 +61,8 @@ class FunctionPrinter(abc.ABC):
         self._reading: list[ir.Value] = []
         self._nodes: dict[ir.Node, None] = {}
         self._latest: dict[Dim, ir.Value] = {}  # the last tensor to have each free size
-        wanted = [identifier(name) for name in names] or [
-            "x",
-            *(f"in{i}" for i in range(2, len(inputs) + 1)),
-        ]
+        numbered = (f"in{i}" for i in range(2, len(inputs) + 1))
+        wanted = [identifier(name) for name in names] or ["x", *numbered]
         namespace = Namespace(RESERVED)
         self.parameters = {
             v: namespace.claim(n) for v, n in zip(self._variables.values(), wanted, strict=False)
@@ -78,19 +76,20 @@ class FunctionPrinter(abc.ABC):
     def tensor_of_sizes(self, value: ir.Value, elements: np.ndarray) -> str:
         """The code that makes a tensor of sizes."""
 
-    @abc.abstractmethod
     def axis_size(self, tensor: str, axis: int) -> str:
         """The code that reads the size of an axis."""
+        return f"{tensor}.shape[{axis}]"
 
-    @abc.abstractmethod
     def element(self, tensor: str) -> str:
-        """The code that makes a size of an integer tensor of rank 0."""
+        """The code that turns an integer tensor of rank 0 into a size."""
+        return f"int({tensor})"
 
-    @abc.abstractmethod
     def smaller(self, a: object, b: object) -> Size:
         """The smaller of two sizes."""
+        return Size(f"min({a}, {b})")
 
     def print_nodes(self, nodes: Iterable[ir.Node]) -> None:
+        """Lower the nodes in order, and append their statements to the body."""
         self._nodes = dict.fromkeys(nodes)
         for node in self._nodes:
             self._reading = present(node)
@@ -99,7 +98,7 @@ class FunctionPrinter(abc.ABC):
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Statement]]:
-        """Collects the statements of a branch. Later code cannot use what they compute."""
+        """Collect the statements of a branch. Code after the branch cannot use their results."""
         outer = self.body.statements, self._nodes, self._reading, dict(self._latest)
         known, axes = dict(self._variables), set(self._axis_numbers)
         inner = self.body.statements = list[Statement]()
@@ -116,6 +115,7 @@ class FunctionPrinter(abc.ABC):
         return node in self._nodes
 
     def print_node(self, node: ir.Node) -> None:
+        """Lower one node. Shape arithmetic becomes Python integers, and needs no statement."""
         found = sizes.compute(node, self._known_elements, self.size)
         free = [] if found is None else [item for item in found.flat if isinstance(item, Size)]
         if found is not None and free and all(len(size.code) <= LONGEST_SIZE for size in free):
@@ -124,13 +124,11 @@ class FunctionPrinter(abc.ABC):
             self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
 
     def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
-        """Let `code` give the value, or the tuple of the values."""
+        """Assign `code` to the values. If there are several, it must evaluate to a tuple."""
         if code.isidentifier():
             self._variables[values[0]] = code
-            same = (
-                v for v in self._reading if self._variables.get(v) == code and v in self.expressions
-            )
-            if (earlier := next(same, None)) is not None:
+            same = (v for v in self._reading if self._variables.get(v) == code)
+            if (earlier := next(filter(self.expressions.__contains__, same), None)) is not None:
                 self.expressions[values[0]] = self.expressions[earlier]
             return
         targets = [self.body.variable() for _ in values]
@@ -141,7 +139,7 @@ class FunctionPrinter(abc.ABC):
             self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
 
     def let(self, code: str, count: int = 1, may_inline: bool = True) -> str:
-        """A variable for a result that is no value of the graph; several are joined by commas."""
+        """Assign `code` to `count` temporary variables, and return them joined by commas."""
         targets = [self.body.variable() for _ in range(count)]
         self.body.assign(targets, self.resolved(code), may_inline)
         return ", ".join(targets)
@@ -157,10 +155,8 @@ class FunctionPrinter(abc.ABC):
         return self._variables[value]
 
     def operands(self, *values: ir.Value) -> list[str]:
-        """Operands that broadcast. Single numbers are literals, as long as one tensor is left."""
-        tensors = [value for value in values if not self.is_number(value)] or [
-            max(values, key=rank)
-        ]
+        """The code of operands that broadcast. Scalars become literals, but one stays a tensor."""
+        tensors = [v for v in values if not self.is_number(v)] or [max(values, key=rank)]
         most = max(map(rank, tensors))
         return [self[v] if v in tensors or rank(v) > most else self.number(v) for v in values]
 
@@ -171,7 +167,7 @@ class FunctionPrinter(abc.ABC):
     def number(self, value: ir.Value) -> str:
         """A literal for a constant of one element, else the tensor."""
         known = scalar(value)
-        return self[value] if known is None else f"({literals.number(known, dtype(value))})"
+        return self[value] if known is None else f"({calls.number(known, dtype(value))})"
 
     def sizes(self, value: ir.Value) -> list[Size | int]:
         """The elements of an integer scalar, or of a vector of fixed length."""
@@ -184,6 +180,7 @@ class FunctionPrinter(abc.ABC):
         return [Size(self.element(f"{self[value]}[{index}]")) for index in range(shape[0])]
 
     def size(self, value: ir.Value, axis: int) -> Size | int:
+        """The size of an axis: an int if it is static, else a placeholder for `resolved`."""
         if isinstance(dim := dims(value)[axis], int):
             return dim
         if dim not in self._axis_numbers:
@@ -199,17 +196,17 @@ class FunctionPrinter(abc.ABC):
         return is_constant(value) and bool((array(value) >= 0).all())
 
     def resolved(self, code: str) -> str:
-        """Read each free size from the nearest tensor that has it."""
+        """Replace each size placeholder by code that reads the nearest tensor with that size."""
 
         def nearest(match: re.Match[str]) -> str:
             first, axis = self._axes[int(match[1])]
-            value = self.holder(dims(first)[axis]) or first
+            value = self.tensor_with(dims(first)[axis]) or first
             return self.axis_size(self[value], dims(value).index(dims(first)[axis]))
 
         return _AXIS.sub(nearest, code)
 
-    def holder(self, dim: Dim) -> ir.Value | None:
-        """A tensor at hand that has the size."""
+    def tensor_with(self, dim: Dim) -> ir.Value | None:
+        """A tensor in scope that has an axis of this size."""
         near = (*self._reading, *self.inputs, self._latest.get(dim))
         known = (v for v in near if v is not None and v in self._variables and v.shape is not None)
         return next((value for value in known if dim in dims(value)), None)

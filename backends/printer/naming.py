@@ -1,4 +1,4 @@
-"""Short names for a routine's members, from the source's long ones."""
+"""Shortens the source's long paths into names for a routine's members."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 
 from irconv.core.names import Namespace, identifier
 
-SHORT = 12  # characters of a name that needs no shortening
+SHORT = 12  # a name of up to this many characters is not shortened
 _ABBREVIATIONS = {"convolution": "conv", "normalization": "norm", "batch_normalization": "norm"}
-# A last part that says too little alone, and an earlier one that adds nothing.
+# Last parts of a path that are too vague alone, and earlier parts that add nothing.
 _VAGUE = re.compile(r"(conv|dense|linear|norm|bn|fc|proj|weight|bias|scale|mean|variance)")
 _FILLER = re.compile(r"(self|model|module|layers?|blocks?|\d+)(_\d+)*")
 _AUTOMATIC = re.compile(
@@ -20,16 +20,17 @@ _AUTOMATIC = re.compile(
 
 
 def is_automatic(path: str) -> bool:
-    """Whether Keras or Paddle named the layer, after its class and by counting."""
+    """Whether the path is a default name of Keras or Paddle, such as `dense_3`."""
     return bool(_AUTOMATIC.fullmatch(path))
 
 
 def snake_case(name: str) -> str:
+    """Turn `BasicBlock` into `basic_block`."""
     return re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def common_path(paths: Iterable[str]) -> str:
-    """The words that the paths start with, short of any whole path."""
+    """The longest common prefix of the paths that ends before a separator."""
     named = [path for path in paths if path and not is_automatic(path)]
     start = os.path.commonprefix(named)  # noqa: RUF071  (not files)
     found = re.match(r".*(?=[\W_])", start)
@@ -37,12 +38,13 @@ def common_path(paths: Iterable[str]) -> str:
 
 
 def relative(path: str, start: str) -> str:
+    """The path without the prefix `start`, if that ends at a separator."""
     inside = start and path.startswith(start) and not path[len(start) :][:1].isalnum()
     return path[len(start) + 1 :] if inside else path
 
 
 def agreed(paths: Sequence[str]) -> str:
-    """What most instances call a member, if need be without its numbers."""
+    """The path that most instances give a member, ignoring numbers if need be. Else ""."""
     if len(paths) > 1 and is_automatic(paths[0]):
         return ""
     for texts in (paths, [re.sub(r"[._]?\d+\b", "", path) for path in paths]):
@@ -53,8 +55,8 @@ def agreed(paths: Sequence[str]) -> str:
 
 
 def shorten(wanted: Sequence[tuple[str, str]], taken: Namespace) -> list[str]:
-    """A name for each (path, usual name). Those that would be equal get more of their paths."""
-    options = [_options(path, usual) for path, usual in wanted]
+    """A unique name for each (path, default name). Names that clash keep more of their paths."""
+    options = [_options(path, default_name) for path, default_name in wanted]
     families = collections.defaultdict(list)
     for index, names in enumerate(options):
         families[re.sub(r"_?\d+", "", names[0])].append(index)
@@ -69,8 +71,8 @@ def shorten(wanted: Sequence[tuple[str, str]], taken: Namespace) -> list[str]:
     return [taken.claim(name) for name in chosen]
 
 
-def _options(path: str, usual: str) -> list[str]:
-    """From the shortest to the longest."""
+def _options(path: str, default_name: str) -> list[str]:
+    """The candidate names for a path, from the shortest to the longest."""
     parts: list[str] = []
     for part in filter(None, snake_case(path.removesuffix(":0")).split(".")):
         if part.isdigit() and parts:
@@ -78,14 +80,19 @@ def _options(path: str, usual: str) -> list[str]:
         else:
             parts.append(_ABBREVIATIONS.get(part, part))
     if not any(part[:1].isalpha() for part in parts):
-        return [identifier("_".join(parts), usual) if re.search("[a-z]", path) else usual]
+        return [
+            identifier("_".join(parts), default_name) if re.search("[a-z]", path) else default_name
+        ]
     parts = [part for part in parts[:-1] if not _FILLER.fullmatch(part)] + parts[-1:]
     is_numbered = parts[-1][-1:].isdigit() and _FILLER.fullmatch(parts[-1])
     needs_two = _VAGUE.fullmatch(parts[-1]) or (
         not is_numbered and len(re.sub(r"\d+", "0", "_".join(parts))) <= SHORT
     )
     fewest = min(len(parts), 1 + bool(needs_two))
-    return [identifier("_".join(parts[-count:]), usual) for count in range(fewest, len(parts) + 1)]
+    return [
+        identifier("_".join(parts[-count:]), default_name)
+        for count in range(fewest, len(parts) + 1)
+    ]
 
 
 def _numbered(names: Sequence[str]) -> list[str]:
@@ -93,5 +100,6 @@ def _numbered(names: Sequence[str]) -> list[str]:
     found = []
     for name in names:
         seen[name] += 1
-        found.append(f"{name}{'_' * name[-1].isdigit()}{seen[name]}" if counts[name] > 1 else name)
+        stem = f"{name}_" if name[-1].isdigit() else name
+        found.append(f"{stem}{seen[name]}" if counts[name] > 1 else name)
     return found

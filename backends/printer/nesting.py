@@ -7,10 +7,11 @@ import ast
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 
+from irconv.backends.printer import trees
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.backends.printer.statements import Statement
 from irconv.core import dtypes
@@ -19,30 +20,27 @@ from irconv.core.graph import Dim, dtype, is_constant, is_float, made_by, only_r
 from irconv.core.names import Namespace, weight_path
 from irconv.core.ops.support import Table
 
-if TYPE_CHECKING:
-    from irconv.backends.printer.definitions import Definition
-
-MEMBER = "_m"  # starts what stands for a member until it has its name
+MEMBER = "_m"  # the prefix of a member's placeholder, until the member is named
 _numbers = itertools.count()
 
 
 @dataclass(eq=False)
 class Member:
-    """Something in a routine that needs a name: a layer, a stored tensor or a block."""
+    """Something in a routine that needs a name: a layer, a stored tensor or an inner block."""
 
-    path: str  # what the source calls it, if anything
-    usual: str  # what it is
-    code: ast.expr | None = None  # makes it, in a language that does so apart from its use
+    path: str  # its name in the source, or ""
+    default_name: str  # such as `conv`
+    code: ast.expr | None = None  # creates it, if the target does that in `__init__`
     weights: dict[str, ir.Value] = field(default_factory=dict)
     routine: Routine | None = None
-    parts: list[Member] = field(default_factory=list)  # of a list of members
+    parts: list[Member] = field(default_factory=list)  # the items, if it is a container
     name: str = ""
-    is_layer: bool = True  # or a block; not a stored tensor
-    results: list[ir.Value] = field(default_factory=list)  # which no statement shows, in a list
-    lacks: Sequence[str] = ()  # parameters that `code` makes and the layer must not have
+    is_layer: bool = True  # true for blocks too, and false for stored tensors
+    results: list[ir.Value] = field(default_factory=list)  # its outputs, inside a container
+    lacks: Sequence[str] = ()  # parameters to set to None after creating the layer
 
     def inside(self) -> Iterator[tuple[str, Member]]:
-        """The members within it, under their dotted names."""
+        """Every nested member, with its dotted name."""
         own = self.routine.members.values() if self.routine else ()
         for name, member in (*enumerate(self.parts), *((m.name, m) for m in own)):
             yield str(name), member
@@ -50,44 +48,48 @@ class Member:
 
 
 def stored_tensor(value: ir.Value, **facts: Any) -> Member:
-    """Without a name of its own it is called after what it does."""
+    """A member for a constant. Its default name describes its use, such as `offset`."""
     uses = {"Add": "offset", "Sub": "offset", "Mul": "scale", "Gather": "indices"}
-    usual = next((uses.get(node.op_type) for node in value.consumers()), None) or "constant"
-    if usual == "indices" and is_float(value):
-        usual = "table"
-    return Member(weight_path(value), usual, is_layer=False, **facts)
+    default_name = next((uses.get(node.op_type) for node in value.consumers()), None) or "constant"
+    if default_name == "indices" and is_float(value):
+        default_name = "table"
+    return Member(weight_path(value), default_name, is_layer=False, **facts)
 
 
 def add_member(members: dict[str, Member], member: Member) -> str:
-    """Gives what stands for it, which nothing has stood for before."""
+    """Add the member under a new placeholder, and return the placeholder."""
     key = f"{MEMBER}{next(_numbers)}"
     members[key] = member
     return key
 
 
+def members_in(tree: ast.AST) -> list[str]:
+    """The placeholders of members that the code uses."""
+    return [name for name in trees.names(tree) if name.startswith(MEMBER)]
+
+
 @dataclass(eq=False)
 class Routine:
-    """One block's code, before it is merged with that of the blocks like it."""
+    """The code of one block, before it is merged with similar blocks."""
 
     block: Block
     parameters: dict[str, str]  # the name of each variable that it is called with
     statements: list[Statement]
-    members: dict[str, Member]  # by what stands for each in the code
+    members: dict[str, Member]  # by placeholder
     expressions: dict[ir.Value, tuple[ast.expr, int | None]]
     children: list[Routine]  # in the order in which they run
-    member: Member  # what it is to the routine that calls it
-    path: str = ""  # what the paths of its members start with
-    definition: Definition | None = None
+    member: Member  # this block, as a member of its caller
+    path: str = ""  # the common prefix of its members' paths
 
     def descendants(self) -> Iterator[Routine]:
-        """In the order in which they end."""
+        """The nested routines, in post-order."""
         for child in self.children:
             yield from child.descendants()
             yield child
 
 
 class NestingPrinter(FunctionPrinter):
-    """A block's parameters and results are the tensors that turn out to be asked for."""
+    """Prints blocks too. It finds a block's inputs and outputs lazily, as code asks for tensors."""
 
     inlines_blocks = False  # whether a block's call may stand inside another expression
 
@@ -125,9 +127,8 @@ class NestingPrinter(FunctionPrinter):
     def print_block(self, block: Block) -> None:
         nodes = list(block.nodes())
         made = {value for node in nodes for value in node.outputs}
-        read = [
-            v for node in nodes for v in self.reads(node) if v not in made and not self.is_sizes(v)
-        ]
+        read = [v for node in nodes for v in self.reads(node) if v not in made]
+        read = [value for value in read if not self.is_sizes(value)]
         inner = self.for_block(block, [*filter(is_float, read), *read, *self.inputs][0])
         inner.outer = self
         inner._elements, inner._axes = self._elements, self._axes
@@ -139,7 +140,7 @@ class NestingPrinter(FunctionPrinter):
             if name == _role(value) != "other":
                 self.body.hint(self[value], name)
         self.body.assign(["_"], code, self.inlines_blocks)
-        self.body.statements[-1].is_counted = True
+        self.body.statements[-1].calls_block = True
         self._calls.append(_Call(block, inner, member, self.body.statements[-1]))
         self._makers |= dict.fromkeys(nodes, self._calls[-1])
 
@@ -158,32 +159,25 @@ class NestingPrinter(FunctionPrinter):
             self.parameters[variable] = taken.claim(_role(value))
         return variable
 
-    def holder(self, dim: Dim) -> ir.Value | None:
-        return super().holder(dim) or (self.outer.holder(dim) if self.outer else None)
+    def tensor_with(self, dim: Dim) -> ir.Value | None:
+        return super().tensor_with(dim) or (self.outer.tensor_with(dim) if self.outer else None)
 
     def print_return(self, results: Sequence[ir.Value]) -> None:
         self.body.add(f"return {', '.join([self[value] for value in results])}")
 
     def routine(self, block: Block, member: Member | None = None) -> Routine:
-        """What was printed, once the function has its last statement."""
+        """Package what was printed. Call this after the function's last statement."""
         children = []
         for made in self._calls:
             inner = made.printer
             inner.print_return(inner._results or inner.inputs[:1])
-            (assignment,) = ast.parse(f"{', '.join(made.targets) or '_'} = None").body
+            (assignment,) = trees.parsed_statements(f"{', '.join(made.targets) or '_'} = None")
             made.statement.tree.targets = assignment.targets  # type: ignore[attr-defined]
             made.statement.may_inline &= len(made.targets) == 1
             children.append(inner.routine(made.block, made.member))
         own = member or Member("", block.kind)
-        own.routine = Routine(
-            block,
-            self.parameters,
-            self.body.statements,
-            self.members,
-            self.expressions,
-            children,
-            own,
-        )
+        code = self.parameters, self.body.statements, self.members, self.expressions
+        own.routine = Routine(block, *code, children, own)
         return own.routine
 
 
@@ -206,7 +200,7 @@ def _roles(node: ir.Node) -> Sequence[str]:
 
 
 def _role(value: ir.Value) -> str:
-    """A name for a further input of a block."""
+    """A parameter name for a block's input, other than its first."""
     is_attended = any(i > 2 and "Attention" in node.op_type for node, i in value.uses())
     while step := made_by(value, "Cast", "Expand", "Reshape", "Unsqueeze"):
         value = present(step)[0]

@@ -1,4 +1,4 @@
-"""Finds calls in a row that a loop can make: equal, or with numbers that rise evenly."""
+"""Loop rerolling: finds consecutive calls that are equal, or whose numbers rise in even steps."""
 
 from __future__ import annotations
 
@@ -7,21 +7,26 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from irconv.backends.printer.literals import call, unless
+from irconv.backends.printer.calls import call, unless
+from irconv.backends.printer.trees import parsed, parsed_statements
 
 _NUMBER = re.compile(r"(?<![\d.])(?:0|[1-9]\d*)(?![\d.])")
+_MARK = "MOVING"  # goes around the index of a number that changes from call to call
+_MARKED = re.compile(rf"{_MARK}(\d+){_MARK}")
 
 
 @dataclass(frozen=True)
 class Progression:
-    start: int  # among the codes
+    """A run of consecutive calls that one loop can make."""
+
+    start: int  # the index of its first call
     count: int
-    code: str  # of one turn
-    header: str  # such as `for i in range(3)`; nothing for a single code
+    code: str  # the loop's body
+    header: str  # such as `for i in range(3)`, or "" for a single call
 
 
 def find(codes: Sequence[str], fewest: int, variable: str = "i") -> Iterator[Progression]:
-    """Covers all the codes. Equal ones make a loop from two on, and others from `fewest`."""
+    """Split `codes` into runs. A loop needs two equal calls, or `fewest` calls that differ."""
     shapes = [_NUMBER.split(code) for code in codes]
     numbers = [[int(text) for text in _NUMBER.findall(code)] for code in codes]
 
@@ -37,9 +42,8 @@ def find(codes: Sequence[str], fewest: int, variable: str = "i") -> Iterator[Pro
             count += 1
         found = None
         if rises is not None and count >= (fewest if any(rises) else 2):
-            found = _loop(
-                codes[start : start + count], shapes[start], numbers[start], rises, variable
-            )
+            run = codes[start : start + count]
+            found = _loop(run, shapes[start], numbers[start], rises, variable)
         count = count if found else 1
         yield Progression(start, count, *(found or (codes[start], "")))
         start += count
@@ -71,31 +75,23 @@ def _loop(
         for index, text in enumerate(shape[1:])
     )
     try:
-        tree = _Filled([code(*pair) for pair in zip(firsts, rises, strict=True)]).visit(
-            ast.parse(marked)
-        )
-    except (SyntaxError, ValueError):  # a number in a name moves
+        filled = _Filled([code(*pair) for pair in zip(firsts, rises, strict=True)])
+        tree = filled.visit(parsed_statements(marked)[0])
+    except (SyntaxError, ValueError):  # the number that changes is part of a name
         return None
-    bounds = (
-        unless(origin, 0) if stride == 1 else origin,
-        origin + stride * len(codes),
-        unless(stride, 1),
-    )
+    first = unless(origin, 0) if stride == 1 else origin
+    bounds = first, origin + stride * len(codes), unless(stride, 1)
     return ast.unparse(tree), f"for {variable} in {call('range', *bounds)}"
 
 
-_MARK = "MOVING"
-_MARKED = re.compile(rf"{_MARK}(\d+){_MARK}")
-
-
 class _Filled(ast.NodeTransformer):
-    """Puts the code of each moving number in, where it stands alone or in a string."""
+    """Replaces each marked number by its formula, both in code and inside strings."""
 
     def __init__(self, codes: Sequence[str]) -> None:
         self._codes = codes
 
     def _code(self, index: str) -> ast.expr:
-        return ast.parse(self._codes[int(index)], mode="eval").body
+        return parsed(self._codes[int(index)])
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if found := _MARKED.fullmatch(node.id):

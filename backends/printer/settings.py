@@ -9,68 +9,71 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from irconv.backends.printer.nesting import Routine
-from irconv.backends.printer.steps import ArgumentNames, Hole
+from irconv.backends.printer.patterns import ArgumentNames, Hole
 from irconv.backends.printer.variants import Slot, Template
 
-SETTING = "_s"  # starts what stands for an argument until it has its name
+SETTING = "_s"  # the prefix of a setting's placeholder, until the setting is named
 _RELATED = {"padding": "dilation"}
 _SIZES = ("channels", "features", "filters", "groups", "size", "units", "width", "dim")
 _BOTH_SIZES = {"in_channels": "channels", "in_features": "dim"}
 _RESULT_SIZES = ("out_channels", "out_features", "filters", "units")
+_SHORTCUTS = ("shortcut", "downsample", "proj", "skip")
 
 
 @dataclass(eq=False)
 class Setting:
-    """An argument of a class or a function."""
+    """A hyperparameter of a generated class or function, with its value in each routine."""
 
     name: str
     values: dict[Routine, str]
     default: str | None = None
-    holes: list[tuple[Hole, str]] = field(default_factory=list)  # each with its code, around `{}`
-    slots: list[Slot] = field(default_factory=list)  # the optional ones that it turns on
-    formula: tuple[Setting, str] | None = None  # for one that is no argument but follows from one
+    holes: list[tuple[Hole, str]] = field(default_factory=list)  # each with a formula of `{}`
+    slots: list[Slot] = field(default_factory=list)  # the optional statements that it enables
+    formula: tuple[Setting, str] | None = None  # set if it is computed from another setting
 
     @property
     def is_positional(self) -> bool:
+        """Whether callers pass it by position, as they do required integers."""
         return self.default is None and all(text.isdigit() for text in self.values.values())
 
     @property
     def annotation(self) -> str:
+        """The type of its values, such as `int | None`."""
         kinds = (type(ast.literal_eval(text)).__name__ for text in set(self.values.values()))
         names = {name.replace("NoneType", "None") for name in kinds}
         return " | ".join(sorted(names, key=lambda name: (name == "None", name)))
 
 
 def find(template: Template, known: ArgumentNames) -> list[Setting]:
-    """Those without a default come first, each group in the order of use."""
+    """The settings of a template. Required ones come first, and each group is in order of use."""
     varying: list[tuple[Hole, str, dict[Routine, Hole]]] = []
     for slot in template.slots:
-        for index, hole in enumerate(slot.step.holes):
-            holes = {routine: step.holes[index] for routine, (_, step) in slot.steps.items()}
-            if len({(item.text, item.is_usual) for item in holes.values()}) > 1:
+        for index, hole in enumerate(slot.pattern.holes):
+            holes = {
+                routine: pattern.holes[index] for routine, (_, pattern) in slot.patterns.items()
+            }
+            if len({(item.text, item.is_default) for item in holes.values()}) > 1:
                 varying.append((hole, hole.name(known), holes))
 
     settings: list[Setting] = []
-    homes: dict[int, tuple[Setting, str]] = {}
-    for index in sorted(range(len(varying)), key=lambda i: _urgency(*varying[i][1:])):
+    owners: dict[int, tuple[Setting, str]] = {}
+    for index in sorted(range(len(varying)), key=lambda i: _priority(*varying[i][1:])):
         hole, name, holes = varying[index]
         values = {routine: item.text for routine, item in holes.items()}
         ways = ((s, code) for s in settings if (code := _derived(s, name, values)))
-        if (home := next(ways, None)) is None:
-            usual = next((item.text for item in holes.values() if item.is_usual), None)
-            home = Setting(name, values, usual), "{}"
-            settings.append(home[0])
-        home[0].holes.append((hole, home[1]))
-        homes[index] = home
-    in_order = [(varying[index][1], *homes[index]) for index in sorted(homes)]
+        if (owner := next(ways, None)) is None:
+            default = next((item.text for item in holes.values() if item.is_default), None)
+            owner = Setting(name, values, default), "{}"
+            settings.append(owner[0])
+        owner[0].holes.append((hole, owner[1]))
+        owners[index] = owner
+    in_order = [(varying[index][1], *owners[index]) for index in sorted(owners)]
     settings = list(dict.fromkeys(setting for _, setting, _ in in_order))
     _name_sizes(in_order)
     for setting in settings:
         if len(setting.values) < len(template.routines) or setting.default is not None:
-            counts = collections.Counter(
-                [*[setting.default] * bool(setting.default), *setting.values.values()]
-            )
-            setting.default = counts.most_common(1)[0][0]
+            texts = filter(None, [setting.default, *setting.values.values()])
+            setting.default = collections.Counter(texts).most_common(1)[0][0]
     given = sorted([*settings, *_flags(template)], key=_place)
     return [*given, *(named for setting in settings for named in _named_formulas(setting))]
 
@@ -81,32 +84,31 @@ def _place(setting: Setting) -> tuple[bool, ...]:
 
 
 def _named_formulas(setting: Setting) -> Iterator[Setting]:
-    """A formula that stands in many places gets a variable."""
+    """Give a variable to each formula that occurs more than three times."""
     for code, count in collections.Counter(code for _, code in setting.holes).items():
         if code != "{}" and count > 3:
             holes = [(hole, "{}") for hole, own in setting.holes if own == code]
             setting.holes = [item for item in setting.holes if item[1] != code]
-            yield Setting(
-                "parts" if "//" in code else "hidden", {}, holes=holes, formula=(setting, code)
-            )
+            name = "parts" if "//" in code else "hidden"
+            yield Setting(name, {}, holes=holes, formula=(setting, code))
 
 
-def _urgency(name: str, holes: dict[Routine, Hole]) -> tuple[int, bool, int]:
-    """What others can be derived from goes first: it is everywhere, and small."""
+def _priority(name: str, holes: dict[Routine, Hole]) -> tuple[int, bool, int]:
+    """A sort key that puts first what others may derive from: widely used and small values."""
     first = next(iter(holes.values())).text
     return -len(holes), name in (*_RELATED, "size"), int(first) if first.isdigit() else 0
 
 
 def _derived(setting: Setting, name: str, values: dict[Routine, str]) -> str | None:
-    """How `values` follow from the setting's, if they do in a way that a person would write."""
+    """A simple formula that computes `values` from the setting, such as `4 * {}`, or None."""
     if not values.keys() <= setting.values.keys():
         return None
     pairs = {(setting.values[routine], text) for routine, text in values.items()}
     are_sizes = all(
         word.endswith(_SIZES) and not word.startswith("kernel") for word in (setting.name, name)
     )
-    is_kin = are_sizes or setting.name in (name, _RELATED.get(name))
-    if is_kin and all(own == text for own, text in pairs):
+    is_related = are_sizes or setting.name in (name, _RELATED.get(name))
+    if is_related and all(own == text for own, text in pairs):
         return "{}"
     if not all(own.isdigit() and text.isdigit() and own != "0" for own, text in pairs):
         return None
@@ -123,14 +125,10 @@ def _derived(setting: Setting, name: str, values: dict[Routine, str]) -> str | N
 
 
 def _name_sizes(uses: Sequence[tuple[str, Setting, str]]) -> None:
-    """A size is named after its first use. Only the last layer's result has the block's size."""
+    """Name each size after its first use. An inner layer's output size is called `width`."""
     for name, setting, code in reversed(uses):
-        if (
-            code == "{}"
-            and name != "size"
-            and name.endswith(_SIZES)
-            and setting.name != "kernel_size"
-        ):
+        is_size = name != "size" and name.endswith(_SIZES)
+        if code == "{}" and is_size and setting.name != "kernel_size":
             setting.name = name
     results = [(setting, code) for name, setting, code in uses if name in _RESULT_SIZES]
     are_many = len({setting for setting, _ in results}) > 3
@@ -146,13 +144,15 @@ def _flags(template: Template) -> list[Setting]:
     flags: dict[frozenset[Routine], Setting] = {}
     for slot in template.slots:
         if slot.bypass is not None:
-            values = {routine: str(routine in slot.steps) for routine in template.routines}
-            flags.setdefault(frozenset(slot.steps), Setting("", values, "False")).slots.append(slot)
+            values = {routine: str(routine in slot.patterns) for routine in template.routines}
+            flags.setdefault(frozenset(slot.patterns), Setting("", values, "False")).slots.append(
+                slot
+            )
     return list(flags.values())
 
 
 def flag_name(slot: Slot, inputs: Sequence[str], member_name: Callable[[str], str | None]) -> str:
-    """What turning the slot on does."""
+    """A name for the flag that enables an optional statement, such as `residual`."""
     code = slot.statement.tree.value  # type: ignore[attr-defined]
     function = ast.unparse(code.func).partition("(")[0] if isinstance(code, ast.Call) else ""
     word = function.rpartition(".")[2].strip("_").lower()
@@ -164,6 +164,3 @@ def flag_name(slot: Slot, inputs: Sequence[str], member_name: Callable[[str], st
         is_aside = slot.names[slot.bypass or 0] in inputs
         return "project" if is_aside and member.startswith(_SHORTCUTS) else f"use_{member}"
     return f"use_{word}" if word.isidentifier() else "scaled"
-
-
-_SHORTCUTS = ("shortcut", "downsample", "proj", "skip")

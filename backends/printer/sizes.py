@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Size:
+    """The code of an integer that is known only at run time. Arithmetic on it builds more code."""
+
     code: str
     is_nonnegative: bool = False
 

@@ -1,4 +1,4 @@
-"""Writes `model.py`, and finds and watches expressions in it."""
+"""Writes `model.py`, records where each tensor is computed in it, and runs it with probes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from typing import Any
 import onnx_ir as ir
 from ruff import find_ruff_bin
 
-from irconv.backends.printer import literals
+from irconv.backends.printer import calls, trees
+from irconv.backends.printer.classes import suite
 from irconv.backends.printer.function import FunctionPrinter
 from irconv.core.interfaces.target import Emitted, Place
 from irconv.core.ports import Port
@@ -25,14 +26,16 @@ LINE_LENGTH = 100
 
 
 class SourceFile:
+    """Collects the functions of one `model.py`, and writes the file."""
+
     def __init__(self, conditions: Sequence[str] = (), dropped: Sequence[Dropped] = ()) -> None:
-        """The docstring states the `conditions` on the input sizes, and what training lacks."""
+        """The file's docstring will list `conditions` and the `dropped` training behaviours."""
         self._conditions, self._dropped = conditions, dropped
         self._printed: dict[tuple[str | None, str], list[ast.stmt]] = {}  # by class and function
         self._places: list[tuple[ir.Value, ast.expr | None, dict[str, Any]]] = []
 
     def function(self, header: str, printer: FunctionPrinter, locate: bool = True) -> str:
-        """The text of a finished function. With `locate`, its values get places."""
+        """The source of a printed function. With `locate`, record where its values are computed."""
         if locate:
             self.place(
                 (value, tree, {} if index is None else {"result": index})
@@ -40,14 +43,13 @@ class SourceFile:
             )
         return self.define(header, printer.finish(), None)
 
-    def define(self, header: str, trees: list[ast.stmt], owner: str | None = "") -> str:
-        """The text of a function of the class `owner`. None stands for any class."""
-        self._printed[owner, header.removeprefix("def ").partition("(")[0]] = trees
-        lines = "\n".join(map(_text, trees))
-        return f"{header}\n{textwrap.indent(lines, '    ')}"
+    def define(self, header: str, body: list[ast.stmt], owner: str | None = "") -> str:
+        """The source of a function. `owner` is its class: "" for no class, or None for any."""
+        self._printed[owner, header.removeprefix("def ").partition("(")[0]] = body
+        return suite(header, map(_text, body))
 
     def place(self, places: Iterable[tuple[ir.Value, ast.expr | None, dict[str, Any]]]) -> None:
-        """Note the expression of each value, which is in a function that gets defined."""
+        """Record each value's expression, which must be part of a function given to `define`."""
         self._places += places
 
     def write(
@@ -58,11 +60,12 @@ class SourceFile:
         parts: Sequence[str],
         emitted: Emitted,
     ) -> None:
-        """`imports` has, for each block of them, the statement that defines each name."""
+        """Format and write the file. Each group in `imports` maps names to import statements."""
         code = "\n\n\n".join(parts)
-        if f"{literals.USUAL}(" in code:
-            code = ast.unparse(literals.tidy(ast.parse(code)))
-        used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+        tree = ast.Module(trees.parsed_statements(code), [])
+        if trees.DEFAULT in trees.names(tree):  # a plugin may write calls outside any `Body`
+            code = ast.unparse(trees.simplify(tree))
+        used = set(trees.names(tree))
         blocks = (_imports(block, used) for block in imports)
         header = _header(title, emitted, self._conditions, self._dropped)
         text = "\n\n".join(filter(None, [header, *blocks, code]))
@@ -71,19 +74,18 @@ class SourceFile:
             command, input=text, capture_output=True, text=True, check=True
         ).stdout
         (folder / FILE).write_text(text, encoding="ascii", newline="\n")
-        self._locate(ast.parse(text), emitted)
+        self._locate(trees.parsed_statements(text), emitted)
 
-    def _locate(self, written: ast.Module, emitted: Emitted) -> None:
+    def _locate(self, written: list[ast.stmt], emitted: Emitted) -> None:
         """Formatting moves text but keeps the tree, so the two trees can be walked in step."""
         twins: dict[ast.AST, Any] = {}
-        for item in written.body:
-            owner, inside = (
-                (item.name, item.body) if isinstance(item, ast.ClassDef) else ("", [item])
-            )
+        for item in written:
+            owner = item.name if isinstance(item, ast.ClassDef) else ""
+            inside = item.body if isinstance(item, ast.ClassDef) else [item]
             for function in (part for part in inside if isinstance(part, ast.FunctionDef)):
                 keys = (owner, function.name), (None, function.name)
-                trees = next(filter(None, map(self._printed.get, keys)), [])
-                for own, formatted in zip(trees[::-1], function.body[::-1], strict=False):
+                body = next(filter(None, map(self._printed.get, keys)), [])
+                for own, formatted in zip(body[::-1], function.body[::-1], strict=False):
                     twins.update(zip(ast.walk(own), ast.walk(formatted), strict=True))
         for value, tree, details in self._places:
             if twin := tree and twins[tree]:
@@ -100,7 +102,7 @@ def _text(tree: ast.stmt) -> str:
 
 
 def _imports(block: Mapping[str, str], used: set[str]) -> str:
-    """A statement may stand for several names, with `{}` where those that are used go."""
+    """The import statements for the used names. A `{}` in one is filled with its used names."""
     names: dict[str, list[str]] = {}
     for name in filter(used.__contains__, block):
         names.setdefault(block[name], []).append(name)
@@ -111,7 +113,7 @@ def _header(
     title: str, emitted: Emitted, conditions: Sequence[str], dropped: Sequence[Dropped]
 ) -> str:
     def described(side: str, port: Port) -> str:
-        shape = literals.tuple_of("?" if size is None else size for size in port.shape or ())
+        shape = calls.tuple_of("?" if size is None else size for size in port.shape or ())
         moved = f", the source's axes in the order {port.perm}" if port.perm else ""
         return f"{side} {port.name}: {port.dtype} {shape}{moved}"
 
@@ -125,7 +127,8 @@ def _header(
         textwrap.wrap(line, LINE_LENGTH - 10, subsequent_indent="    ") or [""] for line in lines
     )
     required = [f"Requires {text}" for text in conditions]  # not wrapped, so they can be copied
-    return literals.docstring([*(part for parts in wrapped for part in parts), *required])
+    every = *(part for parts in wrapped for part in parts), *required
+    return '"""' + "\n".join(ascii(line)[1:-1].replace('"', "'") for line in every) + '\n"""'
 
 
 def run(
@@ -133,7 +136,7 @@ def run(
     watched: Mapping[str, Place] = {},
     seen: Callable[[str, Any], None] = lambda key, tensor: None,
 ) -> Any:
-    """Import `model.py`. Whenever it computes a watched tensor, `seen` gets its key and it."""
+    """Import `model.py`. It calls `seen(key, tensor)` whenever it computes a watched tensor."""
     path = folder / FILE
     keys: dict[tuple[int, ...], list[str]] = {}
     for key, place in watched.items():

@@ -1,4 +1,4 @@
-"""Statements whose variables are still numbers, and the names that those get in the end."""
+"""Statements with numbered variables, and the allocation of readable names to those."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-PREFIX = "_v"  # of variables until they get their names
+PREFIX = "_v"  # the prefix of a variable until it is named
 
 
 @dataclass(eq=False)
 class Statement:
+    """A statement's tree, with what inlining and naming need to know about it."""
+
     tree: ast.stmt
     may_inline: bool
     calls_layer: bool = False
-    is_counted: bool = False  # it calls a block, whose calls must keep their order
+    calls_block: bool = False  # it calls a block, whose calls must keep their order
     hints: dict[int, str] = field(default_factory=dict)  # names for its results, by position
-    branches: Sequence[list[Statement]] = ()  # of an `if`, which are in its tree too
+    branches: Sequence[list[Statement]] = ()  # for an `if`; its tree contains them too
 
 
 def variables(tree: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:
-    """The unnamed variables that a tree reads, or those that it stores to, from left to right."""
+    """The numbered variables that a tree loads, or those that it stores, from left to right."""
     if isinstance(tree, ast.Name) and tree.id.startswith(PREFIX) and isinstance(tree.ctx, context):
         yield tree
     for child in ast.iter_child_nodes(tree):
@@ -33,7 +35,7 @@ def variables(tree: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:
 def name_variables(
     statements: Sequence[Statement], parameters: Mapping[str, str], taken: Iterable[str] = ()
 ) -> None:
-    """A result takes the name of an operand that is not needed again, else the first free one."""
+    """Name the variables in place. A result reuses the name of a dead operand if it can."""
     read_by = [list(variables(statement.tree)) for statement in statements]
     last_read = {name.id: index for index, read in enumerate(read_by) for name in read}
     names, hints = dict(parameters), _hints(statements, read_by)
@@ -71,7 +73,7 @@ def name_variables(
 
 
 def _hints(statements: Sequence[Statement], read_by: Sequence[list[ast.Name]]) -> dict[str, str]:
-    """A variable that only goes into a hinted one shares its hint."""
+    """The suggested name of each variable. One that only feeds another shares its hint."""
     counts = collections.Counter(name.id for read in read_by for name in read)
     hints: dict[str, str] = {}
     for statement, read in zip(statements[::-1], read_by[::-1], strict=True):

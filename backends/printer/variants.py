@@ -14,10 +14,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from irconv.backends.printer import steps
+from irconv.backends.printer import patterns
 from irconv.backends.printer.nesting import MEMBER, Routine
+from irconv.backends.printer.patterns import Pattern
 from irconv.backends.printer.statements import PREFIX, Statement
-from irconv.backends.printer.steps import Step
 
 MOST_OPTIONAL, MOST_FLAGS = 4, 3
 LONGEST = 100  # statements of a routine whose variants are looked for
@@ -28,62 +28,69 @@ CanSkip = Callable[[Statement], bool]
 
 @dataclass(frozen=True)
 class Slot:
-    """A statement of the merged routine."""
+    """One statement of a merged routine, which some of the routines may lack."""
 
-    shape: object
+    structure: object
     names: tuple[str, ...]
-    steps: dict[Routine, tuple[Statement, Step]]  # of the routines that have it
-    bypass: int | None = None  # which of `names` stands for the result, in those that do not
+    patterns: dict[Routine, tuple[Statement, Pattern]]  # for the routines that have it
+    bypass: int | None = None  # the index in `names` of the result when it is skipped
 
     @property
     def statement(self) -> Statement:
-        return next(iter(self.steps.values()))[0]
+        """The statement in the first routine that has it."""
+        return next(iter(self.patterns.values()))[0]
 
     @property
-    def step(self) -> Step:
-        return next(iter(self.steps.values()))[1]
+    def pattern(self) -> Pattern:
+        """The pattern of `statement`."""
+        return next(iter(self.patterns.values()))[1]
 
 
 @dataclass(frozen=True)
 class Template:
+    """Routines that can share one definition, with their statements aligned."""
+
     routines: list[Routine]
     slots: list[Slot]
 
     @property
     def parameters(self) -> dict[str, str]:
+        """The name of each input variable."""
         return self.routines[0].parameters
 
     def signature(self, routine: Routine) -> object:
+        """The template's signature without the optional statements that `routine` lacks."""
         skipped: dict[str, str] = {}
         kept = []
         for slot in self.slots:
             names = [skipped.get(name, name) for name in slot.names]
-            if routine in slot.steps:
-                kept.append((slot.shape, names))
+            if routine in slot.patterns:
+                kept.append((slot.structure, names))
             elif slot.bypass is not None:
                 skipped[names[0]] = names[slot.bypass]
-        return steps.signature(self.parameters, kept)
+        return patterns.signature(self.parameters, kept)
 
 
 def alike(routines: Sequence[Routine], by_literals: bool = False) -> list[Template]:
-    """A template for each signature. With `by_literals`, those must be equal too."""
+    """Group routines by signature. With `by_literals`, their literals must be equal too."""
     found: dict[object, Template] = {}
     for routine in routines:
-        own = steps.take_apart(routine.statements, routine.members)
-        named = [(step.shape, tuple(name.id for name in step.names)) for step in own]
-        texts = [hole.text for step in own for hole in step.holes if by_literals]
-        key = steps.signature(routine.parameters, named), *texts
+        own = [Pattern(statement.tree, routine.members) for statement in routine.statements]
+        named = [(pattern.structure, tuple(name.id for name in pattern.names)) for pattern in own]
+        texts = [hole.text for pattern in own for hole in pattern.holes if by_literals]
+        key = patterns.signature(routine.parameters, named), *texts
         if key not in found:
-            found[key] = Template([], [Slot(shape, names, {}) for shape, names in named])
+            found[key] = Template([], [Slot(structure, names, {}) for structure, names in named])
         found[key].routines.append(routine)
-        for slot, statement, step in zip(found[key].slots, routine.statements, own, strict=True):
-            slot.steps[routine] = statement, step
+        for slot, statement, pattern in zip(found[key].slots, routine.statements, own, strict=True):
+            slot.patterns[routine] = statement, pattern
     return list(found.values())
 
 
 def merge(
     variants: Sequence[Template], can_skip: CanSkip, fits: Callable[[Template], bool]
 ) -> list[Template]:
+    """Merge templates that differ by a few optional statements, if the result `fits`."""
     merged: list[Template] = []
     for variant in sorted(variants, key=lambda item: -len(item.routines)):
         for index, template in enumerate(merged[:MOST_TRIES]):
@@ -98,17 +105,17 @@ def merge(
 def _union(template: Template, variant: Template, can_skip: CanSkip) -> Template | None:
     if len(template.parameters) != len(variant.parameters) or len(variant.slots) > LONGEST:
         return None
-    own, other = (collections.Counter(s.shape for s in t.slots) for t in (template, variant))
+    own, other = (collections.Counter(s.structure for s in t.slots) for t in (template, variant))
     if (own - other).total() + (other - own).total() > MOST_OPTIONAL:
         return None
     start = _Alignment(dict(zip(variant.parameters, template.parameters, strict=True)))
     search = _Search(template, variant, can_skip)
     for slots in itertools.islice(search.slots(0, 0, own - other, other - own, start), 8):
         union = Template([*template.routines, *variant.routines], slots)
-        optional = [frozenset(slot.steps) for slot in slots if slot.bypass is not None]
+        optional = [frozenset(slot.patterns) for slot in slots if slot.bypass is not None]
         if len(optional) > min(MOST_OPTIONAL, len(slots) // 3) or len(set(optional)) > MOST_FLAGS:
             continue
-        one_of_each = {tuple(r in slot.steps for slot in slots): r for r in template.routines}
+        one_of_each = {tuple(r in slot.patterns for slot in slots): r for r in template.routines}
         checked = [(variant, variant.routines[0]), *((template, r) for r in one_of_each.values())]
         if all(union.signature(routine) == part.signature(routine) for part, routine in checked):
             return union
@@ -118,15 +125,15 @@ def _union(template: Template, variant: Template, can_skip: CanSkip) -> Template
 @dataclass(frozen=True)
 class _Alignment:
     bound: dict[str, str]  # the merged routine's name for each of the variant's
-    skipped: dict[str, str] = field(default_factory=dict)  # what the variant has in their place
-    added: dict[str, str] = field(default_factory=dict)  # what the template has in their place
+    skipped: dict[str, str] = field(default_factory=dict)  # results that the variant skips
+    added: dict[str, str] = field(default_factory=dict)  # results that the template skips
 
 
 Spare = collections.Counter[object]
 
 
 class _Search:
-    """Walks both routines. Only a shape that one has more of than the other may be optional."""
+    """Aligns two templates. A statement may be optional only if one has more like it."""
 
     def __init__(self, template: Template, variant: Template, can_skip: CanSkip) -> None:
         self._own, self._other, self._can_skip = template.slots, variant.slots, can_skip
@@ -139,14 +146,19 @@ class _Search:
         other = self._other[j] if j < len(self._other) else None
         if own is None and other is None:
             yield []
-        if own and other and own.shape == other.shape and (found := _match(own, other, so_far)):
+        if (
+            own
+            and other
+            and own.structure == other.structure
+            and (found := _match(own, other, so_far))
+        ):
             for rest in self.slots(i + 1, j + 1, to_skip, to_add, found[1]):
                 yield [found[0], *rest]
         for bypass in self._bypasses(own, to_skip):
             assert own is not None
             source = so_far.skipped.get(own.names[bypass], own.names[bypass])
             state = replace(so_far, skipped=so_far.skipped | {own.names[0]: source})
-            left = to_skip - collections.Counter([own.shape])
+            left = to_skip - collections.Counter([own.structure])
             for rest in self.slots(i + 1, j, left, to_add, state):
                 yield [replace(own, bypass=bypass), *rest]
         for bypass in self._bypasses(other, to_add):
@@ -155,12 +167,12 @@ class _Search:
             names = tuple(bound[name] for name in other.names)
             source = so_far.added.get(names[bypass], names[bypass])
             state = _Alignment(bound, so_far.skipped, so_far.added | {names[0]: source})
-            left = to_add - collections.Counter([other.shape])
+            left = to_add - collections.Counter([other.structure])
             for rest in self.slots(i, j + 1, to_skip, left, state):
                 yield [replace(other, names=names, bypass=bypass), *rest]
 
     def _bypasses(self, slot: Slot | None, spare: Spare) -> list[int]:
-        if slot is None or not spare[slot.shape]:
+        if slot is None or not spare[slot.structure]:
             return []
         if slot.bypass is not None:
             return [slot.bypass]
@@ -181,5 +193,5 @@ def _match(own: Slot, other: Slot, so_far: _Alignment) -> tuple[Slot, _Alignment
             names.append(wanted)
         else:
             return None
-    slot = replace(own, names=tuple(names), steps=own.steps | other.steps)
+    slot = replace(own, names=tuple(names), patterns=own.patterns | other.patterns)
     return slot, replace(so_far, bound=bound)

@@ -59,7 +59,7 @@ def loop(
     count, _, *results = tf.compat.v1.while_loop(going, step, start, free, back_prop=False)
 
     def stacked(steps: Tensor, item: ir.Value) -> Tensor:
-        """With no step to go by, a free size is 0."""
+        """Stack the scan output. If the loop never ran, its free sizes are 0."""
         shape = known_shape(item)
         known, empty = (
             tf.constant([free if n is None else n for n in shape], tf.int32) for free in (-1, 0)

@@ -24,7 +24,7 @@ lowering = TABLE.on
 
 
 class _TensorFlow:
-    """The module, imported on first use: the table must be readable without it."""
+    """Imports TensorFlow on first use, so that the table can be read without it."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("tensorflow"), name)
@@ -34,25 +34,26 @@ tf: Any = _TensorFlow()
 
 
 def known_shape(value: ir.Value) -> list[int | None]:
+    """The value's shape, with None for free sizes."""
     return [size if isinstance(size, int) else None for size in dims(value)]
 
 
 class Graph:
-    """A lowering gets this as `g`, and gives the node's tensor or tensors. `g[x]` is a tensor."""
+    """A lowering gets this as `g`, and returns the node's tensors. `g[x]` is the tensor of `x`."""
 
     def __init__(
         self,
         tensors: Mapping[ir.Value, Tensor],
         outer: Graph | None = None,
-        hollow: bool = False,
+        defers_weights: bool = False,
         is_lite: bool = False,
     ) -> None:
-        """If `hollow`, large weights are left for `graph_file` to fill in."""
+        """With `defers_weights`, large weights are placeholders that `graph_file` fills in."""
         self.tensors: ChainMap[ir.Value, Tensor] = ChainMap(
             dict(tensors), *outer.tensors.maps if outer else ()
         )
         self.constants: dict[str, ir.Value] = outer.constants if outer else {}
-        self._hollow = hollow
+        self._defers_weights = defers_weights
         self.is_lite: bool = outer.is_lite if outer else is_lite
 
     def __getitem__(self, value: ir.Value) -> Tensor:
@@ -63,12 +64,16 @@ class Graph:
 
     def _constant(self, value: ir.Value) -> Tensor:
         # TensorFlow stores booleans as a list, and numbers as raw data.
-        if self._hollow and math.prod(shape_of(value)) > SMALL and not dtypes.is_bool(dtype(value)):
+        if (
+            self._defers_weights
+            and math.prod(shape_of(value)) > SMALL
+            and not dtypes.is_bool(dtype(value))
+        ):
             return tf.compat.v1.placeholder(dtype(value), shape_of(value), weight_name(value))
         return tf.constant(array(value), dtype(value), name=weight_name(value))
 
     def add(self, graph: ir.Graph) -> list[Tensor]:
-        """Add the nodes, and give the outputs."""
+        """Lower the graph's nodes, and return its output tensors."""
         for node in graph:
             table = LITE_TABLE if self.is_lite and LITE_TABLE.objection(node) is None else TABLE
             with tf.compat.v1.name_scope(layer_name(node, node.op_type.lower())):
@@ -81,9 +86,10 @@ class Graph:
         return [self[value] for value in graph.outputs]
 
     def sizes(self, value: ir.Value) -> Tensor:
-        """An integer input, as a list where it is constant."""
+        """An integer input: a list if it is constant, else a tensor."""
         known = ints(value)
         return self[value] if known is None else known
 
     def shape(self, value: ir.Value) -> Tensor:
+        """The value's shape at run time, as an int64 tensor."""
         return tf.shape(self[value], tf.int64)

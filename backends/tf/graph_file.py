@@ -18,7 +18,7 @@ from irconv.core.weights import contiguous
 
 
 def save(graph: Any, weights: Mapping[str, ir.Value], path: Path) -> None:
-    """`weights` has the weight of each constant and stand-in, by the name of its node."""
+    """Write the graph. `weights` maps the names of constants and placeholders to their data."""
     definition = graph.as_graph_def()
     with path.open("wb") as file:
         for node in definition.node:  # messages that follow each other are read as one

@@ -28,9 +28,8 @@ def slice_(
         return tf.cast(tf.clip_by_value(g[value][index], -FAR, FAR), tf.int32)
 
     parts = [slice(None)] * rank(x)
-    for i, (axis, step) in enumerate(
-        zip(slice_axes(node) or (), slice_steps(node) or (), strict=True)
-    ):
+    axes, steps = slice_axes(node) or (), slice_steps(node) or ()
+    for i, (axis, step) in enumerate(zip(axes, steps, strict=True)):
         start = bound(starts, i)
         if step < 0:  # ONNX clamps a start before the first element to it
             start = tf.maximum(start, -tf.shape(g[x])[axis])
@@ -106,7 +105,7 @@ def top_k(
         return tensor if swap == sorted(swap) else tf.transpose(tensor, swap)
 
     def ranked(tensor: Tensor) -> Tensor:
-        """Its own inverse. The lowest integer has no negative."""
+        """Reverse the order if needed. Integers use `-1 - x`, as the lowest has no negative."""
         return tensor if largest else -tensor if is_float(x) else -1 - tensor
 
     values, indices = tf.math.top_k(swapped(ranked(g[x])), tf.cast(g.sizes(k)[0], tf.int32))

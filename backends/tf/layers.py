@@ -28,11 +28,9 @@ def linear(
 def batch_norm(
     g: Graph, node: ir.Node, x: ir.Value, *statistics: ir.Value, epsilon: float
 ) -> Tensor:
+    gain, shift, mean, variance = (g[value] for value in statistics)
     if rank(x) == 4 and dtype(x) == np.float32:
         # The fused kernel's wrapper would raise an epsilon below 1.001e-5.
-        names = dict(
-            zip(["scale", "offset", "mean", "variance"], (g[s] for s in statistics), strict=True)
-        )
+        names = {"scale": gain, "offset": shift, "mean": mean, "variance": variance}
         return tf.raw_ops.FusedBatchNormV3(x=g[x], **names, epsilon=epsilon, is_training=False).y
-    gain, shift, mean, variance = (g[value] for value in statistics)
     return tf.nn.batch_normalization(g[x], mean, variance, shift, gain, epsilon)

@@ -36,7 +36,7 @@ def reciprocal_root(g: Graph, node: ir.Node, x: ir.Value, exponent: ir.Value) ->
 def scatter_nd(
     g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> Tensor:
-    """The converter multiplies by a mask, which is wrong beside infinities and for repeats."""
+    """The converter multiplies by a mask, which is wrong for infinities and repeated indices."""
     shape, depth = tf.shape(g[x]), dims(indices)[-1]
     places, rows = scattered_rows(g, x, indices, updates)
     places, segments, count = tf.cast(places, tf.int32), 0, 1

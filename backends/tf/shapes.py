@@ -131,11 +131,9 @@ def pad(
     *,
     mode: str,
 ) -> Tensor:
-    value = (
-        tf.reshape(g[fill], [])
-        if fill and mode == "constant" and 0 not in dims(fill)
-        else dtype(x).type(0)
-    )
+    value = dtype(x).type(0)
+    if fill and mode == "constant" and 0 not in dims(fill):
+        value = tf.reshape(g[fill], [])
     if (pairs := pad_pairs(node)) is not None:
         return tf.pad(g[x], pairs, mode, value)
     listed = [axis % rank(x) for axis in ints(operand(node, 3)) or range(rank(x))]

@@ -15,16 +15,13 @@ from irconv.core.ops.windows import Spread, Window
 
 
 def _kernel(g: Graph, kernel: ir.Value, shape: list[int] | None = None) -> Tensor:
-    """In TensorFlow's order, and then in `shape`."""
+    """The kernel in TensorFlow's axis order, reshaped to `shape` if that is given."""
     order = (*range(2, rank(kernel)), 1, 0)
     if is_constant(kernel):
         moved = weights.transpose(kernel, order)
         return g[weights.reshape(moved, shape) if shape else moved]
-    return (
-        tf.reshape(tf.transpose(g[kernel], order), shape)
-        if shape
-        else tf.transpose(g[kernel], order)
-    )
+    filters = tf.transpose(g[kernel], order)
+    return tf.reshape(filters, shape) if shape else filters
 
 
 def _biased(g: Graph, y: Tensor, bias: ir.Value | None) -> Tensor:
@@ -44,9 +41,10 @@ def convolution(
     window = Window.of(node)
     padding = "SAME" if window.is_padded else "VALID"
     if group > 1 and dims(kernel)[1] == 1:
-        flat = window.rank == 1  # there is no depthwise convolution in one dimension
-        filters = _kernel(g, kernel, [*[1] * flat, *window.kernel, group, -1])
-        strides, dilations = [1, *window.strides[:1] * 2, 1], [*[1] * flat, *window.dilations]
+        flat = window.rank == 1  # TensorFlow has no depthwise convolution in one dimension
+        height = [1] if flat else []
+        filters = _kernel(g, kernel, [*height, *window.kernel, group, -1])
+        strides, dilations = [1, *window.strides[:1] * 2, 1], [*height, *window.dilations]
         image = tf.expand_dims(g[x], 1) if flat else g[x]
         y = tf.nn.depthwise_conv2d(image, filters, strides, padding, dilations=dilations)
         return _biased(g, tf.squeeze(y, 1) if flat else y, bias)
@@ -75,13 +73,8 @@ def transposed(
     sizes = tf.shape(g[x])[:-1] * [1, *spread.strides] + [0, *growth]
     shape = tf.concat([sizes, tf.shape(filters)[-2:-1]], 0)
     convolve = getattr(tf.nn, f"conv{spread.rank}d_transpose")
-    return _biased(
-        g,
-        convolve(
-            g[x], filters, shape, list(spread.strides), "SAME" if spread.is_padded else "VALID"
-        ),
-        bias,
-    )
+    padding = "SAME" if spread.is_padded else "VALID"
+    return _biased(g, convolve(g[x], filters, shape, list(spread.strides), padding), bias)
 
 
 @lowering("MaxPool", unless=limits.CHANNELS_LAST_POOL, reads=[*windows.ATTRIBUTES, "storage_order"])

@@ -26,6 +26,8 @@ FILE = "model.pb"
 
 
 class TensorFlowTarget(Target):
+    """Writes `model.pb`, and runs it in a TensorFlow session."""
+
     name = "tf"
     layout = "last"
     table = TABLE
@@ -38,7 +40,7 @@ class TensorFlowTarget(Target):
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         with _plain_control_flow(model):
-            graph, emitted, weights = _build(model, _allowed, hollow=True)
+            graph, emitted, weights = _build(model, _allowed, defers_weights=True)
         graph_file.save(graph, weights, folder / FILE)
         return emitted
 
@@ -72,11 +74,11 @@ def frozen_graph(
     model: ir.Model, spelling: Callable[[str], str], is_lite: bool = False
 ) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
-    return _build(model, spelling, hollow=False, is_lite=is_lite)[:2]
+    return _build(model, spelling, defers_weights=False, is_lite=is_lite)[:2]
 
 
 def _build(
-    model: ir.Model, spelling: Callable[[str], str], hollow: bool, is_lite: bool = False
+    model: ir.Model, spelling: Callable[[str], str], defers_weights: bool, is_lite: bool = False
 ) -> tuple[Any, Emitted, dict[str, ir.Value]]:
     _refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
     with tf.Graph().as_default() as graph:
@@ -90,7 +92,7 @@ def _build(
         }
         checks = conditions.checks(model)
         given = asserted(checks, placeholders) if checks and not is_lite else placeholders
-        g = Graph(given, hollow=hollow, is_lite=is_lite)
+        g = Graph(given, defers_weights=defers_weights, is_lite=is_lite)
         results = g.add(model.graph)
         if checks and is_lite:
             results[0] = guarded(checks, placeholders, results[0])
@@ -118,19 +120,19 @@ def _allowed(name: str) -> str:
 
 
 def _reserved(graph: Any, port: Port, spelling: Callable[[str], str]) -> Port:
-    """The port under a tensor name that TensorFlow gives to no other node."""
+    """Rename the port to a tensor name that TensorFlow will give to no other node."""
     name = graph.unique_name(spelling(port.name.removesuffix(":0")))
     return dataclasses.replace(port, name=f"{name}:0")
 
 
 def _exactly(port: Port) -> str:
-    """TensorFlow takes a name that ends in a slash as it is."""
+    """The port's node name with a trailing slash, which makes TensorFlow use it unchanged."""
     return f"{port.name.removesuffix(':0')}/"
 
 
 @contextlib.contextmanager
 def _plain_control_flow(model: ir.Model) -> Iterator[None]:
-    """Switch and Merge nodes need no function library. The flag is the whole process's."""
+    """Use Switch and Merge nodes, which need no function library. The flag is process-wide."""
     was_on = any(map(subgraphs, model.graph)) and tf.compat.v1.control_flow_v2_enabled()
     if was_on:
         tf.compat.v1.disable_control_flow_v2()

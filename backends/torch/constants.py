@@ -1,36 +1,38 @@
-"""Code for dtypes, and for the constants that are short enough to stand in the source."""
+"""Writes dtypes, and the constants that are short enough to be literals."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer import literals
-from irconv.backends.printer.literals import call, unless
+from irconv.backends.printer import calls
+from irconv.backends.printer.calls import call, unless
 from irconv.core import weights
 from irconv.core.graph import array, dtype, rank
 
-MOST_SPELLED_OUT = 8  # elements
+LARGEST_LITERAL = 8  # elements
 
 
 def torch_dtype(value: ir.Value) -> str:
+    """The value's dtype as code, such as `torch.int64`."""
     return f"torch.{dtype(value).name}"
 
 
 def unusual_dtype(value: ir.Value) -> object:
+    """A `dtype` argument that is left out for float32."""
     return unless(torch_dtype(value), "torch.float32")
 
 
-def spelled_out(value: ir.Value) -> str | None:
-    """The code that makes a constant, if that is short."""
+def as_literal(value: ir.Value) -> str | None:
+    """The code that creates a constant, or None if that would be long."""
     shape = weights.shape_of(value)
     count = int(np.prod(shape))
-    if 0 < count <= MOST_SPELLED_OUT:
+    if 0 < count <= LARGEST_LITERAL:
         plain = dtype(value).name in ("bool", "float32", "int64")
         element = None if plain else torch_dtype(value)
         is_column = rank(value) > 1 and count > 1 and shape[-1] == 1
         numbers = array(value).ravel() if is_column else array(value)
-        code = call("torch.tensor", literals.nested(numbers), dtype=element)
+        code = call("torch.tensor", calls.array_literal(numbers), dtype=element)
         return f"{code}.reshape{shape}" if is_column else code
     if dtype(value).name == "int64" and _counts_up(value):
         return f"torch.arange({count})" + (f".reshape{shape}" if len(shape) > 1 else "")
@@ -38,7 +40,7 @@ def spelled_out(value: ir.Value) -> str | None:
 
 
 def filled(value: ir.Value) -> str | None:
-    """The code that makes a constant of only zeros or only ones."""
+    """The code that creates a constant of all zeros or all ones. None for any other."""
     for name, fill in (("torch.zeros", 0), ("torch.ones", 1)):
         if (array(value) == fill).all():
             return call(name, *weights.shape_of(value), dtype=unusual_dtype(value))

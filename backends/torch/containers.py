@@ -4,44 +4,29 @@ from __future__ import annotations
 
 import ast
 import collections
+import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from irconv.backends.printer import naming, progressions
-from irconv.backends.printer.definitions import substitute
-from irconv.backends.printer.literals import parsed
-from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member
+from irconv.backends.printer.definitions import Definition, substitute
+from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member, members_in
 from irconv.backends.printer.statements import Statement, variables
+from irconv.backends.printer.trees import parsed, parsed_statements, simplify
 
-ITSELF = "."  # the name of a list that is the module itself
+SELF = "."  # the name of a container that is the module itself
 LONGEST_GAP = 16  # indices without a member, which Identity modules fill
 
-# The module that each function of one tensor has for a twin, which takes the same arguments.
-_MODULES = {
-    **{
-        name.lower(): name
-        for name in ("CELU", "ELU", "GELU", "Mish", "ReLU", "ReLU6", "SELU", "SiLU")
-    },
-    **{
-        name: name.title()
-        for name in (
-            "hardsigmoid",
-            "hardswish",
-            "sigmoid",
-            "softmax",
-            "softplus",
-            "softsign",
-            "tanh",
-        )
-    },
-    **{f"{kind}_pool{n}d": f"{kind.title()}Pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)},
-    **{f"adaptive_avg_pool{n}d": f"AdaptiveAvgPool{n}d" for n in (1, 2, 3)},
-    "interpolate": "Upsample",
-    "leaky_relu": "LeakyReLU",
-    "log_softmax": "LogSoftmax",
-    "pixel_shuffle": "PixelShuffle",
-    "pixel_unshuffle": "PixelUnshuffle",
-}
+# The module class for each function of one tensor. Both take the same arguments.
+_ACTIVATIONS = """
+    CELU ELU GELU Hardsigmoid Hardswish Mish ReLU ReLU6 SELU SiLU Sigmoid Softmax Softplus Softsign
+    Tanh
+"""
+_POOLS = {"adaptive_avg": "AdaptiveAvg", "avg": "Avg", "max": "Max"}
+_MODULES = {name.lower(): name for name in _ACTIVATIONS.split()}
+_MODULES |= {f"{f}_pool{n}d": f"{name}Pool{n}d" for f, name in _POOLS.items() for n in (1, 2, 3)}
+_MODULES |= {"interpolate": "Upsample", "leaky_relu": "LeakyReLU", "log_softmax": "LogSoftmax"}
+_MODULES |= {"pixel_shuffle": "PixelShuffle", "pixel_unshuffle": "PixelUnshuffle"}
 _METHODS = {
     "flatten(1)": "nn.Flatten()",
     "mean((2, 3), keepdim=True)": "nn.AdaptiveAvgPool2d(1)",
@@ -49,21 +34,17 @@ _METHODS = {
 
 
 def as_module(code: ast.expr) -> tuple[ast.expr, ast.Name] | None:
-    """A module that does what the code does, and the one variable to call it on."""
+    """The module that is equivalent to a function call, and the variable to call it on."""
     read = list(variables(code))
-    if len(read) != 1 or not isinstance(code, ast.Call) or MEMBER in _names(code):
+    if len(read) != 1 or not isinstance(code, ast.Call) or members_in(code):
         return None
     match code:
         case ast.Call(ast.Attribute(ast.Name("F" | "torch"), name), [ast.Name(), *rest]) if (
             name in _MODULES
         ):
             return ast.Call(parsed(f"nn.{_MODULES[name]}"), rest, code.keywords), read[0]
-    text = re.sub(r", \w+=_usual\([^()]*\)", "", ast.unparse(code)).removeprefix(f"{read[0].id}.")
+    text = ast.unparse(simplify(copy.deepcopy(code))).removeprefix(f"{read[0].id}.")
     return (parsed(_METHODS[text]), read[0]) if text in _METHODS else None
-
-
-def _names(tree: ast.AST) -> set[str]:
-    return {node.id[:2] for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _call(statement: Statement) -> tuple[str, str, list[str]] | None:
@@ -76,10 +57,18 @@ def _call(statement: Statement) -> tuple[str, str, list[str]] | None:
     return None
 
 
+def _calls(chain: Sequence[Statement]) -> list[tuple[str, str, list[str]]]:
+    return list(filter(None, map(_call, chain)))
+
+
 class Containers:
-    def __init__(self, routine: Routine, others: Sequence[Statement] = ()) -> None:
-        """`others` are the statements of further methods."""
-        self._routine = routine
+    """Rewrites one routine in place, so that its members lie in containers."""
+
+    def __init__(
+        self, routine: Routine, others: Sequence[Statement], classes: Mapping[Routine, Definition]
+    ) -> None:
+        """`others` are the statements of the class's other methods."""
+        self._routine, self._classes = routine, classes
         self._uses: dict[str, list[ast.Name]] = collections.defaultdict(list)
         for statement in (*routine.statements, *others):
             for node in ast.walk(statement.tree):
@@ -91,7 +80,7 @@ class Containers:
             self._made[id(tree)].append(value)
 
     def _chains(self, belong: Callable[[Member, Member], bool]) -> Iterator[list[Statement]]:
-        """Calls in a row, where each takes the last one's result and the same other arguments."""
+        """Runs of calls that each take the previous result, and the same other arguments."""
         members, chain = self._routine.members, list[Statement]()
         for statement in self._routine.statements:
             found, last = _call(statement), chain and _call(chain[-1])
@@ -110,51 +99,44 @@ class Containers:
             chain += [statement] if found else []
 
     def gather_runs(self) -> None:
-        """Blocks of one kind in a row become a list."""
+        """Put consecutive blocks of one kind into a container."""
 
         def stem(member: Member) -> str:
             return re.sub(r"[._]*\d+$", "", member.path)
 
         def belong(a: Member, b: Member) -> bool:
-            return bool(a.routine and b.routine) and (a.usual, stem(a)) == (b.usual, stem(b))
+            return bool(a.routine and b.routine) and (a.default_name, stem(a)) == (
+                b.default_name,
+                stem(b),
+            )
 
         replaced: dict[Statement, list[Statement]] = {}
         for chain in self._chains(belong):
             if len(chain) > 1:
-                parts = [
-                    self._routine.members.pop(found[1]) for found in map(_call, chain) if found
-                ]
+                parts = [self._routine.members.pop(key) for _, key, _ in _calls(chain)]
                 path = re.sub(r"\b(block|layer)$", r"\1s", stem(parts[0]))
                 others = [member.path for member in self._routine.members.values() if member.path]
                 if len(others) > 1 and all(other.startswith(path) for other in others):
                     path = ""  # it is the whole model's name
-                usual = (
-                    "layers" if naming.snake_case(parts[0].usual).endswith("layer") else "blocks"
-                )
-                replaced |= self._chained(chain, Member(path, usual, parts=parts))
+                is_layer = naming.snake_case(parts[0].default_name).endswith("layer")
+                default_name = "layers" if is_layer else "blocks"
+                replaced |= self._chained(chain, Member(path, default_name, parts=parts))
         self._replace(replaced)
 
     def gather_numbered(self, may_be_root: bool) -> None:
-        """Members with keys such as `features.0` become the list that those keys speak of."""
+        """Rebuild the containers that keys such as `features.0` imply."""
         done: set[str] = set()
         members = self._routine.members
-        while (
-            starts := {m.name.rpartition(".")[0] for m in members.values() if _index(m) is not None}
-            - done
-        ):
+        while starts := {_parent(m) for m in members.values() if _index(m) is not None} - done:
             depth = max(start.count(".") + bool(start) for start in starts)
-            chains = {}
-            for chain in self._chains(_is_next):
-                chains[frozenset(found[1] for found in map(_call, chain) if found)] = chain
+            chains = {frozenset(key for _, key, _ in _calls(c)): c for c in self._chains(_is_next)}
             replaced: dict[Statement, list[Statement]] = {}
             for start in sorted(s for s in starts if s.count(".") + bool(s) == depth):
                 done.add(start)
                 inside = {
                     key: m
                     for key, m in members.items()
-                    if m.name.startswith(f"{start}.")
-                    or m.name == start
-                    or (not start and m.is_layer)
+                    if f"{m.name}.".startswith(f"{start}.") or (not start and m.is_layer)
                 }
                 if start or may_be_root:
                     replaced |= self._numbered(start, inside, chains.get(frozenset(inside)))
@@ -163,11 +145,7 @@ class Containers:
     def _numbered(
         self, start: str, inside: dict[str, Member], chain: list[Statement] | None
     ) -> dict[Statement, list[Statement]]:
-        own = {
-            _index(m): m
-            for m in inside.values()
-            if m.is_layer and m.name.rpartition(".")[0] == start
-        }
+        own = {_index(m): m for m in inside.values() if m.is_layer and _parent(m) == start}
         indices = [index for index in own if index is not None]
         if len(indices) != len(inside) or max(indices) >= len(indices) + LONGEST_GAP:
             return {}
@@ -175,7 +153,7 @@ class Containers:
             own.get(i) or Member("", "identity", parsed("nn.Identity()"))
             for i in range(max(indices) + 1)
         ]
-        whole = Member(start, "layers", parts=parts, name=start or ITSELF)
+        whole = Member(start, "layers", parts=parts, name=start or SELF)
         for key in inside:
             del self._routine.members[key]
         found = chain and _call(chain[0])
@@ -188,11 +166,11 @@ class Containers:
 
     def _add(self, whole: Member, container: str) -> str:
         codes = [ast.unparse(part.code) for part in whole.parts if part.code]
-        definition = whole.parts[0].routine and whole.parts[0].routine.definition
+        definition = whole.parts[0].routine and self._classes.get(whole.parts[0].routine)
         names = [setting.name for setting in definition.arguments()] if definition else []
         found = list(progressions.find(codes, 3, names[0] if len(names) == 1 else "i"))
         items = [f"*[{run.code} {run.header}]" if run.header else run.code for run in found]
-        if container == "nn.Sequential" or whole.name == ITSELF:
+        if container == "nn.Sequential" or whole.name == SELF:
             code = f"nn.Sequential({', '.join(items)})"
         elif found[0].count == len(codes) > 1:
             code = f"{container}({items[0].removeprefix('*')})"
@@ -204,20 +182,20 @@ class Containers:
     def _chained(
         self, chain: Sequence[Statement], whole: Member
     ) -> dict[Statement, list[Statement]]:
-        calls = [found for found in map(_call, chain) if found]
+        calls = _calls(chain)
         result, (first, *rest) = calls[-1][0], calls[0][2]
-        is_loop = bool(rest) or whole.name == ITSELF
+        is_loop = bool(rest) or whole.name == SELF
         name = self._add(whole, "nn.ModuleList" if is_loop else "nn.Sequential")
         code = f"{result} = {name}({first})"
         if is_loop:
             step = f"{result} = layer({', '.join([result, *rest])})"
             code = f"{result} = {first}\nfor layer in {name}: {step}"
-        new = [Statement(tree, may_inline=not is_loop) for tree in ast.parse(code).body]
-        new[-1].calls_layer = new[-1].is_counted = True
+        new = [Statement(tree, may_inline=not is_loop) for tree in parsed_statements(code)]
+        new[-1].calls_layer = new[-1].calls_block = True
         for node in ast.walk(new[-1].tree):
             if isinstance(node, ast.Name) and node.id == name:
                 self._uses[name].append(node)
-        kept = [part for part in whole.parts if part.usual != "identity"]
+        kept = [part for part in whole.parts if part.default_name != "identity"]
         for statement, part in zip(chain, kept, strict=True):
             part.results += self._made.pop(id(statement.tree.value), ())  # type: ignore[attr-defined]
         return {statement: [] for statement in chain} | {chain[-1]: new}
@@ -230,6 +208,10 @@ class Containers:
         self._indexed.clear()
 
 
+def _parent(member: Member) -> str:
+    return member.name.rpartition(".")[0]
+
+
 def _index(member: Member) -> int | None:
     last = member.name.rpartition(".")[2]
     return int(last) if re.fullmatch(r"0|[1-9]\d{0,5}", last) else None
@@ -237,5 +219,4 @@ def _index(member: Member) -> int | None:
 
 def _is_next(a: Member, b: Member) -> bool:
     first, second = _index(a), _index(b)
-    is_kin = a.name.rpartition(".")[0] == b.name.rpartition(".")[0]
-    return is_kin and first is not None and second is not None and first < second
+    return _parent(a) == _parent(b) and first is not None and second is not None and first < second

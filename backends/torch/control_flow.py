@@ -1,13 +1,13 @@
-"""If and Loop as Python's own, with each branch and body as a method.
+"""If and Loop as Python's `if` and `for`, with each subgraph as a method.
 
-The branches of `if self.training` stay in place instead.
+The branches of `if self.training` are printed in place instead.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, tuple_of
+from irconv.backends.printer.calls import call, tuple_of
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.modes import is_mode
 from irconv.backends.torch.printer import Printer, lowering
@@ -15,7 +15,7 @@ from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
 
 
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
-    """Print the graph as a method, and give its call."""
+    """Print the graph as a method, and return the code that calls it."""
     arguments = arguments | {value: p[value] for value in captures(graph) if not is_mode(value)}
     name = p.method(wanted, graph, list(arguments))
     return call(f"self.{name}", *arguments.values())
@@ -51,25 +51,20 @@ def loop(
     counter, stops = p.body.variable(), loop_can_stop(node)
     going = "_"
     if stops or is_used(body.inputs[1]):
-        going = p.let(
-            p[condition] if condition else call("torch.tensor", True, device=p.device),
-            may_inline=False,
-        )
+        start = p[condition] if condition else call("torch.tensor", True, device=p.device)
+        going = p.let(start, may_inline=False)
     carried = [p.let(p[value], may_inline=False) for value in initial]
     stacked = node.outputs[len(initial) :]
-    lists, items = (
-        [p.let("[]", may_inline=False) for _ in stacked],
-        [p.body.variable() for _ in stacked],
-    )
-
-    count = call(
-        "torch.tensor", f"[{counter}]" if rank(body.inputs[0]) else counter, device=p.device
-    )
+    lists = [p.let("[]", may_inline=False) for _ in stacked]
+    items = [p.body.variable() for _ in stacked]
+    index = f"[{counter}]" if rank(body.inputs[0]) else counter
+    count = call("torch.tensor", index, device=p.device)
     on = f"{going}.reshape({(1,) * rank(body.inputs[1])})"  # the body may give it another rank
     given = zip(body.inputs, [count, on, *carried], strict=True)
     step = _method(p, "step", body, {value: code for value, code in given if is_used(value)})
     lines = [f"for {counter} in {f'range({p.sizes(trips)[0]})' if trips else 'itertools.count()'}:"]
-    lines += [f"if not {going}: break"] * stops
+    if stops:
+        lines.append(f"if not {going}: break")
     lines += [f"{', '.join([going, *carried, *items])} = {step}"]
     lines += [f"{steps}.append({item})" for steps, item in zip(lists, items, strict=True)]
     p.body.add(p.resolved("\n    ".join(lines)))

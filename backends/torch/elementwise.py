@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.printer.calls import call, number, unless
 from irconv.backends.torch import precision
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.printer import Printer, lowering
@@ -42,11 +42,11 @@ _OPERATORS = {
 
 
 def _in_place(p: Printer, x: ir.Value) -> object:
-    """Whether the tensor is a new one that nothing else reads, not even its maker's gradient.
+    """The `inplace` argument: true for a fresh tensor that no node or gradient reads again.
 
-    A model for training changes none, since backward hooks forbid it.
+    A trainable model never works in place, because backward hooks forbid it.
     """
-    if p.job.is_trainable:
+    if p.context.is_trainable:
         return None
     maker = made_only_for(x, "Add", "BatchNormalization", "Conv", "ConvTranspose", LINEAR)
     return unless(maker is not None and p.prints(maker) and is_float(x), False)
@@ -61,14 +61,13 @@ def function(p: Printer, node: ir.Node, x: ir.Value) -> str:
 @lowering(*FORMULAS)
 def raised_function(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     name = node.op_type.lower()
-    return call(
-        "F.logsigmoid" if name == "logsigmoid" else f"torch.{name}", *(p[x] for x in inputs)
-    )
+    function = "F.logsigmoid" if name == "logsigmoid" else f"torch.{name}"
+    return call(function, *(p[x] for x in inputs))
 
 
 @lowering("Identity")
 def identity(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    """A stored tensor that is an output is copied, or the caller would hold the model's state."""
+    """Copy a stored tensor, so that the caller cannot change the model through an output."""
     return f"{p[x]}.clone()" if is_constant(x) else p[x]
 
 
@@ -113,7 +112,7 @@ def shift(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value, *, direction: str
 
 @lowering("Min", "Max", unless=[limits.VARIADIC])
 def extreme(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
-    """At a tie `clamp` gives the gradient to its tensor, and `maximum` shares it."""
+    """At a tie, `clamp` sends the whole gradient to its tensor, while `maximum` splits it."""
     kink, side = provenance.kink(node), "max" if kind(node) == "Min" else "min"
     x, bound = inputs if kink else sorted(inputs, key=p.is_number)
     if kink is not Kink.SHARED and p.is_number(bound) and rank(bound) <= rank(x):
@@ -202,7 +201,7 @@ def softmax(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
 @lowering("RandomUniformLike", reads=["dtype", "seed"])
 def uniform(p: Printer, node: ir.Node, x: ir.Value, *, low: float, high: float) -> str:
     element = unless(torch_dtype(node.outputs[0]), torch_dtype(x))
-    code = call("torch.rand_like", p[x], dtype=element)
+    code: str = call("torch.rand_like", p[x], dtype=element)
     if high - low != 1:
         code += f" * {number(high - low)}"
     return f"{code} + {number(low)}" if low else code
@@ -210,7 +209,8 @@ def uniform(p: Printer, node: ir.Node, x: ir.Value, *, low: float, high: float) 
 
 @lowering("RandomNormalLike", reads=["dtype", "seed"])
 def normal(p: Printer, node: ir.Node, x: ir.Value, *, mean: float, scale: float) -> str:
-    code = call(
-        "torch.randn_like", p[x], dtype=unless(torch_dtype(node.outputs[0]), torch_dtype(x))
-    )
-    return code + f" * {number(scale)}" * (scale != 1) + f" + {number(mean)}" * (mean != 0)
+    element = unless(torch_dtype(node.outputs[0]), torch_dtype(x))
+    code: str = call("torch.randn_like", p[x], dtype=element)
+    if scale != 1:
+        code += f" * {number(scale)}"
+    return f"{code} + {number(mean)}" if mean else code

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.indexing import slice_parts, subscript
-from irconv.backends.printer.literals import call, unless
+from irconv.backends.printer.arguments import slice_parts, subscript
+from irconv.backends.printer.calls import call, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import dtypes, provenance
@@ -25,7 +25,7 @@ from irconv.core.graph import (
 from irconv.core.ops import families, limits
 from irconv.core.training import Kind
 
-# Their results are not negative if so many of their inputs are not; None stands for all.
+# These give non-negative results if their first N inputs are non-negative. None means all inputs.
 _KEEPING_SIGNS: dict[str, int | None] = {
     **dict.fromkeys([*families.RESHAPES, "Cast", "CumSum", "Expand", "Gather", "Identity"], 1),
     **dict.fromkeys(["GatherElements", "Slice", "Split", "Tile", "Transpose"], 1),
@@ -40,13 +40,13 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
 
 
 def _was_embedding(table: ir.Value) -> bool:
-    """PyTorch's layer names its table so. It refuses a negative id, and so may this one."""
+    """Whether the table is named like `nn.Embedding`'s, which rejects negative ids itself."""
     origin = provenance.weight_origin(table)
     return origin is not None and origin.name.endswith(".weight")
 
 
-def _counts_from_start(indices: ir.Value, trusts_inputs: bool, depth: int = 12) -> bool:
-    """Whether no index is negative, unless an input that is trusted has such a one."""
+def _is_nonnegative(indices: ir.Value, trusts_inputs: bool, depth: int = 12) -> bool:
+    """Whether the indices are never negative. `trusts_inputs` assumes so of the model's inputs."""
     node = indices.producer()
     if dtypes.is_bool(dtype(indices)) or dtypes.is_unsigned(dtype(indices)):
         return True
@@ -59,11 +59,11 @@ def _counts_from_start(indices: ir.Value, trusts_inputs: bool, depth: int = 12) 
     if not depth or kind(node) not in _KEEPING_SIGNS:
         return False
     sources = present(node)[: _KEEPING_SIGNS[kind(node)]]
-    return all(_counts_from_start(x, trusts_inputs, depth - 1) for x in sources)
+    return all(_is_nonnegative(x, trusts_inputs, depth - 1) for x in sources)
 
 
 def _rows(p: Printer, table: ir.Value, indices: ir.Value, axis: int = 0) -> str:
-    is_plain = _counts_from_start(indices, trusts_inputs=_was_embedding(table))
+    is_plain = _is_nonnegative(indices, trusts_inputs=_was_embedding(table))
     return p[indices] if is_plain else p.index(indices, p.size(table, axis))
 
 
@@ -87,12 +87,12 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
 @lowering("GatherElements")
 def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     wide = "" if dtype(indices).name == "int64" else ".long()"
-    places = p[indices] if _counts_from_start(indices, False) else p.index(indices, p.size(x, axis))
+    places = p[indices] if _is_nonnegative(indices, False) else p.index(indices, p.size(x, axis))
     return f"{p[x]}.gather({axis}, {places}{wide})"
 
 
 def _columns(p: Printer, indices: ir.Value) -> str:
-    """One index for each axis that the last axis of `indices` speaks of."""
+    """Split the last axis of `indices` into one index tensor for each indexed axis."""
     return ", ".join(f"{p[indices]}[..., {axis}]" for axis in range(p.size(indices, -1)))  # type: ignore[arg-type]
 
 
@@ -111,10 +111,8 @@ def scatter_nd(
     numbers = p.let(f"torch.arange({p[x]}.numel(), device={p.device}).view_as({p[x]})")
     places = p.let(f"{numbers}[{_columns(p, indices)}].flatten()")
     how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
-    return (
-        call(f"{p[x]}.flatten().scatter_reduce", 0, places, f"{p[updates]}.flatten()", repr(how))
-        + f".view_as({p[x]})"
-    )
+    flat = call(f"{p[x]}.flatten().scatter_reduce", 0, places, f"{p[updates]}.flatten()", repr(how))
+    return f"{flat}.view_as({p[x]})"
 
 
 @lowering("NonZero", unless=[limits.SCALAR])
@@ -128,10 +126,8 @@ def top_k(
 ) -> str | None:
     count = p.sizes(k)[0]
     if not (is_used(node.outputs[1]) or provenance.kink(node)):
-        return (
-            call(f"{p[x]}.topk", count, dim=unless(axis, -1), largest=unless(bool(largest), True))
-            + ".values"
-        )
+        how = {"dim": unless(axis, -1), "largest": unless(bool(largest), True)}
+        return call(f"{p[x]}.topk", count, **how) + ".values"
     # `topk` breaks ties in no fixed order, and ONNX takes the first.
     order = call(f"{p[x]}.sort", dim=axis, descending=unless(bool(largest), False), stable=True)
     for value, ordered in zip(node.outputs, p.let(order, 2).split(", "), strict=True):

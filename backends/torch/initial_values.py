@@ -1,4 +1,4 @@
-"""What the tensors outside stock layers hold in a new `Model()`, so that it can train."""
+"""Initial values for the tensors outside stock layers, so that a new `Model()` can train."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call
+from irconv.backends.printer.calls import call
 from irconv.core import provenance, weights
 from irconv.core.graph import array, is_constant, is_float, kind, present, scalar
 from irconv.core.ops import families
@@ -48,7 +48,7 @@ def by_role(readers: Sequence[ir.Value], shape: Sequence[int], element: object) 
 
 
 def _uses(value: ir.Value, through_numbers: bool, depth: int = 8) -> Iterator[Use]:
-    """What computes with the value. `through_numbers` looks past steps such as `+ epsilon`."""
+    """The operators that read the value. `through_numbers` looks past steps such as `+ epsilon`."""
     for node, index in value.uses():
         is_slight = kind(node) in ("Add", "Max", "Clip", "Abs") and all(
             other is value or scalar(other) is not None for other in present(node)
@@ -63,7 +63,7 @@ def _uses(value: ir.Value, through_numbers: bool, depth: int = 8) -> Iterator[Us
 
 
 def _reaches_product(value: ir.Value, depth: int = 6) -> bool:
-    """Whether it goes into a layer's kernel, maybe after arithmetic among weights."""
+    """Whether the value becomes a layer's kernel, possibly after arithmetic among weights."""
     return any(
         kind(node) in _PRODUCTS
         or (
@@ -82,9 +82,9 @@ def _is_made_of_weights(value: ir.Value, depth: int = 8) -> bool:
 
 
 def per_layer_buffers(graph: ir.Graph) -> set[str]:
-    """The source's names of vectors that many layers have with other contents: statistics.
+    """The names of buffers that many layers have, each with its own contents, such as statistics.
 
-    Their real values would be an argument of every block, so they start by their role.
+    Their real values would become an argument of every block, so `by_role` initialises them.
     """
     groups = collections.defaultdict[str, dict[str, ir.Value]](dict)
     for value in graph.initializers.values():
@@ -97,6 +97,6 @@ def per_layer_buffers(graph: ir.Graph) -> set[str]:
 
 
 def contents(value: ir.Value) -> object:
-    """Equal for two constants that hold the same."""
+    """A key that is equal for constants with the same dtype, shape and data."""
     numbers = array(value)
     return value.dtype, numbers.shape, hashlib.sha256(numbers.tobytes()).digest()

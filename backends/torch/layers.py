@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, unless
+from irconv.backends.printer.calls import call, number, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import weights
@@ -42,13 +42,13 @@ def attention(
     dropout: float = 0.0,
 ) -> str:
     scale = unusual_scale(node)
+    tensors, bias = [p[q], p[k], p[v]], mask and p[mask]
+    if mask and is_float(mask) and not is_constant(mask):
+        bias = f"{bias}.to({p[q]}.dtype)"
     return call(
         "F.scaled_dot_product_attention",
-        p[q],
-        p[k],
-        p[v],
-        attn_mask=mask
-        and p[mask] + f".to({p[q]}.dtype)" * (is_float(mask) and not is_constant(mask)),
+        *tensors,
+        attn_mask=bias,
         dropout_p=f"{number(dropout)} if self.training else 0.0" if dropout else None,
         is_causal=unless(bool(causal), False),
         scale=unless(scale and number(scale), None),

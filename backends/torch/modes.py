@@ -14,10 +14,11 @@ def is_mode(value: ir.Value | None) -> bool:
 
 
 def is_mode_branch(node: ir.Node) -> bool:
+    """Whether the node is an If on the training flag."""
     return node.op_type == "If" and is_mode(node.inputs[0])
 
 
 def tensors_read(node: ir.Node) -> list[ir.Value]:
-    """The node's operands and what its subgraphs capture. Each module knows the mode by itself."""
+    """The node's operands and its subgraphs' captures, except the flag, which every module has."""
     inner = (value for graph in subgraphs(node) for value in captures(graph))
     return [value for value in (*present(node), *inner) if not is_mode(value)]

@@ -1,4 +1,4 @@
-"""Normalisation, as a stock layer where that can hold the weights, else as its function."""
+"""Normalisation: a stock layer if that can hold the weights, else the functional form."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from decimal import Decimal
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, one_or_all, parsed, tuple_of, unless
+from irconv.backends.printer.calls import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.trees import parsed
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import provenance, weights
@@ -18,7 +19,7 @@ from irconv.core.ops.support import limit
 from irconv.core.training import Kind
 
 _FIXED = [limits.COMPUTED_WEIGHTS, limits.MIXED_DTYPES]
-_MODES = Kind.BATCH_STATISTICS, Kind.CUMULATIVE_STATISTICS, Kind.FIXED_STATISTICS
+STATISTICS_MODES = Kind.BATCH_STATISTICS, Kind.CUMULATIVE_STATISTICS, Kind.FIXED_STATISTICS
 
 Affine = dict[str, ir.Value | None]  # `weight` and `bias`
 
@@ -27,8 +28,8 @@ def _epsilon(epsilon: float) -> object:
     return unless(number(epsilon), 1e-5)
 
 
-def _is_idle(value: ir.Value | None, fill: int) -> bool:
-    """Whether a gain or a shift does nothing and is no weight of the source."""
+def _is_identity(value: ir.Value | None, fill: int) -> bool:
+    """Whether a gain or a shift has no effect, and is not a parameter of the source."""
     if value is None or is_placeholder(value, fill):
         return True
     origin, known = provenance.weight_origin(value), constant(value)
@@ -37,18 +38,18 @@ def _is_idle(value: ir.Value | None, fill: int) -> bool:
 
 
 def _affine(p: Printer, gain: ir.Value, shift: ir.Value | None = None) -> Affine:
-    """A norm gets no parameter to train that the source lacks."""
-    if not p.job.is_trainable:
+    """The norm's weight and bias. It must not gain a parameter that the source lacks."""
+    if not p.context.is_trainable:
         is_bare = is_placeholder(gain, 1) and is_placeholder(shift, 0)
         return {"weight": None if is_bare else gain, "bias": None if is_bare else shift}
     return {
-        "weight": None if _is_idle(gain, 1) else gain,
-        "bias": None if _is_idle(shift, 0) else shift,
+        "weight": None if _is_identity(gain, 1) else gain,
+        "bias": None if _is_identity(shift, 0) else shift,
     }
 
 
 def _lacking(affine: Affine) -> list[str]:
-    """What to take from a stock layer that has both or neither."""
+    """The parameter to remove from a stock layer that can only have both or neither."""
     return [name for name, value in affine.items() if not value and any(affine.values())]
 
 
@@ -56,25 +57,28 @@ def _codes(p: Printer, affine: Affine) -> dict[str, str]:
     return {name: p[value] for name, value in affine.items() if value}
 
 
+def _per_channel(x: ir.Value) -> str:
+    return call(".reshape", -1, *[1] * (rank(x) - 2))
+
+
 def _mode(node: ir.Node) -> Kind:
-    found = provenance.behaviour(node, *_MODES)
+    found = provenance.behaviour(node, *STATISTICS_MODES)
     return found.kind if found else Kind.BATCH_STATISTICS
 
 
 @limit("computed statistics")
 def _COMPUTED_STATISTICS(node: ir.Node) -> bool:
-    """Gain and shift may be computed, but only training needs the operator to stay for that."""
-    first = 3 if provenance.behaviour(node, *_MODES) else 1
+    """A computed gain or shift is accepted only where training needs the node to stay whole."""
+    first = 3 if provenance.behaviour(node, *STATISTICS_MODES) else 1
     return limits.computed("", *range(first, 5)).applies(node)
 
 
 def _owns_statistics(node: ir.Node) -> bool:
-    """Whether one layer can stand for all the nodes that use this one's running statistics."""
+    """Whether one layer can replace all the nodes that use this node's running statistics."""
 
     def facts(own: ir.Node) -> object:
-        affine = [
-            v for v, fill in zip(present(own)[1:3], (1, 0), strict=False) if not _is_idle(v, fill)
-        ]
+        pairs = zip(present(own)[1:3], (1, 0), strict=False)
+        affine = [value for value, fill in pairs if not _is_identity(value, fill)]
         return _mode(own), attributes(own), affine, present(own)[3:], rank(required(own)) < 4
 
     users = {user for value in present(node)[3:] for user in value.consumers()}
@@ -82,8 +86,8 @@ def _owns_statistics(node: ir.Node) -> bool:
 
 
 def _has_layer(p: Printer, node: ir.Node) -> bool:
-    """Whether a stock BatchNorm may hold the statistics. Their other users must see its updates."""
-    if not p.job.is_trainable or _mode(node) is Kind.CUMULATIVE_STATISTICS:
+    """Whether a stock BatchNorm may hold the statistics, so that other users see its updates."""
+    if not p.context.is_trainable or _mode(node) is Kind.CUMULATIVE_STATISTICS:
         return True
     is_updated = any(
         kind(user) == kind(node) and _mode(user) is not Kind.FIXED_STATISTICS
@@ -91,8 +95,8 @@ def _has_layer(p: Printer, node: ir.Node) -> bool:
     )
     if _owns_statistics(node) or not is_updated:
         return True
-    # Known keys let the other users reach into the layer.
-    return p.job.state.is_known and _mode(node) is not Kind.FIXED_STATISTICS
+    # With a complete state dict, the other users can read the layer's buffers by key.
+    return p.context.state.is_complete and _mode(node) is not Kind.FIXED_STATISTICS
 
 
 @lowering(
@@ -115,7 +119,7 @@ def batch_norm(
     is_fixed, update = mode is Kind.FIXED_STATISTICS, "0.1"
     if mode is Kind.CUMULATIVE_STATISTICS:
         update = "None"
-    elif p.job.is_trainable:
+    elif p.context.is_trainable:
         update = repr(float(1 - Decimal(number(momentum))))  # 1 - 0.9 is not 0.1 in binary
     settings = {"eps": _epsilon(epsilon), "momentum": unless(update, 0.1)}
     statistics = {"running_mean": mean, "running_var": variance}
@@ -132,7 +136,7 @@ def batch_norm(
         return f"{layer}({p[x]})"
     if mode is Kind.CUMULATIVE_STATISTICS:  # only the layer counts batches
         code = f"{p.layer(node, 'norm', made(False), **statistics)}({p[x]})"
-        spread = f".reshape({', '.join(['-1', *['1'] * (rank(x) - 2)])})" if rank(x) > 2 else ""
+        spread = _per_channel(x) if rank(x) > 2 else ""
         for own, operand in _codes(p, affine).items():
             code += f" {'*' if own == 'weight' else '+'} {operand}{spread}"
         return code
@@ -142,7 +146,7 @@ def batch_norm(
 
 
 def choose_classes(tree: ast.expr) -> ast.expr:
-    """Turn a BatchNorm's `frozen` into its class. As an argument it lets blocks merge."""
+    """Turn a BatchNorm's `frozen` argument, which let blocks merge, into a choice of class."""
     for node in ast.walk(tree):
         match node:
             case ast.Call(
@@ -194,11 +198,10 @@ def group_norm(
     num_groups: int,
 ) -> str:
     # PyTorch's channels-last kernel loses the variance beside a large mean.
-    data = f"{p[x]}.contiguous()" if p.job.moves_channels and rank(x) > 3 else p[x]
+    data = f"{p[x]}.contiguous()" if p.context.moves_channels and rank(x) > 3 else p[x]
     eps, affine = _epsilon(epsilon), _affine(p, gain, shift)
     if affine["bias"] and not affine["weight"]:  # its backward kernel needs a gain with a shift
-        spread = f".reshape({', '.join(['-1', *['1'] * (rank(x) - 2)])})"
-        return f"{call('F.group_norm', data, num_groups, eps=eps)} + {p[shift]}{spread}"
+        return f"{call('F.group_norm', data, num_groups, eps=eps)} + {p[shift]}{_per_channel(x)}"
     code = call("nn.GroupNorm", num_groups, *dims(gain), eps=eps, dtype=unusual_dtype(x))
     if layer := _layer(p, node, code, affine, _lacking(affine)):
         return f"{layer}({data})"

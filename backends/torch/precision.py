@@ -40,9 +40,9 @@ from irconv.core.ops import families
 from irconv.core.ops.operators import ATTENTION, LINEAR
 from irconv.core.provenance import Upcast
 
-KEEPER = "Float32"
-KEEPER_SOURCE = f'''
-class {KEEPER}(nn.Module):
+FLOAT32_BUFFER = "Float32"
+FLOAT32_BUFFER_SOURCE = f'''
+class {FLOAT32_BUFFER}(nn.Module):
     """A constant that stays float32 when the model is converted, as by `half()`."""
 
     def __init__(self, values: torch.Tensor, persistent: bool = True) -> None:
@@ -71,13 +71,13 @@ _UPCASTABLE = _ARITHMETIC | {"Identity", "LogSoftmax", "Pad", "Softmax", "TopK"}
 
 
 class Precision:
-    """The plan for one graph."""
+    """Which nodes and values of one graph stay in float32, and where casts are needed."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.upcast: set[ir.Node] = set()  # nodes whose operands are made float32 first
-        self.wide: set[ir.Value] = set()  # values that are float32 in a module of any dtype
+        self.float32: set[ir.Value] = set()  # values that are float32 in a module of any dtype
         self.cast_back: dict[ir.Value, ir.Value] = {}  # results, to the dtype of another value
-        self.source: dict[ir.Value, ir.Value] = {}  # the input whose dtype a wide output gets
+        self.source: dict[ir.Value, ir.Value] = {}  # the input whose dtype a float32 output gets
         nodes = list(walk(graph))
         if any(map(_is_quantised, nodes)):  # it computes integers in float32, so it cannot convert
             return
@@ -86,58 +86,58 @@ class Precision:
         if all(is_mode_branch(node) for node in nodes if subgraphs(node)):
             self._upcast_marked(nodes)
         for node in nodes:
-            if node not in self.upcast and not self._stays_wide(node):
+            if node not in self.upcast and not self._stays_float32(node):
                 self._upcast_norm(node)
-            if node in self.upcast or self._stays_wide(node):
-                results = [y for y in node.outputs if is_single(y) and y not in self.cast_back]
-                self.wide.update(results)
+            if node in self.upcast or self._stays_float32(node):
+                results = [y for y in node.outputs if is_float32(y) and y not in self.cast_back]
+                self.float32.update(results)
         self._follow_inputs(graph, nodes)
 
-    def must_follow(self, node: ir.Node, value: ir.Value) -> bool:
-        """Whether the value is wide and meets the module's own floats in the node."""
+    def needs_cast(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether the node needs this float32 value cast to the module's dtype."""
         result = node.outputs[0]
-        if value not in self.wide or node in self.upcast or subgraphs(node):
+        if value not in self.float32 or node in self.upcast or subgraphs(node):
             return False
         is_mask = kind(node) == ATTENTION and value not in node.inputs[:3]  # the call casts it
-        return is_single(result) and result not in self.wide and rank(value) > 0 and not is_mask
+        return is_float32(result) and result not in self.float32 and rank(value) > 0 and not is_mask
 
-    def always_follows(self, value: ir.Value) -> bool:
-        """Whether one cast serves all readers of the value."""
+    def always_needs_cast(self, value: ir.Value) -> bool:
+        """Whether every reader needs the cast, so that one cast can serve them all."""
         return not value.is_graph_output() and all(
-            self.must_follow(node, value) for node in _readers(value)
+            self.needs_cast(node, value) for node in _readers(value)
         )
 
-    def example(self, values: Iterable[ir.Value]) -> ir.Value | None:
-        """One of the values that has the module's dtype."""
-        own = (v for v in values if is_single(v) and v not in self.wide and rank(v))
+    def dtype_reference(self, values: Iterable[ir.Value]) -> ir.Value | None:
+        """One of the values that has the module's dtype, to cast others to."""
+        own = (v for v in values if is_float32(v) and v not in self.float32 and rank(v))
         return next((value for value in own if not is_constant(value)), None)
 
     def keeps(self, constant: ir.Value) -> bool:
-        """Whether a constant is stored in float32 for good. A weight follows the module."""
+        """Whether a constant stays float32 after `half()`. Weights never do."""
         return not _is_weight(constant) and self.upcast.issuperset(_readers(constant))
 
-    def _stays_wide(self, node: ir.Node) -> bool:
+    def _stays_float32(self, node: ir.Node) -> bool:
         if is_mode_branch(node):
-            return all(value in self.wide for value in tensors_read(node) if is_float(value))
-        others = [value for value in _floats(node) if value not in self.wide]
+            return all(value in self.float32 for value in tensors_read(node) if is_float(value))
+        others = [value for value in _floats(node) if value not in self.float32]
         if subgraphs(node) or all(map(_is_number, others)):
             return not subgraphs(node)
-        leads = any(value in self.wide and rank(value) for value in _floats(node))
+        leads = any(value in self.float32 and rank(value) for value in _floats(node))
         return leads and kind(node) in _PROMOTING and all(map(is_constant, others))
 
     def _follow_inputs(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
-        """A wide output gets the dtype of a float input behind it, unless the source's does not."""
-        behind = {x: x for x in graph.inputs if is_single(x)}
+        """Cast each float32 output to its input's dtype, unless the source returns float32."""
+        behind = {x: x for x in graph.inputs if is_float32(x)}
         for node in nodes:
             if origins := [behind[x] for x in _floats(node) if x in behind]:
                 behind |= dict.fromkeys(node.outputs, origins[0])
         for y in graph.outputs:
             maker = y.producer()
-            if maker and y in self.wide and y in behind and _mark(maker) is not Upcast.OUTPUT:
+            if maker and y in self.float32 and y in behind and _mark(maker) is not Upcast.OUTPUT:
                 self.source[y] = behind[y]
 
     def _upcast_marked(self, nodes: Sequence[ir.Node]) -> None:
-        """A single kernel between two casts needs neither, since it accumulates in float32."""
+        """Upcast the marked regions. A lone kernel is skipped, since it accumulates in float32."""
         marked = {
             node
             for node in nodes
@@ -157,13 +157,13 @@ class Precision:
 
     def _upcast_positions(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
         # Floats that no layer has touched, and whether they depend on a float input, as a time may.
-        plain = {value: True for value in graph.inputs if is_single(value)}
+        plain = {value: True for value in graph.inputs if is_float32(value)}
         for node in nodes:
             computed = [value for value in _floats(node) if not is_constant(value)]
             if not all(value in plain for value in computed) or not _is_arithmetic(node):
                 continue
             reads_input = any(plain[value] for value in computed)
-            plain |= dict.fromkeys(filter(is_single, node.outputs), reads_input)
+            plain |= dict.fromkeys(filter(is_float32, node.outputs), reads_input)
             rounds = kind(node) in _ROUNDINGS or (
                 kind(node) == "Cast" and not is_float(node.outputs[0])
             )
@@ -180,7 +180,7 @@ class Precision:
 
     def _upcast_norm(self, square: ir.Node) -> None:
         """Upcast from a square through its sum and root, to the division of the squared tensor."""
-        if not _is_square(square) or not is_single(x := required(square)) or is_constant(x):
+        if not _is_square(square) or not is_float32(x := required(square)) or is_constant(x):
             return
         sums = _readers(square.outputs[0])
         if not sums or any(kind(node) not in ("ReduceMean", "ReduceSum") for node in sums):
@@ -200,23 +200,24 @@ class Precision:
             return
         self.upcast |= region
         for y in (node.outputs[0] for node in region):
-            if is_single(y) and (y.is_graph_output() or not region.issuperset(_readers(y))):
+            if is_float32(y) and (y.is_graph_output() or not region.issuperset(_readers(y))):
                 self.cast_back[y] = x
 
 
-def is_single(value: ir.Value) -> bool:
+def is_float32(value: ir.Value) -> bool:
+    """Whether the graph has the value in float32."""
     return value.dtype == ir.DataType.FLOAT
 
 
 def is_lowest(value: ir.Value) -> bool:
     """Whether the value is what the source wrote as `torch.finfo(dtype).min`."""
-    return is_single(value) and _is_number(value) and scalar(value) == _LOWEST
+    return is_float32(value) and _is_number(value) and scalar(value) == _LOWEST
 
 
 def is_finite_mask(value: ir.Value) -> bool:
-    """Whether the value only picks among finite constants, and the lowest number is one of them.
+    """Whether the value only selects among finite constants, one of which is the lowest float32.
 
-    A cast to half precision makes that -inf, and a fully masked row NaN.
+    A cast to half precision turns that into -inf, and a fully masked row into NaN.
     """
     fills, pending = set[float](), [value]
     for x in pending:
@@ -258,7 +259,7 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _is_arithmetic(node: ir.Node) -> bool:
-    """Whether the node is no layer. A product with one row of frequencies is none."""
+    """Whether the node is arithmetic, not a layer. A product with a frequency vector counts."""
     if kind(node) == LINEAR:
         weight = required(node, 1)
         return weight.shape is not None and weight.shape[1] == 1 and not _is_weight(weight)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number, parsed, unless
+from irconv.backends.printer.calls import call, number, unless
 from irconv.backends.printer.nesting import Member
+from irconv.backends.printer.trees import parsed
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.backends.torch.stacks import Stack
@@ -61,22 +62,22 @@ def layer(
         total = p.size(stack.input, int(stack.batch_first))
         steps = call("nn.utils.rnn.pad_packed_sequence", steps, **order, total_length=total) + "[0]"
     if stack.output is not None:
-        p.bind([stack.output], steps + ".transpose(0, 1)" * stack.swaps_output)
+        p.bind([stack.output], f"{steps}.transpose(0, 1)" if stack.swaps_output else steps)
     elif is_used(node.outputs[0]):
         split = ".unsqueeze(1)" if count == 1 else ".unflatten(2, (2, -1)).transpose(1, 2)"
-        p.bind(node.outputs[:1], steps + ".transpose(0, 1)" * stack.batch_first + split)
+        p.bind(node.outputs[:1], steps + (".transpose(0, 1)" if stack.batch_first else "") + split)
     for index, whole in enumerate([f"{last}[0]", f"{last}[1]"] if is_lstm else [last], 1):
         if index in stack.finals:
             p.bind([stack.finals[index]], whole)
             continue
         for depth, own in enumerate(stack.layers):
             if index < len(own.outputs) and is_used(own.outputs[index]):
-                part = f"[{depth * count or ''}:{(depth + 1) * count}]" * (len(stack.layers) > 1)
-                p.bind([own.outputs[index]], whole + part)
+                part = f"[{depth * count or ''}:{(depth + 1) * count}]"
+                p.bind([own.outputs[index]], whole + part if len(stack.layers) > 1 else whole)
 
 
 def _dropped(p: Printer, stack: Stack) -> str:
-    """The input, after the dropout that has one mask for all steps."""
+    """The input after variational dropout, which uses one mask for all time steps."""
     first = stack.layers[0]
     if (found := provenance.behaviour(first, Kind.STEP_DROPOUT)) is None:
         return p[stack.input]
@@ -101,9 +102,8 @@ def _state(stack: Stack) -> dict[str, ir.Value]:
 
 def _start(p: Printer, stack: Stack, is_lstm: bool) -> str | None:
     def joined(parts: list[ir.Value]) -> str:
-        return (
-            f"torch.cat([{', '.join([p[part] for part in parts])}])" if parts[1:] else p[parts[0]]
-        )
+        codes = [p[part] for part in parts]
+        return f"torch.cat([{', '.join(codes)}])" if codes[1:] else codes[0]
 
     hidden, cell = (parts and joined(parts) for parts in stack.states)
     if not (is_lstm and (hidden or cell)):

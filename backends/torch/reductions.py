@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, one_or_all, unless
+from irconv.backends.printer.calls import call, one_or_all, unless
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import provenance
@@ -17,7 +17,7 @@ _NOOP = ["noop_with_empty_axes"]
 
 
 def _narrow(x: ir.Value) -> object:
-    """PyTorch sums every integer type as int64."""
+    """The `dtype` argument that keeps an integer type, which PyTorch would sum as int64."""
     return None if is_float(x) else unless(torch_dtype(x), "torch.int64")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import arguments
-from irconv.backends.printer.literals import call, number, tuple_of, unless
+from irconv.backends.printer.calls import call, number, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch.constants import torch_dtype, unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
@@ -44,7 +44,7 @@ def shape(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 
 def _by_axes(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
-    """One axis split or one run of axes merged, which needs none of the other sizes."""
+    """Write a reshape as `flatten`, `unflatten` or `unsqueeze`, which need no other sizes."""
     longer, shorter = sorted([dims(x), dims(y)], key=len, reverse=True)
     count = len(longer) - len(shorter) + 1
     if count == 1 or 0 in longer:
@@ -78,7 +78,7 @@ def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowze
 
 @lowering("Flatten")
 def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
-    axis += rank(x) * (axis < 0)
+    axis = axis + rank(x) if axis < 0 else axis
     back = f".flatten({axis})" if axis < rank(x) else ".unsqueeze(-1)"
     front = {0: ".unsqueeze(0)", 1: ""}.get(axis, f".flatten(0, {axis - 1})")
     return f"{p[x]}{back}{front}"
@@ -120,7 +120,7 @@ def split(
 ) -> str:
     sizes = [dims(part)[axis] for part in node.outputs]
     how = f"chunk({len(sizes)}" if len(set(sizes)) == 1 and sizes[0] else f"split({sizes}"
-    return f"{p[x]}.{how}, dim={axis}){'[0]' * (len(sizes) == 1)}"
+    return f"{p[x]}.{how}, dim={axis}){'[0]' if len(sizes) == 1 else ''}"
 
 
 @lowering("Expand")
@@ -143,13 +143,10 @@ def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
 def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> str:
     y, fill = node.outputs[0], 0 if value is None else value.item()
     sizes = tuple_of(p.sizes(target))
+    placement = {"dtype": unusual_dtype(y), "device": p.device}
     if fill in (0, 1):
-        return call(
-            f"torch.{'ones' if fill else 'zeros'}", sizes, dtype=unusual_dtype(y), device=p.device
-        )
-    return call(
-        "torch.full", sizes, number(fill, dtype(y)), dtype=unusual_dtype(y), device=p.device
-    )
+        return call(f"torch.{'ones' if fill else 'zeros'}", sizes, **placement)
+    return call("torch.full", sizes, number(fill, dtype(y)), **placement)
 
 
 def _is_nonnegative(size: object) -> bool:
@@ -170,13 +167,12 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
     elif not (first == 0 and direction > 0 and _is_nonnegative(last)):
         last = call("max" if direction > 0 else "min", first, last)
     bounds = [last] if (scalar(start), direction) == (0, 1) else [first, last, stride]
-    return call(
-        "torch.arange", *bounds, dtype=unless(torch_dtype(start), "torch.int64"), device=p.device
-    )
+    element = unless(torch_dtype(start), "torch.int64")
+    return call("torch.arange", *bounds, dtype=element, device=p.device)
 
 
 def _unpadded(x: ir.Value) -> int:
-    """How many leading axes F.pad takes for batch and channels."""
+    """How many leading axes F.pad treats as batch and channels."""
     return min(rank(x) - 1, 2)
 
 

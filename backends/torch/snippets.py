@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from irconv.backends.torch.precision import KEEPER, KEEPER_SOURCE
+from irconv.backends.torch.precision import FLOAT32_BUFFER, FLOAT32_BUFFER_SOURCE
 
 _MASK_SHAPE = "[1 if axis in self.shared else size for axis, size in enumerate(x.shape)]"
 
@@ -83,7 +83,7 @@ class FrozenBatchNorm{0}d(nn.BatchNorm{0}d):
 '''
 
 SOURCES = {
-    KEEPER: KEEPER_SOURCE,
+    FLOAT32_BUFFER: FLOAT32_BUFFER_SOURCE,
     "DropPath": _DROP_PATH,
     "SharedDropout": _SHARED_DROPOUT,
     "SharedAlphaDropout": _SHARED_ALPHA_DROPOUT,

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import arguments
-from irconv.backends.printer.literals import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.calls import call, number, one_or_all, tuple_of, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import weights
@@ -104,7 +104,8 @@ def local_response(
 @lowering("DepthToSpace", "SpaceToDepth", unless=[limits.DEPTH_FIRST], reads=["mode"])
 @lowering(PIXEL_UNSHUFFLE, reads=["channels"])
 def pixel_shuffle(p: Printer, node: ir.Node, x: ir.Value, *, blocksize: int) -> str:
-    return f"F.pixel_{'un' * (kind(node) != 'DepthToSpace')}shuffle({p[x]}, {blocksize})"
+    name = "F.pixel_shuffle" if kind(node) == "DepthToSpace" else "F.pixel_unshuffle"
+    return call(name, p[x], blocksize)
 
 
 @limit("sampling that F.interpolate does not have")

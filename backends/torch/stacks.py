@@ -1,7 +1,7 @@
-"""Finds all that one call of PyTorch's LSTM, GRU or RNN does, which ONNX spreads over many nodes.
+"""Finds the ONNX nodes that one call of PyTorch's LSTM, GRU or RNN replaces.
 
-That is: several layers and the dropout between them, a batch in front, states of zeros, and
-joined directions.
+One call covers stacked layers, dropout between them, batch-first data, zero initial states, and the
+joining of directions.
 """
 
 from __future__ import annotations
@@ -38,11 +38,13 @@ _TIME_FIRST, _BATCH_FIRST = "TBH", "BTH"
 
 @dataclass
 class Stack:
+    """The recurrent nodes of one `nn.LSTM`, `nn.GRU` or `nn.RNN`, and how the module is called."""
+
     layers: list[ir.Node]
     input: ir.Value
     batch_first: bool = False
     dropout: float = 0.0  # between the layers
-    output: ir.Value | None = None  # as the module gives it, if the graph has that
+    output: ir.Value | None = None  # the value that equals the module's output, if any
     swaps_output: bool = False  # whether `output` has time and batch the other way round
     # For the hidden and the cell state of all layers: None for zeros, or what to join.
     states: list[list[ir.Value] | None] = field(default_factory=list)
@@ -51,7 +53,7 @@ class Stack:
 
 
 def find(nodes: Sequence[ir.Node]) -> tuple[dict[ir.Node, Stack], set[ir.Node]]:
-    """Each stack by its last layer, and the other nodes that the stacks stand for."""
+    """The stacks, keyed by their last layers, and the other nodes that they replace."""
     places = {node: index for index, node in enumerate(nodes)}
     stacks: dict[ir.Node, Stack] = {}
     covered: set[ir.Node] = set()
@@ -76,14 +78,10 @@ def _grow(first: ir.Node, places: dict[ir.Node, int], covered: set[ir.Node]) -> 
         rate = float(scalar(dropout.inputs[1]) or 0) if dropout else 0.0
         given = dropout.outputs[0] if dropout else stack.output
         after = given and only_reader(given)
-        if (
-            order != _TIME_FIRST
-            or after is None
-            or after not in places
-            or after.inputs[0] is not given
-        ):
+        if after is None or after not in places or after.inputs[0] is not given:
             break
-        if not _continues(stack, after, places) or (stack.layers[1:] and rate != stack.dropout):
+        is_new_rate = stack.layers[1:] and rate != stack.dropout
+        if order != _TIME_FIRST or not _continues(stack, after, places) or is_new_rate:
             break
         stack.layers.append(after)
         stack.dropout = rate
@@ -97,7 +95,7 @@ def _grow(first: ir.Node, places: dict[ir.Node, int], covered: set[ir.Node]) -> 
 
 
 def _joined(layer: ir.Node, places: Collection[ir.Node]) -> tuple[list[ir.Node], str]:
-    """The nodes that make (time, direction, batch, hidden) into three axes, and their order."""
+    """The nodes that turn (time, direction, batch, hidden) into three axes, and the axis order."""
     value, order = layer.outputs[0], "TDBH"
     steps: list[ir.Node] = []
     if not is_used(value):
@@ -124,12 +122,9 @@ def _joined(layer: ir.Node, places: Collection[ir.Node]) -> tuple[list[ir.Node],
 
 
 def _is_swap(node: ir.Node | None, places: Collection[ir.Node]) -> bool:
-    return (
-        node is not None
-        and node in places
-        and kind(node) == "Transpose"
-        and transpose_perm(node) == (1, 0, 2)
-    )
+    if node is None or node not in places:
+        return False
+    return kind(node) == "Transpose" and transpose_perm(node) == (1, 0, 2)
 
 
 def _drops_within(layer: ir.Node, node: ir.Node | None) -> bool:
@@ -146,9 +141,8 @@ def _continues(stack: Stack, node: ir.Node, places: dict[ir.Node, int]) -> bool:
         return False
     if attributes(node) != attributes(first) or node_origin(node).scope != node_origin(first).scope:
         return False
-    if operand(node, 4) is not operand(first, 4) or bool(operand(node, 3)) != bool(
-        operand(first, 3)
-    ):
+    differs_in_bias = bool(operand(node, 3)) != bool(operand(first, 3))
+    if differs_in_bias or operand(node, 4) is not operand(first, 4):
         return False
     if any(_is_zeros(operand(node, i)) != _is_zeros(operand(first, i)) for i in STATES):
         return False
@@ -185,7 +179,7 @@ def _take_states(stack: Stack, places: Collection[ir.Node], covered: set[ir.Node
 
 
 def _sliced_from(parts: Sequence[ir.Value], stack: Stack) -> ir.Value | None:
-    """The state of all layers, if each layer's is its slice of that."""
+    """The tensor of which each layer's initial state is a slice, if there is one."""
     slices = [node for part in parts if (node := made_by(part, "Slice"))]
     if len(slices) != len(stack.layers) or len({node.inputs[0] for node in slices}) != 1:
         return None
@@ -201,7 +195,7 @@ def _sliced_from(parts: Sequence[ir.Value], stack: Stack) -> ir.Value | None:
 def _cover_unread(
     values: list[ir.Value], stack: Stack, places: Collection[ir.Node], covered: set[ir.Node]
 ) -> None:
-    """The nodes that make only states which the call leaves out."""
+    """Mark as covered the nodes that only compute initial states which the call omits."""
     needed = {stack.input, *(value for state in stack.states for value in state or ())}
     gone: set[ir.Node] = set()
     while values:

@@ -1,4 +1,4 @@
-"""Where each weight belongs, so that the source's own checkpoints load into the result."""
+"""Finds each weight's state-dict key, so that the source's checkpoints load into the result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from irconv.core.graph import array, is_float
 from irconv.core.names import Namespace, is_made_up, weight_name
 from irconv.core.provenance import WeightOrigin
 
-# What an `nn.Module` has already.
+# The attributes of `nn.Module`, which no member may hide.
 TAKEN = """
     add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches
     eval extra_repr float forward get_buffer get_extra_state get_parameter get_submodule half ipu
@@ -33,18 +33,18 @@ _COUNT = "num_batches_tracked"
 Steps = Sequence[tuple[str, Any]]
 
 
-class State:
-    """A front end may give the whole state dict. An exported file has only its weights' names."""
+class StateDict:
+    """What is known of the source's state dict: all its entries, or only the names in a file."""
 
     def __init__(self, model: ir.Model) -> None:
         self.keeps_keys = modules.keeps_keys(model)
         self.entries = modules.state(model) if self.keeps_keys else {}
-        self.is_known = bool(self.entries)
-        keys = [*self.entries, *model.graph.initializers] * self.keeps_keys
-        keys += [".".join(modules.path(node)) for node in model.graph if self.keeps_keys]
+        self.is_complete = bool(self.entries)
+        paths = (".".join(modules.path(node)) for node in model.graph)
+        keys = [*self.entries, *model.graph.initializers, *paths] if self.keeps_keys else []
         self.names = Namespace([*TAKEN, *(key.partition(".")[0] for key in keys)])
         self._parents = {start for key in self.entries for start in prefixes(key)[:-1]}
-        self._layers: dict[str, object] = {}  # what stands at each key
+        self._layers: dict[str, object] = {}  # the layer at each key
         self._constants: dict[object, str] = {}
         self._constant_names = Namespace()
         self._kept: dict[str, ir.Value] = {}  # the one form in which each source weight is stored
@@ -57,35 +57,29 @@ class State:
                 self._frozen[part.name] = part.is_frozen
 
     def layer_key(self, node: ir.Node, code: str, held: Mapping[str, ir.Value]) -> str | None:
-        """The path of the source's module that the layer is."""
+        """The path of the source module that this layer reproduces, if any."""
         if not self.keeps_keys:
             return None
         origins = {name: provenance.weight_origin(weight) for name, weight in held.items()}
-        stems = [
-            o.name.removesuffix(f".{n}")
-            for n, o in origins.items()
-            if o and o.name.endswith(f".{n}")
-        ]
+        named = {f".{name}": origin.name for name, origin in origins.items() if origin}
+        stems = [whole.removesuffix(end) for end, whole in named.items() if whole.endswith(end)]
         own = [".".join(modules.path(node))]
-        for key in filter(is_usable, own + stems if self.is_known else stems + own):
+        for key in filter(is_usable, own + stems if self.is_complete else stems + own):
             fits = all(self._holds(f"{key}.{name}", weight, node) for name, weight in held.items())
-            if self.is_known and "running_mean" in held:  # the stock layer would add this key
+            if self.is_complete and "running_mean" in held:  # the stock layer would add this key
                 fits = fits and f"{key}.{_COUNT}" in self.entries
             what = code, *map(self.identity, held.values())
-            if (
-                fits
-                and (held or key not in self._parents)
-                and self._layers.setdefault(key, what) == what
-            ):
+            is_free = held or key not in self._parents
+            if fits and is_free and self._layers.setdefault(key, what) == what:
                 self._parents.update(prefixes(key)[:-1])
                 return key
         return None
 
     def _holds(self, key: str, weight: ir.Value, node: ir.Node) -> bool:
-        """The exporter joins and reorders a recurrent layer's weights, and printing undoes that."""
+        """Whether `key` holds this weight. Recurrent weights were regrouped, so compare values."""
         entry, origin = self.entries.get(key), provenance.weight_origin(weight)
         if entry is None or origin is None:
-            return not self.is_known
+            return not self.is_complete
         if node.op_type in ("GRU", "LSTM", "RNN"):
             return np.array_equal(entry.tensor.numpy(), array(weight))
         return entry.weight == origin.name and not origin.steps
@@ -97,7 +91,7 @@ class State:
             return None
         if origin.name in self.entries:
             return origin.name, self.value(origin.name), origin.steps
-        is_own = not self.is_known and not origin.steps and not is_made_up(origin.name)
+        is_own = not self.is_complete and not origin.steps and not is_made_up(origin.name)
         return (origin.name, value, ()) if is_own and is_usable(origin.name) else None
 
     def has_parts(self, origin: WeightOrigin) -> bool:
@@ -107,6 +101,7 @@ class State:
         return is_regrouped and bool(parts) and all(part.name in self.entries for part in parts)
 
     def value(self, key: str) -> ir.Value:
+        """The entry as a constant, with its provenance."""
         entry = self.entries[key]
         value = weights.from_tensor(entry.tensor, key)
         origin = WeightOrigin(entry.weight, trained=is_float(value), is_buffer=entry.is_buffer)
@@ -127,13 +122,13 @@ class State:
         return self._readers.get(origin.name, []) if origin else [weight]
 
     def keep(self, weight: ir.Value) -> None:
-        """Note that the state dict has the weight in this form."""
+        """Record the form in which the state dict stores the weight."""
         if (origin := _rearranged(weight)) is not None:
             self._kept.setdefault(origin.name, weight)
 
     def view(self, weight: ir.Value) -> tuple[ir.Value, Steps] | None:
-        """The stored form of the source weight and the steps from it, if this is another form."""
-        origin = None if self.is_known else _rearranged(weight)
+        """The stored form of the weight and the steps from it, or None if this is that form."""
+        origin = None if self.is_complete else _rearranged(weight)
         if origin is None or (kept := self._kept.get(origin.name)) is None:
             return None
         first, way = _rearranged(kept), WeightOrigin("")
@@ -144,14 +139,14 @@ class State:
         return (kept, way.steps) if way.steps else None
 
     def constant_key(self, value: ir.Value, identity: object) -> str:
-        """Its name in the file of constants, which holds those of one `identity` once."""
+        """The constant's key in the file of constants. Equal `identity` gives the same key."""
         if identity not in self._constants:
             self._constants[identity] = self._constant_names.claim(weight_name(value))
         return self._constants[identity]
 
     @staticmethod
     def identity(weight: ir.Value) -> object:
-        """Equal for the weights that are one tensor."""
+        """A key that is equal for weights which are the same tensor."""
         found = weights.identity(weight)
         return (found.name, found.steps) if isinstance(found, WeightOrigin) else found
 
@@ -164,11 +159,12 @@ def _rearranged(weight: ir.Value) -> WeightOrigin | None:
 
 
 def is_usable(key: str) -> bool:
-    """The names in a file may be any text."""
+    """Whether a key from a file, which may be any text, can be the path of a submodule."""
     parts = key.split(".")
     return all(re.fullmatch(r"[\w -]+", part, re.ASCII) and part not in TAKEN for part in parts)
 
 
 def prefixes(name: str) -> list[str]:
+    """Turn `a.b.c` into `a`, `a.b` and `a.b.c`."""
     parts = name.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]

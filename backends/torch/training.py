@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from irconv.backends.printer.literals import call, number
+from irconv.backends.printer.calls import call, number
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core.graph import dims, rank, scalar
 from irconv.core.ops import limits
@@ -20,7 +20,7 @@ def stop_gradient(p: Printer, node: ir.Node, x: ir.Value) -> str:
 
 @lowering(Kind.MODE.value)
 def is_training(p: Printer, node: ir.Node, false: ir.Value) -> None:
-    """Its readers ask their own module."""
+    """Print nothing: each reader of the flag uses its own `self.training`."""
 
 
 @lowering("Dropout", unless=[limits.computed("ratio", 1)], reads=["seed"])
@@ -30,7 +30,7 @@ def dropout(p: Printer, node: ir.Node, x: ir.Value, ratio: ir.Value | None = Non
 
 
 def _shares(x: ir.Value, shared: Sequence[int], axes: Iterable[int]) -> bool:
-    """Whether one draw covers exactly these axes. Those of size 1 make no difference."""
+    """Whether the mask is shared along exactly `axes`, ignoring axes of size 1."""
     return all(dims(x)[axis] == 1 for axis in {axis % rank(x) for axis in shared} ^ set(axes))
 
 
@@ -42,16 +42,16 @@ def _listed(x: ir.Value, shared: Sequence[int]) -> list[int]:
 def shared_dropout(
     p: Printer, node: ir.Node, x: ir.Value, *, rate: float, shared: Sequence[int] = ()
 ) -> str:
-    usual = "dropout"
+    default_name = "dropout"
     if not shared:
         code = call("nn.Dropout", number(rate))
     elif 3 <= rank(x) <= 5 and _shares(x, shared, range(2, rank(x))):
         code = call(f"nn.Dropout{rank(x) - 2}d", number(rate))
     elif _shares(x, shared, range(1, rank(x))):
-        usual, code = "drop_path", call(p.snippet("DropPath"), number(rate))
+        default_name, code = "drop_path", call(p.snippet("DropPath"), number(rate))
     else:
         code = call(p.snippet("SharedDropout"), number(rate), shared=_listed(x, shared))
-    return f"{p.layer(node, usual, code)}({p[x]})"
+    return f"{p.layer(node, default_name, code)}({p[x]})"
 
 
 @lowering(Kind.ALPHA_DROPOUT.value)

@@ -14,25 +14,14 @@ from irconv.core.graph import array, dtype
 from irconv.core.weights import contiguous, shape_of
 
 # The format's name for each dtype. Wider ones are stored first, so that every tensor is aligned.
-_CODES = {
-    "uint64": "U64",
-    "int64": "I64",
-    "float64": "F64",
-    "complex64": "C64",
-    "float32": "F32",
-    "uint32": "U32",
-    "int32": "I32",
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "uint16": "U16",
-    "int16": "I16",
-    "int8": "I8",
-    "uint8": "U8",
-    "bool": "BOOL",
-}
+_CODES = {"uint64": "U64", "int64": "I64", "float64": "F64", "complex64": "C64"}
+_CODES |= {"float32": "F32", "uint32": "U32", "int32": "I32"}
+_CODES |= {"bfloat16": "BF16", "float16": "F16", "uint16": "U16", "int16": "I16"}
+_CODES |= {"int8": "I8", "uint8": "U8", "bool": "BOOL"}
 
 
 def save(weights: Mapping[str, ir.Value], path: Path) -> None:
+    """Write the weights to `path`, byte for byte as the library would."""
     keys = sorted(weights, key=lambda key: (list(_CODES).index(dtype(weights[key]).name), key))
     with path.open("wb") as file:
         file.write(_header({key: weights[key] for key in keys}))

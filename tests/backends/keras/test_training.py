@@ -9,6 +9,7 @@ from keras import constraints, layers, ops, regularizers
 from keras_training import assert_trains_as_keras, built, chain, normal, randomised
 
 import irconv
+from irconv.backends.keras import snippets
 
 
 def test_frozen_layers_penalties_and_momentum(tmp_path):
@@ -103,6 +104,17 @@ def test_a_new_model_has_the_constants_of_the_source(tmp_path):
     net, module = built(source, tmp_path)
     assert not net.trainable_weights
     np.testing.assert_allclose(module["build"]()(normal(2, 20)), source(normal(2, 20)), atol=1e-5)
+
+
+def test_statistics_are_applied_inside_nested_models_and_branches():
+    scope = {"keras": keras, "layers": layers, "ops": ops, "PACKAGE": "nested_statistics"}
+    exec(snippets.WITH_STATISTICS + snippets.COMPUTED + snippets.NESTED + snippets.IF, scope)
+    norm, x = layers.Normalization(), keras.Input((2,))
+    inner = keras.Model(x, keras.Model(x, norm(x))(x))
+    net = keras.Model(x, scope["If"](((None, 2), "float32"), models=[inner, inner])(x))
+    norm.weights[0].assign([1.0, 2.0])
+    scope["with_statistics"](net)
+    np.testing.assert_allclose(inner(np.zeros((1, 2))), [[-1, -2]])
 
 
 class Shrink(constraints.Constraint):

@@ -1,4 +1,4 @@
-"""Takes a statement apart: what it does, what it names, and the literals that it holds."""
+"""Splits a statement into its structure, its names and its literals, to compare statements."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from irconv.backends.printer import literals
+from irconv.backends.printer import trees
 from irconv.backends.printer.nesting import MEMBER, Member
-from irconv.backends.printer.statements import PREFIX, Statement
+from irconv.backends.printer.statements import PREFIX
 
-# What the arguments of a call are known as, by a pattern for the function's last name.
+# The names of a function's positional arguments, keyed by a regular expression for its name.
 ArgumentNames = Mapping[str, Sequence[str]]
 _RESHAPES = re.compile(r"[Rr]eshape|unflatten|Computed|zeros|weight")
 _OPERANDS = {ast.Add: "offset", ast.Sub: "offset", ast.Mult: "scale", ast.Div: "divisor"}
@@ -20,24 +20,26 @@ _OPERANDS = {ast.Add: "offset", ast.Sub: "offset", ast.Mult: "scale", ast.Div: "
 
 @dataclass(frozen=True)
 class Hole:
-    """A literal, which an argument may take the place of."""
+    """The position of a literal in a statement, where a setting may replace it."""
 
     text: str
-    is_usual: bool  # whether it is the default of a keyword
+    is_default: bool  # whether it is the default of a keyword
     parent: ast.AST
     field: str
     index: int | None
     caller: ast.Call | None  # the nearest call that it is an argument of
-    position: int | str  # there
+    position: int | str  # its index or keyword in that call
 
     def fill(self, code: str) -> None:
-        tree = ast.parse(code, mode="eval").body
+        """Replace the literal by `code`, in place."""
+        tree = trees.parsed(code)
         if self.index is None:
             setattr(self.parent, self.field, tree)
         else:
             getattr(self.parent, self.field)[self.index] = tree
 
     def name(self, known: ArgumentNames) -> str:
+        """What to call a setting for this literal: usually the name of the argument that it is."""
         if isinstance(self.parent, ast.BinOp) and self.text != str(_integer(self.text)):
             return _OPERANDS.get(type(self.parent.op), "number")
         if isinstance(self.position, str) or self.caller is None:
@@ -55,15 +57,15 @@ def _integer(text: str) -> int | None:
     return int(text) if text.lstrip("-").isdigit() else None
 
 
-class Step:
-    """Two steps of one `shape` differ only in their names and holes."""
+class Pattern:
+    """A statement, split up. Two with an equal `structure` differ only in their names and holes."""
 
     def __init__(self, tree: ast.AST, members: Mapping[str, Member] = {}) -> None:
         self.names: list[ast.Name] = []  # of variables and members, from left to right
         self.holes: list[Hole] = []
         self._members, self._tokens = members, list[object]()
         self._walk(tree, None, "number")
-        self.shape = tuple(self._tokens)
+        self.structure = tuple(self._tokens)
 
     def _walk(self, tree: ast.AST, caller: ast.Call | None, position: int | str) -> None:
         if isinstance(tree, ast.Name) and tree.id.startswith((PREFIX, MEMBER)):
@@ -100,12 +102,12 @@ class Step:
         if not isinstance(child, ast.AST):
             self._tokens.append(repr(child))
             return
-        usual = literals.usual_code(child)
-        content = usual or child
+        default = trees.default_value(child)
+        content = default or child
         if position == "index" or isinstance(parent, ast.JoinedStr):
             is_hole = _is_literal(content) and _integer(ast.unparse(content)) is not None
         elif isinstance(content, ast.Tuple) and caller and _RESHAPES.search(_callee(caller)):
-            is_hole = False  # each size may follow from another setting
+            is_hole = False  # look inside, since each size may derive from another setting
         else:
             is_hole = _is_literal(content)
         if not is_hole:
@@ -113,7 +115,7 @@ class Step:
             return
         self._tokens.append(Hole)
         text = repr(content.value) if isinstance(content, ast.Constant) else ast.unparse(content)
-        self.holes.append(Hole(text, usual is not None, parent, field, index, caller, position))
+        self.holes.append(Hole(text, default is not None, parent, field, index, caller, position))
 
 
 def _is_literal(tree: ast.AST) -> bool:
@@ -124,16 +126,12 @@ def _is_literal(tree: ast.AST) -> bool:
     return isinstance(tree, ast.Constant) and tree.value is not ...
 
 
-def take_apart(statements: Sequence[Statement], members: Mapping[str, Member]) -> list[Step]:
-    return [Step(statement.tree, members) for statement in statements]
-
-
 def signature(
-    parameters: Iterable[str], steps: Iterable[tuple[object, Iterable[str]]]
+    parameters: Iterable[str], patterns: Iterable[tuple[object, Iterable[str]]]
 ) -> tuple[object, ...]:
-    """Equal for two routines, given as shapes and names, that differ only in their holes."""
+    """A key that is equal for routines which differ only in their literals."""
     numbers = {name: number for number, name in enumerate(parameters)}
     return len(numbers), *(
-        (shape, *(numbers.setdefault(name, len(numbers)) for name in names))
-        for shape, names in steps
+        (structure, *(numbers.setdefault(name, len(numbers)) for name in names))
+        for structure, names in patterns
     )
