@@ -20,7 +20,8 @@ from irconv.cli.commands import app
 
 v1 = tf.compat.v1
 PAGE = (Path(__file__).parents[1] / "docs/sources.md").read_text()
-COMMANDS = [shlex.split(line) for line in re.findall(r"^irconv .*", PAGE.replace("\\\n", ""), re.M)]
+SHELL = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.S)).replace("\\\n", "")
+COMMANDS = [shlex.split(line) for line in SHELL.splitlines()]
 VIEWS = ["l_cc", "r_cc", "l_mlo", "r_mlo"]
 NET = """
 import torch
