@@ -11,9 +11,9 @@ from irconv.frontends.keras.files import loading
 
 
 def identify(given: object, reading: Reading) -> Source | None:
-    """None for what is not Keras's. No framework is imported, and the reader only if needed."""
+    """A source for a Keras file or model, or None for anything else. It imports no framework."""
     if isinstance(given, str | os.PathLike):
-        if (suffix := loading.proper_suffix(Path(given))) is None:
+        if (suffix := loading.detect_suffix(Path(given))) is None:
             return None
         from irconv.frontends.keras.source import KerasFile
 

@@ -33,11 +33,14 @@ def all_layers(layer: Any, recursive: bool = True) -> list[Any]:
     return list(layer._flatten_layers(recursive=recursive))
 
 
-def own_variables(layer: Any, is_2: bool, trainable: bool) -> list[Any]:
-    """A layer's variables as it declared them. The public lists add sublayers and heed freezing."""
-    if is_2:
-        return layer._trainable_weights if trainable else layer._non_trainable_weights
-    return layer._trainable_variables if trainable else layer._non_trainable_variables
+def own_parameters(layer: Any, is_2: bool) -> list[Any]:
+    """The variables that a layer itself made trainable. The public list is empty once frozen."""
+    return layer._trainable_weights if is_2 else layer._trainable_variables
+
+
+def has_own_weights(layer: Any) -> bool:
+    """Whether a Keras 2 layer itself holds weights. The public lists include its sublayers'."""
+    return bool(layer._trainable_weights or layer._non_trainable_weights)
 
 
 def call_records(layer: Any) -> list[list[Any]]:

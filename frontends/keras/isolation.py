@@ -1,4 +1,4 @@
-"""Keeps loading, tracing and running a model from changing it, or the caller's process."""
+"""Keeps the model and the caller's process unchanged while a model is loaded, traced or run."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _lock = threading.RLock()  # random states and warning filters belong to the who
 
 @contextlib.contextmanager
 def process_unchanged(framework: str) -> Iterator[Keras]:
-    """Import Keras and silence warnings. Random states and name counters are put back on exit."""
+    """Import Keras and silence warnings. Restores random states and name counters on exit."""
     process.note_libraries()  # else it may note a state that Keras has already drawn from
     with _lock, warnings.catch_warnings(action="ignore"):
         python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -39,7 +39,7 @@ def process_unchanged(framework: str) -> Iterator[Keras]:
 
 @contextlib.contextmanager
 def model_unchanged(model: Any) -> Iterator[None]:
-    """Calling a layer adds to its lists of calls and losses. They are put back on exit."""
+    """Restore the lists of calls and losses that calling a layer appends to."""
     layers = internals.all_layers(model)
     lists = [(items, list(items)) for layer in layers for items in internals.call_records(layer)]
     try:
@@ -75,7 +75,7 @@ def no_new_weights(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
-    """Drop what the model assigns to its variables, such as counters and the states of seeds."""
+    """Discard what the model assigns to its variables, such as counters and seeds."""
     if not keras.is_2:
         with keras.module.StatelessScope():
             yield
@@ -91,7 +91,7 @@ def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def counters_unchanged(layer: Any, changed: list[str]) -> Iterator[None]:
-    """Put back the layer's public Python numbers, and add the names of those that changed."""
+    """Restore a layer's public numeric attributes, and list in `changed` any that moved."""
     numbers = {name: item for name, item in vars(layer).items() if type(item) in (int, float)}
     before = {name: item for name, item in numbers.items() if not name.startswith("_")}
     try:
@@ -103,7 +103,7 @@ def counters_unchanged(layer: Any, changed: list[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_draws(keras: Keras) -> Iterator[list[str]]:
-    """On exit, the list names the generators outside the framework that were drawn from."""
+    """Yield a list that, on exit, names the NumPy or Python generators that were used."""
 
     def states() -> dict[str, Any]:
         _, words, *rest = np.random.get_state()
@@ -117,7 +117,7 @@ def watching_draws(keras: Keras) -> Iterator[list[str]]:
 
 
 class Interception(contextlib.ExitStack):
-    """While it is entered, `handler(method, layer, ...)` runs for each method, in this thread."""
+    """Routes this thread's calls of `Layer` methods to `handler(method, layer, ...)`."""
 
     def __init__(self, keras: Keras, handlers: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A Keras model that is to be given weights. Not every model can be copied, so it is restored."""
+"""The Keras model that `transfer` writes weights into."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _SUFFIX = ".weights.h5"
 
 
 class KerasReceiver(Receiver):
+    """Not every model can be copied, so its weights are swapped in place and restored."""
+
     framework, channels_last = "keras", True
 
     def __init__(self, model: Any, make: Factory | None) -> None:

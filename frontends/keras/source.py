@@ -1,4 +1,4 @@
-"""A Keras model behind the interface of a front end."""
+"""The `Source` classes for Keras files and live models."""
 
 from __future__ import annotations
 
@@ -82,10 +82,10 @@ class _KerasSource(Source):
             _drop_unused(b)
             splicing.fill_branches(b)
             _mark_ties(b)
-        _clear_working_notes(b.model)
+        _clear_metadata(b.model)
         if b.modes is not None:
             self.notes = list(dict.fromkeys([*self.notes, *b.modes.notes()]))
-            b.leave_marks()
+            b.apply_marks()
             weight_marks.declare(b, model)
         b.model.meta[OWN_SHAPES] = given.own_shapes
         Constraints.of(b.model).branches += _branches(b)
@@ -132,6 +132,8 @@ class _KerasSource(Source):
 
 
 class KerasObject(_KerasSource):
+    """A live model from the caller, which is left unchanged."""
+
     def __init__(self, model: Any, reading: Reading) -> None:
         super().__init__(reading)
         self.title, self.files, self.framework = model.name, [], versions.framework_of(model)
@@ -142,6 +144,8 @@ class KerasObject(_KerasSource):
 
 
 class KerasFile(_KerasSource):
+    """A `.keras` or HDF5 file. Keras is imported when the model is first needed."""
+
     def __init__(self, path: Path, suffix: str, reading: Reading) -> None:
         super().__init__(reading)
         self._path, self._suffix, self._header = path, suffix, loading.read_header(path, suffix)
@@ -177,7 +181,7 @@ def _walk(b: Walker, model: Any, given: inputs.Inputs) -> Any:
 
 
 def _check_shapes(b: Walker) -> None:
-    """Blame `--input` for a node whose operands do not fit, and for the errors that follow it."""
+    """Report a shape mismatch as a wrong --input, since it causes any later error."""
     for node in b.graph:
         if any(value.shape is None for value in node.outputs):
             try:
@@ -200,7 +204,7 @@ def _drop_unused(b: Walker) -> None:
 
 
 def _branches(b: Walker) -> list[Condition]:
-    """The thresholds that layers have on the inputs' free sizes, so that both sides are tried."""
+    """The sizes at which a layer changes behaviour, so that verification tries both sides."""
     free = {dim for x in b.graph.inputs for dim in dims(x) if not isinstance(dim, int)}
     texts = dict.fromkeys(f"{dim} >= {least}" for dim, least in b.thresholds if dim in free)
     return [Condition.parse(text) for text in texts]
@@ -219,7 +223,7 @@ def _set_outputs(b: Walker, results: dict[str, Any]) -> None:
 
 
 def _mark_ties(b: Walker) -> None:
-    """TensorFlow gives the gradient at a tie to the first operand, and the others share it."""
+    """Mark ties. TensorFlow gives the first operand the gradient; other back ends split it."""
     kink = kinks.Kink.FIRST if b.keras.back_end() == "tensorflow" else kinks.Kink.SHARED
     for node in b.graph.all_nodes():
         if node.op_type in ("Max", "Min"):
@@ -228,8 +232,8 @@ def _mark_ties(b: Walker) -> None:
             kinks.mark(node, kinks.Kink.FIRST)
 
 
-def _clear_working_notes(model: ir.Model) -> None:
-    """Make the model as if read from a file: inference starts afresh once the ports are chosen."""
+def _clear_metadata(model: ir.Model) -> None:
+    """Clear cached shape facts, since inference restarts once the ports are chosen."""
     model.meta.clear()
     for graph in model.graphs():
         results = (value for node in graph for value in node.outputs)

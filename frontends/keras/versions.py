@@ -1,4 +1,4 @@
-"""What differs between the objects of Keras 3 (`keras`) and of Keras 2 (`tf_keras`)."""
+"""Hides the differences between Keras 3 (`keras`) and Keras 2 (`tf_keras`)."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 def load_module(name: str) -> ModuleType:
-    """Import a framework, with TensorFlow's start-up messages off unless the user chose a level."""
+    """Import a framework, and hide TensorFlow's start-up log unless the user set a level."""
     is_ours = name not in sys.modules and _LOG_LEVEL not in os.environ
     if is_ours:
         os.environ[_LOG_LEVEL] = "2"
@@ -44,18 +44,18 @@ def package_of(definition: Any) -> str:
 
 
 def is_stock(kind: type) -> bool:
-    """Whether this very class is one that Keras defines. A copy of its name is not enough."""
+    """Whether Keras itself defines this class. A class of the same name does not count."""
     module = sys.modules.get(kind.__module__)
     return package_of(kind) in (KERAS_2, KERAS_3) and getattr(module, kind.__name__, None) is kind
 
 
 def derives_from(item: object, *names: str) -> bool:
-    """Whether the object is of one of these classes of either Keras."""
+    """Whether the object is an instance of one of these classes, in either Keras."""
     return any(base.__name__ in names and is_stock(base) for base in type(item).__mro__)
 
 
 def stock_name(item: object) -> str | None:
-    """The name of the object's class, unless someone else wrote it or replaced a method of it."""
+    """The class name of a stock object. None if its class or a method is the user's."""
     return type(item).__name__ if is_stock(type(item)) and not _is_patched(item) else None
 
 
@@ -79,7 +79,7 @@ def _is_patched(item: object) -> bool:
 
 
 def _is_keras_code(function: Any) -> bool:
-    """Keras wraps some methods of each object. `functools.wraps` copies names, but no globals."""
+    """Whether a framework defines the function. Globals survive `functools.wraps`."""
     function = getattr(function, "__func__", function)
     module = getattr(function, "__globals__", {}).get("__name__", "")
     return module.partition(".")[0] in FRAMEWORKS
@@ -92,10 +92,12 @@ def is_variable(item: object) -> bool:
 
 
 def framework_of(model: object) -> str:
+    """The name of the package that the model was built with."""
     return KERAS_2 if KERAS_2 in map(package_of, type(model).__mro__) else KERAS_3
 
 
 def dtype_of(element: Any) -> np.dtype:
+    """The NumPy dtype for a TensorFlow dtype or a Keras dtype name."""
     return np.dtype(getattr(element, "name", element))
 
 
@@ -110,7 +112,7 @@ class Call:
 
 
 class Keras:
-    """One of the two packages."""
+    """One interface to either Keras package."""
 
     def __init__(self, name: str) -> None:
         self.module, self.is_2 = load_module(name), name == KERAS_2
@@ -129,10 +131,11 @@ class Keras:
         return self.ops.cast(tensor, element.name)
 
     def back_end(self) -> str:
+        """ "tensorflow", "torch", "jax" or "numpy". Keras 2 always runs on TensorFlow."""
         return "tensorflow" if self.is_2 else self.module.backend.backend()
 
     def has_graph(self, model: Any) -> bool:
-        """Whether a layer graph says all that the model does."""
+        """Whether the model is a Functional or Sequential whose `call` is not overridden."""
         owner = defining_class(model, "call")
         if not (is_stock(owner) and owner.__name__ in ("Functional", "Sequential")):
             return False
@@ -140,14 +143,14 @@ class Keras:
         return is_stock_method(model, "__call__") and not is_replaced
 
     def graph_of(self, model: Any) -> Any:
-        """The functional model that holds the graph. None if the model has not seen a shape."""
+        """The functional model that holds the graph, or None if there is none yet."""
         if not derives_from(model, "Functional", "Sequential") or not self.has_graph(model):
             return None
         is_sequential = derives_from(model, "Sequential")
         return internals.functional_of(model, self.is_2) if is_sequential else model
 
     def calls(self, graph: Any) -> list[Call]:
-        """Those that the outputs need, in Keras's own order, on which masks can depend."""
+        """The calls that the outputs need, in Keras's order, because masks can depend on it."""
         needed, found = set(map(id, graph.outputs)), []
         for _, nodes in sorted(internals.nodes_by_depth(graph).items()):
             for call in (self._call(node) for node in reversed(nodes) if not node.is_input):

@@ -17,13 +17,13 @@ from irconv.frontends.tensorflow.formats.detection import Format, Location, loca
 
 
 def identify(given: object, reading: Reading) -> Source | None:
-    """None for anything that is not TensorFlow's. No framework is imported."""
+    """A source for a TensorFlow or TFLite path, or None. It imports no framework."""
     location = locate(Path(given)) if isinstance(given, str | os.PathLike) else None
     return None if location is None else TensorFlowSource(location, reading)
 
 
 class TensorFlowSource(Source):
-    """Stands for the format's own reader, which takes seconds to import."""
+    """A lazy proxy for the format's reader, which takes seconds to import."""
 
     def __init__(self, location: Location, reading: Reading) -> None:
         if reading.signature is not None and location.format in (Format.GRAPH, Format.CHECKPOINT):

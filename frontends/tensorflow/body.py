@@ -1,4 +1,4 @@
-"""A TensorFlow graph or function in the one form in which it is edited."""
+"""The editable form of a TensorFlow graph or function, and helpers for its nodes."""
 
 from __future__ import annotations
 
@@ -21,15 +21,17 @@ SHAPE_LIKE = 8  # a constant with up to this many elements may be a shape, an ax
 
 
 def tensor_name(text: str) -> str:
-    """`x` and `x:0` are one tensor, and `^x` is a control input."""
+    """Normalise a node input: `x` becomes `x:0`, and a control input `^x` stays."""
     return text if ":" in text or text.startswith("^") else f"{text}:0"
 
 
 def node_name(tensor: str) -> str:
+    """The node in a tensor name or a control input: `x` for `x:1` and `^x`."""
     return tensor.removeprefix("^").partition(":")[0]
 
 
 def short(tensor: str) -> str:
+    """The tensor's name without the default suffix `:0`."""
     return tensor.removesuffix(":0")
 
 
@@ -40,6 +42,7 @@ def unique_name(wanted: str, taken: Collection[str]) -> str:
 
 
 def operands(node: NodeDef) -> list[str]:
+    """The node's data inputs, without its control inputs."""
     return [name for name in node.input if not name.startswith("^")]
 
 
@@ -48,14 +51,14 @@ def controls(node: NodeDef) -> list[str]:
 
 
 def called(node: NodeDef) -> list[Any]:
-    """The references to functions in a node's attributes, and in the attributes of those."""
+    """The function references in a node's attributes, including nested ones."""
     single = [item.func for item in node.attr.values() if item.HasField("func")]
     direct = [*single, *(func for item in node.attr.values() for func in item.list.func)]
     return [*direct, *(inner for func in direct for inner in called(func))]
 
 
 def become(node: NodeDef, operator: str, inputs: Sequence[str], **dtypes: int) -> None:
-    """Make it another node of the same name."""
+    """Rewrite the node in place as another operator. It keeps its name."""
     node.op, node.input[:] = operator, inputs
     node.ClearField("attr")
     node.ClearField("experimental_type")
@@ -77,7 +80,7 @@ def become_placeholder(node: NodeDef, dtype: int, shape: Any) -> None:
 
 @dataclass
 class Body:
-    """Weights stay outside the graph, as placeholders: so nothing copies, folds or renames them."""
+    """An editable graph. Weights are placeholders in it, so nothing copies or folds them."""
 
     nodes: dict[str, NodeDef] = field(default_factory=dict)
     library: Library = field(default_factory=dict)
@@ -88,13 +91,14 @@ class Body:
 
     @staticmethod
     def of(graph: GraphDef) -> Body:
+        """Copy a GraphDef, with every input in the form `node:index`."""
         body = Body(library={item.signature.name: item for item in graph.library.function})
         for node in graph.node:
             body.adopt(node).input[:] = map(tensor_name, node.input)
         return body
 
     def adopt(self, original: NodeDef) -> NodeDef:
-        """Add a copy that is tied to no device."""
+        """Add a copy of a node, without its device placement."""
         node = self.nodes[original.name] = NodeDef()
         node.CopyFrom(original)
         node.ClearField("device")
@@ -102,7 +106,7 @@ class Body:
         return node
 
     def add(self, wanted: str) -> NodeDef:
-        """A blank node, under the name if that is free."""
+        """Add an empty node. Its name gets a number if `wanted` is taken."""
         name = unique_name(wanted, self.nodes)
         return self.nodes.setdefault(name, NodeDef(name=name))
 
@@ -113,8 +117,8 @@ class Body:
     def find(self, *operators: str) -> list[NodeDef]:
         return [node for node in self.nodes.values() if node.op in operators]
 
-    def maker(self, tensor: str) -> NodeDef:
-        """The node that computes the tensor, past any that only hand it on."""
+    def producer(self, tensor: str) -> NodeDef:
+        """The node that computes the tensor, looking through Identity nodes."""
         node = self.nodes[node_name(tensor)]
         while node.op in ("Identity", "IdentityN"):
             tensor = node.input[int(tensor.partition(":")[2] or 0)]
@@ -122,11 +126,12 @@ class Body:
         return node
 
     def constant(self, tensor: str) -> np.ndarray | None:
-        node = self.maker(tensor)
+        """The tensor's contents, or None unless a Const produces it."""
+        node = self.producer(tensor)
         return tf.make_ndarray(node.attr["value"].tensor) if node.op == "Const" else None
 
     def readers(self) -> dict[str, list[NodeDef]]:
-        """By the name of a node, those that read its results."""
+        """Map each node's name to the nodes that read its outputs."""
         found: dict[str, list[NodeDef]] = {name: [] for name in self.nodes}
         for node in self.nodes.values():
             for tensor in operands(node):
@@ -134,7 +139,7 @@ class Body:
         return found
 
     def redirect(self, replacements: dict[str, str]) -> None:
-        """Make all that read one tensor read another."""
+        """Replace tensors wherever they are read, also among the outputs."""
         for node in self.nodes.values() if replacements else ():
             if any(name in replacements for name in node.input):
                 node.input[:] = [replacements.get(name, name) for name in node.input]
@@ -143,7 +148,7 @@ class Body:
     def upstream(
         self, ends: Iterable[str], control: bool = False, given: Collection[str] = ()
     ) -> dict[str, NodeDef]:
-        """The nodes that `ends` need where the tensors `given` are not computed, sorted."""
+        """The nodes that `ends` depend on, in topological order. The search stops at `given`."""
         found: dict[str, NodeDef] = {}
         seen: set[str] = set()
         pending = [(node_name(end), False) for end in ends if end not in given][::-1]
@@ -169,11 +174,12 @@ class Body:
         return found
 
     def prune(self) -> None:
+        """Drop the nodes and weights that no port or effect needs, and sort the rest."""
         self.nodes = self.upstream([*self.inputs, *self.outputs, *self.effects], control=True)
         self.weights = {name: item for name, item in self.weights.items() if name in self.nodes}
 
     def functions(self, nodes: Iterable[NodeDef]) -> Library:
-        """Those that the nodes call, directly or not."""
+        """The library functions that the nodes call, directly or indirectly."""
         found: Library = {}
         pending = list(nodes)
         while pending:
@@ -185,12 +191,13 @@ class Body:
         return found
 
     def with_callees(self, nodes: Collection[NodeDef]) -> Iterator[NodeDef]:
+        """The nodes, followed by those of every function that they call."""
         yield from nodes
         for function in self.functions(nodes).values():
             yield from function.node_def
 
     def imported(self, nodes: Collection[NodeDef] | None = None) -> tf.Graph:
-        """As TensorFlow's own graph, which knows the shapes."""
+        """Import the nodes into a `tf.Graph`, which infers their shapes."""
         chosen = self.nodes.values() if nodes is None else nodes
         definition = GraphDef(node=chosen)
         definition.versions.producer = tf.version.GRAPH_DEF_VERSION
@@ -200,15 +207,15 @@ class Body:
         return graph
 
 
-def brief(error: object) -> str:
-    """TensorFlow puts a node's whole history around the cause."""
+def first_cause(error: object) -> str:
+    """The line of an error that gives its cause, without TensorFlow's node history."""
     lines = str(getattr(error, "message", error)).strip().splitlines() or [repr(error)]
     causes = [line for line in lines if line[:1].strip() and not line.endswith(":")]
     return next((line for line in causes if "defined at" not in line), lines[0])[:400]
 
 
 def session(graph: tf.Graph) -> Any:
-    """One on the CPU, where no TF32 blurs a comparison, that does not stop to optimise."""
+    """A session without graph optimisation, on the CPU, where TF32 cannot change results."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
     config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -1,4 +1,4 @@
-"""Tells Keras's files by content, and loads each with the Keras that wrote it."""
+"""Recognises Keras's files by content, and loads each with the version that wrote it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZip
 
 @dataclass(frozen=True)
 class Header:
-    """What a file says of its model, read without Keras."""
+    """The facts about a file that can be read without importing Keras."""
 
     framework: str
     config: dict[str, Any]
@@ -37,12 +37,12 @@ class Header:
 
     @property
     def has_averaged_weights(self) -> bool:
-        """Whether the saved optimiser holds a second set of weights."""
+        """Whether the saved optimiser keeps a moving average of the weights."""
         return '"use_ema": true' in json.dumps(self.config.get("compile_config"))
 
 
-def proper_suffix(path: Path) -> str | None:
-    """`.keras` or `.h5`, going by content; None for any other file."""
+def detect_suffix(path: Path) -> str | None:
+    """The suffix that fits the file's content: `.keras`, `.h5`, or None for other files."""
     try:
         if not path.is_file():
             return None
@@ -50,7 +50,7 @@ def proper_suffix(path: Path) -> str | None:
             start = file.read(64)
         if start.startswith(b"\x89HDF"):
             return ".h5"
-        if _FIRST_MEMBER.match(start):  # which holds for a truncated archive too
+        if _FIRST_MEMBER.match(start):  # this also matches a truncated archive
             return ".keras"
         if not start.startswith(b"PK"):
             return None
@@ -61,6 +61,7 @@ def proper_suffix(path: Path) -> str | None:
 
 
 def read_header(path: Path, suffix: str) -> Header:
+    """Read a file's version and config, and refuse a damaged file."""
     try:
         header = _archive_header(path) if suffix == ".keras" else _hdf5_header(path)
         if not isinstance(header.config, dict):
@@ -81,7 +82,7 @@ def _archive_header(path: Path) -> Header:
     with zipfile.ZipFile(path) as archive:
         version = json.loads(archive.read("metadata.json")).get("keras_version", "3")
         framework, config = _framework(version), json.loads(archive.read("config.json"))
-    if framework == KERAS_3:  # which refuses links to other files itself
+    if framework == KERAS_3:  # Keras 3 itself refuses links to other files
         return Header(framework, config)
     with weight_checks.in_archive(path) as file:
         is_linked = file is not None and weight_checks.reads_other_files(file)
@@ -103,6 +104,7 @@ def _hdf5_header(path: Path) -> Header:
 
 
 def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
+    """Load the model. Without --trust, the config is first checked for code."""
     supplied = _registered_objects(header.framework) | dict(reading.custom_objects)
     if not reading.trust:
         trust.check(path, header.config, supplied, header.reads_other_files)
@@ -144,7 +146,7 @@ def _application_layers(keras: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _named_for_keras(path: Path, suffix: str) -> Iterator[Path]:
-    """Keras goes by the suffix."""
+    """A path to the file with the right suffix, since Keras picks its reader by that."""
     if path.suffix == suffix:
         yield path.absolute()
         return

@@ -1,4 +1,4 @@
-"""Finds, in a file's config and before Keras sees it, whatever could run the file's own code."""
+"""Checks a file's config for anything that could run code, before Keras sees it."""
 
 from __future__ import annotations
 
@@ -30,12 +30,14 @@ _FUNCTION_MODULES = re.compile(
 
 
 def how_to_supply(name: str) -> str:
+    """The advice for a class or function that Keras cannot find."""
     return f"Pass its definition from Python: irconv.build(..., custom_objects={{{name!r}: ...}})."
 
 
 def check(
     path: Path, config: dict[str, Any], supplied: Collection[str], reads_other_files: bool
 ) -> None:
+    """Refuse an untrusted file that holds code, names foreign code or reads other files."""
     advice = "If you trust where the file came from, pass --trust."
     if reads_other_files:
         raise SourceError(f"{path} takes data from other files on this machine.\n{advice}")
@@ -51,7 +53,7 @@ def check(
 
 
 def import_named(config: dict[str, Any], supplied: Collection[str]) -> dict[str, Any]:
-    """The classes and functions that a trusted file names, as far as they can be imported."""
+    """Import the classes and functions that a trusted file names, where possible."""
     found = {}
     for item in _dictionaries(config):
         if (name := _foreign_name(item, supplied)) is not None:
@@ -96,7 +98,7 @@ def _is_harmless_function(symbol: str) -> bool:
 
 
 def _is_harmless_node(node: Any) -> bool:
-    """A node that names a function or a file is not, whatever its operator."""
+    """A node that names a function or a file is unsafe, whatever its operator."""
     if not isinstance(node, dict) or str(node.get("op")) not in OPERATORS:
         return False
     return not any({"func", "vocab_file"} & set(item) for item in _dictionaries(node))
@@ -107,7 +109,7 @@ def _is_function(item: dict[str, Any]) -> bool:
 
 
 def _lookup_key(item: dict[str, Any]) -> str:
-    """What Keras looks for among the custom objects, before it imports anything."""
+    """The key that Keras looks up among the custom objects, before it imports anything."""
     return str(item.get("config") if _is_function(item) else item.get("registered_name"))
 
 

@@ -23,7 +23,7 @@ _TRAINING_STATE = re.compile(r"optimi[sz]er|metric|loss", re.IGNORECASE)
 
 @contextlib.contextmanager
 def in_archive(path: Path) -> Iterator[Any]:
-    """The archive's HDF5 file. None if it keeps its weights in another form."""
+    """Open the HDF5 file inside a `.keras` archive. Yields None if it has none."""
     with zipfile.ZipFile(path) as archive:  # a member is slow to seek in, so it is read whole
         contents = archive.read(_MEMBER) if _MEMBER in archive.namelist() else None
     if contents is None:
@@ -34,6 +34,7 @@ def in_archive(path: Path) -> Iterator[Any]:
 
 
 def reads_other_files(file: Any) -> bool:
+    """Whether an HDF5 file has external links, or external or virtual datasets."""
     h5py = versions.load_module("h5py")
 
     def points_outside(name: str, link: Any) -> bool | None:
@@ -45,7 +46,7 @@ def reads_other_files(file: Any) -> bool:
 
 
 def refuse_leftovers(path: Path, model: Any) -> None:
-    """Keras passes over an archive's weights for a sublayer that a custom class lacks.
+    """Refuse stored weights that no layer took, which Keras would skip in silence.
 
     Arrays are paired with variables by size, since their paths differ between versions.
     """
@@ -70,7 +71,7 @@ def _stores_only_variables(layer: Any) -> bool:
 
 
 def _weight_sizes(file: Any) -> dict[str, int]:
-    """By path. Scalars and the state of optimisers and metrics are left out."""
+    """The size of each weight, by path, without scalars, optimiser state and metrics."""
     items: dict[str, Any] = {}
     file.visititems(items.__setitem__)
     arrays = {name: item for name, item in items.items() if hasattr(item, "dtype")}

@@ -1,4 +1,4 @@
-"""What the function for a layer builds its nodes with."""
+"""The builder that each layer's lowering uses to add ONNX nodes."""
 
 from __future__ import annotations
 
@@ -22,31 +22,31 @@ from irconv.frontends.keras.versions import Keras, dtype_of
 
 
 class Unhandled(Exception):
-    """A layer's function has no rule for this form of it, so the layer's own code is used."""
+    """The lowering does not cover this form of the layer, so the layer's own code is traced."""
 
 
 class NotTraced(UnsupportedError):
-    """A part of a layer cannot be traced alone. The whole layer still may be."""
+    """Part of a layer cannot be traced alone. Tracing the whole layer may still work."""
 
 
 class LayerBuilder(Builder, abc.ABC):
-    """As in Keras, a mask rides on the tensor that it belongs to."""
+    """A builder that also tracks Keras's masks, weights and training behaviour."""
 
     def __init__(self, keras: Keras, variables: dict[str, Any], title: str = "") -> None:
-        """`title` is the model's name, which owns what the model itself does in training."""
+        """`title` is the model's name. It owns the behaviours that belong to no layer."""
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
         anchor = ir.node("Identity", [], outputs=[ir.Value(name="model")])
         super().__init__(ir.Model(self.graph, ir_version=10), anchor, self.graph)
         self.keras = keras
         self.masks: dict[ir.Value, ir.Value | None] = {}
         self.weights: dict[ir.Value, Any] = {}
-        self.result_dtype = np.dtype(np.float32)  # of the operation at hand, as Keras has it
-        self.thresholds: list[tuple[Dim, int]] = []  # sizes at which a layer changes its way
+        self.result_dtype = np.dtype(np.float32)  # Keras's dtype for the current operation
+        self.thresholds: list[tuple[Dim, int]] = []  # sizes at which a layer switches paths
         self.modes: Modes | None = None  # None unless training is imported
         self.behaviours: dict[ir.Node, list[Behaviour]] = {}
-        self.notes: list[Behaviour] = []  # that belong to no node
+        self.notes: list[Behaviour] = []  # behaviours that belong to no node
         self.penalties: list[ir.Value] = []  # the tensors that add to the loss
-        self.choices: list[tuple[ir.Node, str]] = []  # each If on the mode, and its layer
+        self.mode_ifs: list[tuple[ir.Node, str]] = []  # each If on the mode, and its layer
         self.shapes_of_calls: dict[Any, Any] = {}  # a cache for `recording`
         self.variables = variables
         self._title = title
@@ -57,15 +57,15 @@ class LayerBuilder(Builder, abc.ABC):
 
     @abc.abstractmethod
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """What `layer(*args, **kwargs)` gives in Keras, with values for tensors."""
+        """Lower `layer(*args, **kwargs)`, with ONNX values in place of tensors."""
 
     @abc.abstractmethod
     def apply(self, function: Callable[..., Any], x: ir.Value) -> ir.Value:
-        """What a Python function on tensors gives."""
+        """Lower a Python function of one tensor."""
 
     @abc.abstractmethod
     def note_preactivation(self, x: ir.Value) -> None:
-        """Record what the layer at hand passes to its own `activation`."""
+        """Record the tensor that the current layer passes to its `activation`."""
 
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -79,7 +79,7 @@ class LayerBuilder(Builder, abc.ABC):
 
     @property
     def is_training(self) -> bool:
-        """Whether the call at hand is in training mode while the model trains."""
+        """Whether the current layer is in training mode when the model trains."""
         return self.modes is not None and bool(self.modes.own)
 
     @property
@@ -87,13 +87,13 @@ class LayerBuilder(Builder, abc.ABC):
         return "/".join(self.origin.scope) or self._title
 
     def mark(self, y: ir.Value, kind: Kind, detail: str = "", **settings: Any) -> None:
-        """The node that makes `y` has this behaviour, of the layer at hand."""
+        """Give the node that computes `y` a training behaviour of the current layer."""
         if (node := y.producer()) is not None:
             behaviour = Behaviour(kind, self.owner, settings, detail)
             self.behaviours.setdefault(node, []).append(behaviour)
 
     def marked(self, x: ir.Value, kind: Kind, detail: str = "", **settings: Any) -> ir.Value:
-        """A copy of `x`, with its mask, that has this behaviour."""
+        """A copy of `x` and its mask, marked with a training behaviour."""
         y = self.alias(x)
         node = y.producer()
         assert node is not None
@@ -103,16 +103,16 @@ class LayerBuilder(Builder, abc.ABC):
         return y
 
     def note(self, detail: str) -> None:
-        """The layer at hand does something in training that the IR cannot hold."""
+        """Record that the current layer does something in training that the IR cannot hold."""
         self.notes.append(Behaviour(Kind.OTHER, self.owner, detail=detail))
 
-    def leave_marks(self) -> None:
+    def apply_marks(self) -> None:
         for node, behaviours in self.behaviours.items():
             training.mark(node, *behaviours)
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If this way to lower a layer fails, what it has said of training is taken back."""
+        """Undo the training notes of a lowering that fails, so that another can be tried."""
         counts = len(self.notes), len(self.penalties)
         inherited = self.modes.inherited if self.modes else None
         try:
@@ -141,7 +141,7 @@ class LayerBuilder(Builder, abc.ABC):
         return id(item) in self._names
 
     def weight(self, variable: Any, like: ir.Value | None = None) -> ir.Value:
-        """It gets its contents last, so that nothing folds it away from its name and axes."""
+        """The value for a variable. Its contents are set last, so that it is not folded."""
         if not self.is_weight(variable):  # such as a kernel that a property computes
             value = self.constant(self.keras.to_numpy(variable))
             if self.modes is not None:
@@ -167,7 +167,7 @@ class LayerBuilder(Builder, abc.ABC):
         return None if variable is None else self.weight(variable, like)
 
     def tensor(self, item: Any, element: np.dtype | None = None) -> ir.Value:
-        """An operand of an operation: a value, a variable, a number, an array or a tensor."""
+        """Convert a variable, number, array or eager tensor to a value."""
         if self.is_weight(item):
             item = self.weight(item)
         if isinstance(item, ir.Value):
@@ -178,7 +178,7 @@ class LayerBuilder(Builder, abc.ABC):
         return self.constant(item if is_plain else self.keras.to_numpy(item), element)
 
     def comparable(self, x: Any, y: Any) -> tuple[ir.Value, ir.Value]:
-        """Two operands in the dtype in which Keras compares them."""
+        """Cast two operands to the dtype in which Keras compares them."""
         if self.keras.is_2:  # TensorFlow converts a literal to the tensor's dtype
             element = dtype(self.tensor(x if isinstance(x, ir.Value) else y))
         else:
@@ -186,7 +186,7 @@ class LayerBuilder(Builder, abc.ABC):
         return self.tensor(x, element), self.tensor(y, element)
 
     def _dtype(self, item: Any) -> str:
-        """That of the tensor that Keras 3 makes of an operand."""
+        """The dtype that Keras 3 gives an operand when it converts it to a tensor."""
         if isinstance(item, ir.Value):
             return dtype(item).name
         if self.values_in(item):
@@ -222,17 +222,19 @@ class LayerBuilder(Builder, abc.ABC):
 
 
 def channel_axis(layer: Any) -> int:
+    """The axis of the channels under the layer's `data_format`: 1 or -1."""
     return 1 if getattr(layer, "data_format", None) == "channels_first" else -1
 
 
 def fixed_size(x: ir.Value, axis: int) -> int:
+    """The size of an axis. Raises `Unhandled` if it is free."""
     if not isinstance(size := dims(x)[axis], int):
         raise Unhandled
     return size
 
 
 def axis_list(axis: int | Sequence[int], x: ir.Value) -> list[int]:
-    """Sorted, and not negative."""
+    """One axis or several as a sorted list, with negative axes resolved."""
     return sorted(int(item) % rank(x) for item in np.atleast_1d(axis))
 
 

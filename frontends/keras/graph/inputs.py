@@ -1,4 +1,4 @@
-"""A model's inputs: those of its layer graph, or those that the user states."""
+"""Finds a model's inputs, from its Input layers or from --input."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ BATCH = "N"
 
 @dataclass(frozen=True)
 class Inputs:
+    """A model's inputs as ONNX values, and how to pass them to the model."""
+
     values: list[ir.Value]
-    arguments: Callable[[list[Any]], tuple[Any, ...]]  # for the model, of one tensor for each
+    arguments: Callable[[list[Any]], tuple[Any, ...]]  # flat tensors to the model's arguments
     is_restated: bool = False  # whether the user gave a size other than the model's own
     own_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
 
@@ -32,7 +34,7 @@ class Inputs:
 
 
 def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
-    """The sizes in `stated` replace the model's own, since lowering relies on fixed ones."""
+    """Find the inputs. Sizes from --input replace the model's own, as lowering uses fixed sizes."""
     if (graph := keras.graph_of(model)) is None:
         return _as_stated(model, stated)
     names = naming.input_names(keras, graph)
@@ -85,7 +87,7 @@ def _as_stated(model: Any, stated: Sequence[str]) -> Inputs:
 
 
 def _value(name: str, shape: Any, element: ir.DataType, names: Namespace) -> ir.Value:
-    """Only the batch is taken to be of one size in all inputs."""
+    """An input value. The batch size is shared by all inputs, and other free sizes are not."""
     sizes = [
         (names.claim(f"d{axis}") if axis else BATCH) if size is None else size
         for axis, size in enumerate(shape)

@@ -1,4 +1,4 @@
-"""The `training` flag that each layer gets when the model is called with `training=True`."""
+"""Tracks the `training` flag that each layer gets when the model is called to train."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ Adjust = Callable[[Any, dict[str, Any]], dict[str, Any]]
 
 
 def in_training_only(layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of a call that was seen in training, and is not in that mode in inference."""
+    """Rewrite the `training=True` of a call that was recorded in training mode only."""
     return kwargs | {"training": IN_TRAINING} if kwargs.get("training") else kwargs
 
 
 @dataclass(frozen=True)
-class _Rules:
-    """How Keras treats a flag that one call states. Its versions differ, so it is asked."""
+class _FlagRules:
+    """How Keras passes on an explicit `training` flag. Versions differ, so it is measured."""
 
-    lasts: bool = False  # it stays in force for the layers that are called later
-    is_renewed: bool = False  # a layer graph hands its own flag to each call that states none
-    is_replaced: bool = False  # and even to those that state one
+    lasts: bool = False  # the flag stays in force for later layers
+    is_renewed: bool = False  # a functional model passes its flag to calls that have none
+    is_replaced: bool = False  # it also overrides the flag of calls that have one
 
 
 @functools.cache
-def _rules_of_keras_3(keras: Any) -> _Rules:
+def _rules_of_keras_3(keras: Any) -> _FlagRules:
     seen = []
 
     def call(self: Any, x: Any, training: Any = None) -> Any:
@@ -50,32 +50,33 @@ def _rules_of_keras_3(keras: Any) -> _Rules:
     for caller in (graph, type("Both", (keras.Layer,), {"call": both})()):
         caller(keras.ops.zeros((1, 1)), training=True)
         flags += seen[-2:]
-    return _Rules(lasts=not flags[3], is_renewed=flags[1] and not flags[3], is_replaced=flags[0])
+    lasts = not flags[3]
+    return _FlagRules(lasts, is_renewed=flags[1] and lasts, is_replaced=flags[0])
 
 
-def _minds_mode(layer: Any) -> bool:
+def _depends_on_mode(layer: Any) -> bool:
     if derives_from(layer, "BatchNormalization"):
         return layer.trainable
     return derives_from(layer, *NOISE_LAYERS)
 
 
 class Modes:
-    """Follows the flag through the calls, in the order in which Keras makes them."""
+    """Follows the `training` flag through the calls, in the order in which Keras makes them."""
 
     def __init__(self, keras: Keras) -> None:
         self._keras = keras
-        self.inherited: bool | None = True  # what a call gets that states none
-        self.own: bool | None = True  # of the call at hand
-        self._nested = True  # what it would be if no stated flag lasted
-        self.held_over: list[str] = []  # the layers that such a flag keeps from training
+        self.inherited: bool | None = True  # the flag for a call that has none of its own
+        self.own: bool | None = True  # the flag of the current call
+        self._nested = True  # what `inherited` would be if flags never lasted
+        self.overridden: list[str] = []  # layers that a lasting flag keeps from training
 
     @property
-    def _rules(self) -> _Rules:
-        return _Rules() if self._keras.is_2 else _rules_of_keras_3(self._keras.module)
+    def _rules(self) -> _FlagRules:
+        return _FlagRules() if self._keras.is_2 else _rules_of_keras_3(self._keras.module)
 
     @contextlib.contextmanager
     def entering(self, layer: Any, given: Mapping[str, Any], path: str) -> Iterator[None]:
-        """`given` holds the arguments that the call states, by name."""
+        """Enter a layer's call. `given` holds the call's explicit arguments, by name."""
         before, outer = self.inherited, (self.own, self._nested)
         if (stated := given.get("training")) is not None:
             self.inherited = self._nested = bool(stated)
@@ -85,8 +86,8 @@ class Modes:
         if self.own is None and "training" not in given:
             parameter = inspect.signature(layer.call).parameters.get("training")
             self.own = parameter is not None and parameter.default is True
-        if self._nested and not self.own and _minds_mode(layer):
-            self.held_over.append(path)
+        if self._nested and not self.own and _depends_on_mode(layer):
+            self.overridden.append(path)
         try:
             yield
         finally:
@@ -95,16 +96,17 @@ class Modes:
                 self.inherited = before
 
     def notes(self) -> list[str]:
-        if not self.held_over:
+        """A note for the report on the layers that an earlier `training=False` switches off."""
+        if not self.overridden:
             return []
         return [
             "In this version of Keras, one call's training=False lasts for the calls after it. So "
-            f"{listed(list(dict.fromkeys(self.held_over)))} run as in inference, in the source and "
+            f"{listed(self.overridden)} run as in inference, in the source and "
             "in the build. Set `trainable = False` on the earlier layer instead, to avoid that."
         ]
 
     def in_graph(self, layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The keywords with which the model at hand calls one of its layers."""
+        """The keywords with which the current functional model calls one of its layers."""
         is_plain = "training" not in kwargs and self.inherited is self.own
         if is_plain or self.own is None or kwargs.get("training") is True:
             return kwargs

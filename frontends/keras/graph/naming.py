@@ -1,4 +1,4 @@
-"""The names of a model's weights and ports."""
+"""Names a model's layers, weights, inputs and outputs."""
 
 from __future__ import annotations
 
@@ -8,20 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from irconv.core.names import Namespace
-from irconv.frontends.keras import internals
-from irconv.frontends.keras.versions import (
-    FRAMEWORKS,
-    Keras,
-    derives_from,
-    framework_of,
-    is_stock,
-    is_variable,
-    package_of,
-)
+from irconv.frontends.keras import internals, versions
+from irconv.frontends.keras.versions import Keras, derives_from, is_variable
 
 
 def named_weights(model: Any) -> dict[str, Any]:
-    """Each variable once, as `nested/layer/kernel`.
+    """Each variable once, under a path such as `nested/layer/kernel`.
 
     Keras's own paths are not used: they depend on how the model was built, and can repeat.
     """
@@ -33,7 +25,7 @@ def named_weights(model: Any) -> dict[str, Any]:
 
 
 def named_layers(layer: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The layer, whose own path is empty, and all inside it."""
+    """The layer and all its sublayers with their paths. The layer's own path is empty."""
     yield prefix.removesuffix("/"), layer
     for part, own in _parts(layer, prefix):
         yield from named_layers(part, own)
@@ -52,7 +44,7 @@ def _short_name(variable: Any) -> str:
 
 
 def _weights(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """The innermost owner of a variable comes first."""
+    """Variables with their paths. A variable's innermost owner comes first."""
     for part, own in _parts(layer, prefix):
         yield from _weights(part, own)
     for variable in layer.weights:
@@ -60,7 +52,7 @@ def _weights(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _untracked(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Variables and layers that the model reads, but that Keras does not count as its own."""
+    """The variables that the model reads but Keras does not track, with their paths."""
     if id(layer) in seen:
         return
     seen.add(id(layer))
@@ -75,27 +67,31 @@ def _untracked(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
 
 
 def _read_by(layer: Any) -> Iterator[Any]:
-    """The operands in a layer graph, a user's attributes, and what a user's functions refer to."""
-    keras = Keras(framework_of(layer))
+    """Objects that a layer may read: graph operands, attributes, globals and closures."""
+    keras = Keras(versions.framework_of(layer))
     if (graph := keras.graph_of(layer)) is not None:
         yield from keras.tree.flatten([[call.args, call.kwargs] for call in keras.calls(graph)])
     own = {name: item for name, item in vars(layer).items() if not name.startswith("_")}
-    if not is_stock(type(layer)):
+    if not versions.is_stock(type(layer)):
         for item in own.values():
             yield from filter(is_variable, item if isinstance(item, list | tuple) else [item])
     for function in (type(layer).call, *own.values()):
-        if inspect.isfunction(function) and package_of(function) not in FRAMEWORKS:
+        if (
+            inspect.isfunction(function)
+            and versions.package_of(function) not in versions.FRAMEWORKS
+        ):
             with contextlib.suppress(ValueError):  # a closure's cell may be empty
                 names = inspect.getclosurevars(function)
                 yield from (*names.nonlocals.values(), *names.globals.values())
 
 
 def input_names(keras: Keras, graph: Any) -> list[str]:
+    """Name the inputs after their dictionary keys, or else after their Input layers."""
     return _keys(keras, graph.input) or list(map(internals.producer_name, graph.inputs))
 
 
 def output_names(keras: Keras, model: Any, results: Any, inputs: list[str]) -> list[str]:
-    """After the keys of a dictionary, else after the layers, else `output`."""
+    """Name the outputs after their dictionary keys, else their layers, else `output`."""
     graph, count = keras.graph_of(model), len(keras.tree.flatten(results))
     wanted = _keys(keras, results)
     if not wanted and graph is not None:
@@ -107,5 +103,5 @@ def output_names(keras: Keras, model: Any, results: Any, inputs: list[str]) -> l
 def _keys(keras: Keras, nested: Any) -> list[str]:
     if not isinstance(nested, Mapping) or any(map(keras.tree.is_nested, nested.values())):
         return []
-    kind: Any = type(nested)  # which decides the order
+    kind: Any = type(nested)  # the mapping's type decides the order
     return keras.tree.flatten(kind({key: str(key) for key in nested}))

@@ -1,7 +1,7 @@
-"""The tables from Keras's layers and operations to their functions.
+"""The tables that map Keras's layers and operations to their lowerings.
 
-A function is used only if it provides for every setting and every argument of the call that is
-not at its default, so nothing is ever ignored.
+A lowering is used only if it handles every setting and call argument that is not at its default,
+so nothing is ever ignored.
 """
 
 from __future__ import annotations
@@ -30,13 +30,15 @@ ALL_SETTINGS = "*"  # for a layer that does nothing in inference, whatever they 
 
 @dataclass(frozen=True)
 class Entry:
+    """The lowering of a stock layer, and the settings and dtypes that it handles."""
+
     function: Callable[..., Any]
     reads: frozenset[str]
     mask_rule: Callable[..., Any] | None
     integers: bool
 
     def takes(self, layer: Any) -> bool:
-        """Whether every setting that the function does not read is at its default."""
+        """Whether every setting that the lowering does not read is at its default."""
         if getattr(layer, "quantization_mode", None) and "quantization_config" not in self.reads:
             return False
         if ALL_SETTINGS in self.reads:
@@ -63,9 +65,9 @@ def lowering(
 ) -> Callable[[Function], Function]:
     """Register `function(b, layer, inputs, *, other arguments of the call)` for stock layers.
 
-    `reads` lists the settings that it provides for. `mask(b, layer, inputs, mask)` stands for
+    `reads` lists the settings that it handles. `mask(b, layer, inputs, mask)` replaces
     the layer's `compute_mask`; without it the mask is passed on. `integers` says that it also
-    provides for inputs that are not floats.
+    handles inputs that are not floats.
     """
 
     def register(function: Function) -> Function:
@@ -86,11 +88,13 @@ def operation(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def ranked(*patterns: str) -> list[str]:
+def each_rank(*patterns: str) -> list[str]:
+    """The class names for one to three dimensions: "Conv{}" gives Conv1D, Conv2D and Conv3D."""
     return [pattern.format(f"{count}D") for pattern in patterns for count in (1, 2, 3)]
 
 
 def entry_for(layer: Any) -> Entry:
+    """The entry for a stock layer. Raises `Unhandled` if none covers its settings."""
     entry = _LAYERS.get(stock_name(layer) or "")
     if entry is None or not entry.takes(layer):
         raise Unhandled
@@ -98,6 +102,7 @@ def entry_for(layer: Any) -> Entry:
 
 
 def invoke(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a lowering. Raises `Unhandled` if it does not accept these arguments."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
@@ -106,7 +111,7 @@ def invoke(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def operation_settings(item: Any) -> dict[str, Any]:
-    """The arguments that an operation of Keras 3 was made with."""
+    """The arguments that a Keras 3 operation was constructed with."""
     try:
         given = item.get_config()
     except NotImplementedError:  # one of them is an array, or another object that JSON lacks
@@ -118,6 +123,7 @@ def operation_settings(item: Any) -> dict[str, Any]:
 
 
 def constructor_defaults(item: Any) -> dict[str, Any]:
+    """The default arguments of the object's class and of all its bases."""
     return _defaults(type(item))  # type: ignore[arg-type]
 
 
@@ -132,5 +138,5 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 
 def is_same(value: Any, default: Any) -> bool:
-    """A tensor is never a default, and must not be compared."""
+    """Whether a value equals its default. Tensors are not compared, and are never a default."""
     return value is default or (isinstance(value, str | int | float) and value == default)

@@ -1,4 +1,4 @@
-"""Runs part of a model in Keras, layer by layer, between tensors that the graph has names for."""
+"""Runs part of a model in Keras, layer by layer, to give a reference for a cut graph."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from irconv.frontends.keras.versions import Keras
 
 @dataclass
 class Step:
-    """One call of a layer during lowering, and the calls that it made in turn."""
+    """One call of a layer during lowering, with the calls nested inside it."""
 
     layer: Any
     arguments: Any  # (args, kwargs)
@@ -32,13 +32,13 @@ class Step:
 
 @dataclass(frozen=True)
 class _Tensor:
-    """Stands for a value of the graph, which belongs to the caller and may be renamed."""
+    """Stands for a graph value by name, since the caller may later rename the value."""
 
     name: str
 
 
 class Replay:
-    """The calls that lowering made, kept so that Keras can repeat those between two cuts."""
+    """Keeps the calls that lowering made, so that Keras can repeat any part of them."""
 
     def __init__(self, b: LayerBuilder, steps: Sequence[Step]) -> None:
         self._keras: Keras = b.keras
@@ -50,7 +50,7 @@ class Replay:
         }
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any] | None:
-        """None if an output is no layer's result, or depends on a tensor that is not fed."""
+        """Compute the outputs. None if one is not a layer's result, or needs an unfed tensor."""
         fed = {_Tensor(name): tensor for name, tensor in feed.items()}
         wanted, known = [_Tensor(name) for name in outputs], dict(fed)
         for step in self._needed(self._flat(self._steps, {*fed, *wanted}), wanted, fed):
@@ -88,7 +88,7 @@ class Replay:
         return [item for item in self._keras.tree.flatten(nested) if isinstance(item, _Tensor)]
 
     def _flat(self, steps: Iterable[Step], cuts: set[_Tensor]) -> list[Step]:
-        """A layer is called whole, unless it is a nested model or a cut lies inside it."""
+        """The calls to make. Nested models, and layers with a cut inside, are expanded."""
         found = []
         for step in steps:
             inner = self._flat(step.inner, cuts)
@@ -150,7 +150,7 @@ class Replay:
 
 
 def _without_activation(layer: Any) -> Any:
-    """A shallow copy that shares the layer's weights, less the methods bound to the original."""
+    """A shallow copy of the layer that shares its weights and has no activation."""
     kind: Any = type(layer)
     twin = object.__new__(kind)
     own = {k: v for k, v in vars(layer).items() if not inspect.isfunction(getattr(kind, k, None))}

@@ -1,4 +1,4 @@
-"""Runs a layer graph as Keras does, with ONNX values for tensors."""
+"""Walks a layer graph as Keras would run it, with ONNX values in place of tensors."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from irconv.frontends.keras.versions import Keras, dtype_of
 
 
 class Walker(LayerBuilder):
-    """Lowers each layer by its own function, by the graph that its code makes, or by a trace."""
+    """Lowers each layer by its registered lowering, else by a symbolic call, else by a trace."""
 
     def __init__(self, keras: Keras, variables: dict[str, Any], title: str = "") -> None:
         super().__init__(keras, variables, title)
-        self.step = Step(None, (), {})  # the call at hand; at the end, the model's
+        self.step = Step(None, (), {})  # the current call, or the model's once it is lowered
         self._named: set[ir.Value] = set()
 
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +75,7 @@ class Walker(LayerBuilder):
                     results = augmentation.marked(self, layer, inputs, results)
             else:
                 results = self._lower_layer(layer, args, kwargs)
-        return regularisers.penalised(self, layer, results)
+        return regularisers.mark_activity(self, layer, results)
 
     def _lower_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with contextlib.suppress(Unhandled), self.attempt():
@@ -86,7 +86,7 @@ class Walker(LayerBuilder):
     def _trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.modes is None:
             return tf_trace.trace(self, function, args, kwargs)
-        subject, inner = tf_trace.Subject(self, function, args, kwargs), list(self.step.inner)
+        subject, inner = tf_trace.TracedCall(self, function, args, kwargs), list(self.step.inner)
         from irconv.frontends.keras.tracing import training_trace
 
         results = training_trace.trace(subject)
@@ -94,7 +94,7 @@ class Walker(LayerBuilder):
         return results
 
     def run_graph(self, graph: Any, inputs: list[Any], adjust: Adjust | None = None) -> Any:
-        """`inputs` are flat, and the results are nested as the model's.
+        """Lower a functional model. `inputs` are flat, and the results keep its structure.
 
         `adjust(layer, keywords)` gives the keywords that each layer is called with.
         """
@@ -171,7 +171,7 @@ class Walker(LayerBuilder):
         return self.run_graph(graph, cast, self.modes.in_graph if self.modes else None)
 
     def _autocast(self, layer: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """Keras 2 casts the first argument only."""
+        """Cast float arguments to the layer's dtype. Keras 2 casts only the first."""
 
         def cast(x: Any) -> Any:
             due = isinstance(x, ir.Value) and is_float(x) and dtypes.is_float(layer.compute_dtype)
@@ -186,7 +186,7 @@ class Walker(LayerBuilder):
         return y
 
     def _with_masks(self, signature: inspect.Signature, given: dict[str, Any]) -> dict[str, Any]:
-        """The arguments, with the masks that Keras hands to `call` unasked."""
+        """Add the mask arguments that Keras passes to `call` implicitly."""
         tensors = [name for name, item in given.items() if self.values_in(item)]
         if self.keras.is_2 or len(tensors) == 1:
             implied = {"mask": tensors[0]} if tensors else {}
@@ -216,7 +216,7 @@ class Walker(LayerBuilder):
         )
 
     def _distinct(self, results: Any, given: dict[str, Any]) -> Any:
-        """A layer that does nothing still gets a tensor of its name."""
+        """Copy results that are also inputs, so that an identity layer has its own tensor."""
         inputs = self.values_in(given)
 
         def own(y: Any) -> Any:

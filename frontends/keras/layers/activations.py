@@ -52,7 +52,7 @@ _FUNCTIONS = {
 
 
 def name_of(function: Any) -> str | None:
-    """The key of `FORMULAS` for one of the frameworks' own functions, told by identity."""
+    """The key in `FORMULAS` for a stock activation function, or None for any other."""
     if function is None:
         return "linear"
     loaded = tuple(name for name in FRAMEWORKS if name in sys.modules)
@@ -97,15 +97,12 @@ def relu(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def rectified(
     b: LayerBuilder, x: ir.Value, negative_slope: Any, max_value: Any, threshold: Any
 ) -> ir.Value:
-    """The general form, which is also what `keras.activations.relu` records."""
+    """The general ReLU, which is also the operation that `keras.activations.relu` records."""
     if not is_float(x):
         if negative_slope or threshold or max_value is not None:
             raise Unhandled
-        return (
-            x
-            if dtypes.is_unsigned(dtype(x)) or dtypes.is_bool(dtype(x))
-            else b.cast(b.Max(b.cast(x, np.int64), 0), x)
-        )
+        has_sign = dtypes.is_signed(dtype(x))
+        return b.cast(b.Max(b.cast(x, np.int64), 0), x) if has_sign else x
     slope, threshold = float(negative_slope), float(threshold)
     top = None if max_value is None else float(max_value)
     if top is None and not threshold:
@@ -147,7 +144,7 @@ def softmax(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir
 
 
 def masked_softmax(b: LayerBuilder, x: ir.Value, mask: ir.Value, axis: Any, adds: bool) -> ir.Value:
-    """The versions of Keras differ where a whole row is masked."""
+    """Softmax under a mask. Keras's versions differ on a fully masked row."""
     lowest = -3e4 if dtype(x) == np.float16 else -1e9
     if adds:
         return softmax_over(b, b.Add(x, b.Mul(b.Sub(1, b.cast(mask, x)), lowest)), axis)
@@ -157,6 +154,7 @@ def masked_softmax(b: LayerBuilder, x: ir.Value, mask: ir.Value, axis: Any, adds
 
 
 def softmax_over(b: LayerBuilder, x: ir.Value, axis: int | Sequence[int]) -> ir.Value:
+    """Softmax over one axis, or jointly over several."""
     if len(axes := axis_list(axis, x)) == 1:
         return b.Softmax(x, axis=axes[0])
     powers = b.Exp(b.Sub(x, b.ReduceMax(x, axes)))

@@ -16,7 +16,7 @@ from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.registry import lowering
 from irconv.frontends.keras.layers.activations import masked_softmax
-from irconv.frontends.keras.layers.noise import dropped
+from irconv.frontends.keras.layers.noise import add_dropout
 from irconv.frontends.keras.versions import stock_name
 
 
@@ -73,18 +73,18 @@ def multi_head(
     while mask is not None and rank(mask) < rank(scores):
         mask = b.Unsqueeze(mask, [-2 * len(config["attention_axes"]) - 1])
     is_fused = is_sequence and not (b.keras.is_2 or config["dropout"] or return_attention_scores)
-    if is_fused and mask is not None:  # it differs where a whole row is masked
+    if is_fused and mask is not None:  # the fused path treats a fully masked row otherwise
         scores, mask = b.Where(mask, scores, dtypes.finfo(dtype(scores)).min / 2), None
-    shares = b.call(parts.softmax, scores, mask=mask)
-    b.masks[shares] = None
-    kept = b.call(parts.dropout, shares) if config["dropout"] else shares
+    probabilities = b.call(parts.softmax, scores, mask=mask)
+    b.masks[probabilities] = None
+    kept = b.call(parts.dropout, probabilities) if config["dropout"] else probabilities
     if is_sequence:
         mixed = b.transpose(b.MatMul(kept, b.transpose(v, (0, 2, 1, 3))), (0, 2, 1, 3))
     else:
         mixed = b.Einsum(kept, v, equation=parts.combine_equation)
     y = b.call(parts.output, mixed)
     b.masks[y] = query_mask
-    return (y, shares) if return_attention_scores else y
+    return (y, probabilities) if return_attention_scores else y
 
 
 @lowering(
@@ -110,13 +110,13 @@ def single_head(
     scores = _scores(b, layer, query, key)
     causal = _causal(b, query, key) if use_causal_mask else None
     if (kept := _all_of(b, [mask[1] and b.Unsqueeze(mask[1], [1]), causal])) is None:
-        shares = b.Softmax(scores, axis=-1)
+        probabilities = b.Softmax(scores, axis=-1)
     else:
-        shares = masked_softmax(b, scores, kept, -1, adds=b.keras.is_2)
-    shares, plain = dropped(b, shares, layer.dropout), shares
-    y = b.MatMul(shares, value)
+        probabilities = masked_softmax(b, scores, kept, -1, adds=b.keras.is_2)
+    probabilities, plain = add_dropout(b, probabilities, layer.dropout), probabilities
+    y = b.MatMul(probabilities, value)
     y = b.Where(b.Unsqueeze(b.cast(mask[0], np.bool_), [2]), y, 0) if mask[0] else y
-    return (y, shares if b.modes else plain) if return_attention_scores else y
+    return (y, probabilities if b.modes else plain) if return_attention_scores else y
 
 
 def _scores(b: LayerBuilder, layer: Any, query: ir.Value, key: ir.Value) -> ir.Value:

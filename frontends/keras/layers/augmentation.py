@@ -1,4 +1,4 @@
-"""Augmentation layers, which do nothing in inference but cast."""
+"""Augmentation layers. In inference they only cast their input."""
 
 from __future__ import annotations
 
@@ -17,13 +17,7 @@ from irconv.frontends.keras.versions import dtype_of, stock_name
 _MIXING = ("AugMix", "CutMix", "MixUp", "Mosaic", "RandAugment", "Solarization")
 _RESIZING = ("RandomCrop", "RandomHeight", "RandomWidth")
 # Keras 2's RandomContrast draws once for a batch, and Keras 3's for each image.
-_SAME_IN_BOTH = (
-    "RandomBrightness",
-    "RandomFlip",
-    "RandomRotation",
-    "RandomTranslation",
-    "RandomZoom",
-)
+_SAME_IN_BOTH = [f"Random{x}" for x in ("Brightness", "Flip", "Rotation", "Translation", "Zoom")]
 _LEFT_OUT = ("name", "dtype", "trainable", "batch_input_shape", "activity_regularizer", "rng_type")
 
 
@@ -36,12 +30,13 @@ def augmentation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 def is_augmentation(layer: Any) -> bool:
+    """Whether this is a stock layer that changes its input at random in training."""
     name = stock_name(layer) or ""
     return name in _MIXING or (name.startswith("Random") and name != "RandomFourierFeatures")
 
 
 def marked(b: LayerBuilder, layer: Any, inputs: list[ir.Value], y: Any) -> Any:
-    """`y`, which the layer gives in inference, with the layer as its behaviour in training."""
+    """Mark the layer's inference result `y`, so that a target applies the layer in training."""
     name = type(layer).__name__
     is_carried = name in _SAME_IN_BOTH if b.keras.is_2 else name not in _RESIZING
     if is_carried and isinstance(y, ir.Value) and is_float(y) and _is_copy(y, inputs):
@@ -58,7 +53,7 @@ def _is_copy(y: ir.Value, inputs: list[ir.Value]) -> bool:
 
 
 def _config(b: LayerBuilder, layer: Any) -> dict[str, Any]:
-    """The arguments that are not at their defaults."""
+    """The layer's constructor arguments that are not at their defaults."""
 
     def plain(item: Any) -> Any:
         return json.loads(json.dumps(item, default=lambda number: number.tolist()))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from irconv.core.graph import ints, rank
 from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
-from irconv.frontends.keras.graph.registry import lowering, ranked
+from irconv.frontends.keras.graph.registry import each_rank, lowering
 from irconv.frontends.keras.layers.activations import activate
 
 _CONVOLUTION = "filters kernel_size strides padding data_format dilation_rate activation use_bias"
@@ -24,7 +24,7 @@ def _spans(layer: Any) -> list[int]:
 def _padded(
     b: LayerBuilder, layer: Any, x: ir.Value, spans: Sequence[int], fill: float | None = None
 ) -> tuple[ir.Value, dict[str, Any]]:
-    """The operand and the padding attributes. `x` is padded here if no attribute can say how."""
+    """The input and its padding attributes. A Pad node is added if no attribute will do."""
     if layer.padding == "valid":
         return x, {}
     if layer.padding == "causal":
@@ -72,27 +72,27 @@ def _finished(b: LayerBuilder, layer: Any, y: ir.Value) -> ir.Value:
     return activate(b, layer.activation, b.channels_back(layer, y))
 
 
-@lowering(*ranked("Conv{}"), reads=f"{_CONVOLUTION} groups lora_rank lora_alpha")
+@lowering(*each_rank("Conv{}"), reads=f"{_CONVOLUTION} groups lora_rank lora_alpha")
 def convolution(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     x, padding = _padded(b, layer, b.channels_first(layer, x), _spans(layer))
     operands = x, _kernel(b, b.kernel(layer, x)), b.optional(layer.bias, x)
     return _finished(b, layer, b.Conv(*operands, group=layer.groups, **_geometry(layer), **padding))
 
 
-@lowering(*ranked("DepthwiseConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
+@lowering(*each_rank("DepthwiseConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
 def depthwise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     kernel = layer.depthwise_kernel if b.keras.is_2 else layer.kernel
     return _finished(b, layer, _depthwise(b, layer, b.channels_first(layer, x), kernel, layer.bias))
 
 
-@lowering(*ranked("SeparableConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
+@lowering(*each_rank("SeparableConv{}"), reads=f"{_CONVOLUTION} depth_multiplier")
 def separable(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     y = _depthwise(b, layer, b.channels_first(layer, x), layer.depthwise_kernel, None)
     kernel, bias = _kernel(b, b.weight(layer.pointwise_kernel, x)), b.optional(layer.bias, x)
     return _finished(b, layer, b.Conv(y, kernel, bias, kernel_shape=[1] * (rank(x) - 2)))
 
 
-@lowering(*ranked("Conv{}Transpose"), reads=f"{_CONVOLUTION} output_padding")
+@lowering(*each_rank("Conv{}Transpose"), reads=f"{_CONVOLUTION} output_padding")
 def transposed(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     spans = _spans(layer)
     extras = np.broadcast_to(np.array(layer.output_padding, object), len(spans))
@@ -109,14 +109,14 @@ def transposed(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 def _crops(padding: str, span: int, stride: int, extra: int | None) -> tuple[int, int]:
-    """What is cut from each end of the full result. A negative crop adds zeros."""
+    """The amounts to crop from both ends of the full result. A negative amount pads."""
     if padding == "valid":
         return 0, -(max(stride - span, 0) if extra is None else extra)
     total = span - (stride if extra is None else span % 2 + extra)
     return max(total, 0) // 2, total - max(total, 0) // 2
 
 
-@lowering(*ranked("MaxPooling{}", "AveragePooling{}"), reads=_POOL)
+@lowering(*each_rank("MaxPooling{}", "AveragePooling{}"), reads=_POOL)
 def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     is_max = type(layer).__name__.startswith("Max")
     window = {"kernel_shape": tuple(layer.pool_size), "strides": tuple(layer.strides)}
@@ -130,7 +130,7 @@ def pool(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 @lowering(
-    *ranked("GlobalMaxPooling{}", "GlobalAveragePooling{}"),
+    *each_rank("GlobalMaxPooling{}", "GlobalAveragePooling{}"),
     reads="data_format keepdims",
     mask=lambda *_: None,
 )

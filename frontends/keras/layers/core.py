@@ -23,7 +23,7 @@ _ADAPTED = "lora_rank lora_alpha quantization_config"
 
 
 def _int8_weight(layer: Any) -> Any:
-    """Keras's view of a layer's codes and scales. None if the layer is not quantised."""
+    """The quantised weight of an int8 layer, or None if the layer is not quantised."""
     if not (mode := getattr(layer, "quantization_mode", None)):
         return None
     if (
@@ -36,7 +36,7 @@ def _int8_weight(layer: Any) -> Any:
 
 
 def _operands(b: LayerBuilder, layer: Any, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The input and the kernel of a dense layer. An int8 layer rounds both."""
+    """The input and kernel of a dense layer. For an int8 layer, both are rounded."""
     if (quantised := _int8_weight(layer)) is None:
         return x, b.kernel(layer, x)
     kernel = b.weight(quantised.dequantize(layer.compute_dtype), x)
@@ -60,7 +60,7 @@ def dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 @lowering("EinsumDense", reads=f"equation output_shape activation bias_axes {_ADAPTED}")
 def einsum_dense(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    """As a plain dense layer between reshapes, where it is one."""
+    """Lowered to a MatMul between reshapes where the equation allows, else to Einsum."""
     (x, kernel), bias = _operands(b, layer, x), b.optional(layer.bias, x)
     equation = layer.equation.replace(" ", "")
     plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
@@ -130,13 +130,13 @@ def _mask_of_steps(b: LayerBuilder, layer: Any, x: ir.Value, mask: Any) -> ir.Va
 
 @lowering("TimeDistributed", reads="layer", mask=_mask_of_steps, integers=True)
 def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -> ir.Value:
-    """The steps join the batch."""
+    """Merges the time axis into the batch, calls the layer, and splits the axes again."""
     steps_in_a_loop = b.keras.is_2 and internals.loops_over_steps(layer)
     if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
         raise Unhandled
     if stock_name(layer.layer) in ("Dense", "Dropout") and not _counts_steps(b, layer.layer):
         y = _call_wrapped(b, layer, x)
-        b.masks[y] = None  # whether it goes on is the wrapper's to say
+        b.masks[y] = None  # the wrapper's own rule decides the mask
         return y
 
     def joined(item: ir.Value) -> ir.Value:
@@ -156,7 +156,7 @@ def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -
 
 
 def _counts_steps(b: LayerBuilder, inner: Any) -> bool:
-    """Whether it matters in training that the steps are no axis of the layer's input."""
+    """Whether the inner layer trains differently once time is merged into the batch."""
     is_penalised = b.keras.is_2 and inner.activity_regularizer is not None
     return b.modes is not None and (is_penalised or getattr(inner, "noise_shape", None) is not None)
 

@@ -25,7 +25,7 @@ _OPERATORS = {
 
 
 def _joint_mask(b: LayerBuilder, layer: Any, inputs: Any, masks: Any) -> ir.Value | None:
-    """Keras 2 keeps a step that all masks keep, and Keras 3 one that any input keeps."""
+    """Keras 2 combines the inputs' masks with And, and Keras 3 with Or."""
     if masks is None or not (b.keras.is_2 or all(masks)):
         return None
     return functools.reduce(b.And if b.keras.is_2 else b.Or, filter(None, masks))
@@ -33,7 +33,7 @@ def _joint_mask(b: LayerBuilder, layer: Any, inputs: Any, masks: Any) -> ir.Valu
 
 @lowering(*_OPERATORS, mask=_joint_mask, integers=True)
 def elementwise(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
-    kind, parts = type(layer).__name__, _alike(b, inputs)
+    kind, parts = type(layer).__name__, _same_dtype(b, inputs)
     masks = [b.masks.get(x) if isinstance(x, ir.Value) else None for x in inputs]
     longest = max(map(rank, parts))
     if dtype(parts[0]) == np.bool_ or (kind == "Average" and not is_float(parts[0])):
@@ -50,7 +50,7 @@ def elementwise(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
     return b.Div(y, len(parts)) if kind == "Average" else y
 
 
-def _alike(b: LayerBuilder, inputs: Sequence[Any]) -> list[ir.Value]:
+def _same_dtype(b: LayerBuilder, inputs: Sequence[Any]) -> list[ir.Value]:
     parts = [b.tensor(x) for x in inputs]
     if len({dtype(x) for x in parts}) > 1 or not all(map(rank, parts)):
         raise Unhandled
@@ -60,7 +60,7 @@ def _alike(b: LayerBuilder, inputs: Sequence[Any]) -> list[ir.Value]:
 def _skipping_masked(
     b: LayerBuilder, operator: str, parts: list[ir.Value], masks: list[ir.Value | None]
 ) -> ir.Value:
-    """In Keras 3 a masked step of one input leaves the result to the others."""
+    """Merge as Keras 3 does: at a masked step of one input, only the others count."""
     keeps = [mask and b.Unsqueeze(mask, [-1]) for mask in masks]
     if operator == "Mul":
         factors = [b.Where(keep, x, 1) if keep else x for x, keep in zip(parts, keeps, strict=True)]
@@ -91,12 +91,12 @@ def _joined_mask(b: LayerBuilder, layer: Any, inputs: Any, masks: Any) -> ir.Val
 
 @lowering("Concatenate", reads="axis", mask=_joined_mask, integers=True)
 def concatenate(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
-    return b.Concat(*_alike(b, inputs), axis=layer.axis)
+    return b.Concat(*_same_dtype(b, inputs), axis=layer.axis)
 
 
 @lowering("Dot", reads="axes normalize", mask=lambda *_: None)
 def dot(b: LayerBuilder, layer: Any, inputs: Sequence[Any]) -> ir.Value:
-    parts = _alike(b, inputs)
+    parts = _same_dtype(b, inputs)
     axes = np.broadcast_to(layer.axes, 2).tolist()
     if max(map(rank, parts)) > 3:
         raise Unhandled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,36 +11,36 @@ import onnx_ir as ir
 from irconv.core.graph import dims, is_float, rank
 from irconv.core.training import Kind
 from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
-from irconv.frontends.keras.graph.registry import ALL_SETTINGS, lowering, ranked
+from irconv.frontends.keras.graph.registry import ALL_SETTINGS, each_rank, lowering
 
 
-def dropped(b: LayerBuilder, x: ir.Value, rate: Any, shared: list[int] | None = None) -> ir.Value:
-    """`shared` are the axes that one draw covers."""
+def add_dropout(b: LayerBuilder, x: ir.Value, rate: Any, shared: Sequence[int] = ()) -> ir.Value:
+    """Apply dropout to `x`. `shared` lists the axes along which the mask is broadcast."""
     if b.modes is None:
         keeps_rate = is_float(x) and 0 < rate < 1
         return b.Dropout(x, b.constant(float(rate))) if keeps_rate else x
     if not _is_active(b, x, rate):
         return x
     if shared:
-        return b.marked(x, Kind.SHARED_DROPOUT, rate=float(rate), shared=shared)
+        return b.marked(x, Kind.SHARED_DROPOUT, rate=float(rate), shared=list(shared))
     return b.Dropout(x, b.constant(float(rate)))
 
 
 @lowering("Dropout", reads=ALL_SETTINGS, integers=True)
 def dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
-    return dropped(b, x, layer.rate, _shared_axes(b, layer, x))
+    return add_dropout(b, x, layer.rate, _shared_axes(b, layer, x))
 
 
-@lowering(*ranked("SpatialDropout{}"), reads=ALL_SETTINGS, integers=True)
+@lowering(*each_rank("SpatialDropout{}"), reads=ALL_SETTINGS, integers=True)
 def spatial_dropout(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     channels = channel_axis(layer) % rank(x)
-    return dropped(b, x, layer.rate, [axis for axis in range(1, rank(x)) if axis != channels])
+    return add_dropout(b, x, layer.rate, [axis for axis in range(1, rank(x)) if axis != channels])
 
 
 @lowering("StochasticDepth", reads="drop_path_rate", integers=True)
 def stochastic_depth(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     """The layer of ConvNeXt in `keras.applications`."""
-    return dropped(b, x, layer.drop_path_rate, list(range(1, rank(x)))) if b.modes else x
+    return add_dropout(b, x, layer.drop_path_rate, list(range(1, rank(x)))) if b.modes else x
 
 
 @lowering("AlphaDropout", reads=ALL_SETTINGS, integers=True)
@@ -65,7 +66,7 @@ def gaussian_noise(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 def _is_active(b: LayerBuilder, x: Any, amount: Any, limit: float = 1) -> bool:
-    """Whether the layer adds noise in training that the IR can hold. Other noise is noted."""
+    """Whether the layer adds noise in training that the IR can hold. Notes other noise."""
     if not b.is_training:
         return False
     if not isinstance(amount, int | float | np.number):
@@ -82,14 +83,14 @@ def _is_active(b: LayerBuilder, x: Any, amount: Any, limit: float = 1) -> bool:
 
 
 def _shared_axes(b: LayerBuilder, layer: Any, x: ir.Value) -> list[int]:
-    """A None in `noise_shape` counts from the first axis, and broadcasting from the last."""
+    """The axes along which `noise_shape` broadcasts the mask."""
     shape = layer.noise_shape
     if shape is None or not b.is_training or not isinstance(x, ir.Value):
         return []
     sizes = list(shape) if isinstance(shape, list | tuple) else [shape]
     missing = rank(x) - len(sizes)
     is_plain = all(isinstance(size, int | np.integer | None) for size in sizes)
-    if not is_plain or missing < 0 or (missing and None in sizes):
+    if not is_plain or missing < 0 or (missing and None in sizes):  # a None counts from the front
         b.note("dropout with this noise_shape")
         return []
     pairs = zip([1] * missing + sizes, dims(x), strict=True)

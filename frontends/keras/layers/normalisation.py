@@ -31,7 +31,7 @@ def _scale_and_offset(b: LayerBuilder, layer: Any, x: ir.Value, count: int) -> l
     integers=True,
 )
 def batch(b: LayerBuilder, layer: Any, x: ir.Value, *, mask: Any = None) -> ir.Value:
-    """A mask counts only in training."""
+    """The mask only affects the batch statistics in training."""
     axis, *others = axis_list(layer.axis, x)
     if others or axis == 0:
         raise Unhandled
@@ -105,7 +105,7 @@ def unit(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 def unit_length(b: LayerBuilder, x: ir.Value, axis: Any, epsilon: float) -> ir.Value:
-    """`epsilon` bounds the length in Keras 3. Keras 2 has one bound for every use."""
+    """L2-normalise. Keras 3 clamps the norm at `epsilon`, and Keras 2 at a fixed value."""
     squares = b.ReduceSum(b.Mul(x, x), axis_list(axis, x))
     return b.Div(x, b.Sqrt(b.Max(squares, 1e-12 if b.keras.is_2 else epsilon**2)))
 
@@ -120,7 +120,7 @@ def standardisation(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 
 
 def _statistic(b: LayerBuilder, layer: Any, name: str, like: ir.Value) -> ir.Value:
-    """The weight, unless the layer has none or its copy is out of date."""
+    """The statistic as a weight, or as a constant if the weight is missing or differs."""
     copy, variable = b.keras.to_numpy(getattr(layer, name)), getattr(layer, f"adapt_{name}", None)
     if variable is None or not np.array_equal(b.keras.to_numpy(variable).ravel(), copy.ravel()):
         return b.constant(copy, like)

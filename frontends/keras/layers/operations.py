@@ -81,10 +81,12 @@ _ACTIVATIONS = {
 
 
 def is_operation(item: Any) -> bool:
+    """Whether a graph node is a function on tensors, as opposed to a real layer."""
     return derives_from(item, "TFOpLambda") or not derives_from(item, "Layer")
 
 
 def lower(b: LayerBuilder, item: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Lower one operation. Raises `Unhandled` if no lowering covers its arguments."""
     function = OPERATIONS.get(item.symbol if b.keras.is_2 else stock_name(item) or "")
     if function is None:
         raise Unhandled
@@ -93,7 +95,7 @@ def lower(b: LayerBuilder, item: Any, args: Sequence[Any], kwargs: dict[str, Any
     results = registry.invoke(function, b, *operands, **settings)
 
     def finished(y: ir.Value) -> ir.Value:
-        # An operation makes a new tensor, which has no mask. Only an idle cast gives its operand.
+        # An operation makes a new tensor, which has no mask. Only a no-op cast keeps the mask.
         keeps_mask = function is cast or b.masks.get(y) is None
         return b.cast(y if keeps_mask else b.Identity(y), b.result_dtype)
 
@@ -101,7 +103,7 @@ def lower(b: LayerBuilder, item: Any, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def _in_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """All arguments by position, less the defaults at the end."""
+    """All arguments as a positional list, without trailing defaults."""
     signature = inspect.signature(function)
     try:
         bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k != "name"})
@@ -115,7 +117,7 @@ def _in_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 
 
 def _settings(item: Any, function: Any) -> dict[str, Any]:
-    """The constructor's arguments: those that the function asks for, and all that are unusual."""
+    """The constructor arguments that the lowering names, and any not at their defaults."""
     defaults, asked = registry.constructor_defaults(item), inspect.signature(function)
     return {
         name: value
@@ -124,8 +126,8 @@ def _settings(item: Any, function: Any) -> dict[str, Any]:
     }
 
 
-def _computable(element: np.dtype) -> np.dtype:
-    """ONNX has few operators on narrow integers. Casting the result back wraps it alike."""
+def _widened(element: np.dtype) -> np.dtype:
+    """Widen narrow integers, which few ONNX operators take. Casting back wraps correctly."""
     return np.dtype(np.int32) if dtypes.is_integral(element) and element.itemsize < 4 else element
 
 
@@ -137,7 +139,7 @@ def _unary(operator: str, b: LayerBuilder, x: Any) -> ir.Value:
 def _arithmetic(operator: str, b: LayerBuilder, x: Any, y: Any) -> ir.Value:
     if operator == "MatMul" and dtypes.is_integral(b.result_dtype):
         raise Unhandled  # Keras 3 multiplies most integer matrices as floats
-    element = _computable(b.result_dtype) if operator == "Pow" else b.result_dtype
+    element = _widened(b.result_dtype) if operator == "Pow" else b.result_dtype
     return b.op(operator, *(b.cast(b.tensor(item, b.result_dtype), element) for item in (x, y)))
 
 
@@ -157,7 +159,7 @@ def _reduction(
     if operator == "ReduceMean" and not is_float(x):
         raise Unhandled  # ONNX does not say how it rounds
     axes = None if axis is None else axis_list(axis, x)
-    return b.op(operator, b.cast(x, _computable(dtype(x))), axes, keepdims=int(keepdims))
+    return b.op(operator, b.cast(x, _widened(dtype(x))), axes, keepdims=int(keepdims))
 
 
 def _activation(name: str, b: LayerBuilder, x: Any) -> ir.Value:
@@ -229,7 +231,7 @@ def where(b: LayerBuilder, condition: Any, x: Any, y: Any) -> ir.Value:
 
 @operation("Cumsum")
 def running_sum(b: LayerBuilder, x: Any, *, axis: Any, dtype: Any) -> ir.Value:
-    x = b.cast(b.tensor(x, b.result_dtype), _computable(b.result_dtype))
+    x = b.cast(b.tensor(x, b.result_dtype), _widened(b.result_dtype))
     return b.CumSum(b.Reshape(x, [-1]) if axis is None else x, b.constant(int(axis or 0)))
 
 
@@ -269,7 +271,7 @@ def leaky_relu(b: LayerBuilder, x: ir.Value, negative_slope: float = 0.2) -> ir.
 def _position(
     operator: str, b: LayerBuilder, x: ir.Value, axis: Any = None, *, keepdims: bool = False
 ) -> ir.Value:
-    x = b.cast(x, _computable(dtype(x)))
+    x = b.cast(x, _widened(dtype(x)))
     if axis is None and not b.keras.is_2:
         place = b.op(operator, b.Reshape(x, [-1]), keepdims=0)
         return b.Reshape(place, [1] * rank(x)) if keepdims else place

@@ -16,7 +16,7 @@ from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.registry import entry_for, lowering
 from irconv.frontends.keras.layers.activations import name_of
-from irconv.frontends.keras.layers.noise import dropped
+from irconv.frontends.keras.layers.noise import add_dropout
 from irconv.frontends.keras.training import regularisers
 from irconv.frontends.keras.versions import dtype_of, stock_name
 
@@ -41,7 +41,7 @@ _SETTINGS = (
 
 @dataclass(frozen=True)
 class _Dropout:
-    """The rates at which a layer drops in training."""
+    """The dropout rates of a recurrent layer in training."""
 
     each_step: float = 0  # of the inputs, with a new mask at each step
     inputs: float = 0  # with one mask for all steps
@@ -59,7 +59,7 @@ class _Dropout:
         return cls(0, float(cell.dropout), float(cell.recurrent_dropout), is_per_gate)
 
     def mark(self, b: LayerBuilder, y: ir.Value) -> None:
-        """A stock layer has a mask for each gate exactly where it also drops its state."""
+        """Mark the node. A target's stock layer has per-gate masks only with state dropout."""
         for kind, rate in ((Kind.STEP_DROPOUT, self.inputs), (Kind.RECURRENT_DROPOUT, self.state)):
             if 0 < rate < 1:
                 b.mark(y, kind, rate=rate)
@@ -70,8 +70,8 @@ class _Dropout:
 
 
 @dataclass(frozen=True)
-class _Form:
-    """What two directions must share to be one node."""
+class _CellSpec:
+    """The settings that two directions must share to become one node."""
 
     operator: str
     units: int
@@ -81,7 +81,7 @@ class _Form:
     dropout: _Dropout
 
     @classmethod
-    def of(cls, b: LayerBuilder, layer: Any) -> _Form:
+    def of(cls, b: LayerBuilder, layer: Any) -> _CellSpec:
         if getattr(layer, "stateful", False):
             raise UnsupportedError(
                 f"The layer {b.origin.name!r} is stateful, and a built model keeps nothing between "
@@ -121,7 +121,7 @@ class _Form:
 
 @dataclass(frozen=True)
 class _Packing:
-    """ONNX knows only a length for each row, so the steps that a mask keeps move to the front."""
+    """Moves unmasked steps to the front, because ONNX takes only a length for each row."""
 
     mask: ir.Value
     counts: ir.Value  # of kept steps, up to and with each step
@@ -142,7 +142,7 @@ class _Packing:
         return _steps_at(b, x, b.ScatterElements(steps, places, steps, axis=1))
 
     def unpack(self, b: LayerBuilder, y: ir.Value, zero_where_masked: bool) -> ir.Value:
-        """A masked step repeats the step before it, unless it is to be zero."""
+        """Move the steps back. A masked step repeats the previous output, or is zero."""
         shown = self.mask if zero_where_masked else b.Greater(self.counts, 0)
         y = _steps_at(b, y, b.Max(b.Sub(self.counts, 1), 0))
         return b.Where(b.Unsqueeze(shown, [2]), y, 0)
@@ -157,19 +157,19 @@ def _stacked(b: LayerBuilder, parts: Sequence[ir.Value]) -> ir.Value:
     return rows[0] if len(rows) == 1 else b.Concat(*rows, axis=0)
 
 
-def _parameters(b: LayerBuilder, form: _Form, cell: Any, x: ir.Value) -> list[ir.Value]:
-    """W, R and B of one direction."""
+def _parameters(b: LayerBuilder, spec: _CellSpec, cell: Any, x: ir.Value) -> list[ir.Value]:
+    """ONNX's W, R and B for one direction."""
 
     def in_order(variable: Any) -> ir.Value:
-        if form.operator != "LSTM":
+        if spec.operator != "LSTM":
             return b.weight(variable, x)
-        rows = np.arange(4 * form.units).reshape(4, -1)[[0, 3, 1, 2]]  # from i f c o to i o f c
+        rows = np.arange(4 * spec.units).reshape(4, -1)[[0, 3, 1, 2]]  # from i f c o to i o f c
         return b.Gather(b.weight(variable, x), rows.reshape(-1), axis=-1)
 
     kernels = [b.transpose(in_order(w), (1, 0)) for w in (cell.kernel, cell.recurrent_kernel)]
-    if not form.use_bias:
+    if not spec.use_bias:
         return kernels
-    if form.resets_last:
+    if spec.resets_last:
         return [*kernels, b.Reshape(in_order(cell.bias), [-1])]
     return [*kernels, b.Concat(in_order(cell.bias), np.zeros(cell.bias.shape[0]), axis=0)]
 
@@ -177,28 +177,28 @@ def _parameters(b: LayerBuilder, form: _Form, cell: Any, x: ir.Value) -> list[ir
 def _run(
     b: LayerBuilder, layers: Sequence[Any], x: ir.Value, mask: Any, initial: Sequence[Any]
 ) -> list[list[ir.Value]]:
-    """The output and the last states of each direction. A second one runs from the end."""
-    form = _Form.of(b, layers[0])
-    if rank(x) != 3 or len(initial) not in (0, form.states * len(layers)):
+    """The output and final states of each direction. A second layer runs backwards."""
+    spec = _CellSpec.of(b, layers[0])
+    if rank(x) != 3 or len(initial) not in (0, spec.states * len(layers)):
         raise Unhandled
     x = b.cast(x, dtype_of(layers[0].compute_dtype))
-    x = dropped(b, x, form.dropout.each_step)
+    x = add_dropout(b, x, spec.dropout.each_step)
     initial = [b.tensor(state, dtype(x)) for state in initial]
     if layers[0].go_backwards:
         x, mask = b.flip(x, 1), mask and b.flip(mask, 1)
     packing = None if mask is None else _Packing.of(b, mask)
-    own = [_parameters(b, form, layer.cell, x) for layer in layers]
+    own = [_parameters(b, spec, layer.cell, x) for layer in layers]
     parameters = [_stacked(b, parts) for parts in zip(*own, strict=True)]
     steps, *finals = b.multi(
-        form.operator,
-        1 + form.states,
+        spec.operator,
+        1 + spec.states,
         b.transpose(packing.pack(b, x) if packing else x, (1, 0, 2)),
         *[*parameters, None][:3],
         packing and b.cast(b.Max(b.Squeeze(packing.lengths, [1]), 1), np.int32),
-        *(_stacked(b, initial[i :: form.states]) for i in range(form.states) if initial),
-        **form.attributes(len(layers)),
+        *(_stacked(b, initial[i :: spec.states]) for i in range(spec.states) if initial),
+        **spec.attributes(len(layers)),
     )
-    form.dropout.mark(b, steps)
+    spec.dropout.mark(b, steps)
 
     def direction(stack: ir.Value, axis: int, index: int) -> ir.Value:
         return b.Gather(stack, index, axis=axis) if layers[1:] else b.Squeeze(stack, [axis])
@@ -215,14 +215,14 @@ def _run(
             else:
                 shown = b.slice(packing.mask, 1, -1) if layer.zero_output_for_mask else ran
                 y = b.Where(shown, y, 0)
-            starts = initial[index * form.states :] or [0] * form.states
+            starts = initial[index * spec.states :] or [0] * spec.states
             states = [b.Where(ran, *pair) for pair in zip(states, starts, strict=False)]
         results.append([y, *states])
     return results
 
 
 def _operands(b: LayerBuilder, inputs: Any, mask: Any, initial: Any) -> tuple[Any, Any, list[Any]]:
-    """Keras 2 puts the initial states among the inputs."""
+    """The input, mask and initial states. Keras 2 passes the states among the inputs."""
     x, *states = b.keras.tree.flatten(inputs)
     mask = b.keras.tree.flatten(mask)[0]
     states = states or ([] if initial is None else b.keras.tree.flatten(initial))
@@ -261,17 +261,18 @@ def bidirectional(
 ) -> Any:
     x, mask, initial = _operands(b, inputs, mask, initial_state)
     forward, backward, half = layer.forward_layer, layer.backward_layer, len(initial) // 2
-    form = _Form.of(b, forward)
-    if form == _Form.of(b, backward) and not forward.go_backwards and not form.dropout.each_step:
+    spec = _CellSpec.of(b, forward)
+    is_symmetric = spec == _CellSpec.of(b, backward) and not forward.go_backwards
+    if is_symmetric and not spec.dropout.each_step:
         (y, *states), (z, *others) = _run(b, [forward, backward], x, mask, initial)
     else:
         ((y, *states),) = _run(b, [forward], x, mask, initial[:half])
         ((z, *others),) = _run(b, [backward], x, mask, initial[half:])
         z = b.flip(z, 1) if layer.return_sequences else z
     count = len(states) if layer.return_state else 0
-    y, *states = regularisers.penalised(b, forward, [y, *states[:count]])
-    z, *others = regularisers.penalised(b, backward, [z, *others[:count]])
+    y, *states = regularisers.mark_activity(b, forward, [y, *states[:count]])
+    z, *others = regularisers.mark_activity(b, backward, [z, *others[:count]])
     if layer.return_sequences and forward.supports_masking:
-        b.masks[y] = mask or b.masks.get(x)  # the forward layer's doing; it shows without a merge
+        b.masks[y] = mask or b.masks.get(x)  # set by the forward layer; visible if unmerged
     results = _MERGES[layer.merge_mode](b, y, z) + states + others
     return results if results[1:] else results[0]

@@ -1,4 +1,4 @@
-"""TensorFlow's image resizing, on which both versions of Keras rest, for channels-first images.
+"""Reproduces TensorFlow's image resizing, which both Keras versions use, with channels first.
 
 ONNX's Resize is used where it means the same. Elsewhere each axis is a weighted sum of gathered
 pixels. Positions are computed in float32 and in TensorFlow's order, so that ties round the same
@@ -94,15 +94,15 @@ def _resampled(
     return weighted(places, b.Div(weights, b.ReduceSum(weights, [1])))
 
 
-def _from(b: LayerBuilder, first: ir.Value, span: ir.Value) -> ir.Value:
-    """The places from `first` on that a window of this width can touch."""
+def _window_positions(b: LayerBuilder, first: ir.Value, span: ir.Value) -> ir.Value:
+    """The pixel positions, starting at `first`, that a window of width `span` can touch."""
     count = b.Add(b.cast(b.Ceil(span), np.int64), 1)
     return b.Add(first, b.cast(b.Range(0, count, 1), np.float32))
 
 
 def _area(b: LayerBuilder, pixels: ir.Value, step: ir.Value) -> tuple[ir.Value, ir.Value]:
     start, end = b.Mul(pixels, step), b.Mul(b.Add(pixels, 1), step)
-    places = _from(b, b.Floor(start), step)
+    places = _window_positions(b, b.Floor(start), step)
     overlap = b.Relu(b.Sub(b.Min(b.Add(places, 1), end), b.Max(places, start)))
     is_inside = b.And(b.Less(places, start), b.Greater(b.Add(places, 1), end))
     return places, b.Where(is_inside, 1.0, b.Div(overlap, step))
@@ -123,7 +123,7 @@ def _filtered(
     radius, kernel = _FILTERS[method]
     stretch = b.Max(step, 1) if antialias else b.constant(1.0)
     centres, reach = b.Mul(b.Add(pixels, 0.5), step), b.Mul(stretch, radius)
-    places = _from(b, b.Ceil(b.Sub(b.Sub(centres, reach), 0.5)), b.Mul(reach, 2))
+    places = _window_positions(b, b.Ceil(b.Sub(b.Sub(centres, reach), 0.5)), b.Mul(reach, 2))
     distance = b.Abs(b.Mul(b.Sub(b.Add(places, 0.5), centres), b.Reciprocal(stretch)))
     last = b.Floor(b.Sub(b.Add(centres, reach), 0.5))
     inside = b.And(b.Less(distance, radius), b.LessOrEqual(places, last))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from irconv.core.builder import END
 from irconv.core.graph import dims, rank
 from irconv.frontends.keras.graph.builder import LayerBuilder, channel_axis
-from irconv.frontends.keras.graph.registry import lowering, ranked
+from irconv.frontends.keras.graph.registry import each_rank, lowering
 
 
 @lowering("Flatten", reads="data_format", integers=True)
@@ -38,7 +38,7 @@ def repeat_vector(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return b.Tile(b.Unsqueeze(x, [1]), [1, layer.n, 1])
 
 
-@lowering(*ranked("ZeroPadding{}"), reads="padding data_format", integers=True)
+@lowering(*each_rank("ZeroPadding{}"), reads="padding data_format", integers=True)
 def zero_padding(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     pairs = np.reshape(layer.padding, (-1, 2)).tolist()
     if not np.any(pairs):
@@ -46,7 +46,7 @@ def zero_padding(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     return b.channels_back(layer, b.pad(b.channels_first(layer, x), pairs))
 
 
-@lowering(*ranked("Cropping{}"), reads="cropping data_format", integers=True)
+@lowering(*each_rank("Cropping{}"), reads="cropping data_format", integers=True)
 def cropping(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     before, after = np.reshape(layer.cropping, (-1, 2)).T.tolist()
     first = 2 if channel_axis(layer) == 1 else 1

@@ -1,4 +1,4 @@
-"""Layers that resize or centre-crop an image. They hold at every size of the image."""
+"""Layers that resize or centre-crop an image. The lowerings hold for every input size."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import onnx_ir as ir
 from irconv.core import dtypes
 from irconv.core.graph import dims, dtype, is_float, rank, scalar
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled, channel_axis
-from irconv.frontends.keras.graph.registry import lowering, operation, ranked
+from irconv.frontends.keras.graph.registry import each_rank, lowering, operation
 from irconv.frontends.keras.layers import resampling
 from irconv.frontends.keras.versions import dtype_of
 
 _Box = list[tuple[ir.Value, ir.Value]]  # the start and the length along the height and the width
 
 
-@lowering(*ranked("UpSampling{}"), reads="size data_format interpolation", integers=True)
+@lowering(*each_rank("UpSampling{}"), reads="size data_format interpolation", integers=True)
 def upsampling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     method, factors = getattr(layer, "interpolation", "nearest"), np.atleast_1d(layer.size).tolist()
     if not all(isinstance(factor, int) for factor in factors):
@@ -36,7 +36,7 @@ def upsampling(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
 def resizing(b: LayerBuilder, layer: Any, x: ir.Value) -> ir.Value:
     sizes, method = (layer.height, layer.width), layer.interpolation
     if b.keras.is_2:
-        y = resize_2(b, x, sizes, method, crop=layer.crop_to_aspect_ratio)
+        y = resize_keras_2(b, x, sizes, method, crop=layer.crop_to_aspect_ratio)
         return b.cast(y, dtype_of(layer.compute_dtype))
     return resize(
         b,
@@ -78,7 +78,7 @@ def resize(
 
 
 @operation("image.resize")
-def resize_2(
+def resize_keras_2(
     b: LayerBuilder,
     x: Any,
     size: Sequence[int],
@@ -138,7 +138,7 @@ def _as_dtype_of(b: LayerBuilder, y: ir.Value, x: ir.Value) -> ir.Value:
 
 
 def _at_aspect(b: LayerBuilder, x: ir.Value, sizes: Sequence[int]) -> list[ir.Value]:
-    """The height that fits the image's width at the ratio of `sizes`, and the width likewise."""
+    """The height that gives the image the aspect ratio of `sizes`, and likewise the width."""
     return [b.Div(b.Mul(b.size(x, 3 - axis), sizes[axis]), sizes[1 - axis]) for axis in (0, 1)]
 
 

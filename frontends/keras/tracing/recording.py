@@ -11,28 +11,23 @@ import numpy as np
 import tensorflow as tf
 
 from irconv.core.host.patching import replaced
-from irconv.frontends.keras import internals, isolation
+from irconv.frontends.keras import internals, isolation, versions
 from irconv.frontends.keras.isolation import Interception
 from irconv.frontends.keras.layers import operations
 from irconv.frontends.keras.tracing import tf_trace
-from irconv.frontends.keras.versions import (
-    NOISE_LAYERS,
-    derives_from,
-    is_stock_method,
-    is_variable,
-    stock_name,
-)
+from irconv.frontends.keras.tracing.tf_trace import TracedCall
+from irconv.frontends.keras.versions import derives_from, is_stock_method, is_variable, stock_name
 from irconv.frontends.tensorflow.body import Body
 from irconv.frontends.tensorflow.tracing import tracer
 from irconv.frontends.tensorflow.tracing.holes import Hole, Trace
 
-_IDLE = ("ActivityRegularization", *NOISE_LAYERS)
+_IDENTITIES = ("ActivityRegularization", *versions.NOISE_LAYERS)
 _TENSOR = object()  # stands for a tensor in a flat list of arguments or results
 
 
 @dataclass(frozen=True)
 class LayerCall:
-    """Its hole's operands and results are the tensors, and then the masks of those with one."""
+    """A call of an inner layer. Its hole has the tensors first, and then their masks."""
 
     layer: Any
     arguments: Any  # (args, kwargs), which only gives the structure
@@ -41,12 +36,13 @@ class LayerCall:
     gives_mask: list[bool]  # and among the results
 
     def filled(self, tree: Any, tensors: list[Any]) -> Any:
+        """The call's `(args, kwargs)` with these tensors in their places."""
         return tree.pack_sequence_as(self.arguments, _filled(self.leaves, tensors))
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """What a call gives, without the tensors."""
+    """The structure, shapes and masks of a call's results."""
 
     nested: Any
     leaves: list[Any]
@@ -57,17 +53,19 @@ class _Outcome:
 
 @dataclass
 class Recording:
+    """A layer's trace in one mode, with the variables and side effects that it showed."""
+
     trace: Trace
-    results: tf_trace.Results
-    variables: dict[str, Any]  # TensorFlow's, by node
+    results: tf_trace.CallResults
+    variables: dict[str, Any]  # TensorFlow variables, by node name
     effects: list[str] = field(default_factory=list)  # noun phrases for what no trace shows
 
 
 def record(
-    subject: tf_trace.Subject, training: bool | None, with_holes: bool, name: Callable[[Any], str]
+    subject: TracedCall, training: bool | None, with_holes: bool, name: Callable[[Any], str]
 ) -> Recording:
-    """`name` gives the node for a variable."""
-    keras, layer, seen = subject.b.keras, subject.function, tf_trace.Results()
+    """Trace the call in one mode. `name` gives the node name for each variable."""
+    keras, layer, seen = subject.b.keras, subject.function, tf_trace.CallResults()
     recorder = _Recorder(subject, with_holes)
     function = subject.on_tensors(seen, training)
     start = tf.autograph.experimental.do_not_convert(recorder.start)
@@ -94,7 +92,7 @@ def record(
 
 
 def _join_holes(trace: Trace, body: Body, holes: list[tuple[Hole, list[str], list[str]]]) -> None:
-    """Put one node in the place of the placeholders for each call's results."""
+    """Replace the placeholders for each call's results by one hole node."""
     replacements: dict[str, str] = {}
     for hole, operands, results in holes:
         trace.become_hole(node := body.add("layer"), hole, operands)
@@ -103,7 +101,7 @@ def _join_holes(trace: Trace, body: Body, holes: list[tuple[Hole, list[str], lis
 
 
 class _Recorder:
-    def __init__(self, subject: tf_trace.Subject, with_holes: bool) -> None:
+    def __init__(self, subject: TracedCall, with_holes: bool) -> None:
         self._b, self._keras, self._own = subject.b, subject.b.keras, subject.function
         self._with_holes = with_holes and subject.is_layer
         self._inner = set(map(id, internals.all_layers(self._own))) if subject.is_layer else set()
@@ -140,12 +138,12 @@ class _Recorder:
         cached = key, types
         if cached not in self._b.shapes_of_calls:
             self._b.shapes_of_calls[cached] = self._outcome(method, call, specs), call
-        outcome, _ = self._b.shapes_of_calls[cached]  # which keeps the objects in the key alive
+        outcome, _ = self._b.shapes_of_calls[cached]  # the call keeps the key's objects alive
 
         results = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in outcome.specs]
-        is_idle = derives_from(layer, *_IDLE) and bool(stock_name(layer)) and specs == outcome.specs
+        is_identity = stock_name(layer) and derives_from(layer, *_IDENTITIES)
         call = LayerCall(layer, arguments, leaves, has_mask, outcome.gives_mask)
-        hole = Hole(call, specs, outcome.specs, key, is_idle)
+        hole = Hole(call, specs, outcome.specs, key, bool(is_identity) and specs == outcome.specs)
         self.holes.append((hole, [x.name for x in tensors], [y.name for y in results]))
         for x, had, keeps in zip(given, has_mask, outcome.keeps_mask, strict=True):
             if had and not keeps:
@@ -154,7 +152,7 @@ class _Recorder:
         return tree.pack_sequence_as(outcome.nested, _filled(outcome.leaves, results))
 
     def _is_hole(self, layer: Any, arguments: list[Any]) -> bool:
-        """Not inside a loop or a branch, and only if the walker would call the same layer."""
+        """Whether the walker can lower this call separately. Loops and branches prevent it."""
         if not self._with_holes or layer is self._own or operations.is_operation(layer):
             return False
         is_kept = id(layer) in self._inner or stock_name(layer) or layer.weights
@@ -168,7 +166,7 @@ class _Recorder:
         )
 
     def _identity(self, layer: Any) -> Hashable:
-        """A layer that `call` makes is another object each time."""
+        """A key for the layer. One that `call` creates anew is keyed by its config."""
         if id(layer) in self._inner or layer.weights or self._keras.has_graph(layer):
             return id(layer)
         return id(type(layer)), repr(layer.get_config() | {"name": None})
@@ -184,7 +182,7 @@ class _Recorder:
     def _outcome(
         self, method: Callable[..., Any], call: LayerCall, specs: list[tf.TensorSpec]
     ) -> _Outcome:
-        """From a trace of its own, so that nothing of the layer is left in the one at hand."""
+        """Trace the inner layer separately, so that it adds no node to the current trace."""
         keras, found = self._keras, []
 
         def run(*tensors: Any) -> None:
@@ -209,7 +207,7 @@ class _Recorder:
 
 
 def _attributes(layer: Any) -> Iterator[Any]:
-    """The tensors that a layer holds. One from the trace at hand is a weight computed for it."""
+    """The symbolic tensors that a layer holds, such as a kernel computed in this trace."""
     for inner in internals.all_layers(layer):
         yield from filter(tf.is_symbolic_tensor, vars(inner).values())
 
@@ -224,7 +222,7 @@ def _filled(leaves: list[Any], tensors: list[Any]) -> list[Any]:
 
 
 def _masked(tensors: list[Any], has_mask: list[bool]) -> list[Any]:
-    """The first tensors, with the others as their masks."""
+    """Attach the trailing tensors as masks to the leading ones, and return those."""
     masks = iter(tensors[len(has_mask) :])
     for x, has in zip(tensors, has_mask, strict=False):
         if has:

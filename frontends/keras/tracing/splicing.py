@@ -1,4 +1,4 @@
-"""Moves the nodes of a traced function into the model."""
+"""Moves the nodes of a traced function into the model, and builds its Ifs on the mode."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from irconv.core.training import Kind
 from irconv.frontends.keras.graph.builder import LayerBuilder
 
 
-def lifted(traced: ir.Model) -> ir.Model:
-    """tf2onnx writes an older opset than that of the nodes around."""
+def lift_opset(traced: ir.Model) -> ir.Model:
+    """Convert the model from tf2onnx's opset to irconv's."""
     if traced.opset_imports[""] == OPSET:
         return traced
     proto = version_converter.convert_version(ir.to_proto(traced), OPSET)
@@ -27,7 +27,7 @@ def lifted(traced: ir.Model) -> ir.Model:
 
 
 class Splice:
-    """Each node moves as soon as the inputs that it needs have been fed."""
+    """Moves a traced graph's nodes into the model, each as soon as its inputs are fed."""
 
     def __init__(
         self, b: LayerBuilder, traced: ir.Model, variable_of: Callable[[ir.Value], Any]
@@ -56,12 +56,12 @@ class Splice:
         b.model.opset_imports.update(traced.opset_imports | b.model.opset_imports)
 
     def outputs_at(self, places: Sequence[int]) -> list[ir.Value]:
-        """Once the inputs for them have been fed."""
+        """The outputs at these positions. Their inputs must have been fed."""
         values = (self._known.get(self._outputs[i], self._outputs[i]) for i in places)
         return [self._b.alias(value) if value.producer() is None else value for value in values]
 
     def feed(self, values: Sequence[ir.Value]) -> None:
-        """The next inputs."""
+        """Supply the next inputs, and move the nodes that were waiting for them."""
         b, first = self._b, self._fed
         self._fed += len(values)
         self._known |= zip(self._graph.inputs[first : self._fed], values, strict=True)
@@ -90,27 +90,27 @@ class Splice:
 
 
 def with_inner(node: ir.Node) -> list[ir.Node]:
-    """The node, and those of its branches or its body."""
+    """The node and all nodes in its subgraphs."""
     return [node, *(inner for graph in subgraphs(node) for inner in walk(graph))]
 
 
 def branch_on_mode(
     b: LayerBuilder, training: Sequence[ir.Value], inference: Sequence[ir.Value]
 ) -> list[ir.Value]:
-    """The branches only hand these values on, until `fill_branches`."""
+    """Add an If on the training mode. Its branches stay empty until `fill_branches`."""
     mode = b.marked(b.constant(False), Kind.MODE)
     branches = {
         "then_branch": b.subgraph([], lambda _: training),
         "else_branch": b.subgraph([], lambda _: inference),
     }
     results = b.multi("If", len(training), mode, **branches)
-    b.choices.append((b.created[-1], f"{b.origin.name}/" if b.origin.scope else ""))
+    b.mode_ifs.append((b.created[-1], f"{b.origin.name}/" if b.origin.scope else ""))
     return results
 
 
 def fill_branches(b: LayerBuilder) -> None:
-    """Move into each branch the nodes of its layer that only it needs."""
-    for choice, layer in b.choices:
+    """Move the nodes that only one branch of a mode If needs into that branch."""
+    for choice, layer in b.mode_ifs:
         own = [node for node in b.graph if str(node.name).startswith(layer)]
         for branch in (item.value for item in choice.attributes.values()):
             inside = set(branch)

@@ -1,6 +1,6 @@
-"""Calls a user's own layer or function on symbolic tensors, to get the layer graph that it makes.
+"""Calls a custom layer or function on symbolic tensors, to get the layer graph that it builds.
 
-Many show themselves to be stock layers and operations, and so keep their structure.
+Many custom layers consist of stock layers and operations, and this keeps their structure.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _PROBE_SIZES = (32, 224, 7)  # the first that the code takes is used
 
 
 def expand_layer(b: LayerBuilder, layer: Any, given: dict[str, Any], run_graph: RunGraph) -> Any:
-    """The layer's results, from the layer graph that its `call` makes."""
+    """Lower a custom layer through the layer graph that its `call` builds."""
     if not _may_expand(b, layer):
         raise Unhandled
     if "training" not in inspect.signature(layer.call).parameters:
@@ -56,9 +56,9 @@ def expand(
     run_graph: RunGraph,
     in_training: Function | None = None,
 ) -> Any:
-    """What `function(given)` returns, where `given` is a value or a nest that holds some.
+    """Lower `function(given)`, where `given` is a value or a structure that holds values.
 
-    `in_training` stands for it while the model trains, if it may then do something else.
+    `in_training` replaces `function` in training mode, if the two may differ.
     """
     if b.modes is not None and b.keras.is_2:
         raise Unhandled  # its functions can ask for the mode, which no symbolic call has
@@ -73,14 +73,14 @@ def expand(
     # A free size reads as None here, so `x[:, : ops.shape(y)[1]]` would keep all of x. Noise would
     # be drawn once. The graph is right only if a second call, at fixed sizes, makes the same one.
     graph, adjust = graph_at(None), None
-    outline = _outline(b.keras, graph)
-    if not _is_same(b.keras, outline, _probe(b.keras, graph_at)):
+    fingerprint = _fingerprint(b.keras, graph)
+    if not _is_same(b.keras, fingerprint, _probe(b.keras, graph_at)):
         raise Unhandled
     is_always_on = any(call.kwargs.get("training") for call in b.keras.calls(graph))
-    if b.modes is not None and not is_always_on:  # which is refused later
+    if b.modes is not None and not is_always_on:  # the walker refuses an always-on layer
         try:
             trained = graph_at(None, in_training or function, is_watched=True)
-            if not _is_same(b.keras, outline, _outline(b.keras, trained)):
+            if not _is_same(b.keras, fingerprint, _fingerprint(b.keras, trained)):
                 raise Unhandled
             graph, adjust = trained, in_training_only
         except Unhandled:
@@ -97,16 +97,14 @@ def expand(
 def _may_expand(b: LayerBuilder, layer: Any) -> bool:
     is_built_in = stock_name(layer) and ".applications." not in type(layer).__module__
     mask_owner = defining_class(layer, "compute_mask")
-    has_own_weights = b.keras.is_2 and any(
-        internals.own_variables(layer, True, x) for x in (True, False)
-    )
+    has_own_weights = b.keras.is_2 and internals.has_own_weights(layer)
     return not (
         (is_built_in and stock_name(layer) != "Lambda")
         or not is_stock_method(layer, "__call__")
-        or getattr(layer, "quantization_mode", None)  # which bypasses `call`
+        or getattr(layer, "quantization_mode", None)  # a quantised layer bypasses `call`
         or (layer.supports_masking and mask_owner is not b.keras.module.layers.Layer)
         or layer.compute_dtype != layer.variable_dtype
-        or has_own_weights  # of which Keras 2 warns
+        or has_own_weights  # Keras 2 would warn about them
     )
 
 
@@ -118,7 +116,7 @@ def _graph(
     free_size: int | None,
     is_watched: bool,
 ) -> Any:
-    """If it `is_watched`, it must also hold all that the call does in training."""
+    """Build the layer graph. With `is_watched`, refuse training effects that it would miss."""
     keras, key = b.keras.module, "batch_input_shape" if b.keras.is_2 else "batch_shape"
     symbols = [keras.Input(dtype=dtype(x).name, **{key: keras_shape(x, free_size)}) for x in values]
     scope = None if b.keras.is_2 else keras.StatelessScope(collect_losses=is_watched)
@@ -148,7 +146,7 @@ def _graph(
 
 
 def _has_dead_ends(b: LayerBuilder, made: list[Any], graph: Any) -> bool:
-    """Whether a layer was called whose result is not used. It may still add a loss."""
+    """Whether a called layer is missing from the graph. It could still add a loss."""
     own = {id(y) for call in b.keras.calls(graph) for y in call.outputs}
     return any(not own.intersection(map(id, b.keras.tree.flatten(ys))) for ys in made)
 
@@ -156,12 +154,12 @@ def _has_dead_ends(b: LayerBuilder, made: list[Any], graph: Any) -> bool:
 def _probe(keras: Keras, graph_at: Callable[[int], Any]) -> list[Any]:
     for size in _PROBE_SIZES:
         with contextlib.suppress(Unhandled):
-            return _outline(keras, graph_at(size))
+            return _fingerprint(keras, graph_at(size))
     raise Unhandled
 
 
-def _outline(keras: Keras, graph: Any) -> list[Any]:
-    """The calls, their settings and their wiring as one flat list, without names or shapes."""
+def _fingerprint(keras: Keras, graph: Any) -> list[Any]:
+    """A flat list of the graph's calls, settings and wiring, without names or shapes."""
     numbers = {id(tensor): f"tensor {index}" for index, tensor in enumerate(graph.inputs)}
 
     def flat(nested: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Traces in TensorFlow, one at a time, the layers and functions that nothing else covers."""
+"""Traces a layer or function in TensorFlow. This is the fallback when nothing else covers it."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from irconv.core.graph import array, dims, dtype
 from irconv.frontends.keras import internals
 from irconv.frontends.keras.graph import naming
 from irconv.frontends.keras.graph.builder import LayerBuilder, NotTraced, keras_shape
-from irconv.frontends.keras.tracing.splicing import Splice, lifted
+from irconv.frontends.keras.tracing.splicing import Splice, lift_opset
 from irconv.frontends.keras.versions import derives_from, dtype_of, load_module, stock_name
 
 _log = logging.getLogger(__name__)
 
 
 def values_and_masks(b: LayerBuilder, nested: Any) -> list[ir.Value]:
-    """The values in `nested`, each once, and then their masks."""
+    """The distinct values in `nested`, followed by their masks."""
     values = b.values_in(nested)
     return list(dict.fromkeys([*values, *filter(None, map(b.masks.get, values))]))
 
 
 def filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -> Any:
-    """`nested` with Keras's tensors for the values, each carrying its mask."""
+    """A copy of `nested` with each value replaced by its tensor, and the masks attached."""
     known = dict(zip(values, tensors, strict=True))
     for value, tensor in known.items():
         if (mask := b.masks.get(value)) in known:
@@ -41,16 +41,16 @@ def filled(b: LayerBuilder, nested: Any, values: list[ir.Value], tensors: Any) -
 
 
 @dataclass
-class Results:
-    """What a traced call gave."""
+class CallResults:
+    """The results of a traced call, with their structure and masks."""
 
     nested: Any = None
-    is_masked: list[bool] = field(default_factory=list)  # for each of them
+    is_masked: list[bool] = field(default_factory=list)  # for each result
     tensors: list[Any] = field(default_factory=list)  # the results, and then their masks
 
 
-class Subject:
-    """A call of a layer or a function that is to be traced."""
+class TracedCall:
+    """A call of a layer or function, prepared for tracing."""
 
     def __init__(
         self, b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -66,8 +66,8 @@ class Subject:
         spec = load_module("tensorflow").TensorSpec
         self.specs = [spec(keras_shape(x), dtype(x)) for x in self.values]
 
-    def on_tensors(self, seen: Results, training: bool | None = False) -> Callable[..., list[Any]]:
-        """The call as a function of one tensor for each spec. It fills `seen`."""
+    def on_tensors(self, seen: CallResults, training: bool | None = False) -> Callable[..., Any]:
+        """The call as a function of flat tensors. It stores its results in `seen`."""
         b, tf, arguments, values = self.b, load_module("tensorflow"), self.arguments, self.values
         # Keras passes it on to inner layers even if this one's `call` does not name it.
         mode = {"training": training} if self.is_layer else {}
@@ -89,6 +89,7 @@ class Subject:
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
+        """Turn any failure of the layer's code into `NotTraced`."""
         try:
             yield
         except (SetupError, MemoryError):
@@ -98,8 +99,8 @@ class Subject:
         except Exception as error:  # the layer's own code may raise anything
             raise NotTraced(f"The layer {self.title} cannot be traced: {_cause(error)}") from error
 
-    def nested(self, outputs: list[ir.Value], seen: Results) -> Any:
-        """The values for `seen.tensors`, as the call returns them."""
+    def nested(self, outputs: list[ir.Value], seen: CallResults) -> Any:
+        """Give the values for `seen.tensors` the structure and masks of the call's results."""
         for value, tensor in zip(outputs, seen.tensors, strict=True):
             complete_type(value, tensor, self.title)
         count = len(seen.is_masked)
@@ -109,15 +110,15 @@ class Subject:
 
 
 def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What a layer or a function gives in inference, with its masks."""
-    subject, seen = Subject(b, function, args, kwargs), Results()
+    """Lower a call by tracing it in inference mode."""
+    subject, seen = TracedCall(b, function, args, kwargs), CallResults()
     from irconv.frontends.tensorflow.tracing import tracer
 
     _log.info("Tracing %s", subject.title)
     with subject.errors():
         traced = tracer.trace(subject.on_tensors(seen), subject.specs)
     unclaimed = _variables(b, function, [args, kwargs])
-    splice = Splice(b, lifted(traced), lambda value: _variable_of(b, value, unclaimed))
+    splice = Splice(b, lift_opset(traced), lambda value: _variable_of(b, value, unclaimed))
     splice.feed(subject.values)
     return subject.nested(splice.outputs_at(range(len(seen.tensors))), seen)
 
@@ -125,7 +126,7 @@ def trace(b: LayerBuilder, function: Any, args: tuple[Any, ...], kwargs: dict[st
 def by_keyword(
     layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The same arguments, with `training` among the keywords. Keras 2 also takes it by position."""
+    """Move a positional `training` argument, which Keras 2 allows, to the keywords."""
     names = list(inspect.signature(layer.call).parameters) if args[1:] else []
     if "training" not in names[: len(args)]:
         return args, kwargs
@@ -134,7 +135,7 @@ def by_keyword(
 
 
 def _cause(error: Exception) -> str:
-    """The message, less the traceback that AutoGraph puts before it."""
+    """The error's message without the traceback that AutoGraph puts before it."""
     text = re.sub(r'(?m)^in user code:$|^ +File ".*\n.*$|\x1b\[\d+m', "", str(error))
     return " ".join(text.split())[:400]
 
@@ -147,7 +148,7 @@ def _as_called_eagerly(b: LayerBuilder, function: Any) -> Any:
 
 
 def _variables(b: LayerBuilder, function: Any, arguments: Any) -> list[Any]:
-    """Those that a call may read, each once."""
+    """The distinct variables that a call may read."""
     found = list(filter(b.is_weight, b.keras.tree.flatten(arguments)))
     if derives_from(function, "Layer"):
         found += [*function.weights, *naming.named_weights(function).values()]
@@ -155,7 +156,7 @@ def _variables(b: LayerBuilder, function: Any, arguments: Any) -> list[Any]:
 
 
 def _variable_of(b: LayerBuilder, value: ir.Value, unclaimed: list[Any]) -> Any:
-    """Names can repeat in a trace, so the contents must agree too."""
+    """The variable behind an initializer. Names can repeat, so contents are compared too."""
     for index, variable in enumerate(unclaimed):
         name = (variable if b.keras.is_2 else variable.value).name.removesuffix(":0")
         if (
@@ -168,7 +169,7 @@ def _variable_of(b: LayerBuilder, value: ir.Value, unclaimed: list[Any]) -> Any:
 
 
 def complete_type(value: ir.Value, tensor: Any, what: str) -> None:
-    """Later layers need the rank, and the sizes that TensorFlow knows."""
+    """Copy the dtype, rank and known sizes of a TensorFlow tensor to a value."""
     value.type = ir.TensorType(ir.DataType.from_numpy(dtype_of(tensor.dtype)))
     if tensor.shape.rank is not None:
         own = [None] * tensor.shape.rank if value.shape is None else dims(value)

@@ -20,11 +20,11 @@ from irconv.core.graph import dtype, is_float
 from irconv.core.training import Kind
 from irconv.frontends.keras.graph.builder import NotTraced
 from irconv.frontends.keras.graph.modes import in_training_only
-from irconv.frontends.keras.layers.noise import dropped
+from irconv.frontends.keras.layers.noise import add_dropout
 from irconv.frontends.keras.tracing import recording, tf_trace
 from irconv.frontends.keras.tracing.recording import LayerCall, Recording
-from irconv.frontends.keras.tracing.splicing import Splice, branch_on_mode, lifted
-from irconv.frontends.keras.tracing.tf_trace import Subject
+from irconv.frontends.keras.tracing.splicing import Splice, branch_on_mode, lift_opset
+from irconv.frontends.keras.tracing.tf_trace import TracedCall
 from irconv.frontends.keras.versions import derives_from, dtype_of
 from irconv.frontends.tensorflow.body import Body, node_name, operands
 from irconv.frontends.tensorflow.graph import freezing, gradients, training_ops
@@ -36,8 +36,8 @@ from irconv.frontends.tensorflow.tracing.noise_idioms import Noise
 _log = logging.getLogger(__name__)
 
 
-def trace(subject: Subject) -> Any:
-    """What the call gives, with its masks."""
+def trace(subject: TracedCall) -> Any:
+    """Lower a call, including its training behaviour as far as that can be traced."""
     b = subject.b
     _log.info("Tracing %s, for training", subject.title)
     # A recurrent layer calls its cell in a loop, or once for each step.
@@ -53,11 +53,11 @@ def trace(subject: Subject) -> Any:
 
 
 class _Lowering:
-    def __init__(self, subject: Subject, with_holes: bool) -> None:
+    def __init__(self, subject: TracedCall, with_holes: bool) -> None:
         self._subject, self._b, self._with_holes = subject, subject.b, with_holes
-        self._nodes: dict[int, str] = {}  # for each variable, by its handle
-        self._variables: dict[str, Any] = {}  # TensorFlow's, by node
-        self._weights: dict[str, Any] = {}  # Keras's, by node
+        self._nodes: dict[int, str] = {}  # node names, by the id of a variable's handle
+        self._variables: dict[str, Any] = {}  # TensorFlow variables, by node name
+        self._weights: dict[str, Any] = {}  # Keras variables, by node name
         self._always_on: set[Any] = set()  # the keys of the holes that train in inference
 
     def run(self) -> Any:
@@ -85,7 +85,7 @@ class _Lowering:
         return subject.nested(self._splice(model, body, holes), inference.results)
 
     def _in_training(self, inference: Recording, lacking: list[str]) -> tuple[Recording, list[str]]:
-        """The trace in training, or the other one if it cannot be used, and what it lacks."""
+        """The training trace (or the inference one, if unusable), and what it lacks."""
         assert self._b.modes is not None
         try:
             with self._subject.errors():
@@ -108,11 +108,11 @@ class _Lowering:
         return recorded
 
     def _node_for(self, variable: Any) -> str:
-        """The same in both traces, and unlike any other node's. Variables' own names repeat."""
+        """A unique node name that is the same in both traces. Variable names can repeat."""
         return self._nodes.setdefault(id(variable.handle), f"model_variable_{len(self._nodes)}")
 
     def _tidy(self, recorded: Recording, is_inference: bool) -> list[str]:
-        """Leave only the flow of data. Returns noun phrases for what that loses."""
+        """Remove side effects, and return a noun phrase for each behaviour that is lost."""
         trace = recorded.trace
         body, count = trace.body, len(trace.body.outputs)
         assigned = set(_assigned(body))
@@ -140,7 +140,7 @@ class _Lowering:
         outputs = [f"output_{index}" for index in range(len(body.outputs))]
         with self._subject.errors():
             model = conversion.convert(body, contents, inputs, outputs, in_training=True)
-        return lifted(model), body, holes
+        return lift_opset(model), body, holes
 
     def _splice(self, model: ir.Model, body: Body, holes: list[Hole]) -> list[ir.Value]:
         b = self._b
@@ -159,7 +159,7 @@ class _Lowering:
                 tf_trace.complete_type(value, spec, self._subject.title)
             results = self._filled(hole, given)
             if [dtype(y) for y in results] != [dtype_of(spec.dtype) for spec in hole.results]:
-                raise NotTraced(f"An inner layer of {self._subject.title} gives other results.")
+                raise NotTraced(f"An inner layer of {self._subject.title} changes its dtypes.")
             splice.feed(results)
         for y in (node.outputs[0] for node in stops):
             if y.dtype is None or is_float(y):
@@ -176,7 +176,7 @@ class _Lowering:
                 tf_trace.complete_type(value, spec, self._subject.title)
             return results
         if step.kind is Kind.SHARED_DROPOUT:
-            return [dropped(b, given[0], **step.settings)]
+            return [add_dropout(b, given[0], **step.settings)]
         is_silent = not any(step.settings.values())
         return given if is_silent else [b.marked(given[0], step.kind, **step.settings)]
 
@@ -198,12 +198,12 @@ class _Lowering:
 
 
 def _handle(variable: Any) -> Any:
-    """Keras 3 wraps TensorFlow's variables."""
+    """The resource handle of a TensorFlow variable, which Keras 3 wraps."""
     return variable.handle if isinstance(variable, tf.Variable) else variable.value.handle
 
 
 def _assigned(body: Body) -> Iterator[str]:
-    """The nodes of the variables that the body changes, or that a loop or branch of it may."""
+    """The names of the variable nodes that the body, or a loop or branch in it, may assign."""
     yield from (target for _, target in freezing.assignments(body))
     for node in body.nodes.values():
         inner = list(body.with_callees([node]))[1:]
@@ -213,6 +213,6 @@ def _assigned(body: Body) -> Iterator[str]:
 
 
 def _assigns_floats(node: Any) -> bool:
-    """The states of random generators are integers."""
+    """Whether a node assigns a float variable. Generator states are integers."""
     is_variable = freezing.is_assignment(node) and "dtype" in node.attr
     return is_variable and tf.as_dtype(node.attr["dtype"].type).is_floating

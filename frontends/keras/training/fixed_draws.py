@@ -1,4 +1,4 @@
-"""Fixes the random numbers of either Keras and of TensorFlow, for the calling thread."""
+"""Replaces the random numbers of Keras and TensorFlow by fixed ones, in the calling thread."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _OTHERS = ("beta", "binomial", "categorical", "gamma", "randint", "shuffle", "tr
 
 
 class FixedDraws:
+    """Answers each random draw with the value that the recorder prescribes."""
+
     def __init__(self, keras: Keras, recorder: Recorder) -> None:
         self._keras, self._recorder = keras, recorder
         self._thread = threading.get_ident()
@@ -32,6 +34,7 @@ class FixedDraws:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Patch the frameworks' random functions while the block runs."""
         with contextlib.ExitStack() as stack:
             for owner, name, fix in self._targets():
                 stack.enter_context(replaced(owner, name, self._fixed(getattr(owner, name), fix)))

@@ -1,4 +1,4 @@
-"""Gradients in each of the back ends of Keras."""
+"""Computes gradients on each Keras back end."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 Tensors = list[Any]
-# Gives scalars to differentiate, where None is none, and a tree of tensors to hand through.
+# Returns the scalars to differentiate (None is skipped) and a tree of auxiliary tensors.
 Function = Callable[[Tensors], tuple[Tensors, Any]]
 
 
 def of(back_end: str, function: Function, at: Tensors) -> tuple[list[Tensors], Any]:
-    """For each scalar, its gradient by each tensor, or None where it does not depend on that."""
+    """The gradient of each scalar with respect to each tensor. None means no dependence."""
     ways = {"jax": _in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
     if back_end not in ways:
         raise NotImplementedError(f"the {back_end} back end of Keras has no gradients")
@@ -25,11 +25,11 @@ def _in_tensorflow(function: Function, at: Tensors) -> tuple[list[Tensors], Any]
         tape.watch(at)
         scalars, rest = function(at)
 
-    def slopes(scalar: Any) -> Tensors:
+    def differentiate(scalar: Any) -> Tensors:
         found = [None] * len(at) if scalar is None else tape.gradient(scalar, at)
         return [None if x is None else tf.convert_to_tensor(x) for x in found]  # some are sparse
 
-    return list(map(slopes, scalars)), rest
+    return list(map(differentiate, scalars)), rest
 
 
 def _in_torch(function: Function, at: Tensors) -> tuple[list[Tensors], Any]:
@@ -39,12 +39,12 @@ def _in_torch(function: Function, at: Tensors) -> tuple[list[Tensors], Any]:
     with torch.enable_grad():
         scalars, rest = function(at)
 
-    def slopes(scalar: Any) -> Sequence[Any]:
+    def differentiate(scalar: Any) -> Sequence[Any]:
         if scalar is None or not scalar.requires_grad:
             return [None] * len(at)
         return torch.autograd.grad(scalar, at, retain_graph=True, allow_unused=True)
 
-    return [list(slopes(scalar)) for scalar in scalars], rest
+    return [list(differentiate(scalar)) for scalar in scalars], rest
 
 
 def _in_jax(function: Function, at: Tensors) -> tuple[list[Tensors], Any]:
@@ -52,10 +52,10 @@ def _in_jax(function: Function, at: Tensors) -> tuple[list[Tensors], Any]:
 
     scalars, backward, rest = jax.vjp(function, at, has_aux=True)
 
-    def slopes(chosen: Any) -> Tensors:
+    def differentiate(chosen: Any) -> Tensors:
         if chosen is None:
             return [None] * len(at)
         seeds = [None if x is None else jax.numpy.full_like(x, x is chosen) for x in scalars]
         return [x if x.any() else None for x in backward(seeds)[0]]
 
-    return list(map(slopes, scalars)), rest
+    return list(map(differentiate, scalars)), rest

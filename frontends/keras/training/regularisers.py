@@ -1,4 +1,4 @@
-"""Regularisers and constraints, as the configs from which Keras 3 builds them."""
+"""Describes regularisers and constraints by the configs from which Keras 3 rebuilds them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NOUNS = {Kind.REGULARIZER: "regulariser", Kind.CONSTRAINT: "constraint"}
 
 
 def behaviour(kind: Kind, item: Any, owner: str) -> Behaviour:
-    """Of a weight that has this regulariser or constraint."""
+    """The training behaviour of a weight that has this regulariser or constraint."""
     if (config := _settings(kind, item)) is None:
         return Behaviour(Kind.OTHER, owner, detail=f"the {_NOUNS[kind]} {_title(item)}")
     described = {
@@ -53,17 +53,15 @@ def _title(item: Any) -> str:
 
 
 def _settings(kind: Kind, item: Any) -> dict[str, Any] | None:
-    """None unless it is a stock object that holds plain numbers."""
+    """The config of a stock object that holds plain numbers, or None for any other."""
     if (names := _STOCK[kind].get(stock_name(item) or "")) is None:
         return None
     found = {}
     for name in names:
         value = getattr(item, name)
         if hasattr(value, "shape") and not len(value.shape) and not is_variable(value):
-            value = np.asarray(value)
-            value = (
-                float(str(value)) if dtypes.is_float(value.dtype) else value.item()
-            )  # 0.01 again
+            value = np.asarray(value)  # through `str`, a float32 0.01 stays 0.01
+            value = float(str(value)) if dtypes.is_float(value.dtype) else value.item()
         elif isinstance(value, Sequence) and not isinstance(value, str):
             value = [int(axis) for axis in value]
         elif not isinstance(value, int | float | str | None):
@@ -72,8 +70,8 @@ def _settings(kind: Kind, item: Any) -> dict[str, Any] | None:
     return found
 
 
-def penalised(b: LayerBuilder, layer: Any, results: Any) -> Any:
-    """A layer's results, marked with its activity regulariser, which is divided by the batch."""
+def mark_activity(b: LayerBuilder, layer: Any, results: Any) -> Any:
+    """Mark a layer's results with its activity regulariser, if it has one."""
     regulariser = getattr(layer, internals.activity_attribute(b.keras.is_2), None)
     if b.modes is None or regulariser is None:
         return results

@@ -1,4 +1,4 @@
-"""Switches off, for a while, what a Keras model does in training and a build does not."""
+"""Temporarily disables the source's training behaviours that a build has dropped."""
 
 from __future__ import annotations
 
@@ -29,27 +29,29 @@ _NO_SETTINGS = ("name", "dtype", "trainable", "seed", "data_format", "activity_r
 
 
 class _Off(int):
-    """A flag that is false in one layer's own code, and true again in the layers that it calls."""
+    """A `training` flag that is false in one layer's code, and true again in its sublayers."""
 
 
 class Switches:
+    """The changes to a model that disable the behaviours in `dropped`."""
+
     def __init__(self, keras: Keras, model: Any, dropped: Sequence[Dropped]) -> None:
         self._keras = keras
         self.layers = [(path or model.name, x) for path, x in naming.named_layers(model)]
-        self.doubtful: list[str] = []  # the owners that may still do what was dropped
+        self.still_active: list[str] = []  # the owners that may still do what was dropped
         self._changes: list[Change] = []
-        self._idle: set[int] = set()  # the layers whose own code runs as in inference
-        self._inside: set[int] = set()  # the layers in those
+        self._disabled: set[int] = set()  # the layers whose own code runs as in inference
+        self._inside: set[int] = set()  # the sublayers of those layers
         # Known beforehand: a layer whose `call` is replaced no longer counts as stock.
         self._augmenting = {id(x) for _, x in self.layers if is_augmentation(x)}
         for item in dropped:
             owners = [layer for path, layer in self.layers if path == item.owner]
             switched = [self._switch(item, layer) for layer in owners]
             if not any(switched):
-                self.doubtful.append(item.owner)
+                self.still_active.append(item.owner)
 
     def _switch(self, item: Dropped, layer: Any) -> bool:
-        """Whether just that behaviour is gone now."""
+        """Plan to disable a behaviour. Returns whether exactly that one will be gone."""
         kind, inside = Kind(item.kind), internals.all_layers(layer)
         if kind in _RATES:
             self._changes += [(x, _RATES[kind], 0.0) for x in inside if _RATES[kind] in vars(x)]
@@ -57,7 +59,7 @@ class Switches:
                 cells = [x for x in inside if "dropout_mask_count" in vars(x)]
                 self._changes += [(x, *setting) for x in cells for setting in _ONE_MASK]
             return True
-        if self._drop_restraints(item, inside):
+        if self._drop_weight_rules(item, inside):
             return True
         activity = internals.activity_attribute(self._keras.is_2)
         if kind in (Kind.KERAS_LAYER, Kind.OTHER) and getattr(layer, activity, None) is not None:
@@ -68,19 +70,19 @@ class Switches:
             self._changes.append((layer, "add_loss", lambda *args, **kwargs: None))
         is_noise = derives_from(layer, *NOISE_LAYERS)
         if kind in NOISE or is_noise or is_augmentation(layer) or stock_name(layer) is None:
-            self._idle.add(id(layer))
+            self._disabled.add(id(layer))
             if stock_name(layer) is None:
                 self._inside.update(id(x) for x in inside if x is not layer)
             return kind is not Kind.OTHER or stock_name(layer) is not None
         return False
 
-    def _drop_restraints(self, item: Dropped, inside: Sequence[Any]) -> bool:
-        """The regularisers and constraints that the front end has described so."""
+    def _drop_weight_rules(self, item: Dropped, inside: Sequence[Any]) -> bool:
+        """Plan to remove the regularisers and constraints that `item` describes."""
 
-        def is_meant(kind: Kind, restraint: Any) -> bool:
-            if restraint is None:
+        def is_meant(kind: Kind, rule: Any) -> bool:
+            if rule is None:
                 return False
-            found = regularisers.behaviour(kind, restraint, item.owner)
+            found = regularisers.behaviour(kind, rule, item.owner)
             return (found.kind, found.description) == (item.kind, item.description)
 
         count = len(self._changes)
@@ -98,12 +100,13 @@ class Switches:
 
     @contextlib.contextmanager
     def off(self, recorder: Recorder | None = None) -> Iterator[None]:
-        """Augmentation layers that were kept are idle too, and the recorder hears of them."""
+        """Apply the changes. Other augmentation layers are skipped, and told to `recorder`."""
         with contextlib.ExitStack() as stack:
             for change in self._changes:
                 stack.enter_context(replaced(*change))
+            affected = self._disabled | self._inside
             for layer in {id(layer): layer for _, layer in self.layers}.values():
-                if id(layer) in self._idle or id(layer) in self._inside or is_augmentation(layer):
+                if id(layer) in affected or is_augmentation(layer):
                     mode = functools.partial(self._mode, layer, recorder)
                     stack.enter_context(replaced(layer, "call", _with_mode(layer.call, mode)))
             yield
@@ -111,7 +114,7 @@ class Switches:
     def _mode(self, layer: Any, recorder: Recorder | None, given: Any) -> Any:
         if not (given or isinstance(given, _Off)):
             return given
-        if id(layer) in self._idle:
+        if id(layer) in self._disabled:
             return _Off() if stock_name(layer) is None else False
         if id(layer) not in self._augmenting:
             return True
@@ -137,7 +140,7 @@ def _with_mode(call: Callable[..., Any], mode: Callable[[Any], Any]) -> Callable
 
 
 def _plain(item: Any) -> Any:
-    """Saving a model turns its tuples into lists."""
+    """Turn tuples into lists, as saving a model does."""
     if isinstance(item, dict):
         return {key: _plain(value) for key, value in item.items()}
     return [_plain(value) for value in item] if isinstance(item, list | tuple) else item

@@ -1,4 +1,4 @@
-"""A step of training of a model of either Keras, be it a source or a built one."""
+"""Runs a training step of a Keras 2 or 3 model, which may be a source or a build."""
 
 from __future__ import annotations
 
@@ -27,16 +27,18 @@ _PROBES = (30.0, -3.0), (0.01, 0.001)
 
 
 class Ports(NamedTuple):
-    inputs: Sequence[str]  # that a plan feeds
-    outputs: Sequence[str]  # that a step gives
-    own_outputs: Sequence[str]  # of the whole model
+    """The ports of a build, in relation to those of the whole source model."""
+
+    inputs: Sequence[str]  # the inputs that a plan feeds
+    outputs: Sequence[str]  # the outputs that a step returns
+    own_outputs: Sequence[str]  # the outputs of the whole model
     fixed: Mapping[str, np.ndarray]
 
 
 def of_source(
     model: Any, stated: Sequence[str], ports: Ports, dropped: Sequence[Dropped]
 ) -> Trainee:
-    """`stated` is `--input`."""
+    """A trainee for a source model. `stated` holds the --input flags."""
     keras = Keras(versions.framework_of(model))
     given = inputs.of(keras, model, () if keras.graph_of(model) else stated)
     is_whole = {*ports.inputs, *ports.fixed} == set(given.names)
@@ -56,6 +58,8 @@ def of_source(
 
 
 class KerasTrainee(Trainee):
+    """Runs training steps with fixed random numbers, and leaves the model unchanged."""
+
     def __init__(
         self,
         model: Any,
@@ -63,7 +67,7 @@ class KerasTrainee(Trainee):
         forward: Forward | None = None,
         dropped: Sequence[Dropped] = (),
     ) -> None:
-        """The model may be the user's own. `variables` has its weights by their names."""
+        """`variables` maps names to the model's weights."""
         self.framework = versions.framework_of(model)
         self._model, self._forward = model, forward or self._call
         self._keras, self._named = Keras(self.framework), variables
@@ -92,7 +96,7 @@ class KerasTrainee(Trainee):
         return {name: found[id(x)] for name, x in self._named.items()}
 
     def unswitched(self) -> list[str]:
-        return self._switches.doubtful
+        return self._switches.still_active
 
     def step(self, plan: Plan) -> Step:
         with (
@@ -148,7 +152,7 @@ class KerasTrainee(Trainee):
         return result, state
 
     def _losses(self) -> list[Any]:
-        """For a layer that has added none, Keras 2 gives those from when the graph was made."""
+        """The losses of this step. Keras 2 also lists stale symbolic ones."""
         return [x for x in self._model.losses if not self._keras.is_2 or hasattr(x, "numpy")]
 
     def _arrays(self, keys: Any, tensors: list[Any]) -> dict[Any, np.ndarray]:
@@ -166,7 +170,7 @@ class KerasTrainee(Trainee):
 
     @contextlib.contextmanager
     def _holding(self, plan: Plan) -> Iterator[list[Any]]:
-        """The trained weights for this plan. Keras 2 can only compute with its own variables."""
+        """Yield the weights to differentiate. Keras 2 needs them in its own variables."""
         keras, variables = self._keras, list(self._trained.values())
         held = [x.read_value() if keras.is_2 else x.value for x in variables]
         moved = (plan.jittered(np.asarray(keras.to_numpy(x)), i) for i, x in enumerate(held))
@@ -207,7 +211,7 @@ class KerasTrainee(Trainee):
 
     @contextlib.contextmanager
     def _eager(self) -> Iterator[None]:
-        """A `tf.function` of the user's would keep the fixed numbers in its trace."""
+        """Run eagerly, since a user's `tf.function` would cache the fixed random numbers."""
         with contextlib.ExitStack() as stack:
             if self._keras.back_end() == "tensorflow":
                 config = sys.modules["tensorflow"].config
@@ -217,7 +221,7 @@ class KerasTrainee(Trainee):
 
     @contextlib.contextmanager
     def _with_variance(self, plan: Plan) -> Iterator[None]:
-        """The fused BatchNormalization of Keras 2 divides by n - 1, and has a switch for it."""
+        """Turn off Bessel's correction in Keras 2's fused BatchNorm, if asked."""
         with contextlib.ExitStack() as stack:
             for _, layer in self._switches.layers:
                 if plan.biased_variance and internals.BESSEL_CORRECTION in vars(layer):

@@ -1,4 +1,4 @@
-"""Says which constants are the model's weights, how each trains, and what adds to the loss."""
+"""Marks which constants are weights, how each one trains, and what adds to the loss."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from irconv.frontends.keras.versions import derives_from, is_stock_method
 
 
 def declare(b: LayerBuilder, model: Any) -> None:
-    """Call it once the graph is complete, and holds only what the outputs need."""
+    """Add the marks. The graph must be complete and free of unused nodes."""
     whole = Training.of(b.model)
     whole.is_declared = True
     whole.behaviours += [*b.notes, *_unread_penalties(b), *_added_losses(b, model)]
@@ -32,9 +32,7 @@ def declare(b: LayerBuilder, model: Any) -> None:
     for layer in layers:
         for variable, regulariser in internals.weight_regularisers(layer):
             penalties[id(variable)].append(regulariser)
-    parameters = {
-        id(x) for layer in layers for x in internals.own_variables(layer, b.keras.is_2, True)
-    }
+    parameters = {id(x) for layer in layers for x in internals.own_parameters(layer, b.keras.is_2)}
     trained = set(map(id, model.trainable_weights))
     for value, variable in b.weights.items():
         if not value.is_initializer():
@@ -45,15 +43,15 @@ def declare(b: LayerBuilder, model: Any) -> None:
         if not is_parameter:
             continue
         own = penalties[id(variable)] if b.keras.is_2 else [getattr(variable, "regularizer", None)]
-        restraints = _restraints(variable, own, owner)
+        behaviours = _weight_behaviours(variable, own, owner)
         if id(variable) in trained:
-            training.mark(value, *restraints)
+            training.mark(value, *behaviours)
         else:
-            dormant = (dataclasses.replace(item, is_dormant=True) for item in restraints)
+            dormant = (dataclasses.replace(item, is_dormant=True) for item in behaviours)
             training.mark(value, Behaviour(Kind.FROZEN, owner), *dormant)
 
 
-def _restraints(variable: Any, penalties: list[Any], owner: str) -> Iterator[Behaviour]:
+def _weight_behaviours(variable: Any, penalties: list[Any], owner: str) -> Iterator[Behaviour]:
     if len(penalties) > 1:
         yield Behaviour(Kind.OTHER, owner, detail="several regularisers on one weight")
     elif penalties and penalties[0] is not None:
@@ -72,7 +70,7 @@ def _unread_penalties(b: LayerBuilder) -> Iterator[Behaviour]:
 
 
 def _added_losses(b: LayerBuilder, model: Any) -> Iterator[Behaviour]:
-    """Those that Keras 2 takes outside a call: of a graph's tensors, or as functions."""
+    """The losses that Keras 2 accepts outside `call`, as graph tensors or as functions."""
     for path, layer in naming.named_layers(model) if b.keras.is_2 else ():
         pairs = internals.weight_regularisers(layer)
         if derives_from(layer, "AddLoss") or any(variable is None for variable, _ in pairs):

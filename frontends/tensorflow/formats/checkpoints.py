@@ -1,4 +1,4 @@
-"""The values of variables, from a checkpoint's files."""
+"""Reads the values of variables from a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from irconv.core.errors import SourceError
-from irconv.frontends.tensorflow.body import Body, NodeDef, become, brief, node_name, session
+from irconv.frontends.tensorflow.body import Body, NodeDef, become, first_cause, node_name, session
 from irconv.frontends.tensorflow.graph import functions
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -29,8 +29,8 @@ _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 @dataclass(frozen=True)
-class Saved:
-    """A checkpoint, and the nodes through which its graph starts from it."""
+class Checkpoint:
+    """A checkpoint's location, and the graph nodes that restore it."""
 
     prefix: Path
     restore: str
@@ -40,6 +40,7 @@ class Saved:
 
 
 def without_graph(prefix: Path) -> str:
+    """The error message for a checkpoint that has no `.meta` file."""
     if _OBJECT_GRAPH in _open(prefix).get_variable_to_shape_map():
         return (
             f"{prefix} is a TensorFlow 2 checkpoint, which holds weights and no graph.\n"
@@ -70,15 +71,15 @@ def _reading(prefix: Path) -> Iterator[None]:
         yield
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
         raise SourceError(
-            f"Cannot read the weights in {prefix}: {brief(error)}\nIts .index and .data files must "
-            "be whole, and saved with this graph. Copy or download them again."
+            f"Cannot read the weights in {prefix}: {first_cause(error)}\nIts .index and .data "
+            "files must be whole, and saved with this graph. Copy or download them again."
         ) from error
 
 
 def restore(
-    body: Body, saved: Saved, names: Collection[str], trust: bool, initialise: bool = True
+    body: Body, saved: Checkpoint, names: Collection[str], trust: bool, initialise: bool = True
 ) -> dict[str, np.ndarray]:
-    """The named variables of the graph as it was stored, as its own saver restores them."""
+    """Read the named variables by running the stored graph's own saver."""
     starts = [name for name in saved.initialisers if initialise and name in body.nodes]
     starting = body.upstream(starts, control=True)
     if not trust:
@@ -100,7 +101,7 @@ def restore(
 
 
 def _run_saver(
-    body: Body, saved: Saved, starts: list[str], names: Collection[str]
+    body: Body, saved: Checkpoint, starts: list[str], names: Collection[str]
 ) -> dict[str, np.ndarray]:
     feed = {saved.filename: str(saved.prefix.absolute()), **saved.assets}
     copies = restored_copies(body, saved)
@@ -112,13 +113,13 @@ def _run_saver(
         return {name: np.asarray(contents) for name, contents in running.run(reads).items()}
 
 
-def restored_copies(body: Body, saved: Saved) -> dict[str, str]:
-    """`tf.saved_model.save` of a Keras 3 model restores a copy of each variable that it reads."""
+def restored_copies(body: Body, saved: Checkpoint) -> dict[str, str]:
+    """Map variables to the copies that a Keras 3 SavedModel restores in their place."""
     restored, copies = body.upstream([saved.restore], control=True), {}
     for start in body.find("AssignVariableOp"):
-        copy, read = (body.maker(tensor) for tensor in start.input[:2])
+        copy, read = (body.producer(tensor) for tensor in start.input[:2])
         if read.name == f"{copy.name}/Initializer/ReadVariableOp" and copy.name in restored:
-            copies[body.maker(read.input[0]).name] = copy.name
+            copies[body.producer(read.input[0]).name] = copy.name
     return {name: copy for name, copy in copies.items() if name not in restored}
 
 
@@ -131,7 +132,7 @@ def _read(body: Body, variable: NodeDef) -> str:
 
 
 def assign(running: Any, variables: Mapping[str, np.ndarray]) -> None:
-    """Set those of the variables that the session's graph has."""
+    """Assign values to those of the variables that exist in the session's graph."""
     feed, steps = {}, []
     with running.graph.as_default():
         for operation in running.graph.get_operations():
@@ -146,7 +147,7 @@ def assign(running: Any, variables: Mapping[str, np.ndarray]) -> None:
 
 
 def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The model's own variables in a checkpoint, and the keys that were left out on a guess.
+    """A checkpoint's model variables, and the keys that were guessed to be training state.
 
     `state` has the keys of the training state. It is None if there is no graph to tell them.
     """
@@ -168,7 +169,7 @@ def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.n
 
 
 def keys_outside_optimisers(prefix: Path) -> set[str]:
-    """All keys of a checkpoint, but those that its object graph gives to an optimiser."""
+    """The keys of a checkpoint that do not belong to an optimiser."""
     reader = _open(prefix)
     with _reading(prefix):
         keys = set(reader.get_variable_to_shape_map())
@@ -176,7 +177,7 @@ def keys_outside_optimisers(prefix: Path) -> set[str]:
 
 
 def objects_by_key(prefix: Path) -> dict[str, int]:
-    """The place of each key's variable in the object graph, which a SavedModel numbers alike."""
+    """Map each key to its index in the object graph, which a SavedModel shares."""
     reader = _open(prefix)
     with _reading(prefix):
         objects = _objects(reader) if reader.has_tensor(_OBJECT_GRAPH) else ()
@@ -188,14 +189,14 @@ def _objects(reader: Any) -> Any:
 
 
 def _slots(shapes: Mapping[str, list[int]]) -> list[str]:
-    """TensorFlow 1 stores an optimiser's slot under its variable, and in the same shape."""
+    """The optimiser slots. TensorFlow 1 names each after its variable, with the same shape."""
     matches = filter(None, map(_SLOT.fullmatch, shapes))
     found = [match[0] for match in matches if shapes.get(match[1]) == shapes[match[0]]]
     return sorted(found + [key for key in shapes if found and _POWER.fullmatch(key)])
 
 
 def _outside_optimisers(objects: Any, keys: Collection[str]) -> dict[str, str]:
-    """The names, by key, of the variables that the root object holds other than by an optimiser.
+    """Map keys to names, for the variables that are reachable without an optimiser.
 
     TensorFlow 2 keys a variable by its place among objects, and notes its name beside.
     """

@@ -1,4 +1,4 @@
-"""Which of TensorFlow's formats a path is, and where its parts are, from names and bytes."""
+"""Detects which TensorFlow format a path holds, from file names and first bytes."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Format(enum.Enum):
 
 @dataclass(frozen=True)
 class Location:
+    """A detected format, and the files that belong to the model."""
+
     format: Format
     path: Path  # the file with the graph, or a checkpoint's prefix
     title: str
@@ -36,6 +38,7 @@ class Location:
 
 
 def locate(path: Path) -> Location | None:
+    """Detect the format of a file, folder or checkpoint prefix. None if it is not TensorFlow's."""
     try:
         if path.is_dir():
             return _in_folder(path)
@@ -43,7 +46,7 @@ def locate(path: Path) -> Location | None:
             return _by_content(path)
         return _checkpoint(path) if not path.exists() and _parts(path) else None
     except OSError:
-        return None  # the same error is met, and told, as for any other file
+        return None  # the ONNX reader will meet and report the same error
 
 
 def _by_content(path: Path) -> Location | None:

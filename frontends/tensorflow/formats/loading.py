@@ -23,23 +23,26 @@ _LAST_WITHOUT_SCALARS = 21  # up to this producer, a placeholder's empty shape i
 
 @dataclass(frozen=True)
 class Signature:
-    """Tensors by the names of their ports."""
+    """A signature's inputs and outputs, each as a map from port name to tensor name."""
 
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
+    """A parsed graph with its chosen signature and its checkpoint."""
+
     graph: GraphDef
     signature: Signature = field(default_factory=Signature)  # with no ports if none is chosen
-    saved: checkpoints.Saved | None = None
-    signatures: dict[str, Signature] = field(default_factory=dict)  # all of this graph
+    saved: checkpoints.Checkpoint | None = None
+    signatures: dict[str, Signature] = field(default_factory=dict)  # all that this graph has
     notes: list[str] = field(default_factory=list)
-    other_graphs: list[str] = field(default_factory=list)  # the signatures that they have
+    other_graphs: list[str] = field(default_factory=list)  # the signatures of other graphs
     meta: MetaGraphDef | None = None
 
     def body(self) -> Body:
+        """A fresh editable copy of the graph, with old placeholder shapes repaired."""
         body = Body.of(self.graph)
         for node in body.nodes.values():
             if missing := [name for name in node.input if node_name(name) not in body.nodes]:
@@ -55,11 +58,11 @@ class Stored:
         return body
 
 
-def load(location: Location, asked: str | None, needs_signature: bool) -> Stored:
-    """The graph that has the signature `asked`, or else the one that is meant for serving."""
+def load(location: Location, asked: str | None, needs_signature: bool) -> StoredModel:
+    """Load the graph that has the signature `asked`, or else the serving graph."""
     path = location.path
     if location.format is Format.GRAPH:
-        return Stored(_parse(path, GraphDef(), "a GraphDef"))
+        return StoredModel(_parse(path, GraphDef(), "a GraphDef"))
     if location.format is Format.CHECKPOINT:
         if not (meta := Path(f"{path}.meta")).is_file():
             raise SourceError(checkpoints.without_graph(path))
@@ -78,8 +81,8 @@ def _choose(
     needs_signature: bool,
     prefix: Path,
     assets: Path | None = None,
-) -> Stored:
-    """The signatures of the graph for serving go by their names, and others by `tags:name`."""
+) -> StoredModel:
+    """Choose a graph. Signatures outside the serving graph are named `tags:name`."""
     served = [graph for graph in graphs if "serve" in graph.meta_info_def.tags]
     main: Any = min(served, key=lambda graph: len(graph.meta_info_def.tags), default=None)
     if len(graphs) == 1:
@@ -98,7 +101,7 @@ def _choose(
     notes = signature_choice.notes(options, asked, chosen)
     others = [name for name in options if name not in found]
     saved = _saved(meta, prefix, assets)
-    return Stored(meta.graph_def, signature, saved, found, notes, others, meta)
+    return StoredModel(meta.graph_def, signature, saved, found, notes, others, meta)
 
 
 def _parse(path: Path, message: Any, what: str) -> Any:
@@ -127,7 +130,7 @@ def _signatures(meta: MetaGraphDef) -> dict[str, Signature]:
     }
 
 
-def _saved(meta: MetaGraphDef, prefix: Path, assets: Path | None) -> checkpoints.Saved:
+def _saved(meta: MetaGraphDef, prefix: Path, assets: Path | None) -> checkpoints.Checkpoint:
     starts, feed = [], {}
     if assets is not None:
         collections = meta.collection_def
@@ -138,7 +141,7 @@ def _saved(meta: MetaGraphDef, prefix: Path, assets: Path | None) -> checkpoints
         packed = collections["saved_model_assets"].any_list.value
         for asset in (*meta.asset_file_def, *(AssetFileDef.FromString(p.value) for p in packed)):
             feed[tensor_name(asset.tensor_info.name)] = str(assets / Path(asset.filename).name)
-    return checkpoints.Saved(
+    return checkpoints.Checkpoint(
         prefix=prefix,
         restore=node_name(meta.saver_def.restore_op_name),
         filename=tensor_name(meta.saver_def.filename_tensor_name),
@@ -148,6 +151,6 @@ def _saved(meta: MetaGraphDef, prefix: Path, assets: Path | None) -> checkpoints
 
 
 def _tensors(ports: Mapping[str, Any]) -> dict[str, str]:
-    """A signature has no order. TensorFlow sorts by name; here `output_10` follows `output_9`."""
+    """Sort a signature's unordered ports by name, with `output_10` after `output_9`."""
     names = sorted(ports, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
     return {name: tensor_name(ports[name].name) for name in names}

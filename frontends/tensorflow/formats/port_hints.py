@@ -1,4 +1,4 @@
-"""Which ports of a graph are plain, and else which flags a user likely wants."""
+"""Finds a graph's outputs where they are obvious, and otherwise suggests flags."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _MOST = 8
 Readers = Mapping[str, list[NodeDef]]
 
 
-def plain_outputs(body: Body) -> dict[str, str]:
-    """All ends of a frozen graph, or the one end of a graph that has no loss."""
+def obvious_outputs(body: Body) -> dict[str, str]:
+    """All sinks of a frozen graph, or the only sink of a graph without a loss."""
     readers = body.readers()
     starts = [n for n in body.nodes.values() if n.op.startswith(("Placeholder", *_PIPELINES))]
     starts = [node for node in starts if not _is_setting(node) or node.op == "Placeholder"]
@@ -62,7 +62,7 @@ def _advising(message: str, flags: list[tuple[str, str]], gap: str = " ") -> Usa
 
 
 def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = False) -> list[str]:
-    """The nodes with results that no other of these reads, bar the leftovers of control flow."""
+    """The nodes in `among` that no other node in it reads, without control-flow leftovers."""
     waited = {node_name(t) for node in body.nodes.values() for t in node.input if t[0] == "^"}
     idle = _FLOW if through_sizes else (*_FLOW, *_SIZES)
     return [
@@ -73,20 +73,20 @@ def _ends(body: Body, among: set[str], readers: Readers, through_sizes: bool = F
         and not (readers[name] and all(_UPDATE.search(reader.op) for reader in readers[name]))
         and functions.result_count(node, body.library)
         and node.op not in idle
-        and not (node.op == "Identity" and body.maker(f"{name}:0").op in _FLOW[:2])
+        and not (node.op == "Identity" and body.producer(f"{name}:0").op in _FLOW[:2])
         and (name not in waited or readers[name])
     ]
 
 
 def _before_scoring(body: Body, name: str, readers: Readers) -> str:
-    """A loss often starts by flattening or with a logarithm, and a metric by picking a class."""
+    """Step back over the reshapes, logarithms and ArgMax that start a loss or metric."""
     while body.nodes[name].op in _SCORING and readers[name]:
         name = node_name(body.nodes[name].input[0])
     return name
 
 
 def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
-    """`rest` are the placeholders that the outputs need and no flag names, by their ports."""
+    """Refuse needed placeholders (`rest`) that --input omits or that switch on training."""
     values = {name: inference_value(body, tensor) for name, tensor in rest.items()}
     flags = {k: ("--fix", f"{k}={str(v).lower()}") for k, v in values.items() if v is not None}
     if rest and are_named:
@@ -104,6 +104,7 @@ def check_inputs(body: Body, rest: Mapping[str, str], are_named: bool) -> None:
 
 
 def refuse_pipelines(body: Body) -> None:
+    """Refuse a model that reads from a queue or dataset, and suggest where to cut it."""
     read = (tensor for node in body.upstream(body.outputs).values() for tensor in node.input)
     if fed := [t for t in read if body.nodes[node_name(t)].op.startswith(_PIPELINES)]:
         raise _advising(
@@ -113,18 +114,18 @@ def refuse_pipelines(body: Body) -> None:
 
 
 def _is_setting(placeholder: NodeDef) -> bool:
-    """Whether it may be a scalar."""
+    """Whether the node is a placeholder that may be a scalar."""
     is_stated = placeholder.op.startswith("Placeholder")
     return is_stated and not tf.TensorShape(placeholder.attr["shape"].shape).rank
 
 
 def inference_value(body: Body, placeholder: str) -> float | bool | None:
-    """What turns training off, for a scalar that sets dropout or noise or chooses a branch."""
+    """The inference value of a scalar that controls dropout, noise or a branch, or None."""
     start = body.nodes[node_name(placeholder)]
     if not _is_setting(start):
         return None
     readers = body.readers()
-    pending = [(start, False)]  # and whether it is 1 less the placeholder by now
+    pending = [(start, False)]  # a node, and whether it computes 1 - placeholder
     while pending:
         node, is_flipped = pending.pop()
         for reader in readers[node.name]:
@@ -146,7 +147,7 @@ def inference_value(body: Body, placeholder: str) -> float | bool | None:
 
 
 def _is_noise(body: Body, tensor: str, depth: int = 2) -> bool:
-    node = body.maker(tensor)
+    node = body.producer(tensor)
     if node.op in ("Mul", *ADD) and depth:
         return _is_noise(body, node.input[0], depth - 1)
     return is_random(node)

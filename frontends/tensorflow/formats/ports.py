@@ -1,4 +1,4 @@
-"""Gives a graph the inputs and outputs that were asked for, or that are plain."""
+"""Cuts a graph to the inputs and outputs that the user named, or to the obvious ones."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.interfaces.source import Reading
@@ -16,7 +17,6 @@ from irconv.core.specs import InputSpec, fixed_contents, parse_input
 from irconv.core.wording import unknown_name
 from irconv.frontends.tensorflow.body import (
     Body,
-    NodeDef,
     become,
     become_constant,
     become_placeholder,
@@ -24,24 +24,26 @@ from irconv.frontends.tensorflow.body import (
     short,
 )
 from irconv.frontends.tensorflow.formats import port_hints
-from irconv.frontends.tensorflow.formats.loading import Stored
+from irconv.frontends.tensorflow.formats.loading import StoredModel
 from irconv.frontends.tensorflow.graph import branches, folding, functions
 from irconv.frontends.tensorflow.to_onnx import conversion
 
 
 @dataclass
-class Choice:
+class PortChoice:
+    """The ports that were chosen for a graph, with their shapes and fixed values."""
+
     inputs: dict[str, str]  # tensors, by the names of their ports
     outputs: dict[str, str]
-    fixed: dict[str, np.ndarray] = field(default_factory=dict)  # this and the rest by tensor
-    shapes: dict[str, list[int | str | None]] = field(default_factory=dict)  # as asked for
-    own_shapes: dict[str, list[int | None]] = field(default_factory=dict)  # before that
+    fixed: dict[str, np.ndarray] = field(default_factory=dict)  # the fields below: by tensor
+    shapes: dict[str, list[int | str | None]] = field(default_factory=dict)  # from --input
+    own_shapes: dict[str, list[int | None]] = field(default_factory=dict)  # as stored
     specs: dict[str, tf.TensorSpec] = field(default_factory=dict)
     reshapes: bool = False  # whether a shape that was asked for overrules the graph's
 
 
-def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
-    """Also cuts the body down to what lies between the ports."""
+def choose(body: Body, stored: StoredModel, reading: Reading) -> PortChoice:
+    """Choose the ports, and cut the body down to the nodes between them."""
     signature = stored.signature
     tensors = _tensors(body) | checked_tensors(signature.outputs | signature.inputs, body)
     asked = [parse_input(text, tensors) for text in reading.inputs]
@@ -55,8 +57,8 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
             raise UsageError(f"{short(tensor)!r} is named more than once in --input and --fix.")
 
     outputs = {short(n): signature.outputs.get(n, tensors[n]) for n in reading.output_tensors}
-    outputs = outputs or signature.outputs or port_hints.plain_outputs(body)
-    choice = Choice({short(spec.name): tensors[spec.name] for spec in asked}, outputs)
+    outputs = outputs or signature.outputs or port_hints.obvious_outputs(body)
+    choice = PortChoice({short(spec.name): tensors[spec.name] for spec in asked}, outputs)
     order = [f"{node.name}:0" for node in body.find("Placeholder", "PlaceholderWithDefault")]
     choice.specs = _specs(body, [*named, *order])
     for spec in asked:
@@ -82,7 +84,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
     port_hints.check_inputs(body, {served.get(t, short(t)): t for t in rest}, are_named=bool(asked))
     choice.inputs |= {served.get(tensor, short(tensor)): tensor for tensor in rest}
     body.inputs += rest
-    choice.outputs = conversion.apart(choice.outputs, choice.inputs)
+    choice.outputs = conversion.rename_clashes(choice.outputs, choice.inputs)
     for name, tensor in choice.inputs.items():
         if choice.specs[tensor].shape.rank is None:
             raise UsageError(
@@ -93,7 +95,7 @@ def choose(body: Body, stored: Stored, reading: Reading) -> Choice:
 
 
 def _tensors(body: Body) -> dict[str, str]:
-    """By every name that they go by."""
+    """Map every spelling of a tensor's name (`x`, `x:0`) to its full name."""
     found: dict[str, str] = {}
     for name, node in body.nodes.items():
         count = functions.result_count(node, body.library)
@@ -104,6 +106,7 @@ def _tensors(body: Body) -> dict[str, str]:
 
 
 def checked_tensors(ports: dict[str, str], body: Body) -> dict[str, str]:
+    """Return a signature's ports after checking that the graph has each tensor."""
     for name, tensor in ports.items():
         if node_name(tensor) not in body.nodes:
             raise SourceError(f"The signature's {name!r} is not a dense tensor of the graph.")
@@ -123,15 +126,15 @@ def _specs(body: Body, tensors: list[str]) -> dict[str, tf.TensorSpec]:
     return found
 
 
-def _apply(spec: InputSpec, tensor: str, choice: Choice) -> None:
+def _apply(spec: InputSpec, tensor: str, choice: PortChoice) -> None:
     own, flag = choice.specs[tensor], f"--input {spec.name}"
     if spec.dtype and (wanted := spec.dtype.numpy().name) != own.dtype.name:
-        raise UsageError(f"{flag}: the model reads it as {own.dtype.name}, not {wanted}.")
+        raise UsageError(f"{flag}: got {wanted}, expected {own.dtype.name}.")
     if spec.shape is None:
         return
     if own.shape.rank not in (None, len(spec.shape)):
         raise UsageError(
-            f"{flag}: its shape {own.shape} has {own.shape.rank} axes, not {len(spec.shape)}.\n"
+            f"{flag}: got {len(spec.shape)} axes, expected {own.shape.rank} as in {own.shape}.\n"
             "If a word holds an x, separate the sizes with commas."
         )
     shape = tf.TensorShape([size if isinstance(size, int) else None for size in spec.shape])
@@ -148,8 +151,8 @@ def _contents(name: str, given: object, spec: tf.TensorSpec) -> np.ndarray:
     return fixed_contents(given, ir.Value(name=name, type=element, shape=shape))
 
 
-def cut(body: Body, choice: Choice) -> dict[str, str]:
-    """Returns the placeholder that stands for each tensor that is an input or fixed."""
+def cut(body: Body, choice: PortChoice) -> dict[str, str]:
+    """Replace inputs and fixed tensors by placeholders, and return the placeholder for each."""
     stand_ins = {}
     for tensor in (*choice.inputs.values(), *choice.fixed):
         node, spec = body.nodes[node_name(tensor)], choice.specs[tensor]
@@ -166,8 +169,8 @@ def cut(body: Body, choice: Choice) -> dict[str, str]:
     return stand_ins
 
 
-def _take_defaults(body: Body, choice: Choice, served: Mapping[str, str]) -> None:
-    """But where the default is to train, that is for the user to say."""
+def _take_defaults(body: Body, choice: PortChoice, served: Mapping[str, str]) -> None:
+    """Use each placeholder's default, unless it is served or the default means training."""
     for node in body.find("PlaceholderWithDefault"):
         tensor, dtype = f"{node.name}:0", node.attr["dtype"].type
         setting, default = port_hints.inference_value(body, tensor), body.constant(node.input[0])
@@ -179,6 +182,7 @@ def _take_defaults(body: Body, choice: Choice, served: Mapping[str, str]) -> Non
 
 
 def zero(placeholder: NodeDef) -> None:
+    """Turn a placeholder into a constant of zeros, with 1 for each free size."""
     shape, dtype = tf.TensorShape(placeholder.attr["shape"].shape), placeholder.attr["dtype"].type
     sizes = [] if shape.rank is None else [size or 1 for size in shape]
     blank = b"" if dtype == tf.string else 0

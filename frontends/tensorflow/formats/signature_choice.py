@@ -1,4 +1,4 @@
-"""Which of a model's signatures is converted."""
+"""Chooses which of a model's signatures is converted."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _must_choose(cause: str, names: Collection[str]) -> UsageError:
 
 
 def notes(names: Collection[str], asked: str | None, chosen: str | None) -> list[str]:
-    """What the report says of the signatures that were passed over unasked."""
+    """A note for the report on the other signatures, unless the user chose one."""
     others = [name for name in names if name != chosen]
     if asked is not None or not others:
         return []

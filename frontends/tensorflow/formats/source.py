@@ -23,13 +23,15 @@ from irconv.frontends.tensorflow.to_onnx import conversion
 
 
 class StoredGraph(Source):
+    """Converts the graph through tf2onnx, and runs the original in a session to verify."""
+
     def __init__(self, location: Location, reading: Reading) -> None:
         self._location, self._reading = location, reading
-        self._choice: ports.Choice | None = None  # these two are known after `lower`
+        self._choice: ports.PortChoice | None = None  # these two are known after `lower`
         self._variables: dict[str, np.ndarray] = {}
 
     @functools.cached_property
-    def _stored(self) -> loading.Stored:
+    def _stored(self) -> loading.StoredModel:
         reading = self._reading
         return loading.load(self._location, reading.signature, not reading.output_tensors)
 
@@ -50,7 +52,7 @@ class StoredGraph(Source):
         return model
 
     def _inlined(self) -> Body:
-        """Given a signature, only its own calls: most of the others save and restore."""
+        """The graph with calls inlined. With a signature, only its calls are inlined."""
         body = self._stored.body()
         served = ports.checked_tensors(self._stored.signature.outputs, body).values()
         functions.inline_calls(body, list(served) or None)
@@ -84,7 +86,7 @@ class StoredGraph(Source):
 
     @functools.cached_property
     def _session(self) -> tuple[Any, dict[str, str], dict[str, str]]:
-        """On the graph as it was stored, with what stands for the inputs and the outputs there."""
+        """A session on the stored graph, with its input and output tensors."""
         choice = self._choice
         assert choice is not None
         body = self._stored.body()
@@ -94,7 +96,7 @@ class StoredGraph(Source):
         given = ports.cut(body, choice)
         if not self._reading.trust:
             functions.refuse_untrusted(body, body.nodes.values())
-        # Those that only a branch not taken reads: TensorFlow wants them all the same.
+        # TensorFlow needs values even for placeholders that only an untaken branch reads.
         for node in body.find("Placeholder"):
             if f"{node.name}:0" not in given.values():
                 ports.zero(node)
@@ -104,7 +106,7 @@ class StoredGraph(Source):
         return running, given, dict(zip(choice.outputs, body.outputs, strict=True))
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Those of every signature, unless one was asked for."""
+        """The weights of every signature, or only of the one that --signature names."""
         path, asked = self._location.path, self._reading.signature
         if self._location.format is Format.CHECKPOINT and not Path(f"{path}.meta").is_file():
             return self._in_checkpoint(path, None)
@@ -130,7 +132,7 @@ class StoredGraph(Source):
         return numbers | weights.constants(body, read, is_frozen=not variables)
 
     def _without_signature(self, body: Body, prefix: Path) -> dict[str, np.ndarray]:
-        """The saved variables less the training state, and the large constants of the model."""
+        """The saved variables without training state, and the large constants."""
         read = weights.read_by_model(body)
         keys = weights.saved_keys(body)
         state = {keys.get(name, name) for name in weights.training_state(body, read)}
@@ -144,8 +146,8 @@ class StoredGraph(Source):
             self.notes = [f"Left out as training state, with no graph to tell: {listed(guessed)}."]
         return found
 
-    def _unserved(self, saved: checkpoints.Saved, unread: list[str]) -> list[str]:
-        """The unread variables that are weights all the same, as of an unserved method."""
+    def _unserved(self, saved: checkpoints.Checkpoint, unread: list[str]) -> list[str]:
+        """The weights that no signature reads, such as those of an unexported method."""
         body = self._stored.body()
         copies = checkpoints.restored_copies(body, saved)
         unread = [name for name in unread if name in body.nodes and name not in copies.values()]

@@ -1,4 +1,4 @@
-"""Marks what a stored graph says of its training: stopped gradients, and untrained variables."""
+"""Marks a stored graph's stopped gradients and non-trainable variables."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from irconv.core import provenance, training
 from irconv.core.training import Behaviour, Kind
 from irconv.frontends.tensorflow.body import Body, node_name
 from irconv.frontends.tensorflow.formats import checkpoints, weights
-from irconv.frontends.tensorflow.formats.loading import Stored
+from irconv.frontends.tensorflow.formats.loading import StoredModel
 from irconv.frontends.tensorflow.graph import functions, gradients
 
 
-def mark(model: ir.Model, body: Body, stored: Stored, variables: Collection[str]) -> None:
-    """`body` is what the model was converted from."""
+def mark(model: ir.Model, body: Body, stored: StoredModel, variables: Collection[str]) -> None:
+    """Add the training marks to `model`, which was converted from `body`."""
     for node in gradients.stops(body, model)[0]:
         training.mark(node, Behaviour(Kind.STOP_GRADIENT, str(node.name)))
     untrained = _untrained(stored, variables)
@@ -32,8 +32,8 @@ def mark(model: ir.Model, body: Body, stored: Stored, variables: Collection[str]
             training.mark(value, Behaviour(Kind.FROZEN, name.rpartition("/")[0] or name))
 
 
-def _untrained(stored: Stored, variables: Collection[str]) -> set[str]:
-    """TensorFlow 1 lists the others in a collection. TensorFlow 2 has a flag on each object."""
+def _untrained(stored: StoredModel, variables: Collection[str]) -> set[str]:
+    """The non-trainable variables, from TensorFlow 1's collection or TensorFlow 2's flags."""
     if (meta := stored.meta) is None or (saved := stored.saved) is None:
         return set()
     if not (objects := meta.object_graph_def.nodes):

@@ -1,4 +1,4 @@
-"""Tells a model's weights from its training state and other constants, by the graph's wiring."""
+"""Separates a model's weights from training state and other constants, by the graph's wiring."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def _on_data(body: Body) -> set[str]:
 
 
 def read_by_model(body: Body) -> set[str]:
-    """The nodes behind the results that depend on data, such as scores and losses.
+    """The nodes needed for the results that depend on data, such as scores and losses.
 
-    Savers and the updates of variables are no results.
+    Savers and variable updates do not count as results.
     """
     readers, on_data = body.readers(), _on_data(body)
     ends = [
@@ -93,24 +93,24 @@ def saved_keys(body: Body) -> dict[str, str]:
     found = {}
     for node in body.find("Assign", "AssignVariableOp"):
         tensor = node.input[1]
-        while (maker := body.nodes[node_name(tensor)]).op == "Identity":
-            tensor = maker.input[0]
-        if maker.op == "RestoreV2" and (keys := body.constant(maker.input[1])) is not None:
+        while (producer := body.nodes[node_name(tensor)]).op == "Identity":
+            tensor = producer.input[0]
+        if producer.op == "RestoreV2" and (keys := body.constant(producer.input[1])) is not None:
             key = keys.ravel()[int(tensor.partition(":")[2])]
             found[_source(body, node.input[0]).name] = key.decode(errors="replace")
     return found
 
 
 def constants(body: Body, among: Collection[str], is_frozen: bool) -> dict[str, np.ndarray]:
-    """The weights that these nodes and their functions hold as constants.
+    """The weights that these nodes, and the functions that they call, hold as constants.
 
-    In a graph that has variables, a single number is no weight. A frozen graph does not tell.
+    A scalar counts as a weight only in a frozen graph, where it may have been a variable.
     """
     nodes = [node for name, node in body.nodes.items() if name in among]
     check_constants(body.with_callees(nodes))
     found = _constants(body, nodes, is_frozen)
     for name in body.functions(nodes):
-        inner = functions.opened(name, body.library)
+        inner = functions.to_body(name, body.library)
         for own, contents in _constants(inner, list(inner.nodes.values()), is_frozen).items():
             found[f"{name}/{own}"] = contents
     return found
@@ -149,6 +149,6 @@ def _constants(body: Body, nodes: list[NodeDef], is_frozen: bool) -> dict[str, n
 
 
 def is_learned(constant: np.ndarray) -> bool:
-    """Whether a constant beside variables is a table of its own, not a setting or a fill."""
+    """Whether a constant looks like a learned table: large, float and not one repeated value."""
     is_large = dtypes.is_float(constant.dtype) and constant.size > SHAPE_LIKE
     return is_large and bool(np.any(constant != constant.flat[0]))

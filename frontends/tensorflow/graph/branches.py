@@ -1,4 +1,4 @@
-"""Takes the one branch of each `tf.cond` whose condition is constant, such as `is_training`."""
+"""Resolves each `tf.cond` whose condition is constant, such as a fixed `is_training`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _MERGES = ("Merge", "RefMerge")
 
 
 def take_constant_branches(body: Body) -> None:
+    """Keep only the branch taken, for both TensorFlow 1 and 2 control flow."""
     while True:
         conditions = {node.name: node.input[1] for node in body.find(*_SWITCHES)}
         conditions |= {node.name: node.input[0] for node in body.find(*BRANCHES)}
@@ -43,7 +44,7 @@ def _inline_branch(body: Body, node: NodeDef, condition: np.ndarray) -> None:
 
 
 def _drop_dead(body: Body, taken: dict[str, int]) -> None:
-    """As in TensorFlow, a node is dead if any of its inputs is, and a Merge if all are."""
+    """Remove dead nodes. A node is dead if any input is, and a Merge if all inputs are."""
     dead: set[str] = {f"{name}:{1 - side}" for name, side in taken.items()}
 
     def is_dead(tensor: str) -> bool:
@@ -54,7 +55,7 @@ def _drop_dead(body: Body, taken: dict[str, int]) -> None:
         count = len(dead)
         for node in body.nodes.values():
             if node.op in _MERGES:
-                entries = [t for t in operands(node) if body.maker(t).op != "NextIteration"]
+                entries = [t for t in operands(node) if body.producer(t).op != "NextIteration"]
                 if all(map(is_dead, entries)):
                     dead.add(node.name)
             elif any(map(is_dead, node.input)):

@@ -1,4 +1,4 @@
-"""SpaceToBatchND, a convolution and BatchToSpaceND are one dilated convolution."""
+"""Fuses SpaceToBatchND, a convolution and BatchToSpaceND into one dilated convolution."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 from irconv.frontends.tensorflow.body import CONVOLUTIONS, Body, NodeDef, become, session
 from irconv.frontends.tensorflow.graph import folding
 
-# With no others, pads are linear in a size and its remainder, so two periods show all of them.
+# With only these operators, pads are linear in a size and its remainder. Two periods test them.
 _ARITHMETIC = {
     *("Add", "AddV2", "Sub", "FloorMod", "Const", "Identity"),
     *("Concat", "ConcatV2", "Pack", "StridedSlice", "GatherV2"),
@@ -16,7 +16,7 @@ _ARITHMETIC = {
 
 
 def join_dilated_convolutions(body: Body, graph: tf.Graph) -> bool:
-    """True if there were any. Whatever does not fit stays as it is, which is also exact."""
+    """Returns whether any were fused. Unfused chains also convert exactly."""
     readers = body.readers()
     joined = [_join(body, graph, end, readers) for end in body.find("BatchToSpaceND")]
     body.prune()
@@ -24,9 +24,9 @@ def join_dilated_convolutions(body: Body, graph: tf.Graph) -> bool:
 
 
 def _join(body: Body, graph: tf.Graph, end: NodeDef, readers: dict[str, list[NodeDef]]) -> bool:
-    chain = [body.maker(end.input[0])]
+    chain = [body.producer(end.input[0])]
     while len(chain) < 4 and chain[-1].op in ("Squeeze", "ExpandDims", *CONVOLUTIONS):
-        chain.append(body.maker(chain[-1].input[0]))
+        chain.append(body.producer(chain[-1].input[0]))
     *inner, start = chain
     form = ["Conv" if node.op in CONVOLUTIONS else node.op for node in inner]
     if start.op != "SpaceToBatchND" or form not in (["Conv"], ["Squeeze", "Conv", "ExpandDims"]):
@@ -79,14 +79,14 @@ def _join(body: Body, graph: tf.Graph, end: NodeDef, readers: dict[str, list[Nod
 
 
 def _attribute(graph: tf.Graph, node: NodeDef, name: str) -> bytes:
-    """With its default, which an older graph leaves out."""
+    """An attribute's value, or its default if an older graph omits it."""
     return graph.get_operation_by_name(node.name).get_attr(name)
 
 
 def _net_pads(
     body: Body, graph: tf.Graph, start: NodeDef, end: NodeDef, period: int
 ) -> np.ndarray | None:
-    """Pads less crops, if they are the same at every size of the input."""
+    """The pads minus the crops, or None if they vary with the input's size."""
     tensors = [start.input[2], end.input[2]]
     pads, crops = map(body.constant, tensors)
     if pads is not None and crops is not None:

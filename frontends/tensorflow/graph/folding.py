@@ -1,4 +1,4 @@
-"""Computes what is constant, weights aside: tf2onnx needs axes, sizes and pads as constants."""
+"""Folds constants other than weights, because tf2onnx needs constant axes, sizes and pads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from irconv.frontends.tensorflow.body import (
     Body,
-    NodeDef,
     become_constant,
     called,
     node_name,
@@ -38,25 +38,27 @@ def foldable(body: Body, graph: tf.Graph | None = None) -> set[str]:
 
 
 def is_pure(node: NodeDef) -> bool:
+    """Whether a node is safe to fold: stateless, harmless and not part of control flow."""
     if node.op.removeprefix("Ref") in _FLOW or node.op.startswith(_KEPT) or called(node):
         return False
     return not functions.is_stateful(node.op) and safety.is_harmless(node)
 
 
 def evaluate(body: Body, tensors: Sequence[str]) -> dict[str, np.ndarray]:
+    """Compute constant tensors in a session."""
     with session(data_flow(body, tensors)) as running:
         return dict(zip(tensors, map(np.asarray, running.run(list(tensors))), strict=True))
 
 
 def data_flow(body: Body, tensors: Sequence[str]) -> tf.Graph:
-    """What computes the tensors, outside any branch or loop that it stands in."""
+    """A graph of the nodes that compute these tensors, without control inputs."""
     needed = body.upstream(tensors).values()
     copies = [NodeDef(name=n.name, op=n.op, input=operands(n), attr=n.attr) for n in needed]
     return body.imported(copies)
 
 
 def fold_constants(body: Body) -> tf.Graph:
-    """Returns the graph as it then is. Each round may show more shapes."""
+    """Fold until nothing changes, since each round may reveal shapes. Returns the graph."""
     while True:
         _bypass_identities(body)
         graph = body.imported()
@@ -81,13 +83,13 @@ def fold_constants(body: Body) -> tf.Graph:
 
 
 def _bypass_identities(body: Body) -> None:
-    """Only those of constants and calls: tf2onnx knows TensorFlow 1's loops by the others."""
+    """Bypass those after constants and calls. tf2onnx needs the rest to find loops."""
     replacements: dict[str, str] = {}
     for node in body.find("Identity", "IdentityN"):
         for index, tensor in enumerate(node.input):
-            maker = body.maker(tensor)
-            if maker.op == "Const" or maker.name in body.weights:
-                replacements[f"{node.name}:{index}"] = f"{maker.name}:0"
+            producer = body.producer(tensor)
+            if producer.op == "Const" or producer.name in body.weights:
+                replacements[f"{node.name}:{index}"] = f"{producer.name}:0"
             elif node.op == "IdentityN":
                 replacements[f"{node.name}:{index}"] = replacements.get(tensor, tensor)
     body.redirect(replacements)
@@ -102,8 +104,8 @@ def _fold_sizes(body: Body, graph: tf.Graph) -> bool:
         contents = None
         if node.op != "StridedSlice":
             contents = tf.get_static_value(result)
-        elif (maker := body.maker(node.input[0])).op == "Shape":
-            contents = _part_of_shape(body, node, graph.get_tensor_by_name(maker.input[0]).shape)
+        elif (producer := body.producer(node.input[0])).op == "Shape":
+            contents = _part_of_shape(body, node, graph.get_tensor_by_name(producer.input[0]).shape)
         if contents is not None:
             become_constant(node, np.asarray(contents), result.dtype)
             found = True

@@ -1,4 +1,4 @@
-"""Makes variables weights: those of TensorFlow 1, and resources, in loops and branches too."""
+"""Turns variables into weights, including resource variables inside loops and branches."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ Handles = dict[str, tf.TensorSpec]  # the tensors that stand for variables
 
 
 def freeze(body: Body, variables: Mapping[str, np.ndarray], keep_scalars: bool = False) -> None:
-    """`variables` are by node. Operators that change them must be gone."""
+    """Replace each variable node by its value. Assignments must have been removed first."""
     handles = {}
     for name, contents in variables.items():
         if name in body.nodes:
             if (contents.ndim or keep_scalars) and dtypes.is_float(contents.dtype):
-                _withhold(body, body.nodes[name], contents)
+                _extract(body, body.nodes[name], contents)
             else:
                 become_constant(body.nodes[name], contents)
             dtype = body.nodes[name].attr["dtype"].type
@@ -46,7 +46,7 @@ def freeze(body: Body, variables: Mapping[str, np.ndarray], keep_scalars: bool =
 
 
 def check_constants(nodes: Iterable[NodeDef]) -> None:
-    """A Const that repeats its last number stores it once, so a few bytes can fill any shape."""
+    """Refuse constants that expand far beyond their stored size by repeating a value."""
     tensors = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
     size = sum(
         (tf.TensorShape(x.tensor_shape).num_elements() or 0) * (tf.as_dtype(x.dtype).size or 8)
@@ -57,16 +57,17 @@ def check_constants(nodes: Iterable[NodeDef]) -> None:
         work_limits.check_unpacked("The constants", size, sum(x.ByteSize() for x in tensors))
 
 
-def withhold_constants(body: Body) -> None:
+def extract_weights(body: Body) -> None:
+    """Move large float constants out of the graph and into `body.weights`."""
     check_constants(body.with_callees(body.nodes.values()))
     for node in body.find("Const"):
         tensor = node.attr["value"].tensor
         size = tf.TensorShape(tensor.tensor_shape).num_elements()
         if tf.as_dtype(tensor.dtype).is_floating and size > SHAPE_LIKE:
-            _withhold(body, node, tf.make_ndarray(tensor))
+            _extract(body, node, tf.make_ndarray(tensor))
 
 
-def _withhold(body: Body, node: NodeDef, contents: np.ndarray) -> None:
+def _extract(body: Body, node: NodeDef, contents: np.ndarray) -> None:
     become_placeholder(node, tf.as_dtype(contents.dtype).as_datatype_enum, contents.shape)
     body.weights[node.name] = contents
 
@@ -113,7 +114,7 @@ def _gather_directly(body: Body, node: NodeDef, dtype: int) -> None:
 
 
 def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) -> None:
-    """Give a loop or a branch functions of its own, which take weights in place of handles."""
+    """Give a loop or branch new functions that take weights instead of resource handles."""
     is_loop = node.op in LOOPS
     first = 0 if is_loop else 1  # a branch's first input is its condition
     arguments = {index - first: spec for index, spec in held.items() if index >= first}
@@ -123,7 +124,7 @@ def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) ->
         elif node.attr["output_shapes"].list.shape:
             node.attr["output_shapes"].list.shape[index].CopyFrom(spec.shape.as_proto())
     for reference in called(node):
-        inner = functions.opened(reference.name, body.library)
+        inner = functions.to_body(reference.name, body.library)
         functions.inline_calls(inner)
         inner.prune()
         for index, spec in arguments.items():
@@ -136,7 +137,7 @@ def _specialise(body: Body, node: NodeDef, held: Mapping[int, tf.TensorSpec]) ->
         for index, tensor in enumerate(inner.outputs):
             if tensor in handles:
                 types[index] = handles[tensor].dtype.as_datatype_enum
-        reference.name = functions.closed(inner, reference.name, types)
+        reference.name = functions.to_function(inner, reference.name, types)
 
 
 def is_assignment(node: NodeDef) -> bool:
@@ -145,16 +146,16 @@ def is_assignment(node: NodeDef) -> bool:
 
 
 def assignments(body: Body) -> Iterator[tuple[NodeDef, str]]:
-    """The nodes that may change a variable, each with the node of its first operand."""
+    """Each node that may change a variable, with the name of that variable's node."""
     for node in filter(is_assignment, body.nodes.values()):
-        target = body.maker(node.input[0])
+        target = body.producer(node.input[0])
         while target.op in _PASSING:
-            target = body.maker(target.input[0])
+            target = body.producer(target.input[0])
         yield node, target.name
 
 
 def drop_side_effects(body: Body, variables: list[str]) -> None:
-    """Drop control inputs, and with them checks and updates, unless these bear on the outputs."""
+    """Drop control inputs, asserts and updates. Refuses updates that affect outputs."""
     read = body.upstream(body.outputs)
     for node, target in assignments(body):
         if target in variables and target in read:

@@ -1,4 +1,4 @@
-"""TensorFlow's functions: opened for editing, closed again, and inlined."""
+"""Converts TensorFlow's library functions to and from editable bodies, and inlines calls."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from irconv.frontends.tensorflow.graph import safety
 _DEEPEST = 200
 
 
-def opened(name: str, library: Library) -> Body:
+def to_body(name: str, library: Library) -> Body:
+    """A library function as an editable body, with a placeholder for each argument."""
     function, body = library[name], Body(library=library)
     shapes = function.attr["_input_shapes"].list.shape if "_input_shapes" in function.attr else ()
     flat = {}
@@ -44,8 +45,8 @@ def opened(name: str, library: Library) -> Body:
     return body
 
 
-def closed(body: Body, like: str, dtypes: Sequence[int]) -> str:
-    """Add the body to its library, with results of these dtypes. Returns its name there."""
+def to_function(body: Body, like: str, dtypes: Sequence[int]) -> str:
+    """Add the body to its library as a new function, and return the function's name."""
     function = FunctionDef()
     function.signature.name = f"{like}_{len(body.library)}"
     function.signature.is_stateful = body.library[like].signature.is_stateful
@@ -67,7 +68,7 @@ def closed(body: Body, like: str, dtypes: Sequence[int]) -> str:
 
 
 def _results(node: NodeDef, library: Library) -> list[str]:
-    """What a function calls the node's results: `node:argument:index`."""
+    """The names of a node's outputs inside a function: `node:argument:index`."""
     known = library[node.op].signature if node.op in library else op_def_registry.get(node.op)
     names = []
     for argument in known.output_arg if known else ():
@@ -79,11 +80,12 @@ def _results(node: NodeDef, library: Library) -> list[str]:
 
 
 def result_count(node: NodeDef, library: Library) -> int:
+    """The number of the node's outputs. An unknown operator counts as having one."""
     return len(_results(node, library)) if is_known(node.op, library) else 1
 
 
 def forget_shapes(body: Body) -> None:
-    """Those that were noted when the graph was built, in its functions too."""
+    """Drop the shapes that were recorded at export, also inside functions."""
     for name, function in body.functions(body.nodes.values()).items():
         body.library[name] = copy = FunctionDef()
         copy.CopyFrom(function)
@@ -94,7 +96,7 @@ def forget_shapes(body: Body) -> None:
 
 
 def inline_calls(body: Body, ends: Sequence[str] | None = None) -> None:
-    """Those that `ends` need, or all."""
+    """Inline the calls that `ends` depend on, or all calls."""
     for _ in range(_DEEPEST):
         nodes = body.nodes if ends is None else body.upstream(ends, control=True)
         calls = [node for node in nodes.values() if node.op in CALLS or node.op in body.library]
@@ -107,10 +109,10 @@ def inline_calls(body: Body, ends: Sequence[str] | None = None) -> None:
 
 
 def inline(body: Body, call: NodeDef, name: str, arguments: Sequence[str]) -> None:
-    """Put the function's nodes in the body, and make the call hand on their results."""
+    """Copy a function's nodes into the body, and turn the call into an IdentityN of its results."""
     if name not in body.library:
         raise SourceError(f"The node {call.name!r} calls the function {name!r}, which is missing.")
-    callee = opened(name, body.library)
+    callee = to_body(name, body.library)
     scope = call.name.rpartition("/")[0]
     given = dict(zip(map(node_name, callee.inputs), arguments, strict=True))
     prefix = f"{scope}/" if scope else ""
@@ -138,6 +140,7 @@ def result_dtypes(name: str, library: Library) -> list[int]:
 
 
 def is_known(operator: str, library: Library) -> bool:
+    """Whether the operator is a library function or registered in this TensorFlow."""
     return operator in library or op_def_registry.get(operator) is not None
 
 
@@ -148,5 +151,6 @@ def refuse_untrusted(body: Body, nodes: Collection[NodeDef], restoring: bool = F
 
 
 def is_stateful(operator: str) -> bool:
+    """Whether the operator has state. An unknown one is assumed to."""
     known = op_def_registry.get(operator)
     return known is None or known.is_stateful

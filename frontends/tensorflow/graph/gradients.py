@@ -1,4 +1,4 @@
-"""The nodes of a TensorFlow graph whose gradients are not those of what they compute."""
+"""Finds the nodes of a TensorFlow graph that stop or override their gradient."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TRUE_GRADIENTS = ("swish", "recompute_grad")  # TensorFlow's own, which only sa
 
 
 def overrides(body: Body) -> Iterator[str]:
-    """A noun phrase for each such node that the outputs need, other than a StopGradient."""
+    """A noun phrase for each node with a custom or straight-through gradient."""
     for node in body.with_callees(body.nodes.values()):
         if node.op.startswith(("FakeQuant", "QuantizeAndDequantize")):
             yield "the straight-through gradient of a fake quantisation"
@@ -37,7 +37,7 @@ def _is_true_gradient(node: NodeDef) -> bool:
 
 
 def stops(body: Body, model: ir.Model) -> tuple[list[ir.Node], bool]:
-    """The Identities that the body's StopGradients became, and whether all were found."""
+    """The Identity nodes that the body's StopGradients became, and whether all were found."""
     names = {n.name for n in body.with_callees(body.nodes.values()) if n.op == "StopGradient"}
     names -= _of_variances(body)
     found = [n for n in walk(model.graph) if n.op_type == "Identity" and n.name in names]
@@ -45,7 +45,7 @@ def stops(body: Body, model: ir.Model) -> tuple[list[ir.Node], bool]:
 
 
 def _of_variances(body: Body) -> set[str]:
-    """An older `tf.nn.moments` stops the mean's gradient in the variance, where it is 0 anyway."""
+    """The StopGradients of `tf.nn.moments`, which have no effect on the gradient."""
     readers, found = body.readers(), set()
 
     def only_reader(node: NodeDef, operator: str) -> NodeDef | None:
@@ -54,7 +54,7 @@ def _of_variances(body: Body) -> set[str]:
         return own[0] if is_inner and [item.op for item in own] == [operator] else None
 
     for stop in body.find("StopGradient"):
-        mean, squares = body.maker(stop.input[0]), only_reader(stop, "SquaredDifference")
+        mean, squares = body.producer(stop.input[0]), only_reader(stop, "SquaredDifference")
         variance = None if squares is None else only_reader(squares, "Mean")
         if mean.op != "Mean" or squares is None or variance is None:
             continue

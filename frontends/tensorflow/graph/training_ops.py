@@ -1,4 +1,4 @@
-"""What is left of training on the way to the outputs: dropout, noise and batch statistics."""
+"""Handles the dropout, noise and batch statistics that remain in an inference graph."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def is_random(node: NodeDef) -> bool:
 
 
 def ignore_moving_statistics(body: Body) -> None:
-    """In training mode they are only updated, and the result is the batch's own, exactly."""
+    """Disconnect them from BatchNorms in training mode, whose results do not depend on them."""
     read = {t for node in body.upstream(body.outputs).values() for t in node.input}
     read.update(body.outputs)
     for node in body.find(*BATCH_NORMS):
@@ -37,19 +37,19 @@ def ignore_moving_statistics(body: Body) -> None:
         node.attr.pop("exponential_avg_factor", None)
 
 
-def drop_idle_noise(body: Body, graph: tf.Graph) -> bool:
-    """Take out the dropout that keeps all, and the noise that is scaled by 0. True if any was."""
+def drop_disabled_noise(body: Body, graph: tf.Graph) -> bool:
+    """Remove dropout that keeps everything and noise scaled by 0. True if any was found."""
     if not any(map(is_random, body.nodes.values())):
         return False
-    noise = _Noise(body, graph)
+    noise = _NoiseRanges(body, graph)
     for node in list(body.nodes.values()):
         noise.visit(node)
     body.prune()
     return noise.changed
 
 
-class _Noise:
-    """Follows random numbers through a sorted graph, as the range that they lie in."""
+class _NoiseRanges:
+    """Propagates the range of random values through a sorted graph."""
 
     def __init__(self, body: Body, graph: tf.Graph) -> None:
         self.body, self.graph, self.changed = body, graph, False
@@ -110,7 +110,7 @@ class _Noise:
             self.shapes[result] = self.shapes[noisy]
 
     def _fill(self, node: NodeDef) -> None:
-        """For the readers that cannot do without it."""
+        """Turn a node whose value is no longer random into a Fill."""
         result = f"{node.name}:0"
         dtype, shape = self.graph.get_tensor_by_name(result).dtype, self.shapes[result]
         value = np.array(self.flat[result], dtype.as_numpy_dtype)
@@ -120,7 +120,7 @@ class _Noise:
         self.changed = True
 
     def _absorb(self, node: NodeDef, flat: str, others: list[str]) -> None:
-        """x * 1, x + 0 and where(true, x, y) are x, unless they broadcast it."""
+        """Simplify x * 1, x + 0 and where(true, x, y) to x, unless they broadcast x."""
         value = self.flat[flat]
         is_select = node.op in ("Select", "SelectV2") and node.input[0] == flat
         is_neutral = len(node.input) == 2 and node.op in {0.0: ADD, 1.0: ("Mul",)}.get(value, ())
@@ -135,11 +135,11 @@ class _Noise:
             pairs = zip(own.as_list()[::-1], other.as_list()[::-1], strict=False)
             if all(a == 1 or (a == b and a is not None) for a, b in pairs):
                 return True
-        shape = self.body.maker(self.shapes.get(tensor, tensor))
+        shape = self.body.producer(self.shapes.get(tensor, tensor))
         return shape.op == "Shape" and self._unscaled(shape.input[0]) == self._unscaled(into)
 
     def _unscaled(self, tensor: str) -> str:
-        """The earliest tensor that surely has the same shape."""
+        """Step back over scalings and copies, which keep the shape."""
         node = self.body.nodes[tensor.partition(":")[0]]
         scaled = node.op in ("Mul", "RealDiv") and self._scalar(node.input[1]) is not None
         return self._unscaled(node.input[0]) if scaled or node.op == "Identity" else tensor
@@ -150,8 +150,8 @@ class _Noise:
 
 
 def refuse_dropout(body: Body) -> None:
-    """Dropout at a constant rate is training left on. Other noise is converted as it is."""
-    inner = [functions.opened(name, body.library) for name in body.functions(body.nodes.values())]
+    """Refuse dropout at a constant rate, which means that training was left on."""
+    inner = [functions.to_body(name, body.library) for name in body.functions(body.nodes.values())]
     masks = [(part, node) for part in (body, *inner) for node in _masks(part)]
     if masks:
         names = listed([node.name for _, node in masks])
@@ -166,13 +166,13 @@ def _masks(body: Body) -> list[NodeDef]:
     """The nodes that turn uniform noise into zeros and ones."""
 
     def is_uniform(tensor: str, depth: int = 3) -> bool:
-        node = body.maker(tensor)
+        node = body.producer(tensor)
         if node.op in ("Mul", *ADD) and depth:
             return any(is_uniform(other, depth - 1) for other in operands(node))
         return node.op in UNIFORM
 
     def has_constant_rate(node: NodeDef) -> bool:
-        compared = body.maker(node.input[0]) if node.op == "Floor" else node
+        compared = body.producer(node.input[0]) if node.op == "Floor" else node
         return any(body.constant(tensor) is not None for tensor in operands(compared))
 
     candidates = body.find("Floor", "GreaterEqual")
@@ -180,7 +180,7 @@ def _masks(body: Body) -> list[NodeDef]:
 
 
 def _switch(body: Body, mask: NodeDef) -> str:
-    """The flag that sets TensorFlow 1's keep_prob, where one constant both scales and masks."""
+    """The --fix flag for TensorFlow 1's keep_prob, if one constant both scales and masks."""
     divisors = {node.input[1] for node in body.find("RealDiv", "Div")}
-    shared = divisors & set(body.maker(mask.input[0]).input) if mask.op == "Floor" else set()
+    shared = divisors & set(body.producer(mask.input[0]).input) if mask.op == "Floor" else set()
     return f"--fix {short(shared.pop())}=1.0" if shared else ""

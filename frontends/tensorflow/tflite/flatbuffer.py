@@ -1,4 +1,4 @@
-"""A TFLite model in its schema's object form: read, cut down and packed again."""
+"""Reads, cuts and repacks a TFLite model, using the object API of its schema."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NUMBERS |= {f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64
 
 
 def read(contents: bytes) -> Any:
-    """The model, with every buffer in place, 4-bit weights widened and scales in one form."""
+    """Parse a file. Inlines external buffers, widens 4-bit weights and normalises scales."""
     model = schema.ModelT.InitFromPackedBuf(contents)
     for buffer in model.buffers:
         if buffer.offset > 1:  # a large file keeps its weights after the flatbuffer
@@ -42,7 +42,7 @@ def read(contents: bytes) -> Any:
 
 
 def indices(vector: Any) -> list[int]:
-    """A vector of the schema, which is None if it is empty, as a list."""
+    """A flatbuffer vector as a list of ints. The schema gives None for an empty one."""
     return [] if vector is None else [int(index) for index in vector]
 
 
@@ -65,7 +65,7 @@ def _store(model: Any, tensor: Any, contents: np.ndarray, element: int) -> None:
 
 
 def operator_names(model: Any) -> list[str]:
-    """By `opcodeIndex`. A custom operator goes by its own name."""
+    """The operator name for each `opcodeIndex`, including custom operators."""
     found = []
     for code in model.operatorCodes or ():
         builtin = _OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "UNKNOWN")
@@ -75,7 +75,7 @@ def operator_names(model: Any) -> list[str]:
 
 
 def flex_nodes(model: Any) -> Iterator[NodeDef]:
-    """The TensorFlow nodes of Flex operators. Each is named thrice, and every name is given."""
+    """A TensorFlow node for each of the three names that a Flex operator can state."""
     codes = operator_names(model)
     for item in (item for graph in model.subgraphs for item in graph.operators):
         if (code := codes[item.opcodeIndex]).startswith("Flex"):
@@ -93,12 +93,13 @@ def is_float(tensor: Any) -> bool:
 
 
 def is_stored(model: Any, tensor: Any) -> bool:
+    """Whether the tensor is a constant with data in the file."""
     data = model.buffers[tensor.buffer].data
     return data is not None and len(data) > 0
 
 
 def dtype(tensor: Any) -> np.dtype | None:
-    """None for what is no plain number, such as a string."""
+    """The tensor's NumPy dtype, or None for strings and other non-numeric types."""
     name = _TYPES.get(tensor.type, "")
     return np.dtype(name.lower()) if name in _NUMBERS else None
 
@@ -118,13 +119,14 @@ def check_readable(tensor: Any) -> None:
 
 
 def check_dtype(tensor: Any) -> None:
-    """Refuse the numbers that numpy has no dtype for, such as activations of 4 bits."""
+    """Refuse numeric types that NumPy lacks, such as 4-bit activations."""
     name = _TYPES.get(tensor.type, "unknown")
     if dtype(tensor) is None and name not in ("STRING", "RESOURCE", "VARIANT"):
         raise UnsupportedError(f"The tensor {tensor.name!r} has the dtype {name.lower()}.")
 
 
 def contents_of(model: Any, tensor: Any) -> np.ndarray:
+    """A stored tensor as an array, still quantised if it was."""
     check_readable(tensor)
     if (element := dtype(tensor)) is None:
         name = _TYPES.get(tensor.type, "unknown").lower()
@@ -151,7 +153,7 @@ def scales_of(tensor: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def hybrid_weights(model: Any) -> Iterator[tuple[Any, Any, int]]:
-    """Where an operator reads a quantised weight in float arithmetic: subgraph, operator, slot."""
+    """The (subgraph, operator, slot) of each quantised weight that a float operator reads."""
     names = operator_names(model)
     for graph in model.subgraphs:
         for operator in graph.operators:
@@ -190,7 +192,7 @@ def _calls(operator: Any) -> Iterator[tuple[Any, str]]:
 
 
 def reachable(model: Any, start: int, operators: Sequence[Any]) -> list[int]:
-    """The subgraph `start` and all that these operators of it call, callers first."""
+    """The subgraph `start` and those that its `operators` call, with callers first."""
     order: list[int] = []
 
     def visit(index: int, own: Sequence[Any], path: set[int]) -> None:
@@ -206,7 +208,7 @@ def reachable(model: Any, start: int, operators: Sequence[Any]) -> list[int]:
 
 
 def extract(model: Any, start: int, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
-    """A model of what computes `outputs` from `inputs` in one subgraph. It shares the weights."""
+    """The part of a subgraph between `inputs` and `outputs`, as a model that shares weights."""
     main, needed = copy.copy(model.subgraphs[start]), set(outputs)
     operators: list[Any] = []
     for operator in reversed(main.operators):

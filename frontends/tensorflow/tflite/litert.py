@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from irconv.core.errors import SourceError
 from irconv.core.host import silence
-from irconv.frontends.tensorflow.body import brief
+from irconv.frontends.tensorflow.body import first_cause
 from irconv.frontends.tensorflow.tflite import flatbuffer
 
 Tensors = dict[int, np.ndarray]
@@ -28,14 +28,14 @@ _LARGEST = np.finfo(np.float32).max
 
 
 def load(contents: bytes) -> Any:
-    """An interpreter, which verifies the file. Without delegates it is silent and uses float32."""
+    """Create an interpreter, which validates the file. Delegates are off, to keep float32."""
     resolver = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     with silence.this_thread():  # it warns that it moves to another package
         return tf.lite.Interpreter(model_content=contents, experimental_op_resolver_type=resolver)
 
 
 class Runner:
-    """Takes over a model in the schema's object form, and runs its first subgraph."""
+    """Runs the first subgraph of a parsed model. It modifies that model."""
 
     def __init__(self, model: Any) -> None:
         graph, codes = model.subgraphs[0], flatbuffer.operator_names(model)
@@ -51,7 +51,7 @@ class Runner:
         self._contents = flatbuffer.pack(model)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """None if LiteRT lacks a kernel."""
+        """The outputs, or None if LiteRT lacks a kernel."""
         feed = dict(zip(self._inputs, arrays, strict=True))
         try:
             compute = functools.partial(_invoke, load(self._contents), feed)
@@ -60,13 +60,13 @@ class Runner:
         except (RuntimeError, ValueError) as error:
             if any(words in str(error) for words in _LACKS_KERNEL):
                 return None
-            raise SourceError(f"LiteRT cannot run the model: {brief(error)}") from error
+            raise SourceError(f"LiteRT cannot run the model: {first_cause(error)}") from error
         for index in self._counts.keys() & found.keys():  # the rest is memory that it never wrote
             found[index][:, int(found[self._counts[index]].item()) :] = 0
         return [self._with_infinities(found[index]) for index in self._outputs]
 
     def _with_infinities(self, result: np.ndarray) -> np.ndarray:
-        """Its plain kernels give the largest float for an infinity, and XNNPACK's do not."""
+        """Restore infinities, which the built-in kernels clamp to the largest float."""
         if result.dtype != np.float32 or self._has_largest:  # it may then be the model's own fill
             return result
         return np.where(np.abs(result) == _LARGEST, np.copysign(np.inf, result), result)
@@ -88,7 +88,7 @@ def _invoke(interpreter: Any, feed: Tensors) -> Tensors:
 
 
 def _in_child(compute: Callable[[], Tensors]) -> Tensors:
-    """By a fork, since a fresh process would take seconds to import TensorFlow."""
+    """Compute in a forked process. A fresh one would take seconds to import TensorFlow."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
         os.close(reading)

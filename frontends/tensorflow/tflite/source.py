@@ -14,7 +14,7 @@ from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.names import Namespace
 from irconv.core.specs import InputSpec, fixed_contents, parse_input
-from irconv.frontends.tensorflow.body import SHAPE_LIKE, brief, short, unique_name
+from irconv.frontends.tensorflow.body import SHAPE_LIKE, first_cause, short, unique_name
 from irconv.frontends.tensorflow.formats import signature_choice
 from irconv.frontends.tensorflow.graph import safety
 from irconv.frontends.tensorflow.tflite import flatbuffer, litert
@@ -37,7 +37,9 @@ class TfLiteFile(Source):
             litert.load(contents := path.read_bytes())
             self._model = flatbuffer.read(contents)
         except (OSError, ValueError) as error:
-            raise SourceError(f"{path} is truncated, corrupt or too new: {brief(error)}") from error
+            raise SourceError(
+                f"{path} is truncated, corrupt or too new: {first_cause(error)}"
+            ) from error
         self._signatures = {
             (item.signatureKey or b"").decode(errors="replace"): item
             for item in self._model.signatureDefs or ()
@@ -54,7 +56,7 @@ class TfLiteFile(Source):
         return self._signature.subgraphIndex if self._signature else 0
 
     def _own_ports(self, side: str) -> dict[str, int]:
-        """Tensors by name, in the graph's order. The names are the signature's, if there is one."""
+        """Map port names to tensor indices. A signature's names are preferred."""
         graph, served = self._model.subgraphs[self._start], getattr(self._signature, side, None)
         found: dict[str, int] = {}
         for index in indices(getattr(graph, side)):
@@ -65,7 +67,7 @@ class TfLiteFile(Source):
 
     @functools.cached_property
     def _ports(self) -> tuple[dict[str, int], dict[str, int], list[InputSpec]]:
-        """The inputs and the outputs after the cut, and what was asked of the inputs."""
+        """The inputs and outputs after the cut, and the parsed --input flags."""
         reading, graph = self._reading, self._model.subgraphs[self._start]
         inputs, outputs = self._own_ports("inputs"), self._own_ports("outputs")
         inner = {short(tensor.name): index for index, tensor in enumerate(graph.tensors)}
@@ -78,7 +80,7 @@ class TfLiteFile(Source):
         for name in (*(spec.name for spec in asked), *reading.fix):
             if name in known and known[name] not in inputs.values():
                 inputs[name] = known[name]
-        return inputs, conversion.apart(outputs, inputs), asked
+        return inputs, conversion.rename_clashes(outputs, inputs), asked
 
     def _extract(self) -> Any:
         inputs, outputs, _ = self._ports
@@ -88,9 +90,7 @@ class TfLiteFile(Source):
         for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
             flatbuffer.check_readable(tensor)
             flatbuffer.check_dtype(tensor)
-            tensor.name = unique_name(
-                tensor.name, taken
-            )  # tf2onnx tells tensors apart by their names
+            tensor.name = unique_name(tensor.name, taken)  # tf2onnx keys tensors by name
             taken.add(tensor.name)
         if not self._reading.trust:  # its custom operators run only if they are TensorFlow's
             safety.refuse_untrusted(flatbuffer.flex_nodes(model))
@@ -149,7 +149,7 @@ class TfLiteFile(Source):
         return fixed_contents(self._reading.fix[name], port)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Those of every signature, unless one was asked for."""
+        """The weights of every signature, or only of the one that --signature names."""
         model, codes = self._model, flatbuffer.operator_names(self._model)
         graphs = model.subgraphs
         if self._reading.signature is not None:
@@ -194,7 +194,7 @@ def _overrules(spec: InputSpec, tensor: Any) -> bool:
 
 
 def _forget_sizes(model: Any, codes: Sequence[str]) -> None:
-    """Free the sizes of all computed tensors, so that no padding rests on the old ones."""
+    """Free the sizes of computed tensors, so that padding is not based on the old ones."""
     for graph in model.subgraphs:
         maps = {op.inputs[0] for op in graph.operators if codes[op.opcodeIndex] in _CONVOLUTIONS}
         for index, tensor in enumerate(graph.tensors):

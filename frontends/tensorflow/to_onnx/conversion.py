@@ -1,4 +1,4 @@
-"""From a TensorFlow graph whose ports are chosen, through tf2onnx, to a valid model."""
+"""Converts a TensorFlow graph with chosen ports to a valid ONNX model, through tf2onnx."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from irconv.core.errors import IrconvError, SourceError, UnsupportedError
 from irconv.core.graph import walk
 from irconv.core.names import Namespace
 from irconv.frontends.tensorflow.body import (
     Body,
-    NodeDef,
     become,
     become_constant,
-    brief,
+    first_cause,
     node_name,
     short,
 )
@@ -46,7 +46,7 @@ def convert(
     outputs: Sequence[str],
     in_training: bool = False,
 ) -> ir.Model:
-    """`inputs` and `outputs` name the ports of the body, whose calls are inlined.
+    """Convert a body whose calls are inlined. `inputs` and `outputs` name its ports.
 
     A body that is also to run `in_training` may hold dropout, and keeps every float variable.
     """
@@ -68,14 +68,15 @@ def convert(
 
 @contextlib.contextmanager
 def reading_errors() -> Iterator[None]:
+    """Turn TensorFlow's errors about a graph into a `SourceError`."""
     try:
         yield
     except (tf.errors.OpError, TypeError, ValueError) as error:
-        raise SourceError(f"TensorFlow rejects the graph: {brief(error)}") from error
+        raise SourceError(f"TensorFlow rejects the graph: {first_cause(error)}") from error
 
 
 def refuse_unknown(body: Body, among: Collection[NodeDef] | None = None) -> None:
-    """Custom operators, and those of tf.contrib, with which TensorFlow cannot load a graph."""
+    """Refuse custom and tf.contrib operators, which this TensorFlow cannot load."""
     nodes = list(body.with_callees(body.nodes.values() if among is None else among))
     if unknown := [(n.op, n.name, "") for n in nodes if not is_known(n.op, body.library)]:
         _refuse(unknown, nodes)
@@ -83,13 +84,13 @@ def refuse_unknown(body: Body, among: Collection[NodeDef] | None = None) -> None
 
 def _prepare(body: Body, variables: Mapping[str, np.ndarray], in_training: bool) -> None:
     body.prune()
-    freezing.withhold_constants(body)
+    freezing.extract_weights(body)
     branches.take_constant_branches(body)
     training_ops.ignore_moving_statistics(body)
     freezing.drop_side_effects(body, list(variables))
     freezing.freeze(body, variables, keep_scalars=in_training)
     graph = folding.fold_constants(body)
-    if training_ops.drop_idle_noise(body, graph):
+    if training_ops.drop_disabled_noise(body, graph):
         graph = folding.fold_constants(body)
     if not in_training:
         training_ops.refuse_dropout(body)
@@ -106,7 +107,7 @@ def _prepare(body: Body, variables: Mapping[str, np.ndarray], in_training: bool)
 
 
 def _settle_weights(body: Body, kept_in_loops: Collection[str]) -> None:
-    freezing.withhold_constants(body)
+    freezing.extract_weights(body)
     for node in body.nodes.values():
         for name in map(node_name, node.input) if node.op.startswith(_NEED_CONSTANTS) else ():
             if name in body.weights and not (name in kept_in_loops and node.op in freezing.LOOPS):
@@ -116,7 +117,7 @@ def _settle_weights(body: Body, kept_in_loops: Collection[str]) -> None:
 def through_tf2onnx(
     read: Callable[[], list[Any]], source_nodes: Iterable[Any], is_tflite: bool = False
 ) -> ir.Model:
-    """Convert the graphs that `read` gives in tf2onnx's form. `source_nodes` are for messages."""
+    """Convert the tf2onnx graphs that `read` returns. `source_nodes` serve for errors."""
     run = translator.Translator()
     with translator.isolated():
         try:
@@ -124,7 +125,7 @@ def through_tf2onnx(
         except (IrconvError, MemoryError):
             raise
         except Exception as error:  # tf2onnx has no error class of its own
-            _refuse(run.failures or [("the graph", "", brief(error))], source_nodes)
+            _refuse(run.failures or [("the graph", "", first_cause(error))], source_nodes)
     model = ir.serde.deserialize_model(proto)
     lacking = [
         (node.op_type.removeprefix("TFL_"), str(node.name), "")
@@ -140,7 +141,7 @@ def through_tf2onnx(
     try:
         onnx.checker.check_model(ir.to_proto(model))
     except onnx.checker.ValidationError as error:
-        _refuse([("the graph", "", f"tf2onnx wrote invalid ONNX: {brief(error)}")], ())
+        _refuse([("the graph", "", f"tf2onnx wrote invalid ONNX: {first_cause(error)}")], ())
     for value, declared in zip(model.graph.outputs, proto.graph.output, strict=True):
         if not declared.type.tensor_type.HasField("shape"):
             value.shape = None
@@ -148,12 +149,12 @@ def through_tf2onnx(
 
 
 def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef]) -> NoReturn:
-    """Also lists those of the other nodes that tf2onnx has no handler for."""
+    """Raise for the problems, and for any of the `others` that tf2onnx has no handler for."""
     handled = translator.operators()
     lacking = [(n.op, n.name, "") for n in others if n.op not in handled and folding.is_pure(n)]
     nodes = collections.defaultdict(list)
     for operator, name, cause in dict.fromkeys([*problems, *lacking]):
-        nodes[operator, brief(cause) if cause else ""].append(name)
+        nodes[operator, first_cause(cause) if cause else ""].append(name)
     lines, fields = [], {}
     for (operator, cause), names in nodes.items():
         fields[f"{operator}: {cause}" if cause else operator] = list(filter(None, names))
@@ -169,14 +170,14 @@ def _refuse(problems: Sequence[tuple[str, str, str]], others: Iterable[NodeDef])
     )
 
 
-def apart(outputs: Mapping[str, Port], inputs: Collection[str]) -> dict[str, Port]:
-    """The outputs, with a number after each name that an input has too."""
+def rename_clashes(outputs: Mapping[str, Port], inputs: Collection[str]) -> dict[str, Port]:
+    """Rename each output that has the same name as an input."""
     taken = Namespace([*inputs, *outputs])
     return {taken.claim(name) if name in inputs else name: port for name, port in outputs.items()}
 
 
 def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Also takes the `:0` off every other name, and the made-up names off free sizes."""
+    """Name the ports. Also strips `:0` from other names, and unnames free sizes."""
     graph = model.graph
     ports = dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
     taken = Namespace(ports.values())

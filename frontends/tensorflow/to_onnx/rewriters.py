@@ -1,8 +1,8 @@
-"""The rewrites of several nodes at once that run before operators are translated.
+"""The multi-node rewrites that run before operators are translated.
 
-tf2onnx's other rewriters are left out. That for dropout would switch it off in silence, and that
-for custom RNN cells writes a Scan that does not run. That for TFLite's loops drops the rows that a
-loop does not write. The rest either lose the weights' names or match more than they should.
+tf2onnx's other rewriters are left out. Its dropout rewriter silently disables dropout, its
+custom RNN rewriter writes a Scan that does not run, and its TFLite loop rewriter drops unwritten
+rows. The rest either lose the weights' names or match more than they should.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from irconv.frontends.tensorflow.translations.builder import require
 
 
 def _split_fused(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx takes apart the nodes that Grappler fused, but drops the attributes of the parts."""
+    """Split Grappler's fused nodes. Refuses those whose attributes tf2onnx would drop."""
     for node in nodes:
         if node.type.startswith("_Fused"):
             parts = {part.decode() for part in node.get_attr_value("fused_ops", ())}
@@ -30,7 +30,7 @@ def _split_fused(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _join_dilations(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx's rewriter, on the convolutions that it is right for."""
+    """Apply tf2onnx's dilation rewriter, but only where it is correct."""
 
     def is_plain(end: Any) -> bool:
         chain = [end.inputs[0]]
@@ -53,7 +53,7 @@ def _join_dilations(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _join_biases(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx leaves out depthwise convolutions, and pads a transposed one after its bias."""
+    """Fuse biases. tf2onnx's version skips depthwise and mispads transposed convolutions."""
     for add in [node for node in nodes if node.type == "BiasAdd"]:
         conv, readers = add.inputs[0], graph.find_output_consumers(add.input[0])
         if conv.type in CONVOLUTIONS and len(readers) == 1:

@@ -1,4 +1,4 @@
-"""Lets tf2onnx make a loop an LSTM or a GRU only where the cell is one.
+"""Lets tf2onnx turn a loop into an LSTM or GRU only if the cell really is one.
 
 Its patterns match by operators alone. They take any order of the gates and any constants, and
 for TensorFlow 1 any activation. A cell that is turned down here stays a loop, which is exact.
@@ -20,7 +20,7 @@ _HARD_SIGMOID = (0, 1, 0.5, 0.2)  # max(min(0.2 * x + 0.5, 1), 0), from the outs
 
 
 def _part(node: Any, slot: int = 0) -> int:
-    """Which output of a Split an input of the node comes from, along first inputs."""
+    """The index of the Split output that feeds the node, following first inputs."""
     while node.inputs[slot].type != "Split":
         node, slot = node.inputs[slot], 0
         if not node.input:
@@ -41,7 +41,7 @@ def _is_hard_sigmoid(node: Any) -> bool:
 
 
 def _is_lstm(match: Any, order: Sequence[int]) -> bool:
-    """`order` has the parts for the input, forget and output gates, and for the candidate."""
+    """`order` gives the Split outputs for the input, forget and output gates and the candidate."""
     kept, added = match.get_op("ct").inputs
     sides = {"it": added, "ft": kept, "ot": match.get_op("ht")}
     gates = [match.get_op(name) or side.inputs[0] for name, side in sides.items()]
@@ -62,7 +62,7 @@ def _is_new_lstm(match: Any) -> bool:
 
 
 def _is_gru(match: Any) -> bool:
-    """Keras has the update gate first and the candidate last. TensorFlow 1 has it second."""
+    """Check the gate order. The update gate is first in Keras, and second in TensorFlow 1."""
     terms = match.get_op("cell_output").inputs
     rest = next(node for term in terms for node in term.inputs if node.type == "Sub")
     if not _is_number(rest.inputs[0], 1):

@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Lend tf2onnx's global state to one conversion at a time, and put it back afterwards."""
+    """Give one conversion at a time tf2onnx's global state, and restore it afterwards."""
     bfloat16 = {tf.bfloat16.as_datatype_enum: onnx.TensorProto.BFLOAT16}  # not float16
     with (
         _LOCK,
@@ -51,7 +51,7 @@ def operators() -> set[str]:
 
 
 def _handlers() -> dict[str, Any]:
-    """tf2onnx's own `create_mapping` would replace a global table."""
+    """tf2onnx's handlers by operator. Its own `create_mapping` would replace a global table."""
     by_opset = handler.tf_op.get_opsets()[""][: OPSET + 1]
     return {name: item for table in by_opset for name, item in table.items()}
 
@@ -78,7 +78,7 @@ def _read(graph: tf.Graph, inputs: Sequence[str], outputs: Sequence[str], **more
 
 
 def read_tflite(contents: bytes, codes: Sequence[str]) -> list[Graph]:
-    """A model's subgraphs in tf2onnx's form, the first one last. `codes` names its operators."""
+    """A model's subgraphs in tf2onnx's form, the main one last. `codes` names the operators."""
     model, found = Model.GetRootAsModel(contents, 0), []
     for index in reversed(range(model.SubgraphsLength())):
         parsed = tflite_utils.parse_tflite_graph(model.Subgraphs(index), codes, model)
@@ -108,14 +108,14 @@ def _empty_constants(
 
 
 class Translator:
-    """Converts graphs in place. It notes each node that fails, and goes on with the others."""
+    """Converts graphs in place. It records each node that fails, and continues."""
 
     def __init__(self) -> None:
         self.failures: list[Failure] = []
         self.lacking: set[str] = set()
 
     def convert(self, graphs: Sequence[Graph], is_tflite: bool) -> onnx.ModelProto:
-        """The last graph as a model. The others are the functions that it calls."""
+        """Convert the last graph to a model. The others are the functions that it calls."""
         for graph in graphs:
             if is_tflite:
                 self._leave_tflite(graph)
@@ -130,7 +130,7 @@ class Translator:
         return graphs[-1].make_model("")
 
     def _leave_tflite(self, graph: Graph) -> None:
-        """Make TFLite's operators ONNX's or TensorFlow's."""
+        """Rewrite TFLite's operators as ONNX or TensorFlow operators."""
         self._each(graph, {node.type: lite.separate_activation for node in graph.get_nodes()})
         self._each(graph, {name: translate for name in TRANSLATIONS if name.startswith("TFL_")})
         handlers = self._watched(handler.tfl_op.create_tfl_to_tf_mapping())

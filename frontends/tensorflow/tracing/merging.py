@@ -1,7 +1,7 @@
-"""Makes one trace of a function's two: in inference and in training.
+"""Merges a function's inference trace and training trace into one.
 
-Tensors that are computed alike get one number. The training trace is kept, and where it has a
-tensor that inference lacks, the next hole or the result reads a `Choice` between the two.
+Value numbering finds the tensors that both traces share. The training trace is kept. Where a hole
+or a result reads a tensor that differs in inference, it gets a `Choice` between the two.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ _COPIES = ("Identity", "IdentityN", "StopGradient")
 
 
 class Choice:
-    """A hole whose operands are its results in training, and then those in inference."""
+    """Fills a hole that selects by mode. Its operands are the training, then inference, values."""
 
 
 class NotMerged(Exception):
-    """The argument says what a choice cannot hold, as a noun phrase."""
+    """The traces cannot be merged. The message is a noun phrase for the cause."""
 
 
 class _Numbering:
@@ -44,9 +44,9 @@ class _Numbering:
         return self.copies[tensor] if tensor in self.copies else (self.nodes[name], int(index))
 
     def visit(self, node: NodeDef) -> int | None:
-        """The node's number. None if it only hands its operands on in inference."""
+        """Number a node. Returns None if it is an identity in inference."""
         hole, given = self._trace.holes.get(node.name), tuple(map(self.of, operands(node)))
-        if node.op in _COPIES or (hole is not None and hole.is_idle):
+        if node.op in _COPIES or (hole is not None and hole.is_identity):
             self.copies |= {f"{node.name}:{index}": x for index, x in enumerate(given)}
             return None
         key: Hashable
@@ -72,7 +72,7 @@ class _Numbering:
         return tuple(found)
 
     def _function(self, name: str) -> Hashable:
-        body = functions.opened(name, self._trace.body.library)
+        body = functions.to_body(name, self._trace.body.library)
         functions.inline_calls(body)
         inner = _Numbering(Trace(body, ()), self._table)
         for node in body.upstream(body.outputs).values():
@@ -81,7 +81,7 @@ class _Numbering:
 
 
 def merge(inference: Trace, training: Trace, may_choose: bool) -> Trace:
-    """Unless it `may_choose`, the result does as in inference where a choice would be."""
+    """Merge the traces. Without `may_choose`, the inference value wins where they differ."""
     return _Merger(inference, training.copy(), may_choose).run()
 
 
@@ -90,11 +90,12 @@ class _Merger:
         self._inference, self._merged, self._may_choose = inference, merged, may_choose
         merged.body.library |= inference.body.library
         table: dict[Hashable, int] = {}
-        self._theirs, self._ours = _Numbering(inference, table), _Numbering(merged, table)
-        self._makers: dict[int, NodeDef] = {}  # the nodes of inference, sorted
+        # The value numbers of the inference trace, and of the merged one.
+        self._old, self._new = _Numbering(inference, table), _Numbering(merged, table)
+        self._producers: dict[int, NodeDef] = {}  # the nodes of inference, sorted
         for node in inference.ordered().values():
-            if (number := self._theirs.visit(node)) is not None:
-                self._makers.setdefault(number, node)
+            if (number := self._old.visit(node)) is not None:
+                self._producers.setdefault(number, node)
         self._present: dict[int, str] = {}  # those of them that the merged trace has so far
 
     def run(self) -> Trace:
@@ -103,8 +104,8 @@ class _Merger:
         readers = body.readers()
         noisy: set[str] = set()
         for node in list(body.nodes.values()):
-            number = self._ours.visit(node)
-            if number in self._makers:
+            number = self._new.visit(node)
+            if number in self._producers:
                 self._present.setdefault(number, node.name)
             elif node.op == HOLE:
                 if number is not None:
@@ -119,7 +120,7 @@ class _Merger:
         return self._merged
 
     def _known(self, tensor: str) -> Number | None:
-        return number if (number := self._ours.of(tensor))[0] in self._makers else None
+        return number if (number := self._new.of(tensor))[0] in self._producers else None
 
     def _make_noise(self, node: NodeDef, readers: dict[str, list[NodeDef]]) -> bool:
         body = self._merged.body
@@ -127,18 +128,18 @@ class _Merger:
             return False
         x, noise = found
         specs = [tf.TensorSpec(noise_idioms.shape_of(body, x), node.attr["T"].type)]
-        self._merged.become_hole(node, Hole(noise, specs, specs, is_idle=True), [x])
-        self._ours.visit(node)
+        self._merged.become_hole(node, Hole(noise, specs, specs, is_identity=True), [x])
+        self._new.visit(node)
         return True
 
     def _pair(self, node: NodeDef) -> None:
-        """Make it stand for the next such hole of inference too, though their operands differ."""
+        """Match a hole to the next unmatched inference hole of its key, whatever its operands."""
         hole = self._merged.holes[node.name]
-        for number, other in self._makers.items():
+        for number, other in self._producers.items():
             twin = self._inference.holes.get(other.name)
             if twin is not None and twin.key == hole.key and number not in self._present:
                 node.input[:] = self._chosen(node.input, hole.operands, other.input, twin.operands)
-                self._ours.nodes[node.name], self._present[number] = number, node.name
+                self._new.nodes[node.name], self._present[number] = number, node.name
                 return
 
     def _chosen(
@@ -148,9 +149,9 @@ class _Merger:
         theirs: Sequence[str],
         their_specs: Sequence[tf.TensorSpec],
     ) -> list[str]:
-        """Tensors that are ours in training and theirs in inference."""
+        """Tensors that equal `ours` in training and `theirs` in inference."""
         found = list(ours)
-        places = [i for i, x in enumerate(ours) if self._ours.of(x) != self._theirs.of(theirs[i])]
+        places = [i for i, x in enumerate(ours) if self._new.of(x) != self._old.of(theirs[i])]
         others = [self._copied(theirs[index]) for index in places]
         if places and self._may_choose:
             if not all(specs[index].is_compatible_with(their_specs[index]) for index in places):
@@ -164,20 +165,20 @@ class _Merger:
         return found
 
     def _copied(self, tensor: str) -> str:
-        """A tensor of inference, with the nodes for it that the merged trace lacks."""
+        """Copy an inference tensor into the merged trace, with any nodes that it needs."""
         lacking, pending = set(), [tensor]
         while pending:
-            number, _ = self._theirs.of(pending.pop())
+            number, _ = self._old.of(pending.pop())
             if number not in self._present and number not in lacking:
                 lacking.add(number)
-                pending += operands(self._makers[number])
+                pending += operands(self._producers[number])
 
         def own(name: str) -> str:
-            number, index = self._theirs.of(name)
+            number, index = self._old.of(name)
             return f"{self._present[number]}:{index}"
 
         body = self._merged.body
-        for number, node in self._makers.items():
+        for number, node in self._producers.items():
             if number not in lacking:
                 continue
             if node.op == "Placeholder":  # a variable, which has one name in both
@@ -192,7 +193,7 @@ class _Merger:
         return own(tensor)
 
     def _refuse_loops(self) -> None:
-        """A choice between two copies of a loop would be right, but no one could read it."""
+        """Refuse a loop that differs by mode. Two copies would be right but unreadable."""
         for name, node in self._merged.ordered().items() if self._may_choose else ():
-            if node.op in LOOPS and self._ours.nodes.get(name) not in (None, *self._makers):
+            if node.op in LOOPS and self._new.nodes.get(name) not in (None, *self._producers):
                 raise NotMerged("a loop that runs otherwise in training")

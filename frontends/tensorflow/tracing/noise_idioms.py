@@ -1,4 +1,4 @@
-"""Tells dropout and Gaussian noise in a traced function, however they are spelled.
+"""Recognises dropout and Gaussian noise in a traced function, however they are written.
 
 An elementwise formula of one tensor and one random draw is evaluated on a grid of both.
 """
@@ -27,7 +27,7 @@ _SMOOTH: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "ZerosLike": lambda x: np.zeros(()),
 }
-_STEPWISE: dict[str, Callable[..., Any]] = {  # on the tensor, no grid would show all they do
+_STEPWISE: dict[str, Callable[..., Any]] = {  # only on the draw: a grid could miss a step
     "Cast": lambda x: x,
     "Floor": np.floor,
     "Greater": np.greater,
@@ -43,7 +43,7 @@ _NORMAL_GRID = 12 * _FRACTIONS - 6
 
 @dataclass(frozen=True)
 class Noise:
-    """Dropout that shares no axis is plain dropout."""
+    """A kind of noise and its settings. Plain dropout is shared dropout with no shared axes."""
 
     kind: Kind
     settings: Mapping[str, Any]
@@ -59,7 +59,7 @@ def recognise(
     known: Callable[[str], Hashable | None],
     readers: Mapping[str, list[NodeDef]],
 ) -> tuple[str, Noise] | None:
-    """The tensor that the node adds noise to. `known` numbers the tensors that may be it."""
+    """The tensor that `end` adds noise to, and the noise. `known` numbers the candidates."""
     formula = _Formula(body, known)
     try:
         with np.errstate(all="ignore"):
@@ -83,13 +83,14 @@ def recognise(
 
 
 def shape_of(body: Body, tensor: str) -> tf.TensorShape:
+    """The shape that tracing recorded for a tensor, which may be unknown."""
     node, index = body.nodes[node_name(tensor)], int(tensor.partition(":")[2])
     shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else ()
     return tf.TensorShape(shapes[index] if index < len(shapes) else None)
 
 
 class _Formula:
-    """The tensor runs along the first axis of each value, and the draw along the last."""
+    """Evaluates nodes on a grid, with the tensor along the rows and the draw along columns."""
 
     def __init__(self, body: Body, known: Callable[[str], Hashable | None]) -> None:
         self._body, self._known = body, known

@@ -1,4 +1,4 @@
-"""Random operators that take their seed from a generator, as operators that need none."""
+"""Rewrites stateless random operators that a generator seeds as ordinary random operators."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SEEDLESS = {
 
 
 def forget_seeds(body: Body, generators: Collection[str]) -> None:
-    """`generators` are the variables that the function advances. Other seeds repeat their draw."""
+    """Only draws seeded by `generators` are rewritten. A fixed seed repeats its numbers."""
     seeds = {node.name: _seed(body, node) for node in body.find(*_SEEDLESS)}
     counts = Counter(seeds.values())
     for name, seed in seeds.items():
@@ -33,7 +33,7 @@ def forget_seeds(body: Body, generators: Collection[str]) -> None:
 
 
 def _seed(body: Body, draw: NodeDef) -> str | None:
-    """The last node on the way to its key that reads a variable."""
+    """The last node that reads a variable on the way to the draw's key."""
     nodes = body.upstream(operands(draw)[1:3])
     reads = [name for name, n in nodes.items() if n.op in ("ReadVariableOp", "RngReadAndSkip")]
     return reads[-1] if reads else None

@@ -1,4 +1,4 @@
-"""A Python function on TensorFlow's tensors as a model."""
+"""Traces a Python function of TensorFlow tensors, and converts it to a model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from irconv.frontends.tensorflow.to_onnx import conversion
 
 
 def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> ir.Model:
-    """The function takes one tensor for each spec, and returns a tensor or a nest of them.
+    """Convert a function that takes one tensor for each spec and returns any nest of tensors.
 
     Inputs are named as the specs are, or `input_0`, ..., and outputs `output_0`, ...
     Variables become initializers of the same names. What the function raises is passed on.
@@ -30,7 +30,7 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> ir.Mo
 def record(
     function: Callable[..., Any], specs: Sequence[tf.TensorSpec], name: Callable[[Any], str]
 ) -> tuple[Body, dict[str, Any]]:
-    """The function's graph, and the variables that it reads, by node. `name` names each node."""
+    """Trace a function to a body and its variables by node. `name` names a variable's node."""
 
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         return [tf.convert_to_tensor(result) for result in tf.nest.flatten(function(*tensors))]

@@ -28,7 +28,7 @@ def _from_sizes(x: Tensor, signed: bool, depth: int = _DEEPEST) -> bool:
         parts = parts or x.made_by("Sub", "Neg")
     if parts:
         return all(_from_sizes(part, signed, depth - 1) for part in parts)
-    return x.maker.type in ("Shape", "Size")
+    return x.producer.type in ("Shape", "Size")
 
 
 @translates("FloorDiv")
@@ -225,7 +225,7 @@ def is_negative_zero(b: Builder, is_zero: Tensor, is_signed: Tensor) -> Tensor |
 
 @translates("Cumprod")
 def cumulative_product(b: Builder, x: Tensor, axis: Tensor) -> Tensor | None:
-    """Each round doubles the number of factors that an element has taken in."""
+    """A parallel scan: each round doubles the number of factors in each element."""
     index = axis.ints("axis")[0] % x.rank
     if (length := x.shape[index]) is None:
         b.graph.replace_input(b.node, axis.name, b.tensor(index).name, 1)

@@ -1,4 +1,4 @@
-"""What a translation builds ONNX nodes with, inside one of tf2onnx's graphs."""
+"""The builder that a translation uses to add ONNX nodes to a tf2onnx graph."""
 
 from __future__ import annotations
 
@@ -68,11 +68,12 @@ class Tensor:
 
     @property
     def has_rank(self) -> bool:
+        """Whether the rank is known. If it is not, `shape` and `rank` refuse the node."""
         return self.builder.graph.get_shape(self.name) is not None
 
     @property
     def shape(self) -> list[int | None]:
-        """None stands for a free size. The node is refused if the rank is unknown."""
+        """The sizes, with None for a free one."""
         require(self.has_rank, "The rank of an input is unknown. Set it with tf.ensure_shape.")
         return [None if size < 0 else int(size) for size in self.builder.graph.get_shape(self.name)]
 
@@ -89,19 +90,19 @@ class Tensor:
         return Tensor(self.builder, name)
 
     @property
-    def maker(self) -> Any:
+    def producer(self) -> Any:
         """The node that computes the tensor, past any Identity nodes."""
         return self.builder.graph.get_node_by_output(self.origin.name)
 
     def made_by(self, *operators: str) -> list[Tensor]:
-        """The inputs of the tensor's maker if it is one of these operators, else nothing."""
-        node = self.maker
+        """The inputs of the tensor's producer if it is one of these operators, or else []."""
+        node = self.producer
         return [Tensor(self.builder, name) for name in node.input if node.type in operators]
 
     @property
     def static(self) -> np.ndarray | None:
         """The contents, if the tensor is a constant."""
-        node = self.maker
+        node = self.producer
         return node.get_tensor_value(as_list=False) if node.is_const() else None
 
     def constant(self, role: str) -> Any:
@@ -141,12 +142,13 @@ class Builder:
         return self.graph.find_output_consumers(x.name)
 
     def op(self, operator: str, /, *inputs: Operand, **settings: Any) -> Tensor:
+        """Add a node with one output."""
         return self.multi(operator, 1, *inputs, **settings)[0]
 
     def multi(
         self, operator: str, count: int, /, *inputs: Operand, **settings: Any
     ) -> list[Tensor]:
-        """A node with `count` outputs. An attribute that is None is left out."""
+        """Add a node with `count` outputs. An attribute that is None is left out."""
         formal = schemas.input_types(operator, OPSET)
         typed = [(formal[min(index, len(formal) - 1)], x) for index, x in enumerate(inputs)]
         bound = {name: x.dtype for name, x in typed if isinstance(x, Tensor)}

@@ -22,13 +22,13 @@ _LONGEST = 1 << 14  # up to this length, a free axis that grows by a whole facto
 
 
 def _multiples(x: Tensor, image: Tensor) -> np.ndarray | None:
-    """Integers as rows (a, n, h, w, c), for a + n * N + h * H + ... of the image's sizes."""
+    """Write integers as rows (a, n, h, w, c) that mean a + n*N + h*H + ... of the image's sizes."""
     if (known := x.static) is not None:
         return np.multiply.outer(known, [1, 0, 0, 0, 0]) if dtypes.is_signed(known.dtype) else None
     if measured := x.made_by("Shape"):
         is_own = measured[0].origin.name == image.origin.name
         return np.eye(5, dtype=np.int64)[1:] if is_own else None
-    node, operands = x.maker, x.made_by("Cast", "Pack", "Mul", "StridedSlice")
+    node, operands = x.producer, x.made_by("Cast", "Pack", "Mul", "StridedSlice")
     parts = [part for operand in operands if (part := _multiples(operand, image)) is not None]
     if not parts or len(parts) < len(operands) or not x.is_integer:
         return None
@@ -48,7 +48,7 @@ def _multiples(x: Tensor, image: Tensor) -> np.ndarray | None:
 
 
 def _lengths(image: Tensor, size: Tensor) -> list[tuple[int, int]] | None:
-    """The height and the width before and after. A long axis stands for a free one.
+    """The height and width before and after resizing. A free size counts as `_LONGEST`.
 
     None if a free size does anything but grow by a whole factor.
     """
@@ -103,7 +103,7 @@ def _is_stock(b: Builder, image: Tensor, size: Tensor, alike: Callable[..., bool
 
 
 def _resize(b: Builder, image: Tensor, size: Tensor, **settings: object) -> Tensor:
-    """By sizes: with tf2onnx's scales, 7 to 25 rounds to 24."""
+    """Resize by sizes. With tf2onnx's scales, resizing 7 to 25 would give 24."""
     image = b.Transpose(image, perm=[0, 3, 1, 2])
     sizes = b.Concat(b.Slice(b.Shape(image), [0], [2]), b.vector(size), axis=0)
     y = b.Resize(image, None, None, sizes, coordinate_transformation_mode=_grid(b), **settings)

@@ -172,7 +172,7 @@ def fill_empty_rows(
 
 @translates("Bincount", "DenseBincount")
 def count_bins(b: Builder, ids: Tensor, size: Tensor, weights: Tensor) -> Tensor | None:
-    """With weights. tf2onnx only counts."""
+    """Handles the weighted form, whose weights tf2onnx ignores."""
     if weights.static is not None and not weights.static.size:
         return None
     require(b.operator == "Bincount" or ids.rank == 1, "It weighs each row by itself.")

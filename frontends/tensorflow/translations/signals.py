@@ -22,7 +22,7 @@ def _waves(b: Builder, x: Tensor, axis: int, length: int, bins: int) -> tuple[Te
 
 
 def _transform(b: Builder, x: Tensor, lengths: list[int], bins: int) -> Parts:
-    """Along the last axis, or the last two, as products of matrices."""
+    """The DFT along the last one or two axes, as matrix products."""
     x, (cos, sin) = _waves(b, b.cast(x, b.outputs[0].dtype), -1, lengths[-1], bins)
     real, imaginary = b.MatMul(x, cos), b.MatMul(x, sin)
     if len(lengths) == 1:
@@ -39,7 +39,7 @@ def _transform(b: Builder, x: Tensor, lengths: list[int], bins: int) -> Parts:
 
 
 def _spectrum(b: Builder, z: Tensor) -> Parts | None:
-    """None unless `z` is the Fourier transform of a real signal, perhaps reshaped."""
+    """The real and imaginary parts of `z`, if it is the (reshaped) FFT of a real signal."""
     if operands := z.made_by("RFFT", "RFFT2D", "TFL_RFFT2D"):
         lengths = operands[1].ints("length")
         return _transform(b, operands[0], lengths, lengths[-1] // 2 + 1)
@@ -52,7 +52,7 @@ def _spectrum(b: Builder, z: Tensor) -> Parts | None:
     if len(operands) == 2:
         shape = b.vector(operands[1])
         return b.Reshape(parts[0], shape), b.Reshape(parts[1], shape)
-    axes = z.maker.get_attr_value("squeeze_dims")
+    axes = z.producer.get_attr_value("squeeze_dims")
     return (b.Squeeze(parts[0], axes), b.Squeeze(parts[1], axes)) if axes else None
 
 

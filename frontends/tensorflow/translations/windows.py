@@ -12,7 +12,7 @@ from irconv.frontends.tensorflow.translations.registry import translates
 
 
 class _Layout:
-    """Where the node at hand has its channels and its spatial axes."""
+    """The channel and spatial axes of the node that is being translated."""
 
     def __init__(self, b: Builder) -> None:
         self.b, self.count = b, 3 if "3D" in b.operator else 2
@@ -83,7 +83,7 @@ def _pad_same(
 def _padded(
     layout: _Layout, x: Tensor, window: list[int], spans: list[int], strides: list[int], fill: float
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The input with channels first, and the attributes that pad it. None, if a Pad does."""
+    """The channels-first input and its padding attributes, which are empty if a Pad was added."""
     if (pads := _fixed_pads(layout, x, spans, strides)) is not None:
         return layout.enter(x), {"pads": pads if any(pads) else None}
     # onnxruntime's auto_pad takes no dilation, and goes negative where a stride is past the window.
@@ -168,7 +168,7 @@ def pool(b: Builder, x: Tensor, ksize: Tensor | None = None, steps: Tensor | Non
 
 @translates("ExtractImagePatches")
 def extract_patches(b: Builder, x: Tensor) -> Tensor:
-    """By index. tf2onnx convolves, which spreads an infinity and needs every size fixed."""
+    """Gathers the patches. tf2onnx convolves, which spreads infinities and fixes sizes."""
     layout, channels = _Layout(b), x.shape[3]
     window, strides, rates = map(layout.steps, ("ksizes", "strides", "rates"))
     spans = _spans(window, rates)

@@ -82,7 +82,7 @@ def test_weights_need_no_ports_and_no_graph(copied):
         ({"output_tensors": ["logits"]}, "--fix keep=1.0"),
         ({"output_tensors": ["logits"], "inputs": ["x"]}, "also depend on 'keep'"),
         ({"output_tensors": ["logitz"]}, "Nearest: 'logits'"),
-        ({**PORTS, "inputs": ["x:Nx4x4"]}, "2 axes"),
+        ({**PORTS, "inputs": ["x:Nx4x4"]}, "got 3 axes, expected 2"),
         ({**PORTS, "inputs": ["x:int32"]}, "float32"),
         ({**PORTS, "inputs": ["x", "keep:0"]}, "more than once"),
     ],
