@@ -32,12 +32,12 @@ Files = str | Path | Iterable[str | Path] | None
 
 
 class UserCodeFailed(UsageError):
-    """A plugin or an edit raised the exception that is this one's cause."""
+    """A plugin or an edit raised an exception, which is this error's `__cause__`."""
 
 
 @dataclass
 class Loaded:
-    """What the plugins of the running command have added, beyond irconv's own tables."""
+    """What the plugins of the running command have added."""
 
     files: list[Path] = field(default_factory=list)
     places: dict[str, str] = field(default_factory=dict)  # for each pass, the one that it precedes
@@ -48,12 +48,13 @@ _stack: list[Loaded] = []
 
 
 def current() -> Loaded:
+    """The plugins of the running command. Outside a command there are none."""
     return _stack[-1] if _stack else Loaded()
 
 
 @contextlib.contextmanager
 def loaded(files: Files = ()) -> Iterator[None]:
-    """Within it, the installed plugins and those in `files` are in force. It may be nested."""
+    """Register the installed plugins and those in `files` for this context. It may be nested."""
     outer = current()
     given = [files] if isinstance(files, str | Path) else files or ()
     paths = [path for path in map(usable, given) if path.resolve() not in outer.files]
@@ -74,7 +75,7 @@ def loaded(files: Files = ()) -> Iterator[None]:
 
 
 class Plugin:
-    """What a plugin's `register` function is given."""
+    """The argument of a plugin's `register` function."""
 
     def __init__(self, name: str, state: Loaded, undo: contextlib.ExitStack) -> None:
         self._name, self._state, self._undo = name, state, undo
@@ -142,7 +143,7 @@ class Plugin:
 
 
 def with_added(names: Sequence[str]) -> list[str]:
-    """An order of passes, with those of plugins in their places."""
+    """Insert the plugins' passes into a list of pass names."""
     ordered = list(names)
     for name, before in current().places.items():
         ordered.insert(ordered.index(before if before in ordered else "legalise"), name)
@@ -157,6 +158,7 @@ def plan(goal: Goal, chosen: Sequence[str] | None, skipped: Sequence[str]) -> li
 
 
 def function_in(path: Path, name: str, flag: str) -> Callable[..., Any]:
+    """Import a user's file and return its function `name`. Errors mention `flag`."""
     if not path.is_file():
         raise UsageError(f"{flag}: there is no file {path}.")
     found = getattr(user_code.import_file(path), name, None)
@@ -167,7 +169,7 @@ def function_in(path: Path, name: str, flag: str) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def blamed(what: str) -> Iterator[None]:
-    """An exception in a user's code is no bug in irconv."""
+    """Report an exception in a user's code as a usage error, not as a bug in irconv."""
     process.note_libraries()
     try:
         yield

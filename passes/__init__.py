@@ -1,1 +1,1 @@
-"""Graph passes. Each takes an ONNX model that runs and leaves one that computes the same."""
+"""Graph passes. Each takes a runnable ONNX model and leaves one that computes the same results."""

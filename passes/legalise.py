@@ -6,7 +6,6 @@ of the operator, ONNX's own function body. Whatever is left is refused, all at o
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -17,8 +16,6 @@ from irconv.core.graph import is_constant, is_ranked, kind, walk
 from irconv.core.ops import limits
 from irconv.core.ops.support import Limit
 from irconv.core.rewriting import Results, attempt
-from irconv.core.shapes.inference import infer_node
-from irconv.core.shapes.symbols import ShapeError
 from irconv.passes import refusal
 from irconv.passes.clean import clean_up, fold_constants, simplify_shapes
 from irconv.passes.registry import Goal, graph_pass
@@ -48,8 +45,7 @@ def _rewrite(model: ir.Model, goal: Goal, chosen: Callable[[ir.Node], bool]) -> 
         changed = False
         for node in walk(model.graph):
             if not is_ranked(node):  # an earlier rewrite may have revealed the missing ranks
-                with contextlib.suppress(ShapeError):
-                    infer_node(model, node)
+                fold_constants.try_infer(model, node)
             if chosen(node) and (objection := goal.target.objection(node)) is not None:
                 changed |= attempt(model, node, functools.partial(_lower, objection=objection))
         if not changed:

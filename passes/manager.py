@@ -120,7 +120,7 @@ def _completed(chosen: Sequence[Pass]) -> list[Pass]:
 
 def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRecord]:
     """Run the passes one by one, and yield a record after each, before the next one starts."""
-    count, stored = _node_count(model), work_limits.stored_bytes(model)
+    count, stored = len(list(walk(model.graph))), work_limits.stored_bytes(model)
     for index, item in enumerate(passes):
         try:
             changed = item.run(model, goal)
@@ -131,9 +131,5 @@ def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRec
             raise
         if index == len(passes) - 1:
             work_limits.check_growth(model, stored)
-        before, count = count, _node_count(model)
+        before, count = count, len(list(walk(model.graph)))
         yield PassRecord(item.name, before, count, changed)
-
-
-def _node_count(model: ir.Model) -> int:
-    return sum(1 for _ in walk(model.graph))

@@ -53,7 +53,8 @@ def error(heading: str, problems: Problems, advice: str) -> UnsupportedError:
 
 def _unsupported(model: ir.Model, target: Target) -> Problems:
     """Unknown ranks are reported only if nothing else is, since they usually follow from it."""
-    causes, consequences = collections.defaultdict(list), collections.defaultdict(list)
+    causes: dict[str, list[NodeOrigin]] = {}
+    consequences: dict[str, list[NodeOrigin]] = {}
     for node in walk(model.graph):
         if (objection := target.objection(node)) is None:
             continue
@@ -67,7 +68,8 @@ def _unsupported(model: ir.Model, target: Target) -> Problems:
             problem += f" with {objection.description}"
         if origin.operator != kind(node):
             problem = f"{origin.operator}, which needs {problem}"
-        (consequences if objection is support.UNKNOWN_RANK else causes)[problem].append(origin)
+        found = consequences if objection is support.UNKNOWN_RANK else causes
+        found.setdefault(problem, []).append(origin)
     return causes or consequences
 
 
@@ -94,7 +96,7 @@ def _with_ranges(names: Iterable[str]) -> str:
     """List the names, and merge those that differ in one number only: `a.0-2.b`, `a.{0,5-7}.b`."""
     rows = [tuple(_NUMBER.split(name)) for name in dict.fromkeys(names)]  # numbers at odd indices
     for index in reversed(range(1, max(map(len, rows)), 2)):
-        groups = collections.defaultdict(list)
+        groups: dict[tuple, list[int]] = collections.defaultdict(list)
         for row in rows:
             groups[row[:index], row[index + 1 :]].extend(map(int, row[index : index + 1]))
         rows = [(*a, _ranges(numbers), *b) if numbers else a for (a, b), numbers in groups.items()]

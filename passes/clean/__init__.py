@@ -1,1 +1,1 @@
-"""Passes that make a graph smaller and plainer, whatever the target."""
+"""Passes that make a graph smaller and simpler, whatever the target."""

@@ -1,4 +1,4 @@
-"""Drop dead, idle and repeated nodes.
+"""Drop dead, no-op and duplicate nodes.
 
 y = Transpose(Transpose(Identity(x), p), inverse(p))    ->  y = x
 a = Relu(x); b = Relu(x)                                ->  b = a
@@ -65,14 +65,14 @@ def run(model: ir.Model, goal: Goal) -> bool:
             del model.graph.initializers[name]
     for node in nodes:
         if node.graph is not None and kind(node) == "Identity":
-            attempt(model, node, identity)  # whatever it carries, known rank or not
+            attempt(model, node, _drop_identity)  # unlike `rules`, also at unknown ranks
     changed = rules.apply(model) | any(node.graph is None for node in nodes)
-    _merge_copies(model)
+    _merge_equal_weights(model)
     changed |= len(model.graph.initializers) < constants
-    return _merge_repeats(model, model.graph, ChainMap()) | changed
+    return _merge_duplicates(model, model.graph, ChainMap()) | changed
 
 
-def identity(b: Builder, node: ir.Node) -> ir.Value | None:
+def _drop_identity(b: Builder, node: ir.Node) -> ir.Value | None:
     x, y = required(node), node.outputs[0]
     needed = x.producer() is None or x.is_graph_output() or x.graph is not y.graph
     return None if y.is_graph_output() and needed else x
@@ -95,7 +95,7 @@ def cast_like(b: Builder, node: ir.Node) -> ir.Value:
 
 
 @rules.on("Cast")
-def idle_cast(b: Builder, node: ir.Node) -> ir.Value | None:
+def noop_cast(b: Builder, node: ir.Node) -> ir.Value | None:
     earlier = made_by(node.inputs[0], "Cast")
     was_boolean = earlier is not None and required(earlier).dtype == ir.DataType.BOOL
     if earlier and was_boolean and dtype(required(node)).name in PRIMITIVE_DTYPES:
@@ -104,8 +104,8 @@ def idle_cast(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Cast")
-def there_and_back(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A quantised operator's decomposition marks a cast whose floats are such integers already."""
+def cast_round_trip(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Drop a cast to integers and back, if a quantiser's decomposition marked it as lossless."""
     earlier = made_by(node.inputs[0], "Cast")
     if earlier is None or not earlier.meta.get("is_lossless") or not is_float(node.outputs[0]):
         return None
@@ -129,8 +129,8 @@ def same_shape(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Reshape")
-def same_but_for_a_name(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Where all other sizes stay, so does the one that is left to be inferred."""
+def noop_reshape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """If all other sizes stay the same, the size given as -1 does too, whatever its symbol."""
     before, after = dims(required(node)), dims(node.outputs[0])
     kept = [old for old, new in zip(before, after, strict=False) if old == new]
     if len(before) != len(after) or len(kept) != len(before) - 1:
@@ -149,7 +149,7 @@ def reshapes(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Flatten", "Reshape", "Squeeze")
-def reduced_axes_dropped(b: Builder, node: ir.Node) -> ir.Value | None:
+def drop_keepdims(b: Builder, node: ir.Node) -> ir.Value | None:
     reduction = made_only_for(node.inputs[0], *families.REDUCTIONS)
     if reduction is None or not is_ranked(reduction) or not attribute(reduction, "keepdims", 1):
         return None
@@ -160,7 +160,7 @@ def reduced_axes_dropped(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Unsqueeze")
-def unit_axes_at_once(b: Builder, node: ir.Node) -> ir.Value | None:
+def merge_unsqueezes(b: Builder, node: ir.Node) -> ir.Value | None:
     earlier = made_by(node.inputs[0], "Unsqueeze")
     if earlier is None or not all(is_constant(step.inputs[1]) for step in (earlier, node)):
         return None
@@ -201,8 +201,8 @@ def no_padding(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("AveragePool", "MaxPool")
-def idle_ceil_mode(b: Builder, node: ir.Node) -> Results | None:
-    """Before opset 22, onnx infers a window too many for a `ceil_mode` that adds none."""
+def noop_ceil_mode(b: Builder, node: ir.Node) -> Results | None:
+    """Drop a `ceil_mode` that adds no window. Before opset 22, onnx infers one too many for it."""
     if not attribute(node, "ceil_mode") or any(Window.of(node).overhang):
         return None
     return b.multi_like(node, len(node.outputs), *node.inputs, ceil_mode=None)
@@ -232,16 +232,16 @@ def neutral_operand(b: Builder, node: ir.Node) -> ir.Value | None:
     for index in (1, 0) if kind(node) in ("Add", "Mul") else (1,):
         x, other = required(node, 1 - index), required(node, index)
         if (filled := made_by(other, "ConstantOfShape")) and dims(other) == dims(x):
-            idle = attribute(filled, "value", 0) == neutral
+            is_neutral = attribute(filled, "value", 0) == neutral
         else:
-            idle = scalar(other) == neutral and not provenance.is_trained(other)
-        if idle and dims(x) == dims(node.outputs[0]):
+            is_neutral = scalar(other) == neutral and not provenance.is_trained(other)
+        if is_neutral and dims(x) == dims(node.outputs[0]):
             return x
     return None
 
 
-def _merge_copies(model: ir.Model) -> None:
-    """A weight that several layers share is still one after each has had it transposed."""
+def _merge_equal_weights(model: ir.Model) -> None:
+    """Merge the copies of a shared weight, such as those made by transposing it for each layer."""
     firsts: dict[object, ir.Value] = {}
     for name, value in list(model.graph.initializers.items()):
         if (first := firsts.setdefault(weights.identity(value), value)) is not value:
@@ -249,14 +249,13 @@ def _merge_copies(model: ir.Model) -> None:
             del model.graph.initializers[name]
 
 
-def _merge_repeats(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.Node]) -> bool:
+def _merge_duplicates(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.Node]) -> bool:
     changed = False
     for node in graph:
         if bodies := subgraphs(node):
-            changed |= bool(
-                [body for body in bodies if _merge_repeats(model, body, seen.new_child())]
-            )
-        elif _is_repeatable(node):
+            for body in bodies:
+                changed |= _merge_duplicates(model, body, seen.new_child())
+        elif _is_mergeable(node):
             key = kind(node), tuple(map(_operand_key, node.inputs)), _settings(node)
             first = seen.setdefault(key, node)
             if first.graph is None:
@@ -269,14 +268,14 @@ def _merge_repeats(model: ir.Model, graph: ir.Graph, seen: ChainMap[object, ir.N
 
 
 def _share_scope(kept: ir.Node, dropped: ir.Node) -> None:
-    """A node that serves several modules, as a mask does, belongs to the one around them all."""
+    """Move a node that now serves several modules, such as a mask, to their common parent."""
     origin, other = provenance.node_origin(kept), provenance.node_origin(dropped)
     pairs = zip(origin.scope, other.scope, strict=False)
     shared = (name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     provenance.set_node_origin(kept, dataclasses.replace(origin, scope=tuple(shared)))
 
 
-def _is_repeatable(node: ir.Node) -> bool:
+def _is_mergeable(node: ir.Node) -> bool:
     return (
         node.domain in ("", "irconv")
         and kind(node) not in _NEVER_MERGED
@@ -287,7 +286,7 @@ def _is_repeatable(node: ir.Node) -> bool:
 
 
 def _operand_key(value: ir.Value | None) -> object:
-    """Equal numbers and sizes are one operand. Equal weights stay two, to be trained apart."""
+    """Equal scalars and sizes count as one operand. Equal weights do not: they train separately."""
     if value is None or not is_constant(value) or provenance.is_trained(value):
         return value
     if static_shape(value) == () or (not is_float(value) and is_size_like(value)):
@@ -296,7 +295,7 @@ def _operand_key(value: ir.Value | None) -> object:
 
 
 def _settings(node: ir.Node) -> object:
-    """NumPy prints an array rounded, to as few digits as its user likes."""
+    """Arrays are compared by their bytes, because their `repr` is rounded."""
     exact = {
         name: (item.dtype, item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
         for name, item in attributes(node).items()

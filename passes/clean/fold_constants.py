@@ -30,12 +30,12 @@ def run(model: ir.Model, goal: Goal) -> bool:
 def _fold_graph(model: ir.Model, graph: ir.Graph) -> bool:
     changed = False
     for node in graph:
-        _infer(model, node)
+        try_infer(model, node)
         if kind(node) == "If" and scalar(node.inputs[0]) is not None:
             changed |= _take_branch(model, node)
         elif bodies := subgraphs(node):
             if [body for body in bodies if _fold_graph(model, body)]:
-                _infer(model, node)
+                try_infer(model, node)
                 changed = True
         elif not (kind(node) == "Identity" and node.outputs[0].is_graph_output()):
             budget = folding.Budget.of(model.graph)
@@ -46,8 +46,9 @@ def _fold_graph(model: ir.Model, graph: ir.Graph) -> bool:
     return changed
 
 
-def _infer(model: ir.Model, node: ir.Node) -> None:
-    with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
+def try_infer(model: ir.Model, node: ir.Node) -> None:
+    """Infer the shapes of a node. An error is ignored: its branch may never run."""
+    with contextlib.suppress(ShapeError):
         infer_node(model, node)
 
 

@@ -44,7 +44,7 @@ rules = Rules()
 
 
 def input_sizes(b: Builder, wanted: Sequence[Dim]) -> ir.Value | None:
-    """The sizes as a vector, if each is fixed or one of the model's inputs has it."""
+    """Build a vector of these sizes, or None unless each is fixed or is a size of a model input."""
     ranked = [value for value in b.model.graph.inputs if value.shape is not None]
     places = {size: (value, i) for value in ranked[::-1] for i, size in enumerate(dims(value))}
     if not all(isinstance(size, int) or size in places for size in wanted):
@@ -53,7 +53,7 @@ def input_sizes(b: Builder, wanted: Sequence[Dim]) -> ir.Value | None:
 
 
 def _counted_axes(indices: ir.Value) -> list[int | None] | None:
-    """For each place in the index tuples, the axis that it counts along, or None where it is 0."""
+    """For each component of the index tuples: the axis that it counts along, or None if it is 0."""
     depth, join = dims(indices)[-1], made_by(indices, "Concat")
     if is_constant(indices) and isinstance(depth, int):
         columns = [positions.of_array(array(indices)[..., i]) for i in range(depth)]
@@ -72,8 +72,8 @@ def _counted_axes(indices: ir.Value) -> list[int | None] | None:
 
 
 @rules.on("GatherND")
-def every_element(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Indices that count through each axis in turn take the tensor's leading corner."""
+def identity_gather(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Indices that count along each axis in turn only slice the leading corner of the tensor."""
     x, shape, counted = required(node), dims(node.outputs[0]), _counted_axes(required(node, 1))
     if attribute(node, "batch_dims") or counted is None or len(counted) != rank(x):
         return None
@@ -111,7 +111,7 @@ def one_index(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Gather")
 def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A stored count that is cut to the length. A longer input fits neither it nor the table."""
+    """Replace a sliced table of position ids by Range. A longer input fails in either form."""
     ids, total = required(node, 1), only_reader(node.outputs[0])
     cut = made_by(ids, "Slice")
     if cut is None or total is None or kind(total) != "Add" or not is_embedding(node):
@@ -133,7 +133,7 @@ def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Transpose")
 def index_first(b: Builder, node: ir.Node) -> ir.Value | None:
-    """An index between two Transposes, as where queries, keys and values are made at once."""
+    """Move an index out from between two Transposes, as a fused QKV projection has it."""
     gather = made_only_for(node.inputs[0], "Gather")
     first = made_by(gather.inputs[0], "Transpose") if gather else None
     if gather is None or first is None or not is_ranked(gather) or rank(required(gather, 1)):

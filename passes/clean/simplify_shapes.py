@@ -9,7 +9,6 @@ y = Greater(Shape(x)[1], 1), given L > 1                ->  y = true
 
 from __future__ import annotations
 
-import contextlib
 import functools
 
 import numpy as np
@@ -36,9 +35,8 @@ from irconv.core.graph import (
 from irconv.core.ops import families
 from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import elements
-from irconv.core.shapes.inference import infer_node
 from irconv.core.shapes.sizes import propagate
-from irconv.core.shapes.symbols import ShapeError, Symbols, expression, is_minted, may_be_empty
+from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
 from irconv.passes.clean import clean_up, fold_constants, simplify_indexing
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
@@ -49,22 +47,23 @@ rules = Rules()
 
 @graph_pass("simplify-shapes", "Replace shape arithmetic by constants", position=Position.ANYWHERE)
 def run(model: ir.Model, goal: Goal) -> bool:
-    """CastLike, ReduceProd and comparisons hide constants, which fold once those are rewritten."""
+    """CastLike, ReduceProd and comparisons hide constants, so folding repeats after the rules."""
     hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
     hiding = hiding or bool(Symbols.of(model).assumptions)
-    again = changed = _remeasure(model) | rules.apply(model)
+    again = changed = _rebuild_shape_arithmetic(model) | rules.apply(model)
     while hiding and again:
-        again = fold_constants.run(model, goal) | _remeasure(model) | rules.apply(model)
+        again = (
+            fold_constants.run(model, goal) | _rebuild_shape_arithmetic(model) | rules.apply(model)
+        )
     return simplify_indexing.rules.apply(model) | changed
 
 
-def _remeasure(model: ir.Model) -> bool:
-    """Build anew the shape arithmetic whose sizes are now better known, for its readers."""
+def _rebuild_shape_arithmetic(model: ir.Model) -> bool:
+    """Rebuild shape arithmetic whose result is now better known, so that its readers benefit."""
     changed = False
     for node in walk(model.graph):
         known = elements.as_dims(node.outputs[0])
-        with contextlib.suppress(ShapeError):  # it may stand in a branch that never runs
-            infer_node(model, node)
+        fold_constants.try_infer(model, node)
         if known is not None and any(map(is_minted, known)):
             propagate(node, Symbols.of(model))
             if elements.as_dims(node.outputs[0]) != known:
@@ -92,7 +91,7 @@ def constant_expansion(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Where")
-def settled_choice(b: Builder, node: ir.Node) -> ir.Value | None:
+def constant_condition(b: Builder, node: ir.Node) -> ir.Value | None:
     condition = constant(node.inputs[0])
     if condition is None or condition.any() != condition.all():
         return None
@@ -101,8 +100,8 @@ def settled_choice(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-def settled_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Of two sizes, where the model's conditions decide it. An If on it then loses a branch."""
+def constant_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Fold a comparison of sizes that the model's conditions decide. An If on it then folds too."""
     if not (known := Symbols.of(b.model).assumptions):
         return None
     sides = [elements.as_dims(value) or [] for value in node.inputs]
@@ -124,7 +123,7 @@ rules.on("CastLike")(clean_up.cast_like)
 
 @rules.on("ReduceProd")
 def product_of_sizes(b: Builder, node: ir.Node) -> ir.Value | None:
-    """As products of two, which inference and the printers follow."""
+    """Use pairwise Mul, which shape inference and the source printers can follow."""
     x, known = required(node), elements.as_dims(node.inputs[0])
     if known is None or rank(x) != 1 or reduced_axes(node) != [0]:
         return None
@@ -134,7 +133,7 @@ def product_of_sizes(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Reshape", "Squeeze")
 def around_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Axes that are merged or added only for a Transpose, and then split or dropped again."""
+    """Drop reshapes that merge or add axes only for a Transpose, and are undone after it."""
     transpose = made_only_for(node.inputs[0], "Transpose")
     first = made_by(transpose.inputs[0], "Reshape", "Unsqueeze") if transpose else None
     if transpose is None or first is None or not is_ranked(first):
@@ -158,17 +157,17 @@ def around_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("And", "Or")
-def settled_operand(b: Builder, node: ir.Node) -> ir.Value | None:
+def neutral_mask(b: Builder, node: ir.Node) -> ir.Value | None:
     for x, other in (present(node), present(node)[::-1]):
         found = positions.formula(other) if dims(x) == dims(node.outputs[0]) else None
-        if found and found.everywhere == (kind(node) == "And"):
+        if found and found.uniform_value == (kind(node) == "And"):
             return x
     return None
 
 
 @rules.on(*families.BROADCASTING - {"PRelu"})
 def expanded_operand(b: Builder, node: ir.Node) -> ir.Value | None:
-    """An operand need not be expanded to sizes that the others bring."""
+    """Drop an Expand if broadcasting with the other operands gives the same sizes."""
     for index, value in enumerate(present(node)):
         if (expand := made_by(value, "Expand")) and is_ranked(expand):
             inputs = [*present(node)[:index], required(expand), *present(node)[index + 1 :]]
@@ -181,11 +180,10 @@ def expanded_operand(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Shape")
 def sizes_of_inputs(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A tensor need not be computed only to be measured."""
+    """Read sizes from the model's inputs, where a tensor is computed only for its shape."""
     x = required(node)
     measured = all(kind(reader) == "Shape" for reader in x.consumers())
     if x.producer() is None or x.is_graph_output() or not measured:
         return None
-    return simplify_indexing.input_sizes(
-        b, dims(x)[attribute(node, "start") : attribute(node, "end")]
-    )
+    sizes = dims(x)[attribute(node, "start") : attribute(node, "end")]
+    return simplify_indexing.input_sizes(b, sizes)

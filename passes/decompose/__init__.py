@@ -1,4 +1,4 @@
-"""Operators in terms of simpler ones, written once for all targets. One module per family."""
+"""Operators in terms of simpler ones, for all targets. Every module here is auto-imported."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Activations whose ONNX function body is missing or longer than it need be."""
+"""Activations whose ONNX function body is missing, inexact or needlessly long."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from irconv.core.builder import Builder
 from irconv.core.graph import attribute, required
 from irconv.core.kinks import Kink
 from irconv.core.ops import limits
-from irconv.passes.decompose.kinks import first_wins
+from irconv.passes.decompose.gradients import prefer_first_at_ties
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -20,7 +20,7 @@ def hard_sigmoid(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float, beta: 
 
 @decomposition("HardSwish")
 def hard_swish(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    """Without ReLU6, which TensorFlow's optimiser would take for a hard swish again."""
+    """Avoids ReLU6, which TensorFlow's optimiser would fuse into a hard swish again."""
     return b.Mul(x, hard_sigmoid(b, node, x, alpha=1 / 6, beta=0.5))
 
 
@@ -54,7 +54,7 @@ def clip(
     high: ir.Value | None = None,
 ) -> ir.Value:
     if kink := provenance.kink(node):
-        first_wins(b)
+        prefer_first_at_ties(b)
     if low is not None:
         pair = x, b.Reshape(low, [])
         x = b.Max(*(pair[::-1] if kink in (Kink.FLAT, Kink.FLAT_BELOW) else pair))

@@ -1,4 +1,4 @@
-"""Arithmetic with more operands or options than frameworks' has."""
+"""Arithmetic operators that frameworks lack, or have with fewer operands or options."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.graph import attribute, dtype, is_float, kind, rank, reduced_axes, required
-from irconv.core.ops import limits
-from irconv.passes.decompose import computed_axes, idioms
-from irconv.passes.decompose.registry import decomposition, remedy
+from irconv.core.graph import is_float, kind, rank
+from irconv.passes.decompose import common
+from irconv.passes.decompose.registry import decomposition
 
 
 @decomposition("Gemm")
@@ -31,7 +30,7 @@ def gemm(
         exact = is_float(x) or factor.is_integer()
         return b.Mul(x, factor) if exact else b.cast(b.Mul(b.cast(x, np.float64), factor), x)
 
-    left = idioms.move_axis(b, left, -1, -2) if transA and rank(left) > 1 else left
+    left = common.move_axis(b, left, -1, -2) if transA and rank(left) > 1 else left
     right = b.Transpose(right) if transB else right
     y = scaled(b.MatMul(left, right), alpha)
     return y if offset is None or beta == 0 else b.Add(y, scaled(offset, beta))
@@ -50,16 +49,23 @@ def variadic(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value | None:
 def is_infinite(
     b: Builder, node: ir.Node, x: ir.Value, *, detect_negative: int, detect_positive: int
 ) -> ir.Value:
-    signs = [-np.inf] * detect_negative + [np.inf] * detect_positive or [np.nan]
+    wanted = (-np.inf, detect_negative), (np.inf, detect_positive)
+    signs = [infinity for infinity, is_on in wanted if is_on] or [np.nan]
     return functools.reduce(b.Or, [b.Equal(x, infinity) for infinity in signs])
 
 
-@remedy(limits.EMPTY)
-def empty_extreme(b: Builder, node: ir.Node) -> ir.Value:
-    """The largest of no numbers is the lowest that there is."""
-    x, reduced = required(node), reduced_axes(node) or []
-    kept = (
-        range(rank(x)) if attribute(node, "keepdims", 1) else sorted({*range(rank(x))} - {*reduced})
-    )
-    shape = b.vector(*(1 if axis in reduced else b.size(x, axis) for axis in kept))
-    return b.ConstantOfShape(shape, value=np.array([computed_axes.neutral(node)], dtype(x)))
+@decomposition("Log1p")
+def log1p(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Take the logarithm of the rounded sum, and correct it for the rounding error."""
+    wide = common.upcast_half(b, x)
+    total = b.Add(wide, 1)
+    is_plain = b.Or(b.Equal(total, 1), b.Equal(total, np.inf))
+    scaled = b.Mul(b.Log(total), b.Div(wide, b.Where(is_plain, 1, b.Sub(total, 1))))
+    return b.cast(b.Where(is_plain, wide, scaled), x)
+
+
+@decomposition("Expm1")
+def expm1(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
+    wide = common.upcast_half(b, x)
+    return b.cast(b.Mul(b.Tanh(b.Mul(wide, 0.5)), b.Add(b.Exp(wide), 1)), x)

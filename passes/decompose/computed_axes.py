@@ -1,4 +1,4 @@
-"""Axes that are only known when the model runs, turned into sizes that are."""
+"""Rewrites operators whose axes are known only at run time, so that only sizes are computed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.ops import families, limits
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import remedy
 
 
@@ -32,7 +32,7 @@ def without_computed_axes(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def neutral(node: ir.Node) -> object:
-    """What a ReduceMax or ReduceMin of nothing gives."""
+    """The result of a ReduceMax or a ReduceMin of no elements."""
     element, wants_least = dtype(required(node)), kind(node) == "ReduceMax"
     if dtypes.is_bool(element):
         return not wants_least
@@ -42,16 +42,16 @@ def neutral(node: ir.Node) -> object:
 
 
 def around(b: Builder, shape: ir.Value, axis: ir.Value, count: int) -> ir.Value:
-    """Of the `count` sizes in `shape`: the product before `axis`, its own, the product after."""
-    order = idioms.arange(b, count)
+    """Reduce a shape of rank `count` to three sizes: before `axis`, at it, and after it."""
+    order = common.arange(b, count)
     sides = (b.op(compare, order, axis) for compare in ("Less", "Equal", "Greater"))
     return b.vector(*(b.ReduceProd(b.Where(side, shape, 1), [0]) for side in sides))
 
 
 def _listed(b: Builder, chosen: ir.Value, count: int) -> ir.Value:
     """For each of `count` axes, whether it is among the chosen."""
-    column = b.Reshape(idioms.wrapped(b, chosen, count), [-1, 1])
-    hits = b.cast(b.Equal(column, idioms.arange(b, count)), np.int64)
+    column = b.Reshape(common.wrapped(b, chosen, count), [-1, 1])
+    hits = b.cast(b.Equal(column, common.arange(b, count)), np.int64)
     return b.Greater(b.ReduceSum(hits, [0], keepdims=0), 0)
 
 
@@ -61,7 +61,7 @@ def _remaining_shape(b: Builder, node: ir.Node, dropped: ir.Value) -> ir.Value:
 
 
 def _reduce(b: Builder, node: ir.Node) -> ir.Value:
-    """Each axis splits into a kept and a reduced factor, of which one is 1."""
+    """Split each axis into a kept and a reduced factor, one of which is 1."""
     x, chosen = required(node), required(node, 1)
     count, shape = rank(x), b.Shape(x)
     if count == 0:
@@ -70,38 +70,38 @@ def _reduce(b: Builder, node: ir.Node) -> ir.Value:
     if static_shape(chosen) is None and not attribute(node, "noop_with_empty_axes"):
         mask = b.Or(mask, b.Equal(b.size(chosen, 0), 0))
     kept, reduced = b.Where(mask, 1, shape), b.Where(mask, shape, 1)
-    factors = idioms.reshape(b, x, b.Reshape(idioms.stack(b, [kept, reduced], 1), [2 * count]))
+    factors = common.reshape(b, x, b.Reshape(common.stack(b, [kept, reduced], 1), [2 * count]))
     parted = b.transpose(factors, [*range(0, 2 * count, 2), *range(1, 2 * count, 2)])
-    rows = idioms.reshape(b, parted, b.ReduceProd(kept, [0]), b.ReduceProd(reduced, [0]))
+    rows = common.reshape(b, parted, b.ReduceProd(kept, [0]), b.ReduceProd(reduced, [0]))
     if kind(node) in ("ReduceMax", "ReduceMin"):  # the rows may be empty
-        filler = idioms.full(b, b.vector(b.size(rows, 0), 1), neutral(node), x)
+        filler = common.full(b, b.vector(b.size(rows, 0), 1), neutral(node), x)
         rows = b.Concat(rows, filler, axis=1)
     target = kept if attribute(node, "keepdims", 1) else _remaining_shape(b, node, mask)
-    return idioms.reshape(b, b.like(node, rows, [1], keepdims=0), target)
+    return common.reshape(b, b.like(node, rows, [1], keepdims=0), target)
 
 
 def _squeeze(b: Builder, node: ir.Node) -> ir.Value:
     x = required(node)
-    return idioms.reshape(b, x, _remaining_shape(b, node, _listed(b, required(node, 1), rank(x))))
+    return common.reshape(b, x, _remaining_shape(b, node, _listed(b, required(node, 1), rank(x))))
 
 
 def _unsqueeze(b: Builder, node: ir.Node) -> ir.Value:
     x, added = required(node), _listed(b, required(node, 1), rank(node.outputs[0]))
     source = b.Where(added, 0, b.CumSum(b.cast(b.Not(added), np.int64), 0))
-    return idioms.reshape(b, x, b.Gather(b.vector(1, b.Shape(x)), source))
+    return common.reshape(b, x, b.Gather(b.vector(1, b.Shape(x)), source))
 
 
 def _accumulate(b: Builder, node: ir.Node) -> ir.Value:
     x = required(node)
-    axis = idioms.wrapped(b, idioms.as_size(b, required(node, 1)), rank(x))
-    middle = idioms.reshape(b, x, around(b, b.Shape(x), axis, rank(x)))
-    return idioms.reshape(b, b.like(node, middle, 1), b.Shape(x))
+    axis = common.wrapped(b, common.as_size(b, required(node, 1)), rank(x))
+    middle = common.reshape(b, x, around(b, b.Shape(x), axis, rank(x)))
+    return common.reshape(b, b.like(node, middle, 1), b.Shape(x))
 
 
 def _per_axis(b: Builder, node: ir.Node, given: ir.Value, default: int) -> ir.Value:
-    """A Slice's or Pad's numbers for the axes that it lists, as numbers for all axes."""
-    count, chosen = rank(required(node)), operand(node, 3) or idioms.arange(b, b.size(given, 0))
-    where = b.Unsqueeze(idioms.wrapped(b, b.cast(chosen, np.int64), count), [1])
+    """Spread the numbers that a Slice or a Pad lists for some axes over all axes."""
+    count, chosen = rank(required(node)), operand(node, 3) or common.arange(b, b.size(given, 0))
+    where = b.Unsqueeze(common.wrapped(b, b.cast(chosen, np.int64), count), [1])
     return b.ScatterND([default] * count, where, b.cast(given, np.int64))
 
 
@@ -121,8 +121,8 @@ def _slice(b: Builder, node: ir.Node) -> ir.Value:
     steps = _per_axis(b, node, required(node, 4), 1)
     firsts, steps, counts = _strided_ranges(b, b.Shape(x), starts, ends, steps)
     for axis in slice_axes(node) or range(rank(x)):
-        first, step, count = (idioms.element(b, v, axis) for v in (firsts, steps, counts))
-        x = b.Gather(x, b.Add(first, b.Mul(idioms.arange(b, count), step)), axis=axis)
+        first, step, count = (common.element(b, v, axis) for v in (firsts, steps, counts))
+        x = b.Gather(x, b.Add(first, b.Mul(common.arange(b, count), step)), axis=axis)
     return x
 
 
@@ -134,7 +134,7 @@ def _strided_ranges(
     steps = b.Max(b.Min(steps, longest), b.Neg(longest))  # so that nothing below overflows
     lowest = b.Where(b.Less(steps, 0), -1, 0)
     highest = b.Add(shape, lowest)
-    starts = b.Min(b.Max(idioms.wrapped(b, starts, shape), 0), highest)
-    ends = b.Min(b.Max(idioms.wrapped(b, ends, shape), lowest), highest)
+    starts = b.Min(b.Max(common.wrapped(b, starts, shape), 0), highest)
+    ends = b.Min(b.Max(common.wrapped(b, ends, shape), lowest), highest)
     spans = b.Max(b.Mul(b.Sub(ends, starts), b.Sign(steps)), 0)
     return starts, steps, b.Div(b.Add(spans, b.Sub(b.Abs(steps), 1)), b.Abs(steps))

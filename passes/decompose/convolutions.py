@@ -1,4 +1,4 @@
-"""Convolutions in forms that a target lacks, from those that it has."""
+"""Rewrites the forms of convolution that a target lacks into those that it has."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ MOST_BRANCHES = 4  # a transposed convolution with more groups is not split into
 
 
 @remedy(limits.EXPLICIT_PADS, limits.UNEVEN_PADS, limits.UNEVEN_BUT_NOT_SAME, limits.WIDE_PADS)
-def pad_apart(b: Builder, node: ir.Node) -> ir.Value | None:
+def separate_padding(b: Builder, node: ir.Node) -> ir.Value | None:
     if kind(node) == "ConvTranspose":
-        return _crop_apart(b, node)
+        return _separate_crop(b, node)
     if kind(node) != "Conv":
-        return pools.pad_apart(b, node)
+        return pools.separate_padding(b, node)
     x = required(node)
     padded = b.pad(x, pools.padding(b, x, Window.of(node)))
     return b.like(node, padded, *node.inputs[1:], pads=None, auto_pad=None)
 
 
-def _crop_apart(b: Builder, node: ir.Node) -> ir.Value | None:
+def _separate_crop(b: Builder, node: ir.Node) -> ir.Value | None:
     if (crops := Spread.of(node).crops) is None:
         return None
     x, kernel, bias = required(node), required(node, 1), operand(node, 2)
@@ -41,7 +41,7 @@ def _crop_apart(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @remedy(limits.STRIDE_WITH_DILATION, limits.GROUPS_WITH_UNEQUAL_STRIDES)
-def stride_apart(b: Builder, node: ir.Node) -> ir.Value:
+def separate_stride(b: Builder, node: ir.Node) -> ir.Value:
     """Convolve densely, then keep every n-th result."""
     x, window = required(node), Window.of(node)
     common, count = 1 if window.is_dilated else math.gcd(*window.strides), window.rank
@@ -52,7 +52,7 @@ def stride_apart(b: Builder, node: ir.Node) -> ir.Value:
 
 
 @remedy(limits.GROUPS, limits.GROUPS_IN_3D, limits.GROUPS_WITH_COMPUTED_WEIGHTS)
-def groups_apart(b: Builder, node: ir.Node) -> Results | None:
+def split_groups(b: Builder, node: ir.Node) -> Results | None:
     x, groups = required(node), attribute(node, "group")
     if kind(node) == "ConvTranspose" and groups > MOST_BRANCHES and rank(x) < 5:
         return as_convolution(b, node)

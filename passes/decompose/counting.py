@@ -11,12 +11,12 @@ from irconv.core import dtypes
 from irconv.core.builder import END, Builder
 from irconv.core.graph import dims, dtype, rank
 from irconv.core.ops import limits
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 
 def _sorting_order(b: Builder, vector: ir.Value) -> ir.Value:
-    """TopK keeps equal elements in their order."""
+    """A stable argsort, since TopK keeps equal elements in their order."""
     return b.multi("TopK", 2, vector, b.size(vector, 0), largest=0)[1]
 
 
@@ -29,24 +29,24 @@ def _lexical_order(b: Builder, rows: ir.Value) -> ir.Value:
         column = b.Gather(rows, b.Sub(-1, index), axis=1)
         return [b.Gather(order, _sorting_order(b, b.Gather(column, order)))]
 
-    return idioms.loop(b, b.size(rows, 1), [idioms.arange(b, b.size(rows, 0))], by_column)[0]
+    return common.loop(b, b.size(rows, 1), [common.arange(b, b.size(rows, 0))], by_column)[0]
 
 
-@decomposition("Unique", unless=[idioms.UNRANKED_INPUTS], outputs=None, needs_ranks=False)
+@decomposition("Unique", unless=[common.UNRANKED_INPUTS], outputs=None, needs_ranks=False)
 def unique(
     b: Builder, node: ir.Node, x: ir.Value, *, sorted: int, axis: int | None = None
 ) -> list[ir.Value]:
     x, axis = (b.Reshape(x, [-1]), 0) if axis is None else (x, axis)
-    rows = b.Flatten(idioms.move_axis(b, x, axis, 0), axis=1)
+    rows = b.Flatten(common.move_axis(b, x, axis, 0), axis=1)
     rows = (
         b.cast(rows, np.int32) if not dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4 else rows
     )
-    order, places = _lexical_order(b, rows), idioms.arange(b, b.size(x, axis))
+    order, places = _lexical_order(b, rows), common.arange(b, b.size(x, axis))
     ordered = b.Gather(rows, order)
     previous = b.Gather(ordered, b.Max(b.Sub(places, 1), 0))
     changes = b.ReduceSum(b.cast(b.Not(b.Equal(ordered, previous)), np.int64), [1], keepdims=0)
     is_first = b.Or(b.Greater(changes, 0), b.Equal(places, 0))
-    starts = idioms.true_indices(b, is_first)
+    starts = common.true_indices(b, is_first)
     firsts = b.Gather(order, starts)
     groups = b.Sub(b.CumSum(b.cast(is_first, np.int64), 0), 1)
     inverse = b.Gather(groups, _sorting_order(b, order))
@@ -74,7 +74,7 @@ def count_ngrams(
     weights: list[float] | None = None,
 ) -> ir.Value:
     tokens = b.cast(x if rank(x) == 2 else b.Unsqueeze(x, [0]), np.int64)
-    counts = idioms.full(b, b.vector(max(ngram_indexes) + 1, b.size(tokens, 0)), 0, np.float32)
+    counts = common.full(b, b.vector(max(ngram_indexes) + 1, b.size(tokens, 0)), 0, np.float32)
     slots = np.array(ngram_indexes, np.int64)[:, None]
     for length, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):
         grams = pool.reshape(-1, length)
@@ -93,7 +93,7 @@ def count_ngrams(
 
 
 def _occurrences(b: Builder, tokens: ir.Value, grams: np.ndarray, gap: int) -> ir.Value:
-    """How often each n-gram stands in each row, with its tokens `gap` apart."""
+    """How often each n-gram occurs in each row, with its tokens `gap` apart."""
     last = grams.shape[1] - 1
     matches = (
         b.Equal(b.slice(tokens, 1, i * gap, (i - last) * gap or END), grams[:, i, None, None])

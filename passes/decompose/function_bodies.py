@@ -13,11 +13,13 @@ from irconv.core.rewriting import inline
 
 
 def has_body(operator: str, opset: int) -> bool:
+    """Whether ONNX defines the operator in terms of other operators."""
     schema = schemas.schema(operator, opset)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def expand(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
+    """Inline the operator's body, or return None if it has none for this node."""
     if node.domain or not has_body(node.op_type, b.opset) or not is_ranked(node):
         return None
     if (proto := _body(node, b.opset)) is None:

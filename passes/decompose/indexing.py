@@ -9,13 +9,13 @@ from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, is_float, rank
 from irconv.core.ops import limits
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 
 @decomposition("Size")
 def size(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    return idioms.as_scalar(b, idioms.volume(b, x, range(rank(x))))
+    return common.as_scalar(b, common.volume(b, x, range(rank(x))))
 
 
 @decomposition("Split", outputs=None, reads=["num_outputs"])
@@ -25,7 +25,7 @@ def split(
     count, start, parts = len(node.outputs), b.constant([0]), []
     even = b.Div(b.Add(b.size(x, axis), count - 1), count)
     for index in range(count):
-        end = b.Add(start, even if lengths is None else idioms.element(b, lengths, index))
+        end = b.Add(start, even if lengths is None else common.element(b, lengths, index))
         parts.append(b.slice(x, axis, start, end))
         start = end
     return parts
@@ -35,11 +35,11 @@ def split(
 def gather_in_batches(
     b: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, *, batch_dims: int
 ) -> ir.Value | None:
-    """Each tuple gets its own position in the batch put in front of it."""
+    """Prefix each index tuple with its position in the batch."""
     if not batch_dims:
         return None
-    shape = b.vector(idioms.sizes(b, indices, range(rank(indices) - 1)), 1)
-    batch = [b.Expand(idioms.positions(b, indices, axis), shape) for axis in range(batch_dims)]
+    shape = b.vector(common.sizes(b, indices, range(rank(indices) - 1)), 1)
+    batch = [b.Expand(common.positions(b, indices, axis), shape) for axis in range(batch_dims)]
     return b.GatherND(x, b.Concat(*batch, b.cast(indices, np.int64), axis=-1))
 
 
@@ -55,12 +55,12 @@ def scatter_elements(
     reduction: str,
 ) -> ir.Value:
     coordinates = [
-        idioms.wrapped(b, b.cast(indices, np.int64), b.size(x, axis))
+        common.wrapped(b, b.cast(indices, np.int64), b.size(x, axis))
         if other == axis % rank(x)
-        else b.Expand(idioms.positions(b, indices, other), b.Shape(indices))
+        else b.Expand(common.positions(b, indices, other), b.Shape(indices))
         for other in range(rank(x))
     ]
-    tuples = idioms.stack(b, coordinates, -1)
+    tuples = common.stack(b, coordinates, -1)
     if reduction == "mean":
         return _scatter_mean(b, x, tuples, updates)
     return b.ScatterND(x, tuples, updates, reduction=reduction)
@@ -76,7 +76,7 @@ def scatter_nd(
 def _scatter_mean(b: Builder, x: ir.Value, tuples: ir.Value, updates: ir.Value) -> ir.Value:
     wide = np.float64 if is_float(x) else np.int64
     totals = b.ScatterND(b.cast(x, wide), tuples, b.cast(updates, wide), reduction="add")
-    ones = [idioms.full(b, b.Shape(value), 1, wide) for value in (x, updates)]
+    ones = [common.full(b, b.Shape(value), 1, wide) for value in (x, updates)]
     counts = b.ScatterND(ones[0], tuples, ones[1], reduction="add")
     if not is_float(x):
         totals = b.Sub(totals, b.Mod(totals, counts))  # the mean rounds down, and Div towards 0
@@ -94,9 +94,9 @@ def tensor_scatter(
     axis: int,
     mode: str,
 ) -> ir.Value:
-    places = idioms.positions(b, update, axis)
+    places = common.positions(b, update, axis)
     if offsets is not None:
-        places = b.Add(places, idioms.along(b, offsets, 0, rank(update)))
+        places = b.Add(places, common.along(b, offsets, 0, rank(update)))
     if mode == "circular":
         places = b.Mod(places, b.size(cache, axis))
     return b.ScatterElements(cache, b.Expand(places, b.Shape(update)), update, axis=axis)
@@ -106,15 +106,15 @@ def tensor_scatter(
 def one_hot(
     b: Builder, node: ir.Node, indices: ir.Value, depth: ir.Value, values: ir.Value, *, axis: int
 ) -> ir.Value:
-    count = idioms.as_scalar(b, b.cast(depth, np.int64))
-    hot = b.Unsqueeze(idioms.wrapped(b, b.cast(indices, np.int64), count), [axis])
-    classes = idioms.along(b, idioms.arange(b, count), axis, rank(hot))
+    count = common.as_scalar(b, b.cast(depth, np.int64))
+    hot = b.Unsqueeze(common.wrapped(b, b.cast(indices, np.int64), count), [axis])
+    classes = common.along(b, common.arange(b, count), axis, rank(hot))
     return b.Where(b.Equal(hot, classes), b.Gather(values, 1), b.Gather(values, 0))
 
 
 def _diagonals(b: Builder, x: ir.Value) -> ir.Value:
     """For each element of a matrix, how far it is above the main diagonal."""
-    return b.Sub(idioms.positions(b, x, -1), idioms.positions(b, x, -2))
+    return b.Sub(common.positions(b, x, -1), common.positions(b, x, -2))
 
 
 @decomposition("Trilu")
@@ -130,26 +130,26 @@ def eye_like(b: Builder, node: ir.Node, x: ir.Value, *, k: int) -> ir.Value:
     return b.cast(b.Equal(_diagonals(b, x), k), node.outputs[0])
 
 
-@decomposition("Compress", unless=[idioms.UNRANKED_INPUTS], needs_ranks=False)
+@decomposition("Compress", unless=[common.UNRANKED_INPUTS], needs_ranks=False)
 def compress(
     b: Builder, node: ir.Node, x: ir.Value, condition: ir.Value, *, axis: int | None = None
 ) -> ir.Value:
     x = b.Reshape(x, [-1]) if axis is None else x
     within = b.slice(condition, 0, 0, b.size(x, axis or 0))
-    return b.Gather(x, idioms.true_indices(b, within), axis=axis)
+    return b.Gather(x, common.true_indices(b, within), axis=axis)
 
 
 @decomposition("ReverseSequence")
 def reverse_sequence(
     b: Builder, node: ir.Node, x: ir.Value, lengths: ir.Value, *, batch_axis: int, time_axis: int
 ) -> ir.Value:
-    time = idioms.positions(b, x, time_axis)
-    mirrored = b.Sub(b.Sub(idioms.along(b, lengths, batch_axis, rank(x)), 1), time)
+    time = common.positions(b, x, time_axis)
+    mirrored = b.Sub(b.Sub(common.along(b, lengths, batch_axis, rank(x)), 1), time)
     source = b.Where(b.Less(mirrored, 0), time, mirrored)
     return b.GatherElements(x, b.Expand(source, b.Shape(x)), axis=time_axis)
 
 
-@decomposition("Col2Im", unless=[idioms.UNRANKED_INPUTS], needs_ranks=False)
+@decomposition("Col2Im", unless=[common.UNRANKED_INPUTS], needs_ranks=False)
 def columns_to_image(
     b: Builder,
     node: ir.Node,
@@ -170,19 +170,19 @@ def columns_to_image(
     area = pixels = b.constant([1])
     for axis in range(count):
         dilation, stride = (dilations or [1] * count)[axis], (strides or [1] * count)[axis]
-        length, taps = idioms.element(b, padded, axis), idioms.element(b, block, axis)
+        length, taps = common.element(b, padded, axis), common.element(b, block, axis)
         blocks = b.Add(b.Div(b.Sub(b.Sub(length, 1), b.Mul(b.Sub(taps, 1), dilation)), stride), 1)
         offsets = b.Add(
-            idioms.along(b, b.Mul(idioms.arange(b, taps), dilation), 1, 4),
-            b.Mul(idioms.arange(b, blocks), stride),
+            common.along(b, b.Mul(common.arange(b, taps), dilation), 1, 4),
+            b.Mul(common.arange(b, blocks), stride),
         )
         area, pixels = b.Mul(area, taps), b.Mul(pixels, length)
         places = b.Add(b.Unsqueeze(b.Mul(places, length), [1, 3]), offsets)
         places = b.Reshape(places, b.vector(area, -1))
     batch, channels = b.size(x, 0), b.Div(b.size(x, 1), area)
     planes = b.Mul(batch, channels)
-    updates = b.transpose(idioms.reshape(b, x, planes, area, b.size(x, 2)), [1, 2, 0])
-    blank = idioms.full(b, b.vector(pixels, planes), 0, x)
+    updates = b.transpose(common.reshape(b, x, planes, area, b.size(x, 2)), [1, 2, 0])
+    blank = common.full(b, b.vector(pixels, planes), 0, x)
     summed = b.ScatterND(blank, b.Unsqueeze(places, [2]), updates, reduction="add")
-    result = idioms.reshape(b, b.transpose(summed, [1, 0]), batch, channels, padded)
+    result = common.reshape(b, b.transpose(summed, [1, 0]), batch, channels, padded)
     return b.Slice(result, pads[:count], b.Add(image, pads[:count]), list(range(2, count + 2)))

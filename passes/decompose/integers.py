@@ -1,4 +1,4 @@
-"""Integer operators that a target would compute in floats, from those that it computes exactly."""
+"""Exact forms of integer operators that a target would compute in floats."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from irconv.core import dtypes
 from irconv.core.builder import Builder
 from irconv.core.graph import dtype, is_float, rank, reduced_axes, required
 from irconv.core.ops import limits
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition, remedy
 
 
@@ -23,13 +23,13 @@ def mean(b: Builder, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -
     if not chosen:
         return x
     total = b.ReduceSum(b.cast(x, np.int64), chosen, keepdims=int(rank(node.outputs[0]) == rank(x)))
-    count = b.Max(idioms.as_scalar(b, idioms.volume(b, x, chosen)), 1)
+    count = b.Max(common.as_scalar(b, common.volume(b, x, chosen)), 1)
     return b.cast(b.Div(total, count), x)
 
 
 @remedy(limits.NEGATIVE_POWERS)
 def negative_power(b: Builder, node: ir.Node) -> ir.Value:
-    """One over a power is rounded towards zero, which leaves only the powers of 1 and -1."""
+    """A negative power rounds towards zero, so it is 0 unless the base is 1 or -1."""
     x, exponent = required(node), required(node, 1)
     vanishes = b.And(b.Less(exponent, 0), b.Greater(b.Abs(x), 1))
     return b.Where(vanishes, 0, b.Pow(x, b.Abs(exponent)))
@@ -51,10 +51,9 @@ def remainder(
 @remedy(limits.WIDE_FILL)
 def pad_with_zeros(b: Builder, node: ir.Node) -> ir.Value:
     """Subtract the fill, pad with zeros and add it back. An overflow cancels."""
-    fill = idioms.as_scalar(b, required(node, 2))
-    return b.Add(
-        b.like(node, b.Sub(node.inputs[0], fill), node.inputs[1], None, *node.inputs[3:]), fill
-    )
+    fill = common.as_scalar(b, required(node, 2))
+    padded = b.like(node, b.Sub(node.inputs[0], fill), node.inputs[1], None, *node.inputs[3:])
+    return b.Add(padded, fill)
 
 
 @decomposition("MatMul")
@@ -97,7 +96,7 @@ def _labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 def _aligned(b: Builder, x: ir.Value, labels: str, order: list[str]) -> ir.Value:
     for axis in reversed(range(len(labels))):
         if (first := labels.index(labels[axis])) != axis:  # a repeated label takes the diagonal
-            diagonal = b.Equal(idioms.positions(b, x, first), idioms.positions(b, x, axis))
+            diagonal = b.Equal(common.positions(b, x, first), common.positions(b, x, axis))
             x = b.ReduceSum(b.Where(diagonal, x, 0), [axis], keepdims=0)
             labels = labels[:axis] + labels[axis + 1 :]
     x = b.transpose(x, [labels.index(label) for label in order if label in labels])

@@ -7,14 +7,10 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import dtypes
 from irconv.core.builder import END, Builder
-from irconv.core.graph import dtype, rank
+from irconv.core.graph import rank
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
-
-
-def _wide(b: Builder, x: ir.Value) -> ir.Value:
-    return b.cast(x, dtypes.widened(dtype(x)))
 
 
 def _moments(b: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir.Value]:
@@ -24,7 +20,7 @@ def _moments(b: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir.Val
 
 
 def _standardised(b: Builder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
-    wide = _wide(b, x)
+    wide = common.upcast_half(b, x)
     mean, variance = _moments(b, wide, axes)
     return b.cast(b.Div(b.Sub(wide, mean), b.Sqrt(b.Add(variance, epsilon))), x)
 
@@ -49,7 +45,7 @@ def batch_norm(
     momentum: float,
     training_mode: int,
 ) -> list[ir.Value]:
-    wide = _wide(b, x)
+    wide = common.upcast_half(b, x)
     if training_mode:
         mean, variance = _moments(b, wide, [0, *range(2, rank(x))])
     else:
@@ -96,31 +92,25 @@ def layer_norm(
     axis: int,
     epsilon: float,
 ) -> list[ir.Value]:
-    wide = _wide(b, x)
+    wide = common.upcast_half(b, x)
     mean, variance = _moments(b, wide, list(range(axis % rank(x), rank(x))))
     inverse = b.Reciprocal(b.Sqrt(b.Add(variance, epsilon)))
     y = b.Mul(b.cast(b.Mul(b.Sub(wide, mean), inverse), x), gain)
-    return [
-        y if shift is None else b.Add(y, shift),
-        b.cast(mean, np.float32),
-        b.cast(inverse, np.float32),
-    ]
+    y = y if shift is None else b.Add(y, shift)
+    return [y, b.cast(mean, np.float32), b.cast(inverse, np.float32)]
 
 
 @decomposition("LpNormalization")
 def lp_norm(b: Builder, node: ir.Node, x: ir.Value, *, axis: int, p: int) -> ir.Value:
-    wide = _wide(b, x)
-    norm = (
-        b.ReduceSum(b.Abs(wide), [axis])
-        if p == 1
-        else b.Sqrt(b.ReduceSum(b.Mul(wide, wide), [axis]))
-    )
+    wide = common.upcast_half(b, x)
+    total = b.ReduceSum(b.Abs(wide) if p == 1 else b.Mul(wide, wide), [axis])
+    norm = total if p == 1 else b.Sqrt(total)
     return b.cast(b.Div(wide, b.Where(b.Equal(norm, 0), 1, norm)), x)
 
 
 @decomposition("MeanVarianceNormalization")
 def mean_variance_norm(b: Builder, node: ir.Node, x: ir.Value, *, axes: list[int]) -> ir.Value:
-    wide = _wide(b, x)
+    wide = common.upcast_half(b, x)
     mean, variance = _moments(b, wide, axes)
     return b.cast(b.Div(b.Sub(wide, mean), b.Add(b.Sqrt(variance), 1e-9)), x)
 
@@ -129,7 +119,7 @@ def mean_variance_norm(b: Builder, node: ir.Node, x: ir.Value, *, axes: list[int
 def local_response(
     b: Builder, node: ir.Node, x: ir.Value, *, size: int, alpha: float, beta: float, bias: float
 ) -> ir.Value:
-    wide = _wide(b, x)
+    wide = common.upcast_half(b, x)
     squares = b.pad(b.Mul(wide, wide), [((size - 1) // 2, size // 2), *[(0, 0)] * (rank(x) - 2)])
     neighbours = [b.slice(squares, 1, start, start + 1 - size or END) for start in range(size)]
     level = b.Add(b.Mul(functools.reduce(b.Add, neighbours), alpha / size), bias)

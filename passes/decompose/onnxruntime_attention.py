@@ -9,13 +9,13 @@ from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, operand, rank, required
 from irconv.core.ops import limits, operators
 from irconv.core.ops.support import Limit, limit
-from irconv.passes.decompose import idioms
-from irconv.passes.decompose.onnxruntime_fused import biased, contributed
+from irconv.passes.decompose import common
+from irconv.passes.decompose.onnxruntime_fused import biased, contrib_op
 
 SETTINGS = ("mask_filter_value", "num_heads", "scale", "unidirectional")  # what `_attend` reads
 
 
-def _odd_mask(index: int) -> Limit:
+def _high_rank_mask(index: int) -> Limit:
     return Limit(
         "a mask of over three axes",
         lambda node: operand(node, index) and rank(required(node, index)) > 3,
@@ -23,23 +23,23 @@ def _odd_mask(index: int) -> Limit:
 
 
 def _split_heads(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    """(batch, tokens, features) to (batch, heads, tokens, features of a head)."""
+    """Turn (batch, tokens, features) into (batch, heads, tokens, head size)."""
     heads, width = attribute(node, "num_heads"), dims(x)[2]
     parted = b.Reshape(x, [0, 0, heads, width // heads if isinstance(width, int) else -1])
     return b.transpose(parted, (0, 2, 1, 3))
 
 
 def _visible(b: Builder, mask: ir.Value, scores: ir.Value) -> ir.Value:
-    """A mask has a flag for each key, or for each row an end and then perhaps a start."""
+    """Which keys may be seen. A mask has a flag per key, or per row an end and maybe a start."""
     if rank(mask) > 1:
         return b.Unsqueeze(b.Greater(mask, 0), [1, 2] if rank(mask) == 2 else [1])
-    mask, batch, keys = b.cast(mask, np.int64), b.size(scores, 0), idioms.positions(b, scores, 3)
-    visible = b.Less(keys, idioms.along(b, b.slice(mask, 0, 0, batch), 0, 4))
+    mask, batch, keys = b.cast(mask, np.int64), b.size(scores, 0), common.positions(b, scores, 3)
+    visible = b.Less(keys, common.along(b, b.slice(mask, 0, 0, batch), 0, 4))
     if dims(mask)[0] == dims(scores)[0]:
         return visible
     has_starts = b.Equal(b.size(mask, 0), b.Mul(batch, 2))
     starts = b.Where(has_starts, b.slice(mask, 0, b.Neg(batch)), 0)
-    return b.And(visible, b.GreaterOrEqual(keys, idioms.along(b, starts, 0, 4)))
+    return b.And(visible, b.GreaterOrEqual(keys, common.along(b, starts, 0, 4)))
 
 
 def _attend(
@@ -58,20 +58,20 @@ def _attend(
         penalty = b.constant(attribute(node, "mask_filter_value", -10000.0), scores)
         scores = b.Add(scores, b.Where(_visible(b, mask, scores), 0, penalty))
     if attribute(node, "unidirectional"):
-        asking = idioms.positions(b, scores, 2)
-        is_past = b.LessOrEqual(idioms.positions(b, scores, 3), b.Add(asking, earlier))
+        asking = common.positions(b, scores, 2)
+        is_past = b.LessOrEqual(common.positions(b, scores, 3), b.Add(asking, earlier))
         is_last = b.Equal(b.Add(asking, 1), b.size(query, 2))  # it sees even surplus keys
         scores = b.Where(b.Or(is_past, is_last), scores, -np.inf)
     mixed = b.transpose(b.MatMul(b.Softmax(scores, axis=-1), value), (0, 2, 1, 3))
-    return b.Reshape(mixed, b.vector(0, 0, idioms.volume(b, mixed, (2, 3))))
+    return b.Reshape(mixed, b.vector(0, 0, common.volume(b, mixed, (2, 3))))
 
 
-@contributed(
+@contrib_op(
     "Attention",
     unless=[
         limits.attribute_outside("do_rotary", 0),
         limits.attribute_outside("past_present_share_buffer", 0),
-        _odd_mask(3),
+        _high_rank_mask(3),
     ],
     reads=[*SETTINGS, "do_rotary", "past_present_share_buffer", "rotary_embedding_dim"],
     outputs=2,
@@ -93,11 +93,10 @@ def attention(
     parts = b.multi("Split", 3, projected, widths, axis=-1)
     query, key, value = (_split_heads(b, node, part) for part in parts)
     if past is not None:
-        key, value = (
-            b.Concat(b.Gather(past, i), new, axis=2) for i, new in enumerate((key, value))
-        )
+        key = b.Concat(b.Gather(past, 0), key, axis=2)
+        value = b.Concat(b.Gather(past, 1), value, axis=2)
     y = _attend(b, node, (query, key, value), b.size(past, 3) if past else 0, mask, score_bias)
-    return [y, idioms.stack(b, [key, value], 0)]
+    return [y, common.stack(b, [key, value], 0)]
 
 
 @limit("packed queries, keys or values")
@@ -105,7 +104,7 @@ def PACKED(node: ir.Node) -> bool:
     return rank(required(node)) != 3 or operand(node, 2) is None
 
 
-@contributed("MultiHeadAttention", unless=[PACKED, _odd_mask(4)], reads=SETTINGS, outputs=3)
+@contrib_op("MultiHeadAttention", unless=[PACKED, _high_rank_mask(4)], reads=SETTINGS, outputs=3)
 def multi_head_attention(
     b: Builder,
     node: ir.Node,

@@ -13,7 +13,7 @@ from irconv.core.builder import Builder
 from irconv.core.graph import attributes, is_used, rank
 from irconv.core.ops import limits, operators, windows
 from irconv.core.ops.support import Function, Limit, limit
-from irconv.passes.decompose import idioms, quantisation
+from irconv.passes.decompose import common, quantisation
 from irconv.passes.decompose.registry import decomposition
 
 # The activations that can be fused, and the names of their parameters.
@@ -24,30 +24,31 @@ _PARAMETERS = {
 }
 
 
-def contributed(
+def contrib_op(
     *names: str, unless: Sequence[Limit] = (), **options: Any
 ) -> Callable[[Function], Function]:
     """Register a rule for operators of `com.microsoft`, whose outputs may have no known shape."""
     full_names = (f"com.microsoft.{name}" for name in names)
-    objections = [idioms.UNRANKED_INPUTS, *unless]
+    objections = [common.UNRANKED_INPUTS, *unless]
     return decomposition(*full_names, unless=objections, needs_ranks=False, **options)
 
 
 def biased(b: Builder, x: ir.Value, bias: ir.Value | None) -> ir.Value:
+    """Add an optional bias."""
     return x if bias is None else b.Add(x, bias)
 
 
-@contributed("Gelu", "BiasGelu", "FastGelu")
+@contrib_op("Gelu", "BiasGelu", "FastGelu")
 def gelu(b: Builder, node: ir.Node, x: ir.Value, bias: ir.Value | None = None) -> ir.Value:
     return b.Gelu(biased(b, x, bias), approximate="tanh" if node.op_type == "FastGelu" else None)
 
 
-@contributed("QuickGelu")
+@contrib_op("QuickGelu")
 def quick_gelu(b: Builder, node: ir.Node, x: ir.Value, *, alpha: float = 1.702) -> ir.Value:
     return b.op(operators.SILU, x) if alpha == 1 else b.Mul(x, b.Sigmoid(b.Mul(x, alpha)))
 
 
-@contributed("BiasAdd")
+@contrib_op("BiasAdd")
 def bias_add(b: Builder, node: ir.Node, x: ir.Value, bias: ir.Value, skip: ir.Value) -> ir.Value:
     return b.Add(b.Add(x, bias), skip)
 
@@ -55,8 +56,8 @@ def bias_add(b: Builder, node: ir.Node, x: ir.Value, bias: ir.Value, skip: ir.Va
 def _by_root_mean_square(
     b: Builder, x: ir.Value, scale: ir.Value, axis: int, epsilon: float
 ) -> list[ir.Value]:
-    """The normalised tensor, and the factor that made it so."""
-    wide = idioms.at_least_single(b, x)
+    """The normalised tensor, and the inverse RMS that it was multiplied by."""
+    wide = common.upcast_half(b, x)
     mean = b.ReduceMean(b.Mul(wide, wide), list(range(axis % rank(x), rank(x))))
     factor = b.Reciprocal(b.Sqrt(b.Add(mean, epsilon)))
     return [b.Mul(b.cast(b.Mul(wide, factor), scale), scale), b.cast(factor, np.float32)]
@@ -64,7 +65,7 @@ def _by_root_mean_square(
 
 @decomposition(
     "SimplifiedLayerNormalization",  # onnxruntime puts this one in the standard domain
-    unless=[idioms.UNRANKED_INPUTS],
+    unless=[common.UNRANKED_INPUTS],
     reads=["stash_type"],
     outputs=2,
     needs_ranks=False,
@@ -86,7 +87,7 @@ def STATISTICS(node: ir.Node) -> bool:
     return any(map(is_used, node.outputs[1:3]))
 
 
-@contributed("SkipLayerNormalization", unless=[STATISTICS], outputs=4)
+@contrib_op("SkipLayerNormalization", unless=[STATISTICS], outputs=4)
 def skip_norm(
     b: Builder,
     node: ir.Node,
@@ -102,7 +103,7 @@ def skip_norm(
     return [b.LayerNormalization(total, scale, shift, epsilon=epsilon), None, None, total]
 
 
-@contributed("SkipSimplifiedLayerNormalization", unless=[STATISTICS], outputs=4)
+@contrib_op("SkipSimplifiedLayerNormalization", unless=[STATISTICS], outputs=4)
 def skip_simplified_norm(
     b: Builder,
     node: ir.Node,
@@ -117,7 +118,7 @@ def skip_simplified_norm(
     return [_by_root_mean_square(b, total, scale, -1, epsilon)[0], None, None, total]
 
 
-@contributed("EmbedLayerNormalization", reads=["mask_index_type"], outputs=3)
+@contrib_op("EmbedLayerNormalization", reads=["mask_index_type"], outputs=3)
 def embed_and_norm(
     b: Builder,
     node: ir.Node,
@@ -133,12 +134,12 @@ def embed_and_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[ir.Value]:
-    places = position_ids or idioms.arange(b, b.size(ids, 1))
+    places = position_ids or common.arange(b, b.size(ids, 1))
     total = b.Add(b.Gather(words, ids), b.Gather(positions, places))
     if segment_ids and segments:
         total = b.Add(total, b.Gather(segments, segment_ids))
     if mask is None:
-        lengths = idioms.full(b, b.size(ids, 0), 0, np.int32)
+        lengths = common.full(b, b.size(ids, 0), 0, np.int32)
     else:
         lengths = b.ReduceSum(b.cast(b.Equal(mask, 1), np.int32), [1], keepdims=0)
     return [b.LayerNormalization(total, scale, shift, epsilon=epsilon), lengths, total]
@@ -152,7 +153,7 @@ def _activate(b: Builder, x: ir.Value, name: str | None, given: Sequence[float |
     return b.op(name, x, **dict(zip(_PARAMETERS[name], given, strict=False)))
 
 
-@contributed(
+@contrib_op(
     "FusedConv",
     unless=[limits.attribute_outside("activation", None, "Clip", *_PARAMETERS)],
     reads=[*windows.ATTRIBUTES, "group"],
@@ -173,7 +174,7 @@ def fused_conv(
     return _activate(b, y, activation, activation_params)
 
 
-@contributed(
+@contrib_op(
     "FusedGemm",
     unless=[limits.attribute_outside("activation", None, *_PARAMETERS)],
     reads=["alpha", "beta", "transA", "transB"],
@@ -191,7 +192,7 @@ def fused_gemm(
     return _activate(b, y, activation, (activation_alpha, activation_beta))
 
 
-@contributed("FusedMatMul", "TransposeMatMul")
+@contrib_op("FusedMatMul", "TransposeMatMul")
 def fused_matmul(
     b: Builder,
     node: ir.Node,

@@ -10,12 +10,14 @@ from irconv.core.builder import Builder
 from irconv.core.graph import array, attributes, dtype, operand, required
 from irconv.core.ops import limits, operators, windows
 from irconv.core.ops.support import limit
-from irconv.passes.decompose import idioms, quantisation
-from irconv.passes.decompose.onnxruntime_fused import biased, contributed
+from irconv.passes.decompose import common, quantisation
+from irconv.passes.decompose.onnxruntime_fused import biased, contrib_op
 
 
-@contributed("QuantizeLinear", "DequantizeLinear")
-def standard_twin(b: Builder, node: ir.Node, *inputs: ir.Value | None, axis: int = 1) -> ir.Value:
+@contrib_op("QuantizeLinear", "DequantizeLinear")
+def standard_operator(
+    b: Builder, node: ir.Node, *inputs: ir.Value | None, axis: int = 1
+) -> ir.Value:
     return b.op(node.op_type, *inputs, axis=axis)
 
 
@@ -25,17 +27,17 @@ def _quantize(
     return b.QuantizeLinear(y, scale, zero or b.constant(0, like))
 
 
-@contributed("QLinearAdd", "QLinearMul")
+@contrib_op("QLinearAdd", "QLinearMul")
 def binary(b: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
     operands = b.DequantizeLinear(*inputs[:3]), b.DequantizeLinear(*inputs[3:6])
     y = b.op(node.op_type.removeprefix("QLinear"), *operands)
     return _quantize(b, y, required(node, 6), operand(node, 7), required(node))
 
 
-@contributed("QLinearSigmoid")
-@contributed("QLinearLeakyRelu", reads=["alpha"])
-@contributed("QLinearGlobalAveragePool")
-@contributed("QLinearAveragePool", reads=[*windows.ATTRIBUTES, "count_include_pad"])
+@contrib_op("QLinearSigmoid")
+@contrib_op("QLinearLeakyRelu", reads=["alpha"])
+@contrib_op("QLinearGlobalAveragePool")
+@contrib_op("QLinearAveragePool", reads=[*windows.ATTRIBUTES, "count_include_pad"])
 def unary(
     b: Builder,
     node: ir.Node,
@@ -48,13 +50,13 @@ def unary(
     channels_last: int = 0,
 ) -> ir.Value:
     real = b.DequantizeLinear(x, x_scale, x_zero)
-    real = idioms.move_axis(b, real, -1, 1) if channels_last else real
+    real = common.move_axis(b, real, -1, 1) if channels_last else real
     settings = attributes(node) | {"channels_last": None}
     y = b.op(node.op_type.removeprefix("QLinear"), real, **settings)
-    return _quantize(b, idioms.move_axis(b, y, 1, -1) if channels_last else y, y_scale, y_zero, x)
+    return _quantize(b, common.move_axis(b, y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
 
-@contributed("QLinearConcat")
+@contrib_op("QLinearConcat")
 def concat(
     b: Builder, node: ir.Node, scale: ir.Value, zero: ir.Value, *triples: ir.Value, axis: int
 ) -> ir.Value:
@@ -62,7 +64,7 @@ def concat(
     return b.QuantizeLinear(b.Concat(*parts, axis=axis), scale, zero)
 
 
-@contributed("QLinearSoftmax")
+@contrib_op("QLinearSoftmax")
 def softmax(
     b: Builder, node: ir.Node, *inputs: ir.Value | None, opset: int, axis: int = -1
 ) -> ir.Value:
@@ -70,11 +72,11 @@ def softmax(
     if opset >= 13:
         y = b.Softmax(x, axis=axis)
     else:  # over all axes from that one on
-        y = idioms.reshape(b, b.Softmax(b.Flatten(x, axis=axis), axis=1), b.Shape(x))
+        y = common.reshape(b, b.Softmax(b.Flatten(x, axis=axis), axis=1), b.Shape(x))
     return _quantize(b, y, required(node, 3), operand(node, 4), required(node))
 
 
-@contributed("MatMulIntegerToFloat")
+@contrib_op("MatMulIntegerToFloat")
 def integer_matmul_to_float(
     b: Builder,
     node: ir.Node,
@@ -91,7 +93,7 @@ def integer_matmul_to_float(
     return biased(b, b.cast(b.Mul(sums, scale), x_scale), bias)
 
 
-@contributed("DynamicQuantizeMatMul")
+@contrib_op("DynamicQuantizeMatMul")
 def dynamic_matmul(
     b: Builder,
     node: ir.Node,
@@ -105,7 +107,7 @@ def dynamic_matmul(
     return integer_matmul_to_float(b, node, x, w, x_scale, w_scale, x_zero, w_zero, bias)
 
 
-@contributed("QGemm")
+@contrib_op("QGemm")
 def gemm(
     b: Builder,
     node: ir.Node,
@@ -128,7 +130,7 @@ def GROUP_INDICES(node: ir.Node) -> bool:
     return operand(node, 4) is not None
 
 
-@contributed(
+@contrib_op(
     "MatMulNBits",
     unless=[
         limits.computed("weights", 1, 2, 3),

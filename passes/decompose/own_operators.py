@@ -24,7 +24,7 @@ for _name, _definition in operators.DEFINITIONS.items():
 
 @remedy(limits.HEADS_FIRST)
 def length_first(b: Builder, node: ir.Node) -> ir.Value:
-    """These Transposes cancel those that split the heads."""
+    """Move the length ahead of the heads. The Transposes cancel those that split the heads."""
     tensors, mask = present(node)[:3], operand(node, 3)
     single, swap = rank(tensors[0]) == 3, operators.SWAP_HEADS
     if mask is not None and rank(mask) < 4:

@@ -1,4 +1,4 @@
-"""Numbers of a few bits packed into bytes, by arithmetic: Pack, and GGUF's blocks of 32."""
+"""Packs and unpacks low-bit numbers by arithmetic: Pack, and GGUF's blocks of 32."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import onnx_ir as ir
 from irconv.core.builder import Builder
 from irconv.core.graph import rank
 from irconv.core.ops import limits
-from irconv.passes.decompose import idioms
-from irconv.passes.decompose.precision import float_of_bits
+from irconv.passes.decompose import common
+from irconv.passes.decompose.dtypes import float_of_bits
 from irconv.passes.decompose.registry import decomposition
 
 # What the 16 codes stand for in the formats that do not space them evenly.
@@ -41,7 +41,7 @@ class _Blocks:
         return b.Concat(b.Mod(field, 16), b.Div(field, 16), axis=1)
 
     def five_bits(self, start: int) -> ir.Value:
-        """Four bytes with each number's top bit stand before the rest."""
+        """Four bytes hold the top bit of each number. The low four bits follow them."""
         b, places = self.b, np.arange(32)
         tops = b.Div(b.Gather(self.octets, start + places // 8, axis=1), 2 ** (places % 8))
         return b.Add(b.Mul(b.Mod(tops, 2), 16), self.four_bits(start + 4))
@@ -74,20 +74,20 @@ _FORMATS: dict[str, tuple[int, Callable[[_Blocks], ir.Value]]] = {
 
 @decomposition(
     "DequantizePacked",
-    unless=[idioms.UNRANKED_INPUTS, limits.attribute_outside("format", *_FORMATS)],
+    unless=[common.UNRANKED_INPUTS, limits.attribute_outside("format", *_FORMATS)],
     needs_ranks=False,
 )
 def dequantize_packed(
     b: Builder, node: ir.Node, x: ir.Value, *, format: str, output_dtype: int, shape: list[int]
 ) -> ir.Value:
     length, decode = _FORMATS[format]
-    octets = idioms.reshape(b, b.cast(x, np.int64), math.prod(shape) // 32, length)
-    return b.Cast(idioms.reshape(b, decode(_Blocks(b, octets)), shape), to=output_dtype)
+    octets = common.reshape(b, b.cast(x, np.int64), math.prod(shape) // 32, length)
+    return b.Cast(common.reshape(b, decode(_Blocks(b, octets)), shape), to=output_dtype)
 
 
 @decomposition(
     "Pack",
-    unless=[idioms.UNRANKED_INPUTS, limits.attribute_outside("output_type", ir.DataType.UINT8)],
+    unless=[common.UNRANKED_INPUTS, limits.attribute_outside("output_type", ir.DataType.UINT8)],
     reads=["output_type"],
     needs_ranks=False,
 )
@@ -102,16 +102,16 @@ def pack(
     radix: int = 0,
 ) -> ir.Value:
     """ONNX's own body computes in uint32, which targets lack."""
-    radix, codes = radix or 2**bits, idioms.move_axis(b, b.cast(x, np.int64), axis, -1)
-    rows, width = idioms.sizes(b, codes, range(rank(x) - 1)), (radix**group_size - 1).bit_length()
+    radix, codes = radix or 2**bits, common.move_axis(b, b.cast(x, np.int64), axis, -1)
+    rows, width = common.sizes(b, codes, range(rank(x) - 1)), (radix**group_size - 1).bit_length()
 
     def numbers(digits: ir.Value, base: int, count: int) -> ir.Value:
         groups = b.Div(b.Add(b.size(digits, -1), count - 1), count)
         digits = b.pad(digits, [(0, b.Sub(b.Mul(groups, count), b.size(digits, -1)))])
-        terms = b.Mul(idioms.reshape(b, digits, rows, groups, count), base ** np.arange(count))
+        terms = b.Mul(common.reshape(b, digits, rows, groups, count), base ** np.arange(count))
         return b.ReduceSum(terms, [-1], keepdims=0)
 
     indices = b.Unsqueeze(numbers(codes, radix, group_size), [-1])
     stream = b.Mod(b.Div(indices, 2 ** np.arange(width)), 2)
-    stream = idioms.reshape(b, stream, rows, idioms.volume(b, stream, (-2, -1)))
-    return b.cast(idioms.move_axis(b, numbers(stream, 2, 8), -1, axis), np.uint8)
+    stream = common.reshape(b, stream, rows, common.volume(b, stream, (-2, -1)))
+    return b.cast(common.move_axis(b, numbers(stream, 2, 8), -1, axis), np.uint8)

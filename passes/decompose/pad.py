@@ -50,22 +50,17 @@ def _along(
     mode: str,
     fill: ir.Value | None,
 ) -> ir.Value:
-    """Gather, for every place of the result, the element that it shows."""
+    """Pad one axis by gathering the source element for each position of the result."""
     size = b.Squeeze(b.size(x, axis), [0])
     places = b.Range(b.Neg(before), b.Add(size, after), 1)
     if mode == "constant":
-        x = b.pad(
-            x,
-            [(0, 1), *[(0, 0)] * (rank(x) - axis - 1)],
-            fill if scalar(fill) is not None else None,
-        )
+        later, is_known = rank(x) - axis - 1, scalar(fill) is not None
+        x = b.pad(x, [(0, 1), *[(0, 0)] * later], fill if is_known else None)
         outside = b.Or(b.Less(places, 0), b.GreaterOrEqual(places, size))
         y = b.Gather(x, b.Where(outside, size, places), axis=axis)
-        if fill is None or scalar(fill) is not None:
+        if fill is None or is_known:
             return y
-        return b.Where(
-            b.Reshape(outside, [-1, *[1] * (rank(x) - axis - 1)]), b.Reshape(fill, []), y
-        )
+        return b.Where(b.Reshape(outside, [-1, *[1] * later]), b.Reshape(fill, []), y)
     # Negative pads crop first, and the border continues what is left.
     first = b.Max(b.Neg(before), 0)
     places, size = b.Sub(places, first), b.Add(b.Sub(size, first), b.Min(after, 0))

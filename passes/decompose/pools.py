@@ -1,4 +1,4 @@
-"""Pools in forms that a target lacks."""
+"""Rewrites the forms of pooling that a target lacks."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from irconv.core.graph import attribute, dtype, is_never_negative, is_used, kind
 from irconv.core.ops import windows
 from irconv.core.ops.support import limit
 from irconv.core.ops.windows import Window
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 Pairs = list[tuple[Operand, Operand]]
 
 
 def padding(b: Builder, x: ir.Value, window: Window) -> Pairs:
-    """The window's reach, computed from the input's size where it has to be."""
+    """The (before, after) padding of each spatial axis, computed from the size if necessary."""
     if window.reach is not None:
         return list(window.reach)
     pairs: Pairs = []
@@ -42,7 +43,8 @@ def _lowest(x: ir.Value) -> float:
     return -np.inf if dtypes.is_float(dtype(x)) else dtypes.iinfo(dtype(x)).min
 
 
-def pad_apart(b: Builder, node: ir.Node) -> ir.Value:
+def separate_padding(b: Builder, node: ir.Node) -> ir.Value:
+    """Turn a pool's own padding into a Pad before it."""
     x, window = required(node), Window.of(node)
     pairs, plain = padding(b, x, window), dict.fromkeys(["auto_pad", "ceil_mode", "pads"])
     if kind(node) == "MaxPool":
@@ -51,7 +53,7 @@ def pad_apart(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _without_padding(b: Builder, node: ir.Node, average: ir.Value, pairs: Pairs) -> ir.Value:
-    """Correct an average over whole windows for the places that the node does not count."""
+    """Correct an average over whole windows for the padding that the node does not count."""
     x, window, counted = required(node), Window.of(node), attribute(node, "count_include_pad")
     factors = []
     for axis, (before, after) in enumerate(pairs):
@@ -60,9 +62,7 @@ def _without_padding(b: Builder, node: ir.Node, average: ir.Value, pairs: Pairs)
         first, stop = b.vector(before), b.Add(b.size(x, 2 + axis), b.vector(before))
         if counted:
             first, stop = b.vector(0), b.Add(stop, after - window.overhang[axis])
-        starts = b.Mul(
-            b.Range(0, b.Squeeze(b.size(average, 2 + axis), [0]), 1), window.strides[axis]
-        )
+        starts = b.Mul(common.arange(b, b.size(average, 2 + axis)), window.strides[axis])
         taps = np.arange(window.kernel[axis]) * window.dilations[axis]
         places = b.Add(b.Unsqueeze(starts, [1]), taps)
         inside = b.cast(b.And(b.GreaterOrEqual(places, first), b.Less(places, stop)), x)
@@ -74,7 +74,7 @@ def _without_padding(b: Builder, node: ir.Node, average: ir.Value, pairs: Pairs)
 def _tap(
     b: Builder, padded: ir.Value, window: Window, offsets: Iterable[tuple[int, int]]
 ) -> ir.Value:
-    """What one place of the kernel, given by axis, meets in every window."""
+    """The element at one kernel offset, given as (axis, offset) pairs, of every window."""
     for axis, offset in offsets:
         start = offset * window.dilations[axis]
         end = start + 1 - window.spans[axis] or END
@@ -83,7 +83,7 @@ def _tap(
 
 
 def _across_windows(b: Builder, padded: ir.Value, window: Window, operator: str) -> ir.Value:
-    """The last axis goes first, so that of equal elements the first in memory gets the gradient."""
+    """Reduce each window, last axis first, so that the first tied element gets the gradient."""
     for axis, size in reversed(list(enumerate(window.kernel))):
         taps = [_tap(b, padded, window, [(axis, offset)]) for offset in range(size)]
         padded = functools.reduce(functools.partial(b.op, operator), taps)
@@ -152,7 +152,7 @@ def global_lp_pool(b: Builder, node: ir.Node, x: ir.Value, *, p: int) -> ir.Valu
 def max_unpool(
     b: Builder, node: ir.Node, x: ir.Value, places: ir.Value, shape: ir.Value | None = None
 ) -> ir.Value:
-    """The indices count through the output, as onnxruntime and PyTorch have it."""
+    """The indices refer to the flattened output, as in onnxruntime and PyTorch."""
     if shape is None:
         window = Window.of(node)
         pairs = zip(window.kernel, window.strides, window.stated_pads, strict=True)

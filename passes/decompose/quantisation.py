@@ -25,14 +25,14 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import operators, windows
 from irconv.core.ops.support import limit
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 EXACT = 2**24  # float32 holds every integer up to this
 CONV_ATTRIBUTES = (*windows.ATTRIBUTES, "group")
 
 
-def bounds(element: ir.DataType) -> tuple[int, int]:
+def _bounds(element: ir.DataType) -> tuple[int, int]:
     count = 2**element.bitwidth
     return (-count // 2, count // 2 - 1) if element.is_signed() else (0, count - 1)
 
@@ -40,7 +40,7 @@ def bounds(element: ir.DataType) -> tuple[int, int]:
 def saturate(b: Builder, x: ir.Value, zero: ir.Value | None, element: ir.DataType) -> ir.Value:
     """Round to even, add the zero point and clip to the integer type."""
     levels = b.Round(x) if zero is None else b.Add(b.Round(x), _levels(b, zero))
-    return _lossless(b.Cast(b.Clip(levels, *bounds(element)), to=element))
+    return _lossless(b.Cast(b.Clip(levels, *_bounds(element)), to=element))
 
 
 def _lossless(result: ir.Value) -> ir.Value:
@@ -50,7 +50,7 @@ def _lossless(result: ir.Value) -> ir.Value:
 
 
 def _levels(b: Builder, x: ir.Value) -> ir.Value:
-    """Integers as float32. Those just made from floats need not exist in a dtype of their own."""
+    """Integers as float32. If they were just cast from floats, those floats are used."""
     if (cast := made_by(x, "Cast")) and cast.meta.get("is_lossless"):
         provenance.inherit(required(cast), x)  # verification reads a quantiser's results
         x = required(cast)
@@ -70,13 +70,15 @@ def _derived(x: ir.Value, compute: Callable[[np.ndarray], np.ndarray], to: np.dt
     return weights.derive(x, step, weights.shape_of(x), lambda w: compute(w.astype("float32")), to)
 
 
-def _spread(b: Builder, given: ir.Value, x: ir.Value, axis: int, block_size: int = 0) -> ir.Value:
-    """A scale or a zero point in a shape that broadcasts against `x`."""
+def _broadcastable(
+    b: Builder, given: ir.Value, x: ir.Value, axis: int, block_size: int = 0
+) -> ir.Value:
+    """Reshape a scale or a zero point so that it broadcasts against `x`."""
     if static_shape(given) in ((), (1,)):
-        return idioms.as_scalar(b, given)
+        return common.as_scalar(b, given)
     if not block_size:
-        return idioms.along(b, given, axis, rank(x))
-    blocks = b.Div(idioms.arange(b, b.size(x, axis)), block_size)
+        return common.along(b, given, axis, rank(x))
+    blocks = b.Div(common.arange(b, b.size(x, axis)), block_size)
     return b.Gather(b.cast(given, np.float32), blocks, axis=axis)
 
 
@@ -97,14 +99,11 @@ def quantize(
     block_size: int,
     precision: int,
 ) -> ir.Value:
-    element = ir.DataType(precision or ir.DataType.FLOAT).numpy()
-    ratio = b.Div(b.cast(x, element), b.cast(_spread(b, scale, x, axis, block_size), element))
-    zero = zero and _spread(b, zero, x, axis, block_size)
-    return saturate(b, b.cast(ratio, np.float32), zero, type_of(node.outputs[0]))
-
-
-def type_of(value: ir.Value) -> ir.DataType:
-    return ir.DataType.from_numpy(dtype(value))
+    real = ir.DataType(precision or ir.DataType.FLOAT).numpy()
+    ratio = b.Div(b.cast(x, real), b.cast(_broadcastable(b, scale, x, axis, block_size), real))
+    zero = zero and _broadcastable(b, zero, x, axis, block_size)
+    element = ir.DataType.from_numpy(dtype(node.outputs[0]))
+    return saturate(b, b.cast(ratio, np.float32), zero, element)
 
 
 @decomposition("DequantizeLinear", reads=["output_dtype"])
@@ -120,18 +119,18 @@ def dequantize(
 ) -> ir.Value:
     if all(value is None or is_constant(value) for value in (x, scale, zero)):
         return dequantized_weight(x, scale, zero, axis, block_size, dtype(node.outputs[0]))
-    levels = centred(b, x, zero and _spread(b, zero, x, axis, block_size))
-    step = b.cast(_spread(b, scale, x, axis, block_size), np.float32)
+    levels = centred(b, x, zero and _broadcastable(b, zero, x, axis, block_size))
+    step = b.cast(_broadcastable(b, scale, x, axis, block_size), np.float32)
     return b.cast(b.Mul(levels, step), node.outputs[0])
 
 
 def dequantized_weight(
     x: ir.Value, scale: ir.Value, zero: ir.Value | None, axis: int, block_size: int, to: np.dtype
 ) -> ir.Value:
-    """In numpy, lazily: folding would leave a large weight's blocked scales to the target."""
+    """Dequantise lazily in NumPy. Folding would leave a large weight to the target."""
     shape = weights.shape_of(x)
 
-    def spread(given: ir.Value) -> np.ndarray:
+    def broadcastable(given: ir.Value) -> np.ndarray:
         numbers = array(given).astype(np.float32)
         if numbers.size == 1:
             return numbers.reshape(())
@@ -139,7 +138,9 @@ def dequantized_weight(
             return numbers.take(np.arange(shape[axis]) // block_size, axis)
         return numbers.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
-    return _derived(x, lambda own: (own - (spread(zero) if zero else 0)) * spread(scale), to)
+    return _derived(
+        x, lambda own: (own - (broadcastable(zero) if zero else 0)) * broadcastable(scale), to
+    )
 
 
 @decomposition("DynamicQuantizeLinear", outputs=3)
@@ -175,7 +176,7 @@ def _exact_sums(
 
 
 def _largest_gain(w: ir.Value, summed: tuple[int, ...]) -> float:
-    """The most that any partial sum can be, for inputs in a range of width 1 around 0."""
+    """An upper bound on any partial sum, for inputs in a range of width 1 around 0."""
     if is_constant(w):
         known = array(w)
         sides = (np.maximum(side, 0).sum(summed, np.float64) for side in (known, -known))
@@ -184,16 +185,13 @@ def _largest_gain(w: ir.Value, summed: tuple[int, ...]) -> float:
     return 255 * math.prod(size if isinstance(size, int) else math.inf for size in terms)
 
 
-def _per_row(b: Builder, given: ir.Value, x: ir.Value) -> ir.Value:
-    return _spread(b, given, x, -2) if rank(given) == 1 else given
-
-
-def _per_column(b: Builder, given: ir.Value, x: ir.Value) -> ir.Value:
-    return _spread(b, given, x, -1) if rank(given) == 1 else given
+def _along(b: Builder, given: ir.Value, x: ir.Value, axis: int) -> ir.Value:
+    """A MatMul's scale or zero point is a vector for one axis, or already broadcasts."""
+    return _broadcastable(b, given, x, axis) if rank(given) == 1 else given
 
 
 def matmul(b: Builder, x: ir.Value, w: ir.Value) -> ir.Value:
-    """A product with a constant matrix is a layer."""
+    """Multiply matrices, as a Linear layer if `w` is a constant matrix."""
     if is_constant(w) and rank(w) == 2 and rank(x) > 1 and not is_constant(x):
         return b.op(operators.LINEAR, x, weights.transpose(w, (1, 0)))
     return b.MatMul(x, w)
@@ -208,8 +206,8 @@ def integer_matmul(
     x_zero: ir.Value | None = None,
     w_zero: ir.Value | None = None,
 ) -> ir.Value:
-    x = centred(b, x, x_zero and _per_row(b, x_zero, x))
-    w = centred(b, w, w_zero and _per_column(b, w_zero, w))
+    x = centred(b, x, x_zero and _along(b, x_zero, x, -2))
+    w = centred(b, w, w_zero and _along(b, w_zero, w, -1))
     return _exact_sums(b, lambda x, w: matmul(b, x, w), x, w, (max(rank(w) - 2, 0),))
 
 
@@ -223,26 +221,26 @@ def integer_conv(
     w_zero: ir.Value | None = None,
 ) -> ir.Value:
     settings: dict[str, Any] = attributes(node)
-    x = centred(b, x, x_zero and _spread(b, x_zero, x, 1))
-    w = centred(b, w, w_zero and _spread(b, w_zero, w, 0))
+    x = centred(b, x, x_zero and _broadcastable(b, x_zero, x, 1))
+    w = centred(b, w, w_zero and _broadcastable(b, w_zero, w, 0))
     return _exact_sums(b, lambda x, w: b.Conv(x, w, **settings), x, w, tuple(range(1, rank(w))))
 
 
 def requantize(
     b: Builder, sums: ir.Value, scales: tuple[Operand, ...], y_scale: ir.Value, y_zero: ir.Value
 ) -> ir.Value:
-    """As onnxruntime does it: by one float32 factor."""
+    """Scale int32 sums to the output's type by one float32 factor, as onnxruntime does."""
     x_scale, w_scale, y_scale = (b.cast(scale, np.float32) for scale in (*scales, y_scale))
     scaled = b.Mul(b.cast(sums, np.float32), b.Div(b.Mul(x_scale, w_scale), y_scale))
-    return saturate(b, scaled, y_zero, type_of(y_zero))
+    return saturate(b, scaled, y_zero, ir.DataType.from_numpy(dtype(y_zero)))
 
 
 @decomposition("QLinearMatMul")
 def quantised_matmul(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = inputs
     sums = integer_matmul(b, node, x, w, x_zero, w_zero)
-    scales = _per_row(b, x_scale, x), _per_column(b, w_scale, w)
-    return requantize(b, sums, scales, _per_row(b, y_scale, sums), _per_row(b, y_zero, sums))
+    scales = _along(b, x_scale, x, -2), _along(b, w_scale, w, -1)
+    return requantize(b, sums, scales, _along(b, y_scale, sums, -2), _along(b, y_zero, sums, -2))
 
 
 @decomposition("QLinearConv", reads=CONV_ATTRIBUTES)
@@ -250,5 +248,5 @@ def quantised_conv(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *rest = inputs
     sums = integer_conv(b, node, x, w, x_zero, w_zero)
     if any(rest):
-        sums = b.Add(sums, idioms.along(b, rest[0], 1, rank(x)))
-    return requantize(b, sums, (x_scale, _spread(b, w_scale, x, 1)), y_scale, y_zero)
+        sums = b.Add(sums, common.along(b, rest[0], 1, rank(x)))
+    return requantize(b, sums, (x_scale, _broadcastable(b, w_scale, x, 1)), y_scale, y_zero)

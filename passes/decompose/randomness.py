@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, kind
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 
@@ -15,12 +15,12 @@ from irconv.passes.decompose.registry import decomposition
 @decomposition("RandomUniform", reads=["dtype", "high", "low", "seed"])
 def noise(b: Builder, node: ir.Node, *, shape: list[int]) -> ir.Value:
     settings = attributes(node) | {"shape": None, "dtype": None}
-    return b.op(f"{kind(node)}Like", idioms.full(b, shape, 0, node.outputs[0]), **settings)
+    return b.op(f"{kind(node)}Like", common.full(b, shape, 0, node.outputs[0]), **settings)
 
 
 @decomposition("Bernoulli", reads=["dtype"])
 def bernoulli(b: Builder, node: ir.Node, x: ir.Value, *, seed: float | None = None) -> ir.Value:
-    chance = idioms.at_least_single(b, x)
+    chance = common.upcast_half(b, x)
     return b.cast(b.Less(b.RandomUniformLike(chance, seed=seed), chance), node.outputs[0])
 
 
@@ -29,8 +29,8 @@ def multinomial(
     b: Builder, node: ir.Node, logits: ir.Value, *, sample_size: int, seed: float | None = None
 ) -> ir.Value:
     """A draw's class is the number of cumulative probabilities that it reaches."""
-    bounds = b.Unsqueeze(b.CumSum(b.Softmax(idioms.at_least_single(b, logits), axis=1), 1), [1])
-    blank = idioms.full(b, b.vector(b.size(logits, 0), sample_size, 1), 0, bounds)
+    bounds = b.Unsqueeze(b.CumSum(b.Softmax(common.upcast_half(b, logits), axis=1), 1), [1])
+    blank = common.full(b, b.vector(b.size(logits, 0), sample_size, 1), 0, bounds)
     draws = b.Mul(b.RandomUniformLike(blank, seed=seed), b.slice(bounds, 2, -1))
     reached = b.cast(b.GreaterOrEqual(draws, b.slice(bounds, 2, 0, -1)), np.int64)
     return b.cast(b.ReduceSum(reached, [2], keepdims=0), node.outputs[0])
@@ -48,7 +48,7 @@ def dropout(
 ) -> list[ir.Value]:
     if training is None:
         return [x, b.Expand(True, b.Shape(x))]
-    wide = idioms.at_least_single(b, x)
+    wide = common.upcast_half(b, x)
     rate = b.Where(training, b.cast(ratio or b.constant(0.5), wide), 0)
     draws = b.RandomUniformLike(wide, seed=None if seed is None else float(seed))
     kept = b.GreaterOrEqual(draws, rate)

@@ -1,4 +1,4 @@
-"""Moving blocks of pixels into channels and back."""
+"""Operators that move blocks of pixels into the channels and back."""
 
 from __future__ import annotations
 
@@ -18,11 +18,8 @@ def depth_to_space(
 ) -> ir.Value:
     batch, channels, height, width = (b.size(x, axis) for axis in range(4))
     depth, block = b.Div(channels, blocksize**2), [blocksize] * 2
-    split, perm = (
-        ([block, depth], [0, 3, 4, 1, 5, 2])
-        if mode == "DCR"
-        else ([depth, block], [0, 1, 4, 2, 5, 3])
-    )
+    split = [block, depth] if mode == "DCR" else [depth, block]
+    perm = [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3]
     x = b.Transpose(b.Reshape(x, b.vector(batch, *split, height, width)), perm=perm)
     return b.Reshape(x, b.vector(batch, depth, b.Mul(height, blocksize), b.Mul(width, blocksize)))
 
@@ -40,7 +37,7 @@ def space_to_depth(
 
 @remedy(limits.DEPTH_FIRST, limits.DEPTH_LAST)
 def other_order(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The operator in its other order, with the channels reordered to match."""
+    """Use the operator's other mode, and reorder the channels to match."""
     x, block = required(node), attribute(node, "blocksize")
     channels, is_first = dims(x)[1], limits.DEPTH_FIRST.applies(node)
     if not isinstance(channels, int) or not channels:
@@ -54,16 +51,15 @@ def other_order(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _reordered(b: Builder, x: ir.Value, order: list[int]) -> ir.Value:
-    """A convolution gives its channels in any order for free."""
+    """Reorder the channels, at no cost in the weights if a convolution makes them."""
     conv = made_only_for(x, "Conv")
     if conv and attribute(conv, "group", 1) == 1 and all(map(_can_reorder, present(conv)[1:])):
         ranges = [(index, index + 1) for index in order]
-        return b.like(
-            conv, conv.inputs[0], *(weights.take(w, 0, ranges) for w in present(conv)[1:])
-        )
+        reordered = (weights.take(w, 0, ranges) for w in present(conv)[1:])
+        return b.like(conv, conv.inputs[0], *reordered)
     return b.Gather(x, order, axis=1)
 
 
 def _can_reorder(weight: ir.Value) -> bool:
-    """A reordered copy of a tied weight would train apart from it."""
+    """A reordered copy of a tied weight would train separately from it."""
     return is_constant(weight) and not (provenance.is_whole(weight) and weight.consumers()[1:])

@@ -12,9 +12,10 @@ import onnx_ir as ir
 from irconv.core.builder import Builder
 from irconv.core.graph import attribute, dims, is_used, kind, operand, required
 from irconv.core.ops import limits, operators
+from irconv.core.ops.recurrent import MASK_PER_DIRECTION
 from irconv.core.ops.support import limit
-from irconv.passes.decompose import idioms
-from irconv.passes.decompose.registry import decomposition
+from irconv.passes.decompose import common
+from irconv.passes.decompose.registry import decomposition, remedy
 
 Activation = Callable[[Builder, ir.Value], ir.Value]
 
@@ -47,7 +48,7 @@ def _activation_names(node: ir.Node) -> list[str]:
 
 
 @limit("unknown or too few activations")
-def ODD_ACTIVATIONS(node: ir.Node) -> bool:
+def INVALID_ACTIVATIONS(node: ir.Node) -> bool:
     names, needed = _activation_names(node), len(_STANDARD[kind(node)]) * len(_directions(node))
     return len(names) < needed or not set(names) <= set(_ACTIVATIONS)
 
@@ -62,7 +63,7 @@ def _width(node: ir.Node) -> int:
 
 
 def _activations(node: ir.Node) -> Iterator[Activation]:
-    """Each takes the next alpha and beta only if it has a use for them."""
+    """An activation consumes the next alpha and beta only if it has such parameters."""
     supplies = [iter(attribute(node, f"activation_{name}") or ()) for name in ("alpha", "beta")]
     for name in _activation_names(node):
         defaults, formula = _ACTIVATIONS[name]
@@ -81,11 +82,11 @@ class _Cell:
     activations: list[Activation]
 
     def recur(self, b: Builder, h: ir.Value, gates: range | None = None) -> ir.Value:
-        """The hidden state's share in some gates, or in all."""
+        """The hidden state's contribution to some gates, or to all."""
         parameters = [self.weight, self.bias]
         if gates is not None:
             start, stop = gates.start * self.width, gates.stop * self.width
-            parameters = [p and idioms.section(b, p, 0, start, stop) for p in parameters]
+            parameters = [p and common.section(b, p, 0, start, stop) for p in parameters]
         return b.op(operators.LINEAR, h, *parameters)
 
     def parts(self, b: Builder, x: ir.Value, count: int) -> list[ir.Value]:
@@ -115,9 +116,8 @@ class _Cell:
         def gate(index: int, cell: ir.Value) -> ir.Value:
             if self.peepholes is None:
                 return self.activate(b, 0, sums[index])
-            weight = idioms.section(
-                b, self.peepholes, 0, index * self.width, (index + 1) * self.width
-            )
+            start = index * self.width
+            weight = common.section(b, self.peepholes, 0, start, start + self.width)
             return self.activate(b, 0, b.Add(sums[index], b.Mul(cell, weight)))
 
         admit = gate(0, c)
@@ -130,7 +130,7 @@ class _Cell:
     *_STANDARD,
     unless=[
         limits.attribute_outside("direction", "forward", "reverse", "bidirectional"),
-        ODD_ACTIVATIONS,
+        INVALID_ACTIVATIONS,
         FREE_WIDTH,
     ],
     reads=(
@@ -142,39 +142,39 @@ class _Cell:
 def recurrent(
     b: Builder, node: ir.Node, x: ir.Value, *others: ir.Value | None, layout: int
 ) -> list[ir.Value | None]:
-    x, activations = idioms.move_axis(b, x, layout, 0), _activations(node)
+    x, activations = common.move_axis(b, x, layout, 0), _activations(node)
     runs = [
         _run_direction(b, node, x, index, [next(activations) for _ in _STANDARD[kind(node)]])
         for index in range(len(_directions(node)))
     ]
-    finals = [idioms.stack(b, states, layout) for states in zip(*(r[1] for r in runs), strict=True)]
+    finals = [common.stack(b, states, layout) for states in zip(*(r[1] for r in runs), strict=True)]
     if not is_used(node.outputs[0]):
         return [None, *finals]
-    every_step = idioms.stack(b, [steps[0] for steps, _ in runs], 1)
+    every_step = common.stack(b, [steps[0] for steps, _ in runs], 1)
     return [b.transpose(every_step, (2, 0, 1, 3)) if layout else every_step, *finals]
 
 
 def _run_direction(
     b: Builder, node: ir.Node, x: ir.Value, index: int, activations: list[Activation]
 ) -> tuple[Sequence[ir.Value], Sequence[ir.Value]]:
-    """The hidden states of all steps, if they are wanted, and the last states."""
+    """Returns the hidden states of all steps, if they are used, and the final states."""
 
     def own(position: int, axis: int = 0) -> ir.Value | None:
         given = operand(node, position)
-        return given and b.Squeeze(idioms.section(b, given, axis, index, index + 1), [axis])
+        return given and b.Squeeze(common.section(b, given, axis, index, index + 1), [axis])
 
     width, weight, both_biases = _width(node), own(2), own(3)
     gates = width * {"LSTM": 4, "GRU": 3, "RNN": 1}[kind(node)]
-    biases = [both_biases and idioms.section(b, both_biases, 0, i, i + gates) for i in (0, gates)]
+    biases = [both_biases and common.section(b, both_biases, 0, i, i + gates) for i in (0, gates)]
     assert weight is not None
     cell = _Cell(node, width, weight, biases[1], own(7), activations)
     projected = b.op(operators.LINEAR, x, own(1), biases[0])
-    blank = idioms.full(b, b.vector(b.size(x, 1), width), 0, x)
+    blank = common.full(b, b.vector(b.size(x, 1), width), 0, x)
     positions = (5, 6) if kind(node) == "LSTM" else (5,)
     initial = [own(position, attribute(node, "layout", 0)) or blank for position in positions]
     lengths = operand(node, 4)
     lengths = lengths and b.Unsqueeze(b.cast(lengths, np.int64), [1])
-    backwards, last = _directions(node)[index], idioms.as_scalar(b, b.Sub(b.size(x, 0), 1))
+    backwards, last = _directions(node)[index], common.as_scalar(b, b.Sub(b.size(x, 0), 1))
 
     def step(b: Builder, count: ir.Value, *states: ir.Value) -> list[ir.Value]:
         time = b.Sub(last, count) if backwards else count
@@ -186,8 +186,35 @@ def _run_direction(
             news = [b.Where(active, new, old) for new, old in zip(news, states, strict=True)]
         return [*news, shown] if is_used(node.outputs[0]) else news
 
-    results = idioms.loop(b, b.size(x, 0), initial, step)
+    results = common.loop(b, b.size(x, 0), initial, step)
     finals, steps = results[: len(initial)], results[len(initial) :]
     if lengths is not None:  # onnxruntime gives zeros for an empty sequence, not the first state
         finals = [b.Where(b.Greater(lengths, 0), state, 0) for state in finals]
-    return [idioms.flip(b, y, 0) if backwards else y for y in steps], finals
+    return [common.flip(b, y, 0) if backwards else y for y in steps], finals
+
+
+@remedy(MASK_PER_DIRECTION)
+def each_direction(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Split a bidirectional operator into two forward ones, one of them on reversed steps."""
+    lengths = operand(node, 4)  # unlike the other optional inputs, it has no axis of directions
+
+    def reversed_(steps: ir.Value) -> ir.Value:
+        if lengths is None:
+            return common.flip(b, steps, 0)
+        return b.ReverseSequence(steps, b.Cast(lengths, to=ir.DataType.INT64))
+
+    def run(index: int, steps: ir.Value) -> list[ir.Value]:
+        others = [
+            x if x is None or place == 4 else b.slice(x, 0, index, index + 1)
+            for place, x in enumerate(node.inputs[1:], 1)
+        ]
+        names = attribute(node, "activations")
+        own = names[: len(names) // 2] if names else None
+        forwards = {"direction": None, "activations": own}
+        return b.multi_like(node, len(node.outputs), steps, *others, **forwards)
+
+    ahead, *states = run(0, required(node))
+    back, *others = run(1, reversed_(required(node)))
+    back = b.Unsqueeze(reversed_(b.Squeeze(back, [1])), [1])
+    lasts = [b.Concat(*pair, axis=0) for pair in zip(states, others, strict=True)]
+    return [b.Concat(ahead, back, axis=1), *lasts]

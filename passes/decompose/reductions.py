@@ -1,4 +1,4 @@
-"""Reductions, running totals and the positions of extremes."""
+"""Reductions, cumulative sums and products, and ArgMax and its relatives."""
 
 from __future__ import annotations
 
@@ -9,11 +9,23 @@ import onnx_ir as ir
 
 from irconv.core import kinks, provenance
 from irconv.core.builder import Builder
-from irconv.core.graph import array, dims, is_constant, is_float, kind, rank, reduced_axes, required
+from irconv.core.graph import (
+    array,
+    attribute,
+    attributes,
+    dims,
+    dtype,
+    is_constant,
+    is_float,
+    kind,
+    rank,
+    reduced_axes,
+    required,
+)
 from irconv.core.ops import limits
 from irconv.core.rewriting import Results
 from irconv.core.shapes.symbols import may_be_empty
-from irconv.passes.decompose import computed_axes, idioms
+from irconv.passes.decompose import common, computed_axes
 from irconv.passes.decompose.registry import decomposition, remedy
 
 Combine = Callable[[Builder, ir.Value, ir.Value], ir.Value]
@@ -28,27 +40,17 @@ _AROUND_SUM = {
 
 
 def _as_floats(b: Builder, x: ir.Value) -> ir.Value:
-    return idioms.at_least_single(b, x) if is_float(x) else b.cast(x, np.float64)
+    return common.upcast_half(b, x) if is_float(x) else b.cast(x, np.float64)
 
 
-@decomposition(*_AROUND_SUM)
-def summed(
-    b: Builder,
-    node: ir.Node,
-    x: ir.Value,
-    axes: ir.Value | None = None,
-    *,
-    keepdims: int,
-    noop_with_empty_axes: int,
-) -> ir.Value:
+@decomposition(*_AROUND_SUM, reads=["keepdims", "noop_with_empty_axes"])
+def summed(b: Builder, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> ir.Value:
     before, after = _AROUND_SUM[kind(node)]
-    terms = _as_floats(b, x) if after else idioms.at_least_single(b, x)
+    terms = _as_floats(b, x) if after else common.upcast_half(b, x)
     if before:
         terms = b.Abs(terms) if before == "Abs" else b.Mul(terms, terms)
     if reduced_axes(node) != []:
-        terms = b.ReduceSum(
-            terms, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        terms = b.ReduceSum(terms, axes, **attributes(node))
     if provenance.kink(node) is kinks.Kink.FLAT:
         terms = b.stop_gradient_at(terms, 0)
     return b.cast(b.op(after, terms) if after else terms, x)
@@ -76,21 +78,24 @@ def _may_be_zero(x: ir.Value, axis: int) -> bool:
     return dims(x)[axis] == 0 or may_be_empty(dims(x)[axis])
 
 
+@remedy(limits.EMPTY)
+def empty_extreme(b: Builder, node: ir.Node) -> ir.Value:
+    """The maximum of no elements is the dtype's lowest value, and the minimum its highest."""
+    x, reduced, keeps = required(node), reduced_axes(node) or [], attribute(node, "keepdims", 1)
+    kept = [axis for axis in range(rank(x)) if keeps or axis not in reduced]
+    shape = b.vector(*(1 if axis in reduced else b.size(x, axis) for axis in kept))
+    return b.ConstantOfShape(shape, value=np.array([computed_axes.neutral(node)], dtype(x)))
+
+
 @decomposition("ReduceMax", "ReduceMin", reads=["keepdims", "noop_with_empty_axes"])
-def extreme_of_nothing(
-    b: Builder, node: ir.Node, x: ir.Value, axes: ir.Value | None = None
-) -> ir.Value | None:
-    chosen = reduced_axes(node) or []
-    if all(dims(x)[axis] != 0 for axis in chosen):
-        return None
-    kept = [b.constant([1]) if axis in chosen else b.size(x, axis) for axis in range(rank(x))]
-    filled = idioms.full(b, b.vector(*kept), computed_axes.neutral(node), x)
-    return filled if rank(node.outputs[0]) == rank(x) else b.Squeeze(filled, chosen)
+def extreme(b: Builder, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> Results | None:
+    is_empty = any(dims(x)[axis] == 0 for axis in reduced_axes(node) or ())
+    return empty_extreme(b, node) if is_empty else None
 
 
 @remedy(limits.EMPTIED, limits.EMPTIED_AXIS)
-def with_a_spare(b: Builder, node: ir.Node) -> ir.Value:
-    """An axis that may be empty gets one more element, which changes no extreme."""
+def pad_empty_axes(b: Builder, node: ir.Node) -> ir.Value:
+    """Pad an axis that may be empty with one neutral element."""
     x, chosen = required(node), reduced_axes(node) or []
     unsure = limits.emptied_axes(x)
     pairs = [(0, int(axis in unsure)) for axis in range(rank(x))]
@@ -107,13 +112,13 @@ def last_extreme(
 ) -> ir.Value | None:
     if not select_last_index:
         return None
-    from_end = b.like(node, idioms.flip(b, x, axis), select_last_index=None)
-    return b.Sub(idioms.as_scalar(b, b.Sub(b.size(x, axis), 1)), from_end)
+    from_end = b.like(node, common.flip(b, x, axis), select_last_index=None)
+    return b.Sub(common.as_scalar(b, b.Sub(b.size(x, axis), 1)), from_end)
 
 
 @decomposition("Hardmax")
 def hardmax(b: Builder, node: ir.Node, x: ir.Value, *, axis: int) -> ir.Value:
-    return b.cast(b.Equal(idioms.positions(b, x, axis), b.ArgMax(x, axis=axis)), x)
+    return b.cast(b.Equal(common.positions(b, x, axis), b.ArgMax(x, axis=axis)), x)
 
 
 @decomposition("CumSum", "CumProd")
@@ -125,17 +130,17 @@ def running_total(
     axis, is_sum = int(array(chosen).item()) % rank(x), kind(node) == "CumSum"
     if is_sum and not (exclusive or reverse):
         return None
-    x = idioms.flip(b, x, axis) if reverse else x
+    x = common.flip(b, x, axis) if reverse else x
     if exclusive:
         pairs = [(1, 0), *[(0, 0)] * (rank(x) - axis - 1)]
         x = b.slice(b.pad(x, pairs, 0 if is_sum else 1), axis, 0, -1)
     x = b.CumSum(x, axis) if is_sum else _prefixes(b, x, axis, lambda b, p, q: b.Mul(p, q))
-    return idioms.flip(b, x, axis) if reverse else x
+    return common.flip(b, x, axis) if reverse else x
 
 
 @decomposition("LogCumSumExp")
 def log_cum_sum_exp(b: Builder, node: ir.Node, x: ir.Value, *, axis: int) -> ir.Value:
-    return b.cast(_prefixes(b, idioms.at_least_single(b, x), axis, _log_add_exp), x)
+    return b.cast(_prefixes(b, common.upcast_half(b, x), axis, _log_add_exp), x)
 
 
 def _log_add_exp(b: Builder, p: ir.Value, q: ir.Value) -> ir.Value:
@@ -144,12 +149,12 @@ def _log_add_exp(b: Builder, p: ir.Value, q: ir.Value) -> ir.Value:
 
 
 def _prefixes(b: Builder, x: ir.Value, axis: int, combine: Combine) -> ir.Value:
-    """Combine each element with all before it, in steps that double their reach."""
-    order, size = idioms.arange(b, b.size(x, axis)), dims(x)[axis]
+    """A parallel prefix scan: combine each element with all before it, in log2(size) steps."""
+    order, size = common.arange(b, b.size(x, axis)), dims(x)[axis]
 
     def reach_back(b: Builder, now: ir.Value, reach: ir.Value) -> ir.Value:
         earlier = b.Gather(now, b.Max(b.Sub(order, reach), 0), axis=axis)
-        in_reach = idioms.along(b, b.GreaterOrEqual(order, reach), axis, rank(x))
+        in_reach = common.along(b, b.GreaterOrEqual(order, reach), axis, rank(x))
         return b.Where(in_reach, combine(b, earlier, now), now)
 
     if isinstance(size, int):
@@ -162,4 +167,4 @@ def _prefixes(b: Builder, x: ir.Value, axis: int, combine: Combine) -> ir.Value:
     def step(b: Builder, index: ir.Value, now: ir.Value) -> list[ir.Value]:
         return [reach_back(b, now, b.Gather(reaches, index))]
 
-    return idioms.loop(b, trips, [x], step)[0]
+    return common.loop(b, trips, [x], step)[0]

@@ -1,4 +1,4 @@
-"""Where the modules of this package register their rules."""
+"""The tables in which the modules of this package register their rules."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from irconv.core.rewriting import Rule
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.on
 
-# One form of an operator into the same operator without that form: `rule(builder, node)`.
+# Single limits: `rule(builder, node)` gives the same operator in a form without the limit.
 REMEDIES: dict[Limit, Rule] = {}
 
 
 def remedy(*cured: Limit) -> Callable[[Rule], Rule]:
+    """Register a rule that rewrites a node so that these limits no longer apply to it."""
+
     def register(rule: Rule) -> Rule:
         REMEDIES.update(dict.fromkeys(cured, rule))
         return rule

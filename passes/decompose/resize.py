@@ -22,7 +22,7 @@ TIE = 1e-6  # onnxruntime takes a position this close to a half for one
 
 @dataclass(frozen=True)
 class _Axis:
-    """The sizes are int64 scalars. What follows them is float32, which may round a size."""
+    """One resized axis. The sizes are int64 scalars. The later fields are float32, so may round."""
 
     index: int
     old_size: ir.Value
@@ -53,7 +53,7 @@ def resize(b: Builder, node: ir.Node, x: ir.Value, *how: ir.Value | None, mode: 
 
 
 def _axes(b: Builder, node: ir.Node) -> list[_Axis]:
-    """Those that change."""
+    """The axes that the node changes."""
     x, listed = required(node), resizing.listed_axes(node)
     roi, scales, sizes = (resizing.given(node, index) for index in (1, 2, 3))
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -106,11 +106,9 @@ def _positions(b: Builder, node: ir.Node, axis: _Axis) -> ir.Value:
         kept = b.Div(axis.after, b.Mul(axis.scale, axis.before))
         centres = b.Add(b.Mul(b.Div(axis.before, 2), b.Sub(1, kept)), centres)
     positions = b.Sub(centres, 0.5)
-    return (
-        b.Where(b.Greater(axis.after, 1), positions, 0)
-        if how == "pytorch_half_pixel"
-        else positions
-    )
+    if how == "pytorch_half_pixel":
+        return b.Where(b.Greater(axis.after, 1), positions, 0)
+    return positions
 
 
 def _rounded(b: Builder, node: ir.Node, positions: ir.Value) -> ir.Value:
@@ -119,11 +117,8 @@ def _rounded(b: Builder, node: ir.Node, positions: ir.Value) -> ir.Value:
         return b.op(how.capitalize(), positions)
     below = b.Floor(positions)
     past_half = b.Sub(b.Sub(positions, below), 0.5)
-    up = (
-        b.GreaterOrEqual(past_half, -TIE)
-        if how == "round_prefer_ceil"
-        else b.Greater(past_half, TIE)
-    )
+    is_ceil = how == "round_prefer_ceil"
+    up = b.GreaterOrEqual(past_half, -TIE) if is_ceil else b.Greater(past_half, TIE)
     return b.Add(below, b.cast(up, below))
 
 
@@ -138,37 +133,35 @@ def _interpolated(
     radius, excludes = 2 if cubic else 1, attribute(node, "exclude_outside")
     narrowing = b.Min(axis.scale, 1) if smooth else b.constant(1.0)  # shrinking widens the filter
     reach = b.Ceil(b.Div(radius, narrowing))
-    offsets = b.cast(
-        b.Range(b.cast(b.Sub(1, reach), np.int64), b.cast(b.Add(reach, 1), np.int64), 1), reach
-    )
+    first, stop = b.cast(b.Sub(1, reach), np.int64), b.cast(b.Add(reach, 1), np.int64)
+    offsets = b.cast(b.Range(first, stop, 1), reach)
     positions = b.Unsqueeze(positions, [1])
     places = b.Add(b.Floor(positions), offsets)
     distance = b.Abs(b.Mul(b.Sub(places, positions), narrowing))
     if cubic:
-        shares = _cubic(b, distance, attribute(node, "cubic_coeff_a", -0.75))
+        factors = _cubic(b, distance, attribute(node, "cubic_coeff_a", -0.75))
     else:
-        shares = b.Max(b.Sub(1, distance), 0)
+        factors = b.Max(b.Sub(1, distance), 0)
     if excludes:
-        shares = b.Where(b.And(b.GreaterOrEqual(places, 0), b.Less(places, axis.before)), shares, 0)
-    if excludes or smooth:
-        shares = b.Div(shares, b.ReduceSum(shares, [1]))
-    indices, shares = _indices(b, places, axis), b.cast(shares, dtype(x))
-    if smooth:
-        shares = b.Reshape(shares, b.vector(b.Shape(shares), along[1:]))
-        terms = b.Mul(b.Gather(x, indices, axis=axis.index), shares)
-        return b.ReduceSum(terms, [axis.index + 1], keepdims=0)
-    taps = [
-        b.Mul(
-            b.Gather(x, b.Gather(indices, i, axis=1), axis=axis.index),
-            b.Reshape(b.Gather(shares, i, axis=1), along),
+        factors = b.Where(
+            b.And(b.GreaterOrEqual(places, 0), b.Less(places, axis.before)), factors, 0
         )
-        for i in range(2 * radius)
-    ]
+    if excludes or smooth:
+        factors = b.Div(factors, b.ReduceSum(factors, [1]))
+    indices, factors = _indices(b, places, axis), b.cast(factors, dtype(x))
+    if smooth:
+        factors = b.Reshape(factors, b.vector(b.Shape(factors), along[1:]))
+        terms = b.Mul(b.Gather(x, indices, axis=axis.index), factors)
+        return b.ReduceSum(terms, [axis.index + 1], keepdims=0)
+    taps = []
+    for i in range(2 * radius):
+        pixels = b.Gather(x, b.Gather(indices, i, axis=1), axis=axis.index)
+        taps.append(b.Mul(pixels, b.Reshape(b.Gather(factors, i, axis=1), along)))
     return functools.reduce(b.Add, taps)
 
 
 def _cubic(b: Builder, distance: ir.Value, a: float) -> ir.Value:
-    """Keys' kernel."""
+    """Keys' cubic convolution kernel."""
 
     def polynomial(*coefficients: float) -> ir.Value:
         total = b.constant(coefficients[0], distance)

@@ -25,11 +25,11 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.rewriting import inline
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 
 
-def source(value: ir.Value) -> ir.Value:
+def _origin(value: ir.Value) -> ir.Value:
     while alias := made_by(value, "Identity"):
         value = required(alias)
     return value
@@ -38,10 +38,10 @@ def source(value: ir.Value) -> ir.Value:
 def items(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
     """The sequence's tensors, if their number and order are fixed."""
     edits = []
-    while edit := made_by(source(sequence), "SequenceInsert", "SequenceErase"):
+    while edit := made_by(_origin(sequence), "SequenceInsert", "SequenceErase"):
         edits.append(edit)
         sequence = required(edit)
-    if start := made_by(source(sequence), "SequenceConstruct", "SequenceEmpty"):
+    if start := made_by(_origin(sequence), "SequenceConstruct", "SequenceEmpty"):
         found = present(start)
     elif (split := _split_of(sequence)) and (count := scalar(_count(b, split))) is not None:
         found = [_piece(b, split, b.constant([index])) for index in range(count)]
@@ -61,7 +61,7 @@ def items(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
 
 
 def _split_of(sequence: ir.Value) -> ir.Node | None:
-    split = made_by(source(sequence), "SplitToSequence")
+    split = made_by(_origin(sequence), "SplitToSequence")
     return split if split and all(map(is_tensor, present(split))) else None
 
 
@@ -70,7 +70,7 @@ def _drops_axis(split: ir.Node) -> bool:
 
 
 def _lengths(b: Builder, split: ir.Node) -> ir.Value:
-    """Each piece's length, or as a scalar that of all pieces."""
+    """A vector of the pieces' lengths, or a scalar if they all have one length."""
     return b.cast(operand(split, 1) or b.constant(1), np.int64)
 
 
@@ -82,9 +82,9 @@ def _count(b: Builder, split: ir.Node) -> ir.Value:
 def _piece(b: Builder, split: ir.Node, index: ir.Value) -> ir.Value:
     x, axis, length = required(split), attribute(split, "axis", 0), _lengths(b, split)
     if _drops_axis(split):
-        return b.Gather(x, idioms.as_scalar(b, index), axis=axis)
+        return b.Gather(x, common.as_scalar(b, index), axis=axis)
     if (known := scalar(index)) is None or known < 0:
-        index = idioms.wrapped(b, index, _count(b, split))
+        index = common.wrapped(b, index, _count(b, split))
     if rank(length) == 0:
         start = b.Mul(index, length)
         return b.slice(x, axis, start, b.Add(start, length))
@@ -95,7 +95,7 @@ def _piece(b: Builder, split: ir.Node, index: ir.Value) -> ir.Value:
 @decomposition("SequenceLength", needs_ranks=False)
 def length(b: Builder, node: ir.Node, sequence: ir.Value) -> ir.Value | None:
     if split := _split_of(sequence):
-        return idioms.as_scalar(b, _count(b, split))
+        return common.as_scalar(b, _count(b, split))
     return None if (found := items(b, sequence)) is None else b.constant(len(found))
 
 
@@ -104,21 +104,21 @@ def item_at(b: Builder, node: ir.Node, sequence: ir.Value, position: ir.Value) -
     if not is_tensor(position):
         return None
     if split := _split_of(sequence):
-        return _piece(b, split, idioms.as_size(b, position))
+        return _piece(b, split, common.as_size(b, position))
     if not (found := items(b, sequence)):
         return None
     if (known := scalar(position)) is not None:
         return found[known] if -len(found) <= known < len(found) else None
     if not all(map(is_tensor, found)) or len(set(map(rank, found))) > 1:
         return None
-    index = idioms.as_scalar(b, b.cast(position, np.int64))
+    index = common.as_scalar(b, b.cast(position, np.int64))
     if all(dims(item) == dims(found[0]) for item in found):
-        return b.Gather(idioms.stack(b, found, 0), index)
-    return _choose(b, idioms.wrapped(b, index, len(found)), found)
+        return b.Gather(common.stack(b, found, 0), index)
+    return _choose(b, common.wrapped(b, index, len(found)), found)
 
 
 def _choose(b: Builder, index: ir.Value, options: Sequence[ir.Value], first: int = 0) -> ir.Value:
-    """One of tensors that differ in shape, by halving."""
+    """Select one of several tensors of different shapes, by a binary tree of Ifs."""
     if (half := len(options) // 2) == 0:
         return options[0]
     return b.If(
@@ -135,16 +135,16 @@ def join(
     if (split := _split_of(sequence)) and _drops_axis(split):
         x = required(split)
         axis %= rank(x) - (not new_axis)
-        x = idioms.move_axis(b, x, attribute(split, "axis", 0), axis)
+        x = common.move_axis(b, x, attribute(split, "axis", 0), axis)
         if new_axis:
             return x
-        before, after = (idioms.sizes(b, x, r) for r in (range(axis), range(axis + 2, rank(x))))
-        return idioms.reshape(b, x, before, idioms.volume(b, x, (axis, axis + 1)), after)
+        before, after = (common.sizes(b, x, r) for r in (range(axis), range(axis + 2, rank(x))))
+        return common.reshape(b, x, before, common.volume(b, x, (axis, axis + 1)), after)
     if split and not new_axis and (attribute(split, "axis", 0) - axis) % rank(required(split)) == 0:
         return required(split)
     if not (found := items(b, sequence)):
         return None
-    return idioms.stack(b, found, axis) if new_axis else b.Concat(*found, axis=axis)
+    return common.stack(b, found, axis) if new_axis else b.Concat(*found, axis=axis)
 
 
 @decomposition("SequenceMap", outputs=None, needs_ranks=False)
@@ -169,23 +169,24 @@ def map_items(
     def append(b: Builder, index: ir.Value, *lists: ir.Value) -> list[ir.Value]:
         return list(map(b.SequenceInsert, lists, apply(b, index) or []))
 
-    return idioms.loop(b, count, [b.SequenceEmpty(dtype=y.dtype) for y in node.outputs], append)
+    return common.loop(b, count, [b.SequenceEmpty(dtype=y.dtype) for y in node.outputs], append)
 
 
 def is_sequence(value: ir.Value) -> bool:
+    """Whether the value is an ONNX sequence, not a tensor."""
     return isinstance(value.type, ir.SequenceType)
 
 
 @decomposition("OptionalHasElement", needs_ranks=False)
 def has_element(b: Builder, node: ir.Node, x: ir.Value | None = None) -> ir.Value | None:
-    if x is not None and (wrapper := made_by(source(x), "Optional")):
+    if x is not None and (wrapper := made_by(_origin(x), "Optional")):
         return b.constant(bool(present(wrapper)))
     return b.constant(x is not None) if x is None or _is_bare(x) else None
 
 
 @decomposition("OptionalGetElement", needs_ranks=False)
 def get_element(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
-    if wrapper := made_by(source(x), "Optional"):
+    if wrapper := made_by(_origin(x), "Optional"):
         return operand(wrapper, 0)
     return x if _is_bare(x) else None
 

@@ -1,1 +1,1 @@
-"""From a model as its source wrote it to the one form that passes know."""
+"""Brings an imported model into the one form that the passes expect."""

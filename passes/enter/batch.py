@@ -45,7 +45,7 @@ _BATCH = ir.SymbolicDim("_batch")
 
 @dataclass(frozen=True)
 class Batch:
-    """The batch that a graph was exported for."""
+    """The batch size that a graph was exported for, and the batch axis of each input."""
 
     size: int
     axes: Mapping[str, int]  # by input
@@ -62,7 +62,7 @@ class _Edit:
 
 
 def follow(model: ir.Model, exported: ir.Model, batch: Batch) -> bool:
-    """Change `model`, and say whether it needed that. `exported` is a copy with the old sizes."""
+    """Edit `model`, and return whether it changed. `exported` is a copy with the old sizes."""
     copy = lift(exported.clone(), strict=False)
     for value in copy.graph.inputs:
         if (axis := batch.axes.get(str(value.name))) is not None:
@@ -124,14 +124,10 @@ class _Tracker:
         return expression(size).subs(expression(_BATCH), self._size)
 
     def _listed(self, node: ir.Node, index: int, axes: Sequence[int], axis: int) -> Iterator[_Edit]:
-        """An operand that has one size for each of `axes`."""
+        """Edit an operand that lists one size for each of `axes`."""
         listed, whole = elements.as_dims(operand(node, index)), dims(required(node))[axis]
-        if (
-            listed
-            and axis in axes
-            and listed[place := axes.index(axis)] == self._as_exported(whole)
-        ):
-            yield _Edit(index, place, len(listed), is_shape=True)
+        if listed and axis in axes and listed[axes.index(axis)] == self._as_exported(whole):
+            yield _Edit(index, axes.index(axis), len(listed), is_shape=True)
 
     def _beside_batch(self, node: ir.Node) -> Iterator[_Edit]:
         shapes = [dims(value) for value in present(node) if is_tensor(value)]
@@ -147,7 +143,7 @@ class _Tracker:
             yield _Edit(index, axis, rank(value), is_shape=False)
 
     def _reshape(self, node: ir.Node, axis: int) -> Iterator[_Edit]:
-        """The batch keeps the same number of elements ahead of it."""
+        """Find the batch in the new shape: as many elements lie ahead of it as before."""
         shape, target = dims(required(node)), elements.as_dims(node.inputs[1])
         if not target:
             return
@@ -183,7 +179,7 @@ class _Editor:
         self._names = Namespace([*nodes, *ir.convenience.create_value_mapping(model.graph)])
 
     def apply(self, node: ir.Node, edit: _Edit) -> list[ir.Node]:
-        """Give the nodes that it adds."""
+        """Apply an edit to the node, and return the nodes that this adds."""
         added: list[ir.Node] = []
 
         def add(op_type: str, *operands: Any, **settings: Any) -> ir.Value:
@@ -201,9 +197,8 @@ class _Editor:
             value = add("Div", value, [*before, self._size, *after])
         elif self._size > 1:
             value = add("Gather", value, [0], axis=edit.place)
-        node.replace_input_with(
-            edit.index, add("Mul" if edit.is_shape else "Expand", value, factors)
-        )
+        scaled = add("Mul" if edit.is_shape else "Expand", value, factors)
+        node.replace_input_with(edit.index, scaled)
         return added
 
     def _constant(self, items: Sequence[int]) -> ir.Value:

@@ -12,7 +12,7 @@ _MODES = Kind.BATCH_STATISTICS, Kind.CUMULATIVE_STATISTICS, Kind.FIXED_STATISTIC
 
 
 def mark(model: ir.Model) -> None:
-    """Unless the front end says otherwise, it normalises by the batch in training."""
+    """Mark it as using batch statistics in training, unless the front end stated a mode."""
     for node in walk(model.graph):
         is_stated = any(item.kind in _MODES for item in training.marks(node))
         if kind(node) == "BatchNormalization" and not is_stated:

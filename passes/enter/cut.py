@@ -13,12 +13,7 @@ from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, is_tensor, is_used, present, subgraphs, walk
 from irconv.core.names import Namespace
 from irconv.core.ports import Labels
-from irconv.core.specs import (
-    InputSpec,
-    fixed_contents,
-    named_sizes,
-    parse_input,
-)
+from irconv.core.specs import InputSpec, fixed_contents, named_sizes, parse_input
 from irconv.core.wording import listed, unknown_name
 from irconv.passes.enter.lift import lift
 
@@ -30,7 +25,7 @@ def cut(
     fixed: Mapping[str, Any],
     renamed: Mapping[str, str],
 ) -> dict[str, ir.Shape]:
-    """In place. Give the shapes that the tensors in `inputs` had before."""
+    """Change the ports in place, and return the earlier shapes of the tensors in `inputs`."""
     graph = model.graph
     made = [value for node in graph for value in node.outputs if value.name]
     values = {str(v.name): v for v in (*graph.inputs, *graph.outputs, *made)}
@@ -74,7 +69,7 @@ def _assign(ports: Any, values: Sequence[ir.Value]) -> None:
 
 
 def _inferred(model: ir.Model, names: Sequence[str]) -> dict[str, ir.Value]:
-    """Inner tensors with their types and shapes, from a copy that ends at them."""
+    """Infer the types and shapes of inner tensors, in a copy of the graph that ends at them."""
     if not names:
         return {}
     copy = model.clone()
@@ -88,13 +83,14 @@ def _input(spec: InputSpec, known: ir.Value, old: ir.Value) -> ir.Value:
     flag = f"--input {spec.name}"
     if spec.dtype and known.dtype and spec.dtype != known.dtype:
         wanted, own = spec.dtype.numpy().name, known.dtype.numpy().name
-        raise UsageError(f"{flag}: the model reads it as {own}, not {wanted}.")
+        raise UsageError(f"{flag}: got {wanted}, expected {own}.", option="inputs")
     sizes: list[Dim | str | None] | None = None
     if spec.shape is not None:
         if known.shape and len(known.shape) != len(spec.shape):
             raise UsageError(
-                f"{flag}: its shape {known.shape} has {len(known.shape)} axes, not "
-                f"{len(spec.shape)}.\nIf a word holds an x, separate the sizes with commas."
+                f"{flag}: got {len(spec.shape)} axes, expected {len(known.shape)}: {known.shape}."
+                "\nIf the name of a size holds an x, separate the sizes with commas.",
+                option="inputs",
             )
         sizes = list(spec.shape)
     elif known.shape is not None:
@@ -143,7 +139,7 @@ def _check_known(value: ir.Value) -> None:
         return
     lacking, dtype = ("shape", "") if value.type else ("dtype", ":float32")
     raise UsageError(
-        f"The model does not tell the {lacking} of the input {value.name!r}.\n"
+        f"The model does not state the {lacking} of the input {value.name!r}.\n"
         f"Give it in the form --input {value.name}:Nx3x224x224{dtype}, where a word stays free."
     )
 

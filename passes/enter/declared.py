@@ -1,4 +1,4 @@
-"""What a source declares of its outputs' shapes. It may be stale, so it only fills gaps."""
+"""The output shapes that a source declares. They may be stale, so they only fill gaps."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _ANONYMOUS = {"", "?", "-1", "none", "null", "unk", "unknown", "dynamic"}
 
 
 def size_name(dim: int | ir.SymbolicDim) -> str | None:
-    """The source's name for a free size, if it means anything."""
+    """The source's name for a free size, or None for a placeholder such as `unk`."""
     text = "" if isinstance(dim, int) else dim.value or ""
     return None if text.lower() in _ANONYMOUS else text
 
 
 class DeclaredOutputs:
+    """The declared ranks of the outputs, and the names of their free sizes."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self._size_names = {
             value.name: [size_name(dim) for dim in value.shape]
@@ -31,7 +33,7 @@ class DeclaredOutputs:
 
     @staticmethod
     def of(model: ir.Model) -> DeclaredOutputs:
-        """On first use, they are read from the graph."""
+        """The model's declarations, which are read from its graph on first use."""
         if "declared" not in model.meta:
             model.meta["declared"] = DeclaredOutputs(model.graph)
         return model.meta["declared"]

@@ -10,6 +10,7 @@ from irconv.core.ops import schemas
 
 
 def inline_functions(model: ir.Model) -> None:
+    """Inline in place. Raises a `SourceError` for a function that does not fit its model."""
     if not model.functions:
         return
     for function in model.functions.values():
@@ -48,7 +49,7 @@ def _adopt_opsets(function: ir.Function, model: ir.Model) -> None:
 
 
 def _fit_call(node: ir.Node, callee: ir.Function) -> None:
-    """A call may leave results out. The inliner wants a name for each."""
+    """Name every result of a call. ONNX lets a call omit some, but the inliner does not."""
     if len(node.outputs) > len(callee.outputs):
         raise SourceError(f"The function {callee.name!r} has fewer outputs than a call asks for.")
     node.resize_outputs(len(callee.outputs))

@@ -18,12 +18,11 @@ from irconv.core.rewriting import attempt
 from irconv.core.shapes.inference import infer_model
 from irconv.passes import refusal
 from irconv.passes.enter.declared import DeclaredOutputs
-from irconv.passes.enter.old_forms import RESPELLINGS, obstacle
-from irconv.passes.enter.old_meanings import REWRITES
+from irconv.passes.enter.old_opsets import RESPELLINGS, REWRITES, obstacle
 
 
 def lift(model: ir.Model, strict: bool = True) -> ir.Model:
-    """In place. If `strict`, shapes that do not fit raise a `ShapeError`."""
+    """Lift in place. If `strict`, inconsistent shapes raise a `ShapeError`."""
     Labels.of(model)
     declared = DeclaredOutputs.of(model)
     provenance.record(model)
@@ -33,10 +32,10 @@ def lift(model: ir.Model, strict: bool = True) -> ir.Model:
     _refuse_obstacles(nodes, opset)
 
     # Which rewrite a node needs depends on its form in the source, and how to do it on shapes.
-    pending = [(node, rule) for node in nodes for rule in REWRITES.due(node, opset)]
+    pending = [(node, rule) for node in nodes for rule in REWRITES.for_node(node, opset)]
     for node in nodes:
         node.version = None
-        for respell in RESPELLINGS.due(node, opset):
+        for respell in RESPELLINGS.for_node(node, opset):
             respell(Builder(model, node), node)
     _give_outputs_nodes(model)
     infer_model(model, strict)
@@ -57,7 +56,7 @@ def _refuse_obstacles(nodes: list[ir.Node], opset: int) -> None:
 
 
 def _give_outputs_nodes(model: ir.Model) -> None:
-    """Passes rely on each output of each graph being made there, for that output alone."""
+    """Give each output of each graph a node of its own in that graph, as the passes expect."""
     value_names(model)
     for graph in list(model.graphs()):
         for index, value in enumerate(graph.outputs):

@@ -18,7 +18,7 @@ from irconv.core.specs import own_size_name
 
 
 def separate(model: ir.Model) -> None:
-    """In place, before shapes are inferred. Ports keep the names that the source gave."""
+    """Give each free axis its own symbol, before inference. Ports keep the source's names."""
     symbols, old = Symbols.of(model), Constraints.of(model)
     inputs = {value.name: value for value in model.graph.inputs}
     names = Namespace(axes := size_axes(model))

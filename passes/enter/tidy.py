@@ -1,4 +1,4 @@
-"""Puts a model in order within its own opset. The result is what builds are checked against."""
+"""Normalises a model within its own opset. The result is the reference for verification."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def tidy(model: ir.Model) -> None:
 
 
 def _drop_absent_outputs(model: ir.Model) -> None:
-    """How many outputs a node has can change what it does, and a nameless one does not count."""
+    """Drop trailing outputs without a name, since their number can change what a node does."""
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             while kind(node) not in ("If", "Loop", "Scan", "Split") and not node.outputs[-1].name:
@@ -45,7 +45,7 @@ def _state_used_domains(model: ir.Model) -> None:
 
 
 def _make_names_unique(main: ir.Graph) -> Namespace:
-    """Over all graphs. The first value of a name keeps it, and the main graph comes first."""
+    """Rename duplicates across all graphs. The first keeps its name, the main graph's first."""
     values = dict.fromkeys(
         value
         for graph in (main, *main.subgraphs())
@@ -103,14 +103,14 @@ def _tensor_of(constant: ir.Node) -> ir.TensorProtocol:
 
 
 def _alias(value: ir.Value, graph: ir.Graph, names: Namespace) -> ir.Value:
-    """A subgraph cannot return a value from outside as it is."""
+    """Add an Identity, since a subgraph cannot return an outer value directly."""
     result = ir.Value(name=names.claim(str(value.name)), type=value.type)
     ir.node("Identity", [value], outputs=[result], graph=graph)
     return result
 
 
 def _name_nodes(graph: ir.Graph) -> None:
-    """Provenance knows a made-up name by its prefix."""
+    """Give every node a unique name. Provenance takes the prefix `node_` to mean made up."""
     names = Namespace()
     for node in walk(graph):
         node.name = names.claim(node.name or f"node_{node.op_type}")

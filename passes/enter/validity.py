@@ -1,4 +1,4 @@
-"""Stops the build at an imported graph that is not valid ONNX, whether it is verified or not."""
+"""Refuses an imported graph that is not valid ONNX, even with verification off."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def check_dtypes(model: ir.Model) -> None:
 
 @functools.cache
 def _formals(op_type: str, opset: int) -> list[tuple[str | None, frozenset[str]]]:
-    """For each input, the type variable that binds it to others, and the types that it takes."""
+    """For each input: the type variable that it shares with others, and its allowed types."""
     schema = schemas.schema(op_type, opset)
     formals = schema.inputs if schema else []
     return [(x.type_str if x.is_homogeneous else None, frozenset(x.types)) for x in formals]

@@ -1,1 +1,1 @@
-"""Passes that merge neighbouring layers, so that a model for inference runs sooner."""
+"""Passes that merge neighbouring layers, so that inference is faster."""

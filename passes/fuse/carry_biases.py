@@ -2,7 +2,7 @@
 
     a = Conv(x, w, b); y = Conv(a + s, v, c)    ->  a = Conv(x, w); y = Conv(a + s, v, c + v b)
 
-Keras takes about as long to add a bias as to convolve a small image. This spares one in each
+Keras takes about as long to add a bias as to convolve a small image. This saves one bias in each
 linear bottleneck. The tensors in between then lack the bias, so they are no longer the source's.
 """
 
@@ -41,8 +41,8 @@ def _has_fixed_bias(node: ir.Node) -> bool:
     return kind(node) == "Conv" and fixed and is_ranked(node)
 
 
-def _reach(start: ir.Value) -> tuple[list[ir.Value], list[ir.Node]] | None:
-    """The tensors that hold the bias once each, and the convolutions that it ends in."""
+def _paths_of_bias(start: ir.Value) -> tuple[list[ir.Value], list[ir.Node]] | None:
+    """The tensors that each include the bias once, and the convolutions where they end."""
     holders, ends = [start], []
     for value in holders:
         if value.is_graph_output():
@@ -61,7 +61,7 @@ def _reach(start: ir.Value) -> tuple[list[ir.Value], list[ir.Node]] | None:
 
 @rules.on("Conv")
 def carry(b: Builder, node: ir.Node) -> ir.Value | None:
-    if not _has_fixed_bias(node) or (reach := _reach(node.outputs[0])) is None:
+    if not _has_fixed_bias(node) or (reach := _paths_of_bias(node.outputs[0])) is None:
         return None
     bias = required(node, 2)
     if dtypes.is_half(dtype(bias)) or not (np.abs(array(bias)) < LARGEST).all():

@@ -47,7 +47,7 @@ _ACTIVATIONS = "Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Relu", SILU
 _NORM = "BatchNormalization"
 
 
-def _is_frozen(node: ir.Node) -> bool:
+def _has_constant_weights(node: ir.Node) -> bool:
     return (
         all(map(is_constant, present(node)[1:]))
         and not attribute(node, "training_mode")
@@ -56,12 +56,12 @@ def _is_frozen(node: ir.Node) -> bool:
 
 
 def _layer(value: ir.Value) -> ir.Node | None:
-    """TensorFlow convolves a sequence as an image, and drops the extra axis before the bias."""
+    """The layer that makes the value. TensorFlow puts a Squeeze after its 1D convolutions."""
     node = made_only_for(value, "Conv", "ConvTranspose", LINEAR, _NORM)
     if view := made_only_for(value, *families.RESHAPES):
         node = made_only_for(view.inputs[0], "Conv", "ConvTranspose")
         node = node if node and dims(node.outputs[0])[:2] == dims(value)[:2] else None
-    return node if node and is_float(value) and _is_frozen(node) else None
+    return node if node and is_float(value) and _has_constant_weights(node) else None
 
 
 def _channel_axis(layer: ir.Node) -> int:
@@ -71,7 +71,7 @@ def _channel_axis(layer: ir.Node) -> int:
 @rules.on(_NORM)
 def batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     layer = _layer(required(node))
-    if layer is None or _channel_axis(layer) != 1 or not _is_frozen(node):
+    if layer is None or _channel_axis(layer) != 1 or not _has_constant_weights(node):
         return None
     statistics = present(node)[1:]
     gain, shift, mean, variance = (array(value).astype(np.float64) for value in statistics)
@@ -94,13 +94,9 @@ def arithmetic(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     amount = array(other).astype(np.float64).reshape(-1)
     with np.errstate(all="ignore"):
-        effects = {
-            "Add": (1, amount),
-            "Sub": (1, -amount),
-            "Mul": (amount, 0),
-            "Div": (1 / amount, 0),
-        }
-    scale, offset = (np.broadcast_to(part, [channels]) for part in effects[kind(node)])  # type: ignore[call-overload]
+        factor = {"Mul": amount, "Div": 1 / amount}.get(kind(node), 1)
+    addend = {"Add": amount, "Sub": -amount}.get(kind(node), 0)
+    scale, offset = np.broadcast_to(factor, [channels]), np.broadcast_to(addend, [channels])
     return _absorb(b, layer, x, scale, offset, [other])
 
 
@@ -112,7 +108,7 @@ def _absorb(
     offset: np.ndarray,
     used: Sequence[ir.Value],
 ) -> ir.Value | None:
-    """`x * scale + offset`, from a change to the layer that makes `x`."""
+    """Compute `x * scale + offset` by changing the weights of the layer that makes `x`."""
     weight, bias = required(layer, 1), operand(layer, 2)
     largest = dtypes.finfo(dtype(weight)).max
     if not (np.abs([scale, offset]) < np.sqrt(largest)).all():
@@ -140,8 +136,8 @@ def _scaling(layer: ir.Node, scale: np.ndarray) -> Callable[[np.ndarray], np.nda
     return lambda kernel: kernel * factor.astype(kernel.dtype)
 
 
-def _by_number(value: ir.Value | None, operator: str) -> tuple[ir.Value, ir.Value] | None:
-    """The tensor and the single number that the operator makes the value of."""
+def _with_scalar(value: ir.Value | None, operator: str) -> tuple[ir.Value, ir.Value] | None:
+    """Split `value = operator(x, scalar)` into `x` and the scalar, if it has that form."""
     node = made_only_for(value, operator)
     if node is None or value is None:
         return None
@@ -151,10 +147,10 @@ def _by_number(value: ir.Value | None, operator: str) -> tuple[ir.Value, ir.Valu
 
 @rules.on("Conv", LINEAR)
 def affine_before(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Only after an activation: other data may be far from 0, and its offset would cancel badly."""
-    x, offset = _by_number(node.inputs[0], "Add") or (required(node), None)
-    x, factor = _by_number(x, "Mul") or (x, None)
-    if not (offset or factor) or not made_by(x, *_ACTIVATIONS) or not _is_frozen(node):
+    """Fold only after an activation. Other data may be far from 0, and would lose precision."""
+    x, offset = _with_scalar(node.inputs[0], "Add") or (required(node), None)
+    x, factor = _with_scalar(x, "Mul") or (x, None)
+    if not (offset or factor) or not made_by(x, *_ACTIVATIONS) or not _has_constant_weights(node):
         return None
     scale, shift = scalar(factor) if factor else 1.0, scalar(offset) if offset else 0.0
     weight, bias = required(node, 1), operand(node, 2)

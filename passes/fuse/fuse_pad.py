@@ -50,7 +50,7 @@ def fuse(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _is_neutral(pad: ir.Node, node: ir.Node, window: windows.Window) -> bool:
-    """Whether the Pad's value does what the node's own padding would."""
+    """Whether the Pad's fill value has the same effect as the node's own padding."""
     fill = 0 if operand(pad, 2) is None else scalar(pad.inputs[2])
     if kind(node) == "MaxPool":
         below = fill == -np.inf or (fill == 0 and is_never_negative(required(pad)))

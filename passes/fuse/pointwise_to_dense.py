@@ -1,9 +1,9 @@
-"""A pointwise convolution with its channels last becomes Linear, which Keras calls sooner.
+"""A pointwise convolution with its channels last becomes Linear, which is faster in Keras.
 
     y = ChannelsLastConv(x, w: (outputs, inputs, 1, 1), b)  ->  y = Linear(x, w, b)
 
-It does so for all of a model's or for none, so that blocks stay alike. None, if one has a stride
-or groups, or if they are too few to matter.
+Either all of a model's pointwise convolutions change or none does, so that blocks stay alike. None
+changes if one has a stride or groups, or if they are too few to matter.
 """
 
 from __future__ import annotations
@@ -12,15 +12,7 @@ import onnx_ir as ir
 
 from irconv.core import weights
 from irconv.core.builder import Builder
-from irconv.core.graph import (
-    attribute,
-    is_constant,
-    kind,
-    made_by,
-    operand,
-    present,
-    required,
-)
+from irconv.core.graph import attribute, is_constant, kind, made_by, operand, present, required
 from irconv.core.ops.operators import LINEAR, channels_last_twin
 from irconv.core.ops.windows import Window
 from irconv.core.rewriting import attempt
@@ -39,7 +31,7 @@ _CONV = channels_last_twin("Conv")
 )
 def run(model: ir.Model, goal: Goal) -> bool:
     convolutions = (node for node in model.graph if kind(node) == _CONV)
-    pointwise = [n for n in convolutions if max(Window.of(n).kernel) == 1 and not _is_half(n)]
+    pointwise = [n for n in convolutions if max(Window.of(n).kernel) == 1 and not _is_separable(n)]
     if len(pointwise) < FEWEST or not all(map(_is_plain, pointwise)):
         return False
     for node in pointwise:
@@ -47,8 +39,8 @@ def run(model: ir.Model, goal: Goal) -> bool:
     return True
 
 
-def _is_half(node: ir.Node) -> bool:
-    """Whether it makes a separable convolution with the depthwise one before it."""
+def _is_separable(node: ir.Node) -> bool:
+    """Whether the node forms a separable convolution with the depthwise one before it."""
     before = made_by(node.inputs[0], _CONV)
     return before is not None and attribute(before, "group", 1) > 1 and not operand(before, 2)
 

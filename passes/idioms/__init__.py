@@ -1,1 +1,1 @@
-"""Recognises what exporters spell out."""
+"""Passes that recognise a layer which an exporter spelled out, and make it one node again."""

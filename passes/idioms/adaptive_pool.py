@@ -66,7 +66,7 @@ def pooled_axis(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _bare(value: ir.Value) -> ir.Value:
-    """The value before it got axes of size 1, or became a float."""
+    """The value before any reshapes, and before a cast to float."""
     while (node := made_by(value, *families.RESHAPES, "Cast")) and (
         node.op_type != "Cast" or is_float(value)
     ):

@@ -4,7 +4,7 @@
         ->  y = Attention<scale = a * b * c>(q, k, v, mask)
 
 The products may be Einsums, and the mask a Where. It stays spelled out if anything else reads the
-scores or the shares. Dropout of the shares becomes an attribute, for targets that take it.
+scores or the weights. Dropout of the weights becomes an attribute, for targets that take it.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def run(model: ir.Model, goal: Goal) -> bool:
 
 
 def _order_projections(attention: ir.Node) -> None:
-    """The steps to the queries, then those to the keys, then those to the values."""
+    """Reorder the nodes, so that those for the queries, keys and values run in that order."""
     assert attention.graph is not None
     following = attention
     for value in present(attention)[2::-1]:
@@ -84,7 +84,7 @@ def _order_projections(attention: ir.Node) -> None:
 
 
 def _labels(node: ir.Node) -> list[str] | None:
-    """A product's two operands and its result, in Einsum's letters."""
+    """Einsum's labels for the two operands and the result of a MatMul or an Einsum."""
     if len(node.inputs) != 2 or not is_ranked(node):
         return None
     count = rank(node.outputs[0])
@@ -103,7 +103,7 @@ def _order(own: str, wanted: str) -> Perm | None:
 
 
 def _factor(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    """The tensor that the node scales, and by how much."""
+    """The tensor and the factor, if the node scales a tensor by a positive number."""
     if node is None:
         return None
     for index in (0, 1) if kind(node) == "Mul" else (0,):
@@ -114,7 +114,7 @@ def _factor(node: ir.Node | None) -> tuple[ir.Value, float] | None:
 
 
 def _unscaled(b: Builder, x: ir.Value, perm: Perm) -> tuple[ir.Value, float]:
-    """`x.transpose(perm)`, as a tensor and a factor."""
+    """Split `x.transpose(perm)` into a tensor and a constant factor."""
     scale = 1.0
     while True:
         if found := _factor(made_only_for(x, "Mul", "Div")):
@@ -125,27 +125,31 @@ def _unscaled(b: Builder, x: ir.Value, perm: Perm) -> tuple[ir.Value, float]:
             return b.transpose(x, perm), scale
 
 
-def _softmax(shares: ir.Value) -> tuple[ir.Value, bool] | None:
-    """The scores, and whether NaN shares become 0."""
-    guard, inner = made_only_for(shares, "Where"), shares
+def _softmax(probs: ir.Value) -> tuple[ir.Value, bool] | None:
+    """The scores that these weights are the Softmax of, and whether NaN weights become 0."""
+    guard, inner = made_only_for(probs, "Where"), probs
     if guard is not None:
         inner, test = required(guard, 2), made_only_for(guard.inputs[0], "IsNaN")
-        if test is None or test.inputs[0] is not inner or masks.everywhere(required(guard, 1)) != 0:
+        if (
+            test is None
+            or test.inputs[0] is not inner
+            or masks.uniform_value(required(guard, 1)) != 0
+        ):
             return None
-        if len(inner.uses()) != 2 or inner.is_graph_output() or inner.shape != shares.shape:
+        if len(inner.uses()) != 2 or inner.is_graph_output() or inner.shape != probs.shape:
             return None
-    elif not made_only_for(shares, "Softmax", "Cast"):
+    elif not made_only_for(probs, "Softmax", "Cast"):
         return None
     if narrowing := made_by(inner, "Cast"):
         softmax = made_only_for(narrowing.inputs[0], "Softmax")
     else:
         softmax = made_by(inner, "Softmax")
-    if softmax is None or attribute(softmax, "axis", -1) not in (-1, rank(shares) - 1):
+    if softmax is None or attribute(softmax, "axis", -1) not in (-1, rank(probs) - 1):
         return None
     scores = required(softmax)
     if narrowing and (widening := made_only_for(scores, "Cast")) and dtype(scores).itemsize >= 4:
         scores = required(widening)
-    return (scores, guard is not None) if scores.dtype == shares.dtype else None
+    return (scores, guard is not None) if scores.dtype == probs.dtype else None
 
 
 def _scores(
@@ -170,16 +174,16 @@ def _scores(
 def _addends(
     b: Builder, node: ir.Node, index: int, earlier: list[ir.Value], is_last: bool
 ) -> list[ir.Value] | None:
-    """All that is added once the node has worked on its input `index`, as a Softmax sees it."""
+    """The masks that are added to the scores, input `index`, up to and including this node."""
     if kind(node) != "Where":
         other = required(node, 1 - index)
         return [*earlier, other if kind(node) == "Add" else b.Neg(other)]
     y, filler = node.outputs[0], required(node, 3 - index)
-    fill = masks.everywhere(filler)
+    fill = masks.uniform_value(filler)
     if fill is None or not _broadcasts(dims(filler), dims(required(node, index))):
         return None
-    if is_last and not earlier and _ABSORBING < float(fill) <= masks.SHUT:  # type: ignore[arg-type]
-        fill = dtypes.finfo(dtype(y)).min  # so that a row without keys is still shared out evenly
+    if is_last and not earlier and _ABSORBING < float(fill) <= masks.MASKED_OUT:  # type: ignore[arg-type]
+        fill = dtypes.finfo(dtype(y)).min  # so that a row without keys still gets uniform weights
     if not float(fill) <= _ABSORBING:  # type: ignore[arg-type]
         return None
     # The fill takes the place of earlier masks. Added to them, it could overflow.
@@ -190,7 +194,7 @@ def _addends(
 
 
 def _agree(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
-    """Two inputs' free sizes seldom have one name. If they differ in a run, the call raises."""
+    """Whether the shapes may be equal. Free sizes that differ at run time make the call raise."""
     pairs = zip(left, right, strict=True)
     return all(a == b or not (isinstance(a, int) or isinstance(b, int)) for a, b in pairs)
 
@@ -201,15 +205,15 @@ def _broadcasts(own: Sequence[Dim], full: Sequence[Dim]) -> bool:
 
 
 def _groups(q: Sequence[Dim], k: Sequence[Dim]) -> int:
-    """How many heads of the queries share one of the keys."""
+    """How many query heads share one key head."""
     heads, fewer = q[1], k[1]
     if len(q) != 4 or not (isinstance(heads, int) and isinstance(fewer, int)) or not fewer:
         return 1
     return max(heads // fewer, 1) if heads % fewer == 0 else 1
 
 
-def _before_repeats(x: ir.Value) -> ir.Value | None:
-    """The tensor that `x` repeats each head of."""
+def _before_repeat_kv(x: ir.Value) -> ir.Value | None:
+    """The keys or values before their heads were repeated for grouped-query attention."""
     merge = made_by(x, "Reshape")
     expand = made_only_for(merge.inputs[0], "Expand") if merge else None
     unit = made_by(expand.inputs[0], "Unsqueeze") if expand else None
@@ -222,7 +226,7 @@ def _before_repeats(x: ir.Value) -> ir.Value | None:
     return required(unit) if exact and dims(x) == (batch, repeated[2] * heads, *rest) else None
 
 
-def attend(
+def _attention(
     b: Builder,
     tensors: Sequence[ir.Value],
     scale: float,
@@ -231,7 +235,7 @@ def attend(
     causal: bool = False,
     dropout: float | None = None,
 ) -> ir.Value | None:
-    """`tensors` are the queries, keys and values. None unless the operator is exact for them."""
+    """Build Attention from the queries, keys and values, or return None if it would be inexact."""
     if dtype(tensors[0]).name not in ("float16", "float32", "float64"):
         return None
     q, k, v = map(dims, tensors)
@@ -251,26 +255,21 @@ def attend(
     if Training.of(b.model).is_declared and bias is not None and is_float(bias):
         if any(x.meta.get(_FILL) for x in added):
             tensors, mask = _even_fully_masked_rows(b, tensors, mask)
-        elif not guarded and masks.may_absorb_rows(bias):  # a guard is the fused kernel's
+        elif not guarded and masks.may_absorb_rows(bias):  # fused kernels guard against NaN
             b.origin = dataclasses.replace(b.origin, kink=Kink.SHARED)
-    fully_masked_rows = ("zero" if guarded else "nan") if mask.may_fully_masked_rows else None
+    rows = ("zero" if guarded else "nan") if mask.may_mask_whole_rows else None
     settings = {"scale": scale, "causal": int(mask.causal), "groups": groups}
     return b.op(
-        ATTENTION,
-        *tensors,
-        mask.tensor,
-        **settings,
-        fully_masked_rows=fully_masked_rows,
-        dropout=dropout,
+        ATTENTION, *tensors, mask.tensor, **settings, fully_masked_rows=rows, dropout=dropout
     )
 
 
 def _even_fully_masked_rows(
     b: Builder, tensors: Sequence[ir.Value], mask: masks.Mask
 ) -> tuple[Sequence[ir.Value], masks.Mask]:
-    """Scores that were replaced get no gradient, unlike those that a mask is added to.
+    """Stop the gradient of scores that a Where replaced. An added mask would let it through.
 
-    It matters in a row without keys, which is shared out evenly. A query of zeros does the same.
+    That matters only in a fully masked row, whose weights are uniform. A zero query gives the same.
     """
     is_open = b.Greater(b.ReduceMax(mask.tensor, [-1]), _ABSORBING)
     if (known := constant(is_open)) is not None and known.all():
@@ -279,13 +278,13 @@ def _even_fully_masked_rows(
     return [b.Where(is_open, tensors[0], 0), *tensors[1:]], opened
 
 
-def _before_dropout(shares: ir.Value) -> tuple[ir.Value, float | None]:
-    """The shares that a plain Dropout got, and its rate."""
-    node = made_only_for(shares, "Dropout")
+def _before_dropout(probs: ir.Value) -> tuple[ir.Value, float | None]:
+    """The input and the rate of a plain Dropout that made the weights, or else the weights."""
+    node = made_only_for(probs, "Dropout")
     if node is None or operand(node, 2) or any(map(is_used, node.outputs[1:])):
-        return shares, None
+        return probs, None
     rate = scalar(operand(node, 1))
-    return (required(node), float(rate)) if rate and rate < 1 else (shares, None)
+    return (required(node), float(rate)) if rate and rate < 1 else (probs, None)
 
 
 def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | None:
@@ -296,9 +295,9 @@ def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | N
     index = int(kind(node) == "Einsum" and _softmax(factors[0][0]) is None)
     if (softmax := _softmax(factors[index][0])) is None:
         return None
-    shares, values, result = labels[index], labels[1 - index], labels[2]
-    size = "".join(set(values) - set(shares))
-    into, back = _order(values, shares[:-2] + shares[-1] + size), _order(shares[:-1] + size, result)
+    probs, values, result = labels[index], labels[1 - index], labels[2]
+    size = "".join(set(values) - set(probs))
+    into, back = _order(values, probs[:-2] + probs[-1] + size), _order(probs[:-1] + size, result)
     if into is None or back is None or (scores := _scores(b, softmax[0])) is None:
         return None
     product, scale, added = scores
@@ -306,20 +305,16 @@ def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | N
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(b, x, perm) for x, perm in pair)
     v = b.transpose(required(node, 1 - index), into)
-    if (
-        (keys := _before_repeats(k))
-        and (few := _before_repeats(v))
-        and dims(keys)[1] == dims(few)[1]
-        and dims(q)[1] == dims(k)[1]
-    ):
+    keys, few = _before_repeat_kv(k), _before_repeat_kv(v)
+    if keys and few and dims(keys)[1] == dims(few)[1] and dims(q)[1] == dims(k)[1]:
         k, v = keys, few
     scale *= q_scale * k_scale
-    y = attend(b, [q, k, v], scale, added, guarded=softmax[1], dropout=factors[index][1])
+    y = _attention(b, [q, k, v], scale, added, guarded=softmax[1], dropout=factors[index][1])
     return y and b.transpose(y, back)
 
 
 def _queries_and_keys(product: ir.Node) -> list[tuple[ir.Value, Perm]] | None:
-    """Each with the permutation that ends its axes with the length and the size."""
+    """The queries and the keys, each with the permutation to (..., length, head size)."""
     if (labels := _labels(product)) is None:
         return None
     scores, found = labels[2], []
@@ -334,12 +329,9 @@ def _queries_and_keys(product: ir.Node) -> list[tuple[ir.Value, Perm]] | None:
 
 @standard.on("Attention")
 def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
-    """ONNX's operator, where it has no cache, window or cap."""
-    usual, tensors, mask = (
-        schemas.defaults("Attention", b.opset),
-        present(node)[:3],
-        operand(node, 3),
-    )
+    """Convert ONNX's own Attention, if it has no cache, window or soft cap."""
+    usual = schemas.defaults("Attention", b.opset)
+    tensors, mask = present(node)[:3], operand(node, 3)
     given = {name for name, value in attributes(node).items() if value != usual.get(name)}
     if given - {"is_causal", "kv_num_heads", "q_num_heads", "scale"} or any(node.inputs[4:]):
         return None
@@ -349,10 +341,9 @@ def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     if packed := rank(tensors[0]) == 3:
         heads = [attribute(node, f"{name}_num_heads") for name in ("q", "kv", "kv")]
-        split = (
-            b.Reshape(x, [0, 0, n, dims(x)[2] // n]) for x, n in zip(tensors, heads, strict=True)
-        )
-        tensors = [b.transpose(x, SWAP_HEADS) for x in split]
+        for index, (x, count) in enumerate(zip(tensors, heads, strict=True)):
+            split = b.Reshape(x, [0, 0, count, dims(x)[2] // count])
+            tensors[index] = b.transpose(split, SWAP_HEADS)
     if mask is not None:
         if dims(mask)[-1:] != dims(tensors[1])[2:3]:
             return None  # a shorter one is padded
@@ -362,7 +353,7 @@ def standard_operator(b: Builder, node: ir.Node) -> ir.Value | None:
     if scale <= 0 or (mask and mask.dtype != tensors[0].dtype):
         return None
     causal = bool(attribute(node, "is_causal"))
-    y = attend(b, tensors, scale, [mask] if mask else [], guarded=True, causal=causal)
+    y = _attention(b, tensors, scale, [mask] if mask else [], guarded=True, causal=causal)
     if y is None or not packed:
         return y
     return b.Reshape(b.transpose(y, SWAP_HEADS), [0, 0, dims(y)[1] * dims(y)[3]])

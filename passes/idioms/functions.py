@@ -39,7 +39,7 @@ def _raised(name: str, b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def match(formula: Formula, value: ir.Value | None, found: Found) -> Found | None:
-    """`found` and the further tensors that the formula's names stand for, if it gives the value."""
+    """Match a formula against a value. Returns `found` with the names newly bound, or None."""
     if value is None:
         return None
     if isinstance(formula, str):

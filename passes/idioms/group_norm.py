@@ -25,7 +25,7 @@ from irconv.core.graph import (
     rank,
     required,
 )
-from irconv.passes.idioms.spreads import spans, standardised
+from irconv.passes.idioms.moments import spans, standardised
 from irconv.passes.registry import rule_pass
 
 rules = rule_pass(
@@ -38,7 +38,7 @@ rules = rule_pass(
 
 
 def _is_all(value: ir.Value | None, number: int) -> bool:
-    """Whether it is that number throughout, and stays so in training."""
+    """Whether every element equals the number, and training cannot change that."""
     known = None if provenance.is_trained(value) else constant(value)
     return known is not None and bool((known == number).all())
 
@@ -57,9 +57,8 @@ def groups(b: Builder, node: ir.Node) -> ir.Value | None:
     if batch != shape[0] or channels % count or channels > work_limits.LONGEST_TABLE:
         return None
     gain, shift = (b.constant(np.full(channels, number), x) for number in (1, 0))
-    return b.GroupNormalization(
-        x, gain, shift, num_groups=count, epsilon=attribute(norm, "epsilon")
-    )
+    epsilon = attribute(norm, "epsilon")
+    return b.GroupNormalization(x, gain, shift, num_groups=count, epsilon=epsilon)
 
 
 @rules.on("Add", "Sub", "Mul", "Div")
@@ -67,15 +66,13 @@ def by_moments(b: Builder, node: ir.Node) -> ir.Value | None:
     found = standardised(node.outputs[0])
     if found is None or found[0].mean is None or len(found[0].over) < 2:
         return None
-    spread, *held = found
-    x, last, split = spread.x, rank(spread.x) - 1, made_by(spread.x, "Reshape")
-    kept = [axis for axis in range(1, last + 1) if axis not in spread.over]
-    if 0 in spread.over or len(kept) != 1:
+    std, *held = found
+    x, last, split = std.x, rank(std.x) - 1, made_by(std.x, "Reshape")
+    kept = [axis for axis in range(1, last + 1) if axis not in std.over]
+    if 0 in std.over or len(kept) != 1:
         return None
-    is_grouped = (
-        split and kept == [last - 1] and dims(x)[:-2] == tuple(required(split).shape or ())[:-1]
-    )
-    if split and is_grouped and rank(required(split)) == last:
+    same_lead = split and dims(x)[:-2] == tuple(required(split).shape or ())[:-1]
+    if split and same_lead and kept == [last - 1] and rank(required(split)) == last:
         data, perm, channel_axes = required(split), axes.to_first(last), [last - 1, last]
     elif kept in ([1], [last]):
         data, perm, channel_axes = x, axes.moving(last + 1, kept[0], 1), kept
@@ -90,12 +87,11 @@ def by_moments(b: Builder, node: ir.Node) -> ir.Value | None:
         weights.reshape(weight, [-1]) if weight else b.constant(np.full(channels, number), x)
         for weight, number in zip(held, (1, 0), strict=True)
     )
-    b.origin = provenance.node_origin(spread.root)
-    operator, groups = (
-        ("InstanceNormalization", None) if data is x else ("GroupNormalization", count)
-    )
+    b.origin = provenance.node_origin(std.root)
+    operator = "InstanceNormalization" if data is x else "GroupNormalization"
+    groups = None if data is x else count
     inputs = b.transpose(data, perm), gain, shift
-    y = b.op(operator, *inputs, num_groups=groups, epsilon=float(spread.epsilon))
+    y = b.op(operator, *inputs, num_groups=groups, epsilon=float(std.epsilon))
     y = b.transpose(y, axes.inverse(perm))
     return b.like(split, y, split.inputs[1]) if split and data is not x else y
 
@@ -103,17 +99,13 @@ def by_moments(b: Builder, node: ir.Node) -> ir.Value | None:
 @rules.on("Mul", "Add")
 def affine(b: Builder, node: ir.Node) -> ir.Value | None:
     index = int(is_constant(node.inputs[0]))
-    norm, weight = (
-        made_only_for(node.inputs[index], "GroupNormalization", "InstanceNormalization"),
-        required(node, 1 - index),
-    )
+    norm = made_only_for(node.inputs[index], "GroupNormalization", "InstanceNormalization")
+    weight = required(node, 1 - index)
     if norm is None or not is_constant(weight):
         return None
     x, gain, shift = (required(norm, i) for i in range(3))
     per_channel = (1, dims(x)[1], *[1] * (rank(x) - 2))
-    if dims(weight) not in (per_channel, per_channel[1:]):
-        return None
-    if not _is_all(shift, 0):
+    if dims(weight) not in (per_channel, per_channel[1:]) or not _is_all(shift, 0):
         return None
     if kind(node) == "Add":
         return b.like(norm, x, gain, weights.reshape(weight, [-1]))

@@ -3,7 +3,7 @@
     d = x - Mean(x); y = d / Sqrt(Mean(d^2) + e) * g + s    ->  y = LayerNormalization(x, g, s)
     y = x / Sqrt(Mean(x^2) + e) * g                         ->  y = RmsNorm(x, g)
 
-One over another axis than the last, such as the channels, stands between two Transposes.
+A norm over an axis other than the last, such as the channels, is wrapped in two Transposes.
 """
 
 from __future__ import annotations
@@ -36,9 +36,9 @@ from irconv.core.interfaces.target import Target
 from irconv.core.ops import families
 from irconv.core.ops.operators import RMS_NORM, is_placeholder
 from irconv.core.rewriting import Rules
-from irconv.passes.idioms.masks import everywhere
+from irconv.passes.idioms.masks import uniform_value
+from irconv.passes.idioms.moments import Deviation, mean_of, spans, standardised
 from irconv.passes.idioms.polynomials import equals, number, term
-from irconv.passes.idioms.spreads import Deviation, mean_of, spans, standardised
 from irconv.passes.registry import Goal, graph_pass
 
 _LAYER_NORM = "LayerNormalization"
@@ -49,45 +49,45 @@ _LAYER_NORM = "LayerNormalization"
     "Recognise a spelled-out LayerNorm or RMSNorm, for targets that have the layer",
 )
 def run(model: ir.Model, goal: Goal) -> bool:
-    """Only for a target that has the layer: spelled out again, it would gain nothing."""
+    """Raise only the layers that the target has, since others would be spelled out again."""
     rules, target = Rules(), goal.target
-    rules.on("Add", "Sub", "Mul", "Div")(functools.partial(spelled_out, target=target))
+    rules.on("Add", "Sub", "Mul", "Div")(functools.partial(_spelled_out, target=target))
     if _has(target, _LAYER_NORM):
-        rules.on("Reshape")(as_batch_norm)
-    rules.on("Add", "Mul")(affine)
-    rules.on("Cast")(in_single_precision)
+        rules.on("Reshape")(_from_batch_norm)
+    rules.on("Add", "Mul")(_affine)
+    rules.on("Cast")(_drop_upcast)
     if _has(target, RMS_NORM):
-        rules.on("RMSNormalization")(standard_rms_norm)
+        rules.on("RMSNormalization")(_standard_rms_norm)
     return rules.apply(model)
 
 
-def spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
+def _spelled_out(b: Builder, node: ir.Node, target: Target) -> ir.Value | None:
     if (found := standardised(node.outputs[0])) is None:
         return None
-    spread, gain, shift = found
-    operator = RMS_NORM if spread.mean is None else _LAYER_NORM
+    std, gain, shift = found
+    operator = RMS_NORM if std.mean is None else _LAYER_NORM
     if not _has(target, operator):
         return None
-    return _layer(b, operator, spread, gain, shift, may_move=_may_move(spread, target))
+    return _layer(b, operator, std, gain, shift, may_move=_may_move(std, target))
 
 
-def _may_move(spread: Deviation, target: Target) -> bool:
+def _may_move(std: Deviation, target: Target) -> bool:
     """Whether the Transposes are mere views, or likely to cancel those of a convolution."""
-    is_feature_map = rank(spread.x) > 3 or made_by(spread.x, "Conv") is not None
+    is_feature_map = rank(std.x) > 3 or made_by(std.x, "Conv") is not None
     return target.layout == "first" or (
-        target.layout == "last" and spread.over == [1] and is_feature_map
+        target.layout == "last" and std.over == [1] and is_feature_map
     )
 
 
 def _layer(
     b: Builder,
     operator: str,
-    spread: Deviation,
+    std: Deviation,
     gain: ir.Value | None,
     shift: ir.Value | None,
     may_move: bool,
 ) -> ir.Value | None:
-    x, over = spread.x, spread.over
+    x, over = std.x, std.over
     shape = [size for size in axes.permute(dims(x), over) if isinstance(size, int) and size]
     perm = (*(axis for axis in range(rank(x)) if axis not in over), *over)
     if len(shape) < len(over) or (over[0] == 0 and rank(x) > 1):
@@ -102,16 +102,16 @@ def _layer(
         return None
     if not gain and math.prod(shape) > work_limits.LONGEST_TABLE:
         return None  # a gain of ones would outweigh the model
-    b.origin = provenance.node_origin(spread.root)
+    b.origin = provenance.node_origin(std.root)
     gain = weights.reshape(gain, shape) if gain else b.constant(np.ones(shape), x)
     axis = -len(over) if operator == _LAYER_NORM else None
     held = gain, shift and weights.reshape(shift, shape)
-    y = b.op(operator, b.transpose(x, perm), *held, epsilon=float(spread.epsilon), axis=axis)
+    y = b.op(operator, b.transpose(x, perm), *held, epsilon=float(std.epsilon), axis=axis)
     return b.transpose(y, axes.inverse(perm))
 
 
-def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Keras 2 makes each row a channel of one image, and takes that batch's statistics."""
+def _from_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Keras 2 writes a LayerNorm as a BatchNorm of one image, with a channel for each row."""
     norm, y = made_only_for(node.inputs[0], "BatchNormalization"), node.outputs[0]
     split = made_by(norm.inputs[0], "Reshape") if norm else None
     if norm is None or split is None or not is_ranked(norm) or attribute(norm, "training_mode"):
@@ -122,7 +122,7 @@ def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     if size > work_limits.LONGEST_TABLE:
         return None
-    if axes.permute(dims(rows), (0, 2, 3)) != (1, size, 1) or everywhere(gain) != 1:
+    if axes.permute(dims(rows), (0, 2, 3)) != (1, size, 1) or uniform_value(gain) != 1:
         return None
     while step := made_by(mean, *families.RESHAPES):
         mean = required(step)
@@ -132,7 +132,9 @@ def as_batch_norm(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     if mean_of(mean) != (rows, [0, 2, 3]) or reduced_axes(total) != [0, 2, 3]:
         return None
-    if everywhere(shift) != 0 or not equals(required(total), [], {term(rows): 1, term(mean): -1}):
+    if uniform_value(shift) != 0 or not equals(
+        required(total), [], {term(rows): 1, term(mean): -1}
+    ):
         return None
     b.origin = provenance.node_origin(norm)
     ones = b.constant(np.ones(size), x)
@@ -144,8 +146,8 @@ def _only_norm(value: ir.Value | None) -> ir.Node | None:
     return norm if norm and value is norm.outputs[0] and is_ranked(norm) else None
 
 
-def affine(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The gain or the shift that follows a norm which has none."""
+def _affine(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Absorb a gain or a shift that follows a norm which has none."""
     y, weight = sorted((required(node), required(node, 1)), key=is_constant)
     back = made_only_for(y, "Transpose")
     norm = _only_norm(required(back) if back else y)
@@ -164,8 +166,8 @@ def affine(b: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def in_single_precision(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The layers take the statistics of float16 data in float32 of their own accord."""
+def _drop_upcast(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Drop the casts around a float16 norm. The layers compute their statistics in float32."""
     norm = _only_norm(node.inputs[0])
     widening = made_by(norm.inputs[0], "Cast") if norm else None
     if norm is None or widening is None or operand(norm, 2) is not None:
@@ -177,7 +179,7 @@ def in_single_precision(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.like(norm, x, b.constant(np.ones(weights.shape_of(gain)), x))
 
 
-def standard_rms_norm(b: Builder, node: ir.Node) -> ir.Value | None:
+def _standard_rms_norm(b: Builder, node: ir.Node) -> ir.Value | None:
     x, gain, last = required(node), required(node, 1), rank(required(node)) - 1
     plain = attribute(node, "axis", -1) in (-1, last) and x.dtype == gain.dtype
     if not plain or not spans(gain, x, [last]):

@@ -61,7 +61,7 @@ def gemm(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Einsum")
 def einsum(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The last axes of the data meet the first of the weights, as in Keras's EinsumDense."""
+    """Match an Einsum of the data's last axes with the weight's first, as in EinsumDense."""
     equation = attribute(node, "equation").replace(" ", "")
     plain = re.fullmatch(r"([\w.]+?)(\w+),\2(\w+)->\1\3", equation)
     if plain is None or not (is_constant(weight := required(node, 1)) and is_float(weight)):
@@ -80,7 +80,7 @@ def einsum(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Add")
 def bias_of_heads(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A bias that is added once the features are split."""
+    """Absorb a bias that is added after the features are split into heads."""
     split, offset = made_only_for(node.inputs[0], "Reshape"), required(node, 1)
     linear = made_only_for(split.inputs[0], LINEAR) if split else None
     if split is None or linear is None or operand(linear, 2) or not is_constant(offset):
@@ -106,7 +106,7 @@ def bias(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Reshape")
 def around_rows(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Gemm takes only a matrix, where Linear takes any rank."""
+    """Drop the Reshapes around what was a Gemm, since Linear takes any rank."""
     linear = made_only_for(node.inputs[0], LINEAR)
     merge = made_by(linear.inputs[0], *families.RESHAPES) if linear else None
     if linear is None or merge is None or (x := required(merge)).shape is None:

@@ -42,7 +42,7 @@ _FEWEST_STORED = 8  # a shorter list of indices reads better as it is
 
 @rules.on("Gather")
 def gathers(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The node is the last of a chain with at most one Gather for each spatial axis."""
+    """Match from the last Gather of a chain, which has at most one for each spatial axis."""
     y = node.outputs[0]
     if not 3 <= rank(y) <= 5 or dtype(y) != np.float32:
         return None
@@ -94,15 +94,10 @@ def _computes_sources(indices: ir.Value, before: Dim, shift: float) -> bool:
         return False
     if (dtype(found["places"]), dtype(found["before"])) != (np.float32, np.float64):
         return False
-    after = _size(found["after"])
-    if (
-        after is None
-        or _size(found["before"]) != before
-        or not _counts(found["places"], after, shift)
-    ):
+    after, last = _size(found["after"]), _size(found["last"])
+    if after is None or last is None or _size(found["before"]) != before:
         return False
-    last = _size(found["last"])
-    return last is not None and expression(last) == expression(before) - 1
+    return _counts(found["places"], after, shift) and expression(last) == expression(before) - 1
 
 
 def _integer(value: ir.Value) -> ir.Value:

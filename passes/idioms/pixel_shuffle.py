@@ -33,7 +33,7 @@ def _is_multiple(long: Dim, short: Dim, block: int) -> bool:
 
 @rules.on("Reshape")
 def blocks(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Each tensor's last three sizes are compared. Its batch is then what is left."""
+    """Only the last three sizes of each tensor are compared, since they imply the batch size."""
     y, transpose = node.outputs[0], made_only_for(node.inputs[0], "Transpose")
     if transpose is None or rank(y) != 4 or rank(required(node)) != 6:
         return None

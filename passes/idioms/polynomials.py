@@ -1,4 +1,4 @@
-"""Elementwise arithmetic multiplied out, so that one pattern fits however it was bracketed."""
+"""Expands elementwise arithmetic into polynomials, so that a pattern matches any bracketing."""
 
 from __future__ import annotations
 
@@ -23,24 +23,25 @@ Polynomial = dict[Term, float]
 
 
 def term(*factors: ir.Value, over: ir.Value | None = None) -> Term:
+    """The product of these tensors, divided by `over`."""
     powers = collections.Counter(factors)
     powers.subtract([over] if over else [])
     return frozenset(powers.items())
 
 
 def number(value: ir.Value | None) -> float | None:
-    """A single number that no training changes."""
+    """The value of a scalar constant that training cannot change, or None."""
     return None if is_trained(value) else scalar(value)
 
 
 def near(found: float | None, wanted: float, like: ir.Value) -> bool:
-    """Equal but for the dtype's rounding, or that of a constant typed with six digits."""
+    """Whether the numbers are equal up to the dtype's rounding, or to six digits."""
     slack = 2e-3 if dtype(like) == np.float16 else 5e-6
     return found is not None and math.isclose(found, wanted, rel_tol=slack)
 
 
 def operands(value: ir.Value, depth: int = DEEPEST) -> Iterator[ir.Value]:
-    """The value, and all that arithmetic makes it from, the nearest first."""
+    """The value and the tensors that it is computed from by arithmetic, nearest first."""
     level = [value]
     for _ in range(depth + 1):
         yield from level
@@ -49,6 +50,7 @@ def operands(value: ir.Value, depth: int = DEEPEST) -> Iterator[ir.Value]:
 
 
 def equals(value: ir.Value, leaves: Collection[ir.Value], wanted: Mapping[Term, float]) -> bool:
+    """Whether the value, as a polynomial in `leaves`, has the wanted coefficients."""
     found = multiplied_out(value, leaves)
     return found.keys() == wanted.keys() and all(near(found[t], wanted[t], value) for t in wanted)
 
@@ -56,7 +58,7 @@ def equals(value: ir.Value, leaves: Collection[ir.Value], wanted: Mapping[Term, 
 def multiplied_out(
     value: ir.Value, leaves: Collection[ir.Value], depth: int = DEEPEST
 ) -> Polynomial:
-    """What cancels stays, as a factor or a power of 0: in floats it may not cancel."""
+    """The value as a polynomial. Terms that cancel are kept, since in floats they may not."""
     if (known := number(value)) is not None:
         return {term(): known}
     node = made_by(value, *ARITHMETIC) if depth and value not in leaves else None

@@ -2,7 +2,7 @@
 
     Unsqueeze(Range(0, n, 1), 1) >= Range(0, n, 1)      is `true if i - j >= 0 else false`
 
-What is found holds for every size.
+A formula holds for every value of the free sizes.
 """
 
 from __future__ import annotations
@@ -47,19 +47,20 @@ _COUNTING = (ir.DataType.INT32, ir.DataType.INT64)
 
 @dataclass(frozen=True)
 class Formula:
-    """The ramp `offset + slopes . position`; with `sides`, the first where it is negative."""
+    """`offset + slopes . position`. With `sides`: the first where that is < 0, else the second."""
 
     slopes: tuple[int, ...]
     offset: Any
     sides: tuple[Any, Any] | None = None
 
     @property
-    def everywhere(self) -> Any:
-        """The one value of a tensor that is the same all over, else None."""
+    def uniform_value(self) -> Any:
+        """The number that every element equals, or None."""
         return None if any(self.slopes) else self.offset
 
     @property
     def is_ramp(self) -> bool:
+        """Whether the elements change linearly with their position."""
         return self.sides is None and any(self.slopes)
 
 
@@ -68,6 +69,7 @@ class _Unknown(Exception):
 
 
 def formula(value: ir.Value) -> Formula | None:
+    """The formula that gives a tensor's elements, or None if none is found."""
     try:
         with np.errstate(all="ignore"):
             return _Reader().of(value, DEEPEST)
@@ -76,7 +78,7 @@ def formula(value: ir.Value) -> Formula | None:
 
 
 def fills(own: Dim, full: Dim) -> bool:
-    """Whether an axis that broadcasts to `full` is that long already."""
+    """Whether an axis that broadcasts to `full` already has that size."""
     if isinstance(own, int) or own == full:
         return own == full
     size = expression(own)  # the first rows of a table: a longer input does not broadcast
@@ -105,6 +107,7 @@ def _simplest(found: Formula, shape: Sequence[Dim]) -> Formula:
 
 
 def of_array(contents: np.ndarray) -> Formula | None:
+    """The formula of a constant that is uniform, a ramp or a triangle, or None."""
     if (
         not contents.size
         or not dtypes.is_real(contents.dtype)
@@ -152,7 +155,7 @@ class _Reader:
         return rule(node, *(self._known[x] for x in read))
 
 
-def _spread(found: Formula, x: ir.Value, y: ir.Value) -> Formula:
+def _broadcast(found: Formula, x: ir.Value, y: ir.Value) -> Formula:
     """The formula of `x`, broadcast to the shape of `y`."""
     extra = rank(y) - rank(x)
     sized = zip(found.slopes, dims(x), dims(y)[extra:], strict=True)
@@ -177,7 +180,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def _elementwise(node: ir.Node, *given: Formula) -> Formula | None:
     y, name = node.outputs[0], kind(node)
-    parts = [_spread(found, x, y) for found, x in zip(given, present(node), strict=True)]
+    parts = [_broadcast(found, x, y) for found, x in zip(given, present(node), strict=True)]
     if any(part.is_ramp for part in parts):
         return _of_ramps(name, parts) if name != "Cast" or y.dtype in _COUNTING else None
     steps = {(part.slopes, part.offset) for part in parts if part.sides}
@@ -215,7 +218,7 @@ def _full(node: ir.Node) -> Formula:
 
 def _reshaped(node: ir.Node, found: Formula) -> Formula:
     before, after = dims(required(node)), dims(node.outputs[0])
-    if found.everywhere is not None:
+    if found.uniform_value is not None:
         return _uniform(len(after), found.offset)
     _require([size for size in before if size != 1] == [size for size in after if size != 1])
     slopes = (slope for slope, size in zip(found.slopes, before, strict=True) if size != 1)
@@ -238,7 +241,7 @@ def _slice(node: ir.Node, found: Formula) -> Formula:
 
 
 def _concat(node: ir.Node, *parts: Formula) -> Formula:
-    """The earlier parts must be what the last one's formula gives when it is carried back."""
+    """The last part's formula, extended backwards, must give the earlier parts."""
     axis = attribute(node, "axis")
     lengths = [dims(x)[axis] for x in present(node)[:-1]]
     _require(all(isinstance(length, int) for length in lengths))
@@ -251,7 +254,7 @@ def _concat(node: ir.Node, *parts: Formula) -> Formula:
 
 def _triangle(node: ir.Node, found: Formula) -> Formula:
     diagonal = 0 if operand(node, 1) is None else scalar(node.inputs[1])
-    _require(diagonal is not None and found.everywhere is not None)
+    _require(diagonal is not None and found.uniform_value is not None)
     sign, zero = -1 if attribute(node, "upper", 1) else 1, dtype(required(node)).type(0)
     return Formula((*found.slopes[:-2], sign, -sign), sign * diagonal, (zero, found.offset))
 
@@ -262,8 +265,8 @@ _RULES: dict[str, tuple[int | None, Callable[..., Formula | None]]] = {
     **dict.fromkeys(families.RESHAPES, (1, _reshaped)),
     "Concat": (None, _concat),
     "ConstantOfShape": (0, _full),
-    "CumSum": (1, lambda node, found: found if found.everywhere == 0 else None),
-    "Expand": (1, lambda node, found: _spread(found, required(node), node.outputs[0])),
+    "CumSum": (1, lambda node, found: found if found.uniform_value == 0 else None),
+    "Expand": (1, lambda node, found: _broadcast(found, required(node), node.outputs[0])),
     "Range": (0, _range),
     "Slice": (1, _slice),
     "Transpose": (1, lambda n, f: replace(f, slopes=axes.permute(f.slopes, transpose_perm(n)))),

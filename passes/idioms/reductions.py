@@ -33,8 +33,8 @@ from irconv.core.ops import families
 from irconv.core.rewriting import Rules
 from irconv.core.training import Kind
 from irconv.passes.clean import clean_up
+from irconv.passes.idioms.moments import mean_of
 from irconv.passes.idioms.polynomials import number
-from irconv.passes.idioms.spreads import mean_of
 from irconv.passes.registry import Goal, graph_pass
 
 rules = Rules()
@@ -42,7 +42,7 @@ rules = Rules()
 
 @graph_pass("raise-reductions", "Recognise a spelled-out mean or Softmax")
 def run(model: ir.Model, goal: Goal) -> bool:
-    """Two readers of one reduction each get it built anew, so the copies are merged."""
+    """Each reader of a reduction rebuilds it, so the copies are merged before a second round."""
     changed = rules.apply(model)
     if changed:
         clean_up.run(model, goal)
@@ -71,7 +71,7 @@ def kept_axes(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _keeping(b: Builder, value: ir.Value, shape: tuple[Dim, ...], depth: int) -> ir.Value | None:
-    """The value in `shape`, if it is made of reductions that give that by keeping their axes."""
+    """Rebuild the value in `shape`, if `keepdims` on the reductions that make it gives that."""
     if is_constant(value):
         return value if rank(value) == 0 else None
     node = made_by(value, *families.REDUCTIONS, *families.ELEMENTWISE)
@@ -94,7 +94,7 @@ def _unstopped(value: ir.Value) -> ir.Value:
 
 @rules.on("ReduceMean")
 def variance(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A variance has no slope in the mean, so stopping that gradient only hides a norm."""
+    """A variance's gradient with respect to the mean is 0, so stopping it only hides a norm."""
     square = made_by(node.inputs[0], "Mul", "Pow")
     centring = made_by(square.inputs[0], "Sub") if square else None
     if square is None or centring is None:
@@ -105,9 +105,8 @@ def variance(b: Builder, node: ir.Node) -> ir.Value | None:
     if not is_square or mean is stopped or mean_of(mean) != (x, reduced_axes(node)):
         return None
     centred = b.like(centring, x, mean)
-    return b.like(
-        node, b.like(square, centred, centred if other is base else other), *node.inputs[1:]
-    )
+    squared = b.like(square, centred, centred if other is base else other)
+    return b.like(node, squared, *node.inputs[1:])
 
 
 def _over_one_axis(node: ir.Node | None) -> int | None:
@@ -131,11 +130,7 @@ def softmax(b: Builder, node: ir.Node) -> ir.Value | None:
     total, peak = made_by(node.inputs[1], "ReduceSum"), made_by(highest, "ReduceMax")
     if not (total and peak and total.inputs[0] is node.inputs[0]):
         return None
-    axis = _over_one_axis(total)
-    if (
-        axis is None
-        or axis != _over_one_axis(peak)
-        or x not in (required(peak), _unstopped(required(peak)))
-    ):
+    axis, data = _over_one_axis(total), required(peak)
+    if axis is None or axis != _over_one_axis(peak) or x not in (data, _unstopped(data)):
         return None
     return b.Softmax(x, axis=axis) if rank(x) == rank(node.outputs[0]) else None

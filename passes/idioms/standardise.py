@@ -42,7 +42,7 @@ def standardisation(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _is_statistic(value: ir.Value, x: ir.Value) -> bool:
-    """Whether it is a buffer with one number for each place on the last axes."""
+    """Whether the value is a buffer with the shape of the last axes of `x`."""
     origin = provenance.weight_origin(value)
     if origin is None or not (origin.trained and origin.is_buffer) or rank(value) >= rank(x):
         return False

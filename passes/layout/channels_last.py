@@ -1,4 +1,4 @@
-"""Run convolutions, pools and their kin channels last.
+"""Run convolutions, pools and other spatial operators channels last.
 
 y = Conv(x, w)      ->  y = Transpose(ChannelsLastConv(Transpose(x), w))
 """
@@ -23,7 +23,7 @@ rules = rule_pass(
 
 
 @rules.on(*families.SPATIAL)
-def twin(b: Builder, node: ir.Node) -> ir.Value | None:
+def to_channels_last(b: Builder, node: ir.Node) -> ir.Value | None:
     x = required(node)
     if rank(x) < 3:
         return None

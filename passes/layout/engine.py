@@ -22,8 +22,7 @@ from irconv.core.graph import Dim, dims, kind, made_by, required, transpose_perm
 from irconv.core.rewriting import Rules, attempt
 from irconv.passes.clean import clean_up
 from irconv.passes.layout import minimum_cut, reshapes
-from irconv.passes.layout.conversions import conversion, moves_no_data
-from irconv.passes.layout.frames import Frames, permuted
+from irconv.passes.layout.frames import Frames, conversion, moves_no_data, permuted
 from irconv.passes.layout.moves import Move
 from irconv.passes.registry import Goal, Position, graph_pass
 from irconv.passes.snapshot import snapshot
@@ -71,7 +70,7 @@ def transpose_as_reshape(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _costs(frames: Frames) -> list[tuple[float, list[Hashable]]]:
-    """For each tensor, its size and who makes and reads it: a movable node, or a fixed side."""
+    """For each tensor: its size, and its producer and readers, as movable nodes or fixed sides."""
     groups: dict[ir.Value, dict[Hashable, None]] = collections.defaultdict(dict)
     moved = {node: permuted(node, move) for node, (_, move) in frames.moves.items()}
     for value, frame in frames.of.items():

@@ -1,8 +1,9 @@
-"""Which tensors have two layouts, spreading out from the operators that demand one."""
+"""Finds the tensors that can have either layout, starting from the operators that demand one."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,6 +11,8 @@ import onnx_ir as ir
 from irconv.core import axes
 from irconv.core.axes import Perm
 from irconv.core.graph import (
+    Dim,
+    dims,
     is_constant,
     is_ranked,
     is_used,
@@ -24,16 +27,43 @@ from irconv.passes.layout import moves, reshapes
 from irconv.passes.layout.moves import Move
 
 
+def moves_no_data(shape: Sequence[Dim], perm: Perm) -> bool:
+    """Whether only axes of size 1 change places."""
+    order = [axis for axis in perm if shape[axis] != 1]
+    return order == sorted(order)
+
+
+def conversion(node: ir.Node) -> Perm | None:
+    """The permutation of a Transpose, or of a Reshape that stands for one.
+
+    tf2onnx writes the conversion of a tensor with one channel as a Reshape.
+    """
+    if kind(node) not in ("Transpose", "Reshape") or not is_ranked(node):
+        return None
+    if kind(node) == "Transpose":
+        return transpose_perm(node)
+    before, after = dims(required(node)), dims(node.outputs[0])
+    if not 3 <= len(before) == len(after) <= 5 or before == after:
+        return None
+    usual = axes.to_last(len(before)), axes.to_first(len(before))
+    fitting = (p for p in usual if axes.permute(before, p) == after and moves_no_data(before, p))
+    return next(fitting, None)
+
+
 @dataclass(frozen=True)
 class Frame:
-    last: bool  # whether the tensor is channels last as it stands
+    """A tensor's current layout, and the permutation to the other one."""
+
+    last: bool  # whether the tensor is now channels last
     other: Perm  # what takes it to the other layout
 
 
 class Frames:
+    """The frames of a graph's tensors, and the nodes that can work in the other layout."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self.of: dict[ir.Value, Frame] = {}
-        self.moves: dict[ir.Node, tuple[bool, Move]] = {}  # with whether the node is now last
+        self.moves: dict[ir.Node, tuple[bool, Move]] = {}  # True if it is now channels last
         self.conversions: set[ir.Node] = set()  # Transposes from one layout to the other
         self.demand_last = False
         self._queue: collections.deque[ir.Value] = collections.deque()
@@ -51,7 +81,7 @@ class Frames:
                     self._follow(node, value)
 
     def _claim(self, wanted: dict[ir.Value, Frame]) -> bool:
-        """Give the values these frames, unless one of them has another already."""
+        """Assign these frames, unless one of the values already has a different frame."""
         if any(self.of.get(value, frame) != frame for value, frame in wanted.items()):
             return False
         self._queue.extend(value for value in wanted if value not in self.of)
@@ -63,9 +93,8 @@ class Frames:
         other = node.outputs[0] if forward else required(node)
         if is_ranked(node) and not is_constant(other):
             step = transpose_perm(node) if forward else axes.inverse(transpose_perm(node))
-            if step == frame.other and self._claim(
-                {other: Frame(not frame.last, axes.inverse(step))}
-            ):
+            across = Frame(not frame.last, axes.inverse(step))
+            if step == frame.other and self._claim({other: across}):
                 self.conversions.add(node)
 
     def _follow(self, node: ir.Node, value: ir.Value) -> None:
@@ -85,9 +114,7 @@ def permuted(node: ir.Node, move: Move) -> dict[ir.Value, Perm]:
     """The tensors whose axes the move changes."""
     pairs = [(required(node, index), perm) for index, perm in move.inputs.items()]
     pairs += [(value, move.output) for value in node.outputs if move.output and is_used(value)]
-    return {
-        value: perm for value, perm in pairs if not (axes.is_identity(perm) or is_constant(value))
-    }
+    return {x: perm for x, perm in pairs if not (axes.is_identity(perm) or is_constant(x))}
 
 
 def _demands_a_layout(node: ir.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Splits items into two sides so that the groups which are split cost least."""
+"""Splits items into two sides, so that the total cost of the groups that are split is least."""
 
 from __future__ import annotations
 

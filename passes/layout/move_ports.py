@@ -15,7 +15,7 @@ from irconv.core.builder import Builder, value_names
 from irconv.core.graph import dims, is_constant, is_tensor, kind, present, rank, required, walk
 from irconv.core.ops import families
 from irconv.core.ports import Labels
-from irconv.passes.layout.conversions import conversion
+from irconv.passes.layout.frames import conversion
 from irconv.passes.registry import Goal, graph_pass
 
 _SEEDS = families.CONVOLUTIONS | families.POOLS
@@ -54,19 +54,19 @@ def move(model: ir.Model, channels_last: bool) -> bool:
             moved = graph.outputs[index] = Builder(model, producer, graph).Transpose(
                 value, perm=label.perm
             )
-            _hand_over(model, value, moved, label.perm)
+            _pass_name_on(model, value, moved, label.perm)
     for index, (value, label) in enumerate(zip(list(graph.inputs), labels.inputs, strict=True)):
         if is_last.get(value, channels_last) != channels_last:
             label.perm = wanted(rank(value))
             shape = ir.Shape(axes.permute(dims(value), label.perm))
             moved = graph.inputs[index] = ir.Value(type=value.type, shape=shape)
-            _hand_over(model, value, moved, label.perm)
+            _pass_name_on(model, value, moved, label.perm)
             back = Builder(model, graph[0]).Transpose(moved, perm=axes.inverse(label.perm))
             value.replace_all_uses_with(back)
     return before != [*graph.inputs, *graph.outputs]
 
 
-def _hand_over(model: ir.Model, old: ir.Value, port: ir.Value, perm: axes.Perm) -> None:
+def _pass_name_on(model: ir.Model, old: ir.Value, port: ir.Value, perm: axes.Perm) -> None:
     provenance.inherit(port, old, perm)
     port.name, old.name = old.name, value_names(model).claim(str(old.name))
 

@@ -1,4 +1,4 @@
-"""Each operator's answer to one question: can it work with this tensor's axes permuted?"""
+"""Rules that say whether, and how, each operator can work on a tensor with permuted axes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from irconv.core.training import Kind
 
 @dataclass(frozen=True)
 class Move:
-    """The node in the other layout. `build` gets all its inputs, those in `inputs` permuted."""
+    """How to rebuild a node in the other layout. `build` gets its inputs, already permuted."""
 
     inputs: dict[int, Perm]
     output: Perm | None  # of every output
@@ -54,7 +54,7 @@ def _on(*operators: str) -> Callable[[_Rule], _Rule]:
 
 
 def follow(node: ir.Node, value: ir.Value, perm: Perm) -> Move | None:
-    """How the node works if `value`, which it reads or makes, is permuted. Reshapes aside."""
+    """The move for a node whose input or output `value` is permuted. `reshapes` has the rest."""
     if kind(node) not in _RULES or not is_ranked(node) or not is_used(node.outputs[0]):
         return None
     lead = node.outputs[0] if kind(node) in families.BROADCASTING else required(node)
@@ -71,7 +71,7 @@ def _rebuilt(node: ir.Node, **changes: object) -> Callable[[Builder, list], list
 
 
 def _without(perm: Perm, dropped: Sequence[int]) -> Perm:
-    """What is left of a permutation when some of the original axes are gone."""
+    """The permutation that remains when some of the original axes are dropped."""
     kept = [axis for axis in perm if axis not in dropped]
     return tuple(sorted(kept).index(axis) for axis in kept)
 
@@ -193,6 +193,6 @@ def _repeated(node: ir.Node, perm: Perm) -> Move | None:
 
 @_on("Shape")
 def _shape(node: ir.Node, perm: Perm) -> Move:
-    """It still reports the source's order."""
+    """The result still lists the sizes in the source's order."""
     asked = list(axes.inverse(perm)[attribute(node, "start") : attribute(node, "end")])
     return Move({0: perm}, None, lambda b, x: [b.Gather(b.Shape(x[0]), asked)])

@@ -2,7 +2,7 @@
 
     y = Reshape(x: [N, 2, 4, 5], [-1, 40])      ->  y = Flatten(x)
 
-It goes by the shapes, so `Reshape(x, [-1, 20])` stays.
+The inferred shapes decide, so `Reshape(x, [-1, 20])` stays.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""When a Reshape can work in the other layout."""
+"""Decides whether a Reshape can work in the other layout."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _PER_ELEMENT = families.UNARY | {"Clip", "Dropout", Kind.STOP_GRADIENT}
 
 
 def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -> Move | None:
-    """`preferred` is the permutation that the tensor on the other side would like."""
+    """Like `moves.follow`. `preferred` is the permutation wanted on the node's other side."""
     x, y = required(node), node.outputs[0]
     if value not in (x, y) or not is_ranked(node) or 0 in dims(x):
         return None
@@ -56,7 +56,7 @@ def follow(node: ir.Node, value: ir.Value, perm: Perm, preferred: Perm | None) -
 def _by_unit_axes(
     b: Builder, x: ir.Value, own: tuple[Dim, ...], shape: Sequence[Dim]
 ) -> ir.Value | None:
-    """A Squeeze or an Unsqueeze, which need no sizes, where one of them will do."""
+    """Reshape by one Squeeze or Unsqueeze if possible, since those need no sizes."""
     longer, shorter = sorted([own, tuple(shape)], key=len, reverse=True)
     units = [axis for axis, size in enumerate(longer) if size == 1]
     for extra in itertools.combinations(units, len(longer) - len(shorter)):
@@ -66,7 +66,7 @@ def _by_unit_axes(
 
 
 def same_data_as(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
-    """`x` with its axes of size 1 elsewhere."""
+    """Reshape `x` to a shape that differs only in where its axes of size 1 are."""
     if sum(not isinstance(size, int) for size in shape[1:]) <= 1 and shape[0] == dims(x)[0]:
         return b.reshape(x, shape)
     sizes = tuple(size for size in shape if size != 1)
@@ -75,7 +75,7 @@ def same_data_as(b: Builder, x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
 
 
 def groups_of(a: tuple[Dim, ...], b: tuple[Dim, ...]) -> list[tuple[list[int], list[int]]]:
-    """The runs of axes that hold the same elements in both shapes. Axes of size 1 are left out."""
+    """Pair up the runs of axes that hold the same elements in both shapes, ignoring size 1."""
     left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (a, b))
     groups = []
     while left:
@@ -123,7 +123,7 @@ def _has_fixed_weights(node: ir.Node) -> bool:
 def _reorder(
     b: Builder, linear: ir.Node, index: int, axis: int, sizes: tuple[int, ...], perm: Perm
 ) -> None:
-    """Permute the features that one axis of one of a Linear's weights stands for."""
+    """Permute the flattened features along one axis of a Linear's weight or bias."""
     if (weight := operand(linear, index)) is None:
         return
     shape = weights.shape_of(weight)

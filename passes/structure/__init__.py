@@ -2,7 +2,7 @@
 
     Conv Relu Conv Add  Conv Relu Conv Add  ->  ResidualBlock[Conv Relu Conv Add] twice
 
-Any grouping of nodes that stand in a row gives a correct model, so all here is a matter of taste.
+Any grouping of consecutive nodes gives a correct model, so these heuristics affect only style.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def run(model: ir.Model, goal: Goal) -> bool:
 def find(model: ir.Model) -> Block:
     """The tree of repeated blocks of a model whose shapes are inferred."""
     nodes = list(model.graph)
-    aside = order.aside(nodes)
+    aside = order.blockless(nodes)
     main = [node for node in nodes if node not in aside]
     tree = scopes.find(main, modules.classes(model))
     outlining_cost.prune(tree)
@@ -46,21 +46,21 @@ def find(model: ir.Model) -> Block:
         tree = wired if 0.8 * _saved(wired) > saved else tree
     if not any(tree.blocks()):
         return Block("Model", (), list(nodes))
-    order.put_back(tree, aside)
+    order.reinsert(tree, aside)
     return tree
 
 
 def _every_module(model: ir.Model) -> Block:
     nodes = list(model.graph)
-    aside = order.aside(nodes, spare_weights=True)
+    aside = order.blockless(nodes, spare_weights=True)
     tree = scopes.find([node for node in nodes if node not in aside], modules.classes(model))
     tree.dissolve(lambda block: scopes.is_no_class(block, modules.classes(model)))
-    order.put_back(tree, aside)
+    order.reinsert(tree, aside)
     return tree
 
 
 def _saved(tree: Block) -> float:
-    """About how many lines the blocks save."""
+    """Estimate how many lines of source the blocks save."""
     seen: set[object] = set()
 
     def saved(block: Block) -> float:

@@ -1,4 +1,4 @@
-"""Puts nodes in a row so that blocks which are alike read alike."""
+"""Orders the nodes, so that similar blocks list their nodes in the same order."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from irconv.passes.structure.forms import is_layer
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
+    """The tensors that a node or its subgraphs read, other than constants."""
     inner = (value for body in subgraphs(node) for value in captures(body))
     return [value for value in (*present(node), *inner) if not is_constant(value)]
 
 
-def _makers(node: ir.Node) -> list[ir.Node]:
+def _producers(node: ir.Node) -> list[ir.Node]:
     return [maker for value in reads(node) if (maker := value.producer()) is not None]
 
 
 def by_wiring(graph: ir.Graph) -> list[ir.Node]:
-    """Each node after its inputs' nodes, the deepest of them first: a branch, then its shortcut."""
+    """A topological order that takes the deepest input first: a branch, then its shortcut."""
     depths: dict[ir.Node, int] = {}
-    makers = {node: _makers(node) for node in graph}
+    makers = {node: _producers(node) for node in graph}
     for node, before in makers.items():
         depths[node] = 1 + max((depths[maker] for maker in before), default=0)
 
@@ -48,7 +49,7 @@ def by_wiring(graph: ir.Graph) -> list[ir.Node]:
     return list(placed)
 
 
-def aside(nodes: Sequence[ir.Node], spare_weights: bool = False) -> dict[ir.Node, None]:
+def blockless(nodes: Sequence[ir.Node], spare_weights: bool = False) -> dict[ir.Node, None]:
     """The nodes that belong to no block: shape arithmetic, and what is shared, such as a mask.
 
     Clean-up leaves one copy of these, in the first block that needs it. With `spare_weights`, a
@@ -58,7 +59,7 @@ def aside(nodes: Sequence[ir.Node], spare_weights: bool = False) -> dict[ir.Node
     features: set[ir.Node] = set()
     for node in nodes:
         stays = is_layer(node) or (spare_weights and _reads_weight(node))
-        if node not in sizes and (stays or not features.isdisjoint(_makers(node))):
+        if node not in sizes and (stays or not features.isdisjoint(_producers(node))):
             features.add(node)
     shared: set[ir.Node] = set()
     for node in reversed(nodes if features else ()):
@@ -73,16 +74,16 @@ def _reads_weight(node: ir.Node) -> bool:
     return any(origin and not is_made_up(origin.name) for origin in origins)
 
 
-def put_back(tree: Block, nodes: Iterable[ir.Node]) -> None:
-    """Each node goes in as early as it can run, and there outside as many blocks as it can."""
+def reinsert(tree: Block, nodes: Iterable[ir.Node]) -> None:
+    """Insert each node as early as it can run, and there in the outermost block possible."""
     places = {node: index for index, node in enumerate(tree.nodes())}
     after = collections.defaultdict(list)
     for node in nodes:
-        places[node] = max((places[maker] for maker in _makers(node)), default=-1)
+        places[node] = max((places[maker] for maker in _producers(node)), default=-1)
         after[places[node]].append(node)
 
     def fill(block: Block) -> int:
-        """Gives the place of the block's last node."""
+        """Returns the index of the block's last node."""
         items: list[ir.Node | Block] = []
         last = -1
         for item in block.items:

@@ -1,4 +1,4 @@
-"""Keeps the blocks that make the source shorter or plainer."""
+"""Decides which blocks are worth a class or a function of their own."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import math
 import onnx_ir as ir
 
 from irconv.core.blocks import Block
-from irconv.passes.structure.forms import lines, mixers
+from irconv.passes.structure.forms import lines, weight_layers
 from irconv.passes.structure.order import reads
 
 CLASS_LINES = 9  # what a definition costs
-LARGE = 60  # lines of a module that gets a class although it stands once
+LARGE = 60  # a module of this many lines gets a class even if it occurs once
 FEWEST_LINES, FEWEST_NESTED = 2.5, 6
-SHARES = 0.8, 0.5  # of an outermost parent and of a nested one, that a block may take up
+SHARES = 0.8, 0.5  # how much of a top-level parent, and of a nested one, a block may fill
 
 
 def prune(tree: Block) -> None:
+    """Dissolve the blocks that would make the source neither shorter nor clearer."""
     sizes = {block: lines(block.nodes()) for block in tree.blocks()}
     alike = collections.defaultdict(list)
     for block, size in sizes.items():
@@ -28,7 +29,7 @@ def prune(tree: Block) -> None:
     main, whole = set(tree.nodes()), lines(tree.nodes())
 
     def is_part(module: Block) -> bool:
-        """Whether a module that stands once is a large part of a model with several."""
+        """Whether a module that occurs once is one of several large parts of the model."""
         return LARGE <= sizes[module] <= 0.6 * whole and len(module.items) > 2
 
     def kept(items: list[ir.Node | Block], room: float | None, outer: str) -> list[ir.Node | Block]:
@@ -39,15 +40,12 @@ def prune(tree: Block) -> None:
                 continue
             near = ((item.kind, _scale(sizes[item]) + step) for step in (-1, 0, 1))
             counts, smallest = zip(*filter(None, map(summaries.get, near)), strict=True)
-            size = min(smallest)  # so that the variants of a block fare alike
+            size = min(smallest)  # so that the variants of a block are treated alike
             fits = size >= FEWEST_LINES if room is None else FEWEST_NESTED <= size <= room
             pays = (sum(counts) - 1) * size > CLASS_LINES
-            is_stack = item.kind == "RecurrentBlock" and len(mixers(item.nodes())) == 1
-            is_whole = (
-                not (_is_list(item) or is_stack)
-                and (fits or item.path)
-                and _is_closed(item, size, main)
-            )
+            is_stack = item.kind == "RecurrentBlock" and len(weight_layers(item.nodes())) == 1
+            is_unit = not (_is_list(item) or is_stack)
+            is_whole = is_unit and (fits or item.path) and _is_closed(item, size, main)
             if is_whole and fits and pays and item.kind != outer:
                 item.items = kept(item.items, size * SHARES[room is not None], item.kind)
                 found.append(item)
@@ -66,25 +64,17 @@ def _scale(size: float) -> int:
 
 
 def _is_closed(block: Block, size: float, main: set[ir.Node]) -> bool:
-    """Whether few tensors go in and out, masks and sizes aside. Otherwise the cut is arbitrary."""
+    """Whether few tensors cross the block's border, masks and sizes aside."""
     nodes = set(block.nodes())
-    inputs = {
-        v
-        for node in nodes
-        for v in reads(node)
-        if v.producer() in main and v.producer() not in nodes
-    }
+    read = {value: value.producer() for node in nodes for value in reads(node)}
+    inputs = [value for value, node in read.items() if node in main and node not in nodes]
     made = (value for node in nodes for value in node.outputs)
-    outputs = [
-        v
-        for v in made
-        if v.is_graph_output() or any(n in main and n not in nodes for n in v.consumers())
-    ]
+    outputs = [y for y in made if y.is_graph_output() or main.intersection(y.consumers()) - nodes]
     return len(inputs) + len(outputs) <= 2 + size // 6
 
 
 def _is_list(block: Block) -> bool:
-    """Whether it holds only blocks of one kind, which print as a Sequential or a loop."""
+    """Whether the block holds only blocks of one kind, which print as a Sequential or a loop."""
     kinds = (item.kind if isinstance(item, Block) else None for item in block.items)
     runs = [name for name, _ in itertools.groupby(kinds)]
     if len(runs) > 1 or runs[0] is None:

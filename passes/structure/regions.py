@@ -1,4 +1,4 @@
-"""Cuts a row of nodes wherever one tensor alone crosses, and the parts again, less their skips."""
+"""Splits a list of nodes into nested regions, at the points that only one tensor crosses."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _Edge(NamedTuple):
 
 
 def find(nodes: Sequence[ir.Node]) -> list[ir.Node | Block]:
-    """Each level halves the longest edge, so the time is n log n."""
+    """Each region is split again without its longest edges, so the time is O(n log n)."""
     places = {node: index for index, node in enumerate(nodes)}
     first = nodes[0].inputs[:1] if nodes else ()
     edges = [
@@ -35,7 +35,7 @@ def find(nodes: Sequence[ir.Node]) -> list[ir.Node | Block]:
 def _cut(
     nodes: Sequence[ir.Node], low: int, high: int, edges: Sequence[_Edge]
 ) -> list[ir.Node | Block]:
-    while len(cuts := _narrows(low, high, edges)) == 2 and high - low > 1:
+    while len(cuts := _cut_points(low, high, edges)) == 2 and high - low > 1:
         edges = _shorter(edges, low)
     ending = collections.defaultdict(list)
     for edge in edges:
@@ -50,8 +50,8 @@ def _cut(
     return items
 
 
-def _narrows(low: int, high: int, edges: Sequence[_Edge]) -> list[int]:
-    """The ends, and the places between them that at most one tensor crosses."""
+def _cut_points(low: int, high: int, edges: Sequence[_Edge]) -> list[int]:
+    """The two ends, and the points between them that at most one tensor crosses."""
     spans = {edge.value: (max(edge.start + 1, low), edge.end) for edge in edges}
     changes = [0] * (high - low + 1)
     for first, last in spans.values():
@@ -62,7 +62,7 @@ def _narrows(low: int, high: int, edges: Sequence[_Edge]) -> list[int]:
 
 
 def _shorter(edges: Sequence[_Edge], low: int) -> list[_Edge]:
-    """Without the longer half. A tensor that is read far and wide, such as a memory, goes whole."""
+    """Drop edges over half the longest, and all edges of a tensor that has 3 or more such."""
     lengths = [edge.end - max(edge.start, low - 1) for edge in edges]
     limit = max(lengths) // 2
     far = collections.Counter(e.value for e, n in zip(edges, lengths, strict=True) if n > limit)

@@ -1,4 +1,4 @@
-"""Blocks from the modules that the exporter noted."""
+"""Finds blocks from the module paths that the exporter recorded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from irconv.core import modules, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import is_constant, present
 from irconv.core.names import identifier
-from irconv.passes.structure.forms import described, is_layer, label
+from irconv.passes.structure.forms import class_name, is_layer, label
 
 DEEPEST = 24  # modules within one another
 Path = tuple[str, ...]
@@ -22,7 +22,7 @@ _VAGUE = re.compile(
 
 
 def find(nodes: Sequence[ir.Node], classes: Mapping[Path, str]) -> Block:
-    """A block for each stretch of nodes in one module."""
+    """Make a block of each run of consecutive nodes that belong to one module."""
     paths = [modules.path(node)[:DEEPEST] for node in nodes]
 
     def items(indices: Sequence[int], depth: int) -> list[ir.Node | Block]:
@@ -40,15 +40,9 @@ def find(nodes: Sequence[ir.Node], classes: Mapping[Path, str]) -> Block:
 
 
 def _calls(indices: Sequence[int], nodes: Sequence[ir.Node]) -> list[Sequence[int]]:
-    """A module that runs twice in a row reads its weights twice, at even distances."""
-    read = [
-        [
-            weights.identity(value)
-            for value in present(node)
-            if is_constant(value) and is_layer(node)
-        ]
-        for node in map(nodes.__getitem__, indices)
-    ]
+    """Split a run into the calls of its module, told by the weights being read again."""
+    operands = (present(nodes[index]) if is_layer(nodes[index]) else () for index in indices)
+    read = [[weights.identity(x) for x in values if is_constant(x)] for values in operands]
     count = read.count(next(filter(None, read), None))  # type: ignore[arg-type]
     length = len(indices) // max(count, 1)
     if count < 2 or read != read[:length] * count:
@@ -59,12 +53,12 @@ def _calls(indices: Sequence[int], nodes: Sequence[ir.Node]) -> list[Sequence[in
 def _kind(path: Path, classes: Mapping[Path, str], nodes: Sequence[ir.Node]) -> str:
     name = classes.get(path) or re.sub(r"\d+", "", path[-1]).strip("_")
     if _VAGUE.fullmatch(name.lower()) and not (path in classes and name in ("Block", "Layer")):
-        return described(nodes)
+        return class_name(nodes)
     return "".join(word[:1].upper() + word[1:] for word in identifier(name, "Block").split("_"))
 
 
 def is_no_class(block: Block, classes: Mapping[Path, str]) -> bool:
-    """Whether a module is a container, a stock layer, or too little for a class of its own."""
+    """Whether a module is a container, a stock layer, or too small for a class of its own."""
     nodes = list(block.nodes())
     below = [modules.path(node)[len(block.path) :] for node in nodes]
     if (classes and block.path not in classes) or any(p and p[0].isdigit() for p in below):

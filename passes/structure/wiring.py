@@ -1,4 +1,4 @@
-"""Blocks from the wiring alone: regions that recur, and the chains that recur between them."""
+"""Finds blocks from the wiring alone: repeated regions, and repeated chains between them."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from irconv.core.graph import kind
 from irconv.core.ops import families
 from irconv.core.ops.operators import plain_kind
 from irconv.passes.structure import regions
-from irconv.passes.structure.forms import are_wide, described, form, label, lines, mixers
+from irconv.passes.structure.forms import are_wide, class_name, form, label, lines, weight_layers
 from irconv.passes.structure.order import reads
 
 LONGEST_PERIOD = 16
-MOST_MODELS = 32  # recurring regions that a single one is compared with
+MOST_TEMPLATES = 32  # how many repeated regions a unique one is compared with
 Item = ir.Node | Block
 _PER_ELEMENT = families.UNARY | {"Add", "BatchNormalization", "Clip", "Mul", "PRelu"}
 
 
 def find(nodes: Sequence[ir.Node]) -> Block:
+    """The tree of candidate blocks, for nodes in the order of `order.by_wiring`."""
     tree = Block("Model", (), regions.find(nodes))
     _Recurring(tree, set(nodes)).arrange(tree, is_outermost=True)
     _group_gaps(tree)
@@ -30,7 +31,7 @@ def find(nodes: Sequence[ir.Node]) -> Block:
 
 
 def add_periods(tree: Block) -> None:
-    """A module's loop over several lists of layers has no module for its body."""
+    """Add a block for the body of a loop over several lists of layers, which is no module."""
     for block in (*tree.blocks(), tree):
         block.items = _with_periods(block.items, is_outermost=False)
 
@@ -40,7 +41,7 @@ def _nodes(items: Sequence[Item]) -> list[ir.Node]:
 
 
 def _block(items: Sequence[Item]) -> Block:
-    return Block(described(_nodes(items)), (), list(items))
+    return Block(class_name(_nodes(items)), (), list(items))
 
 
 class _Recurring:
@@ -48,14 +49,14 @@ class _Recurring:
         self._main = main
         self._forms = {region: form(list(region.nodes())) for region in tree.blocks()}
         self._counts = collections.Counter(self._forms.values())
-        common = (shape for shape, count in self._counts.most_common(MOST_MODELS) if count > 1)
-        self._models = [_labels(shape) for shape in common if len(shape) > 3]
+        common = (shape for shape, count in self._counts.most_common(MOST_TEMPLATES) if count > 1)
+        self._templates = [_labels(shape) for shape in common if len(shape) > 3]
 
     def arrange(self, block: Block, is_outermost: bool = False) -> None:
         items = _with_activations(list(self._kept(block.items, is_outermost)))
         for item in items:
             if isinstance(item, Block):
-                item.kind = described(list(item.nodes()))
+                item.kind = class_name(list(item.nodes()))
         if is_outermost:
             items = _with_plain_variants(items)
         block.items = _with_periods(items, is_outermost)
@@ -71,12 +72,12 @@ class _Recurring:
                 yield from self._kept(item.items, is_outermost)
 
     def _recurs(self, region: Block) -> bool:
-        """A projection more or less makes no other block."""
+        """Whether the region occurs again. One projection more or less still counts as the same."""
         if len(shape := self._forms[region]) < 3:
             return False
         own = _labels(shape)
-        near = (((own - other) + (other - own)).total() <= 2 for other in self._models)
-        return bool(mixers(region.nodes())) and (self._counts[shape] > 1 or any(near))
+        near = (((own - other) + (other - own)).total() <= 2 for other in self._templates)
+        return bool(weight_layers(region.nodes())) and (self._counts[shape] > 1 or any(near))
 
     def _inputs(self, region: Block) -> int:
         nodes = set(region.nodes())
@@ -84,12 +85,8 @@ class _Recurring:
         return len((makers & self._main) - nodes)
 
 
-def _labels(shape: Sequence[object]) -> collections.Counter[object]:
-    return collections.Counter(step[0] for step in shape)  # type: ignore[index]
-
-
 def _follows(item: Item, earlier: Item) -> bool:
-    """Whether the item is a node that works on each element of the earlier one's result."""
+    """Whether the item is an elementwise node that alone reads the earlier item's result."""
     if isinstance(item, Block) or plain_kind(item) not in _PER_ELEMENT:
         return False
     last = earlier
@@ -99,7 +96,7 @@ def _follows(item: Item, earlier: Item) -> bool:
 
 
 def _with_activations(items: Sequence[Item]) -> list[Item]:
-    """A region takes in the activation after it, unless it is the only one to have that."""
+    """Move an activation into the region before it, if other regions are followed by it too."""
     after = {
         item: label(item)
         for region, item in itertools.pairwise(items)
@@ -117,7 +114,7 @@ def _with_activations(items: Sequence[Item]) -> list[Item]:
 
 
 def _units(items: Sequence[Item]) -> list[list[Item]]:
-    """A layer with the padding before it and the normalisation and activation after it."""
+    """Group each layer with the padding before it and the norm and activation after it."""
     units: list[list[Item]] = []
     for item in items:
         last = units[-1][-1] if units else None
@@ -131,12 +128,12 @@ def _units(items: Sequence[Item]) -> list[list[Item]]:
 
 
 def _with_plain_variants(items: Sequence[Item]) -> list[Item]:
-    """A block that changes sizes has no shortcut, so it is a mere chain of the same layers."""
-    kinds = {mixers(item.nodes()): item.kind for item in items if isinstance(item, Block)}
+    """Also find the variant of a block that changes sizes, and so has no shortcut."""
+    kinds = {weight_layers(item.nodes()): item.kind for item in items if isinstance(item, Block)}
     kinds = {layers: name for layers, name in kinds.items() if len(set(layers)) > 1}
     widths = {are_wide(item.nodes()) for item in items if isinstance(item, Block)}
     units, start = _units(items), 0
-    layers = [mixers(_nodes(unit)) for unit in units]
+    layers = [weight_layers(_nodes(unit)) for unit in units]
     found: list[Item] = []
     while start < len(units):
         seen: tuple[str, ...] = ()
@@ -158,20 +155,20 @@ def _with_plain_variants(items: Sequence[Item]) -> list[Item]:
 
 
 def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
-    """What repeats back to back becomes a block, such as an attention and a feed-forward part."""
+    """Make a block of each sequence that repeats back to back, such as attention plus MLP."""
 
-    def likeness(unit: Sequence[Item]) -> object:
+    def unit_key(unit: Sequence[Item]) -> object:
         if isinstance(unit[0], Block):
             return unit[0].kind
-        return mixers(_nodes(unit)) or form(_nodes(unit))
+        return weight_layers(_nodes(unit)) or form(_nodes(unit))
 
-    runs = [list(run) for _, run in itertools.groupby(_units(items), likeness)]
-    tokens = [(likeness(run[0]), len(run)) for run in runs]
+    runs = [list(run) for _, run in itertools.groupby(_units(items), unit_key)]
+    tokens = [(unit_key(run[0]), len(run)) for run in runs]
     found: list[Item] = []
     start = 0
     while start < len(runs):
         unit = runs[start][0]
-        period, count = _period(tokens, start) if mixers(_nodes(unit)) else (1, 1)
+        period, count = _period(tokens, start) if weight_layers(_nodes(unit)) else (1, 1)
         if [token[0] for token in tokens[start : start + period]] == [("Conv",), ("Depthwise",)]:
             period = count = 1  # a separable convolution starts with its depthwise half
         for first in range(start, start + period * count, period):
@@ -182,14 +179,14 @@ def _with_periods(items: Sequence[Item], is_outermost: bool) -> list[Item]:
             else:
                 least = 2 if len(units) > 5 else 3
                 for own in units:
-                    is_block = is_outermost and len(own) >= least and mixers(_nodes(own))
+                    is_block = is_outermost and len(own) >= least and weight_layers(_nodes(own))
                     found += [_block(own)] if is_block else own
         start += period * count
     return found
 
 
 def _period(tokens: Sequence[object], start: int) -> tuple[int, int]:
-    """The length and the count of the repetition that reaches furthest."""
+    """The period and the count of the longest repetition that begins at `start`."""
     best = 1, 1
     for period in range(2, LONGEST_PERIOD + 1):
         end = start + period
@@ -202,7 +199,7 @@ def _period(tokens: Sequence[object], start: int) -> tuple[int, int]:
 
 
 def _group_gaps(tree: Block) -> None:
-    """What recurs between blocks, or between the nodes where tensors join, is a block too."""
+    """Make blocks of the repeated chains between blocks, or between nodes that join tensors."""
 
     def is_loose(item: Item) -> bool:
         return isinstance(item, ir.Node) and len(set(reads(item))) == 1
@@ -214,3 +211,7 @@ def _group_gaps(tree: Block) -> None:
     for shape, (_, run) in zip(forms, gaps, strict=True):
         recurs = shape and counts[shape] > 1 and lines(_nodes(run)) > 4
         tree.items += [_block(run)] if recurs else run
+
+
+def _labels(shape: Sequence[object]) -> collections.Counter[object]:
+    return collections.Counter(step[0] for step in shape)  # type: ignore[index]

@@ -3,7 +3,7 @@
     y = Sqrt(v), from torch.std                 ->  y = Sqrt(Where(v == 0, 0, v))
     p = Softmax(s); y = Where(IsNaN(p), 0, p)   ->  p = Softmax(Where(s == -inf, -inf, s))
 
-The values stay as they are. The second is attention in which a query may see no key.
+The forward values do not change. The second form is attention with fully masked rows.
 """
 
 from __future__ import annotations

@@ -88,7 +88,7 @@ def _is_weight(value: ir.Value, origin: provenance.WeightOrigin) -> bool:
 
 
 def _is_recurrent(value: ir.Value) -> bool:
-    """Whether the weight is only regrouped for recurrent operators, which back ends undo."""
+    """Whether the weight only reaches recurrent operators, through steps that back ends undo."""
 
     def fits(node: ir.Node, index: int) -> bool:
         if kind(node) in ("GRU", "LSTM", "RNN"):
@@ -109,7 +109,7 @@ def _as_operator(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _stop_at_padding(b: Builder, node: ir.Node) -> ir.Value:
-    """For an embedding that is not printed as a layer with a padding index."""
+    """Stop the gradient of the padding row, where the target's layer has no padding index."""
     table, ids = required(node), required(node, 1)
     padding = provenance.behaviour(node, Kind.PADDING_ROW)
     assert padding is not None

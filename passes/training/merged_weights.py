@@ -2,7 +2,7 @@
 
 A new model has many: every norm's gain is all ones, and so is a running variance. Left merged, they
 would train as one. The TorchScript exporter leaves an Identity with the weight's name. The newer
-one leaves only a tensor of one value that layers of other names read.
+one leaves only a uniform tensor, which is read by layers other than the one that it is named after.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ _ROLES = {
 
 
 def separate(model: ir.Model) -> None:
+    """Copy each merged weight for the layers that owned it. Other producers' models stay as is."""
     if model.producer_name != "pytorch":
         return
     graph = model.graph
@@ -57,7 +58,7 @@ def _stands_for_weight(node: ir.Node) -> bool:
 
 
 def _layers(value: ir.Value, weight: ir.Value | None = None) -> object:
-    """The weight behind the value, and the modules that read it, whichever call of theirs it is."""
+    """A key made of the weight and the modules that read it, the same for each call of a module."""
     readers = (node for node in value.consumers() if not _stands_for_weight(node))
     paths = (tuple(_CALL.sub("", part) for part in modules.path(node)) for node in readers)
     return weight or value, frozenset(paths)
@@ -77,7 +78,7 @@ def _separate_readers(graph: ir.Graph, value: ir.Value) -> None:
 
 
 def _own_name(value: ir.Value, node: ir.Node, index: int) -> str | None:
-    """What the reader's module calls this weight, unless the value is that module's own."""
+    """The name of this weight in the reader's module, or None if the module already owns it."""
     role, path = _ROLES.get(kind(node), {}).get(index), ".".join(modules.path(node))
     if not (role and path and "pkg.torch.onnx.name_scopes" in node.metadata_props):
         return None

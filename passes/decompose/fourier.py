@@ -10,14 +10,14 @@ import onnx_ir as ir
 from irconv.core.builder import Builder
 from irconv.core.graph import dims, is_constant, operand, rank, required, scalar
 from irconv.core.ops.support import limit
-from irconv.passes.decompose import computed_axes, idioms
+from irconv.passes.decompose import common, computed_axes
 from irconv.passes.decompose.registry import decomposition
 
 LONGEST = 2**14  # points; a table takes their number squared, which is 1 GB of float32 here
 
 
 def _lacks_parts_axis(node: ir.Node) -> bool:
-    """PyTorch exports a real signal so, and onnxruntime takes it."""
+    """PyTorch exports a real signal without its last axis, and onnxruntime accepts that."""
     return node.op_type == "STFT" and rank(required(node)) == 2
 
 
@@ -27,13 +27,13 @@ def _parts(node: ir.Node) -> object:
 
 
 @limit("a signal that is neither real nor complex")
-def ODD_SIGNAL(node: ir.Node) -> bool:
+def INVALID_SIGNAL(node: ir.Node) -> bool:
     return _parts(node) not in (1, 2)
 
 
 @limit(f"a length past the limit of {LONGEST:,} points")
 def TOO_LONG(node: ir.Node) -> bool:
-    """As far as it is known before the model runs."""
+    """Only a length that is known at build time can be checked."""
     shape = dims(required(node))
     if node.op_type == "STFT":
         window, length = operand(node, 2), operand(node, 3)
@@ -46,22 +46,22 @@ def TOO_LONG(node: ir.Node) -> bool:
     return isinstance(size, int) and size > LONGEST
 
 
-_LIMITS = idioms.UNRANKED_INPUTS, ODD_SIGNAL, TOO_LONG
+_LIMITS = common.UNRANKED_INPUTS, INVALID_SIGNAL, TOO_LONG
 
 
 def _transform(
     b: Builder, node: ir.Node, x: ir.Value, length: ir.Value | None, inverse: int, onesided: int
 ) -> ir.Value:
-    """Along the last axis but one. The last holds the real and the imaginary part."""
+    """Transform the second to last axis. The last holds the real and the imaginary part."""
     to_real, size = inverse and onesided, b.size(x, -2)
     length = length or (b.Mul(b.Sub(size, 1), 2) if to_real else size)
     half = b.Add(b.Div(length, 2), 1)
-    read = b.slice(idioms.at_least_single(b, x), -2, 0, half if to_real else length)
-    sources = b.Unsqueeze(idioms.arange(b, b.size(read, -2)), [1])
-    targets = idioms.arange(b, half if onesided and not inverse else length)
+    read = b.slice(common.upcast_half(b, x), -2, 0, half if to_real else length)
+    sources = b.Unsqueeze(common.arange(b, b.size(read, -2)), [1])
+    targets = common.arange(b, half if onesided and not inverse else length)
     phases, period = b.Mod(b.Mul(sources, targets), length), b.cast(length, np.float64)
     turn = b.Div(2 * math.pi if inverse else -2 * math.pi, period)
-    angles = b.Mul(b.cast(idioms.arange(b, length), np.float64), turn)
+    angles = b.Mul(b.cast(common.arange(b, length), np.float64), turn)
     cos, sin = (b.Gather(b.cast(wave(angles), read), phases) for wave in (b.Cos, b.Sin))
     if to_real:  # every frequency but the first and the middle one stands for its mirror image too
         alone = b.Equal(b.Mod(b.Mul(sources, 2), length), 0)
@@ -72,7 +72,7 @@ def _transform(
         second = b.Gather(read, 1, axis=-1)
         real = b.Sub(real, b.MatMul(second, sin))
         imaginary = b.Add(imaginary, b.MatMul(second, cos))
-    y = idioms.stack(b, [real] if to_real else [real, imaginary], -1)
+    y = common.stack(b, [real] if to_real else [real, imaginary], -1)
     return b.cast(b.Div(y, b.cast(length, y)) if inverse else y, x)
 
 
@@ -87,19 +87,19 @@ def fourier(
     inverse: int,
     onesided: int,
 ) -> ir.Value:
-    length = length and idioms.as_size(b, length)
+    length = length and common.as_size(b, length)
 
     def along(x: ir.Value, axis: int) -> ir.Value:
-        y = _transform(b, node, idioms.move_axis(b, x, axis, -2), length, inverse, onesided)
-        return idioms.move_axis(b, y, -2, axis)
+        y = _transform(b, node, common.move_axis(b, x, axis, -2), length, inverse, onesided)
+        return common.move_axis(b, y, -2, axis)
 
     if axis is None or is_constant(axis):
         return along(x, -2 if axis is None else scalar(axis))
     count = rank(x) - 1
-    shape, chosen = idioms.sizes(b, x, range(count)), idioms.wrapped(b, axis, rank(x))
-    y = along(idioms.reshape(b, x, computed_axes.around(b, shape, chosen, count), dims(x)[-1]), 1)
-    shape = b.Where(b.Equal(idioms.arange(b, count), chosen), b.size(y, 1), shape)
-    return idioms.reshape(b, y, shape, b.size(y, -1))
+    shape, chosen = common.sizes(b, x, range(count)), common.wrapped(b, axis, rank(x))
+    y = along(common.reshape(b, x, computed_axes.around(b, shape, chosen, count), dims(x)[-1]), 1)
+    shape = b.Where(b.Equal(common.arange(b, count), chosen), b.size(y, 1), shape)
+    return common.reshape(b, y, shape, b.size(y, -1))
 
 
 @decomposition("STFT", unless=_LIMITS, needs_ranks=False)
@@ -114,23 +114,23 @@ def short_time_fourier(
     onesided: int,
 ) -> ir.Value:
     signal = b.Unsqueeze(signal, [2]) if _lacks_parts_axis(node) else signal
-    step, total = idioms.as_size(b, step), b.size(signal, 1)
-    length = b.size(window, 0) if window else idioms.as_size(b, length or total)
-    starts = b.Mul(idioms.arange(b, b.Add(b.Div(b.Sub(total, length), step), 1)), step)
-    frames = b.Gather(signal, b.Add(b.Unsqueeze(starts, [1]), idioms.arange(b, length)), axis=1)
+    step, total = common.as_size(b, step), b.size(signal, 1)
+    length = b.size(window, 0) if window else common.as_size(b, length or total)
+    starts = b.Mul(common.arange(b, b.Add(b.Div(b.Sub(total, length), step), 1)), step)
+    frames = b.Gather(signal, b.Add(b.Unsqueeze(starts, [1]), common.arange(b, length)), axis=1)
     if window is not None:
         frames = b.Mul(frames, b.Unsqueeze(window, [1]))
     return _transform(b, node, frames, length, 0, onesided)
 
 
-@decomposition("MelWeightMatrix", unless=[idioms.UNRANKED_INPUTS], needs_ranks=False)
+@decomposition("MelWeightMatrix", unless=[common.UNRANKED_INPUTS], needs_ranks=False)
 def mel_filters(b: Builder, node: ir.Node, *inputs: ir.Value, output_datatype: int) -> ir.Value:
     """Triangles between frequency bins that are evenly spaced in log(1 + hertz / 700)."""
-    bands, length, rate, low, high = (idioms.as_scalar(b, b.cast(x, np.float64)) for x in inputs)
+    bands, length, rate, low, high = (common.as_scalar(b, b.cast(x, np.float64)) for x in inputs)
     low, high = (b.Log(b.Add(b.Div(hertz, 700), 1)) for hertz in (low, high))
 
     def count_to(end: ir.Value) -> ir.Value:
-        return b.cast(idioms.arange(b, b.cast(end, np.int64)), np.float64)
+        return b.cast(common.arange(b, b.cast(end, np.int64)), np.float64)
 
     points = b.Add(bands, 2)
     mels = b.Add(b.Mul(count_to(points), b.Div(b.Sub(high, low), points)), low)

@@ -1,4 +1,4 @@
-"""Sequences that a Loop grows or an If chooses, as tensors."""
+"""Rewrites Scan as a Loop, and the sequences that a Loop grows or an If chooses as tensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from irconv.core.graph import (
 from irconv.core.ops.support import limit
 from irconv.core.rewriting import inline
 from irconv.core.shapes.symbols import Symbols, is_minted
-from irconv.passes.decompose import idioms
+from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
 from irconv.passes.decompose.sequences import is_sequence, items
 
@@ -46,10 +46,10 @@ def choose_items(
     if counts[0] != counts[1] or 0 in counts[0]:
         return None
 
-    def spread(branch: ir.Graph) -> ir.Graph:
+    def flattened(branch: ir.Graph) -> ir.Graph:
         return b.subgraph([], lambda b: [x for y in inline(b, branch) for x in items(b, y) or [y]])
 
-    branches = {"then_branch": spread(then_branch), "else_branch": spread(else_branch)}
+    branches = {"then_branch": flattened(then_branch), "else_branch": flattened(else_branch)}
     results = iter(b.multi("If", sum(counts[0]), condition, **branches))
     return [
         b.SequenceConstruct(*itertools.islice(results, count)) if is_sequence(y) else next(results)
@@ -83,15 +83,11 @@ def collect_items(
 
 
 def _appended(sequence: ir.Value, result: ir.Value) -> list[ir.Value]:
-    """What a body appends to a list, if it does nothing else with it."""
+    """The items that a body appends to a list, or none if it does anything else with the list."""
     added = []
     while sequence is not result:
         reader = only_reader(sequence)
-        if (
-            reader is None
-            or kind(reader) not in ("Identity", "SequenceInsert")
-            or operand(reader, 2)
-        ):
+        if not reader or kind(reader) not in ("Identity", "SequenceInsert") or operand(reader, 2):
             return []
         added += present(reader)[1:]
         sequence = reader.outputs[0]
@@ -99,7 +95,7 @@ def _appended(sequence: ir.Value, result: ir.Value) -> list[ir.Value]:
 
 
 def _are_alike(node: ir.Node, body: ir.Graph, parts: Sequence[ir.Value]) -> bool:
-    """Whether all have one shape, and the same in every iteration."""
+    """Whether all parts have one shape, which is the same in every iteration."""
     outer = {dim for x in (*present(node), *captures(body)) if is_tensor(x) for dim in dims(x)}
     return all(dims(part) == dims(parts[0]) for part in parts) and all(
         dim in outer or not is_minted(dim) for dim in dims(parts[0])
@@ -113,7 +109,7 @@ def _blank(value: ir.Value) -> ir.Value:
 def _one_step(
     b: Builder, body: ir.Graph, slot: int, given: Sequence[ir.Value]
 ) -> tuple[list[ir.Value], list[ir.Value]]:
-    """The body's outputs but for the list, and what it appends."""
+    """Inline the body. Returns its outputs without the list, and the items that it appends."""
     empty = b.SequenceEmpty(dtype=body.inputs[slot + 2].dtype)
     results = inline(b, body, [*given[: slot + 2], empty, *given[slot + 2 :]])
     return results, items(b, results.pop(slot + 1)) or []
@@ -128,17 +124,17 @@ def _as_scan_output(
 ) -> list[ir.Value]:
     def step(b: Builder, *given: ir.Value) -> list[ir.Value]:
         results, added = _one_step(b, body, slot, given)
-        return [*results, added[0] if single else idioms.stack(b, added, 0)]
+        return [*results, added[0] if single else common.stack(b, added, 0)]
 
     single = len(_appended(body.inputs[slot + 2], body.outputs[slot + 1])) == 1
     new_body = b.subgraph([_blank(x) for x in _without(list(body.inputs), slot + 2)], step)
     inputs = _without(node.inputs, slot + 2)
     *results, stacked = b.multi("Loop", len(node.outputs), *inputs, body=new_body)
     if not single:
-        rest = idioms.sizes(b, stacked, range(2, rank(stacked)))
-        stacked = idioms.reshape(b, stacked, idioms.volume(b, stacked, (0, 1)), rest)
+        rest = common.sizes(b, stacked, range(2, rank(stacked)))
+        stacked = common.reshape(b, stacked, common.volume(b, stacked, (0, 1)), rest)
     if first:
-        stacked = b.Concat(idioms.stack(b, first, 0), stacked, axis=0)
+        stacked = b.Concat(common.stack(b, first, 0), stacked, axis=0)
     results.insert(slot, b.SplitToSequence(stacked, keepdims=0))
     return results
 
@@ -152,12 +148,12 @@ def _as_growing_tensor(
     axis: int,
     example: ir.Value,
 ) -> list[ir.Value]:
-    """The joined items travel flat, beside their shape, which nothing tells before the first."""
+    """Carry the joined items flattened, with their shape, which the first item determines."""
     count, carried = rank(example), len(body.inputs) - 3
 
     def absorb(b: Builder, state: Sequence[ir.Value], parts: list[ir.Value]) -> list[ir.Value]:
         flat, shape = state
-        for part in (idioms.move_axis(b, part, axis, 0) for part in parts):
+        for part in (common.move_axis(b, part, axis, 0) for part in parts):
             flat = b.Concat(flat, b.Reshape(part, [-1]), axis=0)
             shape = b.Add(b.Mul(shape, [1] + [0] * (count - 1)), b.Shape(part))
         return [flat, shape]
@@ -171,6 +167,43 @@ def _as_growing_tensor(
     given = [*map(_blank, _without(list(body.inputs), slot + 2)), flat, _blank(start[1])]
     inputs = [*_without(node.inputs, slot + 2), *start]
     results = b.multi("Loop", len(node.outputs) + 1, *inputs, body=b.subgraph(given, step))
-    joined = idioms.reshape(b, results.pop(carried), results.pop(carried))
-    results.insert(slot, b.SequenceConstruct(idioms.move_axis(b, joined, 0, axis)))
+    joined = common.reshape(b, results.pop(carried), results.pop(carried))
+    results.insert(slot, b.SequenceConstruct(common.move_axis(b, joined, 0, axis)))
+    return results
+
+
+@decomposition("Scan", unless=[common.UNRANKED_INPUTS], outputs=None, needs_ranks=False)
+def scan(
+    b: Builder,
+    node: ir.Node,
+    *inputs: ir.Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: list[int] | None = None,
+    scan_input_directions: list[int] | None = None,
+    scan_output_axes: list[int] | None = None,
+    scan_output_directions: list[int] | None = None,
+) -> list[ir.Value] | None:
+    count = len(inputs) - num_scan_inputs
+    states, scanned = inputs[:count], list(inputs[count:])
+    if any(value.shape is None for value in body.outputs[count:]):
+        return None
+    for i, axis in enumerate(scan_input_axes or ()):
+        scanned[i] = common.move_axis(b, scanned[i], axis, 0)
+    for i, backwards in enumerate(scan_input_directions or ()):
+        scanned[i] = common.flip(b, scanned[i], 0) if backwards else scanned[i]
+
+    def step(b: Builder, index: ir.Value, *now: ir.Value) -> list[ir.Value]:
+        return inline(b, body, [*now, *(b.Gather(x, index) for x in scanned)])
+
+    if dims(scanned[0])[0] == 0:  # one step on zeros tells the shapes of the empty results
+        blanks = [common.full(b, common.sizes(b, x, range(1, rank(x))), 0, x) for x in scanned]
+        steps = inline(b, body, [*states, *blanks])[count:]
+        results = [*states, *(common.full(b, b.vector(0, b.Shape(y)), 0, y) for y in steps)]
+    else:
+        results = common.loop(b, b.size(scanned[0], 0), states, step)
+    for i, backwards in enumerate(scan_output_directions or (), count):
+        results[i] = common.flip(b, results[i], 0) if backwards else results[i]
+    for i, axis in enumerate(scan_output_axes or (), count):
+        results[i] = common.move_axis(b, results[i], 0, axis)
     return results

@@ -1,4 +1,4 @@
-"""Finds the data that a graph divides by its own spread, which every normalisation does."""
+"""Finds data that is divided by its own standard deviation, as in every normalisation layer."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from irconv.passes.idioms.polynomials import Polynomial, Term, equals, number, o
 
 @dataclass(frozen=True)
 class Deviation:
-    """`Sqrt(variance + epsilon)`, or its inverse."""
+    """A node that computes `Sqrt(variance + epsilon)` of `x`, or its inverse."""
 
     root: ir.Node
     x: ir.Value
@@ -36,14 +36,13 @@ class Deviation:
     epsilon: float
 
     def dividing(self, *factors: ir.Value) -> Term:
-        y = self.root.outputs[0]
-        return (
-            term(*factors, y) if number(operand(self.root, 1)) == -0.5 else term(*factors, over=y)
-        )
+        """The term for the product of `factors`, divided by the deviation."""
+        y, is_inverse = self.root.outputs[0], number(operand(self.root, 1)) == -0.5
+        return term(*factors, y) if is_inverse else term(*factors, over=y)
 
 
 def mean_of(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
-    """What the value is the mean of, and over which axes, if it keeps them."""
+    """The input and the axes of the mean that makes this value, if it keeps its axes."""
     node = made_by(value, "ReduceMean", "GlobalAveragePool")
     if node is None or not is_ranked(node) or not attribute(node, "keepdims", 1):
         return None
@@ -51,7 +50,7 @@ def mean_of(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
     return (required(node), over) if over else None
 
 
-def _spreads(root: ir.Node) -> Iterator[Deviation]:
+def _deviations(root: ir.Node) -> Iterator[Deviation]:
     total = made_by(root.inputs[0], "Add")
     if total is None or (kind(root) == "Pow" and number(root.inputs[1]) not in (0.5, -0.5)):
         return
@@ -87,34 +86,34 @@ def _is_variance(
 
 
 def standardised(y: ir.Value) -> tuple[Deviation, ir.Value | None, ir.Value | None] | None:
-    """The spread, the gain and the shift of `y = (x - mean) / spread * gain + shift`."""
+    """The deviation, the gain and the shift of `y = (x - mean) / deviation * gain + shift`."""
     before = list(operands(y, 5)) if is_float(y) else []
     for root in filter(None, (made_by(value, "Sqrt", "Pow") for value in before)):
-        for spread in _spreads(root):
-            found = polynomials.multiplied_out(y, [spread.x, root.outputs[0]])
-            held = _gain_and_shift(found, spread)
-            if held is not None and rank(spread.x) == rank(y):
-                return spread, *held
+        for std in _deviations(root):
+            found = polynomials.multiplied_out(y, [std.x, root.outputs[0]])
+            held = _gain_and_shift(found, std)
+            if held is not None and rank(std.x) == rank(y):
+                return std, *held
     return None
 
 
 def _gain_and_shift(
-    found: Polynomial, spread: Deviation
+    found: Polynomial, std: Deviation
 ) -> tuple[ir.Value | None, ir.Value | None] | None:
-    """TensorFlow takes them in before it multiplies: `x * f + (shift - mean * f)`."""
+    """Also matches TensorFlow's form, `x * f + (shift - mean * f)` with `f = gain / deviation`."""
     stored = [None, *{value for part in found for value, _ in part if is_constant(value)}]
     for gain in stored:
         factors = [gain] if gain else []
-        wanted = {spread.dividing(spread.x, *factors): 1.0}
-        if spread.mean is not None:
-            wanted[spread.dividing(spread.mean, *factors)] = -1.0
-        for shift in stored if spread.mean else [None]:
+        wanted = {std.dividing(std.x, *factors): 1.0}
+        if std.mean is not None:
+            wanted[std.dividing(std.mean, *factors)] = -1.0
+        for shift in stored if std.mean else [None]:
             if found == wanted | ({term(shift): 1.0} if shift else {}):
                 return gain, shift
     return None
 
 
 def spans(weight: ir.Value, x: ir.Value, over: list[int]) -> bool:
-    """Whether a constant has one value for each place on these axes of `x`, and no more."""
+    """Whether a constant has the sizes of `x` on these axes, and size 1 on all others."""
     wanted = [size if axis in over else 1 for axis, size in enumerate(dims(x))]
     return is_constant(weight) and [*[1] * (rank(x) - rank(weight)), *dims(weight)] == wanted

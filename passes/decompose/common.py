@@ -1,4 +1,4 @@
-"""Small pieces of graph that decompositions of many families share."""
+"""Small graph builders that many decompositions share."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ UNRANKED_INPUTS = Limit(
 
 
 def sizes(b: Builder, x: ir.Value, chosen: Iterable[int]) -> ir.Value:
+    """The sizes of some axes, as a vector."""
     return b.vector(*(b.size(x, axis) for axis in chosen))
 
 
@@ -31,11 +32,12 @@ def volume(b: Builder, x: ir.Value, chosen: Iterable[int]) -> ir.Value:
 
 
 def reshape(b: Builder, x: ir.Value, *parts: Operand) -> ir.Value:
-    """Reshape to the joined parts, of which any may be 0."""
+    """Reshape to the concatenated parts. A 0 means an empty axis, not a copied size."""
     return b.Reshape(x, b.vector(*parts), allowzero=1)
 
 
 def as_scalar(b: Builder, x: ir.Value) -> ir.Value:
+    """A tensor of one element, with rank 0."""
     return x if rank(x) == 0 else b.Squeeze(x, list(range(rank(x))))
 
 
@@ -50,13 +52,14 @@ def element(b: Builder, vector: ir.Value, index: int) -> ir.Value:
 
 
 def arange(b: Builder, count: ir.Value | int) -> ir.Value:
+    """The int64 vector `0, 1, ..., count - 1`."""
     if isinstance(count, int):
         return b.constant(np.arange(count, dtype=np.int64))
     return b.Range(0, as_scalar(b, count), 1)
 
 
 def along(b: Builder, vector: ir.Value, axis: int, count: int) -> ir.Value:
-    """A vector that broadcasts along one of `count` axes."""
+    """Reshape a vector so that it broadcasts along `axis` of a tensor of rank `count`."""
     trailing = list(range(1, count - axis % count))
     return b.Unsqueeze(vector, trailing) if trailing else vector
 
@@ -67,47 +70,49 @@ def positions(b: Builder, x: ir.Value, axis: int) -> ir.Value:
 
 
 def full(b: Builder, shape: Operand, fill: object, like: ir.Value | np.dtype | type) -> ir.Value:
+    """Like `np.full`, in the dtype of `like`."""
     return b.Expand(b.constant(fill, like), shape)
 
 
 def flip(b: Builder, x: ir.Value, axis: int) -> ir.Value:
+    """Reverse one axis."""
     return b.slice(x, axis, -1, -END, -1)
 
 
 def move_axis(b: Builder, x: ir.Value, source: int, destination: int) -> ir.Value:
+    """Like `np.moveaxis`, for one axis."""
     return b.transpose(x, axes.moving(rank(x), source, destination))
 
 
 def stack(b: Builder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    """Join tensors along a new axis."""
     return b.Concat(*(b.Unsqueeze(part, [axis]) for part in parts), axis=axis)
 
 
 def section(b: Builder, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
-    """A slice. That of a weight can be traced back to it."""
+    """Slice one axis. A weight is cut at build time, and keeps its provenance."""
     if is_constant(x) and not provenance.is_whole(x):
         return weights.take(x, axis, [(start, stop)])
     return b.slice(x, axis, start, stop)
 
 
 def true_indices(b: Builder, mask: ir.Value) -> ir.Value:
+    """The indices at which a boolean vector is true."""
     return b.Squeeze(b.NonZero(mask), [0])
 
 
 def wrapped(b: Builder, index: ir.Value, size: Operand) -> ir.Value:
-    """Indices that count from the end, counted from the start."""
+    """Make negative indices count from the start."""
     return b.Where(b.Less(index, 0), b.Add(index, size), index)
 
 
-def at_least_single(b: Builder, x: ir.Value) -> ir.Value:
-    """Half precision as float32, in which sums and squares do not overflow."""
+def upcast_half(b: Builder, x: ir.Value) -> ir.Value:
+    """Cast half precision to float32, in which sums and squares do not overflow."""
     return b.cast(x, np.float32) if dtypes.is_half(dtype(x)) else x
 
 
 def loop(
-    b: Builder,
-    trips: ir.Value,
-    states: Sequence[ir.Value],
-    step: Callable[..., Sequence[ir.Value]],
+    b: Builder, trips: ir.Value, states: Sequence[ir.Value], step: Callable[..., Sequence[ir.Value]]
 ) -> list[ir.Value]:
     """Repeat `step(builder, index, *states)`, which gives the next states, then what to stack.
 
