@@ -1,4 +1,4 @@
-"""Recognise the functions of `core.formulas`, for a target that has them.
+"""Recognise the functions of `core.ops.formulas`, for a target that has them.
 
 Neg(Softplus(Neg(x)))               ->  LogSigmoid(x)
 Tanh(x / 2) * (Exp(x) + 1)          ->  Expm1(x)

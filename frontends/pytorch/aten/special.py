@@ -1,6 +1,6 @@
 """Logarithms, exponentials, angles and error functions, without overflow or cancellation.
 
-Those that `core.formulas` lists must keep its spelling, or no pass finds them again. In the
+Those that `core.ops.formulas` lists must keep its spelling, or no pass finds them again. In the
 others, a branch that is not chosen gets a harmless argument, since its NaN would reach gradients.
 """
 
@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from irconv.core.ops.formulas import ERFC_TAIL, ERFC_TERMS
-from irconv.frontends.pytorch.aten.registry import aten, decomposition, floating, promoted
+from irconv.frontends.pytorch.aten.helpers import floating, promoted
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
 
 _ROOT_PI = math.sqrt(math.pi)
 

@@ -112,7 +112,7 @@ def zero_where_x_is(b: Builder, x: Tensor, y: Tensor) -> Tensor:
 
 @translates("Atan2")
 def atan2(b: Builder, y: Tensor, x: Tensor) -> Tensor:
-    """Spelled as in `core.formulas`, so that a target's own function gives the gradients."""
+    """Spelled as in `core.ops.formulas`, so that a target's own function gives the gradients."""
 
     def is_negative(z: Tensor) -> Tensor:
         return (z < 0) | (b.Reciprocal(z) < 0)  # the second holds for -0.0
