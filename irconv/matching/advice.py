@@ -1,4 +1,4 @@
-"""Says what a setting is, and how to get it in the user's framework."""
+"""Describes layers and settings in the terms of the user's framework."""
 
 from __future__ import annotations
 
@@ -59,6 +59,8 @@ _NOT_KEYWORDS = ("amounts", "axes", "bounds", "constant", "size")
 
 
 class Advice:
+    """Words each difference, with the change that removes it, for PyTorch or Keras."""
+
     def __init__(self, framework: str) -> None:
         self.is_keras = framework == "keras"
 
@@ -85,7 +87,7 @@ class Advice:
         return f"{self.operator(layer.node, layer.epsilon)} {size_of(layer)}"
 
     def weight(self, layer: Layer, role: str) -> str:
-        """What gives the user's layer a bias or a scale."""
+        """How to give the user's layer a bias or a scale."""
         if layer.family != SCALE:
             return f"Set {'use_bias' if self.is_keras else 'bias'}=True."
         if not layer.is_stock:
@@ -99,7 +101,7 @@ class Advice:
     def differences(
         self, name: str, own: Settings, wanted: Settings, theirs: ir.Node
     ) -> list[Difference]:
-        """`theirs` is the source's node, which has the wanted settings."""
+        """Compare the user's settings with those of the source's node, `theirs`."""
         found = []
         for setting, (a, b) in settings.differences(own, wanted).items():
             fact = f"got {setting} {shown(setting, a)}, expected {shown(setting, b)}"
@@ -171,6 +173,7 @@ class Advice:
 
 
 def shown(setting: str, item: Any) -> str:
+    """A setting's value as messages print it."""
     if setting not in ("padding", "amounts") or not isinstance(item, tuple):
         return str(item)
     sides = [str(a) if a == b else f"{a} before and {b} after" for a, b in item]
@@ -178,6 +181,7 @@ def shown(setting: str, item: Any) -> str:
 
 
 def size_of(layer: Layer) -> str:
+    """A phrase such as "from 3 to 8 features with a kernel of size 3 x 3"."""
     shape = layer.main.array.shape
     if layer.node is not None and layer.family in RECURRENT:
         return f"from {shape[1]} to {layer.parts['recurrent kernel'].array.shape[1]} features"

@@ -1,4 +1,4 @@
-"""Whether the user's model with its new weights is the source, and words for it if not."""
+"""Checks that the user's model with its new weights matches the source."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class TransferCheck:
         return report.status == "passed"
 
     def _hidden_fault(self, match: Match, last: Mapping[str, float]) -> str | None:
-        """What equal outputs do not excuse: weights left unset, and an error before a Softmax."""
+        """Find what equal outputs can hide: unset weights, or an error before a Softmax."""
         filling, needed = match.filling, match.read & self.receiver.parameters()
         if filling.conflicts or not all(filling.given[name].all() for name in needed):
             return "not all of its weights can be given a value"
@@ -88,7 +88,7 @@ class TransferCheck:
         return None
 
     def _errors_of_last_layers(self, match: Match) -> dict[str, float]:
-        """By name, of those before a saturating operator that can be compared."""
+        """The errors of the last layers by name, if a saturating operator follows them."""
         if not self.reference.analysis.probes:
             return {}
         partners = match.pairing.partners
@@ -136,7 +136,7 @@ class TransferCheck:
             self.report.message += f"\nThis is at {sizes}. To use one size only, {advice}."
 
     def _set_message(self, problem: str, is_slight: bool) -> None:
-        """`is_slight`: the outputs agree within the tolerance."""
+        """`is_slight` says that the outputs agree within the tolerance."""
         differences = self.report.differences
         lines = [f"Your model differs from the source, so nothing was written: {problem}."]
         lines += [f"  {_describe(x)}" for x in differences[:MOST_DIFFERENCES]]

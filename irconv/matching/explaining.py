@@ -18,19 +18,19 @@ from irconv.matching.op_diff import OpDiff
 from irconv.matching.result import Difference
 
 NOISE, HALF_NOISE = 2e-5, 1e-2  # the error of rounding alone
-_JUMP = 20  # times the error before, which a layer that is right may also make grow
+_JUMP = 20  # a correct layer may also amplify the error, by up to this factor
 _TOO_FAR = 0.03  # after such an error nothing can be told from the numbers
 
 
 def explain(
     match: Match, inner: InnerTensors, parameters: Collection[str], advice: Advice, noise: float
 ) -> list[Difference]:
-    """In the order of the dataflow."""
+    """The differences between the two models, in dataflow order."""
     return _merged(_Explainer(match, inner, advice, noise).differences(parameters))
 
 
 def other_epsilons(match: Match, advice: Advice) -> list[Difference]:
-    """The one difference that can be too slight to show in the outputs, and still count."""
+    """The epsilons that differ. They count even where the outputs do not show them."""
     pairs = (pair for pair in match.pairing.partners.items() if pair[0].family == SCALE)
     found = (item for pair in pairs for item in _of_settings(*pair, advice))
     return _merged(item for item in found if item.setting == "epsilon")
@@ -61,7 +61,7 @@ class _Explainer:
         self._match, self._inner, self._advice, self._noise = match, inner, advice, noise
         self._pairing = pairing = match.pairing
         self._counterparts = {b: a for a, b in (pairing.partners | pairing.wrong_shapes).items()}
-        # Such as a PReLU for a ReLU: a lone layer of this sort is told of as a mere operator.
+        # An unpaired minor layer, such as a PReLU for a ReLU, is reported as an operator.
         self._minor = {x for x in (*pairing.extra, *pairing.missing) if not x.is_stock}
         bounds = [x for x in (*match.ours, *match.theirs) if x not in self._minor]
         self._op_diff = OpDiff(match, bounds, inner, advice)
@@ -107,7 +107,7 @@ class _Explainer:
                 yield Difference([name], "shape", f"{fact}. Give it the source's size.")
 
     def _parents(self, layer: Layer) -> dict[Layer, int]:
-        """Each with its offset in what is concatenated."""
+        """The layer's parents, each with its offset in the concatenated input."""
         found: dict[Layer, int] = {}
         for parent, path in layer.parents.items():
             behind = self._parents(parent) if parent in self._minor else {parent: 0}

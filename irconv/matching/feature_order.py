@@ -26,6 +26,7 @@ _MIXING = (LINEAR, "Einsum", "Gemm", "MatMul", *RECURRENT)
 
 
 def normalise(graph: ir.Graph, layers: Sequence[Layer]) -> None:
+    """Reorder the layers' weights, in place, for features flattened channels first."""
     after_maps, before_maps = _forwards(graph), _backwards(graph)
     for layer in layers:
         x, y, parts = layer.input, layer.outputs[0], layer.parts
@@ -45,7 +46,7 @@ def normalise(graph: ir.Graph, layers: Sequence[Layer]) -> None:
 
 
 def _order(labels: Labels, value: ir.Value | None, axis: int, count: int) -> np.ndarray | None:
-    """None where the features are in order as they are."""
+    """The permutation that sorts the features, or None if they are in order."""
     if value not in labels or not labels[value].size or labels[value].ndim < 2:
         return None
     row = np.moveaxis(labels[value], axis, 0).reshape(labels[value].shape[axis], -1)[:, 0]
@@ -80,15 +81,13 @@ def _forwards(graph: ir.Graph) -> Labels:
 
 
 def _joined(concat: ir.Node, labels: Labels) -> Labels:
-    """The parts keep their order."""
+    """Label a Concat's result so that its parts keep their order."""
     parts, start, axis = [], 0, attribute(concat, "axis")
     for value in present(concat):
         if not (shape := static_shape(value)) or 0 in shape:
             return {}
-        parts.append(
-            start
-            + (labels[value] if value in labels else movement.along(shape, axis)).astype(np.int64)
-        )
+        own = labels[value] if value in labels else movement.along(shape, axis)
+        parts.append(start + own.astype(np.int64))
         start = parts[-1].max() + 1
     return {concat.outputs[0]: np.concatenate(parts, axis)}
 

@@ -1,4 +1,4 @@
-"""Gives each of the user's weights its numbers, and keeps account of those that get none."""
+"""Assigns the source's numbers to the user's weights, and tracks those that get none."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ class Origin:
     """Where one of the user's weights came from."""
 
     sources: dict[str, None] = field(default_factory=dict)
-    remarks: dict[str, None] = field(default_factory=dict)  # where it was not merely moved
+    remarks: dict[str, None] = field(default_factory=dict)  # what was done besides moving
 
 
 class Filling:
+    """The user's new weights. `given` marks the elements that have been assigned."""
+
     def __init__(self, tags: Tags, own: Arrays) -> None:
         self.tags = tags
         self.origins: dict[str, Origin] = collections.defaultdict(Origin)
-        self.missing_roles: list[
-            tuple[Layer, str, Part]
-        ] = []  # roles that only the source's layer has
+        self.missing_roles: list[tuple[Layer, str, Part]] = []  # only the source's layer has them
         self.conflicts: dict[str, list[str]] = {}  # a shared weight, and the source's for it
         is_wide = any(item.dtype == np.float64 for item in own.values())
         self.numbers = np.zeros(tags.count, np.float64 if is_wide else np.float32)
@@ -39,6 +39,7 @@ class Filling:
             self.weights[name][...] = contents
 
     def fill(self, ours: Layer, theirs: Layer) -> None:
+        """Copy the weights of the source's layer, `theirs`, into the user's, `ours`."""
         offers = {role: (part, "") for role, part in theirs.parts.items()}
         if ours.family == SCALE:
             offers = _between_scales(ours, theirs) or offers
@@ -83,19 +84,19 @@ class Filling:
                 origin.remarks[remark] = None
 
     def take_root(self, variance: str) -> None:
-        """The graph holds a variance as its root, also where the source gives it no value."""
+        """Take the root of a variance's unassigned elements, as the graph holds the root."""
         numbers, is_own = self.weights[variance], ~self.given[variance]
         numbers[is_own] = np.sqrt(numbers[is_own])
 
     def square(self, variance: str, own: np.ndarray) -> None:
-        """From the root that the graph holds to what the model stores."""
+        """Turn the root that the graph holds back into the variance that the model stores."""
         numbers = self.weights[variance]
         numbers[...] = np.where(self.given[variance], numbers**2, own)
         if variance in self.origins:
             self.origins[variance].remarks["the square of the deviation"] = None
 
     def complete_tables(self, stored: Arrays) -> None:
-        """Of a table of positions, a graph with fixed sizes shows only the rows that it reads."""
+        """Fill the rows of a position table that the fixed-size graph does not read."""
         for name, origin in self.origins.items():
             own, given = self.weights[name].squeeze(), self.given[name].squeeze()
             tables = [stored[n].squeeze() for n in origin.sources if n in stored]
@@ -142,7 +143,7 @@ def _identity_norm(norm: Layer) -> Offers:
 
 
 def _between_scales(ours: Layer, theirs: Layer) -> Offers | None:
-    """A BatchNorm, `x * scale + bias` and `(x - mean) / deviation` can stand for each other."""
+    """Convert between BatchNorm, `x * scale + bias` and `(x - mean) / deviation`."""
     if _form(ours) == _form(theirs):
         return None
     offers = _as_scale_and_bias(theirs)

@@ -12,6 +12,8 @@ _QUANTILES = 1025
 
 
 class InnerTensors:
+    """Compares tensors by their sorted values, so that their layouts do not matter."""
+
     def __init__(self, tensors: Mapping[ir.Value, np.ndarray]) -> None:
         self._tensors = tensors
         self._profiles: dict[ir.Value, np.ndarray] = {}
@@ -23,7 +25,7 @@ class InnerTensors:
         return self._tensors[value].shape
 
     def error(self, ours: ir.Value | None, theirs: ir.Value | None) -> float:
-        """Relative to the largest magnitude. It is 0 where one of them was not computed."""
+        """The error relative to the largest magnitude, or 0 if a tensor is missing."""
         if ours is None or theirs is None or ours not in self or theirs not in self:
             return 0.0
         got, want = self._profile(ours), self._profile(theirs)

@@ -1,4 +1,4 @@
-"""The places in a lowered graph where weights act, each in a form that both frameworks share."""
+"""Finds the layers of a lowered graph: the nodes that use weights, in a framework-neutral form."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Path:
-    """What lies between two layers, as far as it tells siblings apart."""
+    """The operators between two layers, as far as they tell sibling layers apart."""
 
     offset: int = 0  # in what Concats have joined
     marks: frozenset[str] = frozenset()
@@ -61,6 +61,8 @@ class Path:
 
 @dataclass(eq=False)
 class Layer:
+    """A node with its weights, or an input or output of the model."""
+
     family: str  # layers of one family can stand for each other
     node: ir.Node | None  # None for a port
     parts: dict[str, Part]  # by role; the first is the main one
@@ -85,15 +87,17 @@ class Layer:
 
     @property
     def signature(self) -> tuple[object, ...]:
+        """The family and the main weight's shape. Paired layers have the same."""
         return (self.family, *(self.main.array.shape if self.parts else ()))
 
     @property
     def weights(self) -> list[str]:
+        """The names of the stored weights that it uses."""
         return list(dict.fromkeys(name for part in self.parts.values() for name in part.names))
 
     @property
     def name(self) -> str:
-        """What its owner calls it, going by its weights or else by its node."""
+        """The name that the model's author knows, taken from its weights or else its node."""
         if self.node is None:
             return self.label
         origin = provenance.node_origin(self.node)
@@ -104,14 +108,14 @@ class Layer:
 
     @property
     def is_stock(self) -> bool:
-        """Whether the operator always has weights, so that these are no mere constants."""
+        """Whether the operator always has weights. Those of others may be plain constants."""
         return (
             self.family in (DENSE, "ConvTranspose", "Embedding", *RECURRENT) or self.kind in NORMS
         )
 
 
 def find(graph: ir.Graph, names: Names) -> list[Layer]:
-    """In the order of the graph."""
+    """The layers in the graph's order. `names` gives the stored weights behind a constant."""
     finder, idle = _Finder(graph, names), set(constant_nodes(graph))
     found: list[Layer] = []
     for node in graph:
@@ -121,7 +125,7 @@ def find(graph: ir.Graph, names: Names) -> list[Layer]:
 
 
 def constant_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Those that depend on no input. In the user's graph, they compute with weights."""
+    """The nodes that depend on no input. In the user's graph, they compute with weights."""
     known: set[ir.Value] = set()
     for node in graph:
         if all(is_constant(value) or value in known for value in present(node)):
@@ -166,7 +170,7 @@ class _Finder:
         return {role: self._part(value) for role, value in given.items() if value is not None}
 
     def _part(self, value: ir.Value) -> Part:
-        """Without the axes that say nothing: those of size 1, and a batch of copies."""
+        """A constant without its axes of size 1, and without a batch axis of copies."""
         contents = array(value)
         is_batch = contents.ndim > 2 and len(contents) in self._batches
         contents = contents[0] if is_batch and (contents == contents[0]).all() else contents
@@ -199,7 +203,7 @@ class _Finder:
         return self._with_bias(layer, -1, len(matrix))
 
     def _standardising(self, node: ir.Node) -> Layer | None:
-        """`(x - mean) / deviation`, with one of each for every feature."""
+        """Match `(x - mean) / deviation`, with a mean and a deviation for each feature."""
         divide = only_reader(node.outputs[0])
         if divide is None or kind(divide) != "Div":
             return None
@@ -214,7 +218,7 @@ class _Finder:
         return Layer(SCALE, node, parts, required(node), [divide.outputs[0]])
 
     def _plain_constants(self, node: ir.Node) -> Iterator[Layer]:
-        """Such as a layer scale, a table of positions, a class token or the slopes of a PRelu."""
+        """Other weights, such as a layer scale, a position table or a class token."""
         x = next(value for value in present(node) if not is_constant(value))
         for index, value in enumerate(node.inputs):
             if value is None or not (is_constant(value) and is_float(value) and self._names(value)):

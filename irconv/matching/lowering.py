@@ -45,6 +45,8 @@ RunPasses = Callable[[ir.Model], None]
 
 @dataclass(frozen=True)
 class Lowered:
+    """A model after the passes, with what is needed to trace its weights back."""
+
     model: ir.Model
     stored: dict[str, np.ndarray]  # the float constants as they were before the passes
     joined: dict[str, list[str]]  # by weight, all those that it is joined or computed with
@@ -56,7 +58,7 @@ class Lowered:
 
     @property
     def inputs(self) -> dict[str, tuple[Label, ir.Value]]:
-        """In order, by the names that they had before the passes."""
+        """The inputs in order, keyed by their names before the passes."""
         pairs = zip(self.labels.inputs, self.model.graph.inputs, strict=True)
         return {label.name: (label, value) for label, value in pairs}
 
@@ -89,7 +91,7 @@ class Lowered:
 
 
 def of_source(entered: ir.Model, shapes: Shapes, run_passes: RunPasses) -> Lowered:
-    """`entered` is left as it is."""
+    """Lower a copy of the source's graph at these input shapes."""
     model = _lifted(entered.clone(), shapes)
     constants = model.graph.initializers.items()
     lowered = Lowered(model, {n: array(v) for n, v in constants if is_float(v)}, _joined(model))
@@ -100,7 +102,7 @@ def of_source(entered: ir.Model, shapes: Shapes, run_passes: RunPasses) -> Lower
 def of_user(
     model: ir.Model, feed: Mapping[str, np.ndarray], tags: Tags, run_passes: RunPasses
 ) -> Lowered:
-    """`model` holds the tags. Marked as trained, they are moved but never computed with."""
+    """Lower the user's tagged model. Tags are marked as trained, so passes only move them."""
     tidy(model)
     if {x.name for x in model.graph.inputs} != set(feed):  # a Sequential names its own when built
         for value, name in zip(model.graph.inputs, feed, strict=True):
@@ -141,9 +143,8 @@ def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:
 def resolve_sequences(model: ir.Model) -> None:
     """PyTorch exports `split` and `chunk` as a sequence, through which nothing can be followed."""
     for node in model.graph:
-        if kind(node) in ("ConcatFromSequence", "SequenceAt") and not DECOMPOSITIONS.objection(
-            node
-        ):
+        is_sequence = kind(node) in ("ConcatFromSequence", "SequenceAt")
+        if is_sequence and not DECOMPOSITIONS.objection(node):
             attempt(model, node, DECOMPOSITIONS.call)
 
 
@@ -153,7 +154,7 @@ def _spread_weights(model: ir.Model) -> None:
         if not (node.inputs and node.inputs[0]) or any(y.is_graph_output() for y in node.outputs):
             continue
         x, y = required(node), node.outputs[0]
-        if kind(node) == "ConstantOfShape" and static_shape(y) == ():  # which folding leaves
+        if kind(node) == "ConstantOfShape" and static_shape(y) == ():  # folding skips these
             fill = np.reshape(attribute(node, "value", np.float32(0)), ())
             replace(Builder(model, node), node, weights.from_array(fill, y.name))
         elif provenance.is_trained(x) and (results := movement.moved(node, array(x))) is not None:
@@ -166,7 +167,7 @@ def _spread_weights(model: ir.Model) -> None:
 
 
 def _joined(model: ir.Model) -> dict[str, list[str]]:
-    """A constant that is folded from several weights keeps the name of one only."""
+    """Group the weights that folding will combine, since the result keeps only one name."""
     behind = {
         value: [name] if is_float(value) and rank(value) > 0 and not is_made_up(name) else []
         for name, value in model.graph.initializers.items()

@@ -18,7 +18,7 @@ _FORM = f'Write [{_TABLE}], and under it lines such as "left.weight" = "branch_a
 
 
 def read(given: Path | Mapping[str, str] | None) -> dict[str, str]:
-    """The names of the source's weights, by those of the user's."""
+    """Map the names of the user's weights to those of the source's."""
     if not isinstance(given, Path):
         return dict(_pairs(given or {}, "mapping"))
     where = f"--mapping {given}"
@@ -45,6 +45,7 @@ def _pairs(table: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[t
 
 
 def check_names(mapping: Mapping[str, str], ours: Sequence[Layer], theirs: Sequence[Layer]) -> None:
+    """Refuse a mapping that names a weight which does not exist."""
     own, others = ([name for layer in side for name in layer.weights] for side in (ours, theirs))
     for name, source in mapping.items():
         if name not in own:
@@ -54,6 +55,7 @@ def check_names(mapping: Mapping[str, str], ours: Sequence[Layer], theirs: Seque
 
 
 def check_followed(mapping: Mapping[str, str], pairing: Pairing) -> None:
+    """Refuse a mapping that contradicts the dataflow."""
     for name, source in mapping.items():
         found = [theirs for ours, theirs in pairing.partners.items() if name in ours.weights]
         if found and not any(source in layer.weights for layer in found):
@@ -65,6 +67,7 @@ def check_followed(mapping: Mapping[str, str], pairing: Pairing) -> None:
 
 
 def refuse_ties(pairing: Pairing) -> None:
+    """Refuse an ambiguous pairing, and print a mapping file to start from."""
     if not pairing.ties:
         return
     lines = ["The dataflow does not tell which of these layers is which:"]

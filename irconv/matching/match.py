@@ -1,4 +1,4 @@
-"""Two lowered models side by side: their layers, the pairs, and the weights that follow."""
+"""Pairs the layers of two lowered models. "Ours" are the user's, and "theirs" the source's."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from irconv.matching.tags import NONE, Tags
 
 
 class Match:
-    """Making one gives the user's graph its new weights, in place of the tags."""
+    """Pairs the layers, and replaces the tags in the user's graph with the new weights."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Match:
         graph, other = user.model.graph, source.model.graph
         held = filter(provenance.is_trained, graph.initializers.values())
         names = {value: tags.names(array(value)) for value in held}
-        self.read = {name for found in names.values() for name in found}  # by the user's graph
+        self.read = {name for found in names.values() for name in found}  # the weights in use
         _refuse_computed(graph, names, parameters)
         ours = layers.find(graph, lambda value: names.get(value, []))
         theirs = layers.find(other, source.names)
@@ -68,9 +68,8 @@ class Match:
         for value in names:
             places, tagged = tags.places(array(value)), array(value)
             filled = np.where(places == NONE, tagged, self.filling.numbers[places])
-            value.const_value = ir.tensor(
-                np.asarray(filled, tagged.dtype, order="C"), name=value.name
-            )
+            filled = np.asarray(filled, tagged.dtype, order="C")
+            value.const_value = ir.tensor(filled, name=value.name)
         for name in user.variances:
             self.filling.square(name, own[name])
 

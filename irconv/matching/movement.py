@@ -45,12 +45,8 @@ def moved(node: ir.Node, labels: np.ndarray) -> dict[ir.Value, np.ndarray] | Non
 
 
 def _window(node: ir.Node, rank: int) -> tuple[slice, ...] | None:
-    axes, starts, ends, steps = (
-        slice_axes(node),
-        ints(node.inputs[1]),
-        ints(node.inputs[2]),
-        slice_steps(node),
-    )
+    axes, steps = slice_axes(node), slice_steps(node)
+    starts, ends = ints(node.inputs[1]), ints(node.inputs[2])
     if axes is None or starts is None or ends is None or steps is None:
         return None
     chosen = dict(zip(axes, map(slice, starts, ends, steps), strict=True))

@@ -25,6 +25,8 @@ Span = dict[ir.Value, bool]  # tensors, and whether each lies between the bounds
 
 
 class OpDiff:
+    """Diffs the operators between layers. `bounds` are the layers at which a search stops."""
+
     def __init__(
         self, match: Match, bounds: Sequence[Layer], inner: InnerTensors, advice: Advice
     ) -> None:
@@ -35,7 +37,7 @@ class OpDiff:
     def differences(
         self, last: Layer, ours: Layer, theirs: Layer, limit: float
     ) -> list[Difference]:
-        """`last` is the user's layer before. What has an equal on the other side is passed over."""
+        """Diff the operators after the user's layer `last`, skipping those that match."""
         whole = [self._span(layer.input, lambda value: False) for layer in (ours, theirs)]
         if found := _of_attention(ours, *self._nodes(whole)):
             return found

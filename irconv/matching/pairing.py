@@ -24,22 +24,22 @@ Traits = collections.Counter[object]
 
 _NEAR = 8  # how much more a layer's own surroundings count than what lies beyond
 _SHARED = 10**7  # the cost of giving one shared weight two of the source's
-_PINNED = 10**10  # of going against the mapping file
+_PINNED = 10**10  # the cost of contradicting the mapping file
 
 
 @dataclass
 class Pairing:
-    partners: dict[Layer, Layer] = field(default_factory=dict)  # the source's, by the user's
-    wrong_shapes: dict[Layer, Layer] = field(
-        default_factory=dict
-    )  # in one place, but of other shapes
+    """The paired layers, and those that are left over or ambiguous."""
+
+    partners: dict[Layer, Layer] = field(default_factory=dict)  # from the user's to the source's
+    wrong_shapes: dict[Layer, Layer] = field(default_factory=dict)  # paired by place alone
     extra: list[Layer] = field(default_factory=list)  # the user's alone
     missing: list[Layer] = field(default_factory=list)  # the source's alone
     ties: list[tuple[list[Layer], list[Layer]]] = field(default_factory=list)
 
 
 def pair(ours: Sequence[Layer], theirs: Sequence[Layer], mapping: Mapping[str, str]) -> Pairing:
-    """`mapping` has names of the source's weights by those of the user's."""
+    """Pair the layers. `mapping` has the source's weight names, keyed by the user's."""
     return _Walk(ours, theirs, mapping).run()
 
 
@@ -108,17 +108,13 @@ class _Walk:
         return cost + _PINNED if pinned and pinned.isdisjoint(theirs.weights) else cost
 
     def _resynchronise(self, ours: list[Layer], theirs: list[Layer]) -> None:
-        """The models part here. A layer of which one side has more is likely the odd one."""
+        """Get past a difference, by skipping a layer of a kind that one side has more of."""
         counts = [collections.Counter(layer.signature for layer in side) for side in self._open]
         extra = [x for x in ours if counts[0][x.signature] > counts[1][x.signature]]
         missing = [x for x in theirs if counts[1][x.signature] > counts[0][x.signature]]
         for a, b in itertools.product(extra, missing):
-            if (
-                a.is_stock
-                and b.is_stock
-                and _has_same_role(a, b)
-                and self._place(a) == self._place(b)
-            ):
+            is_comparable = a.is_stock and b.is_stock and _has_same_role(a, b)
+            if is_comparable and self._place(a) == self._place(b):
                 return self._join(a, b, self._result.wrong_shapes)
         if extra or missing:
             return self._skip(min([*missing, *extra], key=lambda layer: layer.is_stock))
@@ -158,7 +154,7 @@ def _differ(a: Layer, b: Layer) -> bool:
 
 
 def _traits(layer: Layer) -> Traits:
-    """What can be said of a layer without naming it: its surroundings, and all that follows."""
+    """A fingerprint of a layer that uses no names: its settings, parents and descendants."""
     traits: Traits = collections.Counter()
     marks = {mark for path in layer.parents.values() for mark in path.marks}
     if layer.backward or (layer.node and attribute(layer.node, "direction") == "reverse"):

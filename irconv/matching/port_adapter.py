@@ -1,4 +1,4 @@
-"""How the source's inputs are handed to the user's model, and its outputs taken back."""
+"""Adapts the source's inputs to the user's model, and its outputs back."""
 
 from __future__ import annotations
 
@@ -21,18 +21,15 @@ from irconv.verification.inputs.values import Feed
 
 
 class PortAdapter:
-    """Made before the source runs, since it fixes the free sizes that the user's model fixes."""
+    """Make it before the source runs: it fixes the sizes that the user's model fixes."""
 
     def __init__(self, receiver: Receiver, entered: ir.Model) -> None:
         self.receiver, inputs = receiver, roles.describe(entered)
         if odd := [item.label for item in inputs if item.dtype is None or item.shape is None]:
             raise UsageError(f"The source's input {odd[0]!r} has no shape. Give one with --input.")
-        self._wanted = [
-            Port(
-                x.label, x.source_name, "int32" if x.table_rows else np.dtype(x.dtype).name, x.shape
-            )
-            for x in inputs
-        ]
+        types = ["int32" if x.table_rows else np.dtype(x.dtype).name for x in inputs]
+        pairs = zip(inputs, types, strict=True)
+        self._wanted = [Port(x.label, x.source_name, dtype, x.shape) for x, dtype in pairs]
         self.ports = receiver.inputs(self._wanted)
         self.perms = [_fitting(a, b) for a, b in zip(self._wanted, self.ports, strict=True)]
         self._output_perms: list[Perm | None] = []
@@ -48,13 +45,14 @@ class PortAdapter:
             value.shape = ir.Shape(fixed.get(dim, dim) for dim in port.shape or ())  # type: ignore[arg-type]
 
     def feed(self, feed: Feed) -> dict[str, np.ndarray]:
+        """The source's inputs in the names, layouts and dtypes of the user's model."""
         return {
             port.name: np.asarray(array.transpose(perm), port.dtype, order="C")
             for array, port, perm in zip(feed, self.ports, self.perms, strict=True)
         }
 
     def find_layout(self, feed: Feed, source: Lowered) -> None:
-        """A model that states no shapes gets its framework's layout, or one that it runs on."""
+        """Find an input layout that the model runs on, trying its framework's usual one first."""
         failures = []
         for perms in self._candidates(source):
             self.perms = perms
@@ -82,7 +80,7 @@ class PortAdapter:
         yield from habit[: 1 if first == last else 2]
 
     def align(self, source: Lowered, user: Lowered) -> None:
-        """Both graphs are now channels first, and know which of their ports that has moved."""
+        """Derive the ports' permutations from how lowering made both graphs channels first."""
         own = user.inputs
         for index, (label, value) in enumerate(source.inputs.values()):
             own_label, own_value = own[self.ports[index].name]
@@ -95,7 +93,7 @@ class PortAdapter:
         ]
 
     def restored(self, index: int, got: np.ndarray, want: np.ndarray) -> np.ndarray:
-        """An output in the source's layout and dtype, as far as it can be put so."""
+        """Convert an output to the source's layout and dtype, as far as that is possible."""
         known = self._output_perms[index]
         layouts = [axes.to_last(got.ndim), axes.to_first(got.ndim)] if got.ndim > 2 else []
         for perm in filter(None, (known, axes.identity(got.ndim), *layouts)):

@@ -1,4 +1,4 @@
-"""Evens out the ways in which two equal models may cut their weights into layers."""
+"""Evens out the ways in which two equal models may group their weights into layers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from irconv.matching.layers import BATCH_NORM, DENSE, SCALE, Layer, Part
 
 
 def split_fused(ours: list[Layer], theirs: list[Layer]) -> None:
-    """A projection whose result is at once cut into query, key and value becomes three."""
+    """Split a projection whose result is cut into query, key and value into three layers."""
     fused = (layer for layer in (*ours, *theirs) if layer.family == DENSE)
     for signature in sorted({layer.signature for layer in fused}, reverse=True):
         sides = [
@@ -69,7 +69,7 @@ def _is_cut(value: ir.Value) -> bool:
 
 
 def unfold_norms(theirs: list[Layer], stored: Arrays) -> None:
-    """TensorFlow spells a BatchNorm as arithmetic on its weights, which lowering has folded."""
+    """Recover each BatchNorm that TensorFlow spells as arithmetic and lowering has folded."""
     for layer in theirs:
         if layer.family != SCALE or layer.is_stock or len(layer.weights) != 4:
             continue
@@ -85,7 +85,7 @@ def unfold_norms(theirs: list[Layer], stored: Arrays) -> None:
 
 
 def _epsilon(folded: Layer, parts: dict[str, Part]) -> float | None:
-    """With which the parts give the folded scale and bias, if they do."""
+    """The epsilon with which the parts give the folded scale and bias, if there is one."""
     scale, offset = (part.array.astype(np.float64) for part in folded.parts.values())
     gain, shift, mean, variance = (part.array.astype(np.float64) for part in parts.values())
     if {item.shape for item in (gain, shift, mean, variance)} != {scale.shape}:
@@ -115,7 +115,7 @@ def absorb_folded_norms(ours: list[Layer], theirs: list[Layer]) -> None:
 
 
 def _norms_after(layers: list[Layer]) -> dict[Layer, Layer]:
-    """Each layer that only a norm reads, with that norm."""
+    """Map each layer whose only reader is a norm to that norm."""
     norms = {
         layer.node: layer for layer in layers if layer.family == SCALE and "bias" in layer.parts
     }

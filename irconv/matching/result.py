@@ -1,4 +1,4 @@
-"""What a transfer tells of itself."""
+"""The report of a transfer."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Filled:
 
 @dataclass(frozen=True)
 class Unmatched:
+    """A weight that has no counterpart on the other side."""
+
     side: Literal["model", "source"]
     weight: str
     reason: str
@@ -28,6 +30,8 @@ class Unmatched:
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which the user's model differs from the source."""
+
     layers: list[str]  # the user's, that differ in this one way
     setting: str
     message: str  # what differs, and the change that would make the models equal

@@ -34,10 +34,12 @@ _GLOBAL_POOLS = {
     "GlobalAveragePool": ("AveragePool", "ReduceMean"),
     "GlobalMaxPool": ("MaxPool", "ReduceMax"),
 }
+_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
 _ALPHAS = {"Celu": 1.0, "Elu": 1.0, "HardSigmoid": 0.2, "LeakyRelu": 0.01}
 
 
 def of(node: ir.Node) -> Settings:
+    """The node's settings, under the names that messages use."""
     if not is_ranked(node):
         return {}
     operator = kind(node)
@@ -63,11 +65,8 @@ def of(node: ir.Node) -> Settings:
     if operator == "Gelu":
         return {"approximate": attribute(node, "approximate", "none")}
     if operator in _ALPHAS:
-        return {
-            "slope" if operator == "LeakyRelu" else "alpha": _rounded(
-                attribute(node, "alpha", _ALPHAS[operator])
-            )
-        }
+        name = "slope" if operator == "LeakyRelu" else "alpha"
+        return {name: _rounded(attribute(node, "alpha", _ALPHAS[operator]))}
     if operator in families.BROADCASTING - {"PRelu"}:
         numbers = [scalar(x) for x in present(node) if is_constant(x) and is_float(x)]
         return {"constant": _rounded(numbers[0])} if numbers and numbers[0] is not None else {}
@@ -81,12 +80,8 @@ def summary(node: ir.Node) -> tuple[str, Settings]:
     for word, spellings in _GLOBAL_POOLS.items():
         if operator in spellings:
             before, after = static_shape(present(node)[0]) or (), static_shape(node.outputs[0])
-            if (
-                len(before) > 2
-                and before[-1] > 1
-                and after is not None
-                and math.prod(after) == before[0] * before[1]
-            ):
+            is_map = len(before) > 2 and before[-1] > 1
+            if is_map and after is not None and math.prod(after) == before[0] * before[1]:
                 return word, {}
     return operator, of(node)
 
@@ -98,7 +93,7 @@ def of_layer(layer: Layer) -> Settings:
 
 
 def differences(a: Settings, b: Settings) -> dict[str, tuple[Any, Any]]:
-    """By setting, what each has."""
+    """The two values of each setting that differs."""
     pairs = {
         name: (a.get(name, DEFAULTS.get(name)), b.get(name, DEFAULTS.get(name))) for name in b | a
     }
@@ -110,6 +105,7 @@ def _rounded(item: Any) -> Any:
 
 
 def uniform(items: tuple[Any, ...]) -> Any:
+    """One value if all are equal, and otherwise the tuple."""
     return items[0] if len(set(items)) == 1 else items
 
 
@@ -143,9 +139,7 @@ def _resize(resizing: Resizing) -> Settings:
 
 
 def _recurrent(node: ir.Node) -> Settings:
-    usual = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}[
-        kind(node)
-    ]
+    usual = _ACTIVATIONS[kind(node)]
     names = [name.lower() for name in attribute(node, "activations") or usual][: len(usual)]
     found: Settings = {"activation": names[-1]}
     if kind(node) != "RNN":

@@ -20,6 +20,8 @@ NONE = -1
 
 
 class Tags:
+    """Gives every element of the user's weights a distinct float32 value."""
+
     def __init__(self, weights: Arrays) -> None:
         self._shapes = {name: item.shape for name, item in weights.items()}
         self._names = list(weights)
@@ -29,6 +31,7 @@ class Tags:
             raise SourceError(f"The model has {self.count:,} weights, and transfer takes {MOST:,}.")
 
     def weights(self) -> dict[str, np.ndarray]:
+        """The tags, in the weights' shapes."""
         bits = np.arange(_FIRST_BITS, _FIRST_BITS + self.count, dtype=np.uint32)
         return self.split(bits.view(np.float32))
 
@@ -37,9 +40,8 @@ class Tags:
         if array.dtype not in (np.float32, np.float64):
             return np.full(array.shape, NONE, np.int32)
         with np.errstate(over="ignore"):
-            offsets = np.atleast_1d(array.astype(np.float32)).view(np.uint32) - np.uint32(
-                _FIRST_BITS
-            )
+            bits = np.atleast_1d(array.astype(np.float32)).view(np.uint32)
+            offsets = bits - np.uint32(_FIRST_BITS)
         return np.where(offsets < self.count, offsets.view(np.int32), NONE).reshape(array.shape)
 
     def names(self, array: np.ndarray) -> list[str]:

@@ -17,7 +17,7 @@ from irconv.matching.result import Filled, Unmatched
 
 
 def filled(match: Match) -> list[Filled]:
-    """In the order of the dataflow."""
+    """Where each of the user's weights came from, in dataflow order."""
     filling, rows = match.filling, {}
     for layer in match.ours:
         for name in (*layer.weights, *(layer.norm.weights if layer.norm else ())):
@@ -31,11 +31,8 @@ def filled(match: Match) -> list[Filled]:
 
 def _how(own: np.ndarray, stored: list[np.ndarray | None], has_gates: bool) -> str:
     if len(stored) != 1 or (source := stored[0]) is None:
-        return (
-            "joined"
-            if sum(item.size for item in stored if item is not None) == own.size
-            else "computed"
-        )
+        total = sum(item.size for item in stored if item is not None)
+        return "joined" if total == own.size else "computed"
     if source.size != own.size:
         return "split" if source.size > own.size else "computed"
     source = source.astype(own.dtype)
@@ -48,7 +45,7 @@ def _how(own: np.ndarray, stored: list[np.ndarray | None], has_gates: bool) -> s
 
 
 def unmatched(match: Match, parameters: Collection[str], all_stored: Arrays) -> list[Unmatched]:
-    """`all_stored` has every weight that the source holds, whether its graph reads it or not."""
+    """The weights left over on either side. `all_stored` includes the source's unused ones."""
     return [*_of_model(match, parameters), *_of_source(match, all_stored)]
 
 
@@ -93,15 +90,12 @@ def _of_source(match: Match, all_stored: Arrays) -> list[Unmatched]:
 
 
 def _is_among(weight: np.ndarray, stored: Arrays) -> bool:
-    """By its numbers, since front ends rename, transpose and join weights."""
+    """Search by value, since front ends rename, transpose and join weights."""
     if not weight.size:
         return True
     marks = weight.min(), weight.max(), weight.flat[0], weight.flat[-1]
-    fitting = (
-        item
-        for item in stored.values()
-        if item.size in (weight.size, 2 * weight.size, 4 * weight.size)
-    )
+    sizes = weight.size, 2 * weight.size, 4 * weight.size
+    fitting = (item for item in stored.values() if item.size in sizes)
     return any(all(mark in item for mark in marks) for item in fitting)
 
 

@@ -8,7 +8,7 @@ from irconv.core.files import output_file
 
 
 def check(path: Path, framework: str, force: bool) -> None:
-    """A whole model or a training checkpoint has more to lose than weights, so it needs `force`."""
+    """Refuse to replace a whole model or a checkpoint, unless `force` is set."""
     if framework == "torch":
         from irconv.frontends.pytorch.loading.saved_files import is_state_file
 

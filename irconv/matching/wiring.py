@@ -33,7 +33,7 @@ _ATTENTION = (
 
 
 def connect(graph: ir.Graph, layers: Sequence[Layer], inputs: Sequence[ir.Value]) -> list[Layer]:
-    """The layers between one for each input and one for each output."""
+    """Set the layers' parents and children. Returns them, with layers added for the ports."""
     first = [_port("input", index, x, None, [x]) for index, x in enumerate(inputs)]
     last = [_port("output", index, y, y, []) for index, y in enumerate(graph.outputs)]
     at, made = collections.defaultdict(list), collections.defaultdict(list)

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Settings", "Verification", "Verifier", "sharing_workers"]
 
-_ON_DEMAND = {"Verifier": "verifier", "sharing_workers": "pool"}  # --no-verify needs neither
+_ON_DEMAND = {
+    "Verifier": "verifier",
+    "sharing_workers": "pool",
+}  # so that --no-verify starts faster
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,8 @@ _LINEAR = {"Add", "Cast", "Div", "Mul", "Neg", "Sub"}
 
 @dataclass(frozen=True)
 class Activation:
+    """A chain of elementwise nodes that depends on a single tensor."""
+
     operand: ir.Value
     nodes: tuple[ir.Node, ...]  # the last one gives the result
 
@@ -45,7 +47,7 @@ def _spelled(node: ir.Node) -> str:
 
 
 def find(graph: ir.Graph) -> list[Activation]:
-    """For each result that others read, the longest elementwise stretch from one operand to it."""
+    """The longest nonlinear chain behind each tensor that is read outside its chain."""
     varying = varying_values(graph)
     roots: dict[ir.Value, ir.Value] = {}
     stretches: dict[ir.Value, list[ir.Node]] = {}
@@ -77,7 +79,7 @@ def _leading_to(last: ir.Node, nodes: list[ir.Node]) -> tuple[ir.Node, ...]:
 
 
 def evaluated(activation: Activation, model: ir.Model, x: np.ndarray) -> np.ndarray | None:
-    """None if onnx's evaluator does not know one of its operators."""
+    """The activation of `x`, or None if onnx's evaluator lacks one of its operators."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     feed: dict[str, Any] = {str(activation.operand.name): x}

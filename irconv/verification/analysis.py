@@ -1,4 +1,4 @@
-"""Reads from the source graph which tensors to compare, and where last bits can change results."""
+"""Reads from the source's graph which tensors to compare, and where rounding can flip a result."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from irconv.core.graph import (
     walk,
 )
 from irconv.core.ops import families
+
+Category = Literal["choice", "quantiser", "random", "nested random"]
 
 # Their results are elements of their first operand, or of all for Concat.
 MOVERS = families.RESHAPES | {
@@ -54,16 +56,16 @@ _READ_ONLY_SHAPES = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape"
 @dataclass(frozen=True)
 class Output:
     name: str
-    varies: bool  # with the values of the inputs
+    varies: bool  # whether it depends on the inputs' values
     probes: tuple[str, ...]  # the tensors before the saturating operators that lead to it
     is_shallow: bool  # its last operators read the inputs, so nothing can hide behind them
 
 
 @dataclass(frozen=True)
 class UnstableOp:
-    """A node after which two right implementations may part."""
+    """A node after which two correct implementations may differ: it chooses, rounds or draws."""
 
-    category: Literal["choice", "quantiser", "random", "nested random"]
+    category: Category
     operator: str
     first_result: str  # finds the node again
     operands: tuple[str, ...]  # computed from the inputs' values
@@ -76,7 +78,7 @@ class UnstableOp:
 
 @dataclass(frozen=True)
 class GraphAnalysis:
-    """Names only: the graph itself is changed by the build."""
+    """Facts about a graph. It holds only names, because the build changes the graph."""
 
     outputs: list[Output]
     probes: dict[str, str]  # each with the saturating operator that reads it
@@ -84,8 +86,8 @@ class GraphAnalysis:
     half: frozenset[str]  # computed through 16-bit floats
     approximated: frozenset[str]
     drawn: frozenset[str]  # computed from random numbers
-    quantised: frozenset[str]  # from a quantiser's results
-    chosen: frozenset[str]  # from a choice that a near tie can tip
+    quantised: frozenset[str]  # computed from a quantiser's results
+    chosen: frozenset[str]  # computed from a choice that a near tie can flip
 
     @property
     def names(self) -> list[str]:
@@ -93,17 +95,18 @@ class GraphAnalysis:
 
 
 def varying_values(graph: ir.Graph) -> set[ir.Value]:
-    """Those that change with the values of the inputs, or by chance."""
+    """The values that depend on the inputs' elements or on random numbers."""
     filled = (value for value in graph.inputs if 0 not in list(value.shape or ()))
     return _downstream(graph, filled, _is_random)
 
 
 def reached_from(graph: ir.Graph, seeds: Iterable[ir.Value]) -> set[ir.Value]:
-    """The values, and all whose elements are computed from theirs."""
+    """The seeds, and every value whose elements are computed from theirs."""
     return _downstream(graph, seeds, lambda node: False)
 
 
 def analyse(graph: ir.Graph) -> GraphAnalysis:
+    """Find the tensors to compare, and those that need a special tolerance or method."""
     varying = varying_values(graph)
     half = _downstream(
         graph,
@@ -191,9 +194,8 @@ def _is_random(node: ir.Node) -> bool:
 def _is_seen_through(node: ir.Node) -> bool:
     if kind(node) == "Div" and made_by(node.inputs[0], "Exp"):  # a spelled-out Softmax
         return True
-    is_rescaling = kind(node) in ("Add", "Div", "Mul", "Sub") and any(
-        scalar(value) is not None for value in node.inputs
-    )
+    has_scalar = any(scalar(value) is not None for value in node.inputs)
+    is_rescaling = has_scalar and kind(node) in ("Add", "Div", "Mul", "Sub")
     return is_rescaling or kind(node) in _SEEN_THROUGH
 
 
@@ -233,9 +235,7 @@ def _unstable_op(node: ir.Node, varying: set[ir.Value]) -> UnstableOp | None:
     results = tuple(value.name for value in node.outputs if value.name)
     operands = tuple(str(v.name) for v in _reads(node) if v in varying and v.producer())
     if _is_random(node):
-        category: Literal["random", "nested random"] = (
-            "nested random" if subgraphs(node) else "random"
-        )
+        category: Category = "nested random" if subgraphs(node) else "random"
         return UnstableOp(category, operator, results[0], operands, results)
     if varying.isdisjoint(node.outputs) or not results:
         return None

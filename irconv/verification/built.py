@@ -33,7 +33,7 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
 
 class BuiltFiles(Runner):
     noun, label = "built model", "built files"
-    _mode: bytes | None = None  # pickled apart, so that the child's main thread does the imports
+    _mode = b""  # pickled apart, so that the child's main thread does the imports
     _preloaded: tuple[list[str] | None, ChildError | None] = None, None
 
     def __init__(
@@ -75,9 +75,9 @@ class BuiltFiles(Runner):
         if error is not None:
             raise error
         if loaded != inner:
-            ports = ([port.name for port in side] for side in (emitted.inputs, emitted.outputs))
+            ports = [[port.name for port in side] for side in (emitted.inputs, emitted.outputs)]
             places = {name: emitted.tensors[name].place for name in inner if self.has_tensor(name)}
-            self._ask_to_load("load_built", self._mode, self._folder, *ports, places)
+            self._ask_to_load("load_built", self._mode, self._folder, ports, places)
 
     def _ask_to_load(self, request: str, *arguments: Any) -> Any:
         target = self.target.name, plugins.current().files

@@ -49,18 +49,21 @@ class Host:
         }
 
     def load_built(
-        self, name: str, plugin_files: list[Path], mode: bytes | None, folder: Path, *rest: Any
+        self, name: str, plugins: list[Path], mode: bytes, folder: Path, ports: Any, inner: Any
     ) -> None:
-        """Call `Target.load`, or else `mode`, which is a pickled `RunMode.load`."""
+        """Call `Target.load`, or the pickled `RunMode.load` in `mode` if there is one."""
         from irconv.core.host import user_code
 
         self.unload()
-        target = _target(name, plugin_files)
+        target = _target(name, plugins)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
-            self._run = pickle.loads(mode)(folder, rest[-1]) if mode else target.load(folder, *rest)
+            if mode:
+                self._run = pickle.loads(mode)(folder, inner)
+            else:
+                self._run = target.load(folder, *ports, inner)
 
     def load_trainee(self, name: str, plugin_files: list[Path], folder: Path) -> Any:
-        """Its framework and its weights, or None."""
+        """Load the files for training. Returns their framework and weights, or None."""
         from irconv.core.host import user_code
         from irconv.frontends import trainees
 
@@ -111,7 +114,7 @@ def _target(name: str, plugin_files: list[Path]) -> Any:
 
 
 def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
-    """The stream ends when the parent does, however it dies and whatever is running here."""
+    """Queue the requests. Exit when the stream ends, which it does however the parent dies."""
     try:
         while True:
             requests.put(pickle.load(stream))
@@ -127,11 +130,12 @@ def _described(error: Exception) -> str:
 
 
 def _is_written(path: Path) -> bool:
-    """Frameworks have a `model.py` of their own."""
+    """Whether this is a built `model.py`. Frameworks have files of that name too."""
     return path.name == "model.py" and path.with_name("provenance.json").exists()
 
 
 def main(modules: list[str]) -> None:
+    """Import the modules, then answer requests until the parent ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a framework prints must not land among the answers

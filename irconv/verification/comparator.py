@@ -1,4 +1,4 @@
-"""Applies the measures to named tensors, each with the tolerance that is its due."""
+"""Compares named tensors, and picks the tolerance for each."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from irconv.verification.result import Comparison
 from irconv.verification.runner import Results
 
 HALF_SCALE = 30
-USUAL_ROUNDING = 1e-6  # of a tensor's usual size: terms of that size may cancel on hard inputs
+USUAL_ROUNDING = 1e-6  # slack relative to ordinary values, whose terms may cancel on hard inputs
 
 
 @dataclass(frozen=True)
 class Mismatch(Comparison):
-    """With the numbers, so that rounding can be tested as the cause."""
+    """A failed comparison with its arrays, so that rounding can be tested as the cause."""
 
     got: Any = field(default=None, compare=False, repr=False)
     want: Any = field(default=None, compare=False, repr=False)
@@ -43,15 +43,18 @@ def with_problem(name: str, role: str, problem: str | None, got: Any, want: Any)
 
 @dataclass(frozen=True)
 class Comparator:
+    """Applies `metrics` with the right tolerance. Use `on` to set it up for a trial."""
+
     analysis: GraphAnalysis
     tolerance: float | None  # the user's, if any
-    against_half: bool = False  # what the source is compared with computes in 16-bit floats
+    against_half: bool = False  # whether the runner computes in 16-bit floats
     traces: bool = False
     usual: Tensors = field(default_factory=dict)  # on hard inputs: the tensors of ordinary ones
     scale: float = 1  # of the inputs
 
     @property
     def noise(self) -> float:
+        """The relative error that rounding alone causes."""
         return HALF_NOISE if self.against_half or self.analysis.half else NOISE
 
     @property
@@ -60,7 +63,7 @@ class Comparator:
         return self.tolerance is not None and self.tolerance >= dtypes.TOLERANCE
 
     def for_tracing(self, names: Iterable[str]) -> Comparator:
-        """One that looks at these inner tensors, to find where an error starts."""
+        """A comparator that also checks these inner tensors, to find where an error starts."""
         probes = dict.fromkeys(names, "the next node")
         return replace(self, analysis=replace(self.analysis, probes=probes), traces=True)
 
@@ -68,15 +71,14 @@ class Comparator:
         return replace(self, usual=trial.usual, scale=trial.purpose.scale)
 
     def is_out_of_range(self, name: str, got: Any, want: Any) -> bool:
-        """Whether hard inputs have taken a tensor to where two right models need not agree."""
+        """Whether hard inputs make a tensor overflow, so that correct models may differ."""
         if not self.usual or has_new_nonfinite({name: want}, self.usual, [name]):
             return bool(self.usual)
         if self.scale == 1 or not (self.against_half or name in self.analysis.half):
             return False
         # onnxruntime computes 16-bit floats in 32 bits, and so overflows and underflows later.
-        return not 1 < self.scale <= HALF_SCALE or has_new_nonfinite(
-            {name: got}, self.usual, [name]
-        )
+        overflows = has_new_nonfinite({name: got}, self.usual, [name])
+        return overflows or not 1 < self.scale <= HALF_SCALE
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         own = dtypes.tolerance(getattr(want, "dtype", None))
@@ -91,11 +93,12 @@ class Comparator:
         return Comparison(name, role, error, tolerance)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
+        """Like `tensor`, but another dtype is allowed."""
         pair = in_dtype_of(got, want), want
         return self.tensor(name, role, *(metrics.unmasked(*pair) if self.traces else pair))
 
     def results(self, got: Results, want: Tensors) -> list[Comparison]:
-        """The outputs, then the tensors before their saturating operators."""
+        """Compare the outputs, then the tensors before their saturating operators."""
         names = [output.name for output in self.analysis.outputs]
         if len(got.outputs) != len(names):
             problem = f"got {len(got.outputs)} outputs, expected {len(names)}"
@@ -114,7 +117,7 @@ class Comparator:
 
 
 def in_dtype_of(got: Any, want: Any) -> Any:
-    """Only ports promise a dtype: inside, a target may hold the same numbers in another."""
+    """Cast `got` to the dtype of `want`, unless that would change an integer's value."""
     if not isinstance(got, np.ndarray) or not isinstance(want, np.ndarray):
         return got
     if got.dtype == want.dtype:

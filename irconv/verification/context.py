@@ -1,4 +1,4 @@
-"""What the checks of one runner share: the trials, the report, and what has been shown so far."""
+"""What the checks of one runner share, and the exceptions with which they fail."""
 
 from __future__ import annotations
 
@@ -20,20 +20,19 @@ from irconv.verification.runner import Results, Runner
 from irconv.verification.workers import ALLOW_MORE_TIME, ChildError, ChildTimedOut, first_line
 
 GRAPH = "imported graph"
-# The share of a tensor that may hang on rounding, if the rest is to count.
+# The share of a tensor that rounding may decide while the rest still counts as compared.
 MOST_TIES, MOST_CHOSEN_TIES = 0.05, 0.5
 
 Fault = Literal["import", "build", "both"]
-FaultFilter = Callable[[list[Comparison]], list[Comparison]]  # keeps the faults that stand
+FaultFilter = Callable[[list[Comparison]], list[Comparison]]  # drops what rounding explains
 
 
 class CheckFailed(Exception):
-    """A check has failed. The text is the report's message."""
+    """A check has failed. `problem` is the bare finding, for callers with their own message."""
 
     def __init__(
         self, message: str, at_fault: Fault, trial: Trial | None = None, problem: str = ""
     ) -> None:
-        """`problem` is the finding alone, for a caller that words its own message."""
         super().__init__(message)
         self.at_fault, self.trial, self.problem = at_fault, trial, problem or message
 
@@ -43,7 +42,7 @@ class RunFailed(CheckFailed):
 
 
 class TrainingFailed(CheckFailed):
-    """It is right in inference, so no tensor of the graph shows the fault."""
+    """The model is right in inference, so no tensor of the graph shows the fault."""
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Context:
     report: Verification
     trials: list[Trial]
     outputs: dict[Trial, Tensors] = field(default_factory=dict)  # the runner's
-    compared: set[str] = field(default_factory=set)  # the tensors that it was seen to have right
+    compared: set[str] = field(default_factory=set)  # the tensors that have matched
     replayed: set[Trial] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -83,7 +82,7 @@ class Context:
         return CheckFailed(message, at_fault, trial, f"in {where}, {item.problem}")
 
     def run(self, trial: Trial) -> Results | None:
-        """None where the runner raises an error, and may."""
+        """Run a trial. Returns None, with a note, if the runner raises an allowed error."""
         runner, inputs = self.runner, self.describe_inputs(trial.feed, trial.purpose)
         try:
             return runner.run(trial.feed)
@@ -99,7 +98,7 @@ class Context:
             return None
 
     def may_raise(self, trial: Trial) -> bool:
-        """An error is not a wrong result. Only a framework shows that a hard index is valid."""
+        """Whether the runner may reject these inputs, because they may be invalid."""
         reference, first = self.reference, self.trials[0]
         if self.runner.takes_fewer_sizes and _apart_from_batch(trial) != _apart_from_batch(first):
             return True
@@ -114,18 +113,18 @@ def _apart_from_batch(trial: Trial) -> list[tuple[int, ...]]:
 
 
 class ErrorTracker:
-    """One of the report's pairings, trial by trial."""
+    """Collects the worst error of each tensor, over the trials, for one `ComparedPair`."""
 
     def __init__(self, context: Context, subject: str, against: str) -> None:
         self._context, self._subject, self._against = context, subject, against
         self._worst: dict[tuple[str, str], Comparison] = {}
-        self._shown: dict[str, list[Trial]] = {}  # where a tensor agrees for better reasons
-        self._lost: dict[str, dict[Trial, Comparison]] = {}  # where rounding alone decides it
+        self._shown: dict[str, list[Trial]] = {}  # the trials that compared each tensor
+        self._lost: dict[str, dict[Trial, Comparison]] = {}  # those that rounding decided
 
     def add(
         self, trial: Trial, items: Sequence[Comparison], unexplained: FaultFilter
     ) -> Comparison | None:
-        """The first fault that stands, if any does."""
+        """Record a trial. Returns the first mismatch that rounding does not explain."""
         undefined = self._context.reference.undefined_outputs(trial)
         items = [item for item in items if item.name not in undefined]
         faults = [item for item in items if item.problem]
@@ -148,7 +147,7 @@ class ErrorTracker:
         return standing[0] if standing else None
 
     def _is_tie(self, item: Comparison) -> bool:
-        """Whether so few values differ that the others still show something."""
+        """Whether so few values differ that the rest still count as evidence."""
         if not isinstance(item, Mismatch) or metrics.type_problem(item.got, item.want):
             return False
         count = metrics.count_off(item.got, item.want, item.tolerance or 0.0)
@@ -157,7 +156,7 @@ class ErrorTracker:
         return 0 < count <= MOST_TIES * np.size(item.want)
 
     def close(self) -> list[Comparison]:
-        """Add the pairing to the report. Gives each tensor at its worst."""
+        """Add the pair to the report. Returns the worst comparison of each tensor."""
         report, items = self._context.report, list(self._worst.values())
         error = max((item.error for item in items if item.error is not None), default=None)
         agrees = not any(item.problem for item in items)
@@ -168,7 +167,7 @@ class ErrorTracker:
         return items
 
     def require_evidence(self) -> None:
-        """A tensor that is lost in rounding wherever it tells something has not been compared."""
+        """Raise `Inconclusive` if rounding decides a tensor on all its informative trials."""
         trials = self._context.trials
         for name, lost in self._lost.items():
             item, shown = next(iter(lost.values())), self._shown.get(name, [])

@@ -21,7 +21,7 @@ def installed() -> list[str]:
 
 
 def cause(error: Exception, printed: str) -> str:
-    """Which library is missing, onnxruntime tells only its log."""
+    """Why CUDA failed. onnxruntime names a missing library only in its log, `printed`."""
     if missing := re.findall(r"Failed to load library .* with error: (.*)", printed):
         return f"onnxruntime cannot load a CUDA library: {missing[-1].strip()}"
     if failure := re.search(r"CUDA failure \d+: [^;]*[^; ]", str(error)):
@@ -30,6 +30,7 @@ def cause(error: Exception, printed: str) -> str:
 
 
 def advice() -> str:
+    """What to install, given the packages that are there."""
     packages = installed()
     if len(packages) > 1:
         return _BOTH
@@ -42,7 +43,7 @@ def advice() -> str:
 
 
 def notes(failure: str | None) -> list[str]:
-    """For a check that tried CUDA. Who never installed it needs no word on it."""
+    """Warn about CUDA only if onnxruntime-gpu is installed."""
     packages = installed()
     if "onnxruntime-gpu" not in packages:
         return []

@@ -1,4 +1,4 @@
-"""Which tensor is made from which, and so where a mismatch starts."""
+"""The dependencies between tensors, used to find where a mismatch starts."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from irconv.verification.analysis import varying_values
 from irconv.verification.result import Comparison, Divergence
 
 NOISE, HALF_NOISE = 1e-6, 1e-3  # the relative error that rounding alone leaves
-JUMP = 10  # times; rounding seldom grows so fast in one step
-SHRINKAGE = 300  # times; a real error seldom shrinks so fast
+JUMP = 10  # an error that grows by this factor in one step is seldom rounding
+SHRINKAGE = 300  # a real error seldom shrinks by this factor
 
 Compared = Mapping[str, Comparison]
 
@@ -27,7 +27,7 @@ class Step:
 
 
 class Dataflow:
-    """The main graph by names alone."""
+    """The main graph's tensors and their dependencies, by name."""
 
     def __init__(self, model: ir.Model) -> None:
         provenance.record(model)
@@ -47,7 +47,7 @@ class Dataflow:
         return self.steps[name].operands if name in self.steps else ()
 
     def upstream(self, names: Iterable[str], stops: Container[str] = ()) -> set[str]:
-        """The tensors and all that they are made from, short of `stops`."""
+        """The named tensors and their ancestors. The search does not enter `stops`."""
         found = set(pending := list(names))
         while pending:
             new = {x for x in self.operands(pending.pop()) if x not in found and x not in stops}
@@ -56,9 +56,9 @@ class Dataflow:
         return found
 
     def harmless(self, compared: Compared, noise: float) -> set[str]:
-        """Those that differ, though all that is made from them agrees: another way to a result."""
+        """The tensors that differ although everything computed from them matches."""
         found: set[str] = set()
-        worst: dict[str, float | None] = {}  # the size at a tensor, or else at the next compared
+        worst: dict[str, float | None] = {}  # the error at each tensor, or at the next compared
         for name in reversed(self.steps):
             later = [size for x in self.readers[name] if (size := worst[x]) is not None]
             worst[name] = after = max(later, default=None)
@@ -98,25 +98,22 @@ class Dataflow:
 
     def _onset(self, compared: Compared, first: str, noise: float) -> str:
         """An error may start within the tolerance, so follow it back to its steepest rise."""
+        sizes = {name: _size(item) for name, item in compared.items()}
         worst_before: dict[str, str | None] = {}
         for name in self.readers:
             nearest = (x if x in compared else worst_before[x] for x in self.operands(name))
-            worst_before[name] = max(
-                filter(None, nearest), key=lambda x: _size(compared[x]), default=None
-            )
+            worst_before[name] = max(filter(None, nearest), key=sizes.__getitem__, default=None)
         rises: dict[str, float] = {}
         later: str | None = first
         while later is not None:
             before = worst_before[later]
-            rises[later] = _size(compared[later]) / max(
-                _size(compared[before]) if before else 0, noise
-            )
+            rises[later] = sizes[later] / max(sizes[before] if before else 0, noise)
             later = before
         steepest = max(rises, key=rises.__getitem__)
         return steepest if rises[steepest] >= JUMP else first
 
 
 def _size(item: Comparison) -> float:
-    """A problem that the error does not express, such as another shape, counts as a total one."""
+    """The error. A mismatch that has none, such as a wrong shape, counts as 1."""
     error = item.error or 0.0
     return 1.0 if item.problem and error <= (item.tolerance or 0.0) else error

@@ -1,4 +1,4 @@
-"""The imported graph, run in a child: what the written files are compared with."""
+"""Runs ONNX graphs in a child process."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _oldest_equal_opset(model: ir.Model) -> int:
 
 
 def _evaluator_flaw(model: ir.Model) -> str | None:
-    """What in the model onnx.reference is known to get wrong."""
+    """The part of the model that onnx.reference is known to compute wrongly, if any."""
     is_old = model.opset_imports.get("", OPSET) < 13
     for node in walk(model.graph):
         if is_old and kind(node) in ("Hardmax", "LogSoftmax", "Softmax"):
@@ -109,7 +109,7 @@ def _require_cuda(worker: Worker, scratch: Path) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A model's file, and what a run of it gives. The tensors need not be outputs of the file."""
+    """A model's file and the tensors to return, which need not be its outputs."""
 
     path: Path
     names: Sequence[str]
@@ -117,7 +117,7 @@ class Program:
 
 
 class GraphRuntime:
-    """onnxruntime where it can load the graph, else onnx's own evaluator."""
+    """Uses onnxruntime if that can load the graph, and otherwise onnx's own evaluator."""
 
     def __init__(self, worker: Worker, scratch: Path, device: Device, seconds: float) -> None:
         if device == "cuda":
@@ -138,7 +138,7 @@ class GraphRuntime:
         return self.scratch / file
 
     def load(self, program: Program) -> None:
-        """It takes the place of any other in the child."""
+        """Load the program in place of any other. Raises `Inconclusive` if that fails."""
         self._loaded = None
         may_evaluate = self.device != "cuda" and not self._flaw
         try:
@@ -149,13 +149,12 @@ class GraphRuntime:
             aside = ""
             if self._flaw and is_beyond_onnxruntime(error):
                 aside = f"\nonnx.reference cannot stand in: it gets {self._flaw} wrong."
-            raise Inconclusive(
-                f"The source cannot be loaded, so there is nothing to compare with: {error}{aside}"
-            ) from error
+            opening = "The source cannot be loaded, so there is nothing to compare with"
+            raise Inconclusive(f"{opening}: {error}{aside}") from error
         self._loaded = program
 
     def _start(self, program: Program, may_evaluate: bool) -> bool:
-        """Load it in onnxruntime. False leaves it to the evaluator."""
+        """Load the program in onnxruntime. Returns False if the evaluator has to take over."""
         providers = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA]}[self.device]
         if self.provider in providers:  # all runs of one check are on one device
             providers = [self.provider]
@@ -179,13 +178,14 @@ class GraphRuntime:
         return self._worker.ask(method, program.path, names, *arguments, seconds=seconds)
 
     def run(self, program: Program, feed: Mapping[str, np.ndarray]) -> Tensors:
-        """Raises ChildError for inputs that the model does not take."""
+        """Run the program. Raises `ChildError` for inputs that the model rejects."""
         return self.measure(program, feed)[0]
 
     def measure(
         self, program: Program, feed: Mapping[str, np.ndarray], seconds: float = math.inf
     ) -> tuple[Tensors, Stats]:
-        if self._loaded is not program or not self._worker.is_alive:  # inputs can abort it
+        """Like `run`, but also returns statistics of the watched tensors."""
+        if self._loaded is not program or not self._worker.is_alive:  # some inputs crash the child
             self.load(program)
         request = dict(feed), list(program.names), list(program.watched)
         tensors, found = self._worker.ask("measure", *request, seconds=min(seconds, self._seconds))

@@ -1,8 +1,9 @@
-"""When two tensors count as the same. Each measure gives the problem in words, or None."""
+"""Tests of whether two tensors match. Each returns the problem in words, or None."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ KERNEL_ERROR = 5e-7  # absolute, of onnxruntime's Sigmoid and its kin
 MOST_FLIPS = 0.005  # the share of a quantiser's results that may round the other way
 SIGMAS = 7  # chance alone goes this far in fewer than one sample in a billion
 FEWEST_DRAWS = 100  # below that, the moments of a sample are too far from normal to test
+DRAW_ROUNDS = (8, 32, 128)  # runs of the graph; more are made only while a sample is an outlier
+DRAW_MARGIN = 4  # times the range of the graph's own runs
 
 
 def aspect(got: Any, want: Any) -> Aspect:
@@ -127,14 +130,14 @@ def _of_floats(
 
 
 def _small_values(magnitudes: np.ndarray, peak: float) -> np.ndarray:
-    """The ordinary values of a tensor whose largest are few, or far apart as a mask's are."""
+    """Mark the ordinary values of a tensor that a few outliers or a mask dominate."""
     rest = magnitudes < peak / 100
     is_masked = peak >= 1e3 and bool((rest | (magnitudes > peak / 4)).all())
     return rest & (is_masked or rest.mean() >= 0.9)
 
 
 def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
-    """Without the huge values that the two share, which would dwarf an error in the rest."""
+    """Zero the huge values that both tensors share, which would dwarf an error in the rest."""
     is_floats = isinstance(want, np.ndarray) and dtypes.is_float(want.dtype)
     if not is_floats or type_problem(got, want):
         return got, want
@@ -162,7 +165,7 @@ def ordinary_peak(tensor: Any) -> float:
 
 
 def rounding(got: np.ndarray, want: np.ndarray, most: float = MOST_FLIPS) -> str | None:
-    """For a quantiser's results from equal operands: a rare value may be one step off."""
+    """Compare a quantiser's results on equal operands. A few values may be one step off."""
     if problem := type_problem(got, want):
         return problem
     steps = np.abs(got.astype(np.float64) - want.astype(np.float64))
@@ -172,7 +175,7 @@ def rounding(got: np.ndarray, want: np.ndarray, most: float = MOST_FLIPS) -> str
 
 
 def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
-    """For independent random draws: the two samples' mean and variance."""
+    """Compare two independent random samples by mean and variance."""
     if problem := type_problem(got, want):
         return problem
     samples = [array.astype(np.float64).ravel() for array in (got, want)]
@@ -188,4 +191,38 @@ def distribution(got: np.ndarray, want: np.ndarray) -> str | None:
         spread = np.concatenate([a, b]).std() * math.sqrt(2 / want.size)
         if abs(a.mean() - b.mean()) > SIGMAS * spread + dtypes.TOLERANCE * abs(b.mean()):
             return f"got a {moment} of {a.mean():.4g}, expected about {b.mean():.4g}"
+    return None
+
+
+def sample_problem(sample: Any, draw: Callable[[], Any], tolerance: float) -> str | None:
+    """Test whether `draw` could have given `sample`, against the spread of many draws."""
+    draws: list[np.ndarray] = []
+    found = None
+    for count in DRAW_ROUNDS:
+        draws += [draw() for _ in range(count - len(draws))]
+        if not isinstance(draws[0], np.ndarray):
+            return None
+        found = type_problem(sample, draws[0])
+        if any(item.shape != draws[0].shape for item in draws):  # even its shape is random
+            return None if np.ndim(sample) == draws[0].ndim else found
+        if not (found := found or _outlier(sample, draws, tolerance)):
+            break
+    return found
+
+
+def _outlier(sample: np.ndarray, draws: list[np.ndarray], tolerance: float) -> str | None:
+    runs = np.array([item.astype(np.float64).ravel() for item in (sample, *draws)])
+    runs = runs[:, np.isfinite(runs[1:]).all(axis=0)]
+    if not np.isfinite(runs[0]).all():
+        return "got NaN or infinity, expected finite numbers"
+    if not runs.size:
+        return None
+    half = 1 + len(draws) // 2
+    offsets = runs[:half] - runs[half:].mean(axis=0)
+    floor = tolerance * np.abs(runs[1:]).max()
+    for what, found in (("mean", offsets.mean(1)), ("spread", np.sqrt((offsets**2).mean(1)))):
+        own, others = found[0], found[1:]
+        reach = DRAW_MARGIN * np.ptp(others) + floor
+        if not others.min() - reach <= own <= others.max() + reach:
+            return f"got a deviation with a {what} of {own:.3g}, expected about {others.mean():.3g}"
     return None

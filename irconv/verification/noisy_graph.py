@@ -47,21 +47,19 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def _types(path: Path) -> dict[str, ir.DataType]:
-    """Of the main graph's tensors, as far as onnx can infer them."""
+    """The dtypes of the main graph's tensors, as far as onnx can infer them."""
     model = onnx.load(path, load_external_data=False)
     try:
         graph = onnx.shape_inference.infer_shapes(model).graph
     except onnx.shape_inference.InferenceError:
         graph = model.graph
-    found = (
-        (x.name, x.type.tensor_type.elem_type)
-        for x in (*graph.input, *graph.value_info, *graph.output)
-    )
+    values = (*graph.input, *graph.value_info, *graph.output)
+    found = ((x.name, x.type.tensor_type.elem_type) for x in values)
     return {name: ir.DataType(element) for name, element in found if element}
 
 
 class NoisyGraph:
-    """Its file has three more inputs, which `settings` gives."""
+    """Saves the copy beside `path`. It has three more inputs, which `settings` fills."""
 
     def __init__(self, path: Path, has_framework: bool) -> None:
         model, self._types = ir.load(path), _types(path)
@@ -72,7 +70,7 @@ class NoisyGraph:
         self._undefined = self._new_input("undefined")
         self._open_to_nan = _PICKING if has_framework else _PICKING | _BOUNDING
         self._count = 0
-        self._made: list[ir.Node] = []  # and not yet in the graph
+        self._made: list[ir.Node] = []  # new nodes that are not yet in the graph
         for node in nodes:
             self._perturb(node, varying)
             if model.opset_imports[""] >= 9:  # which has Where
@@ -83,7 +81,7 @@ class NoisyGraph:
     def settings(
         self, strength: float, has_kernel_error: bool, is_hard: bool
     ) -> dict[str, np.ndarray]:
-        """On hard inputs, what ONNX leaves undefined is drawn at random. Strength 0 is no noise."""
+        """The extra inputs. Strength 0 is no noise. `is_hard` randomises undefined results."""
         values = {
             self._relative: strength,
             self._absolute: bool(strength and has_kernel_error),
@@ -92,9 +90,7 @@ class NoisyGraph:
         return {str(x.name): np.array(number, np.float32) for x, number in values.items()}
 
     def _new_input(self, name: str) -> ir.Value:
-        value = ir.Value(
-            name=self._names.claim(name), type=ir.TensorType(_FLOAT), shape=ir.Shape(())
-        )
+        value = ir.val(self._names.claim(name), _FLOAT, ir.Shape(()))
         self._graph.inputs.append(value)
         return value
 
@@ -131,7 +127,7 @@ class NoisyGraph:
         return found is not None and found.is_integer()
 
     def _break_ties(self, node: ir.Node) -> None:
-        """The indices come from a twin that reads the integers plus fractions."""
+        """Take TopK's indices from a copy that reads the integers plus random fractions."""
         self._made, op = [], self._op
         x = op("Cast", required(node), to=int(ir.DataType.DOUBLE))
         fractions = op("Mul", self._draw(op("Cast", x, to=int(_FLOAT)), 0.1), self._relative)
@@ -143,7 +139,7 @@ class NoisyGraph:
         self._replace(node.outputs[1], list(node.outputs[1].uses()), twin.outputs[1])
 
     def _randomise_undefined(self, node: ir.Node, varying: set[str | None]) -> None:
-        """Any number may stand for NaN, and for a float that the integer of a Cast cannot hold."""
+        """Replace NaN, and floats that overflow a Cast to integers, by random numbers."""
         target = ir.DataType(attribute(node, "to")) if kind(node) == "Cast" else _FLOAT
         if not (target.is_integer() or kind(node) in self._open_to_nan):
             return
@@ -154,16 +150,13 @@ class NoisyGraph:
             self._made = []
             if target.is_integer():
                 least, greatest = self._number(target.min - 1), self._number(target.max + 1)
-                is_open = op(
-                    "Not", op("And", op("Greater", value, least), op("Less", value, greatest))
-                )
+                fits = op("And", op("Greater", value, least), op("Less", value, greatest))
+                is_open = op("Not", fits)
                 draw = self._draw(value, 0.99 * target.max)
                 draw = draw if target.min else op("Abs", draw)
             else:
-                is_open, draw = (
-                    op("IsNaN", value),
-                    op("Div", self._draw(value, 1.0), self._number(0)),
-                )
+                is_open = op("IsNaN", value)
+                draw = op("Div", self._draw(value, 1.0), self._number(0))
             is_drawn = op("And", is_open, op("Greater", self._undefined, self._number(0)))
             moved = op("Where", is_drawn, draw, value)
             self._graph.insert_before(node, self._made)
@@ -187,9 +180,8 @@ class NoisyGraph:
         own, op = self._type(value), self._op
         assert own is not None
         x = value if own == _FLOAT else op("Cast", value, to=int(_FLOAT))
-        change = op(
-            "Mul", self._draw(x, HALF_RELATIVE if dtypes.is_half(own) else RELATIVE), self._relative
-        )
+        bound = HALF_RELATIVE if dtypes.is_half(own) else RELATIVE
+        change = op("Mul", self._draw(x, bound), self._relative)
         if is_exact:
             is_large = op("Greater", op("Abs", x), self._number(EXACT_BELOW))
             rounds = op("Or", op("Greater", x, op("Floor", x)), is_large)

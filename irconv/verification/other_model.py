@@ -1,4 +1,4 @@
-"""A second model, of any format, in the place of a build's files."""
+"""Runs a second model, of any format, in place of built files."""
 
 from __future__ import annotations
 
@@ -17,11 +17,10 @@ from irconv.verification.analysis import analyse
 from irconv.verification.built import to_built_layout, to_source_layout
 from irconv.verification.comparator import Comparator, in_dtype_of
 from irconv.verification.dataflow import Dataflow
-from irconv.verification.framework import Framework, PortsUnreachable
 from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
 from irconv.verification.inputs.values import Feed
 from irconv.verification.pairing import Pair
-from irconv.verification.reference import Reference
+from irconv.verification.reference import Framework, PortsUnreachable, Reference
 from irconv.verification.result import Inconclusive
 from irconv.verification.runner import OwnGraph, Results, Runner
 from irconv.verification.workers import ChildError, ChildTimedOut
@@ -36,7 +35,7 @@ class Other:
 
 
 class OtherModel(Runner):
-    """Its outputs come from its own framework, if that can run it, and all else from its graph."""
+    """Takes outputs from the model's own framework if it can, and the rest from its graph."""
 
     noun = label = "other model"
     pairs_are_guessed = True
@@ -44,16 +43,14 @@ class OtherModel(Runner):
     def __init__(
         self, other: Other, runtime: GraphRuntime, reference: Reference, comparator: Comparator
     ) -> None:
-        self._other, self._runtime, self._reference, self._comparator = (
-            other,
-            runtime,
-            reference,
-            comparator,
-        )
+        self._other, self._runtime = other, runtime
+        self._reference, self._comparator = reference, comparator
         self._path = runtime.save(other.model, "other.onnx")
         self._outputs = [port.name for port in other.outputs]
         self._pairs: dict[str, Pair] | None = None
-        self._shapes: dict[str, tuple[tuple[int, ...], ...]] = {}  # from and to, where they differ
+        self._shapes: dict[
+            str, tuple[tuple[int, ...], ...]
+        ] = {}  # the reshapes to the source's shapes
         self._like: Tensors = {}  # an empty array of each output's dtype in the source
         self._flow, self._analysis = Dataflow(other.model), analyse(other.model.graph)
         self._framework: Framework | None = None
@@ -74,11 +71,10 @@ class OtherModel(Runner):
         return name in (self._pairs or ())
 
     def counterpart(self, name: str) -> str | None:
-        """The node here that makes the source's tensor."""
+        """The node of this model that computes the source's tensor."""
         found = {port.source_name: port.name for port in self._other.outputs}.get(name)
-        found = found or (
-            self._pairs[name].other if self._pairs and self.has_tensor(name) else None
-        )
+        if not found and self._pairs and name in self._pairs:
+            found = self._pairs[name].other
         return str(self._flow.steps[found].origin) if found in self._flow.steps else None
 
     def load(self, inner: Iterable[str]) -> None:
@@ -107,7 +103,7 @@ class OtherModel(Runner):
         }
 
     def _in_its_framework(self, feed: Tensors, imported: Tensors) -> Tensors:
-        """Outputs after a quantiser or a draw are left to the graph, as a replay needs it so."""
+        """The framework's outputs, less the quantised and random ones, which need a replay."""
         if self._framework is None:
             return {}
         try:
@@ -134,13 +130,8 @@ class OtherModel(Runner):
             if array.shape == before:  # a reshape is known only for the sizes of the sample
                 inner[name] = array.reshape(after)
         ports = zip(outputs, self._other.outputs, strict=True)
-        return Results(
-            [
-                in_dtype_of(to_source_layout(y, p.perm), self._like.get(p.source_name))
-                for y, p in ports
-            ],
-            inner,
-        )
+        moved = ((to_source_layout(y, port.perm), port.source_name) for y, port in ports)
+        return Results([in_dtype_of(y, self._like.get(name)) for y, name in moved], inner)
 
     def _pair(self) -> dict[str, Pair]:
         flow, feed = Dataflow(self._reference.graph()), self._reference.trial_set.runs[0].feed
@@ -155,10 +146,8 @@ class OtherModel(Runner):
         for port in self._other.outputs:
             if isinstance(array := want[port.source_name], np.ndarray):
                 self._like[port.source_name] = np.empty(0, array.dtype)
-        inputs = {
-            name: Pair(port.name, axes.inverse(port.perm or ()))
-            for name, port in zip(flow.readers, self._other.inputs, strict=False)
-        }
+        ports = zip(flow.readers, self._other.inputs, strict=False)
+        inputs = {name: Pair(port.name, axes.inverse(port.perm or ())) for name, port in ports}
         pairs = pairing.pairs((flow, self._flow), (want, got), inputs)
         for name, pair in pairs.items():
             array = got[pair.other].transpose(pair.perm)
@@ -171,7 +160,7 @@ class OtherModel(Runner):
     def _trusted(
         self, flow: Dataflow, pairs: dict[str, Pair], got: Results, want: Tensors
     ) -> list[str]:
-        """A pair that differs to no effect is a wrong one, unless saturation hides the effect."""
+        """Drop pairs that differ without effect as mispaired, unless saturation hides it."""
         comparator, known = self._comparator.for_tracing(list(pairs)), self._comparator.analysis
         compared = {item.name: item for item in reversed(comparator.results(got, want))}
         doubtful = flow.harmless(compared, comparator.noise)

@@ -34,14 +34,11 @@ class Pair:
 class _Side:
     def __init__(self, flow: Dataflow, tensors: Tensors) -> None:
         self.flow = flow
-        self.arrays = {
-            name: array
-            for name in flow.steps
-            if isinstance(array := tensors[name], np.ndarray) and dtypes.is_real(array.dtype)
-        }
+        arrays = {x: tensors[x] for x in flow.steps if isinstance(tensors[x], np.ndarray)}
+        self.arrays = {name: x for name, x in arrays.items() if dtypes.is_real(x.dtype)}
         self.varying = {x: array for x, array in self.arrays.items() if x in flow.varying}
-        self.keys: dict[str, str] = {}  # counterparts have the same
-        self.claimed: set[str] = set()  # by their values; a search does not pass them
+        self.keys: dict[str, str] = {}  # paired tensors have the same key
+        self.claimed: set[str] = set()  # paired by value; a search stops at these
         self.roots = {name: name for name in flow.readers}  # what a tensor is merely moved from
         for name, step in flow.steps.items():
             if step.origin.operator in _MOVES and (operands := self.operands(name)):
@@ -57,7 +54,7 @@ class _Side:
         return self.keys.get(self.roots[name])
 
     def frontier(self, name: str) -> tuple[frozenset[str], int]:
-        """The keys of the nearest paired tensors that it is made from, and how many lie between."""
+        """The keys of the nearest paired ancestors, and the number of tensors in between."""
         keys: set[str] = set()
         between: set[str] = set()
         pending = self.operands(name)
@@ -87,7 +84,7 @@ class _Side:
 def pairs(
     flows: tuple[Dataflow, Dataflow], tensors: tuple[Tensors, Tensors], inputs: Mapping[str, Pair]
 ) -> dict[str, Pair]:
-    """`tensors` are those of one run of each model on the same inputs."""
+    """Pair the tensors of two models, given one run of each on the same inputs."""
     own, other = _Side(flows[0], tensors[0]), _Side(flows[1], tensors[1])
     alike = tensor_similarity.matches(own.varying, other.varying)
     own.claimed = {own.roots[name] for name in alike}
@@ -107,9 +104,8 @@ def pairs(
             if all(x in found and axes.is_identity(found[x].perm) for x in operands):
                 found[name] = Pair(twin, axes.identity(other.arrays[twin].ndim), may_reshape=False)
             else:
-                found[name] = Pair(
-                    twin, tensor_similarity.nearest_layout(array, other.arrays[twin])[1]
-                )
+                _, perm = tensor_similarity.nearest_layout(array, other.arrays[twin])
+                found[name] = Pair(twin, perm)
         elif view := alike.get(name) or _next_in_flow(own, other, name):
             found[name] = Pair(*view)
         if name in found and name in own.varying:
@@ -118,7 +114,7 @@ def pairs(
 
 
 def _twins(own: _Side, other: _Side) -> dict[str, str]:
-    """By name, or by position where one graph is the other under new names."""
+    """Pair by name, or by position if one graph is the other with new names."""
     named = {name: name for name in own.arrays if name in other.arrays}
     if len(own.arrays) != len(other.arrays) or len(named) > len(own.arrays) / 2:
         return named
@@ -128,7 +124,7 @@ def _twins(own: _Side, other: _Side) -> dict[str, str]:
 
 
 def _next_in_flow(own: _Side, other: _Side, name: str) -> View | None:
-    """Another operator will do for a direct reader, unless that has a namesake of its own."""
+    """Pair by dataflow. A direct reader may pair with another operator that has no match."""
     if name not in own.varying or own.roots[name] != name:
         return None
     (keys, depth), array = own.frontier(name), own.arrays[name]

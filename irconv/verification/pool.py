@@ -83,7 +83,7 @@ def _close_idle() -> None:
 
 
 def _forget_after_fork() -> None:
-    """The children answer the process that started them."""
+    """A forked process must not use its parent's children."""
     global _lock
     _lock = threading.Lock()
     _idle.clear()

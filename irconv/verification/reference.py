@@ -1,4 +1,4 @@
-"""The source as every check sees it: its graph, its framework, and the inputs chosen for it."""
+"""The source as the checks see it: its graph, its framework, and the trials chosen for it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,6 @@ from irconv.core.errors import UnsupportedError
 from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
 from irconv.verification.analysis import analyse
-from irconv.verification.framework import Framework, InputsRejected, PortsUnreachable
 from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
 from irconv.verification.inputs import boundaries, cost, data, roles
 from irconv.verification.inputs.search import Run, Search
@@ -27,14 +26,42 @@ from irconv.verification.inputs.trials import Trial, has_new_nonfinite, is_empty
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import Inconclusive
 from irconv.verification.runner import OwnGraph
-from irconv.verification.workers import ChildError
+from irconv.verification.workers import ChildError, first_line
 
-HARD_RUN_SECONDS = 20  # beyond the search for ordinary inputs; a loop may not end on hard ones
+HARD_RUN_SECONDS = 20  # the extra time for a hard trial, on which a loop may never end
 FEW_NODES = 300  # inferring the shapes of so many takes next to no time
 
 
+class InputsRejected(ChildError):
+    """The source's own code raised an error on some inputs."""
+
+
+class PortsUnreachable(Exception):
+    """The framework cannot run the source between these inputs and outputs."""
+
+
+class Framework:
+    """Runs the source in this process, where the front end has already loaded it."""
+
+    def __init__(self, source: Source, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.source, self.name = source, str(source.framework)
+        self._inputs, self._outputs = inputs, list(dict.fromkeys(outputs))
+
+    def run(self, feed: Feed) -> Tensors:
+        copies = {name: array.copy() for name, array in zip(self._inputs, feed, strict=True)}
+        try:
+            with np.errstate(all="ignore"):
+                results = self.source.run(copies, self._outputs)
+        except Exception as error:
+            cause = first_line(error)[:200]
+            raise InputsRejected(f"{self.name} raises {type(error).__name__}: {cause}") from error
+        if results is None:
+            raise PortsUnreachable
+        return dict(zip(self._outputs, map(np.asarray, results), strict=True))
+
+
 class Reference:
-    """The source as the checks see it. Making one saves a copy of the tidy model."""
+    """Holds a saved copy of the tidy model, since the build goes on to change the original."""
 
     def __init__(
         self,
@@ -48,7 +75,7 @@ class Reference:
         self.inputs, self.analysis = roles.describe(model), analyse(model.graph)
         self.outputs = [output.name for output in self.analysis.outputs]
         self.framework: Framework | None = None
-        self.has_edit = has_edit  # then the graph is meant to differ from the source
+        self.has_edit = has_edit  # with --edit, the graph is meant to differ from the source
         self.uncut: Source | None = None  # set if the framework cannot run the graph as it stands
         if source is not None and source.framework and has_edit:
             self.uncut = source
@@ -107,7 +134,7 @@ class Reference:
         return list(filter(self._is_usable, self.trial_set.runs))
 
     def _restrict_to_framework(self, framework: Framework) -> None:
-        """It may refuse sizes and values that its graph takes. Then it has a say in the search."""
+        """Search again with the framework, if it rejects inputs that the graph accepts."""
 
         def run(feed: Feed) -> Trial:
             if isinstance(answer := self._answer(trial := self._run(feed)), InputsRejected):
@@ -132,7 +159,7 @@ class Reference:
         return self._answers[trial]
 
     def in_framework(self, trial: Trial) -> Tensors:
-        """For one of `trials`."""
+        """The framework's outputs for one of `trials`."""
         answer = self._answer(trial)
         assert not isinstance(answer, InputsRejected)
         return answer
@@ -145,7 +172,7 @@ class Reference:
         return len(self.undefined_outputs(trial)) < len(set(self.outputs))
 
     def undefined_outputs(self, trial: Trial) -> set[str]:
-        """The outputs outside whose domain hard inputs lie. Nothing is promised of them there."""
+        """The outputs that a hard trial makes non-finite or empty. They are not compared."""
         if not trial.is_hard:
             return set()
         own = trial.expected if self.framework is None else self._answers.get(trial, trial.expected)
@@ -168,7 +195,7 @@ class Reference:
         return ", ".join(f"{name} {tuple(shape)}" for name, shape in self.shapes(feed).items())
 
     def graph(self) -> ir.Model:
-        """The model anew, with weights that last as long as its file."""
+        """Load a fresh copy of the model. Its weights last as long as the saved file."""
         model = ir.load(self.path)
         while len(model.graph.outputs) > len(self.outputs):
             model.graph.outputs.pop()
@@ -176,7 +203,7 @@ class Reference:
         return model
 
     def tensors(self, feed: Feed, names: Iterable[str]) -> Tensors:
-        """The outputs and these inner tensors."""
+        """Run the graph for its outputs and these inner tensors."""
         return self.tensors_of_each([feed], names)[0]
 
     def tensors_of_each(self, feeds: Iterable[Feed], names: Iterable[str]) -> list[Tensors]:
@@ -196,7 +223,7 @@ def check_size(model: ir.Model) -> None:
 
 
 def _fits(array: np.ndarray, port: ir.Value) -> bool:
-    """A second model may take narrower integers than the source."""
+    """Whether the values fit a second model's input, which may be a narrower integer."""
     if not dtypes.is_integer(array.dtype) or port.dtype is None or not port.dtype.is_integer():
         return True
     return bool(np.array_equal(array.astype(port.dtype.numpy()), array))

@@ -1,8 +1,8 @@
-"""Compares across ties, rounding flips and random draws, with no wider tolerance.
+"""Compares across ties, rounding flips and random draws, without a wider tolerance.
 
-Two right models can part at such a fork, and all that follows then differs. So the reference runs
-again, and at each fork it goes on from the built model's tensor, not from its own. Its own is still
-computed and compared. Each stretch between forks is thus checked from equal values.
+Two correct models can differ at such an operator, and then everything after it differs. So the
+reference runs again, and at each one it continues from the built model's tensor (teacher forcing).
+Its own tensor is still compared. Each stretch in between is thus checked from equal values.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.names import Namespace
-from irconv.verification import draws, metrics
+from irconv.verification import metrics
 from irconv.verification.analysis import STEPS, UnstableOp
 from irconv.verification.comparator import Comparator, in_dtype_of, with_problem
 from irconv.verification.graph_runtime import Program, Tensors
@@ -42,11 +42,9 @@ _METHODS = {
 
 
 def method(unstable_ops: Sequence[UnstableOp]) -> str:
-    parts = [
-        text
-        for category, text in _METHODS.items()
-        if any(op.category == category for op in unstable_ops)
-    ]
+    """Describe the replay for the report."""
+    present = {op.category for op in unstable_ops}
+    parts = [text for category, text in _METHODS.items() if category in present]
     return f"replay: in the reference, {'; '.join(parts)}; all else is held to the tolerance"
 
 
@@ -55,11 +53,11 @@ class Replay:
         self._reference, self._runner, self._comparator = reference, runner, comparator
         self._unstable_ops = comparator.analysis.unstable_ops
         self._forced: dict[str, str] = {}  # the new input that stands for each tensor
-        self._twins: dict[str, str] = {}  # a step's result, had it read the reference's operands
+        self._twins: dict[str, str] = {}  # each step operator's result without forcing
         self._program: Program | None = None
 
     def compare(self, trial: Trial) -> list[Comparison]:
-        """Raises ChildError if the runner fails."""
+        """Compare one trial with forcing. Raises `ChildError` if the runner fails."""
         if self._program is None:
             self._program = self._prepare(trial)
             self._rounding = Rounding(self._reference, self._program.path)
@@ -75,17 +73,16 @@ class Replay:
             for item in self._compare_at(op, trial, got, want):
                 if item.problem or item.name not in found:
                     found[item.name] = item
-            # A result that was handed over is judged once. From here on it must be itself.
+            # A forced result is compared once. After that, it is its own expected value.
             want |= {x: forced[self._forced[x]] for x in op.results if x in self._dtypes}
         return [*found.values(), *self._comparator.on(trial).results(got, want)]
 
     def _run(self) -> Tensors:
         assert self._program is not None
         trial, forced = self._last
+        feed = self._reference.named(trial.feed) | forced
         try:
-            return self._reference.runtime.run(
-                self._program, self._reference.named(trial.feed) | forced
-            )
+            return self._reference.runtime.run(self._program, feed)
         except ChildError as error:
             raise Diverged(str(error)) from error
 
@@ -93,7 +90,7 @@ class Replay:
         return self._run()[name]
 
     def unexplained(self, faults: list[Comparison]) -> list[Comparison]:
-        """Of the faults that the last `compare` found, those that rounding does not explain."""
+        """The mismatches of the last `compare` that rounding does not explain."""
         trial, forced = self._last
         return self._rounding.unexplained(trial, faults, forced)
 
@@ -114,7 +111,7 @@ class Replay:
         return self._edited(self._dtypes)
 
     def _edited(self, dtypes: dict[str, np.dtype]) -> Program:
-        """Its file lies beside the reference's, whose weights it shares."""
+        """Save the graph with an input for each forced tensor. It shares the saved weights."""
         model = ir.load(self._reference.path)
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
@@ -138,41 +135,34 @@ class Replay:
                 for reader, index in list(values[name].uses()):
                     reader.replace_input_with(index, stand_ins[name])
         ir.save(model, path := self._reference.path.with_name("replay.onnx"))
-        return Program(
-            path, [*self._comparator.analysis.names, *dtypes, *self._twins, *self._twins.values()]
-        )
+        twins = [*self._twins, *self._twins.values()]
+        return Program(path, [*self._comparator.analysis.names, *dtypes, *twins])
 
     def _compare_at(
         self, op: UnstableOp, trial: Trial, got: Results, want: Tensors
     ) -> list[Comparison]:
-        found = [
-            self._comparator.on(trial).inner(
-                name, f"input of {op.operator}", got.inner[name], want[name]
-            )
-            for name in op.operands
-            if name in self._forced
-        ]
-        # Hard inputs hold many equal values, which all tip together.
+        comparator, role = self._comparator.on(trial), f"input of {op.operator}"
+        operands = filter(self._forced.__contains__, op.operands)
+        found = [comparator.inner(name, role, got.inner[name], want[name]) for name in operands]
+        # Hard inputs hold many equal values, which all round the other way together.
         role, most = f"result of {op.operator}", 1 if trial.is_hard else metrics.MOST_FLIPS
         for name in filter(self._forced.__contains__, op.results):
             pair = in_dtype_of(got.inner[name], want[name]), want[name]
             is_rounded = op.category == "quantiser"
             problem = metrics.rounding(*pair, most) if is_rounded else metrics.distribution(*pair)
             if not (is_rounded or problem) and want[name].size < metrics.FEWEST_DRAWS:
-                problem = draws.problem(
-                    pair[0], functools.partial(self._drawn, name), dtypes.TOLERANCE
-                )
+                draw = functools.partial(self._drawn, name)
+                problem = metrics.sample_problem(pair[0], draw, dtypes.TOLERANCE)
             found.append(with_problem(name, role, problem, *pair))
-        twin = None if trial.is_hard else self._twins.get(op.first_result)
-        if twin and (problem := _too_many_crossings(want[op.first_result], want[twin])):
-            found.append(
-                with_problem(op.first_result, role, problem, want[op.first_result], want[twin])
-            )
+        name = op.first_result
+        twin = None if trial.is_hard else self._twins.get(name)
+        if twin and (problem := _too_many_crossings(want[name], want[twin])):
+            found.append(with_problem(name, role, problem, want[name], want[twin]))
         return found
 
 
 class Diverged(Exception):
-    """The reference cannot go on from the built model's tensors, so the first mismatch stands."""
+    """The reference cannot continue from the built model's tensors, so the mismatch stands."""
 
 
 def _too_many_crossings(forced: np.ndarray, own: np.ndarray) -> str | None:

@@ -1,4 +1,4 @@
-"""What verification is asked for, and what it answers."""
+"""The settings of a verification, and its result."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor on one set of inputs."""
+    """The result for one tensor on one set of inputs."""
 
     name: str  # the source's
     role: str  # "output", or why an inner tensor was looked at
@@ -39,7 +39,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class ComparedPair:
-    """Two of the three forms of a model, compared."""
+    """The result for two of: the source's framework, the imported graph, the built files."""
 
     subject: str  # "imported graph" or "built files"
     against: str  # "imported graph", or the source's framework
@@ -97,13 +97,13 @@ class Blame:
 
 @dataclass(frozen=True)
 class TrainingCheck:
-    """What was shown of a trainable build in training mode."""
+    """The result of checking a trainable build in training mode."""
 
     compared: bool = False  # whether its gradients are the source's
     reason: str | None = None  # why that was not shown, as a clause
-    weights: int = 0  # whose gradient was compared
+    weights: int = 0  # how many weights had their gradient compared
     max_error: float | None = None  # of those gradients, unless they are zero but for rounding
-    within_rounding: int = 0  # of the weights: over the tolerance, by no more than rounding does
+    within_rounding: int = 0  # how many exceed the tolerance only by what rounding explains
 
     @staticmethod
     def without_mode(target: str) -> TrainingCheck:
@@ -127,7 +127,7 @@ class Verification:
     data: str | None = None  # "given" or "generated"
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # one for each run
     aims: list[str] = field(default_factory=list)  # for each run, what its inputs were chosen for
-    tensors: list[Comparison] = field(default_factory=list)  # each at its worst
+    tensors: list[Comparison] = field(default_factory=list)  # the worst comparison of each tensor
     notes: list[str] = field(default_factory=list)  # what the check could not see
     divergence: Divergence | None = None
     blame: Blame | None = None
@@ -155,4 +155,4 @@ class VerifyReport(Verification):
 
 
 class Inconclusive(Exception):
-    """The check can show nothing. The text says why, and what to do."""
+    """The check can show neither a match nor a mismatch. The text says why."""

@@ -25,14 +25,14 @@ from irconv.verification.reference import Reference
 from irconv.verification.result import Comparison, Inconclusive
 from irconv.verification.workers import ChildError
 
-STRENGTHS = (1,) * 8 + (4,) * 16  # a near tie tips in about every second run
+STRENGTHS = (1,) * 8 + (4,) * 16  # a near tie flips in about every second run
 FEWEST_RUNS, SECONDS = 6, 30  # past both, no further run is made
-MARGIN = 2  # times the span in which an element was seen
+MARGIN = 2  # the excused error, in multiples of an element's observed range
 LAST_BITS = 2  # units in the last place, by which the inputs move
 
 
 class _Range:
-    """Of each element of one tensor, over the runs of one model."""
+    """The range of each element of one tensor, over several runs."""
 
     def __init__(self) -> None:
         self.low = self.high = np.zeros(0)
@@ -54,7 +54,7 @@ class _Range:
                 self._may_be_nan = self._may_be_nan | (numbers != numbers)
 
     def excuse(self, got: np.ndarray, want: np.ndarray) -> np.ndarray:
-        """`got`, moved towards `want` by as much as each element has moved here."""
+        """Move `got` towards `want` by as much as each element was seen to vary."""
         if self._is_new or self.low.shape != want.shape:
             return got
         if not dtypes.is_inexact(want.dtype):
@@ -84,8 +84,9 @@ def _is_explained(item: Mismatch, spans: Sequence[_Range]) -> bool:
 
 
 class Rounding:
+    """Perturbs the reference, or the variant of it at `path`, which has further inputs."""
+
     def __init__(self, reference: Reference, path: Path | None = None) -> None:
-        """`path` is a variant of the baseline's graph, with further inputs."""
         self._reference, self._path = reference, path or reference.path
         self._noisy: NoisyGraph | None = None
         self._programs: dict[tuple[str, ...], Program] = {}
@@ -98,10 +99,10 @@ class Rounding:
         peer: Callable[[Feed], Tensors] | None = None,
         has_kernel_error: bool = True,
     ) -> list[Comparison]:
-        """Those of the faults that stand.
+        """The mismatches that rounding does not explain.
 
-        `forced` are the variant's further inputs. `peer` is the source in its own framework.
-        `has_kernel_error`: onnxruntime computed one side of the comparison.
+        `forced` are the variant's further inputs, and `peer` runs the source in its framework.
+        `has_kernel_error` says that onnxruntime computed one side of the comparison.
         """
         known = [x for x in faults if isinstance(x, Mismatch) and _is_numbers(x.want)]
         known = [x for x in known if isinstance(x.got, np.ndarray) and x.got.dtype == x.want.dtype]
@@ -154,7 +155,7 @@ class Rounding:
         return self._programs[key]
 
     def _jittered(self, feed: Feed, strength: int, rng: np.random.Generator) -> Feed:
-        """Whole numbers and those that the graph compares with are meant exactly, and stay."""
+        """Perturb the inputs' last bits. Whole numbers and boundary values stay exact."""
         moved = []
         for position, array in enumerate(feed):
             if dtypes.is_float(array.dtype) and array.itemsize > 1:  # float8 has no bit to spare

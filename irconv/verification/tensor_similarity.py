@@ -20,7 +20,7 @@ View = tuple[str, Perm]  # a tensor of the other model, transposed
 
 
 def matches(own: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> dict[str, View]:
-    """The pairs in which each tensor is the other's nearest, or all but."""
+    """Pair the tensors that are each other's nearest neighbour, or nearly so."""
     groups: dict[int, tuple[list[str], list[View]]] = collections.defaultdict(lambda: ([], []))
     for name, array in own.items():
         groups[array.size][0].append(name)
@@ -57,7 +57,7 @@ def nearest_layout(own: np.ndarray, other: np.ndarray) -> tuple[float, Perm]:
 
 
 def _layouts(rank: int) -> list[Perm]:
-    """As it is, channels moved, a matrix transposed, and sequence swapped with batch or heads."""
+    """The permutations to try: none, channels moved, and two swaps of trailing axes."""
     perms = [axes.identity(rank)]
     if rank >= 2:
         perms += [axes.to_first(rank), axes.to_last(rank), axes.moving(rank, -1, -2)]
@@ -67,7 +67,7 @@ def _layouts(rank: int) -> list[Perm]:
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
-    """By flat index, so that a reshape does not matter."""
+    """Sample by flat index, so that a reshape does not matter."""
     values = array.flat[_places(array.size)].astype(np.float64)
     return np.where(np.abs(values) < MASK, values, 0)
 

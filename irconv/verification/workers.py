@@ -38,7 +38,7 @@ class ChildTimedOut(ChildError):
 
 @dataclass(frozen=True)
 class Profile:
-    """Children of one profile can stand in for each other."""
+    """The setup of a child. Children with the same profile are interchangeable."""
 
     modules: tuple[str, ...]  # imported at once
     sees_gpu: bool = False
@@ -140,7 +140,7 @@ class Worker:
                 stream.close()
 
     def close(self) -> None:
-        """Safe while another thread waits for an answer."""
+        """End the child. This is safe while another thread waits for an answer."""
         with self._lock:
             self._closed = True
             self._reap()

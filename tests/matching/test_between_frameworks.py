@@ -132,7 +132,7 @@ def test_a_wrong_port_in_pytorch_is_told_its_changes_and_left_as_it_was():
     before = {key: item.clone() for key, item in live.state_dict().items()}
     with pytest.raises(VerificationError) as caught:
         transfer(trained(models.keras_cnn()), live)
-    assert "stem: padding is 1 before and 0 after" in str(caught.value)
+    assert "stem: got padding 1 before and 0 after" in str(caught.value)
     assert "nn.ZeroPad2d((0, 1, 0, 1))" in str(caught.value)
     assert "norm, flat_norm: got epsilon 1e-05, expected 0.001. Set eps=0.001." in str(caught.value)
     assert live.training

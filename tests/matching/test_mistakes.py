@@ -158,7 +158,9 @@ def test_an_error_that_a_saturated_output_hides():
     source = parse("""(float[2,3] x) => (y) <float[3,2] w, float[2,2] v, float[2] far = {40, -40}> {
         a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, v)  d = Add(c, far)  y = Sigmoid(d) }""")
     dense = [layers.Dense(2, "elu", name="inner"), layers.Dense(2, "sigmoid")]
-    with pytest.raises(VerificationError, match=r"(?s)output hides.*inner .*: the activation"):
+    with pytest.raises(
+        VerificationError, match=r"(?s)hidden in the output.*inner .*: got the activation"
+    ):
         transfer(source, keras.Sequential([keras.Input((3,)), *dense]))
 
 
@@ -262,7 +264,7 @@ def normalised(activation, epsilon=1e-5):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [(("relu",), r"computes Relu, and the source Clip"), (("relu6", 1e-6), "norm: epsilon is")],
+    [(("relu",), r"computes Relu, expected Clip"), (("relu6", 1e-6), "norm: got epsilon")],
 )
 def test_a_difference_that_no_output_shows_fails_unless_a_tolerance_is_given(settings, words):
     source = normalised("relu6")

@@ -1,4 +1,4 @@
-"""Whether agreement shows anything: a wrong model could give the same NaN or zeros."""
+"""Checks that agreement is evidence. A wrong model could give the same NaNs or zeros."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from irconv.verification.inputs.trials import (
 from irconv.verification.result import ASK_FOR_DATA, Inconclusive
 
 _SELECTING = {"Compress", "NonMaxSuppression", "NonZero"}
-# Other inputs could get through these, where those that were tried did not.
+# These operators can block the inputs that were tried, and still let others through.
 _GATES = families.COMPARISONS | _SELECTING
 _GATES |= {
     *("ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "DynamicQuantizeLinear", "Floor", "HardSigmoid"),
@@ -29,34 +29,28 @@ _GATES |= {
 
 
 def outputs_are_informative(context: Context) -> None:
+    """Raise `Inconclusive` if an output is NaN or constant on every trial."""
     trials, is_given = list(context.outputs), context.reference.data is not None
     where = "the inputs of --data" if is_given else "every input tried"
     advice = "Give --data on which it shows more." if is_given else ASK_FOR_DATA
     varying = [output for output in context.comparator.analysis.outputs if output.varies]
     ordinary = [trial.expected for trial in trials if not trial.is_hard]
     void = [o.name for o in varying if not any(has_numbers(run[o.name]) for run in ordinary)]
-    if void:
-        raise Inconclusive(
-            f"The source gives only NaN or infinity for {listed(void)} on {where}, "
-            f"so the comparison shows nothing.\n{advice}"
-        )
     flat = [output for output in varying if not is_informative(trials, output.name)]
-    if unseen := _unseen(context, trials, flat) if flat else []:
+    if names := void or (_unseen(context, trials, flat) if flat else []):
+        what = "only NaN or infinity" if void else "one constant value, or none,"
         raise Inconclusive(
-            f"The source gives one constant value, or none, for {listed(unseen)} on {where}, "
+            f"The source gives {what} for {listed(names)} on {where}, "
             f"so the comparison shows nothing.\n{advice}"
         )
 
 
 def _unseen(context: Context, trials: Sequence[Trial], flat: Sequence[Output]) -> list[str]:
-    """Those of the constant or empty outputs that would be neither on other inputs."""
+    """The names of the constant or empty outputs that other inputs could make vary."""
     reference = context.reference
     flow, first = Dataflow(reference.graph()), trials[0]
-    unfed = {
-        item.name
-        for item, array in zip(reference.inputs, first.feed, strict=True)
-        if is_empty(array) and 0 not in (item.shape or ())
-    }
+    fed = zip(reference.inputs, first.feed, strict=True)
+    unfed = {item.name for item, x in fed if is_empty(x) and 0 not in (item.shape or ())}
     upstream = {output.name: flow.upstream([output.name]) & flow.varying for output in flat}
     steps = {name for found in upstream.values() for name in found if name in flow.steps}
     gates = sorted(name for name in steps if flow.steps[name].origin.operator in _GATES)
@@ -70,9 +64,8 @@ def _unseen(context: Context, trials: Sequence[Trial], flat: Sequence[Output]) -
         """Something comes to the gate, and nothing gets through."""
         operands = [x for x in flow.operands(name) if x in flow.varying]
         if flow.steps[name].origin.operator in ("ArgMax", "ArgMin"):
-            operands = [
-                x for x in operands if x not in steps or runs[0][x].size > runs[0][name].size
-            ]
+            size = runs[0][name].size
+            operands = [x for x in operands if x not in steps or runs[0][x].size > size]
         return not tells(name) and any(map(tells, operands))
 
     closed = set(filter(is_closed, gates))

@@ -1,4 +1,4 @@
-"""The imported graph and the runner against the source in its own framework."""
+"""Compares the imported graph, and the runner, with the source in its own framework."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from irconv.passes.enter.tidy import tidy
 from irconv.verification.checks import outputs
 from irconv.verification.comparator import Comparator
 from irconv.verification.context import GRAPH, CheckFailed, Context, ErrorTracker, RunFailed
-from irconv.verification.framework import InputsRejected
 from irconv.verification.inputs.trials import Trial, has_new_nonfinite, is_empty
-from irconv.verification.reference import Reference, check_size
+from irconv.verification.reference import InputsRejected, Reference, check_size
 from irconv.verification.result import Inconclusive, Verification
 
 
@@ -47,7 +46,7 @@ def graph_matches_framework(context: Context) -> None:
 
 
 def other_graph_matches_framework(context: Context) -> None:
-    """A second model's graph has stood in for it, if its framework could not run those ports."""
+    """Check a second model's import, if its graph had to run in place of its framework."""
     if (other := context.runner.graph()) is not None and other.uncut is not None:
         _check_uncut(context, other.uncut, f"The {context.runner.noun}'s import")
 
@@ -82,7 +81,7 @@ def _check_uncut(
 
 
 def _check_edited(context: Context, source: Source) -> Verification | None:
-    """An edit may be there to mend the import, as by spelling out an unknown operator."""
+    """Check the edited graph instead, since an edit may be meant to repair the import."""
     own = context.reference
     edited = Reference(own.graph(), source, own.runtime, file="edited.onnx")
     edited.data = own.data
@@ -103,7 +102,7 @@ def _check_import(context: Context, reference: Reference) -> Verification:
 
 
 def runner_matches_framework(context: Context) -> None:
-    """Two steps may each be within the tolerance, or lost in rounding, and not both together."""
+    """The import and the build can each be within the tolerance while their sum is not."""
     reference, runner = context.reference, context.runner
     if (framework := reference.framework) is None:
         return

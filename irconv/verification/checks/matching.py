@@ -1,4 +1,4 @@
-"""The runner against the imported graph, in its outputs and the tensors that they hide."""
+"""Compares the runner with the imported graph: outputs, and tensors before saturating operators."""
 
 from __future__ import annotations
 

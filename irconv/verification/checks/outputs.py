@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.verification import draws, metrics
+from irconv.verification import metrics
 from irconv.verification.comparator import with_problem
 from irconv.verification.context import Context
 from irconv.verification.graph_runtime import Tensors
 from irconv.verification.inputs.trials import Trial
-from irconv.verification.metrics import QUANTISED_TOLERANCE
 from irconv.verification.result import Comparison, Inconclusive
 from irconv.verification.workers import ChildError
 
@@ -29,12 +28,9 @@ def compare(context: Context, trial: Trial, got: Tensors, want: Tensors) -> list
         if not is_quantised or metrics.type_problem(a, b):
             items.append(comparator.tensor(name, "output", a, b))
         elif trial.purpose.category != "values":  # there, one step may be a large part of a value
-            loose = replace(comparator, tolerance=QUANTISED_TOLERANCE)
+            loose = replace(comparator, tolerance=metrics.QUANTISED_TOLERANCE)
             items.append(loose.tensor(name, "output", a.astype(np.float64), b.astype(np.float64)))
-            context.note(
-                f"Where roundings cannot be replayed, quantised outputs are held to "
-                f"{QUANTISED_TOLERANCE:g}."
-            )
+            context.note(f"Without a replay, quantised outputs are held to {loose.tolerance:g}.")
     return items
 
 
@@ -47,7 +43,7 @@ def compare_random(context: Context, trial: Trial, sample: Tensors) -> list[Comp
             return reference.runtime.run(reference.program, reference.named(trial.feed))[name]
 
         try:
-            problem = draws.problem(sample[name], draw, tolerance)
+            problem = metrics.sample_problem(sample[name], draw, tolerance)
         except ChildError as error:
             raise Inconclusive(f"The source does not run on every random draw: {error}") from error
         return with_problem(name, "output", problem, sample[name], trial.expected[name])

@@ -23,8 +23,8 @@ from irconv.verification.inputs.trials import Trial, is_floats
 from irconv.verification.result import Inconclusive
 from irconv.verification.workers import ChildError
 
-APART = 1e-2  # the error from which two inner tensors differ by more than rounded weights do
-ALIKE, HALF_ALIKE = 1e-4, 1e-2  # the error up to which two functions are one
+APART = 1e-2  # inner tensors with a larger error differ by more than rounding
+ALIKE, HALF_ALIKE = 1e-4, 1e-2  # the tolerance for two functions to count as equal
 CLOSE_ENOUGH = f"If outputs that close will do, say so with --tolerance {dtypes.TOLERANCE:g}."
 
 _RISING = np.concatenate([np.geomspace(1e-6, 1e3, 64), np.linspace(0, 8, 65)], dtype=np.float32)
@@ -57,12 +57,12 @@ class _Side:
         return {x: self.tensors[x] for x in names if is_floats(self.tensors.get(x))}
 
     def result(self, item: Activation) -> np.ndarray:
-        """In the shape of its operand, to which a constant may have added axes."""
+        """The activation's result in its operand's shape. A constant may have added axes."""
         x, y = (self.tensors[str(value.name)] for value in (item.operand, item.result))
         return y.reshape(x.shape)
 
     def idle_clips(self) -> dict[str, Activation]:
-        """By operand, those that change nothing on these inputs, and would on others."""
+        """The activations, by operand, that do nothing on these inputs but clip others."""
         found: dict[str, Activation] = {}
         for name, x in self.operands().items():
             ramp = _ramp(x)
@@ -74,6 +74,7 @@ class _Side:
 
 
 def graphs_are_alike(context: Context) -> None:
+    """Compare activation functions and epsilons, unless the user gave a loose tolerance."""
     comparator, graph = context.comparator, context.runner.graph()
     if graph is None or comparator.has_loose_tolerance or comparator.analysis.quantised:
         return
@@ -94,7 +95,7 @@ def graphs_are_alike(context: Context) -> None:
 
 
 def _worst_trial(context: Context) -> tuple[Trial, bool]:
-    """Of the first size, the trial with the largest error, and whether that is beyond rounding."""
+    """The first-size trial with the largest error, and whether that exceeds rounding."""
     strict = replace(context.comparator, tolerance=NOISE)
     compared = {
         trial: [strict.on(trial).tensor(x, "output", got[x], trial.expected[x]) for x in got]
@@ -110,7 +111,7 @@ def _worst_trial(context: Context) -> tuple[Trial, bool]:
 
 
 def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterator[str]:
-    """`is_off`: the outputs differ a little. Else unequal tensors are two ways to one result."""
+    """Unequal inner tensors count only if `is_off`, which says the outputs differ a little."""
     ours, theirs = own.operands(), other.operands()
     pairs = tensor_similarity.matches(ours, theirs)
     for name in filter(pairs.__contains__, ours):
@@ -145,7 +146,7 @@ def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterat
 
 
 def _ramp(seen: np.ndarray) -> np.ndarray:
-    """A tensor that was never negative, or always a probability, may be so by its making."""
+    """Values to test a function on. They stay in [0, 1], or positive, if the tensor did."""
     if seen.min() < 0:
         return np.concatenate([_RISING, -_RISING])
     return _RISING[_RISING <= 1] if seen.max() <= 1 else _RISING

@@ -1,4 +1,4 @@
-"""A trainable build in training mode, against the source in its own framework."""
+"""Compares a trainable build in training mode with the source in its own framework."""
 
 from __future__ import annotations
 
@@ -18,20 +18,21 @@ from irconv.verification.inputs.trials import ORDINARY, Purpose
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import Blame, TrainingCheck
 from irconv.verification.training import feeds, noise, quantities, randomness
-from irconv.verification.training.session import Session, Side
+from irconv.verification.training.quantities import Session, Side
 from irconv.verification.training.weights import WeightMap
 from irconv.verification.workers import ALLOW_MORE_TIME, ChildError, ChildTimedOut, first_line
 
 MOST_HARD_RUNS = 4
-HARD_BUDGET = 2**25  # weights, times the runs on hard values
+HARD_BUDGET = 2**25  # the limit for the number of weights times the runs on hard values
 LEVELS = (LOW + 2**-10, *(0.047 + 0.1 * index for index in range(10)))  # at no usual threshold
 
 
 class _Differs(TrainingFailed):
-    """Both sides have run."""
+    """Both sides ran, and their results differ."""
 
 
 def trains_as_the_source(context: Context) -> None:
+    """Compare outputs, statistics and gradients, or record why that cannot be done."""
     if not (isinstance(files := context.runner, BuiltFiles) and files.emitted.is_trainable):
         return
     try:
@@ -59,9 +60,8 @@ def _check_against_source(context: Context, session: Session, built: BuiltTraine
     except _Differs as error:
         if not (owners := list(dict.fromkeys(session.source.trainee.unswitched()))):
             raise
-        context.note(
-            f"A difference in training that may come from what was dropped. {error.problem}"
-        )
+        cause = "that may come from what was dropped"
+        context.note(f"A difference in training {cause}. {error.problem}")
         reason = f"the source cannot run without what was dropped from {listed(owners)}"
         raise NoTraining(reason) from error
 
@@ -88,7 +88,7 @@ def _source(context: Context, files: BuiltFiles) -> Trainee:
 
 
 def _start_session(context: Context, files: BuiltFiles, built: BuiltTrainee) -> Session:
-    """Both sides on the first inputs that the source takes."""
+    """Run both sides on the first inputs that the source accepts."""
     reference, source = context.reference, _source(context, files)
     is_mixed, causes = source.framework != built.framework, []
     for pair in feeds.candidates(reference, context.trials, source.padding_ids()):
@@ -150,17 +150,14 @@ def _compare(context: Context, session: Session) -> None:
     if others := [draw.name for draw in want.draws if draw.kind == "other"]:
         raise NoTraining(f"the random numbers of {others[0]} cannot be repeated")
     classified = _check_quantities(context, session, _comparable(context, session))
-    for level in LEVELS if pairing.uniforms else ():
-        source, built = (
-            side.at(dict.fromkeys(indices, level), feeds=[feed], backward=False, watched=())
-            for side, indices in zip(
-                (session.source, session.built), zip(*pairing.uniforms, strict=True), strict=True
-            )
-        )
+    indices = list(zip(*pairing.uniforms, strict=True))
+    for level in LEVELS if indices else ():
+        sides = zip((session.source, session.built), indices, strict=True)
+        changes = {"feeds": [feed], "backward": False, "watched": ()}
+        source, built = (side.at(dict.fromkeys(own, level), **changes) for side, own in sides)
         other = replace(session, source=source, built=built)
-        _check_quantities(
-            context, other, list(quantities.outputs(other)), f"uniform draws of {level:.3f}"
-        )
+        items = list(quantities.outputs(other))
+        _check_quantities(context, other, items, f"uniform draws of {level:.3f}")
     agreed, excused, cancelled = (
         [deviation for deviation in deviations if deviation.quantity.category == "gradient"]
         for deviations in (classified.agreed, classified.excused, classified.cancelled)
@@ -173,7 +170,7 @@ def _compare(context: Context, session: Session) -> None:
 
 
 def _comparable(context: Context, session: Session) -> list[quantities.Quantity]:
-    """Less the statistics of layers that still do in the source what the build has dropped."""
+    """The quantities, without the statistics of layers whose behaviour the build dropped."""
     items, owners = quantities.of(session), session.source.trainee.unswitched()
     left = [item for item in items if item.category == "statistic" and item.layer in owners]
     if left:
@@ -189,13 +186,12 @@ def _check_quantities(
     if classified.faults:
         first, *others = classified.faults
         lines = [_described(session, first)]
-        if names := [
-            x.quantity.name for x in others if x.quantity.category == first.quantity.category
-        ]:
-            lines.append(f"The same goes for {listed(list(dict.fromkeys(names)))}.")
+        category = first.quantity.category
+        if names := [x.quantity.name for x in others if x.quantity.category == category]:
+            lines.append(f"The same goes for {listed(names)}.")
         lines += filter(None, [first.quantity.hint, draws and f"This is with {draws}."])
         raise _differs(context, session.source.plan.feeds[0], "\n".join(lines))
-    if names := list(dict.fromkeys(deviation.quantity.name for deviation in classified.unseen)):
+    if names := [item.quantity.name for item in classified.unseen]:
         context.note(f"Not compared in training, as NaN or rounding decides: {listed(names)}.")
     return classified
 
@@ -244,7 +240,7 @@ def _check_hard_values(context: Context, session: Session, built: BuiltTrainee) 
 
 
 def _check_without_source(context: Context, built: BuiltTrainee) -> None:
-    """What needs no source: a step runs, and its gradients are finite."""
+    """Check only that a step runs and that its gradients are finite."""
     errors = []
     for feed, _ in feeds.candidates(context.reference, context.trials, ()):
         try:
@@ -254,7 +250,7 @@ def _check_without_source(context: Context, built: BuiltTrainee) -> None:
         except ChildError as error:
             errors.append((error, feed))
             continue
-        if keys and not is_outside:  # of the model's domain
+        if keys and not is_outside:  # the outputs are finite, so the inputs are valid
             problem = f"The gradient of {listed(keys[::-1])} holds NaN or infinity."
             message = f"The built model cannot be trained. {problem}"
             raise TrainingFailed(f"{message}\n{context.describe_inputs(feed, ORDINARY)}", "build")

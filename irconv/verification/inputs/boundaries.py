@@ -15,8 +15,8 @@ from irconv.core.ops import families
 from irconv.verification.analysis import MOVERS, reached_from, varying_values
 from irconv.verification.inputs import roles
 
-MOST_NUMBERS = 8  # in a constant that counts as a list of special values
-MOST_THRESHOLDS = 64  # tensors; a run holds on to each until it ends
+MOST_NUMBERS = 8  # a larger constant does not count as a list of special values
+MOST_THRESHOLDS = 64  # how many tensors are watched; a run keeps each in memory
 LONGEST = 8192  # a window or a table; larger numbers mostly stand for "no end"
 
 _BOUNDS = families.COMPARISONS | {"Clip", "Max", "Min"}
@@ -41,30 +41,28 @@ _AMOUNTS = {
 
 @dataclass(frozen=True)
 class Boundaries:
-    """Inputs go by their positions, so that those of two models can be joined."""
+    """Boundary values of a graph. Inputs are keyed by position, so two models' can be joined."""
 
-    compared: dict[int, list[float]] = field(default_factory=dict)  # what each is compared with
+    compared: dict[int, list[float]] = field(default_factory=dict)  # constants, by input
     thresholds: dict[str, list[float]] = field(default_factory=dict)  # of inner tensors
     lengths: list[int] = field(default_factory=list)  # of windows and tables that a size meets
-    amounts: frozenset[int] = frozenset()  # a large value in them asks for a large result
-    divisors: frozenset[int] = frozenset()  # a zero in them may abort the runtime
-    overflowing: frozenset[int] = frozenset()  # large integers in them would overflow
-    rounded: frozenset[int] = frozenset()  # past 2**53, onnxruntime is not exact for them
-    indices: frozenset[int] = frozenset()  # their values decide which elements are read
-    conditions: list[str] = field(default_factory=list)  # the conditions of If that values decide
+    amounts: frozenset[int] = frozenset()  # inputs that set the size of a result
+    divisors: frozenset[int] = frozenset()  # inputs in which a zero may crash the runtime
+    overflowing: frozenset[int] = frozenset()  # inputs in which large integers overflow
+    rounded: frozenset[int] = frozenset()  # inputs that onnxruntime rounds past 2**53
+    indices: frozenset[int] = frozenset()  # inputs that are used as indices
+    conditions: list[str] = field(default_factory=list)  # the data-dependent conditions of Ifs
 
 
 def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Boundaries:
-    """`inputs` are the graph's own, in the order of the source's."""
+    """Read the boundaries. `inputs` puts the graph's inputs in the source's order."""
     varying = varying_values(graph)
     compared: dict[int, list[float]] = {}
     amounts, divisors, overflowing, rounded, indices = (set[int]() for _ in range(5))
     conditions = (node.inputs[0] for node in graph if kind(node) == "If")
     for position, value in enumerate(graph.inputs if inputs is None else inputs):
         readers = [node for node, _ in roles.uses(value, through=frozenset({"Abs"}))]
-        numbers = (
-            x for node in readers for x in _STEPS.get(kind(node)) or _compared_constants(node)
-        )
+        numbers = (x for node in readers for x in _STEPS.get(kind(node)) or _bounds(node))
         compared[position] = list(dict.fromkeys(numbers))[:MOST_NUMBERS]
         reached = reached_from(graph, [value])
         for node, index in (use for item in reached for use in item.uses()):
@@ -92,7 +90,7 @@ def find(graph: ir.Graph, inputs: Sequence[ir.Value] | None = None) -> Boundarie
 
 
 def joined(own: Boundaries, other: Boundaries) -> Boundaries:
-    """The source's, with what a second model adds. Its inner tensors mean nothing here."""
+    """The source's boundaries, plus those that a second model has for inputs and sizes."""
     compared = {
         position: list(dict.fromkeys([*numbers, *other.compared.get(position, ())]))
         for position, numbers in own.compared.items()
@@ -103,7 +101,7 @@ def joined(own: Boundaries, other: Boundaries) -> Boundaries:
 
 
 def _controls_loop(node: ir.Node, index: int) -> bool:
-    """Whether a Loop's carried operand has a say in when it ends."""
+    """Whether a Loop's carried operand affects when the loop ends."""
     if kind(node) != "Loop":
         return False
     body = attribute(node, "body")
@@ -133,14 +131,11 @@ def _numbers(value: ir.Value | None) -> list[float]:
     if found is None or found.const_value is None or found.const_value.size > MOST_NUMBERS:
         return []
     array = np.asarray(constant(found))
-    return (
-        [x for x in array.ravel().tolist() if abs(x) < 2**62]
-        if dtypes.is_real(array.dtype) and array.dtype != bool
-        else []
-    )
+    is_numbers = dtypes.is_real(array.dtype) and array.dtype != bool
+    return [x for x in array.ravel().tolist() if abs(x) < 2**62] if is_numbers else []
 
 
-def _compared_constants(node: ir.Node) -> Sequence[float]:
+def _bounds(node: ir.Node) -> Sequence[float]:
     """The numbers with which the node compares its operand."""
     if kind(node) not in _BOUNDS:
         alpha = [attribute(node, "alpha", 1.0)] if kind(node) == "ThresholdedRelu" else []
@@ -155,9 +150,7 @@ def _compared_constants(node: ir.Node) -> Sequence[float]:
 def _thresholds(graph: ir.Graph, varying: set[ir.Value]) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
     for node in graph:
-        numbers = [
-            x for x in _compared_constants(node) if isinstance(x, float) and 0 < abs(x) < math.inf
-        ]
+        numbers = [x for x in _bounds(node) if isinstance(x, float) and 0 < abs(x) < math.inf]
         for value in present(node) if numbers else ():
             if value in varying and value.producer() is not None:
                 found.setdefault(str(value.name), []).extend(numbers)
@@ -186,7 +179,7 @@ def _lengths(graph: ir.Graph, varying: set[ir.Value]) -> Iterator[int]:
 
 
 def _cuts_of_free_axes(node: ir.Node) -> list[float]:
-    """As in `ids[:, :512]` and `past[:, -512:]`."""
+    """The bounds of a Slice on free axes, as in `ids[:, :512]` and `past[:, -512:]`."""
     shape = _nearest_shape(node.inputs[0])
     starts, ends = _numbers(operand(node, 1)), _numbers(operand(node, 2))
     found = []
@@ -199,7 +192,7 @@ def _cuts_of_free_axes(node: ir.Node) -> list[float]:
 
 
 def _nearest_shape(value: ir.Value | None) -> ir.Shape | None:
-    """Its own, or that of a tensor with the same axes: few shapes are known yet."""
+    """The value's shape, or that of an ancestor with the same axes. Few are known yet."""
     while value is not None and value.shape is None:
         node = value.producer()
         value = node.inputs[0] if node is not None and kind(node) in _SAME_AXES else None

@@ -1,4 +1,4 @@
-"""What a run would cost at other sizes. It is counted, not timed, so a verdict can be repeated."""
+"""Estimates a run's cost at other sizes. It counts and does not time, so results repeat."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from irconv.verification.inputs.values import shape_at
 MOST_PRODUCTS = 10**10  # multiplications in one run
 MOST_ELEMENTS = 2**26  # in the results of all layers together
 UNKNOWN_DEPTH = 256
-LARGEST_STEP = 4096  # elements; with more for each, a first axis is taken for a batch
+LARGEST_STEP = 4096  # with more elements per sample, the first axis counts as a batch
 
 _LAYERS = families.CONVOLUTIONS | {"Attention", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _LAYERS |= {"MatMulInteger", "QLinearMatMul", "Resize"}
@@ -33,7 +33,7 @@ class Layer:
 
 
 def layers(graph: ir.Graph, inputs: Sequence[Input]) -> dict[str, Layer] | None:
-    """By the names of their results. None if no size is to grow, as for a batch of images."""
+    """The costly layers by result name, or None if no size will grow (a batch of images)."""
     places = free_sizes.symbols(inputs)
     sample = sum(math.prod(d for d in x.shape or () if isinstance(d, int)) for x in inputs)
     if not places or (max(places.values()) < 0 and sample > LARGEST_STEP):
@@ -58,10 +58,11 @@ def _depth(node: ir.Node) -> int:
 
 
 class Cost:
+    """Extrapolates from `stats`, which were measured in a run at `sizes`."""
+
     def __init__(
         self, inputs: Sequence[Input], layers: dict[str, Layer] | None, sizes: Sizes, stats: Stats
     ) -> None:
-        """`stats` are of a run at `sizes`."""
         self._inputs, self._known, self.is_measured = inputs, sizes, layers is not None
         layers = layers or {}
         self._layers = [(stats[name].size, x) for name, x in layers.items() if name in stats]

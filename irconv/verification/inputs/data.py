@@ -21,6 +21,7 @@ _HOW = "Write it with numpy.savez(file, **{input name: array})."
 
 
 def read(path: Path, inputs: Sequence[Input], constraints: Constraints) -> tuple[Feed, Sizes]:
+    """The arrays of `--data` in the order of the inputs, and the free sizes that they set."""
     arrays = _arrays(path)
     keys = _keys(path, inputs, list(arrays))
     feed, sizes = Feed(), Sizes()
@@ -57,7 +58,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _keys(path: Path, inputs: Sequence[Input], given: list[str]) -> list[str]:
-    """The source's names come first, so that renames which swap two names cannot mix arrays up."""
+    """Each input's key. The source's names win, so that swapped renames cannot mix arrays up."""
     keys = [item.source_name for item in inputs]
     if set(keys) != set(given):
         keys = [item.label if item.label in given else item.source_name for item in inputs]
@@ -90,7 +91,7 @@ def _check_shape(where: str, item: Input, shape: tuple[int, ...], sizes: Sizes) 
 
 
 def _converted(where: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Another width of the same kind is taken, as NumPy defaults to 64 bits."""
+    """Cast to the input's dtype. Another width is allowed, as NumPy defaults to 64 bits."""
     if np.issubdtype(array.dtype, np.str_) and dtypes.is_text(dtype):
         return array.astype(object)
     is_float = dtypes.is_float(array.dtype) and dtypes.is_float(dtype)

@@ -23,12 +23,12 @@ _LARGE = (
 _HUGE = (((10240,), (5120,), (2560,)), ((1056, 1408), (800, 1056)), ())
 _SMALL = ((1, 2), (3, 4, 8, 16))
 _LONG_WINDOW = 800  # two more positions change a mean over so many by less than the tolerance
-_LONG_FIRST_AXIS = (67, 19)  # it may be time, and no batch
+_LONG_FIRST_AXIS = (67, 19)  # the first axis may be time instead of a batch
 
 
 @dataclass(frozen=True)
 class SizeGoal:
-    """The first of the `choices` that the model takes, at a bearable cost, fulfils it."""
+    """Alternative sizes. The first that is affordable and that the model accepts is used."""
 
     purpose: Purpose
     choices: list[Sizes]
@@ -43,7 +43,7 @@ def goals(
     lengths: Sequence[int],
     try_huge: bool,
 ) -> Iterator[SizeGoal]:
-    """`try_huge`: a second model may have windows and branches that no graph shows."""
+    """The sizes worth trying. `try_huge` is for a second model, which may hide branches."""
     places = free_sizes.symbols(inputs)
     others = [name for name in first if places[name] >= 0]
     single = first | {name: 1 for name in first if places[name] < 0}
@@ -55,9 +55,8 @@ def goals(
         for side in (condition, condition.negated()) if condition.names <= first.keys() else ():
             starts = single, first, single | dict.fromkeys(others, 64)
             found = (constraints.nearest(start, [side]) for start in starts)
-            yield SizeGoal(
-                Purpose("sizes", f"sizes at which {side.text}"), list(filter(None, found)), 8, True
-            )
+            purpose = Purpose("sizes", f"sizes at which {side.text}")
+            yield SizeGoal(purpose, list(filter(None, found)), budget=8, is_needed=True)
     yield goal(SINGLE, [single])
     if others:
         batches = [name for name in first if name not in others]

@@ -13,18 +13,19 @@ from irconv.verification.inputs.boundaries import Boundaries
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.values import Feed
 
-SPECIAL_IDS = 4  # the first rows of a table, where padding and its kin usually are
+SPECIAL_IDS = 4  # special tokens, such as padding, are usually the first rows of a table
 PAST_FLOAT32, PAST_FLOAT64 = 2**24, 2**53  # from here on, those floats skip whole numbers
 
 Change = Callable[[int, np.random.Generator], np.ndarray]  # of the input at a position
-Variant = tuple[str, Feed]  # with words for it
+Variant = tuple[str, Feed]  # inputs with their description
 
 
 class HardValues:
+    """Varies `ordinary`. `is_normal` says that its floats are normally distributed."""
+
     def __init__(
         self, inputs: Sequence[Input], ordinary: Feed, is_normal: bool, boundaries: Boundaries
     ) -> None:
-        """`is_normal`: the floats of `ordinary` are normal, and not kept within some domain."""
         self._inputs, self._ordinary, self._is_normal = inputs, ordinary, is_normal
         self._boundaries = boundaries
         filled = [i for i, array in enumerate(ordinary) if array.size]
@@ -77,16 +78,15 @@ class HardValues:
         return self._changed(images, change)
 
     def unscaled(self) -> Iterator[Variant]:
-        """Those that do not depend on how large the activations get."""
+        """The variants that do not depend on how large the activations get."""
         yield from self._paddings()
         yield "zeros among the values", self._changed(self._zeroable(), self._with_zeros)
         yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
         wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]
         wide = [i for i in wide if i not in self._boundaries.overflowing]
         yield "integers past 2**24", self._changed(wide, self._past(PAST_FLOAT32))
-        wide = [
-            i for i in wide if self._ordinary[i].itemsize == 8 and i not in self._boundaries.rounded
-        ]
+        rounded = self._boundaries.rounded
+        wide = [i for i in wide if self._ordinary[i].itemsize == 8 and i not in rounded]
         yield "integers past 2**53", self._changed(wide, self._past(PAST_FLOAT64))
         yield from self._compared()
 
@@ -103,7 +103,7 @@ class HardValues:
         yield "one row of a mask all false, and one all true", masks(_with_whole_rows)
 
     def _with_zeros(self, i: int, rng: np.random.Generator) -> np.ndarray:
-        """Single ones, and whole steps at both ends, as a padded sequence of vectors has."""
+        """Zero single elements, and whole steps at both ends, as in a padded sequence."""
         array = np.where(rng.random(self._ordinary[i].shape) < 0.25, 0, self._ordinary[i])
         if array.ndim > 2 and array.shape[1] > 3:
             array[0, 0] = array[-1, -1] = 0
@@ -145,15 +145,14 @@ class HardValues:
             return not rows
         if not math.isfinite(number) or (number == 0 and i in self._boundaries.divisors):
             return False
-        return dtypes.iinfo(dtype).min <= number <= dtypes.iinfo(dtype).max and not (
-            rows and number >= rows
-        )
+        limits = dtypes.iinfo(dtype)
+        return limits.min <= number <= limits.max and not (rows and number >= rows)
 
     def _among(self, i: int, numbers: Sequence[float]) -> Feed:
         return self._changed([i], lambda i, rng: _sprinkled(self._ordinary[i], numbers, rng))
 
     def _padded(self, i: int, number: float) -> Feed:
-        """On the right in one row, and on the left in the next."""
+        """Pad one row on the right and the next on the left."""
         array = self._ordinary[i]
         kept = values.padding_mask(array.shape)
         kept[1::2] = kept[1::2, ..., ::-1]
@@ -161,7 +160,7 @@ class HardValues:
 
 
 def _uneven(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Normal values whose channels and rows differ in their means, so that no pool evens them."""
+    """Normal values whose channels and rows differ in mean, so pooling cannot flatten them."""
     field = rng.standard_normal(shape, np.float32)
     for axis, size in enumerate(shape if len(shape) > 2 else ()):
         means = rng.standard_normal(size, np.float32) / math.sqrt(len(shape))
@@ -176,7 +175,7 @@ def _around(number: float, array: np.ndarray) -> list[float]:
 
 
 def _sprinkled(array: np.ndarray, numbers: Sequence[float], rng: np.random.Generator) -> np.ndarray:
-    """The numbers in turn at a third of the places, or at as many as there are numbers."""
+    """Write the numbers in turn over a third of the elements, and each at least once."""
     flat = array.flatten()
     places = rng.permutation(flat.size)[: max(len(numbers), flat.size // 3)]
     flat[places] = np.resize(np.array(numbers, array.dtype), len(places))

@@ -1,4 +1,4 @@
-"""What each input is for, told by following it to the operators that read it."""
+"""Finds what each input is for, by following it to the operators that read it."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ class Input:
 
 
 def describe(model: ir.Model) -> list[Input]:
+    """Tell for each input whether it holds ids, a mask, a count or plain numbers."""
     inputs = []
     for value, label in zip(model.graph.inputs, Labels.of(model).inputs, strict=True):
         names = str(value.name), label.name, label.source_name

@@ -1,4 +1,4 @@
-"""Finds ordinary inputs that the source accepts and that make its outputs tell something."""
+"""Finds ordinary inputs that the source accepts and on which its outputs vary."""
 
 from __future__ import annotations
 
@@ -31,25 +31,24 @@ from irconv.verification.workers import ALLOW_MORE_TIME, ChildDied, ChildError, 
 
 SEARCH_SECONDS = 30  # after which no new size is tried
 MOST_CRASHES = 3  # each costs a new process
-MOST_REFUSED = 3  # sets of inputs that are kept, to see whether the source's framework takes them
+MOST_REFUSED = 3  # how many rejected inputs are kept, to try them in the source's framework
 
 Run = Callable[[Feed], Trial]  # raises ChildError for inputs that the source does not take
 
 
 class Search:
+    """Tries sizes and distributions of values, by running the source on them."""
+
     def __init__(
         self, run: Run, inputs: Sequence[Input], analysis: GraphAnalysis, constraints: Constraints
     ) -> None:
-        self._run, self._inputs, self._analysis, self._constraints = (
-            run,
-            inputs,
-            analysis,
-            constraints,
-        )
+        self._run, self._inputs = run, inputs
+        self._analysis, self._constraints = analysis, constraints
         self._errors: list[ChildError] = []
         self._refused: list[tuple[Feed, Purpose]] = []
 
     def with_data(self, feed: Feed, sizes: Sizes) -> TrialSet:
+        """The user's inputs, and the same values at a second size."""
         if (first := self._try(feed)) is None:
             advice = "Check that the source itself runs on these inputs."
             raise _cannot_run(self._errors[0], "the inputs of --data", advice)
@@ -60,13 +59,14 @@ class Search:
         return trials
 
     def without_data(self) -> TrialSet:
-        if stuck := [
-            f"{item.label!r} {item.needs_data}" for item in self._inputs if item.needs_data
-        ]:
+        """Generated inputs at two sizes, with each flag set both ways."""
+        if stuck := [f"{x.label!r} {x.needs_data}" for x in self._inputs if x.needs_data]:
             causes = "; ".join(stuck)
             raise Inconclusive(f"Not every input can be guessed: {causes}.\n{ASK_FOR_DATA}")
         sizes, start, first = self._first_accepted()
-        refused = list(self._refused) if sizes and not start else []  # else it was for the values
+        refused = (
+            list(self._refused) if sizes and not start else []
+        )  # else the values were at fault
         distribution, runs = self._best_distributions(sizes, start, first)
         self._refused = refused
         trials = TrialSet(runs, sizes, distribution, refused)
@@ -85,7 +85,7 @@ class Search:
         return values.generate(self._inputs, sizes, distribution, turn)
 
     def _try(self, feed: Feed) -> Trial | None:
-        """None if the source does not take the inputs."""
+        """Run the source. Returns None if it rejects the inputs."""
         if self._is_hopeless():
             return None
         try:
@@ -116,33 +116,30 @@ class Search:
             if time.monotonic() > deadline or self._is_hopeless():
                 break
         if not self._errors:
-            raise Inconclusive(
-                f"No size that --assume allows is small enough to try.\n{ASK_FOR_DATA}"
-            )
+            cause = "No size that --assume allows is small enough to try."
+            raise Inconclusive(f"{cause}\n{ASK_FOR_DATA}")
         error = self._errors[-1 if self._is_hopeless() else 0]
         raise _cannot_run(error, "made-up inputs", ASK_FOR_DATA)
 
     def _best_distributions(
         self, sizes: Sizes, start: int, first: Trial
     ) -> tuple[int, list[Trial]]:
-        """The spread with the least NaN, and others as long as they wake a constant output."""
+        """The distribution with the fewest NaNs, plus any that make a constant output vary."""
         found = {start: first}
         for distribution in range(start + 1, len(values.DISTRIBUTIONS)):
             clean = [trial for trial in found.values() if not _nan_share(trial)]
-            if clean and not self._count_constant(clean):
+            if clean and not self._constants(clean):
                 break
             if trial := self._try(self._generate(sizes, distribution)):
                 found[distribution] = trial
-        ranked = sorted(
-            found, key=lambda s: (_nan_share(found[s]), self._count_constant([found[s]]))
-        )
+        ranked = sorted(found, key=lambda s: (_nan_share(found[s]), self._constants([found[s]])))
         runs = [found[ranked[0]]]
         for distribution in ranked[1:]:
-            if self._count_constant([*runs, found[distribution]]) < self._count_constant(runs):
+            if self._constants([*runs, found[distribution]]) < self._constants(runs):
                 runs.append(found[distribution])
         return ranked[0], runs
 
-    def _count_constant(self, runs: Sequence[Trial]) -> int:
+    def _constants(self, runs: Sequence[Trial]) -> int:
         outputs = self._analysis.outputs
         return sum(output.varies and not is_informative(runs, output.name) for output in outputs)
 
@@ -170,8 +167,5 @@ def _cannot_run(error: ChildError, inputs: str, advice: str) -> Inconclusive:
 
 def _nan_share(trial: Trial) -> float:
     """Frameworks differ in how NaN passes through operators such as Max, so avoid it."""
-    return sum(
-        float(np.isnan(tensor).mean()) if has_numbers(tensor) else 1.0
-        for tensor in trial.expected.values()
-        if is_floats(tensor)
-    )
+    floats = filter(is_floats, trial.expected.values())
+    return sum(float(np.isnan(x).mean()) if has_numbers(x) else 1.0 for x in floats)

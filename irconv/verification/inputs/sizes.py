@@ -24,7 +24,7 @@ _SIGNALS = (400, 2048, 3000, 4096, 16000)
 
 
 def symbols(inputs: Sequence[Input]) -> dict[str, int]:
-    """Each free size with its place: -1 for a batch, else which of its input's others it is."""
+    """Map each free size to -1 if it is a batch, else to its index among its input's others."""
     places: dict[str, int] = {}
     for item in inputs:
         if item.shape and isinstance(item.shape[0], str):
@@ -37,6 +37,7 @@ def symbols(inputs: Sequence[Input]) -> dict[str, int]:
 
 
 def candidates(inputs: Sequence[Input], constraints: Constraints) -> Iterator[Sizes]:
+    """Sizes to try, the most revealing first."""
     places = symbols(inputs)
     order = {name: i for i, name in enumerate(name for name in places if places[name] >= 0)}
     rules: list[tuple[int, Sizes]] = []
@@ -61,7 +62,7 @@ def candidates(inputs: Sequence[Input], constraints: Constraints) -> Iterator[Si
 
 
 def _adding_up(names: list[str]) -> Iterator[Sizes]:
-    """As the length of a mask is that of a cache and of the new tokens together."""
+    """Sizes where one is the sum of two, as a mask covers a cache and the new tokens."""
     if len(names) > 2:
         for new, total in itertools.islice(itertools.permutations(names, 2), MOST_SUMS):
             yield dict.fromkeys(names, 8) | {new: 5, total: 13}
@@ -79,7 +80,7 @@ def grow(
     constraints: Constraints,
     accepts: Callable[[Sizes], bool],
 ) -> Sizes:
-    """Sizes that differ from `first` wherever the model lets them. The last accepted is given."""
+    """Sizes that differ from `first` wherever the model allows. Returns the last accepted."""
     places = symbols(inputs)
     batches = {first[name] for name in places if places[name] < 0}
     names = list(places)
@@ -103,7 +104,7 @@ def grow(
     for step in range(4):
         if sizes := tries({name: options(name)[step] for name in names}):
             return sizes
-    # Some size is fixed in truth. Equal sizes may have to stay equal, so they move together first.
+    # Some size is really fixed. Equal sizes may have to stay equal, so they move together first.
     groups = [[name for name in names if first[name] == size] for size in set(first.values())]
     for group in (*groups, *([name] for name in names)):
         if all(best[name] == first[name] for name in group):

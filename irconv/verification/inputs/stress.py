@@ -28,10 +28,10 @@ from irconv.verification.inputs.trials import (
 from irconv.verification.inputs.values import Feed
 from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
 
-SMALL = 1e-3  # where an epsilon counts
+SMALL = 1e-3  # at this scale, an epsilon matters
 LARGE = (30, 1000, 30000)  # the first takes normal values to ±100, where Exp overflows
 MODERATE = 8  # for a model that does not survive that
-SHOWS = 0.5  # the share of an output that should be owed to the input, and not to the biases
+SHOWS = 0.5  # the share of an output that should come from the input, not from the biases
 
 
 class StressTester:
@@ -44,9 +44,9 @@ class StressTester:
         self._crashes = 0
 
     def add_values(self, boundaries: Boundaries, least_scale: float = 0) -> None:
-        """After `add_sizes`. Either may be called again with more landmarks.
+        """Add trials with hard values. Call it after `add_sizes`; both may be repeated.
 
-        `least_scale` is reached in any case: another model may have a clip that the graph lacks.
+        `least_scale` is always reached, since another model may have a clip that the graph lacks.
         """
         if self._trials.distribution is None:  # the user's own values are left alone
             return
@@ -66,9 +66,8 @@ class StressTester:
             if trial is None:
                 break
             is_hidden = zero is not None and self._is_emerging(before, trial, zero)
-            if not (
-                scale < least_scale or is_hidden or _nears_threshold(before, trial, boundaries)
-            ):
+            is_near = _nears_threshold(before, trial, boundaries)
+            if not (scale < least_scale or is_hidden or is_near):
                 break
             before = trial
         self._cover_branches(boundaries.conditions)
@@ -77,13 +76,11 @@ class StressTester:
         return self._add(hard.scaled(scale), Purpose("values", f"values of about {scale:,}", scale))
 
     def _is_finite(self, trial: Trial | None) -> bool:
-        names = (output.name for output in self._analysis.outputs)
-        return trial is not None and not has_new_nonfinite(
-            trial.expected, self._first.expected, names
-        )
+        names, usual = (output.name for output in self._analysis.outputs), self._first.expected
+        return trial is not None and not has_new_nonfinite(trial.expected, usual, names)
 
     def _cover_branches(self, conditions: Sequence[str]) -> None:
-        """Other ranges of values, until both branches of each If have run."""
+        """Try other distributions until both branches of each If have run."""
 
         def stuck() -> list[str]:
             stats = [trial.stats for trial in self._trials.runs]
@@ -103,27 +100,23 @@ class StressTester:
     def _is_emerging(self, before: Trial, now: Trial, zero: Trial) -> bool:
         """Whether biases still hide the input in some output, though less than they did."""
         for name in self._analysis.names:
-            shares = [
-                _input_share(run.expected[name], zero.expected[name]) for run in (before, now)
-            ]
-            if 2 * shares[0] < shares[1] < SHOWS:
+            old, new = (_input_share(x.expected[name], zero.expected[name]) for x in (before, now))
+            if 2 * old < new < SHOWS:
                 return True
         return False
 
     def add_sizes(
         self, boundaries: Boundaries, constraints: Constraints, cost: Cost, try_huge: bool
     ) -> None:
+        """Add trials at small and large sizes, and on both sides of each condition."""
         first = self._trials.sizes
         if not (first and all(first.values())):
             return
-        for goal in hard_sizes.goals(
-            self._inputs, first, constraints, boundaries.lengths, try_huge
-        ):
+        goals = hard_sizes.goals(self._inputs, first, constraints, boundaries.lengths, try_huge)
+        for goal in goals:
             affordable = [sizes for sizes in goal.choices if cost.is_affordable(sizes, goal.budget)]
             if not (cost.is_measured or goal.is_needed):
-                affordable = [
-                    x for x in affordable if all(x[name] <= first[name] for name in first)
-                ]
+                affordable = [x for x in affordable if all(x[n] <= first[n] for n in first)]
             is_met = any(self._is_finite(self._add_at(sizes, goal.purpose)) for sizes in affordable)
             if goal.is_needed and goal.choices and not is_met:
                 self._note(f"Not run at {goal.purpose.text}: none that are small enough work.")
@@ -135,12 +128,11 @@ class StressTester:
         else:
             feed = values.generate(self._inputs, sizes, trials.distribution, 0)
         shapes = [array.shape for array in feed]
-        return next((x for x in trials.runs if x.shapes == shapes), None) or self._add(
-            feed, purpose
-        )
+        known = next((trial for trial in trials.runs if trial.shapes == shapes), None)
+        return known or self._add(feed, purpose)
 
     def _add(self, feed: Feed, purpose: Purpose) -> Trial | None:
-        """None if the graph does not take the inputs, or gives nothing at sizes so small."""
+        """Add a trial. Returns None if the graph rejects it, or if tiny sizes empty an output."""
         if twin := next((trial for trial in self._tried if _are_equal(trial.feed, feed)), None):
             return twin if twin in self._trials.runs else None
         if self._crashes >= MOST_CRASHES:
@@ -164,10 +156,8 @@ class StressTester:
 
 
 def _are_equal(a: Feed, b: Feed) -> bool:
-    return all(
-        x is y or (x.shape == y.shape and x.tobytes() == y.tobytes())
-        for x, y in zip(a, b, strict=True)
-    )
+    pairs = zip(a, b, strict=True)
+    return all(x is y or (x.shape == y.shape and x.tobytes() == y.tobytes()) for x, y in pairs)
 
 
 def _input_share(tensor: np.ndarray, at_zero: np.ndarray) -> float:

@@ -16,7 +16,7 @@ from irconv.verification.inputs.values import Feed
 
 @dataclass(frozen=True)
 class Purpose:
-    """Why a set of inputs was chosen. At an "edge" of the sizes, a model may raise an error."""
+    """Why a trial was chosen. At "edge" sizes, a model is allowed to raise an error."""
 
     category: Literal["ordinary", "values", "sizes", "edge"]
     text: str
@@ -31,11 +31,13 @@ ORDINARY, GIVEN = (
 
 @dataclass(frozen=True, eq=False)
 class Trial:
+    """One set of inputs, with the imported graph's results."""
+
     feed: Feed
     expected: Tensors
     stats: Stats = field(default_factory=dict)
     purpose: Purpose = ORDINARY
-    usual: Tensors = field(default_factory=dict)  # of a hard trial: what the first one gave
+    usual: Tensors = field(default_factory=dict)  # in a hard trial: the first trial's results
 
     @property
     def is_hard(self) -> bool:
@@ -50,10 +52,8 @@ class Trial:
 class TrialSet:
     runs: list[Trial]
     sizes: Sizes  # of the first
-    distribution: int | None  # of the first one's values; None if the user gave them
-    refused: list[tuple[Feed, Purpose]] = field(
-        default_factory=list
-    )  # the graph raises at these sizes
+    distribution: int | None  # an index into `DISTRIBUTIONS`, or None with --data
+    refused: list[tuple[Feed, Purpose]] = field(default_factory=list)  # the graph raises on these
     notes: list[str] = field(default_factory=list)
 
 
@@ -65,11 +65,9 @@ def is_floats(tensor: Any) -> bool:
     return isinstance(tensor, np.ndarray) and dtypes.is_inexact(tensor.dtype) and tensor.size > 0
 
 
-def has_numbers(tensor: Any) -> bool:
-    """False for a tensor of nothing but NaN and infinities, or of NaN with a rare exception."""
-    return not is_floats(tensor) or bool(
-        np.isfinite(tensor).any() and np.isnan(tensor).mean() < 0.99
-    )
+def has_numbers(x: Any) -> bool:
+    """False for a tensor without finite values, or with at least 99% NaN."""
+    return not is_floats(x) or bool(np.isfinite(x).any() and np.isnan(x).mean() < 0.99)
 
 
 def has_new_nonfinite(
@@ -85,10 +83,8 @@ def has_new_nonfinite(
 
 
 def are_informative(tensors: Sequence[Any]) -> bool:
-    """Whether a wrong model would be unlikely to give the same: they are not one value."""
-    if not all(
-        isinstance(tensor, np.ndarray) and not dtypes.is_text(tensor.dtype) for tensor in tensors
-    ):
+    """Whether the tensors hold several values, so that a wrong model is unlikely to match."""
+    if not all(isinstance(x, np.ndarray) and not dtypes.is_text(x.dtype) for x in tensors):
         return True
     seen = set()
     for tensor in tensors:

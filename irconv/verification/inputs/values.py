@@ -39,7 +39,7 @@ def shape_at(item: Input, sizes: Mapping[str, int]) -> Shape:
 def generate(
     inputs: Sequence[Input], sizes: Mapping[str, int], distribution: int, turn: int
 ) -> Feed:
-    """Each `turn` gives other values, and flags the other way from the turn before."""
+    """Make inputs. Each `turn` gives other values and another setting of the flags."""
     rng = np.random.default_rng([distribution, turn])
     feed = []
     for item in inputs:
@@ -58,10 +58,8 @@ def generate(
 
 
 def is_padding_mask(item: Input, inputs: Sequence[Input]) -> bool:
-    """By how it is used, or because it holds whole numbers and has the shape of the tokens."""
-    token_shapes = [
-        other.shape for other in inputs if other.table_rows and len(other.shape or ()) > 1
-    ]
+    """Whether the input is used as a mask, or is an integer with the tokens' shape."""
+    token_shapes = [x.shape for x in inputs if x.table_rows and len(x.shape or ()) > 1]
     is_whole = item.dtype is not None and dtypes.is_integral(item.dtype)
     return not item.table_rows and (item.is_mask or (is_whole and item.shape in token_shapes))
 

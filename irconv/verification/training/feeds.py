@@ -31,11 +31,8 @@ def candidates(
             feed = values.stretch(reference.inputs, first.feed, sizes)
             pairs.insert(0, [feed, feed])
         else:
-            feeds = [
-                values.generate(reference.inputs, sizes, found.distribution, turn)
-                for turn in (0, 1)
-            ]
-            pairs.insert(0, [_with_rows(reference, feeds[0], ids), feeds[1]])
+            two = [values.generate(reference.inputs, sizes, found.distribution, i) for i in (0, 1)]
+            pairs.insert(0, [_with_rows(reference, two[0], ids), two[1]])
     return pairs[:MOST_TRIES]
 
 
@@ -53,7 +50,7 @@ def _sizes(reference: Reference, first: Trial) -> dict[str, int]:
 
 
 def _with_rows(reference: Reference, feed: Feed, ids: Sequence[int]) -> Feed:
-    """Rows that may be set aside for padding are too few to be read by chance."""
+    """Plant the ids that may stand for padding. Random ids would rarely hit them."""
     for item, array in zip(reference.inputs, feed, strict=True):
         if item.table_rows and array.size > 1:
             last = min(item.table_rows, values.greatest(array.dtype)) - 1

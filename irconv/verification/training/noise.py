@@ -1,4 +1,4 @@
-"""Tells a fault in training from rounding, by the source's own response to other last bits."""
+"""Tells a fault in training from rounding, by how the source reacts to perturbed last bits."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ import numpy as np
 
 from irconv.core.interfaces.trainee import Step
 from irconv.verification import metrics
-from irconv.verification.training.quantities import Quantity, wide
-from irconv.verification.training.session import Session
+from irconv.verification.training.quantities import Quantity, Session, wide
 
 # Each is run with both signs, so that a unit at the very kink of a ReLU flips in one of the two.
 JITTERS = (2**-20, 2**-20, 2**-18, 2**-18, 2**-17)
 HALF_JITTERS = (2**-10, 2**-10, 2**-8, 2**-8)
-SPANS = 3  # times what the source was seen to move
-CANCELLED = 1e-5  # of its layer's largest: what is left of terms that add up to zero
-FLOOR = 1e-6  # of the model's largest: where saturated functions keep no digits
-MOST_EXCUSED = 0.1  # of a tensor: with so much excused, it has not been compared
+SPANS = 3  # the allowed error, in multiples of the source's own variation
+CANCELLED = 1e-5  # below this share of its layer's largest, a value is cancellation noise
+FLOOR = 1e-6  # below this share of the model's largest, saturation leaves no digits
+MOST_EXCUSED = 0.1  # a tensor with a larger share excused does not count as compared
 
 
 @dataclass
@@ -26,13 +25,13 @@ class Deviation:
     """How far the built quantity is from the source's."""
 
     quantity: Quantity
-    peak: float  # of the source's
+    peak: float  # the largest magnitude in the source
     norm: float
-    own_peak: float  # of the built one
+    own_peak: float  # the largest magnitude in the built model
     error: float  # the largest
     error_norm: float
-    is_defined: bool  # whether the source's is mostly numbers
-    moved: float = 0.0  # the same two, of the source against itself
+    is_defined: bool  # whether at most half of the source's values are NaN
+    moved: float = 0.0  # the largest change when the source is perturbed
     moved_norm: float = 0.0
 
     @property
@@ -40,7 +39,7 @@ class Deviation:
         return self.error / self.peak if self.peak else float(self.error > 0)
 
     def is_within(self, tolerance: float) -> bool:
-        """Flips change a few elements much, so the norm still shows a fault that changes all."""
+        """Test the largest error and the norm. Rounding flips move only a few elements."""
         if self.error <= tolerance * self.peak:
             return True
         fits_in_norm = self.error_norm <= tolerance * self.norm + SPANS * self.moved_norm
@@ -57,6 +56,7 @@ class Classification:
 
 
 def classify(session: Session, quantities: Sequence[Quantity]) -> Classification:
+    """Sort the quantities into faults, matches, and differences that rounding explains."""
     want, got, tolerance = session.source.step, session.built.step, session.tolerance
     deviations, classified = [deviation(item, want, got) for item in quantities], Classification()
     coarseness = 1000 if session.is_half else 1
@@ -113,7 +113,7 @@ def deviation(quantity: Quantity, want: Step, got: Step) -> Deviation:
 
 
 def errors_of(quantity: Quantity, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Nothing is expected where the source's is not finite, and all where it is."""
+    """Absolute errors. They are 0 where the source's value is not finite."""
     if quantity.category == "output":
         actual, expected = metrics.unmasked(actual, expected)
     with np.errstate(all="ignore"):
@@ -131,7 +131,7 @@ def _note_moves(deviations: Sequence[Deviation], usual: Step, other: Step) -> No
 
 
 def _sizes(array: np.ndarray) -> tuple[float, float]:
-    """The largest magnitude and the norm, whose squares could leave float32's range."""
+    """The largest magnitude and the norm. Scaling keeps the squares within float32."""
     peak = float(np.abs(array).max(initial=0))
     is_scalable = 0 < peak < np.inf
     return peak, peak * float(np.linalg.norm((array / peak).ravel())) if is_scalable else peak

@@ -1,22 +1,51 @@
-"""The tensors of two steps that have to agree, in the order in which a fault spreads."""
+"""The two sides of a training check, and the tensors in which they have to agree."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.core.interfaces.trainee import Arrays, Step
-from irconv.verification.training.session import Session
+from irconv.core.interfaces.trainee import Arrays, Plan, Step, Trainee
+from irconv.verification.training.weights import WeightMap
 
 Category = Literal["output", "statistic", "loss", "constraint", "gradient", "input gradient"]
 Getter = Callable[[Step], np.ndarray]
 
-_ULPS = 4  # by which each update of a statistic may round
+_ULPS = 4  # the rounding error of each update of a statistic
+
+
+@dataclass
+class Side:
+    trainee: Trainee
+    plan: Plan
+    step: Step  # what the plan gave
+
+    def run(self, levels: Mapping[int, float] = {}, **changes: Any) -> Step:
+        """Run the plan again with these changes."""
+        levels = {**self.plan.levels, **levels}
+        return self.trainee.step(replace(self.plan, levels=levels, **changes))
+
+    def at(self, levels: Mapping[int, float], **changes: Any) -> Side:
+        plan = replace(self.plan, levels={**self.plan.levels, **levels}, **changes)
+        return Side(self.trainee, plan, self.trainee.step(plan))
+
+
+@dataclass
+class Session:
+    """The source and the built files, each after the same two steps."""
+
+    source: Side
+    built: Side
+    weights: WeightMap
+    inputs: list[str]  # as messages name them
+    outputs: list[str]
+    tolerance: float
+    is_half: bool
 
 
 @dataclass(frozen=True)
@@ -26,12 +55,12 @@ class Quantity:
     name: str
     of_source: Getter
     of_built: Getter
-    layer: str = ""  # its neighbours have the same
+    layer: str = ""  # groups the quantities of one layer
     slack: float = 0.0
     hint: str = ""
 
     def pair(self, want: Step, got: Step) -> tuple[np.ndarray, np.ndarray]:
-        """The source's and the built one, as wide floats."""
+        """The source's value and the built one, in at least float32."""
         return wide(self.of_source(want)), wide(self.of_built(got))
 
 
@@ -40,6 +69,7 @@ def wide(array: np.ndarray) -> np.ndarray:
 
 
 def of(session: Session) -> list[Quantity]:
+    """Every quantity, in the order in which a fault spreads."""
     return [*outputs(session), *_statistics(session), *_keras_terms(session), *gradients(session)]
 
 
@@ -54,7 +84,7 @@ def _output(index: int, step: Step) -> np.ndarray:
 
 
 def gradients(session: Session) -> Iterator[Quantity]:
-    """The last weight comes first, as it is nearest to a fault."""
+    """The gradients, from the last weight back, which starts nearest to a fault."""
     want, got = session.source.step, session.built.step
     for key in reversed(_holders(session, want.gradients, got.gradients)):
         yield _of_weight(session, key, "gradient", "the gradient of", lambda x: x.gradients)
@@ -66,7 +96,7 @@ def gradients(session: Session) -> Iterator[Quantity]:
 
 
 def _statistics(session: Session) -> Iterator[Quantity]:
-    """The change is compared, as a slow average hardly moves in two steps."""
+    """The change in each statistic, since a moving average hardly moves in two steps."""
     want, got = session.source.step, session.built.step
     for key in _holders(session, want.updates, got.updates):
         name = session.weights.names(key)[0]
@@ -84,7 +114,7 @@ def _changes(step: Step) -> Arrays:
 
 
 def _keras_terms(session: Session) -> Iterator[Quantity]:
-    """A regulariser's gradient is too small to show beside that of the outputs."""
+    """Regularisers and constraints, which are too small to show in the total gradient."""
     want, got = session.source.step, session.built.step
     details = {"hint": "A regulariser may differ."}
     for key in _holders(session, want.loss_gradients, got.loss_gradients):
@@ -115,7 +145,7 @@ def _constrained(probe: int, step: Step) -> Arrays:
 
 
 def _holders(session: Session, want: Any, got: Any) -> list[str]:
-    """The built weights for which either side has something, in the source's order."""
+    """The built weights that either side has an entry for, in the source's order."""
     held, places = session.weights, {x: i for i, x in enumerate(session.weights.source)}
     keys = [key for key in held.origins if key in got or any(x in want for x in held.names(key))]
     return sorted(keys, key=lambda key: places[held.names(key)[0]])

@@ -13,25 +13,25 @@ import numpy as np
 
 from irconv.core.interfaces.trainee import HIGH, LOW, Draw, Step
 from irconv.verification.training import noise, quantities
-from irconv.verification.training.session import Session, Side
+from irconv.verification.training.quantities import Session, Side
 
-RATE_ERROR = 1e-4  # of a rate that both sides state
-MARGIN, HALF_MARGIN = 2e-3, 2e-2  # of a rate that is found by trying
-MOST_PLACES = 8  # of code that spells a mask out, which are tried one by one
+RATE_ERROR = 1e-4  # the tolerance for a rate that both sides state
+MARGIN, HALF_MARGIN = 2e-3, 2e-2  # the tolerance for a rate that is found by probing
+MOST_PLACES = 8  # how many hand-written masks are probed one by one
 MOST_RATES_TRIED = 4
 
 Spelled = dict[int, Draw]  # by the number of a uniform draw: the other side's mask
 
 
 class DrawPairing:
-    """A mask on one side may be spelled with uniform numbers on the other."""
+    """Pairs draws. A dropout mask on one side may be uniform numbers on the other."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         want, got = _in_use(session.source, session.built), _in_use(session.built, session.source)
         is_same = session.source.trainee.framework == session.built.trainee.framework
         _take_pairs(want, got, lambda a, b: a.kind != "uniform" and _is_alike(a, b, is_same))
-        self.uniforms: list[tuple[int, int]] = []  # that both sides use as they are
+        self.uniforms: list[tuple[int, int]] = []  # uniform draws on both sides
         self._spelled: dict[str, Spelled] = {"source": {}, "built": {}}
         for index, other in _take_pairs(want, got, _may_be_one):
             own, theirs = session.source.step.draws[index], session.built.step.draws[other]
@@ -49,10 +49,8 @@ class DrawPairing:
         That depends on the code: `rand() < keep` keeps low numbers, and `rand() > rate` high ones.
         """
         session = self._session
-        draws = [
-            (name, self._side(name).step.draws[i]) for name, x in self._spelled.items() for i in x
-        ]
-        places = list(dict.fromkeys((name, draw.place) for name, draw in draws))
+        draws = [(name, i) for name, indices in self._spelled.items() for i in indices]
+        places = list(dict.fromkeys((x, self._side(x).step.draws[i].place) for x, i in draws))
         if not places:
             return
         lows: set[tuple[str, str]] = set()
@@ -76,14 +74,14 @@ class DrawPairing:
         return side.at(dict.fromkeys(lows, LOW)) if lows else side
 
     def problems(self) -> Iterator[str]:
-        """After `settle`."""
+        """Describe unpaired draws and wrong rates. Call `settle` first."""
         if any(self._unpaired):
             yield _unpaired(*self._unpaired)
         for name in self._spelled:
             yield from self._wrong_rates(name)
 
     def _wrong_rates(self, name: str) -> Iterator[str]:
-        """A mask keeps just inside its rate, and drops just outside."""
+        """Test each rate: the mask must keep just inside it, and drop just outside it."""
         side, margin = self._side(name), HALF_MARGIN if self._session.is_half else MARGIN
         rates = {i: x.rate for i, x in self._spelled[name].items() if x.rate is not None}
 
@@ -111,11 +109,11 @@ class DrawPairing:
 
 
 def _in_use(side: Side, other: Side) -> dict[int, Draw]:
-    """Its draws by number, less those that the other side lacks and that nothing depends on."""
+    """A side's draws by index, except unused ones that the other side lacks."""
     draws = dict(enumerate(side.step.draws))
     surplus = Counter(x.count for x in draws.values()) - Counter(x.count for x in other.step.draws)
     lows = {index: LOW for index, draw in draws.items() if draw.kind == "uniform"}
-    lowered = functools.cache(lambda: side.at(lows))  # a spelled mask may be shutting its branch
+    lowered = functools.cache(lambda: side.at(lows))  # another mask may be hiding this branch
     for index, draw in list(draws.items()):
         if not (draw.count and surplus[draw.count]) or _changes(side, {index: LOW}):
             continue
@@ -134,7 +132,7 @@ def _unexplained(want: list[Draw], got: list[Draw]) -> tuple[list[Draw], list[Dr
 
 
 def _take_pairs(left: dict[int, Draw], right: dict[int, Draw], fit: Any) -> list[tuple[int, int]]:
-    """Removes them. Layers of one name are paired first, so that the right ones are left over."""
+    """Remove and return the pairs that fit. Layers of the same name are paired first."""
     pairs = []
     for needs_name in (True, False):
         for index, draw in list(left.items()):
@@ -146,13 +144,11 @@ def _take_pairs(left: dict[int, Draw], right: dict[int, Draw], fit: Any) -> list
 
 
 def _is_namesake(a: Draw, b: Draw) -> bool:
-    return a.owner.replace(".", "_").replace("/", "_") == b.owner.replace(".", "_").replace(
-        "/", "_"
-    )
+    return len({x.owner.replace(".", "_").replace("/", "_") for x in (a, b)}) == 1
 
 
 def _is_alike(a: Draw, b: Draw, with_settings: bool) -> bool:
-    """The two versions of Keras store a layer's settings in other forms."""
+    """Whether two draws match. Keras 2 and 3 store settings differently, so those are optional."""
     is_same_rate = a.rate == b.rate or (a.rate and b.rate and abs(a.rate - b.rate) <= RATE_ERROR)
     is_same = (a.kind, a.count, a.name) == (b.kind, b.count, b.name) and bool(is_same_rate)
     return is_same and (not with_settings or a.settings == b.settings)
@@ -163,7 +159,7 @@ def _may_be_one(a: Draw, b: Draw) -> bool:
 
 
 def _distance(session: Session) -> float:
-    """Gradients count too, as a branch may start with weights of zero."""
+    """How far the sides are apart. Gradients count, as a branch may have zero weights."""
     want, got = session.source.step, session.built.step
     distance = 0.0
     for items in (quantities.outputs(session), quantities.gradients(session)):
@@ -195,9 +191,8 @@ def _unpaired(want: Sequence[Draw], got: Sequence[Draw]) -> str:
     if not want:
         return f"A random layer is extra: got {_described(got[0])}{_where(got[0])}, expected none."
     other = next((x for x in got if _is_namesake(x, want[0])), got[0])
-    first, second = (
-        _described(x, y.settings) + _where(x) for x, y in ((other, want[0]), (want[0], other))
-    )
+    first = _described(other, want[0].settings) + _where(other)
+    second = _described(want[0], other.settings) + _where(want[0])
     return f"A random layer differs: got {first}, expected {second}."
 
 

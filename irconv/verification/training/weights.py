@@ -1,4 +1,4 @@
-"""Which built weight is which of the source's, and whether the same ones train."""
+"""Maps the built weights to the source's, and checks that the same ones train."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ class WeightMap:
         return regrouping.replay(origin, held)
 
     def moved(self, key: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The source's arrays in the form of the built weight. What is lacking counts as zeros."""
+        """The source's arrays in the built weight's layout. Missing ones count as zeros."""
         return self._replay(self.origins[key], arrays)
 
     def names(self, key: str) -> list[str]:
-        """Of the source's weights that the built one holds."""
+        """The names of the source's weights that the built one holds."""
         return list(dict.fromkeys(self.source[x.name].name for x in self.origins[key].sources()))
 
     def label(self, key: str) -> str:
@@ -50,7 +50,7 @@ class WeightMap:
         return repr(key) if names == [key] else f"{' + '.join(map(repr, names))} (built: {key!r})"
 
     def problems(self, want: Step, got: Step) -> Iterator[str]:
-        """A weight that no gradient reaches does not train, whatever its flag says."""
+        """Describe weights that train on one side only, judged by their gradients."""
         holders: dict[str, list[str]] = {}
         for key in self.origins:
             for name in self.names(key):
@@ -74,7 +74,7 @@ class WeightMap:
                 )
 
     def _has_copies(self, name: str, keys: list[str]) -> bool:
-        """A recurrent layer's weight may be cut in parts, each of which is there once."""
+        """Whether a number is stored twice. A weight that is only split in parts is not."""
         if len(keys) == 1 and self.built[keys[0]].shape == self.source[name].shape:
             return False
         shape = self.source[name].shape
