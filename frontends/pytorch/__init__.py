@@ -11,11 +11,12 @@ from irconv.frontends.pytorch.source import TorchClass, TorchFile, TorchObject
 
 
 def identify(given: object, reading: Reading) -> Source | None:
+    """Recognise a PyTorch source, or return None. This does not import PyTorch."""
     if isinstance(given, Path):
         if spec := formats.class_spec(given):
             return TorchClass(*spec, reading)
-        return TorchFile(given, form, reading) if (form := formats.form_of(given)) else None
-    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+        return TorchFile(given, form, reading) if (form := formats.format_of(given)) else None
+    torch = sys.modules.get("torch")  # a caller with a live module has imported it
     if torch and isinstance(given, torch.nn.Module | torch.export.ExportedProgram):
         return TorchObject(given, reading)
     return None

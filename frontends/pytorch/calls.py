@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
@@ -16,17 +17,17 @@ from torch.utils import _pytree as pytree
 
 from irconv.core import work_limits
 from irconv.core.constraints import Condition, Constraints
-from irconv.core.errors import UsageError
+from irconv.core.errors import SourceError, UsageError
 from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import eager
-from irconv.frontends.pytorch.failures import cause
+from irconv.frontends.pytorch.failures import PACKED_SEQUENCES, cause
 
 Shape = list[int | str | None]
 Sizes = Mapping[str, int]
 Tensors = Mapping[str, torch.Tensor]
 
-# Tried for free sizes until the model runs. None is 0 or 1, which the exporter would hold fixed.
+# Free sizes to try until the model runs. The exporter would hold 0 and 1 fixed.
 _BATCH = 2
 _SIZES = (32, 64, 224, 8, 28, 128, 256, 512, 3)
 _PLAIN_TYPES = (bool, int, float, str)
@@ -34,14 +35,16 @@ _PLAIN_TYPES = (bool, int, float, str)
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments that `forward` is called with, as `--input` and `--fix` describe them."""
+
     signature: inspect.Signature
-    shapes: dict[str, Shape]  # of the tensors, in the order in which they are passed
+    shapes: dict[str, Shape]  # of the tensor arguments, in order
     dtypes: dict[str, torch.dtype]
-    fixed: dict[str, torch.Tensor]  # those of them that --fix names
+    fixed: dict[str, torch.Tensor]  # the tensors that --fix names
     settings: dict[str, Any]  # Python values that --fix names
 
     def arguments(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By position as far as possible: TorchScript's exporter knows no keywords."""
+        """Return `args` and `kwargs`. Few go by keyword, as TorchScript's exporter takes none."""
         rest, placed = {name: tensors[name] for name in self.shapes} | self.settings, []
         parameters = self.signature.parameters
         for name, parameter in parameters.items():
@@ -62,13 +65,13 @@ class Call:
             snapshot.restore()
 
     def apply_and_keep(self, module: nn.Module, tensors: Tensors) -> Any:
-        """Run the module, and leave it as `forward` does."""
+        """Run the module, and keep whatever `forward` stores in it."""
         placed, named = self.arguments({name: item.clone() for name, item in tensors.items()})
-        with eager.ordinary_path():
+        with eager.without_fast_path():
             return module(*placed, **named)
 
     def examples(self, sizes: Sizes) -> dict[str, torch.Tensor]:
-        """Inputs with these free sizes. Floats lie between 0 and 1: zeros would be singular."""
+        """Make inputs of these sizes. Floats lie between 0 and 1, as zeros can be singular."""
         made = {
             name: torch.zeros(shape_at(shape, sizes), dtype=self.dtypes[name])
             for name, shape in self.shapes.items()
@@ -78,7 +81,7 @@ class Call:
         return made | self.fixed
 
     def example_sizes(self, module: nn.Module, constraints: Constraints) -> Iterator[Sizes]:
-        """Free sizes that the constraints allow, and at which the module runs. There are some."""
+        """Yield allowed sizes at which the module runs. Raise a `UsageError` if there are none."""
         candidates, errors = list(self._candidates(constraints)), []
         for sizes in candidates:
             try:
@@ -90,6 +93,8 @@ class Call:
         if len(errors) < len(candidates):
             return
         sizes, first = errors[0]
+        if "_pack_padded_sequence(" in "".join(traceback.format_exception(first)):
+            raise SourceError(PACKED_SEQUENCES) from first  # it rejects the examples' lengths of 0
         tried = ", ".join(f"{name} {shape_at(shape, sizes)}" for name, shape in self.shapes.items())
         raise UsageError(
             f"The model does not run on {tried}: {cause(first)}\n"
@@ -111,17 +116,18 @@ class Call:
 
 
 def free_names(shapes: Mapping[str, Shape]) -> list[str]:
-    """The words in these shapes, each once."""
+    """The names of the free sizes in these shapes, without repeats."""
     words = (size for shape in shapes.values() for size in shape if isinstance(size, str))
     return list(dict.fromkeys(words))
 
 
 def shape_at(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
-    """The shape with a number for each of its words."""
+    """The shape with each free size replaced by its value."""
     return tuple(size if isinstance(size, int) else sizes[str(size)] for size in shape)
 
 
 def plan(module: nn.Module, reading: Reading) -> Call:
+    """Match `--input` and `--fix` to the parameters of `forward`."""
     signature = signature_of(module)
     parameters = {
         name: item
@@ -131,11 +137,11 @@ def plan(module: nn.Module, reading: Reading) -> Call:
     is_open = len(parameters) < len(signature.parameters)
     usual = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     shapes: dict[str, Shape] = {}
-    dtypes, fixed, settings, strangers = {}, {}, {}, []
+    dtypes, fixed, settings, unknown = {}, {}, {}, []
     for text in reading.inputs:
         spec = parse_input(text, [text.partition(":")[0]])
         if spec.name not in parameters and not is_open:
-            strangers.append(spec.name)  # it may name an inner tensor
+            unknown.append(spec.name)  # it may name an inner tensor
         elif spec.shape is not None:
             shapes[spec.name] = spec.shape
             dtypes[spec.name] = _dtype(spec.dtype.numpy().name, text) if spec.dtype else usual
@@ -151,13 +157,14 @@ def plan(module: nn.Module, reading: Reading) -> Call:
     needed = [n for n, item in parameters.items() if item.default is Parameter.empty or n in named]
     missing = [name for name in needed if name not in shapes and name not in settings]
     if missing or not shapes:
-        raise _ask_for_shapes(module, signature, missing or list(parameters)[:1], strangers)
+        raise _ask_for_shapes(module, signature, missing or list(parameters)[:1], unknown)
     ordered = {name: shapes[name] for name in (*parameters, *shapes) if name in shapes}
     work_limits.check_examples(ordered)
     return Call(signature, ordered, dtypes, fixed, settings)
 
 
 def signature_of(module: nn.Module) -> inspect.Signature:
+    """The signature of `forward`. For TorchScript it is rebuilt from the schema."""
     if not isinstance(module, torch.jit.ScriptModule):
         return inspect.signature(module.forward)
     types = {kind.__name__: kind for kind in _PLAIN_TYPES}
@@ -174,8 +181,13 @@ def signature_of(module: nn.Module) -> inspect.Signature:
     )
 
 
+def class_name(module: nn.Module) -> str:
+    """The name of the module's class. For TorchScript, the class that it was made from."""
+    return getattr(module, "original_name", type(module).__name__)
+
+
 def _is_plain(parameter: Parameter) -> bool:
-    """Whether it takes a Python value, by which `forward` may branch."""
+    """Whether the parameter takes a Python value, on which `forward` may branch."""
     names = [kind.__name__ for kind in _PLAIN_TYPES]
     is_annotated = parameter.annotation in (*_PLAIN_TYPES, *names)
     return is_annotated or isinstance(parameter.default, _PLAIN_TYPES)
@@ -205,24 +217,25 @@ def _dtype(name: str, text: str) -> torch.dtype:
 
 
 def _ask_for_shapes(
-    module: nn.Module, signature: inspect.Signature, missing: list[str], strangers: list[str]
+    module: nn.Module, signature: inspect.Signature, missing: list[str], unknown: list[str]
 ) -> UsageError:
     takes = ", ".join(signature.parameters)
-    lines = [f"--input: forward({takes}) has no parameter {name!r}." for name in strangers]
-    flags = " ".join(
-        f"--fix {name}=VALUE"
+    lines = [f"--input: forward({takes}) has no parameter {name!r}." for name in unknown]
+    flags = [
+        ("--fix", f"{name}=VALUE")
         if name in signature.parameters and _is_plain(signature.parameters[name])
-        else f"--input {name}:{_likely_shape(module)}"
+        else ("--input", f"{name}:{_likely_shape(module)}")
         for name in missing or ["x"]
-    )
+    ]
     lines.append("A PyTorch model does not tell the shapes of its inputs. Give them in this form:")
-    return UsageError("\n".join([*lines, f"  {flags}", "A word in a shape stays free."]))
+    lines += ["  " + " ".join(map(" ".join, flags)), "A word in a shape stays free."]
+    return UsageError("\n".join(lines), option="inputs", suggestions=flags)
 
 
 def _likely_shape(module: nn.Module) -> str:
-    """Going by the first layer that has a weight of its own."""
+    """Guess an input shape from the first layer that has a weight matrix or a kernel."""
     for part in module.modules():
-        kind = getattr(part, "original_name", type(part).__name__)
+        kind = class_name(part)
         weights = [p for p in part.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
         if not weights or (weight := weights[0]).dim() < 2:
             continue
@@ -232,5 +245,5 @@ def _likely_shape(module: nn.Module) -> str:
             sizes = {"Conv1d": "L", "Conv2d": "224x224", "Conv3d": "32x32x32"}[kind]
             return f"Nx{weight.shape[1] * getattr(part, 'groups', 1)}x{sizes}"
         if kind in ("Linear", "LSTM", "GRU", "RNN"):
-            return f"Nx{'Lx' * (kind != 'Linear')}{weight.shape[1]}"
+            return f"Nx{weight.shape[1]}" if kind == "Linear" else f"NxLx{weight.shape[1]}"
     return "Nx3x224x224"

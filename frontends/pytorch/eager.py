@@ -1,9 +1,10 @@
-"""Runs a module as the reference: on PyTorch's ordinary path, and without a trace of the call."""
+"""Runs a module eagerly as the reference, and undoes the side effects of the call."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from irconv.core.onnx_io.trial_run import agree
-from irconv.frontends.pytorch.loading.saved_files import array
+from irconv.frontends.pytorch.tensors import array
 
 
 class _PassThrough(TorchFunctionMode):
@@ -29,21 +30,21 @@ class _PassThrough(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def ordinary_path() -> Iterator[None]:
-    """Inference without the fused path of `TransformerEncoder`, which zeroes padded places.
+def without_fast_path() -> Iterator[None]:
+    """Run without gradients, and without the fast path of `TransformerEncoder`.
 
-    The fused path steps aside for any function mode. Unlike `torch.backends.mha`, a mode holds
-    for this thread alone.
+    The fast path zeroes padded positions. Any function mode disables it, and unlike
+    `torch.backends.mha` a mode applies to this thread only.
     """
     with torch.no_grad(), _PassThrough():
         yield
 
 
 class Snapshot:
-    """What a module holds besides its parameters: attributes, buffers and caches."""
+    """Saves a module's attributes, buffers and caches, so that they can be restored."""
 
-    def __init__(self, module: Any, beyond: Callable[[Any], bool] = lambda item: False) -> None:
-        """What is `beyond` it is not looked into."""
+    def __init__(self, module: Any, skip: Callable[[Any], bool] = lambda item: False) -> None:
+        """Objects for which `skip` is true are not looked into."""
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         pending: list[Any] = [module]
@@ -52,10 +53,10 @@ class Snapshot:
             item = pending.pop()
             if id(item) not in seen and not isinstance(item, str | int | float | None):
                 seen[id(item)] = item
-                pending += [] if beyond(item) else self._record(item)
+                pending += [] if skip(item) else self._record(item)
 
     def _record(self, item: Any) -> list[Any]:
-        """Remember one object, and give those that it holds."""
+        """Save one object, and return the objects that it holds."""
         if isinstance(item, torch.Tensor):
             if type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta:
                 self._tensors.append((item, item.detach().clone()))
@@ -85,7 +86,7 @@ class Snapshot:
 
 
 def _is_plain_object(item: Any) -> bool:
-    """Not a class, a function or a logger, say, nor a lazy module, which changes its own class."""
+    """Whether to save its attributes. A lazy module is left out, as it changes its own class."""
     if isinstance(item, type | types.ModuleType | LazyModuleMixin) or not hasattr(item, "__dict__"):
         return False
     is_standard = type(item).__module__.partition(".")[0] in sys.stdlib_module_names
@@ -111,11 +112,15 @@ def _refill(container: Any, contents: list[Any]) -> None:
 
 def arrays(result: Any) -> list[np.ndarray]:
     """The tensors and numbers in what `forward` returned."""
-    leaves = (item for item in pytree.tree_leaves(result) if isinstance(item, _NUMBERS))
+    leaves = (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor | int | float))
     return [array(torch.as_tensor(item)) for item in leaves]
 
 
-_NUMBERS = (torch.Tensor, int, float)
+def output_tensors(result: Any, count: int) -> list[torch.Tensor]:
+    """The tensors that `forward` returned. With fewer than `count`, returned sizes count too."""
+    leaves = [item for item in pytree.tree_leaves(result) if item is not None]
+    tensors = list(filter(torch.is_tensor, leaves))
+    return tensors if len(tensors) >= count else list(map(torch.as_tensor, leaves))
 
 
 def same_results(got: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> bool:
@@ -125,8 +130,8 @@ def same_results(got: list[np.ndarray], expected: list[np.ndarray], tolerance: f
 
 
 @contextlib.contextmanager
-def repeatable() -> Iterator[None]:
-    """Take back the random numbers that are drawn inside, so that the next call draws the same."""
+def restoring_rng() -> Iterator[None]:
+    """Restore PyTorch's random state afterwards, so that the next call draws the same numbers."""
     before = torch.get_rng_state()
     try:
         yield
@@ -136,8 +141,20 @@ def repeatable() -> Iterator[None]:
 
 
 def noise(shape: tuple[int, ...], dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
-    """Normal floats. Other dtypes get 0 and 1, which are valid as ids and as a mask."""
+    """Random normal floats. Other dtypes get 0 and 1, which are valid as ids and as a mask."""
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, generator=generator).to(dtype)
     return torch.randint(2, shape, generator=generator).to(dtype)
+
+
+@contextlib.contextmanager
+def restoring_all_rngs() -> Iterator[None]:
+    """Restore the random state of PyTorch, Python and NumPy afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with restoring_rng():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

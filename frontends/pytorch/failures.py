@@ -1,4 +1,4 @@
-"""Keeps PyTorch quiet, and shortens what it raises."""
+"""Turns what PyTorch or the model's own code raises into short messages."""
 
 from __future__ import annotations
 
@@ -10,22 +10,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from irconv.core.errors import IrconvError, SourceError
-from irconv.core.host import process, silence
+from irconv.core.host import process
 
+PACKED_SEQUENCES = (
+    "pack_padded_sequence cannot be converted: its result's shape depends on the lengths' values.\n"
+    "Run the recurrent layer on the padded tensor and mask its outputs. Up to each length they are "
+    "the same, unless the layer is bidirectional."
+)
 _LIBRARIES = ("torch", "onnxscript", "onnx_ir", "sympy", "irconv", "irconv.frontends")
 _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The exporter warns, logs and prints whole graphs, even when all goes well."""
-    with silence.this_thread():
-        yield
-
-
-@contextlib.contextmanager
 def refusing(what: str, advice: str = "") -> Iterator[None]:
-    """What PyTorch or the model's own code raises is about the source, and no bug of irconv's."""
+    """Raise any exception from inside as a `SourceError`, since the model caused it."""
     process.note_libraries()
     try:
         yield
@@ -35,19 +33,25 @@ def refusing(what: str, advice: str = "") -> Iterator[None]:
         raise SourceError(f"{what}: {cause(error)}\n{advice}".strip()) from error
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """The first error of a chain of `raise ... from`."""
+    return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
 def cause(error: BaseException) -> str:
-    """The first error of a chain in one line, and where in the model's own code it arose."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    """Describe the root cause in one line, with its location in the model's own code."""
+    error = root_cause(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     is_script = "TorchScript interpreter" in lines[0]  # a traceback follows, then the cause
     text = f"{type(error).__name__}: {lines[-1 if is_script else 0][:400]}"
-    places = [at for frame in traceback.extract_tb(error.__traceback__) if (at := own_line(frame))]
+    places = [
+        at for frame in traceback.extract_tb(error.__traceback__) if (at := model_line(frame))
+    ]
     return f"{text} (at {places[-1]})" if places else text
 
 
-def own_line(frame: traceback.FrameSummary) -> str | None:
-    """The file and line of a frame in the model's own code."""
+def model_line(frame: traceback.FrameSummary) -> str | None:
+    """The frame's `file:line` if it is in the model's own code, or None if it is in a library."""
     path = Path(frame.filename)
     folders = [
         place for name in _LIBRARIES for place in getattr(sys.modules.get(name), "__path__", ())

@@ -1,4 +1,4 @@
-"""A PyTorch model as an ONNX graph, together with the way to run the original."""
+"""Imports a module, a script or a program as an ONNX graph."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ import onnx_ir as ir
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
-from irconv.frontends.pytorch import calls, state_dict
+from irconv.frontends.pytorch import calls, eager
 from irconv.frontends.pytorch.calls import Shape, Tensors
 from irconv.frontends.pytorch.loading.modules import Runnable
-from irconv.frontends.pytorch.loading.saved_files import array
 from irconv.frontends.pytorch.sizes import input_sizes
+from irconv.frontends.pytorch.tensors import array, from_array
 from irconv.frontends.pytorch.torchscript import export
 from irconv.frontends.pytorch.tracing import capture, convert, naming, seeding
 from irconv.frontends.pytorch.training import importing
@@ -29,49 +28,44 @@ from irconv.frontends.pytorch.training.modes import Modes
 
 
 @dataclass
-class Exported:
+class ImportedModel:
+    """The ONNX graph of a source, together with the way to run the source itself."""
+
     model: ir.Model
     forward: Callable[[Tensors], Any]
     inputs: list[str]
     fixed: Tensors
     notes: list[str] = field(default_factory=list)
-    modes: Modes | None = None  # puts the module in training mode, as far as that is imported
+    modes: Modes | None = None  # None if the source's training mode is not known
 
     def __post_init__(self) -> None:
         self._outputs = [str(value.name) for value in self.model.graph.outputs]
 
-    def places_of(self, outputs: Sequence[str]) -> tuple[list[int], int]:
-        """Where these are among the model's own outputs, and how many of those there are."""
+    def output_indices(self, outputs: Sequence[str]) -> tuple[list[int], int]:
+        """The indices of these outputs among the source's outputs, and the count of those."""
         return [self._outputs.index(name) for name in outputs], len(self._outputs)
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
     ) -> list[np.ndarray] | None:
+        """Run the source. Returns None if the graph was cut, so that its ports are not these."""
         if {*feed, *self.fixed} != set(self.inputs) or not set(outputs) <= set(self._outputs):
             return None
-        tensors = {name: torch.from_numpy(np.array(item)) for name, item in feed.items()}
-        leaves = pytree.tree_leaves(self.forward({**self.fixed, **tensors}))
-        results = [item for item in leaves if torch.is_tensor(item)]
-        if len(results) < len(self._outputs):  # a returned size is a tensor in the graph
-            results = [torch.as_tensor(item) for item in leaves if item is not None]
+        tensors = {name: from_array(item) for name, item in feed.items()}
+        results = eager.output_tensors(self.forward({**self.fixed, **tensors}), len(self._outputs))
         if len(results) != len(self._outputs):
             return None
         return [array(results[self._outputs.index(name)]) for name in outputs]
 
 
-def import_model(runnable: Runnable, reading: Reading) -> Exported:
+def import_model(runnable: Runnable, reading: Reading) -> ImportedModel:
+    """Trace the module, or take the program as it is, and translate it to ONNX."""
     if isinstance(runnable, ExportedProgram):
         return _of_program(runnable, reading)
     return _of_module(runnable, reading)
 
 
-def _repair(model: ir.Model, runnable: Runnable, reading: Reading) -> None:
-    if reading.trainable:
-        naming.mark_buffers(model, dict(runnable.named_parameters()))
-        state_dict.record(model, runnable)
-
-
-def _of_module(module: nn.Module, reading: Reading) -> Exported:
+def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     module.eval()
     call = calls.plan(module, reading)
     constraints = input_sizes.assumptions(reading, call.shapes)
@@ -88,16 +82,17 @@ def _of_module(module: nn.Module, reading: Reading) -> Exported:
         model = trainer.imported(model, traced, call, constraints)
     constraints.attach(model)
     naming.share_weights(model, module.state_dict())
-    _repair(model, module, reading)
+    if reading.trainable:
+        naming.record_state(model, module)
     naming.name_ports(model, shapes)
-    naming.add_idle_inputs(model, call.settings)
-    result = Exported(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
+    naming.add_fixed_inputs(model, call.settings)
+    result = ImportedModel(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
     if trainer:
         result.notes, result.modes = trainer.notes, trainer.modes
     return result
 
 
-def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
+def _of_program(program: ExportedProgram, reading: Reading) -> ImportedModel:
     if any(tensor.device.type != "cpu" for tensor in capture.inputs(program).values()):
         program = move_to_device_pass(program, "cpu")
     own = input_sizes.own_shapes(program)
@@ -106,7 +101,7 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
     advice = "Export it again with dynamic_shapes, or give its class with --weights."
     for name, shape in shapes.items():
         input_sizes.check_free(name, shape, own[name], constraints, advice)
-    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    specs = capture.user_inputs(program)
 
     def forward(tensors: Tensors) -> Any:
         flat = [tensors[arg.name].clone() if arg.name in shapes else arg.value for arg in specs]
@@ -119,14 +114,15 @@ def _of_program(program: ExportedProgram, reading: Reading) -> Exported:
         model = importing.of_program(program)
     constraints.attach(model)
     naming.share_weights(model, program.state_dict)
-    _repair(model, program, reading)
+    if reading.trainable:
+        naming.record_state(model, program)
     naming.name_ports(model, shapes)
     notes = [importing.FIXED_MODE] if reading.training else []
-    return Exported(model, forward, list(shapes), {}, notes)
+    return ImportedModel(model, forward, list(shapes), {}, notes)
 
 
 def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:
-    """A program's shapes, with those of `--input` where they have the right number of axes."""
+    """The program's input shapes, overridden by those in `--input` that have the same rank."""
     given = {}
     for text in reading.inputs:
         if (name := text.partition(":")[0]) in own:
@@ -134,7 +130,7 @@ def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:
             given[name] = shape if shape is not None and len(shape) == len(own[name]) else own[name]
     named = dict(zip(given, named_sizes(list(given.values())), strict=True))
     shapes: dict[str, Shape] = {name: list(named.get(name, shape)) for name, shape in own.items()}
-    # A fixed batch stays for now. The importer changes it, as for any other format.
+    # A fixed batch stays for now. The driver frees it, as for any other format.
     batches = {(s[0], shapes[name][0]) for name, s in own.items() if s and isinstance(s[0], int)}
     return {
         name: [

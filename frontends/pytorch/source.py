@@ -13,12 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.errors import InapplicableOption, SourceError
-from irconv.core.host import user_code
+from irconv.core.host import silence, user_code
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.interfaces.trainee import Trainee
 from irconv.core.training import Dropped
-from irconv.frontends.pytorch.failures import quietly
-from irconv.frontends.pytorch.loading.formats import Form
+from irconv.frontends.pytorch.loading.formats import Format
 
 if TYPE_CHECKING:
     from irconv.frontends.pytorch.loading.modules import Runnable
@@ -32,24 +31,24 @@ class _TorchSource(Source):
 
     @abc.abstractmethod
     def _load(self) -> Runnable:
-        """A model on the CPU that nobody else holds."""
+        """Return a private copy of the model, on the CPU."""
 
     @functools.cached_property
     def _runnable(self) -> Runnable:
         return self._load()
 
     def lower(self) -> ir.Model:
-        with quietly(), self._autograd():
+        with silence.this_thread(), self._autograd():
             runnable = self._runnable  # first, as the exporter takes seconds to import
             from irconv.frontends.pytorch import importer
             from irconv.frontends.pytorch.loading import saved_files
 
-            self._exported = importer.import_model(runnable, self._reading)
-        self.notes = [*self._exported.notes, *saved_files.notes_of(runnable)]
-        return self._exported.model
+            self._imported = importer.import_model(runnable, self._reading)
+        self.notes = [*self._imported.notes, *saved_files.notes_of(runnable)]
+        return self._imported.model
 
     def _autograd(self) -> contextlib.AbstractContextManager[None]:
-        """Gradients cannot be traced in inference mode, which the caller may be in."""
+        """Leave inference mode for a trainable build, as gradients cannot be traced in it."""
         import torch
 
         return torch.inference_mode(False) if self._reading.training else contextlib.nullcontext()
@@ -57,26 +56,28 @@ class _TorchSource(Source):
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
     ) -> list[np.ndarray] | None:
-        with quietly():
-            return self._exported.run(feed, outputs)
+        with silence.this_thread():
+            return self._imported.run(feed, outputs)
 
     def trainee(
         self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
     ) -> Trainee:
         from irconv.frontends.pytorch.verification import trainee
 
-        with quietly():
+        with silence.this_thread():
             ports = inputs, outputs
-            return trainee.of_source(self._runnable, self._exported, self._reading, ports, dropped)
+            return trainee.of_source(self._runnable, self._imported, self._reading, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
         from irconv.frontends.pytorch.loading import saved_files
 
-        with quietly():
-            return saved_files.arrays(saved_files.state_in(self._runnable, Path(self.title)))
+        with silence.this_thread():
+            return saved_files.arrays(saved_files.all_tensors(self._runnable, Path(self.title)))
 
 
 class TorchClass(_TorchSource):
+    """A class or a factory, given as `net.py:Net` or `package.module:factory`."""
+
     def __init__(self, place: Path | str, name: str, reading: Reading) -> None:
         super().__init__(name.rpartition(".")[2], [], reading)
         self._place, self._name = place, name
@@ -95,6 +96,8 @@ class TorchClass(_TorchSource):
 
 
 class TorchObject(_TorchSource):
+    """A live module or exported program."""
+
     def __init__(self, live: Any, reading: Reading) -> None:
         super().__init__(type(live).__name__, [], reading)
         self._live = live
@@ -104,15 +107,15 @@ class TorchObject(_TorchSource):
 
         from irconv.frontends.pytorch.loading import modules
 
-        is_module = isinstance(self._live, torch.nn.Module)
-        return _with_weights(
-            modules.private_copy(self._live, self._reading.training) if is_module else self._live,
-            self._reading,
-        )
+        if isinstance(made := self._live, torch.nn.Module):
+            made = modules.private_copy(made, self._reading.training)
+        return _with_weights(made, self._reading)
 
 
 class TorchFile(_TorchSource):
-    def __init__(self, path: Path, form: Form, reading: Reading) -> None:
+    """A file with TorchScript, an exported program, a pickled module or only weights."""
+
+    def __init__(self, path: Path, form: Format, reading: Reading) -> None:
         super().__init__(path.name, [path], reading)
         self._path, self._form = path, form
 
@@ -123,13 +126,13 @@ class TorchFile(_TorchSource):
         return saved_files.load(self._path, self._form, self._reading.trust)
 
     def _load(self) -> Runnable:
-        from irconv.frontends.pytorch.loading import modules, saved_files
+        from irconv.frontends.pytorch.loading import saved_files
 
-        if self._form is Form.PROGRAM:
+        if self._form is Format.PROGRAM:
             return _with_weights(self._saved, self._reading)
-        if (module := saved_files.module_in(self._saved)) is not None:
-            return _with_weights(modules.unwrapped(module), self._reading)
-        saved_files.state_in(self._saved, self._path)
+        if (module := saved_files.find_module(self._saved)) is not None:
+            return _with_weights(module, self._reading)
+        saved_files.all_tensors(self._saved, self._path)
         raise SourceError(
             f"{self._path} holds weights, but no model. Give the class that they belong to:\n"
             f"  irconv build net.py:Net --weights {self._path} --input NAME:SHAPE"
@@ -140,8 +143,8 @@ class TorchFile(_TorchSource):
 
         if self._reading.weights is not None:
             return super().weights()
-        with quietly():
-            return saved_files.arrays(saved_files.state_in(self._saved, self._path))
+        with silence.this_thread():
+            return saved_files.arrays(saved_files.all_tensors(self._saved, self._path))
 
 
 def _with_weights(made: Runnable, reading: Reading) -> Runnable:

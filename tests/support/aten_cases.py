@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from torch.utils import _pytree as pytree
 
 from irconv import SourceError
-from irconv.frontends.pytorch.aten.lowering import Expanding
+from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.tracing import programs
 
 INF = float("inf")
@@ -69,9 +69,9 @@ def _imported(cases):
     """One ONNX model for each case, from one export: most of an export's time is fixed."""
     feeds = [[x.clone() for x in case.feeds[0]] for case in cases]
     free = [[_free_axes(same) for same in zip(*case.feeds, strict=True)] for case in cases]
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True), Expanding():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True), ExpansionMode():
         program = torch.export.export(_Together(cases), (feeds,), dynamic_shapes=(free,))
-    model = programs.to_onnx(program)
+    model = programs.translate(programs.decompose(program))
     inputs, outputs = ((x.name for x in side) for side in (model.graph.inputs, model.graph.outputs))
     parts = onnx.utils.Extractor(ir.to_proto(model))
     every = [value.name for value in model.graph.inputs]

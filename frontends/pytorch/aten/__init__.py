@@ -1,7 +1,7 @@
 """irconv's own translations of ATen operators, used where onnxscript's are inexact or missing.
 
-`registry` describes the forms of an entry, and `lowering` applies them. Each other module
-holds one family of operators.
+`registry` describes the forms of an entry, and `lowering` applies them. Each module that
+is imported here holds one family of operators.
 """
 
 from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills the registry)
@@ -9,7 +9,6 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     aliases,
     arithmetic,
     attention,
-    autograd,
     convolutions,
     creation,
     expansions,
@@ -27,4 +26,5 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     sizes,
     sorting,
     special,
+    training_ops,
 )

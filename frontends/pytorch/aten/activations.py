@@ -77,27 +77,3 @@ def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
 def log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """`dtype` is the one to compute in, so the cast comes first."""
     return aten._log_softmax(x.to(dtype or x.dtype), dim, False)
-
-
-@torch.library.custom_op("irconv::idle_dropout", mutates_args=())
-def _idle_dropout(x: Tensor, rate: float) -> Tensor:
-    """Dropout in eval mode, as an operator that the exporter cannot see through and drop."""
-    return x.clone()
-
-
-_idle_dropout.register_fake(lambda x, rate: torch.empty_like(x))
-
-
-@decomposition(aten.dropout, aten.dropout_)
-def dropout(x: Tensor, p: float, train: bool) -> Any:
-    """Keep the rate of a dropout that is off, so that the built model can be trained."""
-    if train and p == 1:  # ONNX's rate has to be under 1
-        return x * 0
-    is_idle = not train and 0 < p < 1 and x.is_floating_point()
-    return _idle_dropout(x, p) if is_idle else NotImplemented
-
-
-@translation(torch.ops.irconv.idle_dropout)
-def idle_dropout(x: Value, rate: float) -> Value:
-    """Without its third input, ONNX's Dropout passes its input on."""
-    return op.Dropout(x, op.Constant(value_float=rate))[0]

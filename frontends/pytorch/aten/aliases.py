@@ -1,4 +1,4 @@
-"""Second names of operators. onnxscript translates them apart, and without type promotion."""
+"""Aliases of operators. onnxscript translates them separately, and without type promotion."""
 
 from __future__ import annotations
 

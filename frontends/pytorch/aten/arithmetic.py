@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,15 +10,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import constant, floating, promoted
 from irconv.frontends.pytorch.aten.registry import (
     Value,
     aten,
-    constant,
     decomposition,
-    floating,
     op,
     prims,
-    promoted,
     translation,
 )
 
@@ -25,7 +24,7 @@ _BITS_OF_AN_EXPONENT = 6  # any integer but 0, 1 and -1 overflows at a power of 
 
 
 def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """For integers. Both `prims.div` and ONNX's Div round them toward zero."""
+    """Divide integers. Both `prims.div` and ONNX's Div round toward zero."""
     return prims.div(*torch.broadcast_tensors(a, b)) if a.ndim and b.ndim else prims.div(a, b)
 
 
@@ -110,9 +109,7 @@ def power(first: Any, second: Any) -> Tensor:
             base = base * base if bit else base
             if second >> bit & 1:
                 factors.append(base)
-        return (
-            math.prod(factors[1:], start=factors[0]).clone() if factors else torch.ones_like(base)
-        )
+        return functools.reduce(torch.mul, factors).clone() if factors else torch.ones_like(base)
     result = torch.where((exponent < 0) & (base.abs() != 1), 0, 1).to(base.dtype)
     result = torch.where((exponent > 0) & (base == 0), 0, result)
     for bit in range(_BITS_OF_AN_EXPONENT):
@@ -230,22 +227,14 @@ def isfinite(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else torch.ones_like(x, dtype=torch.bool)
 
 
-@translation(aten.isinf)
-def isinf(x: Value) -> Value:
-    """A cast to float32 would make a large float64 infinite."""
-    return op.IsInf(x) if x.dtype == ir.DataType.DOUBLE else NotImplemented
+def _isinf(x: Value, **signs: int) -> Value:
+    """onnxscript casts to float32, which would make a large float64 infinite."""
+    return op.IsInf(x, **signs) if x.dtype == ir.DataType.DOUBLE else NotImplemented
 
 
-@translation(aten.isposinf)
-def isposinf(x: Value) -> Value:
-    """A cast to float32 would make a large float64 infinite."""
-    return op.IsInf(x, detect_negative=0) if x.dtype == ir.DataType.DOUBLE else NotImplemented
-
-
-@translation(aten.isneginf)
-def isneginf(x: Value) -> Value:
-    """A cast to float32 would make a large float64 infinite."""
-    return op.IsInf(x, detect_positive=0) if x.dtype == ir.DataType.DOUBLE else NotImplemented
+translation(aten.isinf)(_isinf)
+translation(aten.isposinf)(functools.partial(_isinf, detect_negative=0))
+translation(aten.isneginf)(functools.partial(_isinf, detect_positive=0))
 
 
 @decomposition(

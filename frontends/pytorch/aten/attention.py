@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import always, aten, decomposition
+from irconv.frontends.pytorch.aten.helpers import always
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
 
 
 @decomposition(aten.scaled_dot_product_attention)

@@ -10,18 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    Value,
-    along,
-    always,
-    aten,
-    decomposition,
-    is_fixed,
-    op,
-    per_axis,
-    translation,
-)
+from irconv.frontends.pytorch.aten.helpers import Size, along, always, is_fixed, per_axis
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 
 
 @decomposition(aten.convolution)

@@ -11,15 +11,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    Value,
-    aten,
-    constant,
-    decomposition,
-    op,
-    translation,
-)
+from irconv.frontends.pytorch.aten.helpers import Size, constant
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 
 
 @translation(aten.scalar_tensor)
@@ -96,7 +89,7 @@ def hamming_window(
 
 @decomposition(aten.multinomial)
 def multinomial(weights: Tensor, count: Size, replacement: bool = False, **_: Any) -> Tensor:
-    """ONNX always draws with replacement. The first of racing exponential clocks draw without."""
+    """ONNX always draws with replacement. The top k of weight / Exp(1) is a draw without it."""
     if replacement or (isinstance(count, int) and count == 1):
         return NotImplemented
     return (weights / -torch.log(torch.rand_like(weights))).topk(count).indices

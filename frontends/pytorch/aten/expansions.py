@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from irconv.frontends.pytorch.aten.registry import expansion, floating, is_fixed, same_shape
+from irconv.frontends.pytorch.aten.helpers import floating, is_fixed, same_shape
+from irconv.frontends.pytorch.aten.registry import expansion
 
 _MOST_COMBINATIONS = 2**20
 

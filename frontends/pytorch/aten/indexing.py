@@ -9,16 +9,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import Size, always
 from irconv.frontends.pytorch.aten.lowering import stock_translation
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    Value,
-    always,
-    aten,
-    decomposition,
-    op,
-    translation,
-)
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 from irconv.frontends.pytorch.aten.shapes import select_along_axis
 
 _MASKS = ir.DataType.BOOL, ir.DataType.UINT8

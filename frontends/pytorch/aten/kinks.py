@@ -7,8 +7,8 @@ import torch
 from torch.export import ExportedProgram
 
 from irconv.core import kinks
-from irconv.core.graph import walk
 from irconv.core.kinks import Kink
+from irconv.frontends.pytorch import graphs
 
 _OPERATOR = "irconv.operator"  # in a node's custom metadata, which its decomposition inherits
 
@@ -34,26 +34,25 @@ _UNUSUAL = {
 }
 
 
-def note(program: ExportedProgram) -> None:
-    """Before the program is decomposed."""
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            if name := _listed(node):
-                node.meta["custom"] = {**node.meta.get("custom", {}), _OPERATOR: name}
+def annotate(program: ExportedProgram) -> None:
+    """Annotate the nodes that have an unusual gradient, before the program is decomposed."""
+    for node in graphs.calls(program.graph_module):
+        if name := _listed(node):
+            graphs.annotate(node, _OPERATOR, name)
 
 
-def carry_over(model: ir.Model) -> None:
+def mark_onnx(model: ir.Model) -> None:
     """Mark the ONNX nodes that the decomposed program was translated to."""
-    for node in walk(model.graph):
-        if traced := node.meta.get("node"):
-            whole = _UNUSUAL.get(traced.meta.get("custom", {}).get(_OPERATOR), {})
-            known = _USUAL | whole | _UNUSUAL.get(_listed(traced), {})
-            if node.op_type in known:
-                kinks.mark(node, known[node.op_type])
+    for node in graphs.translated_nodes(model):
+        traced = node.meta["node"]
+        whole = _UNUSUAL.get(graphs.annotation(traced, _OPERATOR), {})
+        known = _USUAL | whole | _UNUSUAL.get(_listed(traced), {})
+        if node.op_type in known:
+            kinks.mark(node, known[node.op_type])
 
 
 def _listed(node: torch.fx.Node) -> str:
-    """The node's key in the table, or an empty one. An operator in place counts as its twin."""
+    """The node's key in `_UNUSUAL`, or "". An in-place operator counts as its functional form."""
     name, _, overload = str(node.target).removeprefix("aten.").partition(".")
     keys = f"{name}.{overload}", name.removesuffix("_")
     return next((key for key in keys if key in _UNUSUAL), "")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import is_fixed
 from irconv.frontends.pytorch.aten.registry import Refusal, aten, decomposition
 from irconv.frontends.pytorch.aten.shapes import rows_and_columns
 
@@ -57,17 +58,13 @@ def cross(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
 @decomposition(aten.cdist, aten._cdist_forward)
 def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     """The norms of all differences, or for long lists PyTorch's formula with a matrix product."""
-    is_long = any(not isinstance(n, int) or n > 25 for n in (a.shape[-2], b.shape[-2]))
-    if p == 2 and (compute_mode == 1 or (is_long and not compute_mode and _are_fixed(a, b))):
+    is_long = is_fixed(a.shape[-2], b.shape[-2]) and max(a.shape[-2], b.shape[-2]) > 25
+    if p == 2 and (compute_mode == 1 or (is_long and not compute_mode)):
         return aten._euclidean_dist(a, b)
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
     if isinstance(a.shape[-1], int) and a.shape[-1] == 0:
         return differences.sum(-1)
     return torch.linalg.vector_norm(differences, p, -1)
-
-
-def _are_fixed(a: Tensor, b: Tensor) -> bool:
-    return isinstance(a.shape[-2], int) and isinstance(b.shape[-2], int)
 
 
 @decomposition(aten._pdist_forward, aten.pdist)

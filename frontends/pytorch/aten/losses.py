@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import along, aten, decomposition
+from irconv.frontends.pytorch.aten.helpers import along
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -6,7 +6,7 @@ calls the stages itself, and is the only one that uses the exporter's private na
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -20,7 +20,8 @@ from torch.onnx._internal.exporter import _core, _decomp, _dispatching, _fx_pass
 from torch.utils import _pytree as pytree
 
 from irconv.core.errors import SourceError
-from irconv.core.graph import OPSET, walk
+from irconv.core.graph import OPSET, subgraphs, walk
+from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.aten import kinks
 from irconv.frontends.pytorch.aten.registry import (
     DECOMPOSITIONS,
@@ -29,58 +30,75 @@ from irconv.frontends.pytorch.aten.registry import (
     Entry,
     Refusal,
 )
+from irconv.frontends.pytorch.failures import root_cause
 
 _ADVICE = "Compute that step outside the model, or write it with other operators."
+SCOPE_KEYS = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+_FX_INDEX = "irconv.fx_index"
 _OWN_NAMESPACES = "aten", "prims", "higher_order", "irconv"
 
 
-class Expanding(torch.overrides.TorchFunctionMode):
-    """Inside, calls of the functions that have an expansion go to that."""
+class ExpansionMode(torch.overrides.TorchFunctionMode):
+    """Inside, a function that has an `@expansion` is replaced by it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        entry = (
-            _chained(func, _for_real_tensors(EXPANSIONS[func]), func)
-            if func in EXPANSIONS
-            else func
-        )
-        return entry(*args, **(kwargs or {}))
+        if func in EXPANSIONS:
+            func = _chained(func, _for_real_tensors(EXPANSIONS[func]), func)
+        return func(*args, **(kwargs or {}))
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    """A functional copy of the program, in operators that have translations."""
+    """Rewrite a program from `graphs.editable` into functional, translatable operators."""
     registry, table = _tables(_foreign_operators(program))
-    prepared = copy.copy(program)
-    prepared._graph_module = _with_early_entries(program.graph_module)
-    kinks.note(prepared)
-    try:
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            decomposed = prepared.run_decompositions(table)
-            _fx_passes.insert_type_promotion_nodes(decomposed.graph_module)
-    except Exception as error:
-        _raise_refusal(error)
-        raise
+    _call_early_entries(program.graph_module)
+    kinks.annotate(program)
+    with _unwrapping_refusals(), torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        decomposed = program.run_decompositions(table)
+        _fx_passes.insert_type_promotion_nodes(decomposed.graph_module)
     _fx_passes.remove_assertion_nodes(decomposed.graph_module)
-    if missing := sorted(set(_untranslated(decomposed.graph_module, registry))):
-        raise SourceError(f"There is no ONNX translation of {', '.join(missing)}.\n{_ADVICE}")
+    if missing := dict(sorted(_untranslated(decomposed.graph_module, registry), reverse=True)):
+        names = sorted(f"{name} (in {path})" if path else name for name, path in missing.items())
+        raise SourceError(f"There is no ONNX translation of {', '.join(names)}.\n{_ADVICE}")
     return decomposed
 
 
 def translate(decomposed: ExportedProgram) -> ir.Model:
     """The ONNX model of a program that `decompose` gave."""
     registry, _ = _tables(_foreign_operators(decomposed))
-    try:
+    with _unwrapping_refusals():
         model = _core._exported_program_to_onnx_program(decomposed, registry=registry).model
-    except Exception as error:
-        _raise_refusal(error)
-        raise
-    kinks.carry_over(model)  # before functions are inlined, which loses their FX nodes
-    version_converter.convert_version(model, OPSET, fallback=True)
+    kinks.mark_onnx(model)  # it needs the names of onnxscript's functions, which are inlined next
+    with _keeping_fx_nodes(model):
+        version_converter.convert_version(model, OPSET, fallback=True)
+    _inherit_scopes(model)
     resolve_cast_likes(model)
     return model
 
 
+@contextlib.contextmanager
+def _keeping_fx_nodes(model: ir.Model) -> Iterator[None]:
+    """Inlined and converted nodes inherit only `metadata_props`, so an index travels there."""
+    fx_nodes = []
+    for index, node in enumerate(graphs.translated_nodes(model)):
+        node.metadata_props[_FX_INDEX] = str(index)
+        fx_nodes.append(node.meta["node"])
+    yield
+    for node in walk(model.graph):
+        if stored := node.metadata_props.pop(_FX_INDEX, None):
+            node.meta["node"] = fx_nodes[int(stored)]
+
+
+def _inherit_scopes(model: ir.Model) -> None:
+    """The exporter gives no module to the nodes in a branch or a loop. They get their owner's."""
+    for owner in walk(model.graph):
+        scopes = {key: owner.metadata_props.get(key, "") for key in SCOPE_KEYS}
+        for node in (node for body in subgraphs(owner) for node in body):
+            if "node" not in node.meta or not graphs.module_path(node.meta["node"]):
+                node.metadata_props.update(scopes)
+
+
 def resolve_cast_likes(model: ir.Model) -> None:
-    """A weight that is read only for its dtype would keep the result from being folded."""
+    """Turn CastLike into Cast. A weight that is read only for its dtype would prevent folding."""
     for node in walk(model.graph):
         if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype is not None:
             node.op_type = "Cast"
@@ -95,23 +113,17 @@ def stock_translation(target: Any) -> Entry:
 
 
 def _foreign_operators(program: ExportedProgram) -> frozenset[Any]:
-    """Those of a library such as torchvision, which may have been imported since the last build."""
+    """The operators of libraries such as torchvision, which may have been imported just now."""
     return frozenset(
         node.target
-        for node in _calls(program.graph_module)
+        for node in graphs.calls(program.graph_module)
         if getattr(node.target, "namespace", "aten") not in _OWN_NAMESPACES
     )
 
 
-def _calls(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    for module in root.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from (node for node in module.graph.nodes if node.op == "call_function")
-
-
 @functools.lru_cache(maxsize=4)
 def _tables(foreign: frozenset[Any]) -> tuple[_registration.ONNXRegistry, dict[Any, Entry]]:
-    """The translations and the decompositions. The argument only tells when to make them anew."""
+    """The translations and the decompositions. The argument is only the key of the cache."""
     registry = _registration.ONNXRegistry.from_torchlib(OPSET)
     for target, entry in TRANSLATIONS.items():
         stock = [item.onnx_function for item in registry.get_decomps(target) if not item.is_complex]
@@ -135,7 +147,7 @@ def _chained(target: Any, entry: Entry, fallback: Entry | None) -> Entry:
             result = entry(*args, **kwargs)
         except Refusal as refusal:
             message = f"{target} cannot be converted exactly: it has {refusal}.\n{_ADVICE}"
-            raise _NamedRefusal(SourceError(message)) from None
+            raise _WrappedRefusal(message) from None
         return fallback(*args, **kwargs) if result is NotImplemented and fallback else result
 
     return call
@@ -151,37 +163,35 @@ def _for_real_tensors(entry: Entry) -> Entry:
     return call
 
 
-class _NamedRefusal(Exception):
-    """Carries a refusal through PyTorch, which wraps errors and adds source lines to them."""
+class _WrappedRefusal(Exception):
+    """Carries a refusal through PyTorch, which wraps errors and adds source lines to `args`."""
 
-    def __init__(self, error: SourceError) -> None:
-        super().__init__(str(error))
-        self.error = error
-
-
-def _raise_refusal(error: BaseException | None) -> None:
-    while error is not None:
-        if isinstance(error, _NamedRefusal):
-            raise error.error from None
-        error = error.__cause__
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
 
 
-def _with_early_entries(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """A copy that calls the entries of operators such as dropout directly.
+@contextlib.contextmanager
+def _unwrapping_refusals() -> Iterator[None]:
+    """If an entry refuses inside, raise that as a `SourceError` instead of PyTorch's error."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(first := root_cause(error), _WrappedRefusal):
+            raise SourceError(first.message) from None
+        raise
+
+
+def _call_early_entries(module: torch.fx.GraphModule) -> None:
+    """Make the graph call the entries of operators such as dropout directly.
 
     PyTorch reads no table for an operator that may return or change its input, or for one whose
     autograd kernel is written in Python, as those of resizing are.
     """
-    copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-    copied.meta.update(module.meta)
-    for name, part in list(copied.named_children()):
-        if isinstance(part, torch.fx.GraphModule):
-            setattr(copied, name, _with_early_entries(part))
-    for node in copied.graph.nodes:
+    for node in graphs.calls(module):
         if node.target in DECOMPOSITIONS and _skips_tables(node.target):
             node.target = _early_entry(node.target)
-    copied.recompile()
-    return copied
+    graphs.recompile(module)
 
 
 def _skips_tables(target: Any) -> bool:
@@ -196,11 +206,13 @@ def _early_entry(target: Any) -> Callable[..., Any]:
 
 def _untranslated(
     root: torch.fx.GraphModule, registry: _registration.ONNXRegistry
-) -> Iterator[str]:
-    for node in _calls(root):
+) -> Iterator[tuple[str, str]]:
+    for node in graphs.calls(root):
         target: Any = node.target
         if target is operator.getitem or _core._is_onnx_op(target):
             continue
         if not _dispatching.dispatch(node, registry)[0]:
             name = str(node.meta.get("original_aten") or target)
-            yield f"{name} on these dtypes" if registry.is_registered(target) else name
+            if registry.is_registered(target):
+                name += " on these dtypes"
+            yield name, graphs.module_path(node)

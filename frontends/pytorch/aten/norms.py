@@ -7,16 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import along, always, constant
 from irconv.frontends.pytorch.aten.lowering import stock_translation
-from irconv.frontends.pytorch.aten.registry import (
-    Value,
-    along,
-    always,
-    aten,
-    constant,
-    decomposition,
-    translation,
-)
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, translation
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

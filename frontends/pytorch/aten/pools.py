@@ -11,15 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    along,
-    always,
-    aten,
-    decomposition,
-    is_fixed,
-    per_axis,
-)
+from irconv.frontends.pytorch.aten.helpers import Size, along, always, is_fixed, per_axis
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
 from irconv.frontends.pytorch.aten.shapes import select_along_axis
 
 _AVERAGES = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
@@ -133,9 +126,8 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     """onnxscript needs a kernel, a stride and a dilation for each axis."""
-    if all(len(item) == count for item in (kernel_size, stride or kernel_size)) and (
-        len(dilation) == count or dilation == (1,)
-    ):
+    has_dilations = len(dilation) == count or dilation == (1,)
+    if len(kernel_size) == len(stride or kernel_size) == count and has_dilations:
         return NotImplemented
     window = kernel_size, stride or kernel_size, padding, dilation
     return pool(x, *(per_axis(item, count) for item in window), ceil_mode)

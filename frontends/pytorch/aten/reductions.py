@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    always,
-    aten,
-    decomposition,
-    floating,
-    prims,
-)
+from irconv.frontends.pytorch.aten.helpers import always, floating
+from irconv.frontends.pytorch.aten.registry import aten, decomposition, prims
 
 Axes = list[int] | None
 
@@ -67,51 +63,38 @@ def product_of_all(x: Tensor, *, dtype: Any = None) -> Tensor:
     return NotImplemented if wide == x.dtype else x.to(wide).prod()
 
 
-def _extreme(reduce: Any) -> Any:
-    def extreme(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        if x.ndim == 0:
-            return x.clone()
-        return NotImplemented if dim else reduce(x, _axes(x, dim), keepdim)
-
-    return extreme
+def _extreme(reduce: Any, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    """onnxscript needs a list of axes that is not empty."""
+    if x.ndim == 0:
+        return x.clone()
+    return NotImplemented if dim else reduce(x, _axes(x, dim), keepdim)
 
 
-def _place_of_extreme(reduce: Any) -> Any:
-    def place(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        if dim is None and keepdim:
-            return reduce(x).reshape([1] * x.ndim)
-        return NotImplemented
-
-    return place
+def _place_of_extreme(reduce: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """onnxscript ignores `keepdim` where no axis is named."""
+    return reduce(x).reshape([1] * x.ndim) if dim is None and keepdim else NotImplemented
 
 
-decomposition(aten.amax)(_extreme(torch.amax))
-decomposition(aten.amin)(_extreme(torch.amin))
-decomposition(aten.argmax)(_place_of_extreme(torch.argmax))
-decomposition(aten.argmin)(_place_of_extreme(torch.argmin))
+decomposition(aten.amax)(functools.partial(_extreme, torch.amax))
+decomposition(aten.amin)(functools.partial(_extreme, torch.amin))
+decomposition(aten.argmax)(functools.partial(_place_of_extreme, torch.argmax))
+decomposition(aten.argmin)(functools.partial(_place_of_extreme, torch.argmin))
 
 
-@decomposition(aten.any, aten.any.dim, aten.any.dims)
-def any_true(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+def _any_or_all(is_all: bool, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The cases that onnxscript lacks: no elements, no axes, and a result in uint8."""
-    return _count_true(x, dim, keepdim, negated=False)
-
-
-@decomposition(aten.all, aten.all.dim, aten.all.dims)
-def all_true(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """The cases that onnxscript lacks: no elements, no axes, and a result in uint8."""
-    return _count_true(x, dim, keepdim, negated=True)
-
-
-def _count_true(x: Tensor, dim: Any, keepdim: bool, negated: bool) -> Tensor:
     dtype = torch.uint8 if x.dtype == torch.uint8 else torch.bool
     if x.ndim == 0 or dim in ([], ()):
         return (x != 0).to(dtype)
     if dtype == torch.bool and always(x.numel() > 0):
         return NotImplemented
-    if negated:
+    if is_all:
         return ((~x.bool()).sum(dim, keepdim) == 0).to(dtype)
     return (x.bool().sum(dim, keepdim) > 0).to(dtype)
+
+
+decomposition(aten.any, aten.any.dim, aten.any.dims)(functools.partial(_any_or_all, False))
+decomposition(aten.all, aten.all.dim, aten.all.dims)(functools.partial(_any_or_all, True))
 
 
 @decomposition(aten.logsumexp)

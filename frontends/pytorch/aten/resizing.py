@@ -13,17 +13,8 @@ import onnxscript
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    Value,
-    along,
-    always,
-    aten,
-    decomposition,
-    is_fixed,
-    op,
-    translation,
-)
+from irconv.frontends.pytorch.aten.helpers import Size, along, always, is_fixed
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 
 _LONGEST_CHECKED = 1 << 16  # the length up to which a free axis is shown to read the same pixels
 _LARGEST_DENOMINATOR = 64  # of a scale that float32 multiplies such a length by exactly
@@ -38,7 +29,7 @@ class _Axis:
     scale: float | None  # given by the caller, and then used instead of the ratio of the sizes
 
     def step(self) -> Any:
-        """How far apart the results lie in the input, rounded to float32 as in PyTorch."""
+        """The distance between output pixels in the input, rounded to float32 as in PyTorch."""
         if self.scale:
             return float(np.float32(1 / self.scale))
         if is_fixed(self.before, self.after):
@@ -110,7 +101,7 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], shift: float) -> Tensor:
 
 
 def _interpolated(
-    x: Tensor, axes: Sequence[_Axis], mode: str, corners: bool, antialias: bool
+    x: Tensor, axes: Sequence[_Axis], corners: bool, mode: str, antialias: bool
 ) -> Tensor:
     if corners and not all(axis.whole_factor() for axis in axes):  # the scales only gave the sizes
         axes = [_Axis(axis.index, axis.before, axis.after, None) for axis in axes]
@@ -196,7 +187,7 @@ def resize_node(
 
 
 def _register(packet: Any, resample: Any, flags: int) -> None:
-    """Register both overloads of an operator, which has so many flags after its sizes."""
+    """Register both overloads of an operator. `flags` counts the flags that follow its sizes."""
 
     def by_sizes(x: Tensor, sizes: Sequence[Size], *others: Any) -> Tensor:
         scales = [*others[flags:], None, None, None][: len(sizes)]
@@ -219,19 +210,19 @@ def _scaled(size: Size, scale: float) -> Size:
     return size * int(scale) if float(scale).is_integer() else torch.sym_int(size * scale)
 
 
-def _sampler(mode: str, antialias: bool) -> Any:
-    return lambda x, axes, corners: _interpolated(x, axes, mode, corners, antialias)
-
-
 for _rank in (1, 2, 3):
     _register(getattr(aten, f"upsample_nearest{_rank}d"), functools.partial(_nearest, shift=0), 0)
     _exact = functools.partial(_nearest, shift=0.5)
     _register(getattr(aten, f"_upsample_nearest_exact{_rank}d"), _exact, 0)
-for _linear in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d):
-    _register(_linear, _sampler("linear", antialias=False), 1)
-_register(aten.upsample_bicubic2d, _sampler("cubic", antialias=False), 1)
-_register(aten._upsample_bilinear2d_aa, _sampler("linear", antialias=True), 1)
-_register(aten._upsample_bicubic2d_aa, _sampler("cubic", antialias=True), 1)
+for _packet, _mode, _antialias in [
+    (aten.upsample_linear1d, "linear", False),
+    (aten.upsample_bilinear2d, "linear", False),
+    (aten.upsample_trilinear3d, "linear", False),
+    (aten.upsample_bicubic2d, "cubic", False),
+    (aten._upsample_bilinear2d_aa, "linear", True),
+    (aten._upsample_bicubic2d_aa, "cubic", True),
+]:
+    _register(_packet, functools.partial(_interpolated, mode=_mode, antialias=_antialias), 1)
 
 
 @translation(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import along, positions
 from irconv.frontends.pytorch.aten.reductions import accumulator
-from irconv.frontends.pytorch.aten.registry import along, aten, decomposition, positions
+from irconv.frontends.pytorch.aten.registry import aten, decomposition
 
 Tensors = tuple[Tensor, ...]
 Combine = Callable[[Tensors, Tensors], Tensors]
 
 
 def _scan(combine: Combine, items: Tensors, dim: int) -> Tensors:
-    """Hillis and Steele's scan: each element takes in the one 1, 2, 4, ... places before it."""
+    """A Hillis-Steele scan: each element is combined with the one 1, 2, 4, ... places before it."""
     rank, length = items[0].ndim, items[0].shape[dim]
 
     def step(distance: Any, *current: Tensor) -> Tensors:

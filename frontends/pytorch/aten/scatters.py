@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import along, always, same_shape
 from irconv.frontends.pytorch.aten.indexing import integer_indices
 from irconv.frontends.pytorch.aten.lowering import stock_translation
-from irconv.frontends.pytorch.aten.registry import (
-    Value,
-    along,
-    always,
-    aten,
-    decomposition,
-    op,
-    same_shape,
-    translation,
-)
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 
 _NODE_REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
@@ -39,16 +32,8 @@ def _irregular_scatter(scatter: Any, x: Tensor, dim: int, index: Tensor, source:
     return scatter(x, dim, index, source)
 
 
-@decomposition(aten.scatter.src)
-def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """The source may be larger than the index."""
-    return _irregular_scatter(torch.scatter, x, dim, index, source)
-
-
-@decomposition(aten.scatter_add)
-def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """The source may be larger than the index."""
-    return _irregular_scatter(torch.scatter_add, x, dim, index, source)
+decomposition(aten.scatter.src)(functools.partial(_irregular_scatter, torch.scatter))
+decomposition(aten.scatter_add)(functools.partial(_irregular_scatter, torch.scatter_add))
 
 
 @decomposition(aten.scatter.value, aten.scatter.value_reduce, aten.scatter.reduce)
@@ -131,9 +116,8 @@ def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: boo
 @translation(aten.index_put, aten._unsafe_index_put)
 def index_put_node(x: Value, indices: Sequence[Value], values: Value, *accumulate: bool) -> Value:
     """onnxscript takes masks in few arrangements, and integer indices in all."""
-    return stock_translation(aten.index_put.default)(
-        x, integer_indices(indices), values, *accumulate
-    )
+    translate = stock_translation(aten.index_put.default)
+    return translate(x, integer_indices(indices), values, *accumulate)
 
 
 @decomposition(aten.masked_scatter)

@@ -10,17 +10,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from irconv.frontends.pytorch.aten.helpers import Size, along, always, is_fixed, same_shape
 from irconv.frontends.pytorch.aten.registry import (
     Refusal,
-    Size,
     Value,
-    along,
-    always,
     aten,
     decomposition,
-    is_fixed,
     op,
-    same_shape,
     translation,
 )
 
@@ -132,9 +128,8 @@ def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> Tensor:
         return x.reshape(1)[:size].clone()
     axis = dimension % x.ndim
     starts = torch.arange((x.shape[axis] - size) // step + 1) * step
-    return select_along_axis(x, starts.unsqueeze(1) + torch.arange(size), axis).movedim(
-        axis + 1, -1
-    )
+    windows = select_along_axis(x, starts.unsqueeze(1) + torch.arange(size), axis)
+    return windows.movedim(axis + 1, -1)
 
 
 @torch.library.custom_op("irconv::select_along_axis", mutates_args=())

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from irconv.frontends.pytorch.aten.registry import Value, always, constant, op, translation
+from irconv.frontends.pytorch.aten.helpers import always, constant
+from irconv.frontends.pytorch.aten.registry import Value, op, translation
 
 _DOUBLE, _INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 _FLOAT_NODES: dict[Any, str] = {
@@ -46,22 +46,17 @@ def _at_least(value: Value, bound: int) -> bool:
     return isinstance(traced, int | torch.SymInt) and always(traced >= bound)
 
 
-def _float_operation(name: str) -> Callable[..., Value]:
+def _float_operation(name: str, *operands: Value) -> Value:
     """The exporter makes each Python float a float32. So remember how to redo it in float64."""
-
-    def translate(*operands: Value) -> Value:
-        if name not in ("Div", "Sqrt", "Identity") and all(map(_is_integer, operands)):
-            return NotImplemented
-        narrow = [op.Cast(x, to=ir.DataType.FLOAT) for x in operands]
-        result = getattr(op, name)(*narrow)
-        result.meta["formula"] = name, operands
-        return result
-
-    return translate
+    if name not in ("Div", "Sqrt", "Identity") and all(map(_is_integer, operands)):
+        return NotImplemented
+    result = getattr(op, name)(*[op.Cast(x, to=ir.DataType.FLOAT) for x in operands])
+    result.meta["formula"] = name, operands
+    return result
 
 
 for _target, _name in _FLOAT_NODES.items():
-    translation(_target)(_float_operation(_name))
+    translation(_target)(functools.partial(_float_operation, _name))
 
 
 def _in_float64(value: Value) -> Value:
@@ -74,7 +69,7 @@ def _in_float64(value: Value) -> Value:
 
 
 def _fraction(value: Value) -> tuple[Value, Value] | None:
-    """An integer numerator and a positive denominator, if rounding cannot tell the difference."""
+    """The value as integer numerator and positive denominator, if that rounds the same way."""
     name, operands = value.meta.get("formula", (None, ()))
     numbers = [_without_cast(x) for x in operands]
     if name == "Div" and all(map(_is_integer, numbers)) and _at_least(numbers[1], 1):
@@ -98,7 +93,7 @@ def _without_cast(value: Value) -> Value:
 
 
 def _rounded(how: str, x: Value) -> Value:
-    """A float as an integer. `how` is the ONNX operator that rounds it."""
+    """Convert a float to an integer. `how` is the ONNX operator that rounds it."""
     if _is_integer(x):
         return op.Identity(x)
     traced = _traced(x)

@@ -9,17 +9,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.registry import (
-    Size,
-    Value,
-    always,
-    aten,
-    decomposition,
-    op,
-    positions,
-    promoted,
-    translation,
-)
+from irconv.frontends.pytorch.aten.helpers import Size, always, positions, promoted
+from irconv.frontends.pytorch.aten.registry import Value, aten, decomposition, op, translation
 
 Found = tuple[Tensor, Tensor]  # values, and their indices
 

@@ -9,16 +9,17 @@ import torch
 from torch import nn
 
 from irconv.core.errors import SourceError
+from irconv.frontends.pytorch.tensors import memory_key
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
-LARGEST_SPARSE = 2**28  # elements, once dense
+LARGEST_SPARSE = 2**28  # in elements of the dense tensor
 _DEEPEST = 8  # a container can hold itself
-_MACHINERY = frozenset(vars(nn.Module()))
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def of(weights: Any, prefix: str = "") -> Named:
-    """The plain dense tensors of a module, an exported program or a state dict."""
+    """Yield the weights of a module, an exported program or a state dict as dense tensors."""
     if isinstance(weights, torch.export.ExportedProgram):
         weights = {**weights.state_dict, **weights.constants}
     if not isinstance(weights, nn.Module):
@@ -27,12 +28,12 @@ def of(weights: Any, prefix: str = "") -> Named:
         return
     seen = set()
     for name, tensor in of(weights.state_dict(), prefix):
-        seen.add(_place(tensor))
+        seen.add(memory_key(tensor))
         yield name, tensor
     for key, item in _outside_state_dict(weights):
         for name, tensor in _unpacked(prefix + key, item, skipped=frozenset(weights.modules())):
-            if _place(tensor) not in seen:
-                seen.add(_place(tensor))
+            if memory_key(tensor) not in seen:
+                seen.add(memory_key(tensor))
                 yield name, tensor
 
 
@@ -53,7 +54,7 @@ def _outside_state_dict(module: nn.Module) -> Iterator[tuple[str, Any]]:
             # Pruning and weight normalisation compute this attribute anew before each call.
             is_derived = f"{name}_orig" in stored or f"{name}_g" in stored
             is_packed = isinstance(item, torch.ScriptObject) and part.state_dict()
-            if name not in _MACHINERY and not is_derived and not is_packed:
+            if name not in MODULE_INTERNALS and not is_derived and not is_packed:
                 yield f"{path}.{name}".lstrip("."), item
 
 
@@ -71,7 +72,7 @@ def _unpacked(name: str, item: Any, skipped: frozenset[Any] = frozenset(), depth
 
 
 def _plain(name: str, tensor: torch.Tensor) -> Named:
-    """A quantised tensor becomes its integers, scales and zero points."""
+    """Yield the tensor in dense form. A quantised one gives integers, scales and zero points."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise SourceError(f"The weight {name!r} has no values.")
     if hasattr(tensor, "__tensor_flatten__"):  # the subclasses of quantisation libraries
@@ -93,8 +94,3 @@ def _plain(name: str, tensor: torch.Tensor) -> Named:
         raise SourceError(f"The sparse weight {name!r} has more than 2^28 elements once dense.")
     else:
         yield name, tensor.to_dense()
-
-
-def _place(tensor: torch.Tensor) -> object:
-    """Equal for two views of the same values."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

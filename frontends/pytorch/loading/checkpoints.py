@@ -1,4 +1,4 @@
-"""Finds the sets of weights in a checkpoint, and tells which of them is the model's."""
+"""Finds the sets of weights in a checkpoint, and chooses the one that is the model's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 from irconv.core.errors import SourceError
 from irconv.core.wording import listed
 
-Keys = tuple[Any, ...]  # the way to an item of a nested checkpoint
+Keys = tuple[Any, ...]  # the path to an item of a nested checkpoint
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "module")
 _DEEPEST = 8  # a pickle can hold itself
@@ -49,12 +49,12 @@ def is_state(item: Any) -> bool:
 
 
 def candidates(sets: Mapping[Keys, Any]) -> list[Keys]:
-    """The sets that may be the model's. There is exactly one where the choice is clear."""
+    """The sets that may be the model's. If the choice is clear, there is only one."""
     named = [keys for keys in sets if keys and all(key in _MODEL_KEYS for key in keys)]
     named = [keys for keys in named if _has_weights(sets[keys])] or named
     found = named or [keys for keys in sets if _has_weights(sets[keys])] or list(sets)
     if not named and () in found and len(found) > 1:
-        # Loose tensors beside a state dict are a rival only if they have some of its keys.
+        # Loose tensors beside a state dict are a candidate only if they share some of its keys.
         inner = [keys for keys in found if keys]
         if not any(state_of(sets[()]).keys() & state_of(sets[keys]).keys() for keys in inner):
             found = inner
@@ -79,7 +79,7 @@ def others(sets: Mapping[Keys, Any], chosen: Keys) -> list[Keys]:
 
 
 def notes(sets: Mapping[Keys, Any], chosen: Keys) -> list[str]:
-    """Names the sets that were passed over, and how to use one of them."""
+    """A note for the report that names the unused sets, and says how to use one of them."""
     if not (rest := others(sets, chosen)):
         return []
     labels = [_label(keys) if keys else listed(list(sets[keys])) for keys in rest[:20]]
@@ -109,7 +109,7 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 def _has_weights(weights: Any) -> bool:
-    """False for what training keeps beside the weights: a loss, a step count, a random state."""
+    """False for a trainer's bookkeeping, such as a loss, a step count or a random state."""
     return isinstance(weights, nn.Module) or any(
         torch.is_tensor(item) and item.ndim > 0 and item.dtype != torch.uint8
         for item in weights.values()

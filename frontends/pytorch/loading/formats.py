@@ -14,7 +14,9 @@ _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _BRACKETED = re.compile(rb"(__torch__[./])<(\w+)>")
 
 
-class Form(enum.Enum):
+class Format(enum.Enum):
+    """A kind of file that PyTorch writes. The value describes it in messages."""
+
     SCRIPT = "a TorchScript file"
     PROGRAM = "a torch.export archive"
     PICKLE = "a pickle"
@@ -22,7 +24,7 @@ class Form(enum.Enum):
 
 
 def class_spec(path: Path) -> tuple[Path | str, str] | None:
-    """The file or module, and the name in it, of `net.py:Net` or `package.module:factory`."""
+    """Split `net.py:Net` or `package.module:factory` at the colon. Anything else gives None."""
     place, _, name = str(path).rpartition(":")
     if os.path.lexists(path) or not re.fullmatch(_DOTTED, name):
         return None
@@ -31,35 +33,36 @@ def class_spec(path: Path) -> tuple[Path | str, str] | None:
     return (place, name) if re.fullmatch(_DOTTED, place) else None
 
 
-def form_of(path: Path) -> Form | None:
+def format_of(path: Path) -> Format | None:
+    """Detect the file's format from its content. Returns None if it is not PyTorch's."""
     try:
         with path.open("rb") as file:
             start = file.read(16)
         if start.startswith(b"PK\x03\x04"):
             with zipfile.ZipFile(path) as archive:
-                return _form_of_archive(archive.namelist())
+                return _format_of_archive(archive.namelist())
         header_bytes = int.from_bytes(start[:8], "little")
         if start[8:10] == b'{"' and header_bytes < path.stat().st_size:
-            return Form.SAFETENSORS
+            return Format.SAFETENSORS
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None
-    return Form.PICKLE if re.match(rb"\x80[\x02-\x05]", start) else None
+    return Format.PICKLE if re.match(rb"\x80[\x02-\x05]", start) else None
 
 
-def _form_of_archive(names: list[str]) -> Form | None:
+def _format_of_archive(names: list[str]) -> Format | None:
     inside = {name.split("/", 1)[-1] for name in names}  # all lie in one folder, of any name
     if inside & {"archive_format", "serialized_exported_program.json"}:
-        return Form.PROGRAM
+        return Format.PROGRAM
     if "constants.pkl" in inside:
-        return Form.SCRIPT
-    return Form.PICKLE if "data.pkl" in inside else None
+        return Format.SCRIPT
+    return Format.PICKLE if "data.pkl" in inside else None
 
 
 def with_legal_names(script: IO[bytes]) -> IO[bytes]:
-    """The TorchScript archive, or a mended copy in memory.
+    """Return the TorchScript archive, or a copy in memory whose class names can be loaded.
 
-    A class from a module without a name, as `runpy` makes, is saved under one in angle brackets,
-    which PyTorch cannot read back. The new name is as long, so the pickles stay valid.
+    A class from a nameless module, such as `runpy` makes, is saved under a name in angle brackets
+    that PyTorch cannot read back. The new name has the same length, so the pickles stay valid.
     """
 
     def mended(text: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Gets a module that is irconv's own to run: made from a class, or copied from a live one."""
+"""Makes a private module that irconv may change: from a class, or as a copy of a live one."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ Runnable = nn.Module | torch.export.ExportedProgram
 
 
 def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
+    """Call the class or factory `name` in `code`, and load `--weights` into the result."""
     made = user_code.find(code, name)
     if not isinstance(made, nn.Module):
         user_code.check_arguments(made, name, reading.arguments, "--argument")
@@ -45,9 +46,9 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
 
 
 def private_copy(module: nn.Module, for_training: bool = False) -> nn.Module:
-    """On the CPU. Even `eval` and `forward` may write to a module, so nothing is shared.
+    """Deep-copy the module to the CPU. Nothing is shared, as `eval` and `forward` may write to it.
 
-    `for_training` keeps the hooks of its weights, and the memory that they have in common.
+    With `for_training`, the copied weights keep their hooks and overlap in memory as before.
     """
     module = unwrapped(module)
     copies: dict[int, Any] = {}
@@ -66,7 +67,7 @@ def private_copy(module: nn.Module, for_training: bool = False) -> nn.Module:
                 copies[id(item)] = (
                     nn.Parameter(clone, item.requires_grad) if is_parameter else clone
                 )
-                if for_training and is_parameter:
+                if for_training and is_parameter and item.requires_grad:
                     _copy_hooks(item, copies[id(item)])
     advice = "Save its state dict, and give its class as net.py:Net with --weights."
     with refusing(f"{type(module).__name__} cannot be copied", advice):
@@ -77,15 +78,12 @@ def _in_copied_memory(x: torch.Tensor, memories: dict[object, Any]) -> torch.Ten
     memory = x.untyped_storage()
     if (key := (x.device, memory.data_ptr())) not in memories:
         memories[key] = torch.UntypedStorage(memory.nbytes()).copy_(memory)
-    return torch.empty(0, dtype=x.dtype).set_(
-        memories[key], x.storage_offset(), x.shape, x.stride()
-    )
+    view = torch.empty(0, dtype=x.dtype)
+    return view.set_(memories[key], x.storage_offset(), x.shape, x.stride())
 
 
 def _copy_hooks(weight: torch.Tensor, copied: torch.Tensor) -> None:
-    for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks):
-        for hook in table.values() if table and weight.requires_grad else ():
-            if table is weight._backward_hooks:
-                copied.register_hook(hook)
-            else:
-                copied.register_post_accumulate_grad_hook(hook)
+    for hook in (weight._backward_hooks or {}).values():
+        copied.register_hook(hook)
+    for hook in (weight._post_accumulate_grad_hooks or {}).values():
+        copied.register_post_accumulate_grad_hook(hook)

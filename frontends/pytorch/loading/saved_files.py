@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors.torch
 import torch
@@ -22,18 +21,18 @@ from irconv.core.host import user_code
 from irconv.core.wording import listed
 from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.loading import all_weights, checkpoints, state_dicts
-from irconv.frontends.pytorch.loading.formats import Form, form_of, with_legal_names
+from irconv.frontends.pytorch.loading.formats import Format, format_of, with_legal_names
+from irconv.frontends.pytorch.tensors import array, memory_key
 
 State = dict[str, Any]
 Sets = dict[checkpoints.Keys, Any]
 
 _TRUST = "If you trust the file, add --trust."
-_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """What else the file held that a module's weights came from."""
+    """What else was in the file that a module's weights came from."""
 
     notes: list[str]
     other_sets: Callable[[], Sets] = dict
@@ -42,17 +41,17 @@ class _Origin:
 _origins: weakref.WeakKeyDictionary[nn.Module, _Origin] = weakref.WeakKeyDictionary()
 
 
-def load(path: Path, form: Form, trust: bool) -> Any:
-    """Whatever the file holds, on the CPU."""
-    if form in (Form.SCRIPT, Form.PROGRAM) and not trust:
+def load(path: Path, form: Format, trust: bool) -> Any:
+    """Load the file onto the CPU. Without `trust`, refuse one whose loading can run code."""
+    if form in (Format.SCRIPT, Format.PROGRAM) and not trust:
         raise SourceError(f"{path} is {form.value}, and loading one can run code.\n{_TRUST}")
     with refusing(f"{path} is {form.value} that cannot be loaded"):
-        if form is Form.SAFETENSORS:
+        if form is Format.SAFETENSORS:
             return safetensors.torch.load_file(path)
         with path.open("rb") as file:  # given a name, PyTorch would go by its suffix
-            if form is Form.SCRIPT:
+            if form is Format.SCRIPT:
                 return torch.jit.load(with_legal_names(file), map_location="cpu")
-            if form is Form.PROGRAM:
+            if form is Format.PROGRAM:
                 return torch.export.load(file)
             if trust:
                 return _unpickle(file, path)
@@ -80,8 +79,8 @@ def _unpickle(file: Any, path: Path) -> Any:
 
 def is_state_file(path: Path) -> bool:
     """Whether the file holds one state dict and nothing else."""
-    if (form := form_of(path)) is not Form.PICKLE:
-        return form is Form.SAFETENSORS
+    if (form := format_of(path)) is not Format.PICKLE:
+        return form is Format.SAFETENSORS
     try:
         return checkpoints.is_state(load(path, form, trust=False))
     except SourceError:
@@ -89,15 +88,15 @@ def is_state_file(path: Path) -> bool:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers that spread a module over GPUs or compile it."""
+    """The module inside `DataParallel`, `DistributedDataParallel` or `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 
-def module_in(saved: Any) -> nn.Module | None:
-    """The model in what `load` gave, if it holds one."""
+def find_module(saved: Any) -> nn.Module | None:
+    """Find the module in a loaded checkpoint. Returns None if it holds only weights."""
     sets = checkpoints.weight_sets(saved)
     if not (modules := {keys: x for keys, x in sets.items() if isinstance(x, nn.Module)}):
         return None
@@ -108,8 +107,8 @@ def module_in(saved: Any) -> nn.Module | None:
 
 
 def fill(module: nn.Module, path: Path, trust: bool) -> None:
-    """Give the module the file's weights: all that it has, and nothing else."""
-    if (form := form_of(path)) is None:
+    """Load the file's weights into the module. Missing and unexpected keys are refused."""
+    if (form := format_of(path)) is None:
         raise SourceError(f"--weights: {path} is no whole state dict or safetensors file.")
     sets = _sets_in(load(path, form, trust), path)
     chosen = checkpoints.choose(sets, path)
@@ -125,12 +124,12 @@ def fill(module: nn.Module, path: Path, trust: bool) -> None:
 
 
 def notes_of(module: object) -> list[str]:
-    """What the report must say about the weights that `fill` or `module_in` gave a module."""
+    """The report's notes on the checkpoint that this module's weights came from."""
     is_known = isinstance(module, nn.Module) and module in _origins
     return list(_origins[module].notes) if is_known else []  # type: ignore[index]
 
 
-def state_in(saved: Any, path: Path) -> State:
+def all_tensors(saved: Any, path: Path) -> State:
     """Every weight of a model or a checkpoint, as plain tensors.
 
     The model's own weights keep their names. Any other set has its key in the checkpoint as a
@@ -173,23 +172,15 @@ def _sets_in(saved: Any, path: Path) -> Sets:
 
 
 def arrays(state: State) -> dict[str, np.ndarray]:
-    """Without BatchNorm's step counters."""
+    """Convert the weights to arrays, leaving out BatchNorm's step counters."""
     tensors = {
         name: item
         for name, item in state.items()
         if torch.is_tensor(item) and not name.endswith("num_batches_tracked")
     }
     # An expanded tensor is saved as the few numbers that it repeats. Tied weights count once.
-    views = {(x.data_ptr(), x.shape, x.stride()): x.nbytes for x in tensors.values()}
+    views = {memory_key(x): x.nbytes for x in tensors.values()}
     storages = [x.untyped_storage() for x in tensors.values()]
     stored = sum({x.data_ptr(): x.nbytes() for x in storages}.values())
     work_limits.check_unpacked("The weights", sum(views.values()), stored)
     return {name: array(item) for name, item in tensors.items()}
-
-
-def array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16 or float8 of its own, so PyTorch refuses to hand those over."""
-    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
-        bits = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-        return array(bits).view(getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch.")))
-    return tensor.numpy(force=True)

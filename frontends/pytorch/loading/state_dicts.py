@@ -1,4 +1,4 @@
-"""Loads a state dict into a module, and refuses one that would not arrive as it was saved."""
+"""Loads a state dict into a module, and refuses one that would be changed by loading."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _RENAMINGS: tuple[Callable[[str], str], ...] = (
 
 
 def fill(module: nn.Module, saved: State, path: Path) -> list[str]:
-    """Give the module all of these weights and nothing else. Returns notes for the report."""
+    """Load the state dict, whose keys must match exactly. Returns notes for the report."""
     own = module.state_dict(keep_vars=True)
     renamed = [{rename(str(key)): item for key, item in saved.items()} for rename in _RENAMINGS]
     whole = [option for option in renamed if len(option) == len(saved)]
@@ -49,7 +49,7 @@ def fill(module: nn.Module, saved: State, path: Path) -> list[str]:
 
 
 def _load(module: nn.Module, state: State, versions: Versions) -> list[str]:
-    """Returns a line for each thing that does not fit."""
+    """Load the state dict, and return a line for each mismatch."""
     given = OrderedDict(state)
     given._metadata = versions  # type: ignore[attr-defined]
     try:
@@ -66,7 +66,7 @@ def _load(module: nn.Module, state: State, versions: Versions) -> list[str]:
 
 
 def _versions(module: nn.Module, stored: Versions) -> Versions:
-    """The stored versions under the module's own paths. A wrapper's gives way to its content's."""
+    """The stored versions by the module's own paths. A wrapped module overrides its wrapper."""
     paths = {name for name, _ in module.named_modules(remove_duplicate=False)}
     options = [
         {rename(f"{name}.").removesuffix("."): facts for name, facts in stored.items()}
@@ -76,7 +76,7 @@ def _versions(module: nn.Module, stored: Versions) -> Versions:
 
 
 def _versioned(module: nn.Module) -> dict[str, nn.Module]:
-    """The modules that state a version of their own. PyTorch's layers need none to load."""
+    """The submodules that define their own `_version`. PyTorch's layers load without one."""
 
     def has_version(part: nn.Module) -> bool:
         owner = next(kind for kind in type(part).__mro__ if "_version" in vars(kind))
@@ -89,7 +89,10 @@ def _versioned(module: nn.Module) -> dict[str, nn.Module]:
 def _load_without_versions(
     module: nn.Module, state: State, known: Versions, unknown: Mapping[str, nn.Module], path: Path
 ) -> list[str]:
-    """Safetensors and `dict(...)` drop the versions, so the weights may be old or current."""
+    """Load as both the old and the current version, and refuse if the results differ.
+
+    Safetensors and `dict(...)` drop the versions, so the file does not say which applies.
+    """
 
     def copied(items: State) -> State:  # hooks may write to the tensors
         return {key: x.clone() if torch.is_tensor(x) else x for key, x in items.items()}
@@ -113,7 +116,7 @@ def _load_without_versions(
 
 
 def _tied(own: State, state: State, path: Path) -> State:
-    """The entries that safetensors leaves out, as it holds a shared tensor under one name."""
+    """The tied weights that the file omits, as safetensors stores a shared tensor only once."""
     given: dict[int, str] = {}
     for key in state:
         if key in own and torch.is_tensor(own[key]):
@@ -128,7 +131,7 @@ def _tied(own: State, state: State, path: Path) -> State:
 
 
 def _check_dtypes(own: State, state: State, path: Path) -> list[str]:
-    """PyTorch casts each weight to the module's dtype. Rounding is noted, and worse is refused."""
+    """PyTorch casts each weight to the module's dtype. Note rounding, and refuse a larger loss."""
     rounded = []
     for key, stored in state.items():
         pair = own.get(key), stored

@@ -12,12 +12,17 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from irconv.core.onnx_io import trial_run
-from irconv.frontends.pytorch import eager, interpreter
-from irconv.frontends.pytorch.calls import Shape, Sizes, Tensors, shape_at
-from irconv.frontends.pytorch.loading.saved_files import array
+from irconv.frontends.pytorch import eager
+from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors, shape_at
+from irconv.frontends.pytorch.sizes import squeezes
+from irconv.frontends.pytorch.sizes.guards import Trace
+from irconv.frontends.pytorch.tensors import array
 
+aten = torch.ops.aten
+_CHECKS = {aten._assert_scalar.default, aten._assert_tensor_metadata.default}
 TOLERANCE = 1e-5  # both sides run PyTorch's kernels
 ONNX_TOLERANCE = 1e-3
 
@@ -25,6 +30,8 @@ Results = list[np.ndarray]
 
 
 class Verdict(enum.Enum):
+    """How a program compares with its source at one set of sizes."""
+
     AGREES = enum.auto()
     DIFFERS = enum.auto()
     REJECTED = enum.auto()  # by the source itself
@@ -32,7 +39,7 @@ class Verdict(enum.Enum):
 
 @dataclass
 class Comparison:
-    """A source and its program, and how to make inputs for both."""
+    """Runs a source and its program on the same inputs, at any sizes."""
 
     forward: Callable[[Tensors], Any]
     program: ExportedProgram
@@ -40,6 +47,12 @@ class Comparison:
     dtypes: Mapping[str, torch.dtype]
     fixed: Tensors
     traced_at: Sizes
+
+    @staticmethod
+    def of(forward: Callable[[Tensors], Any], trace: Trace, call: Call, at: Sizes) -> Comparison:
+        """Compare a module with its trace."""
+        program = squeezes.without_free_axes(trace.program)
+        return Comparison(forward, program, call.shapes, call.dtypes, call.fixed, at)
 
     def verdict(self, sizes: Sizes) -> Verdict:
         """Whether the program gives the source's results at these sizes."""
@@ -55,23 +68,23 @@ class Comparison:
             return self._verdict_on_values(sizes)
         return Verdict.REJECTED
 
-    def misleads(self, sizes: Sizes) -> bool:
+    def is_silently_wrong(self, sizes: Sizes) -> bool:
         """Whether the program gives a wrong result at these sizes, and not just an error."""
         return self.verdict(sizes) is Verdict.DIFFERS and self.runs(sizes)
 
     def runs(self, sizes: Sizes) -> bool:
-        """Whether the program's graph gives any result at these sizes, its guards aside."""
+        """Whether the program gives any result at these sizes, when its guards are ignored."""
         return self._got(self._feed(sizes, "ones")) is not None
 
     def _verdict_on_values(self, sizes: Sizes) -> Verdict:
-        """Values that differ at the traced sizes too are no guard's fault."""
+        """A difference that also shows at the traced sizes is not caused by a guard."""
         if self._agrees(self.traced_at, "noise") and self._agrees(self.traced_at, "zeros"):
             return Verdict.DIFFERS
         is_due_to_size = self._agrees(self.traced_at, "ones") and not self._agrees(sizes, "ones")
         return Verdict.DIFFERS if is_due_to_size else Verdict.AGREES
 
     def onnx_differs(self, model: ir.Model, sides: Sequence[Sizes]) -> list[Sizes]:
-        """The sizes at which the ONNX graph differs from the source, if it agrees as traced."""
+        """The sizes at which the ONNX graph is wrong. Empty if it is wrong as traced too."""
         cases = [(sizes, self._feed(sizes, "ones")) for sizes in (self.traced_at, *sides)]
         known = [(s, feed, y) for s, feed in cases if (y := self._expected(feed)) is not None]
         if len(known) < 2 or known[0][0] is not self.traced_at:
@@ -110,14 +123,40 @@ class Comparison:
         return _attempt(lambda: self.forward(feed))
 
     def _got(self, feed: Tensors) -> Results | None:
-        return _attempt(lambda: interpreter.run(self.program, list(feed.values())))
+        return _attempt(lambda: _run_unguarded(self.program, list(feed.values())))
 
 
 def _attempt(run: Callable[[], Any]) -> Results | None:
     try:
-        with eager.repeatable():
+        with eager.restoring_rng():
             return eager.arrays(run())
     except MemoryError:
         raise
     except Exception:
         return None
+
+
+class _Unguarded(torch.fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in _CHECKS:
+            return None
+        # Whether a view is possible depends on strides, which mean nothing in ONNX.
+        return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
+
+
+def _run_unguarded(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """Run the program's graph on these tensors, skipping PyTorch's checks of its guards."""
+    held, given = {**program.state_dict, **program.constants}, iter(tensors)
+    inputs = []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.USER_INPUT:
+            is_tensor = isinstance(spec.arg, TensorArgument)
+            inputs.append(next(given).clone() if is_tensor else getattr(spec.arg, "value", None))
+        else:
+            item = held.get(str(spec.target))
+            may_be_written = spec.kind is not InputKind.PARAMETER and torch.is_tensor(item)
+            inputs.append(item.clone() if may_be_written else item)  # type: ignore[union-attr]
+    with torch.no_grad():
+        results = _Unguarded(program.graph_module).run(*inputs, enable_io_processing=False)
+    pairs = zip(program.graph_signature.output_specs, results, strict=True)
+    return [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]

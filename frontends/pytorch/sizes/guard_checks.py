@@ -106,7 +106,7 @@ class GuardChecker:
         for way in ways:
             if self._first_accepted(probes.candidates(way, self._base), KERNEL_GUARD_LIMITS):
                 return
-        # `split` and similar operators guard the number of their results, at sizes as large as the user's.
+        # Operators like `split` guard the number of their results, which may change at large sizes.
         for sizes in (way[0] for way in ways[:1] if self._can_trace(way[0])):
             if not self._is_affordable(sizes, KERNEL_GUARD_LIMITS):
                 self._check_without_running(sizes)

@@ -1,4 +1,4 @@
-"""What a trace assumed of the free sizes, in the user's names for them."""
+"""The guards of a trace: what it assumed of the free sizes, in the user's names for them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.constraints import Condition
 from irconv.frontends.pytorch.calls import Shape, Sizes
-from irconv.frontends.pytorch.failures import own_line
+from irconv.frontends.pytorch.failures import model_line
 from irconv.frontends.pytorch.sizes import formulas, squeezes
 from irconv.frontends.pytorch.tracing import capture
 
-_SCANNED = 4096  # a guard on one size is described by where it holds up to here
+_SCANNED = 4096  # a guard on one size is evaluated up to here, to find its range
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,25 +31,28 @@ class Guard:
 
     formula: sympy.Basic
     symbols: Mapping[sympy.Symbol, int | str]  # the name or the number that each stands for
-    place: str | None = None  # the model's own code that asked; None for PyTorch's kernels
+    place: str | None = None  # the line in the model's code; None for PyTorch's kernels
 
     @property
     def names(self) -> list[str]:
+        """The names of the free sizes that the guard is about."""
         sizes = (self.symbols[symbol] for symbol in self.formula.free_symbols)
         return sorted({size for size in sizes if isinstance(size, str)})
 
     @property
     def numbers(self) -> set[int]:
+        """The magnitudes of its constants, near which its truth is likely to change."""
         return {abs(int(number)) for number in self.formula.atoms(sympy.Integer, sympy.Float)}
 
     def holds(self, sizes: Sizes) -> bool:
+        """Whether the guard is true at these sizes. One that cannot be evaluated is false."""
         try:
             return bool(formulas.function_of(self.formula)(_values(self.symbols, sizes)))
         except (ArithmeticError, ValueError, TypeError, AssertionError):  # it divides by 0, say
             return False
 
     def condition(self) -> Condition | None:
-        """The guard as `--assume` would take it, if it can."""
+        """The guard as a condition for `--assume`, or None if it cannot be written as one."""
         literal = formulas.condition_of(self.formula, self.symbols)
         if len(self.names) != 1:
             return literal
@@ -58,7 +61,7 @@ class Guard:
         if not inside or inside != list(range(inside[0], inside[-1] + 1)):
             return literal
         low, high = inside[0], inside[-1]
-        if low == 1 and high == _SCANNED:  # it may end at one of its own numbers
+        if low == 1 and high == _SCANNED:  # the range may end at one of the guard's constants
             for end in sorted(self.numbers):
                 beyond = (self.holds({name: size}) for size in (end + 1, 2 * end, 2 * end + 1))
                 if end >= _SCANNED and self.holds({name: end}) and not any(beyond):
@@ -93,18 +96,18 @@ class Trace:
         self._read = 0
 
     def new_guards(self) -> list[Guard]:
-        """Those that PyTorch recorded since the last call. Translation to ONNX adds some."""
+        """The guards that PyTorch recorded since the last call. Translating to ONNX adds some."""
         recorded = self._environment.guards[self._read :] if self._environment else []
         self._read += len(recorded)
         guards: list[Guard] = []
         for item in recorded:
             frame = item.sloc.framework_loc
-            place = own_line(frame) if isinstance(frame, traceback.FrameSummary) else None
+            place = model_line(frame) if isinstance(frame, traceback.FrameSummary) else None
             guards += self._guard(item.expr, place)
         return guards
 
     def squeeze_guards(self) -> list[Guard]:
-        """That no size is 1 which `squeeze` would drop. PyTorch records none for it."""
+        """A guard `size != 1` for each squeezed free axis. PyTorch does not record these."""
         sizes = dict.fromkeys(size.node.expr for size in squeezes.free_sizes(self.program))
         return [guard for size in sizes for guard in self._guard(sympy.Ne(size, 1), "a squeeze")]
 
@@ -119,7 +122,7 @@ class Trace:
         return self._calls() == other._calls()
 
     def _calls(self) -> list[str]:
-        """Without the checks of guards, and the comparisons that only they read."""
+        """The graph's calls as text, without the nodes that only check guards."""
         nodes = list(self.program.graph.nodes)
         needed = {nodes[-1]}
         for node in reversed(nodes):
@@ -137,7 +140,7 @@ class Trace:
         return total, largest
 
     def shrinks_to_one(self, before: Sizes, after: Sizes) -> bool:
-        """Whether some axis is longer than 1 at the first sizes, and not at the second."""
+        """Whether some tensor has an axis that is longer than 1 at `before` but not at `after`."""
         old, new = _values(self._symbols, before), _values(self._symbols, after)
         sizes = {size for shape in self._free_shapes for size in shape}
         return any(_size_at(size, new) <= 1 < _size_at(size, old) for size in sizes)

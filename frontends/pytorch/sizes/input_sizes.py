@@ -18,7 +18,7 @@ from irconv.frontends.pytorch.tracing import capture
 
 
 def own_shapes(program: ExportedProgram) -> dict[str, Shape]:
-    """The shapes of its inputs, with one word for each free size."""
+    """The program's input shapes, with names such as `N` for PyTorch's symbols such as `s77`."""
     names = Namespace()
     words: dict[sympy.Expr, str] = {}
 
@@ -52,7 +52,7 @@ def check_free(name: str, wanted: Shape, own: Shape, constraints: Constraints, a
 
 
 def assumptions(reading: Reading, shapes: Mapping[str, Shape]) -> Constraints:
-    """The conditions of `--assume` on these inputs. Others may be about sizes freed later."""
+    """The conditions of `--assume` on these shapes. Those on sizes freed later are left out."""
     own = free_names(shapes)
     given = (text.partition(":")[2] for text in reading.inputs)
     parts = (part for text in given for part in re.split("[:,]" if "," in text else "[:x]", text))

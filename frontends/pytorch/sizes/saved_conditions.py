@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from irconv.core.constraints import Condition, Constraints
@@ -40,7 +39,7 @@ def traced_sizes(program: ExportedProgram, shapes: Mapping[str, Shape]) -> Sizes
 
 
 def conditions(comparison: Comparison) -> list[Condition]:
-    """Those that the built model must check. A number in `--input` that breaks one is refused."""
+    """The conditions for the build to check. A number in `--input` that breaks one is refused."""
     found = _stated(comparison.program, comparison.shapes)
     if broken := [item.text for item in found if not item.names and not item.holds({})]:
         raise UsageError(
@@ -57,7 +56,7 @@ def conditions(comparison: Comparison) -> list[Condition]:
         return trace.elements(at)[0] <= _MOST_ELEMENTS and not comparison.runs(at)
 
     def is_needed(condition: Condition) -> bool:
-        """PyTorch's kernels add guards against a size of 1, and against sizes that do not fit."""
+        """Kernels also guard against a size of 1, and against sizes that would fail anyway."""
         if not (outside := _outside(condition, base)):
             return True
         outside = [sizes for sizes in outside if not trace.shrinks_to_one(base, sizes)]
@@ -78,7 +77,7 @@ def _outside(condition: Condition, base: Sizes) -> list[Sizes]:
 
 
 def _without_implied(found: Sequence[Condition]) -> list[Condition]:
-    """A guard on one size often repeats its range."""
+    """Drop the conditions that others imply. A guard on one size often repeats its range."""
     kept = list(found)
     for item in reversed(found):
         others = [other for other in kept if other is not item and other.names == item.names]
@@ -107,7 +106,7 @@ def _stated(program: ExportedProgram, shapes: Mapping[str, Shape]) -> list[Condi
 
 
 def _derived(words: Mapping[sympy.Expr, int | str]) -> Iterator[Condition]:
-    """A derived size is `step * root + offset`, and the root need not be an input's size."""
+    """Conditions for sizes like `step * root + offset`. The root need not be an input's size."""
     roots: dict[sympy.Symbol, str] = {s: str(w) for s, w in words.items() if s.is_Symbol}
     for formula, word in words.items():
         if formula.is_Symbol:
@@ -125,8 +124,8 @@ def _derived(words: Mapping[sympy.Expr, int | str]) -> Iterator[Condition]:
 
 
 def _saved_guards(program: ExportedProgram, shapes: Mapping[str, Shape]) -> Iterator[Condition]:
-    """A program keeps its guards as Python text, such as `L['x'].size()[1] > 100`."""
-    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    """Parse the guards that a program stores as text, such as `L['x'].size()[1] > 100`."""
+    specs = capture.user_inputs(program)
     placed, named = pytree.tree_unflatten([arg.name for arg in specs], program.call_spec.in_spec)
     signature = program.module_call_graph[0].signature
     parameters = (signature and signature.forward_arg_names) or ()

@@ -1,18 +1,19 @@
-"""Makes `squeeze` of a free axis do what it did in the trace, which is nothing.
+"""Removes free axes from `squeeze` calls, which leave them alone in the trace.
 
-PyTorch traces it as if the size were never 1, and records no guard. ONNX's Squeeze would fail at
-every other size.
+PyTorch traces `squeeze` as if a free size were never 1, and records no guard. The edited graph does
+at every size what the ONNX graph will do, so that it can be compared with the source.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+
+from irconv.frontends.pytorch import graphs
 
 aten = torch.ops.aten
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
@@ -25,11 +26,11 @@ def free_sizes(program: ExportedProgram) -> list[torch.SymInt]:
 
 
 def without_free_axes(program: ExportedProgram) -> ExportedProgram:
-    """A program whose squeezes name only axes of size 1. The given one is left as it was."""
+    """Return a program whose squeezes name only axes of size 1. The given one is not changed."""
     if not free_sizes(program):
         return program
     result = copy.copy(program)
-    result._graph_module = _copied(program.graph_module)
+    result._graph_module = graphs.copied(program.graph_module)
     for node in _squeezes(result.graph_module):
         if any(map(_is_free, (sizes := _sizes(node)).values())):
             units = [axis for axis, size in sizes.items() if not _is_free(size) and size == 1]
@@ -37,26 +38,12 @@ def without_free_axes(program: ExportedProgram) -> ExportedProgram:
             squeeze = aten.squeeze_ if is_in_place else aten.squeeze
             node.target = squeeze.dims if units else aten.alias.default
             node.args, node.kwargs = (node.args[0], units) if units else node.args[:1], {}
-    for part in result.graph_module.modules():
-        if isinstance(part, GraphModule):
-            part.recompile()
+    graphs.recompile(result.graph_module)
     return result
 
 
-def _copied(module: GraphModule) -> GraphModule:
-    result = GraphModule(module, copy.deepcopy(module.graph))
-    result.meta.update(module.meta)
-    for name, part in list(result.named_children()):
-        if isinstance(part, GraphModule):
-            setattr(result, name, _copied(part))
-    return result
-
-
-def _squeezes(root: GraphModule) -> Iterator[Node]:
-    for part in root.modules():
-        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
-            if getattr(node.target, "overloadpacket", None) in _SQUEEZES:
-                yield node
+def _squeezes(root: GraphModule) -> list[Node]:
+    return [x for x in graphs.calls(root) if getattr(x.target, "overloadpacket", None) in _SQUEEZES]
 
 
 def _sizes(node: Node) -> dict[int, int | torch.SymInt]:

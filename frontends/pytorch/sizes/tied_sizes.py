@@ -1,6 +1,6 @@
-"""Finds the words in `--input` whose axes the traced graph needs to be equal.
+"""Finds the free sizes that several axes share and that the graph needs to be equal.
 
-The trace sees `a: NxL` and `b: NxL` at one length, but nothing stops a caller from passing two.
+The trace sees `a: NxL` and `b: NxL` at one length, but a caller may pass two different ones.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from irconv.frontends.pytorch.sizes.comparison import Comparison
 from irconv.frontends.pytorch.sizes.guards import Trace
 
 
-def tied_words(program: ExportedProgram, comparison: Comparison) -> set[str]:
-    """Those for which the graph runs at unequal sizes, and gives other results than the source."""
+def tied_sizes(program: ExportedProgram, comparison: Comparison) -> set[str]:
+    """The shared sizes for which unequal axes would give a wrong result instead of an error."""
     shapes, words = _separated(comparison.shapes)
     if len(set(words.values())) == len(words):
         return set()
@@ -32,13 +32,13 @@ def tied_words(program: ExportedProgram, comparison: Comparison) -> set[str]:
         # A kernel accepts unequal sizes only by broadcasting.
         tried = {1, base[name] + 1} if any(guard.place for guard in linking) else {1}
         for sizes in (base | {name: size} for size in tried if word not in tied):
-            if not all(guard.holds(sizes) for guard in linking) and apart.misleads(sizes):
+            if not all(guard.holds(sizes) for guard in linking) and apart.is_silently_wrong(sizes):
                 tied.add(word)
     return tied
 
 
 def _separated(shapes: Mapping[str, Shape]) -> tuple[dict[str, Shape], dict[str, str]]:
-    """The shapes with a name for each free axis, and the word that each name stands for."""
+    """Give each free axis its own name. Also returns the shared name that each one replaces."""
     names = Namespace(free_names(shapes))
     words: dict[str, str] = {}
 

@@ -26,17 +26,19 @@ from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.torchscript import inexact_ops, interpreter
 from irconv.frontends.pytorch.tracing import convert
 
-OPSET = 20  # its newest
+OPSET = 20  # the newest that the older exporter writes
 
 
 class Converted(NamedTuple):
+    """The ONNX graph of a script."""
+
     model: ir.Model
     shapes: dict[str, Shape]  # of the inputs that the graph has kept
     traced: convert.Translation | None = None  # None if the older exporter took it
 
 
 class _TensorsOnly(torch.nn.Module):
-    """Tracing this makes constants of the other arguments, and keeps the script's control flow."""
+    """A wrapper whose trace fixes the non-tensor arguments and keeps the script's control flow."""
 
     def __init__(self, script: torch.jit.ScriptModule, call: Call) -> None:
         super().__init__()
@@ -50,9 +52,10 @@ class _TensorsOnly(torch.nn.Module):
 def to_onnx(
     script: torch.jit.ScriptModule, call: Call, at: Sizes, constraints: Constraints
 ) -> Converted:
+    """Trace the script with `torch.export`, and fall back on the older exporter."""
     try:
         with refusing("PyTorch cannot read the TorchScript model"):
-            module = interpreter.unscripted(script)
+            module = interpreter.to_module(script)
         traced = convert.module_to_onnx(module, call, at, constraints, convert.Tracer())
         return Converted(traced.model, call.shapes, traced)
     except (SourceError, UsageError) as error:
@@ -109,7 +112,7 @@ def _with_control_flow(module: torch.jit.ScriptModule, call: Call, examples: Ten
 
 @contextlib.contextmanager
 def _own_symbolics() -> Iterator[None]:
-    """The exporter would drop an idle dropout, and round `//` toward zero."""
+    """Override the older exporter, which drops an inactive dropout and rounds `//` toward zero."""
 
     @symbolic_helper.parse_args("v", "f", "b")
     def dropout(g: Any, x: Any, rate: float, train: bool) -> Any:

@@ -51,7 +51,7 @@ _WITH_ARGUMENTS: dict[str, Callable[[dict[str, Any]], bool]] = {
 
 
 def inexact_operators(script: torch.jit.ScriptModule, exported: ir.Model) -> list[str]:
-    """A script's tensors have no dtypes, so some faults show only in what was exported."""
+    """The script's inexact operators. A script has no dtypes, so some show only in `exported`."""
     floors_quotient = any(
         node.op_type == "Floor" and made_by(node.inputs[0], "Div") for node in walk(exported.graph)
     )

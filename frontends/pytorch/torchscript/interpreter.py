@@ -46,14 +46,14 @@ class _Node:
     blocks: list[_Block] = field(default_factory=list)
 
 
-def unscripted(script: torch.jit.ScriptModule) -> nn.Module:
-    """A module that shares the script's weights, under the same names and class names."""
+def to_module(script: torch.jit.ScriptModule) -> nn.Module:
+    """Return an ordinary module with the script's weights, module names and class names."""
     # A loaded script's parameters are plain tensors.
     held = {id(x): (x, nn.Parameter(x.detach(), x.requires_grad)) for x in script.parameters()}
-    return _unscripted(script, held)
+    return _to_module(script, held)
 
 
-def _unscripted(script: Any, parameters: _Parameters) -> nn.Module:
+def _to_module(script: Any, parameters: _Parameters) -> nn.Module:
     return type(script.original_name, (_Module,), {})(script, parameters)
 
 
@@ -62,14 +62,14 @@ class _Module(nn.Module):
         super().__init__()
         self.training = False
         for name, child in script._modules.items():
-            self._modules[name] = _unscripted(child, parameters)
+            self._modules[name] = _to_module(child, parameters)
         for name, tensor in script._parameters.items():
             self._parameters[name] = None if tensor is None else parameters[id(tensor)][1]
         self._buffers.update(script._buffers.items())
         self._script = script._c
-        names = self._script._method_names()
+        graphs = method_graphs(script)
         # Reading a constant tensor is not possible once the trace has begun.
-        self._methods = {name: _parsed(self._script._get_method(name).graph) for name in names}
+        self._methods = {name: _parsed(inline_functions(graph)) for name, graph in graphs.items()}
         self._held = [*script._parameters.items(), *script._buffers.items()]
 
     def forward(self, *args: Any, method: str | None = None) -> Any:
@@ -86,6 +86,11 @@ class _Module(nn.Module):
         return pytree.tree_map(lambda x: own.get(id(x), x), self._script.getattr(name))
 
 
+def method_graphs(script: Any) -> dict[str, Any]:
+    """The graphs of the script module's own methods, by name."""
+    return {name: script._c._get_method(name).graph for name in script._c._method_names()}
+
+
 def nodes_in(block: Any) -> Iterator[Any]:
     """The nodes of a TorchScript graph, those in its branches and loops included."""
     for node in block.nodes():
@@ -94,12 +99,8 @@ def nodes_in(block: Any) -> Iterator[Any]:
             yield from nodes_in(inner)
 
 
-def _parsed(graph: Any) -> _Block:
-    return _parsed_block(with_functions(graph))
-
-
-def with_functions(graph: Any) -> Any:
-    """A copy whose functions are inlined. Calls of modules stay, as they name the layers."""
+def inline_functions(graph: Any) -> Any:
+    """Copy the graph and inline its functions. Module calls stay, as they name the layers."""
     graph = graph.copy()
     for node in [node for node in nodes_in(graph) if node.kind() == "prim::CallMethod"]:
         call = graph.create(_CALL, list(node.inputs())).s_("name", node.s("name"))
@@ -110,13 +111,13 @@ def with_functions(graph: Any) -> Any:
     return graph
 
 
-def _parsed_block(block: Any) -> _Block:
+def _parsed(block: Any) -> _Block:
     def numbers(values: Any) -> list[int]:
         return [value.unique() for value in values]
 
     nodes = []
     for node in block.nodes():
-        blocks = [_parsed_block(inner) for inner in node.blocks()]
+        blocks = [_parsed(inner) for inner in node.blocks()]
         ports = numbers(node.inputs()), numbers(node.outputs())
         nodes.append(_Node(node.kind(), *ports, _setting(node), blocks))
     return _Block(numbers(block.inputs()), nodes, numbers(block.outputs()))

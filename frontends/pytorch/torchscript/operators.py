@@ -24,7 +24,7 @@ _INTEGERS = int, torch.SymInt
 
 @dataclass(frozen=True)
 class _Number:
-    """A tensor without axes whose value is known. `torch.jit.trace` computes sizes with these."""
+    """A scalar tensor whose value is known. `torch.jit.trace` computes sizes with these."""
 
     value: Any
     tensor: torch.Tensor | None = None  # if it is one of the script's constants
@@ -45,7 +45,7 @@ def constant(value: Any) -> Any:
 
 
 def as_tensors(result: Any) -> Any:
-    """What `evaluate` gave, as the script would return it."""
+    """Turn the scalars in a result of `evaluate` back into tensors."""
     return pytree.tree_map_only(_Number, _Number.as_tensor, result)
 
 
@@ -101,7 +101,7 @@ def _truth(x: Any) -> Any:
 
 
 def _equal(a: Any, b: Any) -> Any:
-    """Python would compare two lists of free sizes by branching on each."""
+    """Compare without branching, which Python's `==` would do on lists of free sizes."""
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and functools.reduce(operator.and_, map(_equal, a, b), True)
     return a == b

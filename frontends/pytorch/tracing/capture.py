@@ -12,14 +12,14 @@ from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind, TensorArgument
 
 from irconv.frontends.pytorch import eager
-from irconv.frontends.pytorch.aten.lowering import Expanding
+from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.tracing import upcasts
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:
-    """Trace the module on these inputs, and leave it as it was. `pinned` sizes are not free."""
+    """Trace the module on these inputs, without changing it. Sizes in `pinned` are held fixed."""
     placed, named = call.arguments(examples)
     free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
@@ -34,8 +34,8 @@ def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> 
         # As torch.onnx.export has them: a free size may be 1, and a sequence's length stays free.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         looping_recurrent_layers(),
-        Expanding(),
-        upcasts.Marking(),
+        ExpansionMode(),
+        upcasts.UpcastMode(),
     ):
         snapshot = eager.Snapshot(module)
         try:
@@ -46,7 +46,7 @@ def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> 
 
 @contextlib.contextmanager
 def looping_recurrent_layers() -> Iterator[None]:
-    """Inside, an LSTM or a GRU is not unrolled, so the length of its input stays free."""
+    """Keep LSTM and GRU from being unrolled, so that the sequence length stays free."""
     # PyTorch caches which kernel an operator has, and does not notice when that changes.
     operators = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
     with (
@@ -62,11 +62,13 @@ def looping_recurrent_layers() -> Iterator[None]:
                 operator._dispatch_cache.clear()
 
 
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """The arguments of `forward`, flattened. Some may be Python constants."""
+    return [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+
+
 def inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    """The stand-ins that the program was traced on, by its names for them."""
+    """The fake tensors that the program was traced on, by input name."""
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    return {
-        spec.arg.name: nodes[spec.arg.name].meta["val"]
-        for spec in program.graph_signature.input_specs
-        if spec.kind is InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
-    }
+    names = (arg.name for arg in user_inputs(program) if isinstance(arg, TensorArgument))
+    return {name: nodes[name].meta["val"] for name in names}

@@ -1,4 +1,4 @@
-"""From a module or a program to an ONNX graph that is right at every size it claims."""
+"""Converts a module or a program to an ONNX graph that is right at every size it claims."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from irconv.core.errors import SourceError, UsageError
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.sizes import input_sizes, saved_conditions, squeezes, tied_sizes
 from irconv.frontends.pytorch.sizes.comparison import Comparison
-from irconv.frontends.pytorch.sizes.guard_checks import Settler
+from irconv.frontends.pytorch.sizes.guard_checks import GuardChecker
 from irconv.frontends.pytorch.sizes.guards import Guard, Trace
 from irconv.frontends.pytorch.tracing import capture, hidden_state, programs
 
 
 class Translation(NamedTuple):
+    """An ONNX graph, with the trace that it was made from."""
+
     model: ir.Model
     decomposed: ExportedProgram
     module: nn.Module
@@ -28,29 +30,31 @@ class Translation(NamedTuple):
 
 
 class Tracer:
-    """The two steps from a module to a program that can be translated."""
+    """Turns a module into a program that can be translated. Training overrides both steps."""
 
     def capture(
         self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
     ) -> ExportedProgram:
+        """Trace the module with `torch.export`."""
         return capture.capture(module, call, examples, pinned)
 
     def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
+        """Decompose the traced program, whose guards are given, into translatable operators."""
         return programs.decompose(program)
 
 
 def module_to_onnx(
     module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
 ) -> Translation:
-    """Trace the module at these sizes. What the guards show is added to `constraints`.
+    """Trace the module at the sizes `at`, and add what its guards show to `constraints`.
 
-    This trace may meet a special case, as in `if length <= limit: return x`. So the path on the
-    other side gets a try too, since it may be right at every size.
+    The trace may hit a special case, as in `if length <= limit: return x`. So a refused trace is
+    tried again at other sizes, where the path may be right for every size.
     """
     branches = list(constraints.branches)
     excluded: list[Sizes] = []
     try:
-        return _settled(module, call, at, constraints, tracer, excluded)
+        return _checked(module, call, at, constraints, tracer, excluded)
     except UsageError:
         others = (
             sizes
@@ -60,11 +64,11 @@ def module_to_onnx(
         constraints.branches = branches
         if (other := next(others, None)) is not None:
             with contextlib.suppress(UsageError, SourceError):
-                return _settled(module, call, other, constraints, tracer, [])
+                return _checked(module, call, other, constraints, tracer, [])
         raise
 
 
-def _settled(
+def _checked(
     module: nn.Module,
     call: Call,
     at: Sizes,
@@ -72,16 +76,15 @@ def _settled(
     tracer: Tracer,
     excluded: list[Sizes],
 ) -> Translation:
-    """The graph of one trace. Before a refusal, `excluded` gets the sizes where it is wrong."""
+    """Trace once and check the guards. Sizes where the graph is wrong are added to `excluded`."""
     examples = call.examples(at)
     try:
         trace, guards, translation = _translated(module, call, at, constraints, tracer)
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
-        try:
+        has_cache = False
+        with contextlib.suppress(Exception):  # an untraceable script may not be interpretable
             has_cache = hidden_state.keeps_cache(module, call, examples)
-        except Exception:  # a script that cannot be traced may not be interpretable either
-            has_cache = False
         if not has_cache:
             raise error
         call.apply_and_keep(module, examples)
@@ -96,28 +99,21 @@ def _settled(
         except SourceError:
             return None
 
-    comparison = Comparison(
-        lambda feed: call.apply(module, feed),
-        squeezes.without_free_axes(trace.program),
-        call.shapes,
-        call.dtypes,
-        call.fixed,
-        at,
-    )
-    settler = Settler(trace, comparison, constraints, retrace)
+    comparison = Comparison.of(lambda feed: call.apply(module, feed), trace, call, at)
+    checker = GuardChecker(trace, comparison, constraints, retrace)
     added = trace.new_guards()
-    settler.settle([*trace.squeeze_guards(), *guards])
-    settler.settle_in_onnx(added, translation.model)
-    excluded += settler.excluded
-    settler.refuse_if_needed()
-    constraints.tied |= tied_sizes.tied_words(trace.program, comparison)
+    checker.check([*trace.squeeze_guards(), *guards])
+    checker.check_in_onnx(added, translation.model)
+    excluded += checker.excluded
+    checker.refuse_if_needed()
+    constraints.tied |= tied_sizes.tied_sizes(trace.program, comparison)
     return translation
 
 
 def _translated(
     module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
 ) -> tuple[Trace, list[Guard], Translation]:
-    """The trace, its guards before the translation, and the ONNX graph."""
+    """Return the trace, the guards that it had before translation, and the ONNX graph."""
     program = tracer.capture(module, call, call.examples(at), constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
     for name, own in zip(call.shapes, input_sizes.own_shapes(program).values(), strict=True):
@@ -134,16 +130,16 @@ def program_to_onnx(
     shapes: Mapping[str, Shape],
     constraints: Constraints,
 ) -> ir.Model:
-    """A program is its own source, so only a squeeze can make the graph differ from it."""
+    """Translate a saved program. It is its own reference, so only squeezes need checking."""
     trace, resolved = Trace(program, shapes), squeezes.without_free_axes(program)
     dtypes = {name: tensor.dtype for name, tensor in capture.inputs(program).items()}
     at = saved_conditions.traced_sizes(program, shapes)
     comparison = Comparison(forward, resolved, shapes, dtypes, {}, at)
     constraints.require(saved_conditions.conditions(comparison))
-    model = programs.to_onnx(resolved)
+    model = programs.translate(programs.decompose(resolved))
     if guards := trace.squeeze_guards():
         comparison.traced_at = constraints.nearest(at) or at
-        settler = Settler(trace, comparison, constraints, lambda sizes: None)
-        settler.settle(guards)
-        settler.refuse_if_needed()
+        checker = GuardChecker(trace, comparison, constraints, lambda sizes: None)
+        checker.check(guards)
+        checker.refuse_if_needed()
     return model

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 from torch import nn
 
 from irconv.core.errors import SourceError
@@ -13,24 +16,24 @@ TOLERANCE = 1e-5
 
 
 def keeps_cache(module: nn.Module, call: Call, examples: Tensors) -> bool:
-    """Whether a call changes the module. A `SourceError` says if it changes later results too."""
+    """Whether a call changes the module. Raises a `SourceError` if it changes later results too."""
     snapshot = eager.Snapshot(module)
     call.apply_and_keep(module, examples)
     if not snapshot.restore():
         return False
-    first, second = (_varied(call, examples, seed) for seed in (1, 2))
+
+    def run(apply: Callable[[nn.Module, Tensors], Any], seed: int) -> list[np.ndarray]:
+        feed = {name: eager.noise(tuple(x.shape), x.dtype, seed) for name, x in examples.items()}
+        with eager.restoring_rng():
+            return eager.arrays(apply(module, feed | call.fixed))
+
     try:
-        with eager.repeatable():
-            expected = eager.arrays(call.apply(module, second))
-        with eager.repeatable():
-            again = eager.arrays(call.apply(module, second))
+        expected, again = run(call.apply, 2), run(call.apply, 2)
     except Exception:  # the model takes the examples, but not noise
         return True
     try:
-        with eager.repeatable():
-            call.apply_and_keep(module, first)
-        with eager.repeatable():
-            got = eager.arrays(call.apply_and_keep(module, second))
+        run(call.apply_and_keep, 1)
+        got = run(call.apply_and_keep, 2)
     except Exception:
         got = []
     finally:
@@ -42,8 +45,3 @@ def keeps_cache(module: nn.Module, call: Call, examples: Tensors) -> bool:
             "state.\nPass the state in and out as tensors."
         )
     return True
-
-
-def _varied(call: Call, examples: Tensors, seed: int) -> dict[str, torch.Tensor]:
-    made = {name: eager.noise(tuple(x.shape), x.dtype, seed) for name, x in examples.items()}
-    return made | call.fixed

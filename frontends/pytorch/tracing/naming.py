@@ -1,22 +1,25 @@
-"""Gives an exported graph the source's names, for its ports and for shared weights."""
+"""Ties an exported graph to its source: the names of ports and weights, and the state dict."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch.export import ExportedProgram
 
-from irconv.core import provenance
+from irconv.core import modules, provenance
 from irconv.core.errors import SourceError
 from irconv.core.names import Namespace
 from irconv.frontends.pytorch.calls import Shape
+from irconv.frontends.pytorch.loading.modules import Runnable
+from irconv.frontends.pytorch.tensors import array, memory_key
 
 
 def name_ports(model: ir.Model, shapes: Mapping[str, Shape]) -> None:
-    """`shapes` has an entry for each of the graph's inputs, in their order."""
+    """Name the inputs and outputs. `shapes` has an entry for each input, in order."""
     graph = model.graph
     if not graph.outputs:
         raise SourceError("forward returns no tensor.")
@@ -39,20 +42,21 @@ def name_ports(model: ir.Model, shapes: Mapping[str, Shape]) -> None:
         value.name = name
     for value, shape in zip(graph.inputs, shapes.values(), strict=True):
         value.shape = ir.Shape(shape)
-    for value in graph.outputs:  # the exporter's own words for free sizes mean nothing to a user
+    # The exporter's symbols, such as s77, mean nothing to a user, so none is left.
+    graph.metadata_props["pkg.torch.export.ExportedProgram.range_constraints"] = "{}"
+    for value in graph.outputs:
         if value.shape is not None:
             value.shape = ir.Shape([d if isinstance(d, int) else None for d in value.shape])
 
 
 def share_weights(model: ir.Model, state: Mapping[str, Any]) -> None:
-    """A tensor that several modules hold becomes one constant, under its first name."""
+    """Merge tied weights into one constant, under the first of their names."""
     held = model.graph.initializers
     first: dict[object, str] = {}
     for name, tensor in state.items():
         if not torch.is_tensor(tensor) or tensor.layout != torch.strided or not tensor.numel():
             continue
-        place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        original = first.setdefault(place, name)
+        original = first.setdefault(memory_key(tensor), name)
         if original == name or name not in held:
             continue
         if original in held:
@@ -62,17 +66,32 @@ def share_weights(model: ir.Model, state: Mapping[str, Any]) -> None:
             held[name].name = original
 
 
-def mark_buffers(model: ir.Model, parameters: Collection[str]) -> None:
-    """Mark the constants that the source never trains."""
-    for name, value in model.graph.initializers.items():
-        if name not in parameters:
-            provenance.mark_buffer(value)
-
-
-def add_idle_inputs(model: ir.Model, settings: Mapping[str, Any]) -> None:
-    """The export has used up the Python values of --fix, but the build still looks for them."""
+def add_fixed_inputs(model: ir.Model, settings: Mapping[str, Any]) -> None:
+    """Add an unused input for each Python value of `--fix`, which the driver expects to find."""
     held = model.graph.initializers
     for name, setting in settings.items():
         if name not in held:
             element = ir.DataType.from_numpy(np.asarray(setting).dtype)
             model.graph.inputs.append(ir.Value(name=name, type=ir.TensorType(element)))
+
+
+def record_state(model: ir.Model, runnable: Runnable) -> None:
+    """For a trainable build, mark the buffers and record the state dict, unused entries too."""
+    trained = dict(runnable.named_parameters())
+    for name, value in model.graph.initializers.items():
+        if name not in trained:
+            provenance.mark_buffer(value)
+    is_program = isinstance(runnable, ExportedProgram)
+    state = runnable.state_dict if is_program else runnable.state_dict()
+    parameters = {memory_key(tensor): tensor.requires_grad for tensor in runnable.parameters()}
+    read = {name for name, value in model.graph.initializers.items() if value.uses()}
+    entries: dict[str, modules.Entry] = {}
+    firsts: dict[object, str] = {}
+    for key, tensor in state.items():  # type: ignore[union-attr]
+        if torch.is_tensor(tensor) and tensor.layout == torch.strided:
+            first = firsts.setdefault(memory_key(tensor), key) if tensor.numel() else key
+            is_buffer = memory_key(tensor) not in parameters
+            is_frozen = not parameters.get(memory_key(tensor), True)
+            contents = ir.tensor(array(tensor))
+            entries[key] = modules.Entry(contents, first, is_buffer, first in read, is_frozen)
+    modules.set_state(model, entries)

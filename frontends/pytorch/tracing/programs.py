@@ -6,6 +6,7 @@ import onnx_ir as ir
 from torch.export import ExportedProgram
 
 from irconv.core.errors import SourceError
+from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.tracing import upcasts
@@ -13,15 +14,11 @@ from irconv.frontends.pytorch.tracing import upcasts
 _FAILURE = "PyTorch cannot export the model to ONNX"
 
 
-def to_onnx(program: ExportedProgram) -> ir.Model:
-    """The program is left as it was, to be the reference."""
-    return translate(decompose(program))
-
-
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    """A functional copy, in operators that have translations."""
+    """Return a functional copy in translatable operators. Writes to buffers are refused."""
     with refusing(_FAILURE):
-        upcasts.note(program)
+        # Decomposing a `no_grad` region would lose its nodes' modules and annotations.
+        upcasts.annotate(program := graphs.editable(program))
         decomposed = lowering.decompose(program)
     if changed := list(decomposed.graph_signature.buffers_to_mutate.values()):
         raise SourceError(
@@ -32,6 +29,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 
 def translate(decomposed: ExportedProgram) -> ir.Model:
+    """Translate a program that `decompose` returned."""
     with refusing(_FAILURE):
-        upcasts.carry_over(model := lowering.translate(decomposed))
+        upcasts.mark_onnx(model := lowering.translate(decomposed))
         return model

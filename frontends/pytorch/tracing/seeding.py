@@ -15,6 +15,7 @@ from irconv.frontends.pytorch import eager
 
 
 def check(model: ir.Model, forward: Callable[[], Any]) -> None:
+    """Raise a `SourceError` if the graph is random and `forward` sets its own seed."""
     if any(map(_is_random, model.graph)) and is_seeded(forward):
         raise SourceError(
             "forward draws random numbers from a seed of its own, and a converted model would draw "
@@ -23,9 +24,9 @@ def check(model: ir.Model, forward: Callable[[], Any]) -> None:
 
 
 def is_seeded(forward: Callable[[], Any]) -> bool:
-    """A call that really draws leaves the generator in a state that depends on the one before."""
+    """Whether `forward` ignores the global random state: it leaves it unchanged, or resets it."""
     moves, ends = [], []
-    with eager.repeatable():
+    with eager.restoring_rng():
         for seed in (1, 2):
             torch.set_rng_state(start := torch.Generator().manual_seed(seed).get_state())
             forward()

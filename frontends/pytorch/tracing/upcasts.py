@@ -1,4 +1,4 @@
-"""Notes what the source computes in float32 whatever its own dtype, as after `x.float()`.
+"""Finds what the source computes in float32 even after `half()`, such as after `x.float()`.
 
 In a float32 model such a cast returns its input, so neither the trace nor the ONNX graph shows it.
 """
@@ -17,8 +17,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node, traceback
 
-from irconv.core.graph import walk
 from irconv.core.provenance import UPCAST_KEY, Upcast
+from irconv.frontends.pytorch import graphs
 
 _START = "irconv.upcast_start"
 _CASTS = ("to", "_to_copy", "type", "type_as")
@@ -27,8 +27,8 @@ _LAYER = re.compile(r"attention|conv|einsum|gru|linear|lstm|matmul|mm$|_norm$|pr
 _ENDS_IN_FLOAT32 = re.compile(r"\btorch\.float(32)?\b[^()]*\)$")
 
 
-class Marking(torch.overrides.TorchFunctionMode):
-    """While tracing, gives each upcast a node of its own."""
+class UpcastMode(torch.overrides.TorchFunctionMode):
+    """While tracing, gives each upcast an `alias` node, so that it shows in the graph."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,13 +40,13 @@ class Marking(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def annotating(notes: dict[str, Any]) -> Iterator[None]:
-    """The nodes that are traced inside get these notes. In the other order, all later ones do."""
+    """Annotate the nodes that are traced inside. With the two contexts swapped, the notes leak."""
     with traceback.annotate(notes), traceback.preserve_node_meta():
         yield
 
 
-def note(program: ExportedProgram) -> None:
-    """Mark the nodes from each upcast to the cast back. A decomposition keeps `custom`."""
+def annotate(program: ExportedProgram) -> None:
+    """Annotate the nodes from each upcast to the cast back, before the program is decomposed."""
     nodes = list(filter(_is_float32, program.graph.nodes))
     firsts = set(filter(starts, nodes))
     wide, mistaken = _spread(nodes, firsts)
@@ -54,33 +54,32 @@ def note(program: ExportedProgram) -> None:
         wide, _ = _spread(nodes, firsts - mistaken)
     returned = set(program.graph.output_node().all_input_nodes)
     for node in reversed(nodes):
-        if node in wide and (starts(node) or _is_cast(node)):
+        if node in wide and (starts(node) or graphs.name(node) in _CASTS):
             returned.update(node.all_input_nodes[:1] if node in returned else ())
         elif node in wide:
             upcast = Upcast.OUTPUT if node in returned else Upcast.INNER
-            node.meta["custom"] = {**node.meta.get("custom", {}), UPCAST_KEY: upcast.value}
+            graphs.annotate(node, UPCAST_KEY, upcast.value)
 
 
-def carry_over(model: ir.Model) -> None:
-    """Mark the ONNX nodes that came from marked ones."""
-    for node in walk(model.graph):
-        traced = node.meta.get("node")
-        if traced and (upcast := traced.meta.get("custom", {}).get(UPCAST_KEY)):
+def mark_onnx(model: ir.Model) -> None:
+    """Copy the annotations to the ONNX nodes that the program was translated to."""
+    for node in graphs.translated_nodes(model):
+        if upcast := graphs.annotation(node.meta["node"], UPCAST_KEY):
             node.metadata_props[UPCAST_KEY] = upcast
 
 
 def _spread(nodes: Sequence[Node], firsts: set[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes that stay float32 after these upcasts, and the upcasts that are mistaken.
+    """Return the nodes that stay float32 after these upcasts, and the upcasts to ignore.
 
-    One is mistaken if it feeds a layer of the model's dtype, as `x.float()` on an image does. The
-    source would fail in half precision, so that cast is not about precision.
+    An upcast is ignored if it feeds a layer of the model's dtype, as `x.float()` on an image does.
+    The source would fail in half precision, so that cast is not about precision.
     """
-    wide: dict[Node, set[Node]] = {}  # with the upcasts behind each
-    following: set[Node] = set()  # which have the model's dtype
+    wide: dict[Node, set[Node]] = {}  # each with the upcasts that it comes from
+    following: set[Node] = set()  # nodes that have the model's dtype
     mistaken: set[Node] = set()
     for node in nodes:
         operands = list(filter(_is_float32, node.all_input_nodes))
-        name = _name(node)
+        name = graphs.name(node)
         if name.endswith("_"):  # in place
             operands = operands[:1]
         behind = set().union(*(wide.get(operand, ()) for operand in operands))
@@ -108,7 +107,7 @@ def _is_upcast(name: str, args: Any, kwargs: Any) -> bool:
 
 
 def _call_text() -> str:
-    """The source up to the end of the call that the model's own code is making."""
+    """The source text of the call that the model's own code is making."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("irconv", "torch"):
         frame = frame.f_back
@@ -130,20 +129,12 @@ def _is_float32(node: Node) -> bool:
 
 def starts(node: Node) -> bool:
     """Whether the node stands for an upcast."""
-    return _START in node.meta.get("custom", {})
-
-
-def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def _is_cast(node: Node) -> bool:
-    return _name(node) in _CASTS
+    return bool(graphs.annotation(node, _START))
 
 
 def _narrows(node: Node, wide: Collection[Node]) -> bool:
     """Whether the node casts to a dtype that follows the model's, as `to(x.dtype)` does."""
-    if not _is_cast(node) or starts(node.all_input_nodes[0]):
+    if graphs.name(node) not in _CASTS or starts(node.all_input_nodes[0]):
         return False
     names_dtype = any(item is torch.float32 for item in (*node.args, *node.kwargs.values()))
     return names_dtype or node.all_input_nodes[-1] not in wide

@@ -1,4 +1,4 @@
-"""Turns each choice between a tensor of training and one of inference into an If."""
+"""Turns each choice between a training tensor and an inference tensor into an If."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from irconv.core.training import Behaviour
 
 
 def build(graph: ir.Graph, choices: Mapping[ir.Node, Behaviour]) -> None:
-    """A choice's inputs are the two tensors. What only one of them needs moves into its branch."""
+    """Replace the choices in place. Nodes that only one side needs move into its branch."""
     places = {node: index for index, node in enumerate(graph)} if choices else {}
     for choice, behaviour in choices.items():
         (old,) = choice.outputs
@@ -42,7 +42,7 @@ def _like(value: ir.Value, name: str) -> ir.Value:
 
 
 def _exclusive(choice: ir.Node, index: int, places: Mapping[ir.Node, int]) -> list[ir.Node]:
-    """The nodes that nothing needs but this input of the choice, in their order."""
+    """The nodes that only this input of the choice needs, in graph order."""
     found: dict[ir.Node, None] = {}
     pending: list[tuple[int, ir.Node]] = []
     seen = set()

@@ -1,7 +1,7 @@
-"""Follows gradients through a trace, and puts a marker wherever the source stops one.
+"""Follows gradients through a trace, and inserts a marker wherever the source stops one.
 
-The marker stands where a stopped tensor meets one that has a gradient, so a `no_grad` region needs
-one for each result. Unlike `detach` it makes a copy, and there nothing can write through it.
+The marker goes where a stopped tensor meets one that has a gradient, so a `no_grad` region needs
+one for each result. Unlike `detach` it makes a copy, so nothing can write through it.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from irconv.core.training import Kind
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.aten.training_ops import MARKED
 from irconv.frontends.pytorch.tracing import upcasts
-from irconv.frontends.pytorch.training import graphs, markers
 from irconv.frontends.pytorch.training.markers import Findings
 
 aten = torch.ops.aten
@@ -34,7 +35,7 @@ _SHAPED_BY_SECOND = "expand_as", "reshape_as", "type_as", "view_as"
 
 
 class _Flow(enum.IntEnum):
-    NONE = 0  # no weight or input lies behind the tensor
+    NONE = 0  # the tensor depends on no weight or input
     STOPPED = 1
     OPEN = 2
 
@@ -47,11 +48,11 @@ class _Base:
     flow: _Flow
     stopper: str  # the module that stopped the gradient
     sharers: list[_Base] = field(default_factory=list)  # all bases of the same memory
-    overwriter: Node | None = None  # what changed it behind autograd's back
+    overwriter: Node | None = None  # a write to it that autograd did not see
 
 
 def mark_stops(program: ExportedProgram, findings: Findings) -> None:
-    """In place. The program's regions must have been inlined."""
+    """Insert the markers in place. The program must come from `graphs.editable`."""
     kinds = InputKind.PARAMETER, InputKind.USER_INPUT
     starts = {spec.arg.name for spec in program.graph_signature.input_specs if spec.kind in kinds}
     follower = _Follower(findings)
@@ -62,11 +63,13 @@ def mark_stops(program: ExportedProgram, findings: Findings) -> None:
             follower.step(node)
     for body in graphs.subgraphs(program.graph_module):
         for node in filter(stops, body.graph.nodes):
-            findings.other(graphs.module_path(node), "a stopped gradient in a branch or a loop")
+            findings.unsupported(
+                graphs.module_path(node), "a stopped gradient in a branch or a loop"
+            )
 
 
 def written_weights(program: ExportedProgram) -> list[str]:
-    """The parameters and buffers that the program writes to, be it through a view."""
+    """The parameters and buffers that the program writes to, directly or through a view."""
     signature = program.graph_signature
     names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
     found = []
@@ -130,13 +133,13 @@ class _Follower:
 
     def _pass_gradient(self, node: Node, operands: list[Node], written: list[Node]) -> None:
         if (function := graphs.annotation(node, FUNCTION)) is not None:
-            self._findings.other(*function)
+            self._findings.unsupported(*function)
         for x in operands:
             base = self._bases[x]
             if base.overwriter is not None:
                 is_renorm = graphs.name(base.overwriter) == "embedding_renorm_"
                 detail = "an embedding with max_norm" if is_renorm else UNSEEN_WRITE
-                self._findings.other(graphs.module_path(base.overwriter), detail)
+                self._findings.unsupported(graphs.module_path(base.overwriter), detail)
             if base.flow is not _Flow.STOPPED:
                 continue
             if x in written:
@@ -145,14 +148,14 @@ class _Follower:
             elif graphs.is_float(x):
                 node.replace_input_with(x, self._marker(x, node))
             else:
-                self._findings.other(base.stopper, "a stopped gradient of complex numbers")
+                self._findings.unsupported(base.stopper, "a stopped gradient of complex numbers")
 
     def _marker(self, x: Node, place: Node) -> Node:
         if x not in self._markers:
             base = self._bases[x]
             stopper = base.stopper if base.flow is _Flow.STOPPED else graphs.module_path(place)
-            number = self._findings.number(Kind.STOP_GRADIENT, stopper)
-            self._markers[x] = marker = graphs.insert(place, markers.MARKED, x, number, like=x)
+            number = self._findings.add(Kind.STOP_GRADIENT, stopper)
+            self._markers[x] = marker = graphs.insert(place, MARKED, x, number, like=x)
             marker.meta.update({k: x.meta[k] for k in ("nn_module_stack",) if k in x.meta})
         return self._markers[x]
 
@@ -175,7 +178,7 @@ def _is_differentiable(node: Node) -> bool:
 
 
 def _operands(node: Node) -> list[Node]:
-    """Those whose numbers the node reads, and not only their shape or dtype."""
+    """The operands whose values the node reads, and not only their shape or dtype."""
     name = graphs.name(node)
     if name.endswith("_like") or name.startswith(("new_", "_assert")):
         return []
@@ -209,7 +212,7 @@ def _viewed(node: Node) -> Node | None:
 
 
 def _returns_operand(node: Node) -> bool:
-    """Such a result keeps its gradient even under `no_grad`."""
+    """Whether the node returns its operand itself, which keeps its gradient under `no_grad`."""
     if upcasts.starts(node):
         return True
     if graphs.name(node) not in _RETURNING_SELF or graphs.arguments(node).get("copy"):

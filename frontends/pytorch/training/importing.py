@@ -1,4 +1,4 @@
-"""From a module, a script or a program to an inference graph with the marks of training."""
+"""Imports a module, a script or a program as an inference graph with the marks of training."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from torch.export import ExportedProgram
 
 from irconv.core.constraints import Constraints
 from irconv.core.training import Kind, Training
-from irconv.frontends.pytorch.calls import Call
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.calls import Call, class_name
 from irconv.frontends.pytorch.sizes import squeezes
 from irconv.frontends.pytorch.tracing import convert, programs
-from irconv.frontends.pytorch.training import graphs, layers, markers, scripts, weights
-from irconv.frontends.pytorch.training.first_trace import FirstTrace
+from irconv.frontends.pytorch.training import layers, markers, script_modes, weights
+from irconv.frontends.pytorch.training.inference_trace import InferenceTracer
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes
-from irconv.frontends.pytorch.training.second_trace import SecondTrace
+from irconv.frontends.pytorch.training.training_trace import TrainingTrace
 
 FIXED_MODE = (
     "The source was traced in one mode, so it does not say what it does in training. Its BatchNorm "
@@ -31,22 +32,22 @@ _UNTRACED = (
 
 
 class ModuleTraining:
-    """Make it before the module is traced, since it takes hooks and overlaps off the weights."""
+    """Imports a module's training. Create it before tracing, as it removes hooks and overlaps."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._findings = Findings(getattr(module, "original_name", type(module).__name__))
+        self._findings = Findings(class_name(module))
         self.notes: list[str] = []
         self.modes: Modes | None = None  # None if the module's training mode is not known
         self.tracer = convert.Tracer()
-        self._unread = self._findings.copy()
+        self._losses = self._findings.copy()
         if isinstance(module, torch.jit.ScriptModule):
-            scripts.note_unread(module, self._unread)  # before an export inlines its methods
+            script_modes.record_losses(module, self._losses)  # before an export inlines its methods
         else:
             weights.remove_hooks(module, self._findings)
-            weights.untangle(module, self._findings)
+            weights.separate_overlaps(module, self._findings)
             self.modes = Modes(module)
-            self.tracer = FirstTrace(self.modes, self._findings.copy())
+            self.tracer = InferenceTracer(self.modes, self._findings.copy())
 
     def imported(
         self,
@@ -55,35 +56,35 @@ class ModuleTraining:
         call: Call,
         constraints: Constraints,
     ) -> ir.Model:
-        """`model` is the inference graph, and `traced` what it was made from."""
+        """Return the marked graph. `model` is the inference graph, made from `traced`."""
         module, findings = self._module, self._findings
         if traced is None:
-            Training.of(model).behaviours += self._unread.others.values()
+            Training.of(model).behaviours += self._losses.others.values()
             weights.declare(model, module, weights.frozen(module), findings)
             self.notes.append(_UNTRACED)
             return model
-        if isinstance(self.tracer, FirstTrace) and self.tracer.is_enough:
-            markers.carry_over(model, self.tracer.findings, Kind.FIXED_STATISTICS)
+        if isinstance(self.tracer, InferenceTracer) and self.tracer.is_enough:
+            markers.mark_onnx(model, self.tracer.findings, Kind.FIXED_STATISTICS)
             weights.declare(model, module, weights.frozen(module), findings)
             return model
         self.modes = self.modes or Modes(traced.module)
-        second = SecondTrace(self.modes, call, traced.at, constraints, traced.decomposed, findings)
+        trace = TrainingTrace(self.modes, call, traced.at, constraints, traced.decomposed, findings)
         if isinstance(module, torch.jit.ScriptModule):
-            second.is_mode_lost = scripts.lost_modes(module)
-            if scripts.has_traced_part(module):
+            trace.is_mode_lost = script_modes.lost_modes(module)
+            if script_modes.has_traced_part(module):
                 self.notes.append(FIXED_MODE)
                 self.modes = None
-        model = second.run()
-        weights.declare(model, module, second.frozen, findings)
+        model = trace.run()
+        weights.declare(model, module, trace.frozen, findings)
         return model
 
 
 def of_program(program: ExportedProgram) -> ir.Model:
-    """A program is fixed in one mode. Its idle dropouts and its BatchNorms are taken to train."""
+    """A program has one mode. Its inactive dropouts and its BatchNorms are assumed to train."""
     findings, editable = Findings("Model"), graphs.editable(squeezes.without_free_axes(program))
     active = layers.dropping_sites(editable.graph)
     rewriter = layers.Rewriter(findings, active, is_mode_lost=lambda node: True)
     model = programs.translate(layers.with_markers(editable, rewriter))
-    markers.carry_over(model, findings, Kind.BATCH_STATISTICS)
+    markers.mark_onnx(model, findings, Kind.BATCH_STATISTICS)
     weights.declare(model, program, weights.frozen(program), findings)
     return model

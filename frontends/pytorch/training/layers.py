@@ -11,9 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from irconv.core.training import Kind
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.aten.training_ops import DROPOUT
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.tracing import programs
-from irconv.frontends.pytorch.training import gradients, graphs, markers
+from irconv.frontends.pytorch.training import gradients, markers
 from irconv.frontends.pytorch.training.markers import Findings
 
 aten = torch.ops.aten
@@ -28,12 +30,15 @@ _DROPOUTS = {  # whether it is alpha dropout, and whether it drops whole channel
 
 @dataclass
 class Rewriter:
+    """Rewrites dropout, BatchNorm, recurrent layers and embeddings, and records how they train."""
+
     findings: Findings
     random_in_inference: Collection[tuple[str, str]] = ()  # sites that are left as they are
     cumulative: Collection[str] = ()  # the paths of BatchNorms with momentum=None
-    is_mode_lost: Callable[[Node], bool] = lambda node: False  # then an idle layer trains
+    is_mode_lost: Callable[[Node], bool] = lambda node: False  # if so, assume that the layer trains
 
     def run(self, program: ExportedProgram) -> None:
+        """Rewrite a program from `graphs.editable`, in place."""
         module = program.graph_module
         for node in list(module.graph.nodes):
             name = graphs.name(node).removesuffix("_")
@@ -48,21 +53,22 @@ class Rewriter:
             elif name.lstrip("_").startswith("embedding"):
                 self._embedding(node)
             elif "fake_quant" in name:
-                self.findings.other(graphs.module_path(node), f"the gradient of {name}")
+                self.findings.unsupported(graphs.module_path(node), f"the gradient of {name}")
 
         for body in graphs.subgraphs(module):
             self._in_control_flow(body)
 
     def _in_control_flow(self, body: GraphModule) -> None:
-        """The exporter keeps no marks there. A dropout that is left idle would train."""
+        """Marks do not survive in a branch or a loop. So remove a dropout that must not train."""
         for node in list(body.graph.nodes):
             name = graphs.name(node).removesuffix("_")
-            if name == "dropout" and not (
-                graphs.arguments(node)["train"] or self.is_mode_lost(node)
-            ):
+            is_off = name == "dropout" and not graphs.arguments(node)["train"]
+            if is_off and not self.is_mode_lost(node):
                 graphs.replace(node, node.args[0])
             elif name == "embedding" and graphs.arguments(node)["padding_idx"] >= 0:
-                self.findings.other(graphs.module_path(node), "padding_idx in a branch or a loop")
+                self.findings.unsupported(
+                    graphs.module_path(node), "padding_idx in a branch or a loop"
+                )
         body.recompile()
 
     def _dropout(self, node: Node, is_alpha: bool, by_channel: bool) -> None:
@@ -80,7 +86,7 @@ class Rewriter:
             settings: dict[str, Any] = {"shared": shared} if shared else {}
             y = self.findings.mark(x, node, kind, rate=float(rate), **settings)
         else:
-            y = graphs.insert(node, markers.DROPOUT, x, float(rate))
+            y = graphs.insert(node, DROPOUT, x, float(rate))
         _replace_result(node, y)
 
     def _batch_norm(self, node: Node, buffers: Mapping[str, str]) -> None:
@@ -93,12 +99,12 @@ class Rewriter:
             holder = buffers.get(statistics[0].name, "").rpartition(".")[0]
             is_cumulative = holder in self.cumulative and not given["momentum"]
             kind = Kind.CUMULATIVE_STATISTICS if is_cumulative else Kind.BATCH_STATISTICS
-            self.findings.note(node, kind)
+            self.findings.annotate(node, kind)
             if _is_read_elsewhere(*statistics):
                 detail = "running statistics that other code reads as they change"
-                self.findings.other(graphs.module_path(node), detail)
+                self.findings.unsupported(graphs.module_path(node), detail)
         else:
-            self.findings.note(node, Kind.FIXED_STATISTICS)
+            self.findings.annotate(node, Kind.FIXED_STATISTICS)
 
     def _recurrent(self, node: Node) -> None:
         given = graphs.arguments(node)
@@ -107,44 +113,42 @@ class Rewriter:
             if given["dropout"] < 1:
                 graphs.annotate(node, markers.LAYER_DROPOUT, given["dropout"])
             elif given["num_layers"] > 1:
-                self.findings.other(graphs.module_path(node), "dropout=1 between recurrent layers")
+                self.findings.unsupported(
+                    graphs.module_path(node), "dropout=1 between recurrent layers"
+                )
 
     def _embedding(self, node: Node) -> None:
-        """A bag's translation already leaves its padding out."""
+        """Record `padding_idx`. EmbeddingBag needs no mark, as its translation skips padding."""
         given, path = graphs.arguments(node), graphs.module_path(node)
         if given.get("scale_grad_by_freq"):
-            self.findings.other(path, "an embedding with scale_grad_by_freq")
+            self.findings.unsupported(path, "an embedding with scale_grad_by_freq")
         if graphs.name(node) == "embedding" and given["padding_idx"] >= 0:
-            self.findings.note(node, Kind.PADDING_ROW, index=given["padding_idx"])
+            self.findings.annotate(node, Kind.PADDING_ROW, index=given["padding_idx"])
 
 
 def with_markers(program: ExportedProgram, rewriter: Rewriter) -> ExportedProgram:
-    """The decomposition of an editable program."""
+    """Insert the markers into a program from `graphs.editable`, and decompose it."""
     with refusing("PyTorch cannot export the model to ONNX"):
         rewriter.run(program)
         gradients.mark_stops(program, rewriter.findings)
-        graphs.rename_outputs(program)
     return programs.decompose(program)
 
 
 def dropping_sites(graph: Graph) -> set[tuple[str, str]]:
-    """Where a dropout is switched on."""
+    """The sites of the dropouts that are active in this trace."""
     dropouts = (x for x in graph.nodes if graphs.name(x).removesuffix("_") in _DROPOUTS)
     return {graphs.site(node) for node in dropouts if graphs.arguments(node)["train"]}
 
 
 def _is_read_elsewhere(mean: Node, variance: Node) -> bool:
     counter = mean.name.removesuffix("running_mean") + "num_batches_tracked"
-    held = [
-        mean,
-        variance,
-        *(x for x in mean.graph.find_nodes(op="placeholder") if x.name == counter),
-    ]
+    counters = (x for x in mean.graph.find_nodes(op="placeholder") if x.name == counter)
+    held = mean, variance, *counters
     return any(graphs.name(user) != "batch_norm" for node in held for user in node.users)
 
 
 def _replace_result(node: Node, y: Node) -> None:
-    """An operator in place must still write to its operand if that has views."""
+    """Replace the node by `y`. An in-place operator must still write to an operand with views."""
     x: Any = node.args[0]
     if graphs.name(node).endswith("_") and gradients.has_views(x):
         y = graphs.insert(node, aten.copy_.default, x, y)

@@ -1,8 +1,8 @@
-"""Joins the inference trace into the training trace. Both are decomposed, so nothing is written.
+"""Merges the inference trace into the training trace. Both are decomposed, and so functional.
 
-Each node of inference is paired with one of training that makes the same call, or else copied.
-Where the operands of a pair differ, a choice by mode stands between them. So any pairing is exact,
-and a good one only keeps the choices few and small.
+Each inference node is paired with a training node that makes the same call, or else copied. Where
+the operands of a pair differ, a choice by mode is inserted. So any pairing is exact, and a good one
+only keeps the choices few and small.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from irconv.core.training import NOISE, Kind
-from irconv.frontends.pytorch.training import graphs, markers
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.aten.training_ops import BY_MODE, DROPOUT, IDLE, MARKED
 from irconv.frontends.pytorch.training.markers import Findings
 
 aten = torch.ops.aten
@@ -31,15 +32,15 @@ _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class OutputsDiffer(Exception):
-    """No If can choose between the results of the two modes."""
+    """The results of the two modes differ in type, so no If can choose between them."""
 
 
 def merge(
     training: ExportedProgram, inference: ExportedProgram, findings: Findings, called: set[str]
 ) -> None:
-    """Afterwards `training` computes both modes. `called` has the modules that run in both."""
+    """Make `training` compute both modes. `called` has the modules that run in both."""
     ends = list(itertools.zip_longest(_results(training), _results(inference)))
-    if any(_type(ours) != _type(theirs) for ours, theirs in ends):
+    if any(_type(train_node) != _type(eval_node) for train_node, eval_node in ends):
         raise OutputsDiffer
     merger = _Merger(training, inference, findings, called)
     for node in _needed(inference):
@@ -47,7 +48,7 @@ def merge(
     output = training.graph.output_node()
     returned: Any = output.args[0]
     first = len(returned) - len(ends)  # the inputs that it writes to come before
-    chosen = [merger.chosen(ours, theirs, output) for ours, theirs in ends]
+    chosen = [merger.chosen(train_node, eval_node, output) for train_node, eval_node in ends]
     output.args = ((*returned[:first], *chosen),)
     graphs.remove_unread(training.graph)
     graphs.rename_outputs(training)
@@ -68,34 +69,35 @@ class _Merger:
             if node.op == "call_function" and _through_idle(node) is node:
                 self._unpaired[_call(node)].append(node)
         self._constants = _constants(training) | _constants(inference)
-        own = {_input_key(training, spec): spec.arg.name for spec in _inputs(training)}
+        own = {_input_key(spec): spec.arg.name for spec in _inputs(training)}
         holders = {node.name: node for node in training.graph.find_nodes(op="placeholder")}
         others = {node.name: node for node in inference.graph.find_nodes(op="placeholder")}
-        self._pairs: dict[Node, Node] = {  # by the node of inference
+        self._pairs: dict[Node, Node] = {  # by inference node
             others[spec.arg.name]: holders[own[key]]
             for spec in _inputs(inference)
-            if (key := _input_key(inference, spec)) in own
+            if (key := _input_key(spec)) in own
         }
         self._paired = set(self._pairs.values())
         self._copies: dict[Node, Node] = {}
-        self._ready: dict[Node, int] = {}  # the last place in training that such a node needs
+        self._ready: dict[Node, int] = {}  # the last training position that a node needs
         self._choices: dict[tuple[Node, Node], Node] = {}
 
     def pair(self, node: Node) -> None:
-        """Find the partner of a node of inference. Its operands have been seen."""
+        """Find the partner of an inference node whose operands have already been visited."""
         ready = max((self._ready.get(x, -1) for x in node.all_input_nodes), default=-1)
         if node.op == "call_function" and (partner := self._partner(node, ready)) is not None:
             self._unpaired[_call(node)].remove(partner)
             self._pairs[node], ready = partner, max(ready, self._places[partner])
             self._paired.add(partner)
-            theirs = iter(_operands(node))
+            eval_operands = iter(_operands(node))
             partner.args, partner.kwargs = torch.fx.map_arg(
-                (partner.args, partner.kwargs), lambda x: self.chosen(x, next(theirs, x), partner)
+                (partner.args, partner.kwargs),
+                lambda x: self.chosen(x, next(eval_operands, x), partner),
             )
         self._ready[node] = ready
 
     def _partner(self, node: Node, ready: int) -> Node | None:
-        """Inference has lost the modules of a `no_grad` region, so those are only a hint."""
+        """The unpaired training node that matches best, by operands, line and module."""
         best, best_score = None, (False, False, False, 0)
         for other in self._unpaired.get(_call(node), ()):
             pairs = list(zip(_operands(other), _operands(node), strict=True))
@@ -112,39 +114,45 @@ class _Merger:
                 best, best_score = other, score
         return best
 
-    def _is_same(self, ours: Node, theirs: Node) -> bool:
-        """Whether a node of training has the value of this one in inference."""
-        ours, theirs = _through_idle(ours), _through_idle(theirs)
-        if self._pairs.get(theirs) is ours:
+    def _is_same(self, train_node: Node, eval_node: Node) -> bool:
+        """Whether a training node has the same value as an inference node, in inference."""
+        train_node, eval_node = _through_idle(train_node), _through_idle(eval_node)
+        if self._pairs.get(eval_node) is train_node:
             return True
-        if ours in self._constants and theirs in self._constants:
-            a, b = self._constants[ours], self._constants[theirs]
+        if train_node in self._constants and eval_node in self._constants:
+            a, b = self._constants[train_node], self._constants[eval_node]
             return a.dtype == b.dtype and torch.equal(a, b)
-        if ours.op == theirs.op == "get_attr":
-            return _code(ours) == _code(theirs)
-        size = ours.meta.get("val")
+        if train_node.op == eval_node.op == "get_attr":
+            return _code(train_node) == _code(eval_node)
+        size = train_node.meta.get("val")
         is_plain_size = isinstance(size, _SYMBOLIC) and not has_free_unbacked_symbols(size)
-        return is_plain_size and _type(ours) == _type(theirs)
+        return is_plain_size and _type(train_node) == _type(eval_node)
 
-    def chosen(self, ours: Any, theirs: Any, reader: Node) -> Any:
-        """What the reader takes in either mode."""
-        if not isinstance(ours, Node) or ours is theirs or self._is_same(ours, theirs):
-            return ours
-        if not _can_choose(ours, theirs):
+    def chosen(self, train_node: Any, eval_node: Any, reader: Node) -> Any:
+        """The operand for `reader`: the training node if both agree, or else a choice by mode."""
+        if (
+            not isinstance(train_node, Node)
+            or train_node is eval_node
+            or self._is_same(train_node, eval_node)
+        ):
+            return train_node
+        if not _can_choose(train_node, eval_node):
             raise OutputsDiffer
-        is_read_once = len(ours.users) == 1 and _operands(reader).count(ours) == 1
-        if is_read_once and self._is_noise_layer(ours):
-            reader.prepend(ours)
-            self._places[ours] = self._places[reader]
-            ours.update_arg(0, self.chosen(ours.args[0], theirs, ours))
-            return ours
-        key = ours, _through_idle(theirs)
+        is_read_once = len(train_node.users) == 1 and _operands(reader).count(train_node) == 1
+        if is_read_once and self._is_noise_layer(train_node):
+            reader.prepend(train_node)
+            self._places[train_node] = self._places[reader]
+            train_node.update_arg(0, self.chosen(train_node.args[0], eval_node, train_node))
+            return train_node
+        key = train_node, _through_idle(eval_node)
         if key not in self._choices or self._choices[key] > reader:
-            path, model = self._owner(ours, theirs, reader)
-            operands = ours, self._copy(theirs, reader), self._findings.number(Kind.MODE, path)
-            self._choices[key] = choice = graphs.insert(
-                reader, markers.BY_MODE, *operands, like=ours
+            path, model = self._owner(train_node, eval_node, reader)
+            operands = (
+                train_node,
+                self._copy(eval_node, reader),
+                self._findings.add(Kind.MODE, path),
             )
+            self._choices[key] = choice = graphs.insert(reader, BY_MODE, *operands, like=train_node)
             stack = model.meta.get("nn_module_stack", {})
             depth = graphs.scopes(model).index(path) + 1 if path else 1
             choice.meta["nn_module_stack"] = dict(list(stack.items())[:depth])
@@ -152,7 +160,7 @@ class _Merger:
         return self._choices[key]
 
     def _copy(self, node: Node, reader: Node) -> Node:
-        """A node of inference in the merged graph, somewhere before the reader."""
+        """Copy an inference node and its unpaired inputs into the merged graph, before `reader`."""
         missing = self._own_part(node, self._pairs)
         for item in sorted(missing):
             if item not in self._copies or self._copies[item] > reader:
@@ -171,7 +179,7 @@ class _Merger:
         return made
 
     def _merged(self, node: Node, reader: Node) -> Node:
-        """After any dropout layers that follow it, so that those stay out of the branches."""
+        """The node's counterpart, after any dropout that follows it and must stay outside."""
         if (node := _through_idle(node)) not in self._pairs:
             return self._copies[node]
         last = self._pairs[node]
@@ -182,28 +190,32 @@ class _Merger:
         return last
 
     def _is_noise_layer(self, node: Node) -> bool:
-        """One that runs in both modes belongs outside any branch."""
+        """Whether it is dropout or noise that runs in both modes, and so belongs in no branch."""
         if graphs.module_path(node) not in self._called:
             return False
-        if node.target is markers.MARKED:
+        if node.target is MARKED:
             return self._findings.numbered[node.args[1]].kind in NOISE  # type: ignore[index]
-        return node.target is markers.DROPOUT
+        return node.target is DROPOUT
 
     def _own_part(self, node: Node, paired: Any) -> set[Node]:
-        """The nodes behind this one that the other mode lacks."""
+        """The nodes that this one depends on and that the other mode lacks."""
         found, pending = set(), [node]
         while pending:
             item = _through_idle(pending.pop())
-            if item not in paired and item not in found and item.target is not markers.BY_MODE:
+            if item not in paired and item not in found and item.target is not BY_MODE:
                 found.add(item)
                 pending += item.all_input_nodes
         return found
 
-    def _owner(self, ours: Node, theirs: Node, reader: Node) -> tuple[str, Node]:
+    def _owner(self, train_node: Node, eval_node: Node, reader: Node) -> tuple[str, Node]:
         """The innermost module of both modes that holds the difference, and a node in it."""
-        nodes = [*self._own_part(ours, self._paired), *self._own_part(theirs, self._pairs)]
+        nodes = [*self._own_part(train_node, self._paired), *self._own_part(eval_node, self._pairs)]
         nodes = [x for x in nodes if x.op == "call_function" and not _is_size(x)]
-        nodes = nodes or [x for x in (ours, theirs, reader) if x.op == "call_function"] or [reader]
+        nodes = (
+            nodes
+            or [x for x in (train_node, eval_node, reader) if x.op == "call_function"]
+            or [reader]
+        )
         common = self._called.intersection(*(set(graphs.scopes(x)) for x in nodes))
         return [x for x in ("", *graphs.scopes(nodes[0])) if not x or x in common][-1], nodes[0]
 
@@ -224,12 +236,12 @@ def _results(program: ExportedProgram) -> list[Any]:
 
 
 def _inputs(program: ExportedProgram) -> list[Any]:
-    """But for the constants, whose names depend on the trace."""
+    """The input specs without the constants, whose names depend on the trace."""
     specs = program.graph_signature.input_specs
     return [spec for spec in specs if spec.kind is not InputKind.CONSTANT_TENSOR]
 
 
-def _input_key(program: ExportedProgram, spec: Any) -> Hashable:
+def _input_key(spec: Any) -> Hashable:
     return spec.kind, spec.target or spec.arg.name
 
 
@@ -240,7 +252,7 @@ def _constants(program: ExportedProgram) -> dict[Node, Any]:
 
 
 def _through_idle(node: Node) -> Node:
-    while node.target in markers.IDLE or graphs.name(node) in _COPYING:
+    while node.target in IDLE or graphs.name(node) in _COPYING:
         node = node.all_input_nodes[0]
     return node
 
@@ -254,7 +266,7 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _call(node: Node) -> Hashable:
-    """All that two nodes must have in common, but for their operands."""
+    """A key for pairing nodes: the operator, its settings and its result type."""
     if _is_plain_reshape(node):
         return "reshape", _type(node)
     settings = repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: ""))
@@ -262,7 +274,7 @@ def _call(node: Node) -> Hashable:
 
 
 def _is_plain_reshape(node: Node) -> bool:
-    """Strides choose its spelling, and they differ between the modes. Its result says all."""
+    """Such a reshape is paired by result type, as its operator depends on the mode's strides."""
     return node.target in _RESHAPES and not has_free_unbacked_symbols(node.meta["val"])
 
 
@@ -277,11 +289,11 @@ def _is_size(node: Node) -> bool:
     return isinstance(node.meta.get("val"), _SYMBOLIC)
 
 
-def _can_choose(ours: Node, theirs: Node) -> bool:
-    return torch.is_tensor(ours.meta.get("val")) and _type(ours) == _type(theirs)
+def _can_choose(train_node: Node, eval_node: Node) -> bool:
+    return torch.is_tensor(train_node.meta.get("val")) and _type(train_node) == _type(eval_node)
 
 
 def _code(holder: Node) -> list[str]:
-    """Of the subgraph that the node names."""
+    """The code of the subgraph that a `get_attr` node refers to."""
     body = getattr(holder.graph.owning_module, str(holder.target))
     return [part.code for part in (body, *graphs.subgraphs(body))]

@@ -1,4 +1,4 @@
-"""Puts a model in training mode, but for the modules whose training cannot be imported."""
+"""Puts a model in training mode, except for the modules whose training cannot be imported."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from irconv.frontends.pytorch.loading.saved_files import array
+from irconv.frontends.pytorch.tensors import array
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,16 @@ class Obstacle:
 
     path: str
     detail: str
-    cause: str = field(default="", compare=False)  # its words may vary from run to run
+    cause: str = field(default="", compare=False)  # its text may vary from run to run
 
 
 class Modes:
+    """Tracks which modules must stay in eval mode while the rest of the model trains."""
+
     def __init__(self, root: nn.Module) -> None:
         self.root = root
-        self._resting: dict[Obstacle, str] = {}  # with the module whose flag is off because of it
-        self._is_all_resting = False
+        self._in_eval: dict[Obstacle, str] = {}  # each with the module kept in eval mode
+        self._is_all_in_eval = False
         self._rewriters = _rewriters(root)
         self.cumulative = {
             path: part
@@ -38,45 +40,44 @@ class Modes:
 
     @property
     def obstacles(self) -> list[Obstacle]:
-        """Each under the path of the module that rests."""
+        """The obstacles found so far, each under the path of the module kept in eval mode."""
         found = [Obstacle(path, "weights that train() changes") for path in self._rewriters]
-        for item, path in self._resting.items():
-            found.append(
-                Obstacle(path, f"{item.detail} ({item.cause})" if item.cause else item.detail)
-            )
-        if self._is_all_resting:
+        for item, path in self._in_eval.items():
+            detail = f"{item.detail} ({item.cause})" if item.cause else item.detail
+            found.append(Obstacle(path, detail))
+        if self._is_all_in_eval:
             found.append(Obstacle("", "the training mode of all its layers"))
         return found
 
-    def rest(self, obstacles: list[Obstacle]) -> bool:
-        """Switch a flag off for each. If one is back, that was not the flag, so try the parent's.
+    def keep_in_eval(self, obstacles: list[Obstacle]) -> bool:
+        """Keep each obstacle's module in eval mode, or its parent if the obstacle has come back.
 
-        False if there is nothing left to switch off.
+        Returns False if the whole model is already in eval mode.
         """
-        if self._is_all_resting:
+        if self._is_all_in_eval:
             return False
         for item in dict.fromkeys(obstacles):
-            tried = self._resting.get(item)
-            self._is_all_resting |= tried == ""
-            self._resting[item] = item.path if tried is None else tried.rpartition(".")[0]
+            tried = self._in_eval.get(item)
+            self._is_all_in_eval |= tried == ""
+            self._in_eval[item] = item.path if tried is None else tried.rpartition(".")[0]
         return True
 
     def train(self, root: nn.Module | None = None) -> None:
-        """`root` may be a copy of the model."""
+        """Set the modes. `root` may be a copy of the model."""
         root = self.root if root is None else root
         parts = dict(root.named_modules(remove_duplicate=False))
-        root.train(not self._is_all_resting)
+        root.train(not self._is_all_in_eval)
         for path in self._rewriters:
             flags = {inner: inner.training for inner in parts[path].modules()}
             parts[path].eval()
             for inner, flag in flags.items():
                 inner.training = flag and inner is not parts[path]
-        for path in self._resting.values():
+        for path in self._in_eval.values():
             parts[path].training = False
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """A trace cannot read the count of batches that stands in for a missing momentum."""
+        """Train inside. A momentum of None becomes 0, as a trace cannot read the batch count."""
         self.train()
         for part in self.cumulative.values():
             part.momentum = 0.0
@@ -89,6 +90,7 @@ class Modes:
 
 
 def overrides_train(part: nn.Module) -> bool:
+    """Whether the module has a `train` method of its own."""
     return "train" in vars(part) or type(part).train is not nn.Module.train
 
 

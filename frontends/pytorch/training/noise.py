@@ -15,7 +15,8 @@ import torch
 from torch.fx import Graph, Node
 
 from irconv.core.training import Kind
-from irconv.frontends.pytorch.training import graphs, markers
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.aten.training_ops import DROPOUT
 from irconv.frontends.pytorch.training.markers import Findings
 
 _KEEPING_VALUES = "_to_copy", "alias", "clone", "convert_element_type", "unsqueeze", "view"
@@ -23,12 +24,12 @@ _TOLERANCE = 1e-6
 
 
 def sites(graph: Graph) -> set[tuple[str, str]]:
-    """Where the graph draws random numbers."""
+    """The sites at which the graph draws random numbers."""
     return {graphs.site(node) for node in graph.nodes if _is_random(node)}
 
 
 def raise_idioms(graph: Graph, findings: Findings, kept: Collection[tuple[str, str]]) -> None:
-    """In place. Draws at the `kept` sites happen in inference too."""
+    """Replace the idioms in place. Draws at the `kept` sites stay, as inference has them too."""
     graphs.remove_unread(graph)
     for node in [x for x in graph.nodes if _is_random(x) and graphs.site(x) not in kept]:
         name = graphs.name(node)
@@ -54,8 +55,8 @@ def _dropout(node: Node) -> None:
     result = node if graphs.name(node) == "dropout" else _only_user(node)
     if result is None or (result.target is operator.getitem and result.args[1] != 0):
         return
-    if is_on is not False and _is_number(rate) and 0 < rate < 1:
-        graphs.replace(result, graphs.insert(result, markers.DROPOUT, x, float(rate)))
+    if is_on is not False and isinstance(rate, int | float) and 0 < rate < 1:
+        graphs.replace(result, graphs.insert(result, DROPOUT, x, float(rate)))
 
 
 def _gaussian(draw: Node, stddev: float, findings: Findings) -> None:
@@ -65,7 +66,9 @@ def _gaussian(draw: Node, stddev: float, findings: Findings) -> None:
     if total is None or graphs.name(total) not in ("add", "sub"):
         return
     first, second, alpha = graphs.arguments(total).values()
-    if not _is_number(alpha) or (first is noise and (alpha != 1 or graphs.name(total) == "sub")):
+    if not isinstance(alpha, int | float) or (
+        first is noise and (alpha != 1 or graphs.name(total) == "sub")
+    ):
         return
     x = second if first is noise else first
     if x is not noise and _is_alike(x, total) and _count(draw) == _count(x) and stddev * alpha:
@@ -74,7 +77,7 @@ def _gaussian(draw: Node, stddev: float, findings: Findings) -> None:
 
 
 def _mask(draw: Node) -> tuple[Node, float] | None:
-    """The tensor of zeros and ones that is made from the draw, and the share of ones."""
+    """The 0/1 mask that is made from the draw, and the probability of a 1."""
     name, user = graphs.name(draw), _only_user(draw)
     if name == "bernoulli":
         keep = graphs.arguments(draw).get("p", _fill(draw.all_input_nodes[0]))
@@ -91,7 +94,7 @@ def _mask(draw: Node) -> tuple[Node, float] | None:
 
 
 def _masking(mask: Node, keep: float, findings: Findings) -> None:
-    """The division by `keep` may apply to the mask, to the tensor or to their product."""
+    """Mark `x * mask / keep`. The division may apply to the mask, to `x` or to their product."""
     mask, scale = _scaled(mask)
     result = _only_user(mask)
     if result is None or graphs.name(result) != "mul" or not 0 < keep < 1:
@@ -119,7 +122,7 @@ def _masking(mask: Node, keep: float, findings: Findings) -> None:
     if shared:
         y = findings.mark(x, result, Kind.SHARED_DROPOUT, rate=rate, shared=shared)
     else:
-        y = graphs.insert(result, markers.DROPOUT, x, rate)
+        y = graphs.insert(result, DROPOUT, x, rate)
     graphs.replace(result, y)
 
 
@@ -153,18 +156,14 @@ def _factor(node: Node) -> float | None:
 
 
 def _number(item: Any) -> float | None:
-    """A Python number, which type promotion may have made a tensor."""
+    """The Python number that this is, even if type promotion made it a tensor. Otherwise None."""
     if isinstance(item, Node) and graphs.name(item) == "scalar_tensor":
         item = item.args[0]
-    return item if _is_number(item) else None
+    return item if isinstance(item, int | float) else None
 
 
 def _fill(node: Node) -> Any:
     return node.args[1] if graphs.name(node) in ("full", "full_like") else None
-
-
-def _is_number(item: Any) -> bool:
-    return isinstance(item, int | float)
 
 
 def _only_user(node: Node) -> Node | None:
@@ -172,7 +171,7 @@ def _only_user(node: Node) -> Node | None:
 
 
 def _count(node: Node) -> list[str]:
-    """Equal for two tensors with as many elements."""
+    """A key that is equal for two tensors with the same number of elements."""
     return sorted(size for size in graphs.dimensions(node) if size != "1")
 
 

@@ -1,4 +1,4 @@
-"""Says which constants are the source's weights, and finds what is attached to them."""
+"""Marks which constants are the source's weights, and finds their hooks and overlaps."""
 
 from __future__ import annotations
 
@@ -17,12 +17,8 @@ from irconv.frontends.pytorch.training.markers import Findings
 
 
 def declare(model: ir.Model, runnable: Runnable, frozen: set[str], findings: Findings) -> None:
-    """`frozen` has the names of the parameters that get no gradient in training."""
-    every = {"remove_duplicate": False} if isinstance(runnable, nn.Module) else {}
-    parameters, buffers = (
-        {name for name, _ in named(**every)}
-        for named in (runnable.named_parameters, runnable.named_buffers)
-    )
+    """Mark the parameters and buffers. `frozen` names the parameters that get no gradient."""
+    parameters, buffers = _named(runnable, "parameters"), _named(runnable, "buffers")
     for name, value in model.graph.initializers.items():
         if name in parameters or name in buffers:
             provenance.mark_weight(value, is_buffer=name not in parameters)
@@ -32,33 +28,36 @@ def declare(model: ir.Model, runnable: Runnable, frozen: set[str], findings: Fin
 
 
 def frozen(runnable: Runnable) -> set[str]:
-    every = {"remove_duplicate": False} if isinstance(runnable, nn.Module) else {}
-    named = runnable.named_parameters(**every)  # type: ignore[arg-type]
-    return {name for name, weight in named if not weight.requires_grad}
+    """The names of the parameters that do not require a gradient."""
+    return {name for name, x in _named(runnable, "parameters").items() if not x.requires_grad}
+
+
+def _named(runnable: Runnable, kind: str) -> dict[str, Tensor]:
+    """A tied weight is listed under each of its names."""
+    options = {"remove_duplicate": False} if isinstance(runnable, nn.Module) else {}
+    return dict(getattr(runnable, f"named_{kind}")(**options))
 
 
 def remove_hooks(root: nn.Module, findings: Findings) -> None:
-    """The build goes ahead only if they are dropped, and then the reference must lack them too."""
+    """Record and remove backward hooks. A build must drop them, so the reference lacks them too."""
     for path, part in root.named_modules():
         tables: list[Any] = [part._backward_hooks, part._backward_pre_hooks]
         for weight in part.parameters(recurse=False):
             tables += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
         for table in filter(None, tables):
-            findings.other(path, "a backward hook")
+            findings.unsupported(path, "a backward hook")
             table.clear()
 
 
-def untangle(root: nn.Module, findings: Findings) -> None:
-    """Parameters that are the same numbers become one. Other overlaps are noted, and ended."""
+def separate_overlaps(root: nn.Module, findings: Findings) -> None:
+    """Merge parameters that view the same elements. Record other overlaps, and copy them apart."""
     memories: dict[int, list[tuple[str, dict[str, Any], str]]] = {}
     for path, table, name in _tensors(root):
-        memories.setdefault(table[name].untyped_storage().data_ptr(), []).append(
-            (path, table, name)
-        )
+        address = table[name].untyped_storage().data_ptr()
+        memories.setdefault(address, []).append((path, table, name))
     for holders in memories.values():
-        for (first_path, first, first_name), (path, table, name) in itertools.combinations(
-            holders, 2
-        ):
+        pairs = itertools.combinations(holders, 2)
+        for (first_path, first, first_name), (path, table, name) in pairs:
             a, b = first[first_name], table[name]
             if a is b or not (a.requires_grad or b.requires_grad) or not _overlap(a, b):
                 continue
@@ -67,7 +66,7 @@ def untangle(root: nn.Module, findings: Findings) -> None:
                 table[name] = a
                 continue
             owner, view = (path, b) if isinstance(a, nn.Parameter) else (first_path, a)
-            findings.other(owner, "a tensor that is a view of another weight")
+            findings.unsupported(owner, "a tensor that is a view of another weight")
             view.data = view.data.clone()
 
 

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core import dtypes
 from irconv.core.errors import UsageError
+from irconv.core.host import silence
 from irconv.core.interfaces.receiver import (
     Arrays,
     DoesNotRun,
@@ -30,8 +31,9 @@ from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
 from irconv.core.wording import listed
 from irconv.frontends.pytorch import calls
-from irconv.frontends.pytorch.failures import cause, quietly, refusing
-from irconv.frontends.pytorch.loading import modules, saved_files
+from irconv.frontends.pytorch.failures import cause, refusing
+from irconv.frontends.pytorch.loading import modules
+from irconv.frontends.pytorch.tensors import array, from_array
 from irconv.frontends.pytorch.transfer import weight_norm
 
 _SAFETENSORS = ".safetensors"
@@ -39,6 +41,8 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class TorchReceiver(Receiver):
+    """The module of `transfer --into`. Weight normalisation is removed while it is matched."""
+
     framework, channels_last = "torch", False
 
     def __init__(self, model: Any, make: Factory) -> None:
@@ -87,9 +91,7 @@ class TorchReceiver(Receiver):
             raise result
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {
-            name: saved_files.array(item).copy() for name, item in _floats(self._module).items()
-        }
+        return {name: array(item).copy() for name, item in _floats(self._module).items()}
 
     def parameters(self) -> set[str]:
         trained = dict(self._module.named_parameters(remove_duplicate=False))
@@ -100,7 +102,7 @@ class TorchReceiver(Receiver):
     def lower(self, weights: Arrays, feed: Arrays) -> ir.Model:
         module = _filled(modules.private_copy(self._module).float(), weights)
         wide = {n: x.astype(np.float32) if dtypes.is_float(x.dtype) else x for n, x in feed.items()}
-        with quietly():
+        with silence.this_thread():
             from irconv.frontends.pytorch import importer
 
             return importer.import_model(module, Reading(inputs=input_flags(wide))).model
@@ -143,21 +145,15 @@ def _floats(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(firsts.values())
 
 
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.astype(np.float32)).bfloat16()
-    return torch.from_numpy(np.array(array, order="C"))
-
-
 def _filled(module: nn.Module, weights: Arrays) -> nn.Module:
     with torch.no_grad():
         for name, item in _floats(module).items():
-            item.copy_(_tensor(weights[name]))
+            item.copy_(from_array(weights[name]))
     return module
 
 
 def _normalised(module: nn.Module, plain: dict[str, Any]) -> dict[str, Any]:
-    """The module's state dict, from that of the same module without weight normalisation."""
+    """Convert the state dict `plain` to that of `module`, which has weight normalisation."""
     module.load_state_dict(plain, strict=False)
     with torch.no_grad():
         for item in weight_norm.find(module):
@@ -176,17 +172,15 @@ def _load(module: nn.Module, path: Path) -> None:
 def _run(module: nn.Module, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
     call = calls.plan(module, Reading(inputs=input_flags(feed)))
     try:
-        with quietly():
-            results = call.apply(module, {name: _tensor(x) for name, x in feed.items()})
+        with silence.this_thread():
+            results = call.apply(module, {name: from_array(x) for name, x in feed.items()})
     except Exception as error:
         return DoesNotRun(_place(module, error) + cause(error))
-    return [
-        saved_files.array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)
-    ]
+    return [array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)]
 
 
 def _place(module: nn.Module, error: Exception) -> str:
-    """The innermost submodule that was running."""
+    """Name the innermost submodule that was running, as the start of a message."""
     names = {id(part): name for name, part in module.named_modules()}
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     found = [name for owner in owners if (name := names.get(id(owner)))]

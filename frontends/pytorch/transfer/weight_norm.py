@@ -1,4 +1,4 @@
-"""Weight normalisation in a model that is to be filled: `weight = g * v / norm(v)`."""
+"""Weight normalisation, `weight = g * v / norm(v)`, in a model that receives weights."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Normalised:
     axis: int  # along which the lengths differ; -1 for one length in all
 
     def assign(self, weight: torch.Tensor) -> None:
-        """A row of zeros has no direction, so it keeps the one that it has."""
+        """Set the length and direction from a weight. A row of zeros keeps its old direction."""
         length = torch.norm_except_dim(weight.float(), 2, self.axis)
         self.direction.copy_(torch.where(length > 0, weight, self.direction))
         self.length.copy_(length)
 
 
 def find(module: nn.Module) -> Iterator[Normalised]:
-    """In the old form with a hook, and in the new one with a parametrisation."""
+    """Yield the normalised weights, both those with a hook and those with a parametrisation."""
     for path, part in module.named_modules():
         start = f"{path}." if path else ""
         for hook in part._forward_pre_hooks.values():
@@ -43,7 +43,7 @@ def find(module: nn.Module) -> Iterator[Normalised]:
 
 
 def remove(module: nn.Module) -> nn.Module:
-    """Give the module, which must be a private copy, plain weights of the same values."""
+    """Replace the normalised weights with plain ones, in place. The module must be a copy."""
     for item in list(find(module)):
         part, name = item.owner, item.key.rpartition(".")[2]
         if hasattr(part, f"{name}_g"):
@@ -58,7 +58,7 @@ def remove(module: nn.Module) -> nn.Module:
 
 
 def _parametrisations(part: nn.Module) -> dict[str, Any]:
-    """Empty unless all of the module's own are plain weight normalisation."""
+    """The module's parametrisations if all are plain weight normalisation, and otherwise none."""
     found = dict(getattr(part, "parametrizations", {})) if parametrize.is_parametrized(part) else {}
     is_plain = all([type(step) for step in steps] == [_WeightNorm] for steps in found.values())
     return found if is_plain else {}

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from irconv.core.interfaces.trainee import LOW, Recorder
+from irconv.frontends.pytorch import graphs
 
 _UNIFORM = ("rand", "rand_like", "uniform")
 _NORMAL = ("normal", "randn", "randn_like")
@@ -15,7 +16,10 @@ _BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit")
 
 
 class FixedDraws(TorchDispatchMode):
-    """With `biased_variance`, running variances also divide by n, as those of Keras do."""
+    """Replaces random numbers with those that the recorder chooses.
+
+    With `biased_variance`, BatchNorm's running variance also divides by n, as in Keras.
+    """
 
     def __init__(self, recorder: Recorder, biased_variance: bool) -> None:
         super().__init__()
@@ -31,7 +35,7 @@ class FixedDraws(TorchDispatchMode):
             return _with_biased_variance(func, args, kwargs)
         result = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self._fix(name, _arguments(func, args, kwargs), result)
+            self._fix(name, graphs.bind(func, args, kwargs), result)
         return result
 
     def _fix(self, name: str, given: dict[str, Any], result: Any) -> None:
@@ -67,14 +71,8 @@ class FixedDraws(TorchDispatchMode):
         return chances >= 1 if is_low else chances > 0
 
 
-def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    declared = func._schema.arguments
-    defaults = {item.name: item.default_value for item in declared if item.has_default_value()}
-    return defaults | dict(zip((item.name for item in declared), args, strict=False)) | kwargs
-
-
 def _with_biased_variance(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = _arguments(func, args, kwargs)
+    given = graphs.bind(func, args, kwargs)
     if (variance := given.get("running_var")) is None or not given["training"]:
         return func(*args, **kwargs)
     kept = variance * (1 - given["momentum"])

@@ -1,4 +1,4 @@
-"""Switches off what a module does in training and a build does not."""
+"""Disables the training behaviour that `--drop-training` removed, in the reference module."""
 
 from __future__ import annotations
 
@@ -17,17 +17,13 @@ from torch.utils.hooks import RemovableHandle
 from irconv.core.host.patching import replaced
 from irconv.core.interfaces.trainee import Recorder
 from irconv.core.training import Dropped, Kind
+from irconv.frontends.pytorch.calls import class_name
 from irconv.frontends.pytorch.training.modes import Modes
-
-_HOOKING = torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook
-
-
-def root_name(module: nn.Module) -> str:
-    return getattr(module, "original_name", type(module).__name__)
+from irconv.frontends.pytorch.training.observers import HOOKING
 
 
 class Switches:
-    """The front end has taken the backward hooks off the module."""
+    """Disables dropped behaviour. The front end has already removed the backward hooks."""
 
     def __init__(self, module: nn.Module, modes: Modes | None, dropped: Sequence[Dropped]) -> None:
         """Puts the module in training mode."""
@@ -35,9 +31,9 @@ class Switches:
             module.train()
         else:
             modes.train(module)
-        root = root_name(module)
-        resting = {(x.path or root, x.detail) for x in modes.obstacles} if modes else set()
-        self._left = [item for item in dropped if (item.owner, item.description) not in resting]
+        root = class_name(module)
+        in_eval = {(x.path or root, x.detail) for x in modes.obstacles} if modes else set()
+        self._left = [item for item in dropped if (item.owner, item.description) not in in_eval]
         self._bypassed: set[str] = set()
         parts = dict(module.named_modules(remove_duplicate=False)) | {root: module}
         for item in dropped:
@@ -46,7 +42,7 @@ class Switches:
 
     @property
     def doubtful(self) -> list[str]:
-        """The owners that may still do what was dropped, or that lack more than that."""
+        """The modules whose dropped behaviour may still be on, or where more was disabled."""
         counts = collections.Counter(item.owner for item in self._left)
         return [
             item.owner
@@ -56,7 +52,7 @@ class Switches:
 
     @contextlib.contextmanager
     def off(self, recorder: Recorder) -> Iterator[None]:
-        """A build has no custom backward and no hook, so any that runs has been dropped."""
+        """Bypass custom backward passes and tensor hooks. A build has none, so all were dropped."""
         if not any(item.kind == Kind.OTHER for item in self._left):
             yield
             return
@@ -71,7 +67,7 @@ class Switches:
 
 
 def _plain_apply(note: Callable[[], None]) -> Callable[..., Any]:
-    """The gradient is then that of the operators in `forward`."""
+    """An `apply` that only calls `forward`, so that autograd differentiates its operators."""
     thread, base = threading.get_ident(), function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +89,7 @@ class _WithoutHooks(torch.overrides.TorchFunctionMode):
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HOOKING:
+        if func in HOOKING:
             self._note()
             return RemovableHandle(collections.OrderedDict())
         return func(*args, **(kwargs or {}))

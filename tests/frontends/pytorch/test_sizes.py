@@ -78,6 +78,7 @@ def test_a_branch_is_refused_with_flags_that_work(forward, condition, inside, ou
     with pytest.raises(irconv.UsageError) as raised:
         build(net(forward), "x:NxL")
     assert shlex.split(re.search("--assume .*", str(raised.value))[0]) == ["--assume", condition]
+    assert raised.value.suggestions == [("--assume", condition)]
     built = build(net(forward), "x:NxL", assume=[condition])
     assert built.report.conditions == [condition]
     assert_right(built, net(forward), inside)

@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import irconv
+from irconv.core import provenance
+from irconv.driver.load import Importer
+from irconv.options import SourceOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -213,9 +216,51 @@ def test_dropout_that_is_always_on_stays_random(build):
 
 
 def test_missing_or_wrong_shapes_get_the_flag(build):
-    with pytest.raises(irconv.UsageError, match="--input image:Nx3x224x224"):
+    with pytest.raises(irconv.UsageError, match="--input image:Nx3x224x224") as caught:
         build(Classifier())
+    assert caught.value.suggestions == [("--input", "image:Nx3x224x224")]
+    with pytest.raises(irconv.UsageError, match="--input image:Nx3x224x224"):
+        irconv.inspect(Classifier())
     with pytest.raises(irconv.UsageError, match=r"forward\(image\) has no parameter 'x'"):
         build(Classifier(), "x:Nx3x8x8")
     with pytest.raises(irconv.UsageError, match=r"does not run on image \(2, 1, 8, 8\)"):
         build(Classifier(), "image:Nx1x8x8")
+
+
+class Packing(nn.Module):
+    def __init__(self, shortest):
+        super().__init__()
+        self.rnn, self.shortest = nn.GRU(3, 4), shortest
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths + self.shortest)
+        return self.rnn(packed)[1]
+
+
+@pytest.mark.parametrize("source", [Packing(0), Packing(1), torch.jit.script(Packing(0))])
+def test_packed_sequences_are_refused_by_name(build, source):
+    with pytest.raises(irconv.SourceError, match="pack_padded_sequence cannot be") as caught:
+        build(source, "x:5x2x3", "lengths:2:int64")
+    assert "torch.jit.script" not in str(caught.value)
+
+
+def test_every_node_knows_its_module_and_its_upcast():
+    def forward(m, x):
+        with torch.no_grad():
+            y = m.frozen(x) + 1
+        y = F.hardtanh(y.float()).to(x.dtype)  # onnxscript translates this as a function
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,))
+
+    block = Function(forward)
+    block.frozen = nn.Linear(3, 3)
+    model = Importer(nn.Sequential(block), SourceOptions(inputs=["input:2x3"])).graph()
+    origins = {node.op_type: provenance.node_origin(node) for node in model.graph.all_nodes()}
+    assert origins.pop("Gemm").scope == ("0", "frozen")
+    assert {"Clip", "Sin", "Cos"} < origins.keys()
+    assert {origin.scope for origin in origins.values()} == {("0",)}
+    assert origins["Clip"].upcast is provenance.Upcast.INNER
+
+
+def test_a_missing_translation_names_the_module(build):
+    with pytest.raises(irconv.SourceError, match=r"aten._linalg_svd\S* \(in 1\)"):
+        build(nn.Sequential(nn.ReLU(), Function(lambda m, x: torch.linalg.svdvals(x))), "input:3x3")

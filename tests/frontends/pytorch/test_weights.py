@@ -122,7 +122,7 @@ def test_other_sets_of_weights_are_named():
 
 def test_a_second_pickled_module_is_named():
     source = nn.Linear(2, 2)
-    module = saved_files.module_in({"ema": nn.Linear(2, 2), "model": nn.DataParallel(source)})
+    module = saved_files.find_module({"ema": nn.Linear(2, 2), "model": nn.DataParallel(source)})
     assert module is source and "'ema'" in saved_files.notes_of(module)[0]
 
 
@@ -175,7 +175,7 @@ def test_npy_has_the_tensors_outside_the_state_dict(form):
         "frozen": lambda: torch.jit.freeze(torch.jit.trace(source, x)),
         "program": lambda: torch.export.export(source, (x,)),
     }[form]()
-    got = list(saved_files.arrays(saved_files.state_in(given, Path("model"))).values())
+    got = list(saved_files.arrays(saved_files.all_tensors(given, Path("model"))).values())
     wanted = [*source.parameters(), source.mean]
     if form != "frozen":  # which holds their product
         wanted += [source.table, source.gains[0]]

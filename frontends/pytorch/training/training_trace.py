@@ -1,4 +1,4 @@
-"""Traces a module in training mode, until nothing is in the way."""
+"""Traces a module in training mode, and merges that trace with the one of inference."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from torch.fx import Node
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError
 from irconv.core.training import Kind
+from irconv.frontends.pytorch import eager, graphs
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.sizes import input_sizes, squeezes
 from irconv.frontends.pytorch.sizes.comparison import Comparison
-from irconv.frontends.pytorch.sizes.guard_checks import Settler
+from irconv.frontends.pytorch.sizes.guard_checks import GuardChecker
 from irconv.frontends.pytorch.sizes.guards import Trace
 from irconv.frontends.pytorch.tracing import capture, programs, seeding
 from irconv.frontends.pytorch.training import (
+    dry_run,
     gradients,
-    graphs,
     layers,
     markers,
     merging,
     noise,
-    rehearsal,
-    watching,
+    observers,
     weights,
 )
 from irconv.frontends.pytorch.training.markers import Findings
@@ -37,12 +37,12 @@ _OTHER_OUTPUTS = "other outputs than in inference"
 
 
 class _Blocked(Exception):
-    """Its arguments are the obstacles that a trace met."""
+    """A trace met obstacles, which are the exception's arguments."""
 
 
 @dataclass
-class SecondTrace:
-    """A module whose training cannot be traced rests, and the trace is made again."""
+class TrainingTrace:
+    """The trace in training mode."""
 
     modes: Modes
     call: Call
@@ -58,9 +58,10 @@ class SecondTrace:
         self.frozen: set[str] = set()
 
     def run(self) -> ir.Model:
-        usual = rehearsal.rehearse(self._module, self.call, self._examples)
+        """Return the merged graph. After each failure, keep the culprit in eval mode and retry."""
+        usual = dry_run.observe(self._module, self.call, self._examples)
         while True:
-            with self.modes.training(), rehearsal.same_draws():
+            with self.modes.training(), eager.restoring_all_rngs():
                 self.frozen = weights.frozen(self._module)
                 findings = self.findings.copy()
                 try:
@@ -68,22 +69,22 @@ class SecondTrace:
                     break
                 except _Blocked as blocked:
                     found = list(blocked.args)
-            if not self.modes.rest(found):
+            if not self.modes.keep_in_eval(found):
                 raise SourceError(
                     f"PyTorch cannot export the model for training: it has {found[0].detail}. "
                     f"{found[0].cause}\nBuild it without --trainable."
                 )
         for item in self.modes.obstacles:
-            findings.other(item.path, item.detail)
-        markers.carry_over(model, findings, Kind.FIXED_STATISTICS)
+            findings.unsupported(item.path, item.detail)
+        markers.mark_onnx(model, findings, Kind.FIXED_STATISTICS)
         return model
 
-    def _attempt(self, usual: rehearsal.Rehearsal, findings: Findings) -> ir.Model:
-        seen = rehearsal.rehearse(self._module, self.call, self._examples)
-        if found := rehearsal.obstacles(self._module, seen, usual):
+    def _attempt(self, usual: dry_run.Observed, findings: Findings) -> ir.Model:
+        seen = dry_run.observe(self._module, self.call, self._examples)
+        if found := dry_run.obstacles(self._module, seen, usual):
             raise _Blocked(*found)
         if seen.forms.get("") != usual.forms.get(""):
-            raise _Blocked(Obstacle(self._changer(seen, usual), _OTHER_OUTPUTS))
+            raise _Blocked(Obstacle(self._output_changer(seen, usual), _OTHER_OUTPUTS))
         try:
             program = self._capture(self.at, findings)
             if (axis := self._held_axis(program)) is not None:
@@ -96,19 +97,19 @@ class SecondTrace:
             raise _Blocked(Obstacle("", _OTHER_OUTPUTS)) from None
         except SourceError as error:
             what = "training code that cannot be exported"
-            raise _Blocked(rehearsal.failure(self._module, error, what)) from None
-        settler = self._settler(trace, findings)
-        settler.settle(guards)
-        settler.refuse_if_needed()
+            raise _Blocked(dry_run.failure(self._module, error, what)) from None
+        checker = self._checker(trace, findings)
+        checker.check(guards)
+        checker.refuse_if_needed()
         return model
 
-    def _changer(self, seen: rehearsal.Rehearsal, usual: rehearsal.Rehearsal) -> str:
-        """The innermost module whose flag alone gives the outputs of inference back."""
+    def _output_changer(self, seen: dry_run.Observed, usual: dry_run.Observed) -> str:
+        """The innermost module that restores the inference outputs when it is put in eval mode."""
         for path, form in seen.forms.items():
             part = self._module.get_submodule(path)
             if path and part.training and usual.forms.get(path, form) != form:
                 part.training = False
-                forms = rehearsal.rehearse(self._module, self.call, self._examples).forms
+                forms = dry_run.observe(self._module, self.call, self._examples).forms
                 part.training = True
                 if forms.get("") == usual.forms.get(""):
                     return path
@@ -116,7 +117,7 @@ class SecondTrace:
 
     def _capture(self, at: Sizes, findings: Findings) -> ExportedProgram:
         examples, pinned = self.call.examples(at), self.constraints.pinned()
-        with watching.tracing(self._module, findings):
+        with observers.tracing(self._module, findings):
             return capture.capture(self._module, self.call, examples, pinned)
 
     def _held_axis(self, program: ExportedProgram) -> str | None:
@@ -128,7 +129,7 @@ class SecondTrace:
         return next((word for word in held if word not in self.constraints.pinned()), None)
 
     def _check_writes(self, program: ExportedProgram) -> None:
-        """For those that left the numbers as they were in the rehearsal."""
+        """Catch writes to weights that the dry run missed because they changed no value."""
         usual = self.inference.graph_signature.parameters_to_mutate.values()
         names = gradients.written_weights(graphs.editable(program))
         parts = (name.rpartition(".") for name in names if name not in usual)
@@ -137,7 +138,7 @@ class SecondTrace:
 
     def _merged(self, program: ExportedProgram, findings: Findings, called: set[str]) -> ir.Model:
         program = graphs.editable(squeezes.without_free_axes(program))
-        watching.explain_unwatched(program.graph)
+        observers.annotate_autograd_nodes(program.graph)
         always = noise.sites(self.inference.graph)
         rewriter = layers.Rewriter(findings, always, self.modes.cumulative, self.is_mode_lost)
         decomposed = layers.with_markers(program, rewriter)
@@ -149,11 +150,11 @@ class SecondTrace:
         return programs.translate(decomposed)
 
     def _forward(self, feed: Tensors) -> object:
-        with watching.Running(self._module, self.findings.copy()):
+        with observers.Observer(self._module, self.findings.copy()):
             return self.call.apply(self._module, feed)
 
-    def _settler(self, trace: Trace, findings: Findings) -> Settler:
-        """For the guards of training. Results cannot show a gradient that depends on a size."""
+    def _checker(self, trace: Trace, findings: Findings) -> GuardChecker:
+        """Its retraces also compare stopped gradients, which results alone cannot show."""
 
         def retrace(at: Sizes) -> Trace | None:
             try:
@@ -161,17 +162,14 @@ class SecondTrace:
             except SourceError:
                 return None
             for path in _stoppers(other) ^ _stoppers(trace.program):
-                findings.other(path, "a stopped gradient that depends on a size")
+                findings.unsupported(path, "a stopped gradient that depends on a size")
             for node in graphs.editable(other).graph.nodes:
                 if (function := graphs.annotation(node, gradients.FUNCTION)) is not None:
-                    findings.other(*function)
+                    findings.unsupported(*function)
             return Trace(other, self.call.shapes)
 
-        program, call = squeezes.without_free_axes(trace.program), self.call
-        comparison = Comparison(
-            self._forward, program, call.shapes, call.dtypes, call.fixed, self.at
-        )
-        return Settler(trace, comparison, self.constraints, retrace)
+        comparison = Comparison.of(self._forward, trace, self.call, self.at)
+        return GuardChecker(trace, comparison, self.constraints, retrace)
 
 
 def _stoppers(program: ExportedProgram) -> set[str]:

@@ -19,33 +19,33 @@ from torch.utils import _pytree as pytree
 from irconv.core.errors import IrconvError
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import Call, Tensors
-from irconv.frontends.pytorch.failures import cause, own_line
-from irconv.frontends.pytorch.training import watching
+from irconv.frontends.pytorch.failures import cause, model_line, root_cause
+from irconv.frontends.pytorch.loading.all_weights import MODULE_INTERNALS
+from irconv.frontends.pytorch.training import observers
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Obstacle
 
-_MACHINERY = frozenset(vars(nn.Module()))
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _TOLERANCE = 1e-5
 
 
 @dataclass
-class Rehearsal:
-    """What one call did."""
+class Observed:
+    """What one eager call did."""
 
-    forms: dict[str, str] = field(default_factory=dict)  # of each module's result, as they ended
+    forms: dict[str, str] = field(default_factory=dict)  # each module's result types, in exit order
     writes: list[tuple[str, str]] = field(default_factory=list)  # a module's path, an attribute
     drawing: list[str] = field(default_factory=list)  # modules that use Python's random numbers
     is_repeatable: bool = True  # whether a second call gives the same
     error: Exception | None = None
 
 
-def rehearse(root: nn.Module, call: Call, examples: Tensors) -> Rehearsal:
-    """In the mode that the module is in. It is left as it was."""
-    result = Rehearsal()
+def observe(root: nn.Module, call: Call, examples: Tensors) -> Observed:
+    """Call the module in its current mode, and then restore it."""
+    result = Observed()
 
     def run() -> list[np.ndarray]:
-        with same_draws(), _Unrecorded(root):
+        with eager.restoring_all_rngs(), _Unrecorded(root):
             return [x.copy() for x in eager.arrays(call.apply_and_keep(root, examples))]
 
     with _restored(root) as changed:
@@ -63,14 +63,14 @@ def rehearse(root: nn.Module, call: Call, examples: Tensors) -> Rehearsal:
     return result
 
 
-def obstacles(root: nn.Module, training: Rehearsal, inference: Rehearsal) -> list[Obstacle]:
-    """What training does beyond inference. `root` is in training mode."""
+def obstacles(root: nn.Module, training: Observed, inference: Observed) -> list[Obstacle]:
+    """The side effects that only training has. `root` must be in training mode."""
     if training.error is not None:
         return [failure(root, training.error, "training code that fails")]
     parts = dict(root.named_modules())
     writes = [item for item in training.writes if item not in inference.writes]
     if not writes and inference.is_repeatable and not training.is_repeatable:
-        writes = training.writes  # in inference they pass for a cache
+        writes = training.writes  # in inference they count as a cache
     written: dict[str, list[str]] = {}
     for path, name in writes:
         written.setdefault(path, []).append(name)
@@ -83,33 +83,19 @@ def obstacles(root: nn.Module, training: Rehearsal, inference: Rehearsal) -> lis
 
 
 def failure(root: nn.Module, error: BaseException, what: str) -> Obstacle:
-    """For the innermost module that was running."""
-    first = error
-    while first.__cause__ is not None:
-        first = first.__cause__
+    """Turn an error into an obstacle of the innermost module that was running."""
+    first = root_cause(error)
     frames = [frame for frame, _ in traceback.walk_tb(first.__traceback__)]
-    path, _ = watching.Paths(root).innermost(reversed(frames))
+    path, _ = observers.ModulePaths(root).innermost(reversed(frames))
     if isinstance(first, GuardOnDataDependentSymNode):
-        places = filter(None, map(own_line, reversed(traceback.extract_tb(first.__traceback__))))
+        places = filter(None, map(model_line, reversed(traceback.extract_tb(first.__traceback__))))
         return Obstacle(path, "training code that branches on a tensor's values", next(places, ""))
     is_refusal = isinstance(first, IrconvError)
     return Obstacle(path, what, str(first).splitlines()[0] if is_refusal else cause(first))
 
 
-@contextlib.contextmanager
-def same_draws() -> Iterator[None]:
-    """Take back the random numbers of PyTorch, Python and NumPy."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with eager.repeatable():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-class _Unrecorded(watching.Running):
-    """BatchNorm's updates are imported, so they do not count as writes."""
+class _Unrecorded(observers.Observer):
+    """Hides BatchNorm's updates, which are imported and so do not count as writes."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__(root, Findings(""))
@@ -120,7 +106,7 @@ class _Unrecorded(watching.Running):
 
 
 @contextlib.contextmanager
-def _observed(root: nn.Module, result: Rehearsal) -> Iterator[None]:
+def _observed(root: nn.Module, result: Observed) -> Iterator[None]:
     running: list[str] = []
     state = [b""]
 
@@ -140,9 +126,8 @@ def _observed(root: nn.Module, result: Rehearsal) -> Iterator[None]:
             return
         note_draws()
         leaves = pytree.tree_leaves(output)
-        result.forms[running.pop()] = str(
-            [(x.dtype, x.shape) for x in leaves if torch.is_tensor(x)]
-        )
+        types = [(x.dtype, x.shape) for x in leaves if torch.is_tensor(x)]
+        result.forms[running.pop()] = str(types)
 
     paths = {part: path for path, part in root.named_modules()}
     with contextlib.ExitStack() as hooks:
@@ -155,7 +140,10 @@ def _observed(root: nn.Module, result: Rehearsal) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restored(root: nn.Module) -> Iterator[Callable[[], list[tuple[str, str]]]]:
-    """Gives a function that lists the attributes that have changed. It may put them back."""
+    """Restore the module afterwards. Yields a function that lists the changed attributes.
+
+    Calling that function may already restore some of them.
+    """
     parts = dict(root.named_modules())
     whole = eager.Snapshot(root)
     weights = {x: (x.data, x.detach().clone(), x.requires_grad) for x in root.parameters()}
@@ -170,9 +158,8 @@ def _restored(root: nn.Module) -> Iterator[Callable[[], list[tuple[str, str]]]]:
             return True
         old, has_changed = before[key]
         if item is not old:
-            return not (
-                isinstance(item, int | float | str) and type(item) is type(old) and item == old
-            )
+            is_plain = isinstance(item, int | float | str) and type(item) is type(old)
+            return not is_plain or item != old
         if isinstance(item, nn.Parameter) and item in weights:
             return not _is_equal(item.detach(), weights[item][1])
         return has_changed()
@@ -199,7 +186,7 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _attributes(part: nn.Module) -> dict[str, Any]:
-    own = {name: item for name, item in vars(part).items() if name not in _MACHINERY}
+    own = {name: item for name, item in vars(part).items() if name not in MODULE_INTERNALS}
     return own | dict(part._buffers.items()) | dict(part._parameters.items())
 
 
@@ -209,4 +196,4 @@ def _has_changed(item: Any, parts: dict[str, nn.Module]) -> Callable[[], bool]:
         return lambda: pickle.dumps(item) != state
     if isinstance(item, int | float | str | nn.Parameter | None):
         return lambda: False
-    return eager.Snapshot(item, beyond=lambda held: isinstance(held, nn.Module)).restore
+    return eager.Snapshot(item, skip=lambda held: isinstance(held, nn.Module)).restore

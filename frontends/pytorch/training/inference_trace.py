@@ -1,4 +1,4 @@
-"""Makes one trace do for both modes, where only stock layers ask which mode they are in."""
+"""Lets the inference trace serve for training too, if only stock layers read `self.training`."""
 
 from __future__ import annotations
 
@@ -13,23 +13,24 @@ from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from irconv.core.host.patching import replaced
+from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.sizes.guards import Guard
 from irconv.frontends.pytorch.tracing import convert
-from irconv.frontends.pytorch.training import graphs, layers, watching
+from irconv.frontends.pytorch.training import layers, observers
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes, overrides_train
 
 _EXPORTER = "torch._export.", "torch.export.", "torch.fx."
 
 
-class FirstTrace(convert.Tracer):
-    """Traces inference. If that is enough, its program gets the markers of training."""
+class InferenceTracer(convert.Tracer):
+    """Traces inference. If that is enough for both modes, it adds the markers of training."""
 
     def __init__(self, modes: Modes, findings: Findings) -> None:
         self._modes, self.findings = modes, findings
         self._held = {id(part._parameters) for part in modes.root.modules()}
-        self._is_mode_read = any(  # a script reads it unseen
+        self._is_mode_read = any(  # a script's reads cannot be observed
             overrides_train(x) or isinstance(x, torch.jit.ScriptModule)
             for x in modes.root.modules()
         )
@@ -40,22 +41,22 @@ class FirstTrace(convert.Tracer):
     ) -> ExportedProgram:
         if self._is_mode_read:
             return super().capture(module, call, examples, pinned)
-        with self._noting_reads(), watching.tracing(module, self.findings):
+        with self._noting_reads(), observers.tracing(module, self.findings):
             return super().capture(module, call, examples, pinned)
 
     def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
-        """Code beyond a guard of the model's own, or inside a branch, has not been watched."""
+        """One trace is not enough if a guard or a branch may hide code that was not observed."""
         has_unseen_code = any(guard.place for guard in guards) or graphs.has_control_flow(program)
         self.is_enough = not (self._is_mode_read or has_unseen_code)
         if not self.is_enough:
             return super().decompose(program, guards)
         program = graphs.editable(program)
-        watching.explain_unwatched(program.graph)
+        observers.annotate_autograd_nodes(program.graph)
         rewriter = layers.Rewriter(
             self.findings,
             layers.dropping_sites(program.graph),
             self._modes.cumulative,
-            is_mode_lost=lambda node: bool(graphs.annotation(node, watching.IN_STOCK_LAYER)),
+            is_mode_lost=lambda node: bool(graphs.annotation(node, observers.IN_STOCK_LAYER)),
         )
         return layers.with_markers(program, rewriter)
 
@@ -65,7 +66,7 @@ class FirstTrace(convert.Tracer):
             if "training" not in vars(part):
                 raise AttributeError("training")  # a script keeps it elsewhere
             reader: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-            is_known = reader.f_code in watching.STOCK_LAYERS and self._only_switches(part)
+            is_known = reader.f_code in observers.STOCK_LAYERS and self._only_switches(part)
             if not is_known and not reader.f_globals.get("__name__", "").startswith(_EXPORTER):
                 self._is_mode_read = True
             return vars(part)["training"]

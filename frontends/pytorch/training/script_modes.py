@@ -1,4 +1,4 @@
-"""What a TorchScript file tells of training. A script reads its mode, and a trace has lost it."""
+"""What a TorchScript file says about training. A script reads its mode; a trace has lost it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from irconv.frontends.pytorch.torchscript.interpreter import nodes_in, with_functions
-from irconv.frontends.pytorch.training import graphs
+from irconv.frontends.pytorch import graphs
+from irconv.frontends.pytorch.torchscript.interpreter import (
+    inline_functions,
+    method_graphs,
+    nodes_in,
+)
 from irconv.frontends.pytorch.training.markers import Findings
 
 _STOPPING = "aten::detach", "aten::detach_", "aten::set_grad_enabled", "prim::data", "prim::Enter"
@@ -19,6 +23,7 @@ _SWITCHED = *_PLAIN_LAYERS, *_RECURRENT, "AlphaDropout", "Dropout1d", "Dropout2d
 
 
 def has_traced_part(script: Any) -> bool:
+    """Whether any part of the file came from `torch.jit.trace`, and so has only one mode."""
     return not _reads_mode(script) or bool(_traced_layers(script))
 
 
@@ -27,24 +32,24 @@ def _reads_mode(script: Any) -> bool:
 
 
 def lost_modes(script: Any) -> Callable[[Node], bool]:
-    """Tells the nodes that were traced into the file. A script may hold traced modules."""
+    """Return a test for the nodes that come from traced modules, which a script may contain."""
     if not _reads_mode(script):
         return lambda node: True
     paths = _traced_layers(script)
     return lambda node: graphs.module_path(node) in paths
 
 
-def note_unread(script: Any, findings: Findings) -> None:
-    """What is lost if the script cannot be traced, and goes to PyTorch's older exporter."""
+def record_losses(script: Any, findings: Findings) -> None:
+    """Record what would be lost if the script had to go through PyTorch's older exporter."""
     for path, part in script.named_modules():
-        inlined = [with_functions(graph) for graph in _graphs(part)]
+        inlined = [inline_functions(graph) for graph in method_graphs(part).values()]
         if any(node.kind() in _STOPPING for graph in inlined for node in nodes_in(graph)):
-            findings.other(path, "a stopped gradient in a script that cannot be traced")
+            findings.unsupported(path, "a stopped gradient in a script that cannot be traced")
         if any(map(_has_padding_row, _nodes(part))):
-            findings.other(path, "padding_idx in a script that cannot be traced")
+            findings.unsupported(path, "padding_idx in a script that cannot be traced")
         is_idle = part.original_name in _RECURRENT and not getattr(part, "dropout", 0)
         if _reads_own_mode(part) and part.original_name not in _PLAIN_LAYERS and not is_idle:
-            findings.other(path, "training code in a script that cannot be traced")
+            findings.unsupported(path, "training code in a script that cannot be traced")
 
 
 def _traced_layers(script: Any) -> set[str]:
@@ -52,13 +57,8 @@ def _traced_layers(script: Any) -> set[str]:
     return {path for path, x in parts if x.original_name in _SWITCHED and not _reads_own_mode(x)}
 
 
-def _graphs(part: Any) -> list[Any]:
-    """Of the module's own methods."""
-    return [part._c._get_method(name).graph for name in part._c._method_names()]
-
-
 def _nodes(part: Any) -> list[Any]:
-    return [node for graph in _graphs(part) for node in nodes_in(graph)]
+    return [node for graph in method_graphs(part).values() for node in nodes_in(graph)]
 
 
 def _reads_own_mode(part: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Sees what a trace does not hold: whether gradients are on, custom functions and tensor hooks."""
+"""Observes what a trace does not record: the gradient mode, custom functions and tensor hooks."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
+from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.tracing import upcasts
-from irconv.frontends.pytorch.training import gradients, graphs
+from irconv.frontends.pytorch.training import gradients
 from irconv.frontends.pytorch.training.markers import Findings
 
 aten = torch.ops.aten
 
 IN_STOCK_LAYER = "irconv.in_stock_layer"  # an annotation
-STOCK_LAYERS = frozenset(  # the code of those that only pass their mode to one operator
+STOCK_LAYERS = frozenset(  # the code of layers that only pass their mode to one operator
     layer.forward.__code__
     for layer in (
         *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
@@ -35,7 +36,7 @@ _ADDING = Tensor.add_, Tensor.__iadd__, aten.add_.Scalar, aten.add_.Tensor
 _CALLED = "irconv.called"  # an annotation of all nodes that the model's own calls made
 _IN_CHECKPOINT = "irconv.in_checkpoint"  # an annotation
 _APPLY = torch.autograd.Function.apply.__code__
-_HOOKING = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
+HOOKING = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _COMPARISONS = {  # with whether a small number on the left makes it true
     **dict.fromkeys((torch.lt, Tensor.lt, Tensor.__lt__, torch.le, Tensor.le, Tensor.__le__), True),
     **dict.fromkeys(
@@ -44,7 +45,7 @@ _COMPARISONS = {  # with whether a small number on the left makes it true
 }
 
 
-class Paths:
+class ModulePaths:
     """Tells which module's code is running."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -53,7 +54,7 @@ class Paths:
         self._root = "", root
 
     def innermost(self, frames: Iterator[FrameType]) -> tuple[str, nn.Module]:
-        """`frames` start with the innermost."""
+        """The path and the module of the innermost frame in the model. That frame comes first."""
         for frame in frames:
             if frame.f_code.co_varnames[:1] == ("self",):
                 holder = frame.f_locals.get("self")
@@ -62,28 +63,28 @@ class Paths:
         return self._root
 
     def running(self) -> tuple[str, nn.Module]:
+        """The path and the module whose code is running now."""
         return self.innermost(_frames())
 
 
-class Running(torch.overrides.TorchFunctionMode):
-    """Inside, a BatchNorm does not count batches or mind their size, and hooks are only noted."""
+class Observer(torch.overrides.TorchFunctionMode):
+    """Inside, BatchNorm neither counts batches nor checks their size, and hooks are only noted."""
 
     def __init__(self, root: nn.Module, findings: Findings) -> None:
         super().__init__()
-        self._paths, self._findings = Paths(root), findings
+        self._paths, self._findings = ModulePaths(root), findings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():  # in `torch.cond` and its kin
+        if torch.compiler.is_dynamo_compiling():  # in `torch.cond` and other higher-order operators
             return func(*args, **kwargs)
-        if func in _HOOKING:
-            self._findings.other(self._paths.running()[0], "a hook on a tensor's gradient")
+        if func in HOOKING:
+            self._findings.unsupported(self._paths.running()[0], "a hook on a tensor's gradient")
             return RemovableHandle(collections.OrderedDict())
         if func in _ADDING and not args[0].is_floating_point():
             _, part = self._paths.running()
-            if args[0] is part._buffers.get("num_batches_tracked") and hasattr(
-                part, "running_mean"
-            ):
+            is_counter = args[0] is part._buffers.get("num_batches_tracked")
+            if is_counter and hasattr(part, "running_mean"):
                 return args[0]
         if func is F.batch_norm:
             given = inspect.signature(func).bind(*args, **kwargs)
@@ -104,15 +105,15 @@ class Running(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def tracing(root: nn.Module, findings: Findings) -> Iterator[None]:
-    """Annotate the nodes of a trace. Gradients are on, whatever irconv's caller has set."""
-    with torch.enable_grad(), _Tracing(root, findings):
+    """Annotate the nodes of a trace. Gradients are enabled, whatever irconv's caller has set."""
+    with torch.enable_grad(), _TraceObserver(root, findings):
         yield
 
 
-class _Tracing(Running):
+class _TraceObserver(Observer):
     def __init__(self, root: nn.Module, findings: Findings) -> None:
         super().__init__(root, findings)
-        self._is_on = True  # whether gradients are, outside of any autograd.Function
+        self._is_on = True  # whether gradients are on, outside any autograd.Function
         self._draws: list[Tensor] = []  # single uniform numbers
         self._certain: list[tuple[Tensor, bool]] = []
 
@@ -143,11 +144,11 @@ class _Tracing(Running):
 
     def _note_flags(self, func: Any, args: Any, kwargs: Any) -> None:
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self._findings.other(self._paths.running()[0], gradients.UNSEEN_WRITE)
+            self._findings.unsupported(self._paths.running()[0], gradients.UNSEEN_WRITE)
         elif func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
             wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
             if args[0].requires_grad and not wanted:
-                self._findings.other(self._paths.running()[0], "a change of requires_grad")
+                self._findings.unsupported(self._paths.running()[0], "a change of requires_grad")
 
     def _note_draws(self, func: Any, args: Any, result: Any) -> None:
         """LayerDrop's `if torch.rand([]) < rate` is no real branch at a rate of 0."""
@@ -159,19 +160,18 @@ class _Tracing(Running):
                 self._certain.append((result, _COMPARISONS[func] == (limit >= 1)))
 
 
-def explain_unwatched(graph: Graph) -> None:
-    """Autograd adds nodes of its own to the results of a Function.
+def annotate_autograd_nodes(graph: Graph) -> None:
+    """Annotate the nodes that autograd itself adds to the results of a Function.
 
-    It takes a view of an input that is returned as it is, which is the only sign of that Function.
-    It detaches what a checkpoint gives for examples, since these ask for no gradient.
+    It adds a view of an input that is returned unchanged, which is the only sign of that Function.
+    It also detaches a checkpoint's results, because the example inputs require no gradient.
     """
     for node in graph.nodes:
         operands = node.all_input_nodes
         if graphs.annotation(node, _CALLED) or len(operands) != 1:
             continue
-        if graphs.name(node).startswith("detach") and graphs.annotation(
-            operands[0], _IN_CHECKPOINT
-        ):
+        is_checkpointed = graphs.annotation(operands[0], _IN_CHECKPOINT)
+        if graphs.name(node).startswith("detach") and is_checkpointed:
             node.target = aten.alias.default
             graphs.annotate(node, graphs.WITHOUT_GRADIENT, False)
         elif graphs.name(node) == "view_as":

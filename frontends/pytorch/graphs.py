@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
@@ -17,18 +18,19 @@ _higher = torch.ops.higher_order
 
 
 def editable(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose `no_grad` regions are inlined, and noted on their nodes instead."""
+    """Copy the program, with its `no_grad` regions inlined and annotated on their nodes."""
     result = copy.copy(program)
     result._graph_signature = copy.deepcopy(program.graph_signature)
-    module = result._graph_module = _copied(program.graph_module)
+    module = result._graph_module = copied(program.graph_module)
     while region := next(filter(_is_region, module.graph.nodes), None):
         _inline(module, region)
     module.delete_all_unused_submodules()
+    rename_outputs(result)
     return result
 
 
 def rename_outputs(program: ExportedProgram) -> None:
-    """The signature names the nodes that the graph returns."""
+    """After an edit, update the signature with the names of the nodes that the graph returns."""
     returned: Any = program.graph.output_node().args[0]
     for spec, node in zip(program.graph_signature.output_specs, returned, strict=True):
         if isinstance(node, Node):
@@ -36,10 +38,26 @@ def rename_outputs(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _copied(module: GraphModule) -> GraphModule:
+def copied(module: GraphModule) -> GraphModule:
+    """Copy the graph and its subgraphs. The weights are shared."""
     result = GraphModule(module, copy.deepcopy(module.graph))
     result.meta.update(module.meta)
+    for key, part in list(result.named_children()):
+        if isinstance(part, GraphModule):
+            setattr(result, key, copied(part))
     return result
+
+
+def calls(module: GraphModule) -> Iterator[Node]:
+    """The operator calls of the graph and of its subgraphs."""
+    for part in (module, *subgraphs(module)):
+        yield from (node for node in part.graph.nodes if node.op == "call_function")
+
+
+def recompile(module: GraphModule) -> None:
+    """Regenerate the code of the graph and of its subgraphs, after an edit."""
+    for part in (module, *subgraphs(module)):
+        part.recompile()
 
 
 def _is_region(node: Node) -> bool:
@@ -84,27 +102,34 @@ def adopt(module: GraphModule, node: Node, operand: Callable[[Node], Any]) -> No
 
 
 def annotation(node: Node, key: str) -> Any:
+    """The value that the node is annotated with under this key, or None."""
     return node.meta.get("custom", {}).get(key)
 
 
 def annotate(node: Node, key: str, value: Any) -> None:
-    """The nodes that it decomposes into inherit the annotation."""
+    """Annotate the node. The nodes that it decomposes into inherit the annotation."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}
 
 
 def name(node: Node) -> str:
-    """Of the node's operator, without the overload."""
+    """The name of the node's operator, without the overload."""
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """By their names in the operator's schema, with the defaults."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {item.name: x for item, x in zip(parameters, node.args, strict=False)} | node.kwargs
+    """The node's arguments by their names in the operator's schema, with defaults filled in."""
+    return bind(node.target, node.args, node.kwargs)
+
+
+def bind(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Like `arguments`, for a call of an ATen operator that is in no graph."""
+    parameters = target._schema.arguments
+    given = {item.name: x for item, x in zip(parameters, args, strict=False)} | kwargs
     return {item.name: given.get(item.name, item.default_value) for item in parameters}
 
 
 def set_argument(node: Node, key: str, value: Any) -> None:
+    """Set an argument by name, whether the node passes it by position or by keyword."""
     index = list(arguments(node)).index(key)
     if index < len(node.args):
         node.update_arg(index, value)
@@ -113,7 +138,7 @@ def set_argument(node: Node, key: str, value: Any) -> None:
 
 
 def insert(place: Node, function: Any, *operands: Any, like: Node | None = None) -> Node:
-    """A call in front of `place`, in its module. The result has the type of `like`."""
+    """Insert a call before `place`, in the same module. Its result has the type of `like`."""
     with place.graph.inserting_before(place):
         made = place.graph.call_function(function, operands)
     made.meta = {**place.meta, "val": (like or place).meta.get("val")}
@@ -122,12 +147,13 @@ def insert(place: Node, function: Any, *operands: Any, like: Node | None = None)
 
 
 def replace(old: Node, new: Any) -> None:
+    """Redirect the users of `old` to `new`, and erase `old`."""
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
 
 def remove_unread(graph: Graph) -> None:
-    """For a functional graph. PyTorch's own pass keeps random operators."""
+    """Remove dead nodes from a functional graph. PyTorch's own pass keeps random operators."""
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:
             graph.erase_node(node)
@@ -139,6 +165,7 @@ def scopes(node: Node) -> list[str]:
 
 
 def module_path(node: Node) -> str:
+    """The path of the innermost module that was running, such as `encoder.layers.3`."""
     return scopes(node)[-1]
 
 
@@ -148,19 +175,27 @@ def site(node: Node) -> tuple[str, str]:
 
 
 def is_float(node: Any) -> bool:
+    """Whether this is a node whose result is a floating-point tensor."""
     value = node.meta.get("val") if isinstance(node, Node) else None
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def dimensions(node: Node) -> tuple[str, ...]:
-    """As text, since comparing free sizes would add a guard."""
+    """The shape of the node's result as text, since comparing free sizes would add a guard."""
     return tuple(map(str, node.meta["val"].shape))
 
 
 def has_control_flow(program: ExportedProgram) -> bool:
+    """Whether the program has a branch or a loop. A `no_grad` region does not count."""
     return any(subgraphs(editable(program).graph_module))
 
 
 def subgraphs(module: GraphModule) -> Iterator[GraphModule]:
     """The bodies of branches and loops, at any depth."""
     return (x for x in module.modules() if x is not module and isinstance(x, GraphModule))
+
+
+def translated_nodes(model: ir.Model) -> list[ir.Node]:
+    """The ONNX nodes that hold their FX node in `meta["node"]`, also those in functions."""
+    bodies = model.graph, *(function.graph for function in model.functions.values())
+    return [node for body in bodies for node in body.all_nodes() if "node" in node.meta]
