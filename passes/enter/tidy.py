@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET, kind, walk
-from irconv.core.names import Namespace, identifier
-from irconv.passes.enter.declared import DeclaredOutputs, size_name
+from irconv.core.names import Namespace
+from irconv.passes.enter.declared import DeclaredOutputs, input_size_names, size_name
 from irconv.passes.enter.inlining import inline_functions
 
 _CONSTANT_DTYPES = {"int": np.int64, "float": np.float32, "string": np.bytes_}
@@ -25,7 +25,7 @@ def tidy(model: ir.Model) -> None:
     _state_used_domains(model)
     _gather_constants(model, _make_names_unique(model.graph))
     _name_nodes(model.graph)
-    _name_free_sizes(model.graph)
+    _name_free_sizes(model)
     _forget_shapes(model.graph)
 
 
@@ -116,12 +116,11 @@ def _name_nodes(graph: ir.Graph) -> None:
         node.name = names.claim(node.name or f"node_{node.op_type}")
 
 
-def _name_free_sizes(graph: ir.Graph) -> None:
+def _name_free_sizes(model: ir.Model) -> None:
     """Give every free size of the inputs an identifier, the same one only where the source does."""
-    names = Namespace()
-    texts = [size_name(dim) for value in graph.inputs for dim in value.shape or ()]
-    known = {text: names.claim(identifier(text, "d")) for text in dict.fromkeys(texts) if text}
-    for value in graph.inputs:
+    known = input_size_names(model)
+    names = Namespace(known.values())
+    for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape(
                 dim
