@@ -96,7 +96,7 @@ def test_the_report_and_the_summary_say_what_was_compared(in_torch, capsys):
     stored = json.loads((report.folder / "report.json").read_text())["verification"]["training"]
     assert (stored["compared"], stored["reason"], stored["weights"]) == (True, None, 6)
     assert stored["max_error"] < 1e-4
-    display.summary(report)
+    display.summary(report, None, None)
     assert "matches the source in the gradients of 6 weights" in capsys.readouterr().out
 
 
@@ -230,7 +230,7 @@ _GRAPH = "(float[N, 4] x) => (float[N, 3] y) <float[4, 3] weight> {{ z = MatMul(
 )
 def test_the_summary_says_when_gradients_were_not_compared(tmp_path, capsys, target, reason):
     source = helpers.parse(_GRAPH.format("y = Tanh(z)"))
-    display.summary(irconv.build(source, target, tmp_path / "a", trainable=True))
+    display.summary(irconv.build(source, target, tmp_path / "a", trainable=True), None, None)
     assert f"gradients were not compared: {reason} no training mode" in capsys.readouterr().out
 
 
