@@ -110,7 +110,7 @@ def _guard(model: ir.Model, checks: Sequence[conditions.Check]) -> None:
 
 
 def _drop_notes(model: ir.Model) -> None:
-    """Exporters put stack traces, with paths and source lines, in doc strings and node metadata.
+    """Remove doc strings and node metadata, where exporters put stack traces with local paths.
 
     The model's own doc string and metadata stay, but for secrets and this machine's paths: authors
     keep labels and vocabularies there.

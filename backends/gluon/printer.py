@@ -45,12 +45,14 @@ class Printer(b.FunctionPrinter):
         self._names = b.Namespace([*_TAKEN.split(), *self.parameters.values()])
         self._known: dict[object, str] = {}
 
-    def layer(self, node: ir.Node, usual: str, code: b.Call, **state: ir.Value | None) -> str:
+    def layer(
+        self, node: ir.Node, default_name: str, code: b.Call, **state: ir.Value | None
+    ) -> str:
         """Add a layer and call it on the node's input. Layers that share weights are tied."""
         held = {key: weight for key, weight in state.items() if weight is not None}
         shared = code.function, *map(b.weight_identity, held.values())
         if (code, shared) not in self._known:
-            name = self._names.claim(b.layer_name(node, usual) if held else usual)
+            name = self._names.claim(b.layer_name(node, default_name) if held else default_name)
             self._known[code, shared], self.members[name] = name, code
             first = self._known.setdefault(shared, name)
             if first != name and held and self.is_trainable:

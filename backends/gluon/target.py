@@ -132,7 +132,7 @@ def _refuse_copies(weights: Mapping[str, ir.Value]) -> None:
 
 
 def _save(weights: Mapping[str, ir.Value], path: Path) -> None:
-    """In the format of `mxnet.nd.save`: the arrays, then their names."""
+    """Write the format of `mxnet.nd.save`: the arrays, then their names."""
     with path.open("wb") as file:
         file.write(struct.pack("<3Q", 0x112, 0, len(weights)))
         for weight in weights.values():

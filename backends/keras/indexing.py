@@ -73,9 +73,8 @@ def scatter_nd(
     merged, places, rest = _flat_places(p, x, indices)
     rows = f"ops.reshape({p[updates]}, {tuple_of([-1, *rest])})"
     how = unless(repr(reduction), "'none'")
-    scattered = call(
-        "ops.scatter_update", merged, f"ops.reshape({places}, (-1, 1))", rows, reduction=how
-    )
+    column = f"ops.reshape({places}, (-1, 1))"
+    scattered = call("ops.scatter_update", merged, column, rows, reduction=how)
     return f"ops.reshape({scattered}, {tuple_of(p.size(x, axis) for axis in range(rank(x)))})"
 
 

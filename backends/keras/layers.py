@@ -77,9 +77,8 @@ def _is_tied_head(table: ir.Value) -> bool:
 def embedding(p: Printer, node: ir.Node, table: ir.Value) -> str:
     """The layer that holds the table. It is reversible if an output head is tied to it."""
     name = "ReversibleEmbedding" if _is_tied_head(table) else "Embedding"
-    return p.with_weights(
-        node, "embedding", p.stock(table, name, *dims(table)), {"embeddings": table}
-    )
+    code = p.stock(table, name, *dims(table))
+    return p.with_weights(node, "embedding", code, {"embeddings": table})
 
 
 @lowering(LINEAR, unless=[limits.COMPUTED_WEIGHTS, limits.rank_outside(2, 32)])
@@ -89,9 +88,8 @@ def dense(
     (outputs, inputs), kernel = dims(weight), weights.transpose(weight, (1, 0))
 
     def make(held: ir.Value | None, activation: object) -> str:
-        code = p.stock(
-            x, "Dense", outputs, activation=activation, use_bias=unless(bool(held), True)
-        )
+        use_bias = unless(bool(held), True)
+        code = p.stock(x, "Dense", outputs, activation=activation, use_bias=use_bias)
         layer = p.with_weights(node, "dense", code, {"kernel": kernel, "bias": held})
         return call(layer, p.with_last_size(x, inputs))
 

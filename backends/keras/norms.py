@@ -85,9 +85,8 @@ def batch_norm(
     if p.is_standalone(mean) or p.is_standalone(variance):
         if updates:
             raise ties.refusal([mean, variance])
-        code = call(
-            "ops.batch_normalization", p[x], p[mean], p[variance], -1, epsilon=number(epsilon)
-        )
+        tensors = p[x], p[mean], p[variance]
+        code = call("ops.batch_normalization", *tensors, -1, epsilon=number(epsilon))
         outside = [None if is_placeholder(w, fill) else w for w, fill in ((gain, 1), (shift, 0))]
         _Affine({}, *outside).bind(p, node, code)
         return

@@ -100,9 +100,8 @@ class Printer(NestingPrinter):
             name.id = names[arguments.index(name.id)]
         maker = values[0].producer()
         wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
-        layer = self.script.computed_class(
-            wanted, names, ast.unparse(trees.simplify(tree)), is_random
-        )
+        expression = ast.unparse(trees.simplify(tree))
+        layer = self.script.computed_class(wanted, names, expression, is_random)
         super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
 
     def layer(self, x: ir.Value, name: str, /, *arguments: object, **settings: object) -> str:
@@ -191,9 +190,8 @@ class Printer(NestingPrinter):
 
     def _stored(self, value: ir.Value) -> str:
         shape = weights.shape_of(value)
-        if 0 in shape or (
-            not is_float(value) and np.abs(array(value).astype(float)).max() > LARGEST_EXACT
-        ):
+        is_integral = 0 not in shape and not is_float(value)
+        if 0 in shape or (is_integral and np.abs(array(value).astype(float)).max() > LARGEST_EXACT):
             listed = call("np.array", calls.array_literal(array(value)), dtype_name(value))
             made = ir.Value(type=value.type, shape=value.shape)
             self.compute([made], f"ops.convert_to_tensor({listed}.reshape({shape}))")

@@ -17,7 +17,7 @@ from irconv.core.training import Kind
 
 _GATES = {"LSTM": "ifco", "GRU": "zrh", "RNN": "h"}
 _DROPOUTS = {"dropout": Kind.STEP_DROPOUT, "recurrent_dropout": Kind.RECURRENT_DROPOUT}
-_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_DEFAULTS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _PLAIN = ("relu", "sigmoid", "softplus", "softsign", "tanh")
 # Keras's name, and the alpha and beta that it has.
 _SLOPED = {"affine": ("linear", (1.0, 0.0)), "hardsigmoid": ("hard_sigmoid", (1 / 6, 0.5))}
@@ -25,11 +25,12 @@ _SLOPED = {"affine": ("linear", (1.0, 0.0)), "hardsigmoid": ("hard_sigmoid", (1 
 
 def _activations(node: ir.Node) -> list[dict[str, object]] | None:
     """The activation arguments of each direction, or None if Keras cannot express them."""
-    usual, count = _USUAL[kind(node)], 2 if attribute(node, "direction") == "bidirectional" else 1
+    defaults = _DEFAULTS[kind(node)]
+    count = 2 if attribute(node, "direction") == "bidirectional" else 1
     numbers = (attribute(node, f"activation_{name}") or () for name in ("alpha", "beta"))
     slopes = zip(*numbers, strict=False)
     names = []
-    for given in (attribute(node, "activations") or usual * count)[: len(usual) * count]:
+    for given in (attribute(node, "activations") or defaults * count)[: len(defaults) * count]:
         name, wanted = _SLOPED.get(given.lower(), (given.lower(), None))
         has = [np.float32(x) for x in next(slopes, ())] if wanted else None
         if not (has == [np.float32(x) for x in wanted] if wanted else name in _PLAIN):
@@ -37,8 +38,8 @@ def _activations(node: ir.Node) -> list[dict[str, object]] | None:
         names.append(repr(name))
     found = []
     for index in range(count):
-        own = names[index * len(usual) : (index + 1) * len(usual)]
-        if len(own) < len(usual) or len(set(own[1:])) > 1:
+        own = names[index * len(defaults) : (index + 1) * len(defaults)]
+        if len(own) < len(defaults) or len(set(own[1:])) > 1:
             return None
         found.append({"activation": unless(own[-1], "'tanh'")})
         if own[1:]:
@@ -54,9 +55,8 @@ def _OTHER_ACTIVATIONS(node: ir.Node) -> bool:
 def _held(node: ir.Node) -> list[dict[str, ir.Value]]:
     """Each direction's weights. Keras has a single bias, except in a GRU with `reset_after`."""
     found, bias = [], operand(node, 3)
-    is_made_up = (
-        bias and provenance.is_trained(node.inputs[1]) and not parameters.is_parameter(bias)
-    )
+    is_trained = provenance.is_trained(node.inputs[1])
+    is_made_up = bias and is_trained and not parameters.is_parameter(bias)
     for direction in recurrent.directions(node, _GATES[kind(node)]):
         kernels = {"kernel": direction.kernel, "recurrent": direction.recurrent_kernel}
         found.append({role: weights.transpose(weight, (1, 0)) for role, weight in kernels.items()})

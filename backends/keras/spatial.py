@@ -32,7 +32,7 @@ def _padding(is_same: bool) -> object:
 
 
 def _pointwise_after(p: Printer, depthwise: ir.Node) -> ir.Node | None:
-    """The convolution that makes a separable one of it."""
+    """The 1x1 convolution that follows, if the two can become one SeparableConv."""
     node = only_reader(depthwise.outputs[0])
     if node is None or plain_kind(node) != "Conv" or not p.prints(node):
         return None

@@ -80,8 +80,8 @@ class KerasTarget(Target):
         def print_script() -> Script:
             script = Script(is_automatic, ties, training)
             emitted.inputs, emitted.outputs = (
-                [dataclasses.replace(p, name=script.name(identifier(p.name, usual))) for p in side]
-                for side, usual in zip(ports(model), ("input", "output"), strict=True)
+                [dataclasses.replace(p, name=script.name(identifier(p.name, role))) for p in side]
+                for side, role in zip(ports(model), ("input", "output"), strict=True)
             )
             names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
             code = tree.items, graph.inputs, graph.outputs

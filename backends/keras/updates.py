@@ -36,10 +36,8 @@ class UpdateOrder:
             item = pending.pop()
             if item is earlier:
                 return True
-            if item not in seen and kind(item) not in (
-                "Shape",
-                "Size",
-            ):  # other tensors may give it
+            # A size is no dependency, since the printer may read it from another tensor.
+            if item not in seen and kind(item) not in ("Shape", "Size"):
                 seen.add(item)
                 pending += filter(None, (value.producer() for value in present(item)))
                 pending += filter(None, [self._awaited.get(item)])

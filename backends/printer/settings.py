@@ -145,9 +145,8 @@ def _flags(template: Template) -> list[Setting]:
     for slot in template.slots:
         if slot.bypass is not None:
             values = {routine: str(routine in slot.patterns) for routine in template.routines}
-            flags.setdefault(frozenset(slot.patterns), Setting("", values, "False")).slots.append(
-                slot
-            )
+            flag = flags.setdefault(frozenset(slot.patterns), Setting("", values, "False"))
+            flag.slots.append(slot)
     return list(flags.values())
 
 

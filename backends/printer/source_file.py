@@ -77,7 +77,7 @@ class SourceFile:
         self._locate(trees.parsed_statements(text), emitted)
 
     def _locate(self, written: list[ast.stmt], emitted: Emitted) -> None:
-        """Formatting moves text but keeps the tree, so the two trees can be walked in step."""
+        """Find each expression's span in the file. Formatting keeps the tree, so walk both."""
         twins: dict[ast.AST, Any] = {}
         for item in written:
             owner = item.name if isinstance(item, ast.ClassDef) else ""

@@ -146,12 +146,8 @@ class _Search:
         other = self._other[j] if j < len(self._other) else None
         if own is None and other is None:
             yield []
-        if (
-            own
-            and other
-            and own.structure == other.structure
-            and (found := _match(own, other, so_far))
-        ):
+        is_alike = own and other and own.structure == other.structure
+        if own and other and is_alike and (found := _match(own, other, so_far)):
             for rest in self.slots(i + 1, j + 1, to_skip, to_add, found[1]):
                 yield [found[0], *rest]
         for bypass in self._bypasses(own, to_skip):

@@ -85,9 +85,9 @@ def cast(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
 
 @lowering("LeakyRelu")
 def leaky_relu(g: Graph, node: ir.Node, x: ir.Value, *, alpha: float) -> Tensor:
-    return (
-        tf.nn.leaky_relu(g[x], alpha) if 0 <= alpha <= 1 else tf.where(g[x] < 0, g[x] * alpha, g[x])
-    )
+    if 0 <= alpha <= 1:
+        return tf.nn.leaky_relu(g[x], alpha)
+    return tf.where(g[x] < 0, g[x] * alpha, g[x])
 
 
 @lowering("HardSwish", unless=[limits.SCALED_AFTERWARDS, limits.HALVES])

@@ -64,11 +64,8 @@ class Graph:
 
     def _constant(self, value: ir.Value) -> Tensor:
         # TensorFlow stores booleans as a list, and numbers as raw data.
-        if (
-            self._defers_weights
-            and math.prod(shape_of(value)) > SMALL
-            and not dtypes.is_bool(dtype(value))
-        ):
+        is_large = math.prod(shape_of(value)) > SMALL
+        if self._defers_weights and is_large and not dtypes.is_bool(dtype(value)):
             return tf.compat.v1.placeholder(dtype(value), shape_of(value), weight_name(value))
         return tf.constant(array(value), dtype(value), name=weight_name(value))
 

@@ -57,6 +57,6 @@ def scatter_nd(
 @lowering(
     "Exp", unless=[Limit("no softmax", lambda node: not made_by(node.inputs[0], "LogSoftmax"))]
 )
-def shares(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
+def exp_of_log_softmax(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     """XNNPACK's kernel gives 0 for the NaN of a fully masked row."""
     return tf.where(tf.math.is_nan(g[x]), g[x], tf.exp(g[x]))

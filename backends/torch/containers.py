@@ -105,10 +105,8 @@ class Containers:
             return re.sub(r"[._]*\d+$", "", member.path)
 
         def belong(a: Member, b: Member) -> bool:
-            return bool(a.routine and b.routine) and (a.default_name, stem(a)) == (
-                b.default_name,
-                stem(b),
-            )
+            is_same_kind = a.default_name == b.default_name and stem(a) == stem(b)
+            return bool(a.routine and b.routine) and is_same_kind
 
         replaced: dict[Statement, list[Statement]] = {}
         for chain in self._chains(belong):

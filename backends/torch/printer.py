@@ -156,15 +156,10 @@ class Printer(NestingPrinter):
 
     def print_block(self, block: Block) -> None:
         plan = self.context.precision
-        made = (
-            {value for node in block.nodes() for value in node.outputs} if plan.float32 else set()
-        )
-        given = [
-            v for node in block.nodes() if plan.float32 for v in present(node) if v not in made
-        ]
-        self._cast_once(
-            [value for value in given if value in plan.float32], plan.dtype_reference(given)
-        )
+        nodes = list(block.nodes()) if plan.float32 else []
+        made = {value for node in nodes for value in node.outputs}
+        given = [value for node in nodes for value in present(node) if value not in made]
+        self._cast_once([v for v in given if v in plan.float32], plan.dtype_reference(given))
         super().print_block(block)
 
     def _cast_once(self, values: Sequence[ir.Value], like: ir.Value | None) -> None:
@@ -176,9 +171,8 @@ class Printer(NestingPrinter):
     def _as_float32(self, value: ir.Value) -> str:
         """The code of an operand in float32, whatever the module's dtype is."""
         if is_constant(value):
-            is_kept = (
-                self.context.precision.keeps(value) and self.context.state.original(value) is None
-            )
+            context = self.context
+            is_kept = context.precision.keeps(value) and context.state.original(value) is None
             return f"{self._kept(value)}()" if is_kept else f"{self.constant(value)}.float()"
         if value not in self._widened:
             self._widened[value] = self.let(f"{super().__getitem__(value)}.float()")
@@ -192,9 +186,8 @@ class Printer(NestingPrinter):
         else:
             code, held = call(wrapper, self._initial(value, is_buffer=True)), {"values": value}
         member = stored_tensor(value, code=parsed(code), weights=held)
-        return self._member(
-            member, None, (precision.FLOAT32_BUFFER, literal or weights.identity(value))
-        )
+        identity = precision.FLOAT32_BUFFER, literal or weights.identity(value)
+        return self._member(member, None, identity)
 
     def __getitem__(self, value: ir.Value) -> str:
         is_upcast = self.upcasts and value in self._reading and precision.is_float32(value)
@@ -234,9 +227,8 @@ class Printer(NestingPrinter):
         key = self.context.state.layer_key(node, code, held)
         if key is None and self.context.state.is_complete:
             return None
-        return self._layer(
-            node, Member(layer_path(node), default_name, lacks=lacks), code, held, key
-        )
+        member = Member(layer_path(node), default_name, lacks=lacks)
+        return self._layer(node, member, code, held, key)
 
     def layer(self, node: ir.Node, default_name: str, code: str, **state: ir.Value | None) -> str:
         """Add a submodule that has no functional form to fall back on."""

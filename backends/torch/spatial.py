@@ -123,7 +123,7 @@ def _UNUSUAL_SAMPLING(node: ir.Node) -> bool:
 
 
 def _repeats_exactly(factor: int) -> bool:
-    """PyTorch multiplies a position by the rounded reciprocal, so 41 / 41 falls below 1."""
+    """Whether `nearest` is exact. PyTorch multiplies by 1 / factor, so 41 / 41 falls below 1."""
     pixels = np.arange(2**12, dtype=np.float32)
     return bool((np.floor(pixels * factor * np.float32(1 / factor)) == pixels).all())
 
