@@ -118,10 +118,7 @@ def loop(
 
     The states must keep their shapes.
     """
-    counters = [
-        ir.Value(name=name, type=ir.TensorType(element), shape=ir.Shape([]))
-        for name, element in (("step", ir.DataType.INT64), ("running", ir.DataType.BOOL))
-    ]
+    counters = ir.val("step", ir.DataType.INT64, []), ir.val("running", ir.DataType.BOOL, [])
     carried = [ir.Value(type=state.type, shape=state.shape) for state in states]
     body = b.subgraph(
         [*counters, *carried],

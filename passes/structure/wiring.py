@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,7 +13,6 @@ from irconv.core.blocks import Block
 from irconv.core.graph import kind
 from irconv.core.ops import families
 from irconv.core.ops.operators import plain_kind
-from irconv.passes.structure import regions
 from irconv.passes.structure.forms import are_wide, class_name, form, label, lines, weight_layers
 from irconv.passes.structure.order import reads
 
@@ -24,7 +24,7 @@ _PER_ELEMENT = families.UNARY | {"Add", "BatchNormalization", "Clip", "Mul", "PR
 
 def find(nodes: Sequence[ir.Node]) -> Block:
     """The tree of candidate blocks, for nodes in the order of `order.by_wiring`."""
-    tree = Block("Model", (), regions.find(nodes))
+    tree = Block("Model", (), _regions(nodes))
     _Recurring(tree, set(nodes)).arrange(tree, is_outermost=True)
     _group_gaps(tree)
     return tree
@@ -215,3 +215,57 @@ def _group_gaps(tree: Block) -> None:
 
 def _labels(shape: Sequence[object]) -> collections.Counter[object]:
     return collections.Counter(step[0] for step in shape)  # type: ignore[index]
+
+
+class _Edge(NamedTuple):
+    value: ir.Value
+    start: int
+    end: int
+
+
+def _regions(nodes: Sequence[ir.Node]) -> list[Item]:
+    """Nest the nodes by cutting where one tensor crosses, then again without the longest edges."""
+    places = {node: index for index, node in enumerate(nodes)}
+    first = nodes[0].inputs[:1] if nodes else ()
+    edges = [
+        _Edge(value, places.get(value.producer(), -1), index)  # type: ignore[arg-type]
+        for index, node in enumerate(nodes)
+        for value in reads(node)
+        if value.producer() in places or value in first
+    ]
+    return _cut(nodes, 0, len(nodes), edges)
+
+
+def _cut(nodes: Sequence[ir.Node], low: int, high: int, edges: Sequence[_Edge]) -> list[Item]:
+    while len(cuts := _cut_points(low, high, edges)) == 2 and high - low > 1:
+        edges = _shorter(edges, low)
+    ending = collections.defaultdict(list)
+    for edge in edges:
+        ending[edge.end].append(edge)
+    items: list[Item] = []
+    for start, stop in itertools.pairwise(cuts):
+        if stop - start == 1:
+            items.append(nodes[start])
+        else:
+            inner = [edge for index in range(start, stop) for edge in ending[index]]
+            items.append(Block("", (), _cut(nodes, start, stop, inner)))
+    return items
+
+
+def _cut_points(low: int, high: int, edges: Sequence[_Edge]) -> list[int]:
+    """The two ends, and the points between them that at most one tensor crosses."""
+    spans = {edge.value: (max(edge.start + 1, low), edge.end) for edge in edges}
+    changes = [0] * (high - low + 1)
+    for first, last in spans.values():
+        changes[first - low] += 1
+        changes[last + 1 - low] -= 1
+    alive = enumerate(itertools.accumulate(changes), low)
+    return [place for place, count in alive if count <= 1 or place in (low, high)]
+
+
+def _shorter(edges: Sequence[_Edge], low: int) -> list[_Edge]:
+    """Drop edges over half the longest, and all edges of a tensor that has 3 or more such."""
+    lengths = [edge.end - max(edge.start, low - 1) for edge in edges]
+    limit = max(lengths) // 2
+    far = collections.Counter(e.value for e, n in zip(edges, lengths, strict=True) if n > limit)
+    return [e for e, n in zip(edges, lengths, strict=True) if n <= limit and far[e.value] < 3]
