@@ -31,7 +31,7 @@ def load_module(name: str) -> ModuleType:
     except ImportError as error:
         raise SetupError(
             f"This Keras model needs {error.name or name}, which this Python lacks.\n"
-            'In a clone of irconv, run: pip install ".[tensorflow]"'
+            'In a clone of irconv, run: pip install -e ".[tensorflow]"'
         ) from error
     finally:
         if is_ours:

@@ -67,5 +67,5 @@ def _require(*modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise SetupError(
             f"A TensorFlow source needs {' and '.join(missing)}, which this Python lacks.\n"
-            'In a clone of irconv, run: pip install ".[tensorflow]"'
+            'In a clone of irconv, run: pip install -e ".[tensorflow]"'
         )

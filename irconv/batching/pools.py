@@ -39,7 +39,7 @@ def cluster(address: str) -> Iterator[Submit]:
         import distributed
     except ImportError as error:
         raise SetupError(
-            '--scheduler needs Dask. In a clone of irconv, run: pip install ".[dask]"'
+            '--scheduler needs Dask. In a clone of irconv, run: pip install -e ".[dask]"'
         ) from error
     try:
         client = distributed.Client(address, set_as_default=False)

@@ -131,7 +131,7 @@ def check_input_size(model: ir.Model) -> None:
 
     Computed tensors count as far as their shapes have been inferred.
     """
-    advice = "Give smaller sizes with --input, real inputs with --data, or --no-verify."
+    advice = "Give smaller sizes with --input, or inputs with --data. A build takes --no-verify."
     inputs = (value for value in model.graph.inputs if not is_constant(value))
     sizes = {str(value.name): _least(value.shape or ()) for value in inputs}
     _check_inputs(sizes, f"for verification.\n{advice}")

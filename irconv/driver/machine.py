@@ -75,5 +75,5 @@ def _missing(modules: Sequence[str]) -> list[str]:
 def _lacking(user: str, missing: Sequence[str], extra: str) -> str:
     return (
         f"{user} needs {' and '.join(missing)}, which this Python lacks.\n"
-        f'In a clone of irconv, run: pip install ".[{extra}]"'
+        f'In a clone of irconv, run: pip install -e ".[{extra}]"'
     )

@@ -56,7 +56,7 @@ def test_a_source_whose_framework_is_missing_gets_the_install_command():
     Path("net.py").touch()
     code = "import sys; sys.modules['torch'] = None; from irconv.cli import main; main()"
     done = run(sys.executable, "-c", code, "build", "net.py:Net", "-t", "onnx", "--no-verify")
-    assert done.returncode == 5 and 'pip install ".[torch]"' in done.stderr
+    assert done.returncode == 5 and 'pip install -e ".[torch]"' in done.stderr
 
 
 def test_json_is_the_report_alone():
@@ -113,7 +113,7 @@ def test_a_missing_framework_gives_the_install_command():
     script = "import sys; sys.modules['torch'] = None; from irconv import cli; cli.main()"
     done = run(sys.executable, "-c", script, "build", "net.onnx", "--target", "torch")
     assert done.returncode == 5
-    assert 'pip install ".[torch]"' in done.stderr
+    assert 'pip install -e ".[torch]"' in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -63,7 +63,7 @@ def test_an_input_of_no_dtype_asks_for_one():
 @pytest.mark.parametrize("module", ["jinja2", "pygments", "pygraphviz"])
 def test_only_html_needs_its_extra(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    words = rf'(?s)--html needs {module}.*pip install "\.\[html\]"'
+    words = rf'(?s)--html needs {module}.*pip install -e "\.\[html\]"'
     for target in ("onnx", "npy"):
         with pytest.raises(irconv.SetupError, match=words):
             irconv.build("absent.onnx", target, html="page.html")

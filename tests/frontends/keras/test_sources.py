@@ -89,7 +89,8 @@ def test_dictionaries_name_the_ports(k):
 def test_telling_imports_no_framework(tmp_path):
     path = saved(towers(keras), tmp_path / "model.keras")
     code = (
-        "import sys; from irconv.core.interfaces.source import Reading; from irconv.frontends import keras\n"
+        "import sys; from irconv.core.interfaces.source import Reading\n"
+        "from irconv.frontends import keras\n"
         "assert keras.identify(sys.argv[1], Reading()) and not keras.identify(1, Reading())\n"
         "assert not {'keras', 'tf_keras', 'tensorflow'} & set(sys.modules)"
     )

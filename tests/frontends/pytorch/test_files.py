@@ -165,5 +165,5 @@ def test_a_script_of_a_class_from_a_nameless_module_loads():
 def test_a_truncated_file_is_refused():
     Path("cut.pt").write_bytes(Path("weights.pt").read_bytes()[:500])
     for source, weights in (("cut.pt", None), ("net.py:Net", "cut.pt")):
-        with pytest.raises(irconv.SourceError, match="no whole|not a complete"):
+        with pytest.raises(irconv.SourceError, match=r"no whole|not a complete"):
             build(source, weights=weights)

@@ -56,7 +56,7 @@ except SetupError as error:
     print(error)
 """
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert 'pip install ".[tensorflow]"' in said.stdout
+    assert 'pip install -e ".[tensorflow]"' in said.stdout
 
 
 @pytest.mark.parametrize("name", ["graph.onnx", "saved_model.pb", "graph.pbtxt"])
