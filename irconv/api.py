@@ -42,6 +42,7 @@ def build(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    precision: str | None = None,
     trainable: bool = False,
     drop_training: Sequence[str] = (),
     io_layout: Literal["native", "keep"] = "native",
@@ -77,6 +78,8 @@ def build(
         trust: Allow a file whose loading can run code.
         assume: Conditions on the free sizes, such as `"H % 32 == 0"`, that the result may rely on.
         signature: Which signature of a SavedModel or TFLite file to read.
+        precision: `"float32"`, `"float16"` or `"bfloat16"`: the dtype of the weights, the
+            arithmetic and the float ports. By default the source's own.
         trainable: Build a model that trains as the source does, and check that too.
         drop_training: Layers or modules whose training behaviour may go, where the target cannot
             express it.
@@ -118,6 +121,7 @@ def verify(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    precision: str | None = None,
     other_inputs: Sequence[str] = (),
     other_output_tensors: Sequence[str] = (),
     other_fix: Mapping[str, Any] | None = None,
@@ -220,6 +224,7 @@ def inspect(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    precision: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
@@ -280,6 +285,7 @@ def reduce(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    precision: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,
     io_layout: Literal["native", "keep"] = "native",

@@ -88,6 +88,13 @@ class SourceOptions:
     signature: str | None = _option(
         None, "--signature NAME", Form.TEXT, "Which signature of a SavedModel or TFLite file."
     )
+    precision: str | None = _option(
+        None,
+        "--precision",
+        Form.TEXT,
+        "The dtype to compute in. By default the source's own.",
+        choices=("float32",),
+    )
     trainable: bool = _option(
         False, "--trainable", Form.SWITCH, "Build a model that trains as the source does."
     )
@@ -207,7 +214,7 @@ FLAGS: dict[str, Flag] = {item.name: item.metadata["flag"] for item in fields(Op
 
 def check_value(name: str, value: Any, label: str) -> None:
     """Refuse a value that the option never takes. The message calls the option `label`."""
-    if FLAGS[name].choices:
+    if FLAGS[name].choices and value is not None:
         check_choice(label, value, FLAGS[name].choices)
     elif name == "tolerance" and value is not None and not 0 <= value < math.inf:
         raise UsageError(f"{label} takes a number from 0 up, not {value}.", option=name)

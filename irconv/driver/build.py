@@ -47,6 +47,9 @@ def run(given: object, options: Options) -> report.Report:
         if options.verify and options.data is not None:
             hashes.add({options.data: "data"})
         if options.target == "npy":
+            if options.precision is not None:
+                message = "--precision: the npy target keeps the source's own values."
+                raise UsageError(message, option="precision")
             from irconv.driver import weight_export
 
             return weight_export.run(Importer(given, options), options, hashes)

@@ -16,7 +16,7 @@ from irconv.core.host import user_code
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.interfaces.target import Target
 from irconv.core.shapes.symbols import ShapeError
-from irconv.driver import batch_axis, machine
+from irconv.driver import batch_axis, machine, precision
 from irconv.options import SourceOptions
 from irconv.passes.enter import batch_norms, sizes, validity
 from irconv.passes.enter.cut import cut
@@ -34,6 +34,7 @@ class Importer:
         self.source = frontends.identify(given, _reading(options, self.imports_training))
         self._reference = self.source
         self._edit = None
+        self._is_widened = False  # whether the graph is float32 where its source is not
         self._edit_files: list[Path] = []
         if options.edit is not None:
             from irconv.driver import editing
@@ -57,14 +58,14 @@ class Importer:
         return self._trainer is not None
 
     @property
-    def has_edit(self) -> bool:
-        """Whether `--edit` changes the graph."""
-        return self._edit is not None
+    def changed_by(self) -> str | None:
+        """After `enter`: the flag that has made the graph differ from its source, if any."""
+        return "--edit" if self._edit else "--precision" if self._is_widened else None
 
     @property
     def original(self) -> Source:
         """The source to run in its own framework. After an edit, it only checks the import."""
-        return self.source if self._edit else self._reference
+        return self.source if self.changed_by else self._reference
 
     @property
     def notes(self) -> list[str]:
@@ -86,10 +87,13 @@ class Importer:
         if self.source.framework is not None:
             validity.check_translation(model, self.source.framework)
         chosen = SourceOptions() if self.source.selects_ports else options
-        if self.source.framework and (self._edit or any((chosen.output_tensors, chosen.fix))):
+        self._is_widened = precision.needs_widening(model, options.precision)
+        if self.source.framework and any((self.changed_by, chosen.output_tensors, chosen.fix)):
             # The framework may not run what is left, so verification falls back on this graph.
             self.source.uncut_graph = model.clone()
             Constraints.of(model).attach(self.source.uncut_graph)
+        if self._is_widened:
+            precision.widen(model)
         renamed = {} if self._edit else options.rename
         declared = cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
         _carry_constraints(Constraints.of(model), axes, model)

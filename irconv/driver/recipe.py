@@ -14,7 +14,16 @@ from irconv.core.host import privacy
 from irconv.options import Options
 
 # The options that `verify` takes from the folder, unless they are given again.
-REMEMBERED = ("inputs", "output_tensors", "fix", "rename", "assume", "signature", "drop_training")
+REMEMBERED: tuple[str, ...] = (
+    "inputs",
+    "output_tensors",
+    "fix",
+    "rename",
+    "assume",
+    "signature",
+    "drop_training",
+)
+REMEMBERED += ("precision",)
 _NUMBERS = re.compile(r"(?:[-+.,\[\]\s\de]|true|false|inf|nan)+")
 
 
@@ -34,6 +43,7 @@ class Recipe:
     assume: Sequence[str] = ()
     signature: str | None = None
     drop_training: Sequence[str] = ()
+    precision: str | None = None
 
     @staticmethod
     def of(options: Options, defined: Sequence[str], folder: Path) -> Recipe:

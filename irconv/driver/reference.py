@@ -21,7 +21,7 @@ def start(
     definitions = Definitions(entered)
     step = functools.partial(importer.lift, entered) if lift else None
     if verifier is not None:
-        verifier.set_reference(definitions.reference, importer.original, importer.has_edit, step)
+        verifier.set_reference(definitions.reference, importer.original, importer.changed_by, step)
     elif step is not None:
         step()
     return definitions

@@ -116,7 +116,7 @@ class _Transfer:
         self.adapter = PortAdapter(receiver, self.entered)
         progress("Running the source")
         importer, verifier = self.importer, self.verifier
-        verifier.set_reference(self.entered, importer.original, importer.has_edit)
+        verifier.set_reference(self.entered, importer.original, importer.changed_by)
         self.first = verifier.trials()[0]
         report.notes = [*importer.notes, *receiver.notes]
         report.notes += [f"{name} is taken as a plugin defines it." for name in defined.operators]

@@ -69,15 +69,15 @@ class Reference:
         source: Source | None,
         runtime: GraphRuntime,
         data_file: Path | None = None,
-        has_edit: bool = False,
+        changed_by: str | None = None,
         file: str = "reference.onnx",
     ) -> None:
         self.inputs, self.analysis = roles.describe(model), analyse(model.graph)
         self.outputs = [output.name for output in self.analysis.outputs]
         self.framework: Framework | None = None
-        self.has_edit = has_edit  # with --edit, the graph is meant to differ from the source
+        self.changed_by = changed_by  # a flag with which the graph is meant to differ
         self.uncut: Source | None = None  # set if the framework cannot run the graph as it stands
-        if source is not None and source.framework and has_edit:
+        if source is not None and source.framework and changed_by:
             self.uncut = source
         elif source is not None and source.framework:
             self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)

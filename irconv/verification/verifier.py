@@ -80,7 +80,7 @@ class Verifier:
         self,
         model: ir.Model,
         source: Source | None = None,
-        has_edit: bool = False,
+        changed_by: str | None = None,
         lift: Callable[[], ir.Model] | None = None,
     ) -> None:
         """Save the tidy model, and start the search for inputs in the background.
@@ -91,7 +91,7 @@ class Verifier:
         data = None if self.settings.data is None else Path(self.settings.data)
         if data is None:
             (check_input_size if lift else check_size)(model)
-        self.reference = Reference(model, source, self.runtime, data, has_edit)
+        self.reference = Reference(model, source, self.runtime, data, changed_by)
         self.comparator = Comparator(self.reference.analysis, self.settings.tolerance)
         if len(model.graph) > FEW_NODES:  # lifting it takes too long to wait for
             self._search = self._background.submit(self.reference.search)

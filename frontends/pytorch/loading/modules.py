@@ -14,7 +14,7 @@ from irconv.core.errors import UsageError
 from irconv.core.host import user_code
 from irconv.core.interfaces.source import Reading
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.loading import saved_files
+from irconv.frontends.pytorch.loading import saved_files, widening
 from irconv.frontends.pytorch.loading.saved_files import unwrapped
 
 Runnable = nn.Module | torch.export.ExportedProgram
@@ -35,6 +35,7 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
     if not isinstance(made, nn.Module):
         raise UsageError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
     module = unwrapped(made).cpu()
+    widening.widen(module, reading.precision)  # first, so that no weight of the file is rounded
     if reading.weights is not None:
         saved_files.fill(module, reading.weights, reading.trust)
     elif next(module.parameters(), None) is not None:

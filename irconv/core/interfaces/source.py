@@ -33,6 +33,7 @@ class Reading:
     trust: bool = False
     assume: Sequence[str] = ()
     signature: str | None = None
+    precision: str | None = None  # a front end may go to float32 itself; the driver does the rest
     trainable: bool = False
     training: bool = False  # whether to mark what the source does in training; see `training`
 

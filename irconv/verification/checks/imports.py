@@ -20,9 +20,10 @@ def graph_matches_framework(context: Context) -> None:
     reference = context.reference
     if (source := reference.uncut) is not None:
         try:
-            whole = _check_uncut(context, source, "The import", reference.has_edit)
+            whole = _check_uncut(context, source, "The import", reference.changed_by)
         except (CheckFailed, Inconclusive):
-            if not reference.has_edit or (mended := _check_edited(context, source)) is None:
+            is_edited = reference.changed_by == "--edit"
+            if not is_edited or (mended := _check_edited(context, source)) is None:
                 raise
             whole = mended
         context.report.framework = whole.framework
@@ -52,13 +53,13 @@ def other_graph_matches_framework(context: Context) -> None:
 
 
 def _check_uncut(
-    context: Context, source: Source, what: str, has_edit: bool = False
+    context: Context, source: Source, what: str, changed_by: str | None = None
 ) -> Verification:
     """The framework cannot run the cut or edited graph, so the import is checked as it was."""
     cut = context.reference
     unchecked = f"{what} is not checked: {source.framework} cannot run it between these ports."
-    if has_edit:
-        unchecked = f"{what} is not checked against {source.framework} before --edit."
+    if changed_by:
+        unchecked = f"{what} is not checked against {source.framework} before {changed_by}."
     elif source.selects_ports:
         raise Inconclusive(f"{unchecked}\nChoose other ports.")
     if (model := source.uncut_graph) is None:
@@ -67,15 +68,17 @@ def _check_uncut(
     Constraints.of(model).required += cut.constraints.required
     has_same_inputs = [x.name for x in model.graph.inputs] == [x.name for x in cut.inputs]
     whole = Reference(model, source, cut.runtime, file="whole.onnx")
-    if has_edit:  # which may have changed what an input of the same name takes
+    if changed_by == "--edit":  # which may have changed what an input of the same name takes
         forms = [[(x.dtype, x.shape) for x in side.inputs] for side in (whole, cut)]
         has_same_inputs &= forms[0] == forms[1]
-    whole.data = cut.data if has_same_inputs else None
+    if cut.data and has_same_inputs:
+        arrays = zip(cut.data[0], whole.inputs, strict=True)
+        whole.data = [x.astype(item.dtype, copy=False) for x, item in arrays], cut.data[1]
     try:
         report = _check_import(context, whole)
     except Inconclusive as error:
         raise Inconclusive(f"{unchecked} {error}") from error
-    when = "before --edit" if has_edit else "as a whole, before it was cut"
+    when = f"before {changed_by}" if changed_by else "as a whole, before it was cut"
     context.note(f"{what} was checked against {source.framework} {when}.")
     return report
 
