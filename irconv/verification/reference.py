@@ -19,10 +19,11 @@ from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
 from irconv.verification.analysis import analyse
 from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
-from irconv.verification.inputs import boundaries, cost, data, roles
+from irconv.verification.inputs import boundaries, cost, data, decoders, roles
+from irconv.verification.inputs.decoding_steps import DecodingSteps
 from irconv.verification.inputs.search import Run, Search
 from irconv.verification.inputs.stress import LARGE, StressTester
-from irconv.verification.inputs.trials import Trial, has_new_nonfinite, is_empty
+from irconv.verification.inputs.trials import Trial, TrialSet, has_new_nonfinite, is_empty
 from irconv.verification.inputs.values import Feed
 from irconv.verification.result import Inconclusive
 from irconv.verification.runner import OwnGraph
@@ -84,6 +85,7 @@ class Reference:
         stated = Constraints.of(model)
         self.constraints = Constraints(list(stated.required), list(stated.branches))
         self.data = data_file and data.read(data_file, self.inputs, self.constraints)
+        self.decoder = decoders.find(model, self.inputs)
         self.boundaries = found = boundaries.find(model.graph)
         self._layers = None if data_file else cost.layers(model.graph, self.inputs)
         watched = [] if data_file else [*found.thresholds, *found.conditions, *(self._layers or ())]
@@ -105,13 +107,33 @@ class Reference:
     def _search(self, run: Run) -> None:
         self.runtime.load(self.program)
         start, search = time.monotonic(), Search(run, self.inputs, self.analysis, self.constraints)
+        self._stress: StressTester | None = None
+        steps = self._decode(run)
+        if steps.runs and not self.data:
+            self.trial_set = steps
+            return
         self.trial_set = search.with_data(*self.data) if self.data else search.without_data()
         seconds = HARD_RUN_SECONDS + 10 * (time.monotonic() - start)
         hard = functools.partial(self._run, seconds=seconds)
         self._stress = StressTester(hard, self.inputs, self.analysis, self.trial_set)
         self._add_hard_trials()
+        self.trial_set.runs += steps.runs
+        self.trial_set.refused += steps.refused
+
+    def _decode(self, run: Run) -> TrialSet:
+        """A decoder's steps. They replace made-up inputs, which would not fit each other."""
+        if self.decoder is None:
+            return TrialSet([], {}, None)
+        steps = DecodingSteps(run, self.decoder, self.constraints)
+        steps.add_sequences()
+        if runs := steps.trials.runs:
+            price = cost.Cost(self.inputs, self._layers, steps.trials.sizes, runs[0].stats)
+            steps.add_lengths(self.boundaries.lengths, price)
+        return steps.trials
 
     def _add_hard_trials(self) -> None:
+        if self._stress is None:
+            return
         known = self.trial_set
         price = cost.Cost(self.inputs, self._layers, known.sizes, known.runs[0].stats)
         self._stress.add_sizes(self.boundaries, self.constraints, price, self._other is not None)

@@ -125,6 +125,13 @@ def gemm(
     return quantisation.requantize(b, sums, (x_scale, w_scale), y_scale, inputs[8])
 
 
+def _unpacked(octets: np.ndarray, bits: int) -> np.ndarray:
+    """The numbers in the bytes of the last axis, with each byte's low bits first."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    levels = (octets[..., None] >> shifts) & (2**bits - 1)
+    return levels.reshape(*octets.shape[:-1], -1).astype(np.float32)
+
+
 @limit("group indices")
 def GROUP_INDICES(node: ir.Node) -> bool:
     return operand(node, 4) is not None
@@ -158,8 +165,7 @@ def packed_matmul(
     blocks = -(-K // block_size)
 
     def unpack(octets: np.ndarray) -> np.ndarray:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return ((octets[..., None] >> shifts) & (2**bits - 1)).reshape(N, -1).astype(np.float32)
+        return _unpacked(octets, bits).reshape(N, -1)
 
     def real(octets: np.ndarray) -> np.ndarray:
         zero = np.full((N, blocks), 2 ** (bits - 1), np.float32) if zeros is None else array(zeros)
@@ -169,3 +175,39 @@ def packed_matmul(
 
     weight = weights.derive(packed, ("compute", ("MatMulNBits",)), (N, K), real, dtype(x))
     return b.op(operators.LINEAR, x, weight, bias)
+
+
+@contrib_op(
+    "GatherBlockQuantized",
+    unless=[limits.computed("weights", 0, 2, 3), limits.attribute_outside("bits", 4, 2, 8)],
+)
+def packed_gather(
+    b: Builder,
+    node: ir.Node,
+    table: ir.Value,
+    indices: ir.Value,
+    scales: ir.Value,
+    zeros: ir.Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> ir.Value:
+    is_packed, shape = dtype(table) == np.uint8, list(weights.shape_of(table))
+    if is_packed:
+        shape[-1] *= 8 // bits
+    blocks = np.arange(shape[quantize_axis]) // (block_size or shape[quantize_axis])
+
+    def levels(stored: np.ndarray) -> np.ndarray:
+        return _unpacked(stored, bits) if is_packed else stored.astype(np.float32)
+
+    def real(stored: np.ndarray) -> np.ndarray:
+        zero: np.ndarray | int = 2 ** (bits - 1) if is_packed else 0
+        if zeros is not None:
+            zero = levels(array(zeros)).take(blocks, quantize_axis)
+        return (levels(stored) - zero) * array(scales).take(blocks, quantize_axis)
+
+    step = "compute", ("GatherBlockQuantized",)
+    rows = weights.derive(table, step, shape, real, dtype(scales))
+    return b.Gather(rows, indices, axis=gather_axis)

@@ -30,7 +30,7 @@ from irconv.core.shapes.symbols import ShapeError, Symbols, is_minted, may_be_em
 library.registry.collect()
 _ONNX_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 _MISJUDGED = {
-    *("CausalConvWithState", "MelWeightMatrix", "Unique"),
+    *("CausalConvWithState", "GroupQueryAttention", "MelWeightMatrix", "Unique"),
     *("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearReduceMean"),
 }
 
