@@ -11,7 +11,7 @@ export IRCONV_MXNET_PYTHON
 # passes/, frontends/ and backends/ install inside irconv, and mypy has to see them there.
 TREE := build/installed-shape
 
-.PHONY: test snapshots sweeps mutations lint types demo bench docs format setup mxnet chromium gpu
+.PHONY: test snapshots sweeps models mutations lint types demo bench docs format setup mxnet chromium gpu
 
 test: lint types mxnet chromium
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
@@ -22,6 +22,10 @@ snapshots: setup
 # Every framework's operators on hard values. Too long for `test`.
 sweeps: setup mxnet
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/conformance/sweeps
+
+# Pretrained models, which the tests download from the Hugging Face hub.
+models: setup
+	$(BIN)/python -m pytest tests/models
 
 lint: setup
 	$(BIN)/ruff check .

@@ -48,7 +48,9 @@ def head(path: Path) -> bytes:
     if path.is_dir():
         inside = sorted(item for item in path.glob("*") if item.suffix.lower() in _SUFFIXES)
         hint = f" Did you mean {inside[0]}?" if inside else ""
-        raise SourceError(f"{path} is a folder, but not a SavedModel or checkpoint.{hint}")
+        raise SourceError(
+            f"{path} is a folder, but not a SavedModel, a checkpoint or a Hugging Face model.{hint}"
+        )
     try:
         with path.open("rb") as file:
             return file.read(512)

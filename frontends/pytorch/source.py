@@ -20,10 +20,13 @@ from irconv.core.training import Dropped
 from irconv.frontends.pytorch.loading.formats import Format
 
 if TYPE_CHECKING:
+    from irconv.frontends.pytorch.importer import ImportedModel
     from irconv.frontends.pytorch.loading.modules import Runnable
 
 
-class _TorchSource(Source):
+class TorchSource(Source):
+    """What the forms of a PyTorch model share. Each of them says how it is loaded."""
+
     framework = "torch"
 
     def __init__(self, title: str, files: list[Path], reading: Reading) -> None:
@@ -35,17 +38,26 @@ class _TorchSource(Source):
 
     @functools.cached_property
     def _runnable(self) -> Runnable:
-        return self._load()
+        made = self._load()
+        if self._reading.precision is not None:
+            from irconv.frontends.pytorch.loading import widening
+
+            widening.widen(made, self._reading.precision)
+        return made
 
     def lower(self) -> ir.Model:
         with silence.this_thread(), self._autograd():
-            runnable = self._runnable  # first, as the exporter takes seconds to import
-            from irconv.frontends.pytorch import importer
-            from irconv.frontends.pytorch.loading import saved_files
+            self._imported = self._import()
+        from irconv.frontends.pytorch.loading import saved_files
 
-            self._imported = importer.import_model(runnable, self._reading)
-        self.notes = [*self._imported.notes, *saved_files.notes_of(runnable)]
+        self.notes = [*self._imported.notes, *saved_files.notes_of(self._runnable)]
         return self._imported.model
+
+    def _import(self) -> ImportedModel:
+        runnable = self._runnable  # first, as the exporter takes seconds to import
+        from irconv.frontends.pytorch import importer
+
+        return importer.import_model(runnable, self._reading)
 
     def _autograd(self) -> contextlib.AbstractContextManager[None]:
         """Leave inference mode for a trainable build, as gradients cannot be traced in it."""
@@ -75,7 +87,7 @@ class _TorchSource(Source):
             return saved_files.arrays(saved_files.all_tensors(self._runnable, Path(self.title)))
 
 
-class TorchClass(_TorchSource):
+class TorchClass(TorchSource):
     """A class or a factory, given as `net.py:Net` or `package.module:factory`."""
 
     def __init__(self, place: Path | str, name: str, reading: Reading) -> None:
@@ -95,7 +107,7 @@ class TorchClass(_TorchSource):
         return modules.construct(code, self._name, self._reading)
 
 
-class TorchObject(_TorchSource):
+class TorchObject(TorchSource):
     """A live module or exported program."""
 
     def __init__(self, live: Any, reading: Reading) -> None:
@@ -112,7 +124,7 @@ class TorchObject(_TorchSource):
         return _with_weights(made, self._reading)
 
 
-class TorchFile(_TorchSource):
+class TorchFile(TorchSource):
     """A file with TorchScript, an exported program, a pickled module or only weights."""
 
     def __init__(self, path: Path, form: Format, reading: Reading) -> None:

@@ -19,7 +19,7 @@ from irconv.options import FLAGS, Options
 
 _LIBRARIES = """jax keras ml-dtypes numpy onnx onnx-graphsurgeon onnx-ir onnx-shape-inference
     onnxruntime onnxruntime-gpu onnxscript protobuf ruff safetensors scipy sympy tensorflow
-    tensorflow-cpu tf-keras tf2onnx torch"""
+    tensorflow-cpu tf-keras tf2onnx torch transformers"""
 
 
 class SourceHashes:

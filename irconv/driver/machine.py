@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # What the front ends import as they need it, and the extra that installs each.
 _EXTRAS = {
     **dict.fromkeys(("torch", "onnxscript"), "torch"),
+    **dict.fromkeys(("transformers", "huggingface_hub"), "transformers"),
     **dict.fromkeys(("tensorflow", "keras", "tf_keras", "tf2onnx", "h5py"), "tensorflow"),
 }
 

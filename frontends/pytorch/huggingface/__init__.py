@@ -1,0 +1,1 @@
+"""Hugging Face folders and live `transformers` models as sources."""
