@@ -30,6 +30,7 @@ for _folder in _FOLDERS:
 
 DEFAULT_ORDER = (
     "keep-trainable",
+    "raise-experts",
     "fold-constants",
     "simplify-shapes",
     "clean-up",

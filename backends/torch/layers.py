@@ -10,7 +10,7 @@ from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import weights
 from irconv.core.graph import dims, is_constant, is_float, rank, required
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ATTENTION, LINEAR, unusual_scale
+from irconv.core.ops.operators import ATTENTION, GROUPED_LINEAR, LINEAR, unusual_scale
 from irconv.core.ops.support import limit
 
 
@@ -24,6 +24,13 @@ def linear(
         if layer := p.stock(node, "linear", code, {"weight": weight, "bias": bias}):
             return f"{layer}({p[x]})"
     return call("F.linear", p[x], p[weight], bias and p[bias])
+
+
+@lowering(GROUPED_LINEAR)
+def grouped_linear(
+    p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, sizes: ir.Value
+) -> str:
+    return call(p.snippet("grouped_linear"), p[x], p[weight], p[sizes])
 
 
 @lowering(

@@ -1,4 +1,4 @@
-"""Small modules that PyTorch lacks. `model.py` gets those that it uses."""
+"""Small modules and functions that PyTorch lacks. `model.py` gets those that it uses."""
 
 from __future__ import annotations
 
@@ -81,8 +81,15 @@ class FrozenBatchNorm{0}d(nn.BatchNorm{0}d):
         mean, variance = self.running_mean, self.running_var
         return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 '''
+_GROUPED_LINEAR = '''
+def grouped_linear(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    """Each expert's linear layer on its own rows. `sizes` has their counts, in order."""
+    counts: list[int] = sizes.tolist()
+    return torch.cat([F.linear(rows, weight[i]) for i, rows in enumerate(x.split(counts))])
+'''
 
 SOURCES = {
+    "grouped_linear": _GROUPED_LINEAR,
     FLOAT32_BUFFER: FLOAT32_BUFFER_SOURCE,
     "DropPath": _DROP_PATH,
     "SharedDropout": _SHARED_DROPOUT,

@@ -15,6 +15,7 @@ CASES = {
         lambda n: [(1, 4, n, 3), (1, 2, n, 3), (1, 2, n, 5)],
         {"scale": 0.5, "groups": 2, "causal": 1},
     ),
+    operators.GROUPED_LINEAR: (lambda n: [(n, 3), (3, 5, 3), [1, 0, n - 1]], {}),
     operators.LINEAR: (lambda n: [(2, n, 3), (4, 3), (4,)], {}),
     operators.NEAREST: (lambda n: [(1, 2, n, 5), [7, 3]], {"centred": 1}),
     operators.PIXEL_UNSHUFFLE: (lambda n: [(1, 3, n, 4)], {"blocksize": 2, "channels": 3}),

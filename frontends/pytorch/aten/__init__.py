@@ -12,6 +12,7 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     convolutions,
     creation,
     expansions,
+    grouped,
     indexing,
     linear_algebra,
     losses,

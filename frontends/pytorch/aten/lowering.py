@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ import torch
 from onnxscript import version_converter
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _decomp, _dispatching, _fx_passes, _registration
+from torch.onnx._internal.exporter._torchlib.ops import hop
 from torch.utils import _pytree as pytree
 
 from irconv.core.errors import SourceError
@@ -42,8 +43,8 @@ class ExpansionMode(torch.overrides.TorchFunctionMode):
     """Inside, a function that has an `@expansion` is replaced by it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in EXPANSIONS:
-            func = _chained(func, _for_real_tensors(EXPANSIONS[func]), func)
+        if entry := EXPANSIONS.get(func) or EXPANSIONS.get(getattr(func, "_qualified_op_name", "")):
+            func = _chained(func, _for_real_tensors(entry), func)
         return func(*args, **(kwargs or {}))
 
 
@@ -110,6 +111,11 @@ def stock_translation(target: Any) -> Entry:
     """onnxscript's own translation, for an entry that only prepares its arguments."""
     found = _tables(frozenset())[0].get_decomps(target)
     return next(item.onnx_function for item in found if not (item.is_custom or item.is_complex))
+
+
+def emit(op_type: str, count: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+    """In a translation, add a node with `count` outputs, which `op` has no way to ask for."""
+    return hop.call_op(op_type, *inputs, _num_outputs=count, **attributes)
 
 
 def _foreign_operators(program: ExportedProgram) -> frozenset[Any]:

@@ -46,7 +46,7 @@ def translation(*operators: Any) -> Callable[[Entry], Entry]:
 
 
 def expansion(*functions: Any) -> Callable[[Entry], Entry]:
-    """Register PyTorch code that is traced instead of these functions."""
+    """Register PyTorch code that is traced instead of these functions, or of `library::name`."""
     return _registering(EXPANSIONS, functions)
 
 

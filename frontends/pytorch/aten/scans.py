@@ -44,7 +44,7 @@ def _scan(combine: Combine, items: Tensors, dim: int) -> Tensors:
 def cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """Integers and booleans are summed as int64."""
     wide = accumulator(x, dtype)
-    return NotImplemented if wide == x.dtype else x.to(wide).cumsum(dim)
+    return NotImplemented if wide == x.dtype else x.to(wide).cumsum(dim, dtype=dtype)
 
 
 @decomposition(aten.cumprod)

@@ -40,6 +40,7 @@ from irconv.core.shapes.symbols import Shape, ShapeRule, Symbols
 DOMAIN = "irconv"
 ADAPTIVE_POOL = "irconv.AdaptiveAveragePool"
 ATTENTION = "irconv.Attention"
+GROUPED_LINEAR = "irconv.GroupedLinear"
 LINEAR = "irconv.Linear"
 NEAREST = "irconv.Nearest"
 PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
@@ -141,6 +142,37 @@ def _linear(b: NodeBuilder, node: ir.Node) -> ir.Value:
         return b.Gemm(x, weight, bias, transB=1)
     product = b.MatMul(x, b.Transpose(weight, perm=[1, 0]))
     return product if bias is None else b.Add(product, bias)
+
+
+def _grouped_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    return [dims(required(node))[0], dims(required(node, 1))[1]]
+
+
+@_define(GROUPED_LINEAR, shape=_grouped_shape)
+def _grouped_linear(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """The first `sizes[0]` rows of `x` times `weight[0].T`, the next times `weight[1].T`, ...
+
+    Each group is cut into blocks of the mean size, of which there are at most two for each group.
+    One batched product of these takes at most twice the work, and no shape depends on the data.
+    """
+    x, weight, sizes = present(node)
+    rows, groups = b.Squeeze(b.size(x, 0)), b.Squeeze(b.size(weight, 0))
+    height = b.Max(b.Div(b.Add(rows, b.Sub(groups, 1)), groups), 1)
+    room = b.Mul(b.Div(b.Add(sizes, b.Sub(height, 1)), height), height)  # in whole blocks
+    padding = b.CumSum(b.Sub(room, sizes), 0, exclusive=1)  # ahead of each group
+
+    def group_of(places: ir.Value, lengths: ir.Value) -> ir.Value:
+        is_past = b.GreaterOrEqual(b.Unsqueeze(places, [1]), b.CumSum(lengths, 0))
+        return b.Min(b.ReduceSum(b.cast(is_past, np.int64), [1], keepdims=0), b.Sub(groups, 1))
+
+    starts = b.Mul(b.Range(0, b.Min(rows, b.Mul(groups, 2)), 1), height)
+    owners = group_of(starts, room)
+    firsts = b.Unsqueeze(b.Sub(starts, b.Gather(padding, owners)), [1])
+    blocks = b.Gather(x, b.Min(b.Add(firsts, b.Range(0, height, 1)), b.Sub(rows, 1)))
+    products = b.MatMul(blocks, b.Transpose(b.Gather(weight, owners), perm=[0, 2, 1]))
+    own = b.Range(0, rows, 1)
+    places = b.Add(own, b.Gather(padding, group_of(own, sizes)))
+    return b.Gather(b.Reshape(products, b.vector(-1, b.size(weight, 1))), places)
 
 
 @_define(SILU, family="unary")
