@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -22,6 +21,10 @@ from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import PACKED_SEQUENCES, cause
+from irconv.frontends.pytorch.ports import fixing, flattening, nesting
+from irconv.frontends.pytorch.ports.fixing import Kind
+from irconv.frontends.pytorch.ports.flattening import Arguments
+from irconv.frontends.pytorch.ports.outputs import Outputs
 
 Shape = list[int | str | None]
 Sizes = Mapping[str, int]
@@ -31,31 +34,81 @@ Tensors = Mapping[str, torch.Tensor]
 _BATCH = 2
 _SIZES = (32, 64, 224, 8, 28, 128, 256, 512, 3)
 _PLAIN_TYPES = (bool, int, float, str)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments that `forward` is called with, as `--input` and `--fix` describe them."""
+    """How `forward` is called, and which of its results count. Names are dotted paths."""
 
     signature: inspect.Signature
-    shapes: dict[str, Shape]  # of the tensor arguments, in order
+    shapes: dict[str, Shape]  # of the tensor arguments, in the order that `forward` gets them
     dtypes: dict[str, torch.dtype]
     fixed: dict[str, torch.Tensor]  # the tensors that --fix names
     settings: dict[str, Any]  # Python values that --fix names
+    undecided: dict[str, torch.Tensor] = field(default_factory=dict)  # settings that may be tensors
+    style: nesting.Style = nesting.PLAIN
+    outputs: Outputs = field(default_factory=Outputs)
+    by_position: bool = False  # scripts and FX graphs are traced without keywords
 
-    def arguments(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return `args` and `kwargs`. Few go by keyword, as TorchScript's exporter takes none."""
-        rest, placed = {name: tensors[name] for name in self.shapes} | self.settings, []
-        parameters = self.signature.parameters
-        for name, parameter in parameters.items():
-            if parameter.kind is Parameter.VAR_POSITIONAL:
-                placed += [rest.pop(other) for other in list(rest) if other not in parameters]
-            elif parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD and rest:
-                placed.append(rest.pop(name, parameter.default))
-        return tuple(placed), rest
+    @property
+    def is_nested(self) -> bool:
+        """Whether an argument is a container of inputs."""
+        return any("." in name for name in (*self.shapes, *self.settings))
 
-    def apply(self, module: nn.Module, tensors: Tensors) -> Any:
-        """Run the module, and undo what `forward` stores in it."""
+    def with_tensors(self, names: Iterable[str]) -> Call:
+        """The call in which these undecided settings are fixed tensors."""
+        moved = {name: self.undecided[name] for name in names}
+        return replace(
+            self,
+            shapes=self.shapes | {name: list(x.shape) for name, x in moved.items()},
+            dtypes=self.dtypes | {name: x.dtype for name, x in moved.items()},
+            fixed=self.fixed | moved,
+            settings={name: x for name, x in self.settings.items() if name not in moved},
+            undecided={name: x for name, x in self.undecided.items() if name not in moved},
+        ).ordered()
+
+    def ordered(self) -> Call:
+        """The call with its tensors in the order that flattening its arguments gives."""
+        names = {name: name for name in self.shapes}
+        found = pytree.tree_leaves(self._bound(names | dict.fromkeys(self.settings), False))
+        order = [name for name in found if any(name is own for own in names)]
+        return replace(self, shapes={name: self.shapes[name] for name in order})
+
+    def arguments(self, tensors: Tensors) -> Arguments:
+        """Return `args` and `kwargs`. The containers are new, as `forward` may change them."""
+        settings = pytree.tree_map(lambda leaf: leaf, self.settings)
+        return self._bound({name: tensors[name] for name in self.shapes} | settings, True)
+
+    def _bound(self, leaves: Mapping[str, Any], is_typed: bool) -> Arguments:
+        """Unless `is_typed`, all containers are dicts and lists, which PyTorch can flatten."""
+        parameters, style = self.signature.parameters, self.style if is_typed else nesting.PLAIN
+        values = {}
+        for name, inside in nesting.grouped(leaves).items():
+            own = parameters.get(name)
+            is_declared = is_typed and own and own.kind not in _VARIADIC
+            annotation = own.annotation if own and is_declared else None
+            values[name] = nesting.packed(name, inside, annotation, style)
+        free = {name.partition(".")[0] for name in self.shapes if name not in self.fixed}
+        keywords = values.keys() - free
+        return _bind(self.signature, values, keywords, self.by_position)
+
+    def exporting(self, module: nn.Module, tensors: Tensors) -> AbstractContextManager[Arguments]:
+        """Gives the arguments for `torch.export`. Meanwhile the module returns only its outputs."""
+        given = self.arguments(tensors)
+        is_simple = all(isinstance(x, _PLAIN_TYPES) or x is None for x in self.settings.values())
+        is_simple &= not self.is_nested and given[1].keys() <= self.signature.parameters.keys()
+        if is_simple or isinstance(module, torch.fx.GraphModule):
+            return flattening.selecting(module, self.outputs, given)
+
+        def arguments(flat: Sequence[torch.Tensor]) -> Arguments:
+            return self.arguments(dict(zip(self.shapes, flat, strict=True)))
+
+        flat = tuple(tensors[name] for name in self.shapes)
+        return flattening.flattened(module, self.outputs, flat, arguments)
+
+    def apply(self, module: nn.Module, tensors: Tensors) -> tuple[Any, ...]:
+        """Run the module for its outputs, and undo what `forward` stores in it."""
         snapshot = eager.Snapshot(module)
         try:
             # A result may be a tensor that the module holds, which is about to be put back.
@@ -64,8 +117,11 @@ class Call:
         finally:
             snapshot.restore()
 
-    def apply_and_keep(self, module: nn.Module, tensors: Tensors) -> Any:
-        """Run the module, and keep whatever `forward` stores in it."""
+    def apply_and_keep(self, module: nn.Module, tensors: Tensors) -> tuple[Any, ...]:
+        """Run the module for its outputs, and keep whatever `forward` stores in it."""
+        return self.outputs.select(self._result(module, tensors))
+
+    def _result(self, module: nn.Module, tensors: Tensors) -> Any:
         placed, named = self.arguments({name: item.clone() for name, item in tensors.items()})
         with eager.without_fast_path():
             return module(*placed, **named)
@@ -82,14 +138,25 @@ class Call:
 
     def example_sizes(self, module: nn.Module, constraints: Constraints) -> Iterator[Sizes]:
         """Yield allowed sizes at which the module runs. Raise a `UsageError` if there are none."""
+        return (sizes for sizes, _ in self.example_results(module, constraints))
+
+    def example_results(
+        self, module: nn.Module, constraints: Constraints
+    ) -> Iterator[tuple[Sizes, Any]]:
+        """Like `example_sizes`, but each comes with all that `forward` returns there."""
         candidates, errors = list(self._candidates(constraints)), []
         for sizes in candidates:
+            snapshot = eager.Snapshot(module)
             try:
-                self.apply(module, self.examples(sizes))
+                self.outputs.select(result := self._result(module, self.examples(sizes)))
+            except UsageError:
+                raise
             except Exception as error:
                 errors.append((sizes, error))
-            else:
-                yield sizes
+                continue
+            finally:
+                snapshot.restore()
+            yield sizes, result
         if len(errors) < len(candidates):
             return
         sizes, first = errors[0]
@@ -99,7 +166,8 @@ class Call:
         raise UsageError(
             f"The model does not run on {tried}: {cause(first)}\n"
             "Check the shapes in --input. Give a number where the model needs one size, and a "
-            "dtype, as in tokens:NxL:int64, where it takes no floats."
+            "dtype, as in tokens:NxL:int64, where it takes no floats. Tensors in a dict or a list "
+            "have dotted names, as in batch.image or images.0."
         ) from first
 
     def _candidates(self, constraints: Constraints) -> Iterator[Sizes]:
@@ -127,54 +195,86 @@ def shape_at(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
 
 
 def plan(module: nn.Module, reading: Reading) -> Call:
-    """Match `--input` and `--fix` to the parameters of `forward`."""
+    """Match `--input` and `--fix` to the parameters of `forward`. This does not run it."""
     signature = signature_of(module)
-    parameters = {
-        name: item
-        for name, item in signature.parameters.items()
-        if item.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    }
+    parameters = {n: item for n, item in signature.parameters.items() if item.kind not in _VARIADIC}
+    kinds = {item.kind for item in signature.parameters.values()}
     is_open = len(parameters) < len(signature.parameters)
     usual = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     shapes: dict[str, Shape] = {}
-    dtypes, fixed, settings, unknown = {}, {}, {}, []
+    dtypes, unknown, missing = {}, [], []
     for text in reading.inputs:
         spec = parse_input(text, [text.partition(":")[0]])
-        if spec.name not in parameters and not is_open:
+        if not is_open and spec.name.partition(".")[0] not in parameters:
             unknown.append(spec.name)  # it may name an inner tensor
         elif spec.shape is not None:
             shapes[spec.name] = spec.shape
             dtypes[spec.name] = _dtype(spec.dtype.numpy().name, text) if spec.dtype else usual
+        elif spec.name.partition(".")[0] in parameters:
+            missing.append(spec.name)
     shapes = dict(zip(shapes, map(list, named_sizes(list(shapes.values()))), strict=True))
-    for name, given in reading.fix.items():
-        if name in parameters and _is_plain(parameters[name]):
-            settings[name] = _literal(name, given)
-        elif name in parameters:
-            fixed[name] = tensor = _tensor(name, given, usual)
-            shapes[name], dtypes[name] = list(tensor.shape), tensor.dtype
 
-    named = {text.partition(":")[0] for text in reading.inputs}
-    needed = [n for n, item in parameters.items() if item.default is Parameter.empty or n in named]
-    missing = [name for name in needed if name not in shapes and name not in settings]
-    if missing or not shapes:
+    settings, tensors, certain = {}, {}, []
+    held = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    for name, given in reading.fix.items():
+        is_keyword = Parameter.VAR_KEYWORD in kinds and name not in held
+        if name.partition(".")[0] not in signature.parameters and not is_keyword:
+            continue  # it may name an inner tensor
+        if name in shapes:
+            raise UsageError(f"{name!r} is named more than once in --input and --fix.")
+        settings[name], kind = fixing.read(name, given, parameters.get(name))
+        if kind is not Kind.PYTHON:
+            tensors[name] = fixing.as_tensor(name, settings[name], usual)
+        if kind is Kind.TENSOR:
+            certain.append(name)
+
+    heads = {name.partition(".")[0] for name in (*shapes, *settings, *missing)}
+    missing += [n for n, x in parameters.items() if x.default is x.empty and n not in heads]
+    if missing or not (shapes or tensors):
         raise _ask_for_shapes(module, signature, missing or list(parameters)[:1], unknown)
-    ordered = {name: shapes[name] for name in (*parameters, *shapes) if name in shapes}
-    work_limits.check_examples(ordered)
-    return Call(signature, ordered, dtypes, fixed, settings)
+    work_limits.check_examples(shapes)
+    by_position = isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
+    call = Call(signature, shapes, dtypes, {}, settings, tensors, by_position=by_position)
+    return call.with_tensors(certain if shapes else tensors)
+
+
+def _bind(
+    signature: inspect.Signature, values: dict[str, Any], keywords: set[str], by_position: bool
+) -> Arguments:
+    """Place the arguments. `keywords` go by name where they can, as decorators look there."""
+    parameters = signature.parameters
+    star, double_star = ([n for n, x in parameters.items() if x.kind is k] for k in _VARIADIC)
+    extras = [name for name in values if name not in parameters]
+    rest = [values.pop(name) for name in extras if star and not (double_star and name in keywords)]
+    if star and star[0] in values:
+        is_list = isinstance(given := values.pop(star[0]), list | tuple)
+        rest += given if is_list else [given]
+    if double_star and isinstance(values.get(double_star[0]), dict):
+        values |= values.pop(double_star[0])
+
+    names = [name for name, x in parameters.items() if x.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+    count = len(names) if rest else 0
+    for index, name in enumerate(names):
+        is_next = index == count and name not in keywords
+        if name in values and (
+            by_position or is_next or parameters[name].kind is Parameter.POSITIONAL_ONLY
+        ):
+            count = max(count, index + 1)
+    placed = [values.pop(name, parameters[name].default) for name in names[:count]]
+    return (*placed, *rest), {n: values[n] for n in (*parameters, *values) if n in values}
 
 
 def signature_of(module: nn.Module) -> inspect.Signature:
     """The signature of `forward`. For TorchScript it is rebuilt from the schema."""
     if not isinstance(module, torch.jit.ScriptModule):
-        return inspect.signature(module.forward)
-    types = {kind.__name__: kind for kind in _PLAIN_TYPES}
+        return nesting.with_types(module.forward)
     return inspect.Signature(
         [
             Parameter(
                 item.name.removesuffix(".1").replace(".", "_"),
                 Parameter.POSITIONAL_OR_KEYWORD,
                 default=item.default_value if item.has_default_value() else Parameter.empty,
-                annotation=types.get(str(item.type), Parameter.empty),
+                annotation=str(item.type),
             )
             for item in module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         ]
@@ -184,30 +284,6 @@ def signature_of(module: nn.Module) -> inspect.Signature:
 def class_name(module: nn.Module) -> str:
     """The name of the module's class. For TorchScript, the class that it was made from."""
     return getattr(module, "original_name", type(module).__name__)
-
-
-def _is_plain(parameter: Parameter) -> bool:
-    """Whether the parameter takes a Python value, on which `forward` may branch."""
-    names = [kind.__name__ for kind in _PLAIN_TYPES]
-    is_annotated = parameter.annotation in (*_PLAIN_TYPES, *names)
-    return is_annotated or isinstance(parameter.default, _PLAIN_TYPES)
-
-
-def _literal(name: str, given: Any) -> Any:
-    if not isinstance(given, str):
-        return given
-    try:
-        return ast.literal_eval(given.replace("true", "True").replace("false", "False"))
-    except (ValueError, SyntaxError, TypeError) as error:
-        raise UsageError(f"--fix {name}: {given!r} is not a number, a flag or a list.") from error
-
-
-def _tensor(name: str, given: Any, usual: torch.dtype) -> torch.Tensor:
-    try:
-        tensor = torch.from_numpy(np.array(_literal(name, given)))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"--fix {name}: {given!r} is not a number or a list of them.") from error
-    return tensor.to(usual) if tensor.is_floating_point() else tensor
 
 
 def _dtype(name: str, text: str) -> torch.dtype:
@@ -223,7 +299,7 @@ def _ask_for_shapes(
     lines = [f"--input: forward({takes}) has no parameter {name!r}." for name in unknown]
     flags = [
         ("--fix", f"{name}=VALUE")
-        if name in signature.parameters and _is_plain(signature.parameters[name])
+        if fixing.declared_kind(signature.parameters.get(name)) is Kind.PYTHON
         else ("--input", f"{name}:{_likely_shape(module)}")
         for name in missing or ["x"]
     ]

@@ -14,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from irconv.core.interfaces.source import Reading
+from irconv.core.interfaces.source import PYTHON_VALUES, Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import calls, eager
 from irconv.frontends.pytorch.calls import Shape, Tensors
 from irconv.frontends.pytorch.loading.modules import Runnable
+from irconv.frontends.pytorch.ports import trials
 from irconv.frontends.pytorch.sizes import input_sizes
 from irconv.frontends.pytorch.tensors import array, from_array
 from irconv.frontends.pytorch.torchscript import export
@@ -37,6 +38,7 @@ class ImportedModel:
     fixed: Tensors
     notes: list[str] = field(default_factory=list)
     modes: Modes | None = None  # None if the source's training mode is not known
+    call: calls.Call | None = None  # None for a program
 
     def __post_init__(self) -> None:
         self._outputs = [str(value.name) for value in self.model.graph.outputs]
@@ -69,7 +71,7 @@ def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     module.eval()
     call = calls.plan(module, reading)
     constraints = input_sizes.assumptions(reading, call.shapes)
-    at = next(call.example_sizes(module, constraints))
+    call, at = trials.settle(module, call, constraints, reading)
     trainer = importing.ModuleTraining(module) if reading.training else None
     if isinstance(module, torch.jit.ScriptModule):
         model, shapes, traced = export.to_onnx(module, call, at, constraints)
@@ -84,9 +86,12 @@ def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     naming.share_weights(model, module.state_dict())
     if reading.trainable:
         naming.record_state(model, module)
-    naming.name_ports(model, shapes)
-    naming.add_fixed_inputs(model, call.settings)
+    trials.check_keywords(module, call, at, ir.convenience.create_value_mapping(model.graph))
+    naming.name_ports(model, shapes, call.outputs.paths)
+    naming.check_outputs(model, reading.output_tensors, call.outputs)
+    model.meta[PYTHON_VALUES] = list(call.settings)
     result = ImportedModel(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
+    result.call = call
     if trainer:
         result.notes, result.modes = trainer.notes, trainer.modes
     return result

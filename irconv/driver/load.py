@@ -13,7 +13,7 @@ from irconv.core import training
 from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.host import user_code
-from irconv.core.interfaces.source import Reading, Source
+from irconv.core.interfaces.source import PYTHON_VALUES, Reading, Source
 from irconv.core.interfaces.target import Target
 from irconv.core.shapes.symbols import ShapeError
 from irconv.driver import batch_axis, machine, precision
@@ -31,7 +31,7 @@ class Importer:
         """Training behaviour is imported only for a `target` that can train."""
         self.options = options
         self._trainer = target if options.trainable and target and target.trains else None
-        self.source = frontends.identify(given, _reading(options, self.imports_training))
+        self.source = frontends.identify(given, reading(options, self.imports_training))
         self._reference = self.source
         self._edit = None
         self._is_widened = False  # whether the graph is float32 where its source is not
@@ -82,20 +82,21 @@ class Importer:
         options = self.options
         with machine.shortages():
             model = self.source.lower()
-        axes = size_axes(model)
+        axes, applied = size_axes(model), model.meta.get(PYTHON_VALUES, ())
         tidy(model)
         if self.source.framework is not None:
             validity.check_translation(model, self.source.framework)
         chosen = SourceOptions() if self.source.selects_ports else options
+        fix = {name: value for name, value in chosen.fix.items() if name not in applied}
         self._is_widened = precision.needs_widening(model, options.precision)
-        if self.source.framework and any((self.changed_by, chosen.output_tensors, chosen.fix)):
+        if self.source.framework and any((self.changed_by, chosen.output_tensors, fix)):
             # The framework may not run what is left, so verification falls back on this graph.
             self.source.uncut_graph = model.clone()
             Constraints.of(model).attach(self.source.uncut_graph)
         if self._is_widened:
             precision.widen(model)
         renamed = {} if self._edit else options.rename
-        declared = cut(model, chosen.inputs, chosen.output_tensors, chosen.fix, renamed)
+        declared = cut(model, chosen.inputs, chosen.output_tensors, fix, renamed)
         _carry_constraints(Constraints.of(model), axes, model)
         if self._edit:
             from irconv.driver import editing
@@ -156,7 +157,8 @@ def _carry_constraints(
     constraints.substituted(now).attach(model)
 
 
-def _reading(options: SourceOptions, training: bool) -> Reading:
+def reading(options: SourceOptions, training: bool = False) -> Reading:
+    """The options as a front end takes them."""
     objects = options.custom_objects
     if isinstance(objects, Path):
         defined = vars(user_code.import_file(objects))

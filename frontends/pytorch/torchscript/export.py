@@ -46,7 +46,7 @@ class _TensorsOnly(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         placed, _ = self._call.arguments(dict(zip(self._call.shapes, tensors, strict=True)))
-        return self.script(*placed)
+        return self._call.outputs.select(self.script(*placed))
 
 
 def to_onnx(
@@ -82,7 +82,8 @@ def _with_control_flow(module: torch.jit.ScriptModule, call: Call, examples: Ten
         name: {i: d or f"{name}_{i}" for i, d in enumerate(shape) if not isinstance(d, int)}
         for name, shape in call.shapes.items()
     }
-    is_wrapped = len(tensors) < len(call.signature.parameters)
+    has_paths = call.is_nested or bool(call.outputs.paths)
+    is_wrapped = has_paths or len(tensors) < len(call.signature.parameters)
     with (
         tempfile.TemporaryDirectory(prefix="irconv-") as folder,  # past 2 GB it needs files
         _own_symbolics(),

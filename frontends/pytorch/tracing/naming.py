@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
@@ -13,24 +12,26 @@ from torch.export import ExportedProgram
 from irconv.core import modules, provenance
 from irconv.core.errors import SourceError
 from irconv.core.names import Namespace
+from irconv.core.wording import listed, unknown_name
 from irconv.frontends.pytorch.calls import Shape
 from irconv.frontends.pytorch.loading.modules import Runnable
+from irconv.frontends.pytorch.ports.outputs import Outputs, default_names
 from irconv.frontends.pytorch.tensors import array, memory_key
 
 
-def name_ports(model: ir.Model, shapes: Mapping[str, Shape]) -> None:
-    """Name the inputs and outputs. `shapes` has an entry for each input, in order."""
+def name_ports(model: ir.Model, shapes: Mapping[str, Shape], chosen: Sequence[str] = ()) -> None:
+    """Name the ports. `shapes` has each input, in order, and `chosen` names the last outputs."""
     graph = model.graph
     if not graph.outputs:
         raise SourceError("forward returns no tensor.")
     if len(graph.inputs) != len(shapes):
-        raise SourceError("forward must take each tensor as a parameter of its own.")
+        raise SourceError("The trace has other inputs than those of --input.")
     for index, value in enumerate(graph.outputs):
         if value.producer() is None or value in graph.outputs[:index]:
             graph.outputs[index] = ir.node("Identity", [value], graph=graph).outputs[0]
             graph.outputs[index].type = value.type
-    count, taken = len(graph.outputs), Namespace(shapes)
-    outputs = [taken.claim("output" if count == 1 else f"output_{i}") for i in range(count)]
+    taken = Namespace([*shapes, *chosen])
+    outputs = [*map(taken.claim, default_names(len(graph.outputs) - len(chosen))), *chosen]
     ports = dict(zip((*graph.inputs, *graph.outputs), (*shapes, *outputs), strict=True))
 
     values = ir.convenience.create_value_mapping(graph)
@@ -66,13 +67,13 @@ def share_weights(model: ir.Model, state: Mapping[str, Any]) -> None:
             held[name].name = original
 
 
-def add_fixed_inputs(model: ir.Model, settings: Mapping[str, Any]) -> None:
-    """Add an unused input for each Python value of `--fix`, which the driver expects to find."""
-    held = model.graph.initializers
-    for name, setting in settings.items():
-        if name not in held:
-            element = ir.DataType.from_numpy(np.asarray(setting).dtype)
-            model.graph.inputs.append(ir.Value(name=name, type=ir.TensorType(element)))
+def check_outputs(model: ir.Model, wanted: Sequence[str], outputs: Outputs) -> None:
+    """Refuse an `--output-tensor` that is neither a path nor a tensor of the named graph."""
+    known = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    for name in wanted:
+        if name not in known and outputs.available:
+            error = unknown_name("--output-tensor", "tensor", name, [*outputs.available, *known])
+            raise error.reworded(f"{error}\nforward returns {listed(outputs.available, 20)}.")
 
 
 def record_state(model: ir.Model, runnable: Runnable) -> None:

@@ -52,6 +52,8 @@ def observe(root: nn.Module, call: Call, examples: Tensors) -> Observed:
         try:
             with _observed(root, result):
                 first = run()
+            if call.outputs.paths:  # the other results may differ between the modes
+                result.forms[""] = str([(x.dtype, x.shape) for x in first])
         except Exception as error:
             result.error = error
             return result

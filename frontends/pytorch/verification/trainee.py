@@ -14,7 +14,7 @@ from irconv.core.host import silence
 from irconv.core.interfaces.source import Reading
 from irconv.core.interfaces.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
-from irconv.frontends.pytorch import calls, eager
+from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import class_name
 from irconv.frontends.pytorch.loading import modules
 from irconv.frontends.pytorch.tensors import array, from_array
@@ -39,13 +39,14 @@ def of_source(
         raise NoTraining("the source was captured in one mode, and does not say how it trains")
     with torch.inference_mode(False):
         module = modules.private_copy(runnable)
-    call, inputs = calls.plan(module, reading), ports[0]
+    call, inputs = imported.call, ports[0]
+    assert call is not None
     places, count = imported.output_indices(ports[1])
 
     def forward(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         fixed = {name: x.clone() for name, x in call.fixed.items()}
         placed, named = call.arguments(fixed | dict(zip(inputs, tensors, strict=True)))
-        results = eager.output_tensors(module(*placed, **named), count)
+        results = eager.output_tensors(call.outputs.select(module(*placed, **named)), count)
         return [results[place] for place in places] if len(results) == count else results
 
     return TorchTrainee(module, forward, Switches(module, imported.modes, dropped))

@@ -18,6 +18,11 @@ from irconv.core.training import Dropped
 # A key of `model.meta`, for a front end that applies `--input` itself: the source's own shapes of
 # those inputs, by name. The importer needs them to free a batch that the graph has baked in.
 OWN_SHAPES = "own_shapes"
+# A key of `model.meta`, for a source that keeps state between calls: the name of the output with
+# each state's new value, by the name of its input. These ports need no --input or --output-tensor.
+STATE_PORTS = "state_ports"
+# A key of `model.meta`: the names in `--fix` that are no tensors, and that `lower` has applied.
+PYTHON_VALUES = "python_values"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,7 @@ class Reading:
     inputs: Sequence[str] = ()
     output_tensors: Sequence[str] = ()
     fix: Mapping[str, Any] = field(default_factory=dict)
+    rename: Mapping[str, str] = field(default_factory=dict)
     weights: Path | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
@@ -51,6 +57,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def lower(self) -> ir.Model:
         """Convert to a new ONNX model of opset 7 or newer, or raise a `SourceError`."""
+
+    def float_dtype(self) -> str | None:
+        """The dtype that the model computes in, if that is known long before `lower` ends."""
+        return None
 
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
