@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,7 +14,7 @@ from irconv.frontends import signatures
 from irconv.frontends.pytorch.loading.formats import Format, format_of
 
 CONFIG = "config.json"
-PREPROCESSOR = "preprocessor_config.json"
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # In the order in which transformers looks for them.
 _WEIGHTS = (
     "model.safetensors",
@@ -22,7 +22,16 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_OTHER_SETTINGS = (PREPROCESSOR, "generation_config.json", "modules.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+_OTHER_SETTINGS = (_PREPROCESSOR, _PROCESSOR, "generation_config.json", "modules.json")
+
+
+@dataclass(frozen=True)
+class Processors:
+    """What a folder tells about the inputs that its model is given."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # of its image or audio processor
+    has_tokenizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,25 @@ class Folder:
                 raise SourceError(f"{path} is no whole file of weights. Fetch it again.")
         return files
 
-    def settings(self, name: str) -> Any:
-        """The contents of one of the folder's JSON files, or None if there is no such file."""
+    def processors(self) -> Processors:
+        """Read the processors' settings. A processor with several parts keeps them in one file."""
+        whole = self._settings(_PROCESSOR)
+        parts = whole if isinstance(whole, dict) else {}
+        found = (
+            self._settings(_PREPROCESSOR),
+            *map(parts.get, ("image_processor", "feature_extractor")),
+        )
+        has_tokenizer = any((self.path / name).is_file() for name in _TOKENIZERS)
+        return Processors(next((x for x in found if isinstance(x, dict)), {}), has_tokenizer)
+
+    def later_modules(self) -> dict[str, Path]:
+        """The folders of what sentence-transformers runs after the model, such as `1_Pooling`."""
+        modules = self._settings("modules.json")
+        entries = [x for x in modules if isinstance(x, dict)] if isinstance(modules, list) else []
+        names = filter(None, (entry.get("path") for entry in entries))
+        return {str(name): self._inside(name, "modules.json") for name in names}
+
+    def _settings(self, name: str) -> Any:
         return _read_json(self.path / name) if (self.path / name).is_file() else None
 
     def _weights_file(self) -> Path:

@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from huggingface_hub import constants
 from torch import nn
+from transformers import modeling_utils
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from irconv.core.errors import SourceError, UsageError
+from irconv.core.host.patching import replaced
 from irconv.core.interfaces.source import Reading
 from irconv.core.wording import listed
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.huggingface import folders
+from irconv.frontends.pytorch.huggingface import folders, outputs
 from irconv.frontends.pytorch.huggingface.folders import CONFIG, Folder
 from irconv.frontends.pytorch.loading.checkpoints import are_equal
 
 _LOADING_SETTINGS = ("dtype", "attn_implementation", "experts_implementation")
+# These kinds of attention need a GPU or a compiler, or name a repository whose code would be run.
+_KERNELS = re.compile(r"flash_attention|flex_attention|paged\||/")
 _loading = threading.RLock()
 
 
@@ -48,6 +56,8 @@ def load(folder: Folder, reading: Reading) -> Loaded:
         config = _config(folder, reading)
         kind = _model_class(folder, config, reading.trust)
         settings = {name: x for name, x in reading.arguments.items() if name in _LOADING_SETTINGS}
+        if reading.precision == "float32":  # the config's dtype may be narrower than the file's
+            settings.setdefault("dtype", torch.float32)
         make = functools.partial(
             kind.from_pretrained,
             folder.path,
@@ -60,7 +70,8 @@ def load(folder: Folder, reading: Reading) -> Loaded:
             **settings,
         )
         state = torch.get_rng_state()
-        model, report = make()
+        with _unmapped() if _is_rearranged(config) else contextlib.nullcontext():
+            model, report = make()
         _refuse_misfits(folder, model, report)
         missing = set(report["missing_keys"])
         if not torch.equal(state, torch.get_rng_state()):
@@ -77,6 +88,12 @@ def _differing(first: nn.Module, second: nn.Module) -> set[str]:
     return {name for name, x in tensors(first).items() if not are_equal(x, others[name])}
 
 
+def use_plain_attention(model: Any) -> None:
+    """Replace a kernel that cannot be traced, such as FlashAttention, by its definition."""
+    if any(_KERNELS.search(x._attn_implementation or "") for x in outputs.configs(model)):
+        model.set_attn_implementation("eager")
+
+
 def code_files(folder: Folder, model: nn.Module) -> list[Path]:
     """The folder's Python files, if the model's class or config came from them."""
     is_stock = all(type(x).__module__.startswith("transformers.") for x in (model, model.config))
@@ -86,12 +103,24 @@ def code_files(folder: Folder, model: nn.Module) -> list[Path]:
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
     """A config can name another repository, such as a backbone's, which would be fetched."""
-    with _loading:
-        before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-        try:
-            yield
-        finally:
-            constants.HF_HUB_OFFLINE = before
+    with _loading, replaced(constants, "HF_HUB_OFFLINE", True):
+        yield
+
+
+def _is_rearranged(config: Any) -> bool:
+    """Whether transformers copies weights as it loads them, as it does to stack experts."""
+    steps = get_checkpoint_conversion_mapping(config.model_type) or ()
+    parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
+    return any(isinstance(x, WeightConverter) for x in steps) or any(map(_is_rearranged, parts))
+
+
+def _unmapped() -> contextlib.AbstractContextManager[None]:
+    """Read safetensors files, as the pages of a mapped one would stay in memory beside a copy."""
+
+    def opened(*placed: Any, **named: Any) -> Any:
+        return safetensors.safe_open(*placed, **named | {"backend": "pread"})
+
+    return replaced(modeling_utils, "safe_open", opened)
 
 
 def _refuse_unreadable(folder: Folder) -> None:
@@ -130,8 +159,7 @@ def _config(folder: Folder, reading: Reading) -> Any:
 
 
 def _drop_kernels(config: Any) -> None:
-    """Other kinds of attention need a GPU, or name a repository whose code would be run."""
-    if config._attn_implementation not in ("eager", "sdpa"):
+    if _KERNELS.search(config._attn_implementation or ""):
         config._attn_implementation_internal = None
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:

@@ -1,4 +1,4 @@
-"""The usual inputs and outputs of a task, from `main_input_name`, `forward` and the config."""
+"""The usual inputs of a task, from `main_input_name`, `forward` and the config."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
 from irconv.core.errors import UsageError
 from irconv.core.interfaces.source import Reading
+from irconv.core.wording import listed
 from irconv.frontends.pytorch import eager
+from irconv.frontends.pytorch.huggingface.folders import Processors
 
 _TRIAL_SIZES = {"N": 1, "C": 2, "L": 8, "M": 4, "T": 1600}
 _IMAGE_SIDE = 224
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_features")
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,11 @@ class Port:
         return ":".join(filter(None, parts))
 
 
-def inputs(model: Any, reading: Reading, preprocessor: Mapping[str, Any]) -> list[str]:
+def inputs(model: Any, reading: Reading, processors: Processors) -> list[str]:
     """The `--input`s to trace with: those given, completed from the usual ones, or else those."""
     if reading.inputs and all(text.count(":") >= 2 for text in reading.inputs):
         return list(reading.inputs)
-    usual = _usual(model, preprocessor)
+    usual = _usual(model, processors)
     if reading.inputs:
         known = {port.name: port for port in (*_companions(usual), *usual)}
         return [_completed(text, known) for text in reading.inputs]
@@ -53,6 +55,17 @@ def inputs(model: Any, reading: Reading, preprocessor: Mapping[str, Any]) -> lis
             option="inputs",
         )
     return [port.text for port in usual if port.name not in reading.fix]
+
+
+def notes(model: Any, chosen: Sequence[str]) -> list[str]:
+    """What the report should say about inputs that the usual ones, `chosen`, leave out."""
+    names, takes = {text.partition(":")[0] for text in chosen}, _parameters(model)
+    others = [name for name in _MAIN_INPUTS if name in takes]
+    if _has_segments(model):
+        others.append("token_type_ids")
+    if left := [name for name in others if name not in names]:
+        return [f"The model can also take {listed(left)}. For that, name every input with --input."]
+    return []
 
 
 def _completed(text: str, known: Mapping[str, Port]) -> str:
@@ -70,14 +83,14 @@ def _companions(usual: Sequence[Port]) -> Iterator[Port]:
                 yield Port(port.name.replace("input_ids", name), port.shape, "int64")
 
 
-def _usual(model: Any, preprocessor: Mapping[str, Any]) -> list[Port]:
+def _usual(model: Any, processors: Processors) -> list[Port]:
     """Where the facts leave a choice, such as the order of axes, the first form that runs."""
     takes, main = _parameters(model), model.main_input_name
     mains = [main] if main in takes else takes[:1]
-    forms = [form for name in mains for form in _forms(name, model, preprocessor)]
-    for other in ("input_ids", "pixel_values", "input_features"):
+    forms = [form for name in mains for form in _forms(name, model, processors)]
+    for other in _MAIN_INPUTS:
         if other in takes and other not in mains:  # it may need both text and a picture
-            pairs = itertools.product(list(forms), _forms(other, model, preprocessor))
+            pairs = itertools.product(list(forms), _forms(other, model, processors))
             forms += [first + second for first, second in pairs]
     if model.config.is_encoder_decoder:
         forms = [[*form, Port("decoder_input_ids", ("N", "M"), "int64")] for form in forms]
@@ -88,13 +101,13 @@ def _usual(model: Any, preprocessor: Mapping[str, Any]) -> list[Port]:
     return next((form for form in forms if _runs(model, form)), [])
 
 
-def _forms(name: str, model: Any, preprocessor: Mapping[str, Any]) -> list[list[Port]]:
+def _forms(name: str, model: Any, processors: Processors) -> list[list[Port]]:
     """The ways in which this input and its mask may be shaped."""
-    config = model.config
+    config, preprocessor = model.config, processors.settings
     if name == "input_ids":
         is_choice = _has_task(model, "MULTIPLE_CHOICE")
         names = ["input_ids", "attention_mask"]
-        if _takes_pairs(model):
+        if _takes_pairs(model, processors):
             names.append("token_type_ids")
         return [[Port(x, ("N", "C", "L") if is_choice else ("N", "L"), "int64") for x in names]]
     if name in ("pixel_values", "pixel_values_videos"):
@@ -122,13 +135,15 @@ def _forms(name: str, model: Any, preprocessor: Mapping[str, Any]) -> list[list[
     return [[Port(name, x), mask] if is_masked and "T" in x else [Port(name, x)] for x in shapes]
 
 
-def _takes_pairs(model: Any) -> bool:
+def _takes_pairs(model: Any, processors: Processors) -> bool:
     """Whether the task is on pairs of texts, which the model tells apart by `token_type_ids`."""
-    tasks = "QUESTION_ANSWERING", "MULTIPLE_CHOICE", "NEXT_SENTENCE_PREDICTION"
-    return has_segments(model) and any(_has_task(model, task) for task in tasks)
+    tasks = ["QUESTION_ANSWERING", "MULTIPLE_CHOICE", "NEXT_SENTENCE_PREDICTION"]
+    if processors.has_tokenizer:  # which gives them, and a classifier may be one of pairs
+        tasks.append("SEQUENCE_CLASSIFICATION")
+    return _has_segments(model) and any(_has_task(model, task) for task in tasks)
 
 
-def has_segments(model: Any) -> bool:
+def _has_segments(model: Any) -> bool:
     """Whether `token_type_ids` can change the results."""
     count = _setting(model.config, "type_vocab_size") or 0
     return count > 1 and "token_type_ids" in _parameters(model)
@@ -181,40 +196,3 @@ def _runs(model: Any, form: Sequence[Port]) -> bool:
         return False
     finally:
         snapshot.restore()
-
-
-def flatten_outputs(model: nn.Module, asked: Sequence[str]) -> list[str]:
-    """Make the model return one flat dict of tensors, with no cache unless it is `asked` for.
-
-    The list that is returned holds the keys of the model's latest call.
-    """
-    keys: list[str] = []
-    wanted = {name.partition(".")[0] for name in asked}
-    for part in model.modules():
-        if isinstance(config := getattr(part, "config", None), transformers.PreTrainedConfig):
-            config.return_dict = True
-            if hasattr(config, "use_cache"):
-                config.use_cache = False
-            if "hidden_states" in wanted:
-                config.output_hidden_states = True
-
-    def flatten(model: nn.Module, inputs: Any, result: Any) -> Any:
-        if not isinstance(result, Mapping):
-            return result
-        # A cache is a collection that `forward` takes back in its next call.
-        caches = {key for key in _parameters(model) if not torch.is_tensor(result.get(key))}
-        kept = {key: x for key, x in result.items() if key not in caches - wanted}
-        flat = dict(_tensors_in(kept, ""))
-        keys[:] = flat
-        return flat
-
-    model.register_forward_hook(flatten)
-    return keys
-
-
-def _tensors_in(item: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if torch.is_tensor(item):
-        yield path.removeprefix("."), item
-    elif isinstance(item, Mapping | tuple | list):
-        for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
-            yield from _tensors_in(inner, f"{path}.{key}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import abc
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +15,6 @@ import onnx_ir as ir
 from irconv.core.errors import InapplicableOption, SourceError
 from irconv.core.graph import present, subgraphs, walk
 from irconv.core.interfaces.source import Reading, Source
-from irconv.core.names import Namespace
 from irconv.core.wording import listed
 from irconv.frontends.pytorch.huggingface import folders
 from irconv.frontends.pytorch.source import TorchObject, TorchSource
@@ -41,7 +40,8 @@ def identify(given: object, reading: Reading) -> Source | None:
 class _HubSource(TorchSource):
     """Traces the model between its task's usual ports."""
 
-    _preprocessor: Mapping[str, Any] = {}  # the settings of its image or audio processor
+    _processors = folders.Processors()
+    _left_out: Sequence[str] = ()  # the notes on inputs that are not among the usual ones
 
     @abc.abstractmethod
     def _model(self) -> nn.Module:
@@ -49,20 +49,23 @@ class _HubSource(TorchSource):
 
     def _load(self) -> nn.Module:
         model = self._model().eval()
-        from irconv.frontends.pytorch.huggingface import ports
+        from irconv.frontends.pytorch.huggingface import loading, outputs
 
-        self._keys = ports.flatten_outputs(model, self._reading.output_tensors)
+        loading.use_plain_attention(model)
+        outputs.drop_caches(model, self._reading.output_tensors)
         return model
 
     def _import(self) -> ImportedModel:
         model = self._runnable
         from irconv.frontends.pytorch.huggingface import ports
 
-        inputs = ports.inputs(model, self._reading, self._preprocessor)
+        inputs = ports.inputs(model, self._reading, self._processors)
+        if not self._reading.inputs:
+            self._left_out = ports.notes(model, inputs)
         self._reading = replace(self._reading, inputs=inputs)
         imported = super()._import()
-        _name_outputs(imported.model.graph, self._keys)
-        return replace(imported)
+        imported.notes = [*imported.notes, *self._left_out]
+        return imported
 
 
 class HubObject(_HubSource, TorchObject):
@@ -81,9 +84,7 @@ class HubFolder(_HubSource):
                 "--weights: a Hugging Face folder has its own weights.", option="weights"
             )
         super().__init__(folder.title, folder.files(), reading)
-        self._folder = folder
-        if isinstance(preprocessor := folder.settings(folders.PREPROCESSOR), dict):
-            self._preprocessor = preprocessor
+        self._folder, self._processors = folder, folder.processors()
 
     def _model(self) -> nn.Module:
         from irconv.frontends.pytorch.huggingface import loading
@@ -98,6 +99,11 @@ class HubFolder(_HubSource):
         if unused := self._loaded.unused:
             kind = type(self._loaded.model).__name__
             imported.notes.append(f"{kind} does not use the folder's {listed(unused)}.")
+        if later := self._folder.later_modules():
+            imported.notes.append(
+                f"This is the folder's transformer alone. sentence-transformers follows it with "
+                f"{listed(later)}, which the build leaves out. See docs/hugging-face.md."
+            )
         return imported
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -110,12 +116,12 @@ class HubFolder(_HubSource):
         values = ir.convenience.create_value_mapping(graph)
         wanted = [values[name] for name in asked if name in values] if asked else graph.outputs
         missing = self._loaded.missing
-        needed = missing if self._reading.trainable else _read_by(wanted, missing)
+        needed = missing if self._reading.training else _read_by(wanted, missing)
         if not needed:
             return
         advice = "Fetch the whole model, or name its class with --argument architectures=CLASS."
         whole = [str(value.name) for value in graph.outputs if not _read_by([value], missing)]
-        if whole and not self._reading.trainable:
+        if whole and not self._reading.training:
             advice = (
                 f"These outputs do not need them: --output-tensor {' --output-tensor '.join(whole)}"
             )
@@ -136,16 +142,3 @@ def _read_by(outputs: Sequence[ir.Value], weights: Sequence[str]) -> list[str]:
                 pending += [x for part in nodes for x in present(part)]
     names = {value.name for value in seen}
     return [name for name in weights if name in names]
-
-
-def _name_outputs(graph: ir.Graph, keys: Sequence[str]) -> None:
-    if len(keys) != len(graph.outputs):
-        return  # the model gives a tuple
-    values = ir.convenience.create_value_mapping(graph)
-    inputs = Namespace(str(value.name) for value in graph.inputs)
-    taken = Namespace([*values, *keys])
-    for output, key in zip(graph.outputs, keys, strict=True):
-        name = inputs.claim(key)
-        if name in values and values[name] is not output:
-            values[name].name = taken.claim(name)
-        output.name = name
