@@ -18,9 +18,9 @@ from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_tensor, made_by
 from irconv.core.host import privacy
-from irconv.core.interfaces.target import Emitted, Place, Runner, Target
+from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, Runner, Target
 from irconv.core.onnx_io import runtime, saving
-from irconv.core.ops import support
+from irconv.core.ops import limits, schemas, support
 from irconv.core.ports import Port, ports
 
 FILE = "model.onnx"
@@ -38,11 +38,14 @@ class OnnxTarget(Target):
     """Writes `model.onnx`, and runs it in onnxruntime."""
 
     name = "onnx"
+    dtypes = Target.dtypes | BFLOAT16
     layout = None
     checks_conditions = True
 
     def objection(self, node: ir.Node) -> support.Limit | None:
-        return None if onnx.defs.has(node.op_type, node.domain) else support.NO_ENTRY
+        if not onnx.defs.has(node.op_type, node.domain):
+            return support.NO_ENTRY
+        return limits.HALVES if _lacks_bfloat16(node) else None
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         if checks := conditions.checks(model):
@@ -77,6 +80,17 @@ class OnnxTarget(Target):
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"session = onnxruntime.InferenceSession({str(folder / FILE)!r})"
+
+
+def _lacks_bfloat16(node: ir.Node) -> bool:
+    """Whether the node has a bfloat16 operand where ONNX allows none, as in Einsum and TopK."""
+    places = [i for i, x in enumerate(node.inputs) if x and is_tensor(x) and x.dtype in BFLOAT16]
+    if not places or node.graph is None:
+        return False
+    opset = max(node.graph.opset_imports.get("", 0), saving.BFLOAT16_OPSET)
+    schema = schemas.schema(node.op_type, opset, node.domain)
+    formals = (schema.inputs[: index + 1][-1] for index in places if schema)
+    return any("tensor(bfloat16)" not in formal.types for formal in formals)
 
 
 def _guard(model: ir.Model, checks: Sequence[conditions.Check]) -> None:

@@ -16,7 +16,7 @@ from irconv.backends.tf.graph import tf
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import kind
 from irconv.core.host import silence
-from irconv.core.interfaces.target import Emitted, Place, Runner
+from irconv.core.interfaces.target import Emitted, Place, Runner, Target
 from irconv.core.ops import limits
 from irconv.core.ops.operators import ATTENTION
 from irconv.core.ops.support import Limit
@@ -28,6 +28,7 @@ class LiteTarget(SavedModelTarget):
     """Converts a temporary SavedModel to `model.tflite`."""
 
     name = "tflite"
+    dtypes = Target.dtypes
     is_lite = True
 
     def objection(self, node: ir.Node) -> Limit | None:

@@ -51,6 +51,7 @@ def build(
     dump_passes: str | Path | None = None,
     data: str | Path | None = None,
     tolerance: float | None = None,
+    min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     verify: bool = True,
     timeout: float | None = None,
@@ -89,6 +90,8 @@ def build(
         dump_passes: A folder for the graph after each pass.
         data: An `.npz` file of real inputs to verify with, by name, in the source's layout.
         tolerance: The largest error, relative to the expected tensor's largest magnitude.
+        min_snr: The least signal-to-noise ratio in dB that a lossy `precision` may leave. By
+            default 20.
         device: Where onnxruntime runs the source.
         verify: Whether to check the numbers.
         timeout: The seconds after which a verification run is given up.
@@ -129,6 +132,7 @@ def verify(
     other_arguments: Mapping[str, Any] | None = None,
     data: str | Path | None = None,
     tolerance: float | None = None,
+    min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     timeout: float | None = None,
     force: bool = False,
@@ -182,8 +186,8 @@ def transfer(
 
     Args:
         source: Anything that `build` takes. It is never changed.
-        into: A live PyTorch module or Keras model, which is filled in place, or a class or
-            factory as `"net.py:Net"` or `"package.module:factory"`.
+        into: A live PyTorch module or Keras model, which is filled in place; a class or
+            factory as `"net.py:Net"` or `"package.module:factory"`; or a saved Keras model.
         output: The file for the weights: a state dict or `.safetensors` for PyTorch, a
             `.weights.h5` for Keras. A live model needs none.
         into_arguments: Keyword arguments for the class or factory of `into`.
@@ -293,6 +297,7 @@ def reduce(
     skip_passes: Sequence[str] = (),
     data: str | Path | None = None,
     tolerance: float | None = None,
+    min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     verify: bool = True,
     timeout: float | None = None,

@@ -93,7 +93,7 @@ class SourceOptions:
         "--precision",
         Form.TEXT,
         "The dtype to compute in. By default the source's own.",
-        choices=("float32",),
+        choices=("float32", "float16", "bfloat16"),
     )
     trainable: bool = _option(
         False, "--trainable", Form.SWITCH, "Build a model that trains as the source does."
@@ -155,7 +155,13 @@ class CheckOptions(SourceOptions):
         None, "--data FILE.npz", Form.PATH, "Real inputs to verify with, by name."
     )
     tolerance: float | None = _option(
-        None, "--tolerance X", Form.NUMBER, "The largest relative error: 1e-3, or 1e-2 for float16."
+        None,
+        "--tolerance X",
+        Form.NUMBER,
+        "The largest relative error: 1e-3, or more for 16-bit floats.",
+    )
+    min_snr: float | None = _option(
+        None, "--min-snr DB", Form.NUMBER, "What a lossy --precision must keep: 20 dB by default."
     )
     device: Literal["auto", "cpu", "cuda"] = _option(
         "auto", "--device", Form.TEXT, "Where onnxruntime runs.", choices=("auto", "cpu", "cuda")
@@ -182,7 +188,9 @@ class CheckOptions(SourceOptions):
     @property
     def settings(self) -> Settings:
         """The part that verification reads."""
-        return Settings(self.data, self.tolerance, self.device, self.timeout)
+        return Settings(
+            self.data, self.tolerance, self.device, self.timeout, self.precision, self.min_snr
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +216,11 @@ class Options(CheckOptions):
         None, "--dump-passes DIR", Form.PATH, "Write the graph after each pass.", is_recorded=False
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_snr is not None and self.precision is None:
+            raise UsageError("--min-snr is for a build with --precision.", option="min_snr")
+
 
 FLAGS: dict[str, Flag] = {item.name: item.metadata["flag"] for item in fields(Options)}
 
@@ -218,6 +231,8 @@ def check_value(name: str, value: Any, label: str) -> None:
         check_choice(label, value, FLAGS[name].choices)
     elif name == "tolerance" and value is not None and not 0 <= value < math.inf:
         raise UsageError(f"{label} takes a number from 0 up, not {value}.", option=name)
+    elif name == "min_snr" and value is not None and not 0 <= value < math.inf:
+        raise UsageError(f"{label} takes a number of dB from 0 up, not {value}.", option=name)
     elif name == "timeout" and value is not None and not 0 < value < math.inf:
         raise UsageError(f"{label} takes a positive number of seconds, not {value}.", option=name)
 

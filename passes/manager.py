@@ -18,12 +18,12 @@ from irconv.core import work_limits
 from irconv.core.errors import UsageError
 from irconv.core.graph import walk
 from irconv.core.shapes.inference import infer_model
-from irconv.passes import clean, fuse, idioms, layout, legalise, structure, training
+from irconv.passes import clean, fuse, idioms, layout, legalise, precision, structure, training
 from irconv.passes.registry import PASSES, Goal, Pass, Position
 
 __all__ = ["DEFAULT_ORDER", "PASSES", "Goal", "Pass", "PassRecord", "plan", "run"]
 
-_FOLDERS = clean, fuse, idioms, layout, structure, training
+_FOLDERS = clean, fuse, idioms, layout, precision, structure, training
 for _folder in _FOLDERS:
     for _module in pkgutil.iter_modules(_folder.__path__, f"{_folder.__name__}."):
         importlib.import_module(_module.name)
@@ -51,6 +51,7 @@ DEFAULT_ORDER = (
     "fold-batchnorm",
     "fuse-pad",
     "carry-biases",
+    "narrow",
     "keep-gradients",
     "legalise",
     "channels-last",
@@ -62,6 +63,8 @@ DEFAULT_ORDER = (
     "raise-adaptive-pool",
     "structure",
 )
+if _unknown := set(DEFAULT_ORDER) - set(PASSES):
+    raise ValueError(f"DEFAULT_ORDER names {_unknown}, which no module of passes/ declares.")
 
 
 @dataclass(frozen=True)

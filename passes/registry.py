@@ -20,6 +20,7 @@ class Goal:
     target: Target
     native_ports: bool = True  # whether feature-map ports take the target's layout
     trainable: bool = False
+    precision: str | None = None  # the value of `--precision`
 
 
 class Position(enum.IntEnum):
@@ -60,6 +61,8 @@ def graph_pass(name: str, summary: str, **conditions: Any) -> Callable[[Run], Ru
     """Declare the decorated function as a pass. `conditions` are further fields of `Pass`."""
 
     def register(run: Run) -> Run:
+        if name in PASSES:
+            raise ValueError(f"Two modules declare the pass {name!r}.")
         PASSES[name] = Pass(name, summary, run, **conditions)
         return run
 

@@ -19,8 +19,8 @@ def number(value: Any, element: np.dtype | type = np.float32) -> str:
         return repr(np.asarray(value, element).item())
     if not math.isfinite(value):
         return f"float({str(float(value))!r})"
-    if np.dtype(element) == np.float64 or abs(value) == np.finfo(np.float32).max:
-        return repr(float(value))  # the short text of the largest float32 lies past it
+    if np.dtype(element) == np.float64 or abs(value) >= dtypes.largest("bfloat16"):
+        return repr(float(value))  # the short text of a dtype's largest number lies past it
     return repr(float(str(np.float32(value))))
 
 

@@ -18,7 +18,7 @@ from irconv.backends.tf.conditions import asserted, guarded
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, is_used, subgraphs
-from irconv.core.interfaces.target import Emitted, Place, Runner, Target
+from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, Runner, Target
 from irconv.core.onnx_io.saving import LARGEST_INLINE
 from irconv.core.ports import Port, ports
 
@@ -29,6 +29,7 @@ class TensorFlowTarget(Target):
     """Writes `model.pb`, and runs it in a TensorFlow session."""
 
     name = "tf"
+    dtypes = Target.dtypes | BFLOAT16
     layout = "last"
     table = TABLE
     checks_conditions = True

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -21,7 +22,7 @@ from irconv.backends.torch.outlining import ClassOutliner
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
-from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner, Target
+from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, RunMode, Runner, Target
 from irconv.core.ports import ports
 from irconv.core.training import NOISE, Kind, Training
 
@@ -57,6 +58,7 @@ class TorchTarget(Target):
     """Writes `model.py` and its safetensors files, and runs them in PyTorch."""
 
     name = "torch"
+    dtypes = Target.dtypes | BFLOAT16
     layout = "first"
     table = TABLE
     checks_conditions = True
@@ -121,7 +123,7 @@ class TorchTarget(Target):
         seen: dict[str, np.ndarray] = {}
 
         def keep(key: str, tensor: Any) -> None:
-            seen[key] = tensor.numpy(force=True).copy()
+            seen[key] = _array(tensor).copy()
 
         def keep_first(key: str, layer: Any, arguments: Any, result: Any) -> None:
             if key not in seen:
@@ -155,6 +157,23 @@ def _prefers_channels_last(model: ir.Model) -> bool:
     return count > 2 and not has_volumes and not model.meta.get("trainable")
 
 
+def _tensor(array: np.ndarray) -> Any:
+    """PyTorch exchanges no bfloat16 with NumPy, so that goes by way of float32."""
+    import torch
+
+    if array.dtype == ml_dtypes.bfloat16:
+        return _tensor(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def _array(tensor: Any) -> np.ndarray:
+    import torch
+
+    if tensor.dtype == torch.bfloat16:
+        return _array(tensor.float()).astype(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
 def runner(net: Any, seen: dict[str, np.ndarray], device: str = "cpu") -> Runner:
     """Wrap a module as a `Runner`. A call of `net` must leave its watched tensors in `seen`."""
     import torch
@@ -162,8 +181,8 @@ def runner(net: Any, seen: dict[str, np.ndarray], device: str = "cpu") -> Runner
     def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
         seen.clear()
         with torch.no_grad():
-            results = net(*(torch.from_numpy(np.array(x, order="C")).to(device) for x in arrays))
+            results = net(*(_tensor(x).to(device) for x in arrays))
         results = results if isinstance(results, tuple) else (results,)
-        return [y.numpy(force=True) for y in results], dict(seen)
+        return list(map(_array, results)), dict(seen)
 
     return run

@@ -59,6 +59,13 @@ class TorchSource(Source):
 
         return importer.import_model(runnable, self._reading)
 
+    def float_dtype(self) -> str | None:
+        with silence.this_thread(), self._autograd():
+            runnable = self._runnable
+        from irconv.frontends.pytorch.loading import widening
+
+        return widening.main_dtype(runnable)
+
     def _autograd(self) -> contextlib.AbstractContextManager[None]:
         """Leave inference mode for a trainable build, as gradients cannot be traced in it."""
         import torch

@@ -13,7 +13,9 @@ import onnx_ir as ir
 
 DType = Any  # of NumPy, onnx_ir, PyTorch or TensorFlow, or a name such as "float32"
 
+HALVES = "float16", "bfloat16"
 TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2  # the default relative errors of verification
+MIN_SNR = 20.0  # dB; the default of `--min-snr`
 
 # NumPy's own functions reject the dtypes that ml_dtypes adds. These take both.
 finfo, iinfo = ml_dtypes.finfo, ml_dtypes.iinfo
@@ -34,7 +36,12 @@ def is_float(dtype: DType) -> bool:
 
 def is_half(dtype: DType) -> bool:
     """Whether it is float16 or bfloat16."""
-    return _name(dtype) in ("float16", "bfloat16")
+    return _name(dtype) in HALVES
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """Whether NumPy has it itself. Most libraries cannot exchange the others with NumPy."""
+    return np.dtype(dtype).isbuiltin != 2
 
 
 def is_complex(dtype: DType) -> bool:
@@ -85,6 +92,16 @@ def is_text(dtype: DType) -> bool:
 def tolerance(dtype: DType) -> float:
     """The relative error that verification allows by default in a result of this dtype."""
     return HALF_TOLERANCE if is_half(dtype) else TOLERANCE
+
+
+def epsilon(dtype: DType) -> float:
+    """The distance from 1 to the next float of this dtype."""
+    return float(finfo(_name(dtype)).eps)
+
+
+def largest(dtype: DType) -> float:
+    """The largest finite float of this dtype."""
+    return float(finfo(_name(dtype)).max)
 
 
 def widened(dtype: np.dtype) -> np.dtype:

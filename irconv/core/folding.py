@@ -8,7 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import provenance, regrouping, weights
+from irconv.core import dtypes, provenance, regrouping, weights
 from irconv.core.graph import (
     array,
     attribute,
@@ -208,6 +208,8 @@ def _evaluate(node: ir.Node, opset: int) -> list[ir.Value] | None:
 
     proto = schemas.detached(node)
     feed = {name: array(required(node, i)) for i, name in enumerate(proto.input) if name}
+    if kind(node) != "CastLike":  # NumPy would round each partial sum to 16 bits
+        feed |= {name: x.astype(np.float32) for name, x in feed.items() if dtypes.is_half(x.dtype)}
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(proto, opsets={"": opset}).run(None, feed)
@@ -220,7 +222,8 @@ def _evaluate(node: ir.Node, opset: int) -> list[ir.Value] | None:
     for output, result in zip(node.outputs, results, strict=True):
         if static_shape(output) not in (None, np.shape(result)):
             return None
-        value = weights.from_array(np.asarray(result, dtype(output)), output.name)
+        with np.errstate(over="ignore"):
+            value = weights.from_array(np.asarray(result, dtype(output)), output.name)
         provenance.set_weight_origin(value, origin and origin.then("compute", (kind(node),)))
         values.append(value)
     return values

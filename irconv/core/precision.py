@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core import dtypes
-from irconv.core.graph import element_count, is_float, kind, walk
+from irconv.core.graph import dtype, element_count, is_float, kind, walk
 
 FLOAT = ir.DataType.FLOAT
 # The attributes that hold a dtype.
-_DTYPE_ATTRIBUTES = {"dtype", "output_dtype", "output_datatype", "precision", "to"}
-_DTYPE_ATTRIBUTES |= {"softmax_precision", "stash_type"}
+DTYPE_ATTRIBUTES = {"dtype", "output_dtype", "output_datatype", "precision", "to"}
+DTYPE_ATTRIBUTES |= {"softmax_precision", "stash_type"}
 
 
 def element_type(name: str) -> ir.DataType:
@@ -37,14 +37,25 @@ def main_float(model: ir.Model) -> ir.DataType | None:
     return next(floats, None) or next(ports, None)
 
 
+def narrowed_to(model: ir.Model, asked: str | None) -> ir.DataType | None:
+    """The dtype of `--precision` if it loses bits of this entered graph, and otherwise None."""
+    if asked is None:
+        return None
+    if dtypes.is_half(asked):
+        return None if halves(model.graph) else element_type(asked)
+    return FLOAT if main_float(model) == ir.DataType.DOUBLE else None
+
+
 def _read_as(value: ir.Value, reader: ir.Node) -> ir.DataType:
-    return ir.DataType(reader.attributes["to"].value if kind(reader) == "Cast" else value.dtype)
+    if kind(reader) == "Cast":
+        return ir.DataType(reader.attributes["to"].value)
+    return ir.DataType.from_numpy(dtype(value))
 
 
-def halves(model: ir.Model) -> set[ir.DataType]:
+def halves(graph: ir.Graph) -> set[ir.DataType]:
     """The 16-bit float dtypes that occur in the graph. Its inner dtypes need not be inferred."""
-    found = {value.dtype for value in _values(model)}
-    for node in walk(model.graph):
+    found = {value.dtype for value in _values(graph)}
+    for node in walk(graph):
         found.update(map(_stated_dtype, node.attributes.values()))
     return {element for element in found if element and dtypes.is_half(element)}
 
@@ -54,7 +65,7 @@ def widen(model: ir.Model) -> bool:
 
     Weights keep their values, and stay lazy.
     """
-    if not halves(model):
+    if not halves(model.graph):
         return False
     for node in walk(model.graph):
         if kind(node) == "BitCast":
@@ -66,7 +77,7 @@ def widen(model: ir.Model) -> bool:
                 node.attributes[name] = ir.AttrTensor(name, _in_float32(item.value))
             else:
                 node.attributes[name] = ir.AttrInt64(name, int(FLOAT))
-    for value in _values(model):
+    for value in _values(model.graph):
         if dtypes.is_half(value.dtype):
             value.type = _float32_like(value.type)
             if value.const_value is not None:
@@ -74,8 +85,8 @@ def widen(model: ir.Model) -> bool:
     return True
 
 
-def _values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
+def _values(main: ir.Graph) -> Iterator[ir.Value]:
+    for graph in (main, *main.subgraphs()):
         yield from (*graph.inputs, *graph.initializers.values())
         yield from (value for node in graph for value in node.outputs)
 
@@ -83,7 +94,7 @@ def _values(model: ir.Model) -> Iterator[ir.Value]:
 def _stated_dtype(item: ir.Attr) -> ir.DataType | None:
     if item.type == ir.AttributeType.TENSOR:
         return item.value.dtype
-    if item.type == ir.AttributeType.INT and item.name in _DTYPE_ATTRIBUTES:
+    if item.type == ir.AttributeType.INT and item.name in DTYPE_ATTRIBUTES:
         return next((element for element in ir.DataType if element == item.value), None)
     return None
 

@@ -17,7 +17,7 @@ from irconv.core.errors import IrconvError, UnsupportedError, UsageError, Verifi
 from irconv.core.graph import walk
 from irconv.core.interfaces.target import Emitted
 from irconv.core.ops.support import NO_ENTRY
-from irconv.driver import context, html, lineage, machine, reference, report
+from irconv.driver import context, html, lineage, machine, precision, reference, report
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
 from irconv.driver.load import Importer
@@ -61,7 +61,7 @@ class _Build:
         self.options = options
         self.target = target = backends.target(options.target)
         choices = options.io_layout, options.trainable, options.passes, options.skip_passes
-        self.plan = Plan.of(target, *choices)
+        self.plan = Plan.of(target, *choices, options.precision)
         machine.require_frameworks(target, build=True, verify=options.verify)
         self.importer = Importer(given, options, target)
         self.source = self.importer.source
@@ -80,7 +80,9 @@ class _Build:
 
             progress("Reading the source")
             with _noting("In the front end."):
+                precision.check_before_import(self.target, self.source, options.precision)
                 model = importer.enter()
+                precision.check_graph(self.target, model, options)
                 importer.settle_training(model)
                 self.target.check_size(model)
                 self.target.refuse_unchecked_conditions(model)

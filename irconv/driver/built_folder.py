@@ -102,7 +102,8 @@ def as_built(options: CheckOptions, folder: Folder) -> CheckOptions:
     if lacking:
         raise UsageError(f"{built} with a plugin for {lacking[0]}. Give --plugin FILE.py again.")
     remembered = {name: getattr(options, name) or getattr(recipe, name) for name in REMEMBERED}
-    return replace(options, trainable=recipe.trainable, **remembered)
+    min_snr = recipe.min_snr if options.min_snr is None else options.min_snr
+    return replace(options, trainable=recipe.trainable, min_snr=min_snr, **remembered)
 
 
 def as_source(given: object, options: SourceOptions) -> tuple[object, SourceOptions]:

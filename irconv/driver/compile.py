@@ -32,9 +32,10 @@ class Plan:
         trainable: bool = False,
         chosen: Sequence[str] | None = None,
         skipped: Sequence[str] = (),
+        precision: str | None = None,
     ) -> Plan:
         """The default passes and those of plugins, or else the chosen and the required ones."""
-        goal = Goal(target, io_layout == "native", trainable)
+        goal = Goal(target, io_layout == "native", trainable, precision)
         return Plan(goal, plugins.plan(goal, chosen, skipped))
 
     def without(self, *names: str) -> Plan:

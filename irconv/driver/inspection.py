@@ -97,7 +97,8 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
         plugin_operators.expand(importer.lift(model), chosen)  # they hide the outputs' shapes
         result.inputs, outputs = ports(model)
         result.outputs = list(map(declared.with_size_names, outputs))
-        plan = Plan.of(chosen, trainable=options.trainable).without("structure")
+        plan = Plan.of(chosen, trainable=options.trainable, precision=options.precision)
+        plan = plan.without("structure")
         early, late = plan.split_before("legalise")  # which spells operators out
         compile(model, early)
         result.flops_at = flops.nominal_sizes(model.graph)

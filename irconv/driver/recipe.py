@@ -44,6 +44,7 @@ class Recipe:
     signature: str | None = None
     drop_training: Sequence[str] = ()
     precision: str | None = None
+    min_snr: float | None = None
 
     @staticmethod
     def of(options: Options, defined: Sequence[str], folder: Path) -> Recipe:
@@ -55,6 +56,7 @@ class Recipe:
             **given,
             edit=None if edit is None else _name_of(edit),
             defined=defined,
+            min_snr=options.min_snr,
             code=path.read_text(encoding="utf-8") if path.is_file() else None,
         )
 

@@ -191,7 +191,8 @@ class _Check:
         """A folder keeps no dumps, so the passes run again, while they do as they did then."""
         page.passes = folder.passes
         if all(record.name in manager.PASSES for record in folder.passes):
-            goal = manager.Goal(target, folder.recipe.io_layout == "native", self.options.trainable)
+            is_native, options = folder.recipe.io_layout == "native", self.options
+            goal = manager.Goal(target, is_native, options.trainable, options.precision)
             counts = iter(record.nodes_after for record in folder.passes)
 
             def add_dump(model: ir.Model, record: manager.PassRecord | None) -> bool:

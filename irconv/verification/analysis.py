@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from irconv.core import dtypes
+from irconv.core import dtypes, precision
 from irconv.core.graph import (
     attribute,
     captures,
@@ -88,6 +88,7 @@ class GraphAnalysis:
     drawn: frozenset[str]  # computed from random numbers
     quantised: frozenset[str]  # computed from a quantiser's results
     chosen: frozenset[str]  # computed from a choice that a near tie can flip
+    half_dtype: ir.DataType | None = None  # the coarser of those that `half` is computed through
 
     @property
     def names(self) -> list[str]:
@@ -108,13 +109,7 @@ def reached_from(graph: ir.Graph, seeds: Iterable[ir.Value]) -> set[ir.Value]:
 def analyse(graph: ir.Graph) -> GraphAnalysis:
     """Find the tensors to compare, and those that need a special tolerance or method."""
     varying = varying_values(graph)
-    half = _downstream(
-        graph,
-        (value for value in graph.inputs if dtypes.is_half(value.dtype)),
-        lambda node: (
-            any(map(_narrows, _with_bodies(node))) and not varying.isdisjoint(node.outputs)
-        ),
-    )
+    half = _through_halves(graph, varying)
     outputs = []
     probes: dict[str, str] = {}
     for value in graph.outputs:
@@ -145,6 +140,27 @@ def analyse(graph: ir.Graph) -> GraphAnalysis:
         drawn=after("random", "nested random"),
         quantised=after("quantiser"),
         chosen=after("choice"),
+        half_dtype=max(precision.halves(graph), key=dtypes.epsilon) if half else None,
+    )
+
+
+def _through_halves(graph: ir.Graph, varying: set[ir.Value]) -> set[ir.Value]:
+    """The values that depend on the inputs, and on a result that was rounded to 16 bits."""
+    given = [value for value in graph.inputs if dtypes.is_half(value.dtype)]
+    stored = {value for value in graph.initializers.values() if dtypes.is_half(value.dtype)}
+    rounding: set[ir.Node] = set()
+    for node in walk(graph):
+        reads_half = not stored.isdisjoint(_reads(node)) and kind(node) not in ("Cast", "CastLike")
+        if reads_half or _narrows(node):
+            stored.update(node.outputs)
+        if _narrows(node) or (reads_half and kind(node) not in MOVERS):  # weights alone are exact
+            rounding.add(node)
+    return _downstream(
+        graph,
+        given,
+        lambda node: (
+            not (rounding.isdisjoint(_with_bodies(node)) or varying.isdisjoint(node.outputs))
+        ),
     )
 
 

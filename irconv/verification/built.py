@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from irconv import plugins
-from irconv.core import axes
+from irconv.core import axes, dtypes
 from irconv.core.axes import Perm
 from irconv.core.interfaces.target import Emitted, RunMode, Target
 from irconv.core.interfaces.trainee import Plan, Step, Trainee, Weight
@@ -33,6 +33,7 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
 
 class BuiltFiles(Runner):
     noun, label = "built model", "built files"
+    is_narrowed = False  # whether its float ports may be narrower than the source's
     _mode = b""  # pickled apart, so that the child's main thread does the imports
     _preloaded: tuple[list[str] | None, ChildError | None] = None, None
 
@@ -87,7 +88,15 @@ class BuiltFiles(Runner):
     def run(self, feed: Feed) -> Results:
         emitted = self.emitted
         arrays = list(map(to_built_layout, feed, (port.perm for port in emitted.inputs)))
+        if self.is_narrowed:
+            with np.errstate(over="ignore"):
+                ports = zip(arrays, emitted.inputs, strict=True)
+                arrays = [
+                    x.astype(port.dtype) if dtypes.is_float(port.dtype) else x for x, port in ports
+                ]
         outputs, inner = self._worker.ask("run", arrays, seconds=self._seconds)
+        if self.is_narrowed:
+            outputs = [y.astype(np.float32) if _is_half(y) else y for y in outputs]
         perms = dict(enumerate(port.perm for port in emitted.outputs))
         return Results(
             [to_source_layout(array, perms.get(index)) for index, array in enumerate(outputs)],
@@ -132,6 +141,10 @@ class BuiltTrainee(Trainee):
         plan = replace(plan, feeds=feeds, perms=[port.perm for port in self._emitted.outputs])
         # A backward pass costs as much as two forward ones.
         return self._worker.ask(request, plan, seconds=self._seconds * (len(feeds) + 2))
+
+
+def _is_half(tensor: Any) -> bool:
+    return dtypes.is_half(getattr(tensor, "dtype", None))
 
 
 def to_built_layout(array: np.ndarray, perm: Perm | None) -> np.ndarray:

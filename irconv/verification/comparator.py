@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.verification import metrics
@@ -51,16 +53,29 @@ class Comparator:
     traces: bool = False
     usual: Tensors = field(default_factory=dict)  # on hard inputs: the tensors of ordinary ones
     scale: float = 1  # of the inputs
+    narrowed_to: ir.DataType | None = None  # set if the runner is meant to have a narrower dtype
+    min_snr: float | None = None  # dB; set with it, and takes the place of the tolerance
 
     @property
     def noise(self) -> float:
         """The relative error that rounding alone causes."""
-        return HALF_NOISE if self.against_half or self.analysis.half else NOISE
+        if (element := self.narrowed_to or self.analysis.half_dtype) is not None:
+            return max(dtypes.epsilon(element), NOISE)
+        return HALF_NOISE if self.against_half else NOISE
 
     @property
     def has_loose_tolerance(self) -> bool:
         """Whether the user has said that outputs within the tolerance will do."""
         return self.tolerance is not None and self.tolerance >= dtypes.TOLERANCE
+
+    @property
+    def coarseness(self) -> float:
+        """How many times more the runner rounds than the source does."""
+        return self.noise / NOISE / 4 if dtypes.is_half(self.narrowed_to) else 1
+
+    def for_import(self) -> Comparator:
+        """A comparator for the imported graph, which `--precision` has not narrowed."""
+        return replace(self, narrowed_to=None, min_snr=None)
 
     def for_tracing(self, names: Iterable[str]) -> Comparator:
         """A comparator that also checks these inner tensors, to find where an error starts."""
@@ -74,6 +89,8 @@ class Comparator:
         """Whether hard inputs make a tensor overflow, so that correct models may differ."""
         if not self.usual or has_new_nonfinite({name: want}, self.usual, [name]):
             return bool(self.usual)
+        if dtypes.is_half(self.narrowed_to):  # the ratio holds for inputs of one magnitude
+            return self.scale != 1
         if self.scale == 1 or not (self.against_half or name in self.analysis.half):
             return False
         # onnxruntime computes 16-bit floats in 32 bits, and so overflows and underflows later.
@@ -81,6 +98,8 @@ class Comparator:
         return overflows or not 1 < self.scale <= HALF_SCALE
 
     def tensor(self, name: str, role: str, got: Any, want: Any) -> Comparison:
+        if self.min_snr is not None and all(map(_is_real_floats, (got, want))):
+            return self._by_snr(name, role, got, want, self.min_snr)
         own = dtypes.tolerance(getattr(want, "dtype", None))
         default = dtypes.HALF_TOLERANCE if self.against_half or name in self.analysis.half else own
         tolerance = default if self.tolerance is None else self.tolerance
@@ -91,6 +110,20 @@ class Comparator:
             aspect = metrics.aspect(got, want)
             return Mismatch(name, role, error, tolerance, problem, aspect, got, want, slack)
         return Comparison(name, role, error, tolerance)
+
+    def _by_snr(
+        self, name: str, role: str, got: np.ndarray, want: np.ndarray, least: float
+    ) -> Comparison:
+        """The result is no `Mismatch`, since here rounding is the error and cannot excuse it."""
+        got, tolerance = in_dtype_of(got, want), 10 ** (-least / 20)
+        error, problem = metrics.difference(got, want, math.inf)  # shapes, NaN and infinity
+        if problem is None:
+            error = metrics.noise_ratio(got, want, self.usual.get(name))
+            if error > tolerance:
+                reached = metrics.decibels(error)
+                problem = f"the signal-to-noise ratio is {reached:.1f} dB (--min-snr {least:g})"
+        aspect = metrics.aspect(got, want) if problem else None
+        return Comparison(name, role, error, tolerance, problem, aspect)
 
     def inner(self, name: str, role: str, got: Any, want: Any) -> Comparison:
         """Like `tensor`, but another dtype is allowed."""
@@ -114,6 +147,10 @@ class Comparator:
                 if name in inner and name not in idle
             ),
         ]
+
+
+def _is_real_floats(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and dtypes.is_float(tensor.dtype)
 
 
 def in_dtype_of(got: Any, want: Any) -> Any:

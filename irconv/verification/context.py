@@ -59,7 +59,13 @@ class Context:
     replayed: set[Trial] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.rounding = Rounding(self.reference)
+        self.rounding = Rounding(self.reference, coarseness=self.comparator.coarseness)
+
+    def with_half_noise(self, trial: Trial, items: Sequence[Comparison]) -> list[Comparison]:
+        """Allow 16-bit tensors the noise of their rounding, unless the user gave a tolerance."""
+        if self.comparator.tolerance is not None:
+            return list(items)
+        return self.rounding.with_half_noise(trial, items)
 
     def note(self, text: str) -> None:
         """Tell the user, once, of something that could not be checked."""
@@ -127,6 +133,7 @@ class ErrorTracker:
         """Record a trial. Returns the first mismatch that rounding does not explain."""
         undefined = self._context.reference.undefined_outputs(trial)
         items = [item for item in items if item.name not in undefined]
+        items = self._context.with_half_noise(trial, items)
         faults = [item for item in items if item.problem]
         standing = unexplained(faults) if faults else []
         for item in items:

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from irconv.core import dtypes
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
 from irconv.core.onnx_io.runtime import CPU, CUDA
@@ -88,9 +89,9 @@ def _evaluator_flaw(model: ir.Model) -> str | None:
 
 
 def _has_exotic_ports(model: ir.Model) -> bool:
-    """Whether a port has a type, such as bfloat16, that onnxruntime cannot exchange with NumPy."""
-    ports = (*model.graph.inputs, *model.graph.outputs)
-    return any(value.dtype and value.dtype.numpy().isbuiltin != 1 for value in ports)
+    """Whether a port has a type, such as float8, that onnxruntime computes little with."""
+    found = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
+    return any(x and not (dtypes.is_native(x.numpy()) or dtypes.is_half(x)) for x in found)
 
 
 def _require_cuda(worker: Worker, scratch: Path) -> None:

@@ -88,10 +88,11 @@ def _of_collection(
 def _unequal(got: np.ndarray, want: np.ndarray, differs: np.ndarray) -> str | None:
     if not (count := np.count_nonzero(differs)):
         return None
-    return f"{count} of {want.size} values differ; {_at(got, want, differs)}"
+    return f"{count} of {want.size} values differ; {worst(got, want, differs)}"
 
 
-def _at(got: np.ndarray, want: np.ndarray, badness: np.ndarray) -> str:
+def worst(got: np.ndarray, want: np.ndarray, badness: np.ndarray) -> str:
+    """The phrase for the element with the greatest `badness`."""
     index = np.unravel_index(np.argmax(badness), want.shape)
     a, b = got[index], want[index]
     if dtypes.is_inexact(want.dtype):  # with as many digits as it takes to show the difference
@@ -115,17 +116,20 @@ def _of_floats(
     peak = float(magnitudes.max()) or 1e-3  # zeros have no scale of their own
     error = min(float(errors.max()) / peak, 1e300)
     if error > tolerance:
-        return error, f"{relative(error, tolerance)}; {_at(got, want, errors)}"
+        return error, f"{relative(error, tolerance)}; {worst(got, want, errors)}"
 
     bound = 20 * max(tolerance, dtypes.TOLERANCE)
     rest = _small_values(magnitudes, peak)
     if rest.any():
         floor = min(1e-3 * peak, 1.0)  # what is smaller may be the noise of values that cancel
         if errors[rest].max() > bound * max(float(magnitudes[rest].max()), floor):
-            return error, f"large values hide an error in the rest; {_at(got, want, errors * rest)}"
+            return (
+                error,
+                f"large values hide an error in the rest; {worst(got, want, errors * rest)}",
+            )
     in_norm = float(np.linalg.norm(errors / peak)) / (float(np.linalg.norm(want / peak)) or np.inf)
     if in_norm > bound:
-        return error, f"{relative(in_norm, bound)} in the norm; {_at(got, want, errors)}"
+        return error, f"{relative(in_norm, bound)} in the norm; {worst(got, want, errors)}"
     return error, None
 
 
@@ -145,6 +149,33 @@ def unmasked(got: Any, want: Any) -> tuple[Any, Any]:
         return got, want
     shared = huge & np.isclose(got, want, dtypes.TOLERANCE, 0)
     return np.where(shared, 0, got), np.where(shared, 0, want)
+
+
+def ordinary_values(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both in float64, with zeros for what is not finite and for a mask's fill that they share."""
+    with np.errstate(all="ignore"):
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        kept = np.isfinite(got) & np.isfinite(want)
+        if want.max(initial=0, where=kept) < MASK / 10:  # else large values are ordinary here
+            kept &= (want > -0.99 * MASK) | ~np.isclose(got, want, 2 * dtypes.HALF_TOLERANCE)
+    return np.where(kept, got, 0), np.where(kept, want, 0)
+
+
+def noise_ratio(got: np.ndarray, want: np.ndarray, usual: Any = None) -> float:
+    """The root mean square of the error, over that of `want`, or of `usual` if that is larger."""
+
+    def root_mean_square(x: np.ndarray) -> float:
+        peak = float(np.abs(x).max(initial=0))
+        return peak and peak * float(np.sqrt(np.mean((x / peak) ** 2)))
+
+    got, want = ordinary_values(got, want)
+    signals = [want, *(ordinary_values(usual, usual)[:1] if isinstance(usual, np.ndarray) else ())]
+    return root_mean_square(got - want) / (max(map(root_mean_square, signals)) or 1e-3)
+
+
+def decibels(noise_ratio: float) -> float:
+    """The signal-to-noise ratio for a ratio of amplitudes."""
+    return -20 * math.log10(noise_ratio) if noise_ratio else math.inf
 
 
 def count_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> int:

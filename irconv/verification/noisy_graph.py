@@ -13,14 +13,15 @@ import onnx_ir as ir
 from irconv.core import dtypes
 from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
+from irconv.core.onnx_io import emulation
 from irconv.core.ops import families
 from irconv.verification.analysis import APPROXIMATED, varying_values
 
 RELATIVE = 2e-6  # several times what the order of a long float32 sum changes
-HALF_RELATIVE = 1e-3
 KERNEL = 2e-7  # absolute, of onnxruntime's Sigmoid and its kin
 SMALLEST = 1e-37  # some kernels flush what is smaller to zero
 EXACT_BELOW = 4096  # sums of such whole numbers, as counts are, do not round
+HALF_FILL = 1e8  # a 16-bit value this large is a mask's fill, and is the same in every model
 
 _SUMS = families.CONVOLUTIONS | {"CumSum", "Einsum", "Gemm", "MatMul", "ReduceL1", "ReduceSum"}
 # Their terms may cancel, so their error is that of their operands, and not only of their results.
@@ -36,6 +37,7 @@ _TRANSCENDENTAL = APPROXIMATED | {
     *("HardSwish", "Log", "LogSoftmax", "Pow", "Sin", "Sinh", "Softmax", "Swish", "Tan"),
 }
 _ARITHMETIC = {"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"}  # exact, but for halves
+_ARITHMETIC |= {"LeakyRelu", "Mean", "PRelu", "RotaryEmbedding", "Softsign"}
 _SORTED = {"NonMaxSuppression": 1, "TopK": 0}  # frameworks order equal values as they like
 # ONNX does not say what these make of NaN. Frameworks pass it on through the second group.
 _PICKING = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Sign", "TopK"}
@@ -47,14 +49,9 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def _types(path: Path) -> dict[str, ir.DataType]:
-    """The dtypes of the main graph's tensors, as far as onnx can infer them."""
-    model = onnx.load(path, load_external_data=False)
-    try:
-        graph = onnx.shape_inference.infer_shapes(model).graph
-    except onnx.shape_inference.InferenceError:
-        graph = model.graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    found = ((x.name, x.type.tensor_type.elem_type) for x in values)
+    """The dtypes of the tensors, as far as onnx can infer them."""
+    types = emulation.inferred_types(onnx.load(path, load_external_data=False))
+    found = ((name, own.tensor_type.elem_type) for name, own in types.items())
     return {name: ir.DataType(element) for name, element in found if element}
 
 
@@ -71,6 +68,11 @@ class NoisyGraph:
         self._open_to_nan = _PICKING if has_framework else _PICKING | _BOUNDING
         self._count = 0
         self._made: list[ir.Node] = []  # new nodes that are not yet in the graph
+        inner = [node for body in graph.subgraphs() for node in body]
+        varying.update(y.name for node in inner for y in node.outputs)
+        for node in inner:  # only in 16 bits is the noise within a branch large enough to matter
+            if any(dtypes.is_half(self._type(y)) for y in node.outputs):
+                self._perturb(node, varying)
         for node in nodes:
             self._perturb(node, varying)
             if model.opset_imports[""] >= 9:  # which has Where
@@ -107,20 +109,27 @@ class NoisyGraph:
             if is_disturbed and value is not None and value.name in varying:
                 self._made = []
                 moved = self._moved(value, is_exact, SMALLEST if is_sorted else 0, self._relative)
-                self._graph.insert_before(node, self._made)
+                node.prepend(self._made)
                 self._types[str(moved.name)] = self._types[str(value.name)]
                 varying.add(moved.name)
                 node.replace_input_with(index, moved)
         if operator == "TopK" and self._is_integer(node.inputs[0]):
             self._break_ties(node)
         for value in tuple(node.outputs):
-            is_half = dtypes.is_half(self._type(value)) and operator in _ARITHMETIC
+            is_half = dtypes.is_half(self._type(value)) and self._rounds_to_half(node)
             if self._type(value) and (is_half or operator in _ACCUMULATING | _TRANSCENDENTAL):
                 small = SMALLEST if operator in ("Exp", "Softmax") else 0
                 absolute = KERNEL if operator in APPROXIMATED else small
                 readers, self._made = list(value.uses()), []
                 moved = self._moved(value, is_exact, absolute, self._absolute)
                 self._replace(value, readers, moved)
+
+    def _rounds_to_half(self, node: ir.Node) -> bool:
+        """A last bit before a Cast can move its result by a whole step."""
+        if kind(node) == "Cast":
+            x = required(node)
+            return x.producer() is not None and self._type(x) == _FLOAT
+        return kind(node) in _ARITHMETIC or node.domain != ""
 
     def _is_integer(self, value: ir.Value | None) -> bool:
         found = self._types.get(str(value.name)) if value is not None else None
@@ -167,23 +176,26 @@ class NoisyGraph:
     ) -> None:
         """The noisy tensor takes the name, so that it is the one that a run gives."""
         node = value.producer()
-        assert node is not None
-        self._graph.insert_after(node, self._made)
+        assert node is not None and node.graph is not None
+        node.append(self._made)
         for reader, index in readers:
             reader.replace_input_with(index, moved)
-        for index, output in enumerate(self._graph.outputs):
+        for index, output in enumerate(node.graph.outputs):
             if output is value:
-                self._graph.outputs[index] = moved
+                node.graph.outputs[index] = moved
         value.name, moved.name = moved.name, value.name
 
     def _moved(self, value: ir.Value, is_exact: bool, absolute: float, gain: ir.Value) -> ir.Value:
         own, op = self._type(value), self._op
         assert own is not None
         x = value if own == _FLOAT else op("Cast", value, to=int(_FLOAT))
-        bound = HALF_RELATIVE if dtypes.is_half(own) else RELATIVE
+        bound = dtypes.epsilon(own) / 2 if dtypes.is_half(own) else RELATIVE
         change = op("Mul", self._draw(x, bound), self._relative)
+        if dtypes.is_half(own):
+            fill = self._number(min(HALF_FILL, 0.9 * dtypes.largest(own)))
+            change = op("Mul", change, op("Cast", op("Less", op("Abs", x), fill), to=int(_FLOAT)))
         if is_exact:
-            is_large = op("Greater", op("Abs", x), self._number(EXACT_BELOW))
+            is_large = op("Greater", op("Abs", x), self._number(min(EXACT_BELOW, 1 / bound)))
             rounds = op("Or", op("Greater", x, op("Floor", x)), is_large)
             change = op("Mul", change, op("Cast", rounds, to=int(_FLOAT)))
         y = op("Mul", x, op("Add", change, self._number(1)))

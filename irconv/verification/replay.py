@@ -60,7 +60,8 @@ class Replay:
         """Compare one trial with forcing. Raises `ChildError` if the runner fails."""
         if self._program is None:
             self._program = self._prepare(trial)
-            self._rounding = Rounding(self._reference, self._program.path)
+            coarseness = self._comparator.coarseness
+            self._rounding = Rounding(self._reference, self._program.path, coarseness)
         got = self._runner.run(trial.feed)
         forced = {
             self._forced[name]: np.asarray(got.inner[name], dtype, order="C")
@@ -75,7 +76,10 @@ class Replay:
                     found[item.name] = item
             # A forced result is compared once. After that, it is its own expected value.
             want |= {x: forced[self._forced[x]] for x in op.results if x in self._dtypes}
-        return [*found.values(), *self._comparator.on(trial).results(got, want)]
+        items = [*found.values(), *self._comparator.on(trial).results(got, want)]
+        if self._comparator.tolerance is None:
+            items = self._rounding.with_half_noise(trial, items, forced)
+        return items
 
     def _run(self) -> Tensors:
         assert self._program is not None

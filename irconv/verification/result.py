@@ -23,6 +23,8 @@ class Settings:
     tolerance: float | None = None
     device: Device = "auto"
     timeout: float | None = None  # seconds for one run of one model
+    precision: str | None = None
+    min_snr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,7 @@ class Verification:
     divergence: Divergence | None = None
     blame: Blame | None = None
     training: TrainingCheck | None = None  # None unless a trainable build got that far
+    snr: float | None = None  # dB; the lowest seen, where `--precision` is lossy
 
     @property
     def first_divergence(self) -> str | None:

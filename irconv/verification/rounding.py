@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.verification import metrics
+from irconv.verification import half_noise, metrics
 from irconv.verification.comparator import Mismatch
 from irconv.verification.graph_runtime import Program, Tensors
 from irconv.verification.inputs.trials import Trial
@@ -86,10 +86,55 @@ def _is_explained(item: Mismatch, spans: Sequence[_Range]) -> bool:
 class Rounding:
     """Perturbs the reference, or the variant of it at `path`, which has further inputs."""
 
-    def __init__(self, reference: Reference, path: Path | None = None) -> None:
+    def __init__(
+        self, reference: Reference, path: Path | None = None, coarseness: float = 1
+    ) -> None:
+        """`coarseness` multiplies the noise, for a runner that has a narrower dtype."""
+        self._coarseness = coarseness
+        self._noise: dict[tuple[Trial, str], half_noise.Noise] = {}
         self._reference, self._path = reference, path or reference.path
         self._noisy: NoisyGraph | None = None
         self._programs: dict[tuple[str, ...], Program] = {}
+
+    def with_half_noise(
+        self, trial: Trial, items: Sequence[Comparison], forced: Tensors | None = None
+    ) -> list[Comparison]:
+        """Compare the 16-bit tensors that differ again, with the noise of rounding allowed."""
+        half = self._reference.analysis.half
+        due = [x for x in items if isinstance(x, Mismatch) and x.name in half]
+        due = list(filter(half_noise.is_measurable, due))
+        noise = {x.name: self._noise.setdefault((trial, x.name), half_noise.Noise()) for x in due}
+        runs = self._noisy_runs(trial, list(noise), forced or {})
+        while True:
+            judged = {id(item): noise[item.name].judge(item) for item in due}
+            if not any(x.problem for x in judged.values()) or (run := next(runs, None)) is None:
+                return [judged.get(id(item), item) for item in items]
+            for name, seen in noise.items():
+                seen.add(run[0].get(name), run[1].get(name))
+
+    def _noisy_runs(
+        self, trial: Trial, names: list[str], forced: Tensors
+    ) -> Iterator[tuple[Tensors, Tensors]]:
+        """Runs with rounding errors of the usual size, each beside the run without them."""
+        reference = self._reference
+        program = self._program(list(dict.fromkeys([*reference.analysis.names, *names])))
+        if self._noisy is None or program.path != self._noisy.path:
+            return
+        deadline, plain = time.monotonic() + SECONDS, None
+        for count in range(1 + len(STRENGTHS)):
+            if count > FEWEST_RUNS and time.monotonic() > deadline:
+                return
+            settings = self._noisy.settings(min(count, 1), True, False)
+            try:
+                run = reference.runtime.run(
+                    program, reference.named(trial.feed) | forced | settings
+                )
+            except ChildError:  # the noise may have reached a size or an index
+                run = {}
+            if plain is None:
+                plain = run
+            else:
+                yield run, plain
 
     def unexplained(
         self,
@@ -134,7 +179,8 @@ class Rounding:
             feed = self._jittered(trial.feed, strength, rng)
             given = reference.named(feed) | forced
             if self._noisy is not None and program.path == self._noisy.path:
-                given |= self._noisy.settings(strength, has_kernel_error, trial.is_hard)
+                noise = strength * self._coarseness
+                given |= self._noisy.settings(noise, has_kernel_error, trial.is_hard)
             own, other = {}, {}
             with contextlib.suppress(ChildError):  # the noise may have reached a size or an index
                 own = reference.runtime.run(program, given)

@@ -14,13 +14,14 @@ from typing import Self
 import onnx_ir as ir
 
 from irconv import plugins
+from irconv.core import dtypes, precision
 from irconv.core.interfaces.source import Source
 from irconv.core.interfaces.target import Emitted, Target
 from irconv.core.work_limits import check_input_size
 from irconv.verification import built, checks, cuda, graph_runtime, pool
 from irconv.verification.analysis import analyse
 from irconv.verification.built import BuiltFiles
-from irconv.verification.checks import matching
+from irconv.verification.checks import matching, narrowing
 from irconv.verification.comparator import Comparator, plain
 from irconv.verification.context import CheckFailed, Context, TrainingFailed
 from irconv.verification.dataflow import Dataflow
@@ -30,6 +31,7 @@ from irconv.verification.other_model import Other, OtherModel
 from irconv.verification.reference import FEW_NODES, Reference, check_size
 from irconv.verification.replay import Diverged, Replay
 from irconv.verification.result import Comparison, Inconclusive, Settings, Verification
+from irconv.verification.rounding import Rounding
 from irconv.verification.runner import Runner
 from irconv.verification.workers import ChildError, ChildTimedOut, Worker
 
@@ -47,6 +49,7 @@ class Verifier:
         self._seconds = settings.timeout or RUN_SECONDS
         self._search: Future[None] | None = None
         self.failure: CheckFailed | None = None  # the first
+        self._has_replayed = False  # whether the check that it ended needed a replay
 
     def __enter__(self) -> Self:
         self._cleanup = contextlib.ExitStack()
@@ -93,6 +96,9 @@ class Verifier:
             (check_input_size if lift else check_size)(model)
         self.reference = Reference(model, source, self.runtime, data, changed_by)
         self.comparator = Comparator(self.reference.analysis, self.settings.tolerance)
+        if (element := precision.narrowed_to(model, self.settings.precision)) is not None:
+            least = dtypes.MIN_SNR if self.settings.min_snr is None else self.settings.min_snr
+            self.comparator = replace(self.comparator, narrowed_to=element, min_snr=least)
         if len(model.graph) > FEW_NODES:  # lifting it takes too long to wait for
             self._search = self._background.submit(self.reference.search)
         lifted = lift() if lift else None
@@ -112,7 +118,9 @@ class Verifier:
         """A runner for built files. Loading it replaces any other model in the child."""
         target = target or self._target
         assert target is not None
-        return BuiltFiles(self._built_worker, target, folder, emitted, self._seconds)
+        files = BuiltFiles(self._built_worker, target, folder, emitted, self._seconds)
+        files.is_narrowed = self.comparator.narrowed_to is not None
+        return files
 
     def other_model(self, other: Other) -> OtherModel:
         """A runner for a second model."""
@@ -134,9 +142,11 @@ class Verifier:
                 runner.preload(self.comparator.analysis.probes)  # while the search goes on
             context = Context(self.reference, runner, self.comparator, report, self.trials(runner))
             failure = checks.run(context)
-            self.failure = self.failure or failure
+            if self.failure is None:
+                self.failure, self._has_replayed = failure, bool(context.replayed)
         except Inconclusive as error:
             report.status, report.message = "inconclusive", str(error)
+        narrowing.conclude(report, self.comparator, self.runtime.name)
         report.reference, report.provider = self.runtime.name, self.runtime.provider
         if self.settings.device != "cpu":
             report.notes += cuda.notes(self.runtime.cuda_failure)
@@ -176,10 +186,12 @@ class Verifier:
         flow, trial = Dataflow(self.reference.graph()), self._failed_trial()
         comparator = self.comparator.for_tracing(filter(runner.has_tensor, flow.steps))
         try:
-            if report.method == "direct":
+            if not self._has_replayed:
                 runner.load(comparator.analysis.probes)
                 want = self.reference.tensors(trial.feed, comparator.analysis.probes)
                 items = comparator.on(trial).results(runner.run(trial.feed), want)
+                if comparator.tolerance is None:
+                    items = Rounding(self.reference).with_half_noise(trial, items)
             else:
                 items = Replay(self.reference, runner, comparator).compare(trial)
         except (ChildError, Inconclusive, Diverged) as error:

@@ -29,6 +29,7 @@ _WIDER = {
     "uint8": np.int32,
     "int16": np.int32,
     "float16": np.float32,
+    "bfloat16": np.float32,
 }
 
 

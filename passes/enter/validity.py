@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from irconv.core import provenance, weights
+from irconv.core import precision, provenance, weights
 from irconv.core.errors import SourceError
 from irconv.core.graph import walk
 from irconv.core.ops import schemas
@@ -38,6 +38,8 @@ def _without_weights(model: ir.Model) -> ir.Model:
     """A copy whose large constants are inputs, so that no weight is read."""
     copy = model.clone()
     copy.graph.name = "main"
+    if ir.DataType.BFLOAT16 in precision.halves(copy.graph):
+        precision.widen(copy)  # irconv takes it in every operator, and old opsets in few
     for body in copy.graph.subgraphs():
         body.name = "body"
     for name, value in list(copy.graph.initializers.items()):
@@ -74,7 +76,8 @@ def _dtype_problems(
         if value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype:
             variable, allowed = formals[min(index, len(formals) - 1)]
             name = value.type.dtype.name.lower()
-            if f"tensor({name})" not in allowed:
+            like = "float16" if name == "bfloat16" else name  # which old opsets allow more often
+            if allowed.isdisjoint([f"tensor({name})", f"tensor({like})"]):
                 yield f"its input {index} cannot be {name}"
             elif variable and (first := bound.setdefault(variable, name)) != name:
                 yield f"its inputs must have one dtype, and are {first} and {name}"

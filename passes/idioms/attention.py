@@ -236,7 +236,7 @@ def _attention(
     dropout: float | None = None,
 ) -> ir.Value | None:
     """Build Attention from the queries, keys and values, or return None if it would be inexact."""
-    if dtype(tensors[0]).name not in ("float16", "float32", "float64"):
+    if dtype(tensors[0]).name not in (*dtypes.HALVES, "float32", "float64"):
         return None
     q, k, v = map(dims, tensors)
     shape, groups = (*q[:-1], k[-2]), _groups(q, k)
@@ -249,7 +249,7 @@ def _attention(
     mask = masks.of(b, added, shape, causal)
     if mask is None:
         return None
-    if mask.tensor and is_float(mask.tensor) and dtype(mask.tensor) == np.float16:
+    if mask.tensor and masks.rests_on_rounding(mask.tensor):
         return None  # where all of a row is masked, the result rests on how the sum is rounded
     bias = mask.tensor
     if Training.of(b.model).is_declared and bias is not None and is_float(bias):

@@ -14,7 +14,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import axes, provenance, weights, work_limits
+from irconv.core import axes, dtypes, provenance, weights, work_limits
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     attribute,
@@ -167,14 +167,14 @@ def _affine(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _drop_upcast(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Drop the casts around a float16 norm. The layers compute their statistics in float32."""
+    """Drop the casts around a 16-bit norm. The layers compute their statistics in float32."""
     norm = _only_norm(node.inputs[0])
     widening = made_by(norm.inputs[0], "Cast") if norm else None
     if norm is None or widening is None or operand(norm, 2) is not None:
         return None
     x, gain = required(widening), required(norm, 1)
-    halves = x.dtype == node.outputs[0].dtype == ir.DataType.FLOAT16 and dtype(gain) == np.float32
-    if not halves or not is_placeholder(gain, 1):
+    is_half = x.dtype == node.outputs[0].dtype and dtypes.is_half(x.dtype)
+    if not is_half or dtype(gain) != np.float32 or not is_placeholder(gain, 1):
         return None
     return b.like(norm, x, b.constant(np.ones(weights.shape_of(gain)), x))
 

@@ -98,6 +98,13 @@ def may_absorb_rows(added: ir.Value) -> bool:
     return bool(pending)
 
 
+def rests_on_rounding(added: ir.Value) -> bool:
+    """Whether a 16-bit mask may absorb scores that a fused kernel, adding in float32, keeps."""
+    if added.dtype == ir.DataType.BFLOAT16:  # its lowest number absorbs them in float32 too
+        return may_absorb_rows(added) and not _magnitude(added, {})
+    return added.dtype == ir.DataType.FLOAT16
+
+
 def _unexpanded(b: Builder, value: ir.Value, depth: int = 8) -> ir.Value:
     """The value without its Expands, which broadcasting against the scores makes up for."""
     node = made_by(value, "Expand", *families.RESHAPES, *families.ELEMENTWISE)
@@ -143,7 +150,7 @@ def _is_causal(added: ir.Value, shape: Sequence[Dim]) -> bool:
     if line not in (((1, -1), 0), ((-1, 1), -1)):
         return False
     later, earlier = found.sides[:: found.slopes[-2]]
-    return bool(earlier == 0 and later <= max(MASKED_OUT, float(np.finfo(dtype(added)).min)))
+    return bool(earlier == 0 and later <= max(MASKED_OUT, -dtypes.largest(dtype(added))))
 
 
 def _magnitude(added: ir.Value, known: dict[object, int], is_scaled: bool = False) -> int:

@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from irconv.core.graph import dtype, kind, made_by, present, required, scalar
@@ -36,7 +35,7 @@ def number(value: ir.Value | None) -> float | None:
 
 def near(found: float | None, wanted: float, like: ir.Value) -> bool:
     """Whether the numbers are equal up to the dtype's rounding, or to six digits."""
-    slack = 2e-3 if dtype(like) == np.float16 else 5e-6
+    slack = {"float16": 2e-3, "bfloat16": 8e-3}.get(dtype(like).name, 5e-6)
     return found is not None and math.isclose(found, wanted, rel_tol=slack)
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from irconv.core import dtypes
 
 
-def main_dtype(module: nn.Module) -> str | None:
+def main_dtype(module: nn.Module | torch.export.ExportedProgram) -> str | None:
     """The name of the dtype that most float parameters have."""
     sizes = collections.Counter[str]()
     for weight in module.parameters():

@@ -28,6 +28,8 @@ Place = Any  # where a tensor is in the written files: plain JSON that only its 
 # Takes the inputs in order. Gives the outputs in order, and the inner tensors asked for by key.
 Runner = Callable[[Sequence[np.ndarray]], tuple[list[np.ndarray], dict[str, np.ndarray]]]
 
+BFLOAT16 = frozenset([ir.DataType.BFLOAT16])  # for a target to add to its `dtypes`
+
 
 @dataclass(frozen=True)
 class Location:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from irconv.core.onnx_io import unsigned_products
+from irconv.core.onnx_io import emulation, unsigned_products
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -37,23 +37,31 @@ class Session:
         if provider == CUDA:
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
             providers.insert(0, (CUDA, {"use_tf32": "0"}))  # TF32 alone errs by 1e-3
-        self._session = onnxruntime.InferenceSession(
-            _prepared(path, extra_outputs), options, providers, enable_fallback=0
-        )
+        model, self._stand_ins = _prepared(path, extra_outputs)
+        self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
         self.provider: str = self._session.get_providers()[0]
         if self.provider != provider:  # onnxruntime only warns
             raise RuntimeError(f"onnxruntime could not start its {provider}")
 
     def run(self, names: Sequence[str], feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """Compute the named outputs."""
-        return self._session.run(list(names), dict(feed))
+        ports, given = self._stand_ins, dict(feed)
+        for name in ports.keys() & given.keys():
+            given[ports[name].name] = emulation.converted(given.pop(name), np.float32)
+        results = self._session.run([ports[x].name if x in ports else x for x in names], given)
+        return [
+            emulation.converted(y, ports[name].dtype) if name in ports else y
+            for name, y in zip(names, results, strict=True)
+        ]
 
 
-def _prepared(path: Path, names: Sequence[str]) -> str | bytes:
-    """The model with these outputs too, and with exact integer products."""
+def _prepared(path: Path, names: Sequence[str]) -> tuple[str | bytes, dict[str, emulation.StandIn]]:
+    """The model with these outputs too, with exact integer products and with emulated dtypes."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     returned = {value.name for value in model.graph.output}
     added = [name for name in dict.fromkeys(names) if name not in returned]
     for name in added:
         model.graph.output.add(name=name)
-    return model.SerializeToString() if unsigned_products.rewrite(model) or added else str(path)
+    stand_ins = emulation.rewrite(model)
+    is_changed = unsigned_products.rewrite(model) or added or stand_ins is not None
+    return model.SerializeToString() if is_changed else str(path), stand_ins or {}

@@ -46,7 +46,7 @@ def agree(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
         return np.array_equal(got, expected)
     wide = dtypes.widest(expected.dtype)
     if expected.dtype.itemsize < 4:
-        tolerance = max(tolerance, 2e-2)
+        tolerance = max(tolerance, 2e-2, 8 * dtypes.epsilon(expected.dtype))
     got, expected = got.astype(wide), expected.astype(wide)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return np.allclose(got, expected, rtol=0, atol=tolerance * largest, equal_nan=True)

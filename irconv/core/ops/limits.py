@@ -87,7 +87,7 @@ def _data(node: ir.Node) -> ir.Value:
 INTEGERS = DtypeLimit(filter(dtypes.is_integer, PRIMITIVE_DTYPES))
 SMALL_INTEGERS = DtypeLimit(["int8", "int16", "uint8"])
 BOOLEANS = DtypeLimit(["bool"])
-HALVES = DtypeLimit(["float16"])
+HALVES = DtypeLimit(["bfloat16", "float16"])
 DOUBLES = DtypeLimit(["float64"])
 
 VARIADIC = Limit("other than two inputs", lambda node: len(node.inputs) != 2)

@@ -248,7 +248,8 @@ def _attention(b: NodeBuilder, node: ir.Node) -> ir.Value:
 def unusual_scale(node: ir.Node) -> float | None:
     """An Attention's scale, unless it is the usual `1 / sqrt(head size)`."""
     scale, q = attribute(node, "scale"), required(node)
-    size, slack = dims(q)[-1], 1e-3 if dtype(q) == np.float16 else 5e-7  # two rounded factors
+    size = dims(q)[-1]
+    slack = dtypes.epsilon(dtype(q)) if dtypes.is_half(dtype(q)) else 5e-7  # two rounded factors
     usual = isinstance(size, int) and abs(scale * size**0.5 - 1) <= slack
     return None if usual else scale
 

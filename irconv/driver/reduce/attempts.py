@@ -46,7 +46,7 @@ class Attempts:
         self.target = backends.target(options.target)
         self.options = options
         choices = options.io_layout, options.trainable, options.passes, options.skip_passes
-        self._plan = Plan.of(self.target, *choices)
+        self._plan = Plan.of(self.target, *choices, options.precision)
 
     def failure(self, path: Path, verify: bool, data: Path | None = None) -> Failure | None:
         """None also where the check shows nothing. Ports or data that do not fit raise."""

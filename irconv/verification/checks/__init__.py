@@ -3,13 +3,15 @@
 To add one, write a function in this folder and list it in `CHECKS`. It gets a `Context`, and may
 add notes to the report. It raises `CheckFailed` or `Inconclusive` to end the verification:
 
+    from irconv.verification.context import CheckFailed, Context
+
     def is_deterministic(context: Context) -> None:
         if context.reference.analysis.drawn:
             return context.note("Not run twice, as the model draws random numbers.")
         trial = context.trials[0]
         context.runner.load(())
         first, second = (context.runner.run(trial.feed).outputs for _ in range(2))
-        if not all(map(np.array_equal, first, second)):
+        if any(a.tobytes() != b.tobytes() for a, b in zip(first, second, strict=True)):
             raise CheckFailed("Two runs on the same inputs differ.", "build", trial)
 
 `build`, `verify` and `transfer` all run this list, each with its own kind of `Runner`.
@@ -19,7 +21,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from irconv.verification.checks import coverage, imports, matching, run_modes, structure, training
+from irconv.verification.checks import (
+    coverage,
+    imports,
+    matching,
+    narrowing,
+    run_modes,
+    structure,
+    training,
+)
 from irconv.verification.context import CheckFailed, Context
 from irconv.verification.result import Inconclusive
 
@@ -32,6 +42,7 @@ CHECKS: tuple[Callable[[Context], None], ...] = (
     structure.graphs_are_alike,
     coverage.outputs_are_informative,
     run_modes.matches_in_every_mode,
+    narrowing.overflows_are_noted,
     training.trains_as_the_source,
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from irconv.core.constraints import Constraints
 from irconv.core.interfaces.source import Source
@@ -30,6 +31,7 @@ def graph_matches_framework(context: Context) -> None:
         context.report.compared += whole.compared
     if (framework := reference.framework) is None:
         return
+    context = replace(context, comparator=context.comparator.for_import())
     context.report.framework = framework.name
     tracker = ErrorTracker(context, GRAPH, framework.name)
     for trial in context.trials:

@@ -6,6 +6,7 @@ import functools
 
 from irconv.core.wording import listed
 from irconv.verification import replay
+from irconv.verification.comparator import Mismatch
 from irconv.verification.context import GRAPH, Context, ErrorTracker, FaultFilter, RunFailed
 from irconv.verification.graph_runtime import is_beyond_onnxruntime
 from irconv.verification.inputs.trials import Trial
@@ -39,7 +40,7 @@ def runner_matches_graph(context: Context) -> None:
         if _can_replay(context) and any(item.problem for item in items):
             replayer = replayer or Replay(context.reference, runner, context.comparator)
             if (replayed := _replayed(context, replayer, trial)) is not None:
-                items, unexplained = replayed, replayer.unexplained
+                items, unexplained = [*_lossy(context, items), *replayed], replayer.unexplained
         if fault := tracker.add(trial, items, unexplained):
             report.tensors = tracker.close()
             hint = f" The import matches {report.framework}." if report.framework else ""
@@ -49,6 +50,14 @@ def runner_matches_graph(context: Context) -> None:
     tracker.require_evidence()
     if lost := [name for name in analysis.probes if name not in context.compared]:
         context.note(f"Not compared, as the {runner.noun} lacks them: {listed(lost)}.")
+
+
+def _lossy(context: Context, items: list[Comparison]) -> list[Comparison]:
+    """The outputs that `--min-snr` bounds. A flipped choice is part of their noise."""
+    if context.comparator.min_snr is None:
+        return []
+    outputs = (x for x in items if x.role == "output" and not isinstance(x, Mismatch))
+    return [item for item in outputs if item.name not in context.comparator.analysis.drawn]
 
 
 def _can_replay(context: Context) -> bool:
