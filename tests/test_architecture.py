@@ -4,6 +4,11 @@ import ast
 import graphlib
 from pathlib import Path
 
+import onnx
+
+from irconv.passes import manager
+from irconv.passes.decompose.registry import DECOMPOSITIONS
+
 ROOT = Path(__file__).parents[1]
 STAGES = ("frontends", "passes", "backends")
 # A module may import from its own part, and from any part on a later line.
@@ -78,3 +83,15 @@ def test_the_package_holds_only_its_public_surface():
 def test_one_function_runs_the_passes():
     callers = [name for name, tree in MODULES.items() if "manager.run(" in ast.unparse(tree)]
     assert callers == ["driver.compile"]
+
+
+def test_the_architecture_page_lists_every_default_pass():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert [name for name in manager.DEFAULT_ORDER if f"`{name}`" not in page] == []
+
+
+def test_decompositions_name_real_operators():
+    """A misspelt name, or one without its domain, would never match a node."""
+    known = {schema.name for schema in onnx.defs.get_all_schemas_with_history()}
+    known.add("SimplifiedLayerNormalization")  # onnxruntime's, in the standard domain
+    assert {name for name in DECOMPOSITIONS.entries if "." not in name} - known == set()

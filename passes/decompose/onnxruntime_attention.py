@@ -10,7 +10,8 @@ from irconv.core.graph import attribute, dims, operand, rank, required
 from irconv.core.ops import limits, operators
 from irconv.core.ops.support import Limit, limit
 from irconv.passes.decompose import common
-from irconv.passes.decompose.onnxruntime_fused import biased, contrib_op
+from irconv.passes.decompose.onnxruntime_fused import biased
+from irconv.passes.decompose.registry import contrib_op
 
 SETTINGS = ("mask_filter_value", "num_heads", "scale", "unidirectional")  # what `_attend` reads
 

@@ -11,7 +11,8 @@ from irconv.core.ops import limits, operators
 from irconv.core.ops.operators import SWAP_HEADS
 from irconv.core.ops.support import Limit, limit
 from irconv.passes.decompose import common
-from irconv.passes.decompose.onnxruntime_fused import biased, contrib_op
+from irconv.passes.decompose.onnxruntime_fused import biased
+from irconv.passes.decompose.registry import contrib_op
 
 
 def _fixed_width(x: ir.Value) -> int:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +11,9 @@ from irconv.core import axes
 from irconv.core.builder import Builder
 from irconv.core.graph import attributes, is_used, rank
 from irconv.core.ops import limits, operators, windows
-from irconv.core.ops.support import Function, Limit, limit
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import common, quantisation
-from irconv.passes.decompose.registry import decomposition
+from irconv.passes.decompose.registry import contrib_op, decomposition
 
 # The activations that can be fused, and the names of their parameters.
 _PARAMETERS = {
@@ -22,15 +21,6 @@ _PARAMETERS = {
     **dict.fromkeys(["Elu", "LeakyRelu", "ThresholdedRelu"], ("alpha",)),
     "HardSigmoid": ("alpha", "beta"),
 }
-
-
-def contrib_op(
-    *names: str, unless: Sequence[Limit] = (), **options: Any
-) -> Callable[[Function], Function]:
-    """Register a rule for operators of `com.microsoft`, whose outputs may have no known shape."""
-    full_names = (f"com.microsoft.{name}" for name in names)
-    objections = [common.UNRANKED_INPUTS, *unless]
-    return decomposition(*full_names, unless=objections, needs_ranks=False, **options)
 
 
 def biased(b: Builder, x: ir.Value, bias: ir.Value | None) -> ir.Value:

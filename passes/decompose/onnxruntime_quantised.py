@@ -11,7 +11,8 @@ from irconv.core.graph import array, attributes, dtype, operand, required
 from irconv.core.ops import limits, operators, windows
 from irconv.core.ops.support import limit
 from irconv.passes.decompose import common, quantisation
-from irconv.passes.decompose.onnxruntime_fused import biased, contrib_op
+from irconv.passes.decompose.onnxruntime_fused import biased
+from irconv.passes.decompose.registry import contrib_op
 
 
 @contrib_op("QuantizeLinear", "DequantizeLinear")

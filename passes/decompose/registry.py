@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from irconv.core.ops.support import Limit, Table
+from irconv.core.ops.support import Function, Limit, Table
 from irconv.core.rewriting import Rule
+from irconv.passes.decompose import common
 
 # Whole operators: `rule(builder, node, *inputs, **attributes)` gives the outputs, or None.
 DECOMPOSITIONS = Table()
@@ -13,6 +15,15 @@ decomposition = DECOMPOSITIONS.on
 
 # Single limits: `rule(builder, node)` gives the same operator in a form without the limit.
 REMEDIES: dict[Limit, Rule] = {}
+
+
+def contrib_op(
+    *names: str, unless: Sequence[Limit] = (), **options: Any
+) -> Callable[[Function], Function]:
+    """Register a rule for operators of `com.microsoft`, whose outputs may have no known shape."""
+    full_names = (f"com.microsoft.{name}" for name in names)
+    objections = [common.UNRANKED_INPUTS, *unless]
+    return decomposition(*full_names, unless=objections, needs_ranks=False, **options)
 
 
 def remedy(*cured: Limit) -> Callable[[Rule], Rule]:
