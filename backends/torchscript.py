@@ -61,6 +61,9 @@ class TorchScriptTarget(TorchTarget):
     def run_modes(self) -> Sequence[RunMode]:
         return ()
 
+    def generation(self) -> RunMode | None:
+        return None  # only forward is scripted
+
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         import torch
 

@@ -42,6 +42,7 @@ def build(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    kv_cache: bool = False,
     precision: str | None = None,
     trainable: bool = False,
     drop_training: Sequence[str] = (),
@@ -79,6 +80,7 @@ def build(
         trust: Allow a file whose loading can run code.
         assume: Conditions on the free sizes, such as `"H % 32 == 0"`, that the result may rely on.
         signature: Which signature of a SavedModel or TFLite file to read.
+        kv_cache: Give a Hugging Face decoder inputs and outputs for its keys and values.
         precision: `"float32"`, `"float16"` or `"bfloat16"`: the dtype of the weights, the
             arithmetic and the float ports. By default the source's own.
         trainable: Build a model that trains as the source does, and check that too.
@@ -124,6 +126,7 @@ def verify(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    kv_cache: bool = False,
     precision: str | None = None,
     other_inputs: Sequence[str] = (),
     other_output_tensors: Sequence[str] = (),
@@ -228,6 +231,7 @@ def inspect(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    kv_cache: bool = False,
     precision: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,
@@ -289,6 +293,7 @@ def reduce(
     trust: bool = False,
     assume: Sequence[str] = (),
     signature: str | None = None,
+    kv_cache: bool = False,
     precision: str | None = None,
     trainable: bool = False,
     edit: str | Callable[[Any], object] | None = None,

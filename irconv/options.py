@@ -95,6 +95,9 @@ class SourceOptions:
         "The dtype to compute in. By default the source's own.",
         choices=("float32", "float16", "bfloat16"),
     )
+    kv_cache: bool = _option(
+        False, "--kv-cache", Form.SWITCH, "Give a Hugging Face decoder ports for its cache."
+    )
     trainable: bool = _option(
         False, "--trainable", Form.SWITCH, "Build a model that trains as the source does."
     )
@@ -132,6 +135,13 @@ class SourceOptions:
         if self.drop_training and not self.trainable:
             message = "--drop-training is for a build with --trainable."
             raise UsageError(message, option="drop_training")
+        for name in ("inputs", "output_tensors", "fix", "trainable") if self.kv_cache else ():
+            if getattr(self, name):
+                raise UsageError(
+                    f"{FLAGS[name].name} does not go with --kv-cache, which sets all ports and "
+                    "builds for inference.\nTo narrow a size, use --assume, as in 'N == 1'.",
+                    option=name,
+                )
         for name, value in self.fix.items():
             if isinstance(value, str) and value == privacy.WITHHELD:
                 raise UsageError(

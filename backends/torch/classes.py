@@ -17,8 +17,13 @@ from irconv.backends.torch.outlining import ClassOutliner, is_plain_call
 from irconv.backends.torch.state import prefixes
 
 
-def print_classes(model: ClassOutliner, ties: Mapping[str, str], file: SourceFile) -> list[str]:
-    """The source of each block's class, and then of `Model`. `ties` is from `model.weights`."""
+def print_classes(
+    model: ClassOutliner, ties: Mapping[str, str], file: SourceFile, written: Sequence[str] = ()
+) -> list[str]:
+    """The source of each block's class, and then of `Model`.
+
+    `ties` is from `model.weights`, and `written` is the source of further methods of `Model`.
+    """
     root = model.definition_of[model.root]
     frozen = freezing.plan(root, model.definitions) if model.context.is_trainable else {}
     found = [_class(file, item, frozen.get(item, ()), {}, {}) for item in model.definitions]
@@ -26,9 +31,10 @@ def print_classes(model: ClassOutliner, ties: Mapping[str, str], file: SourceFil
         name: p.routine(model.root.block) for name, p in reversed(model.context.methods.items())
     }
     found.append(_class(file, root, frozen.get(root, ()), ties, methods))
+    found[-1].methods += written
     # A layer in a container has no expression of its own, so a hook must fetch its result.
     file.place((y, None, {"layer": key}) for key, layer in model.members() for y in layer.results)
-    return found
+    return list(map(str, found))
 
 
 def _class(
@@ -37,7 +43,7 @@ def _class(
     frozen: Sequence[freezing.Call],
     ties: Mapping[str, str],
     methods: Mapping[str, Routine],
-) -> str:
+) -> ClassSource:
     access = Attributes([definition.member(key) for key in definition.members])
     optional = {}
     for statement in [s for s in definition.conditions if is_plain_call(s)]:
@@ -61,7 +67,7 @@ def _class(
     source.members += [f"self.{name} = {name}" for name in kept]
     source.members += [access.assignment(key, access.code(first)) for key, first in ties.items()]
     source.members += [f"{access.code(key)}.requires_grad_({flag})" for key, flag in frozen]
-    return str(source)
+    return source
 
 
 def _add_members(

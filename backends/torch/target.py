@@ -14,7 +14,7 @@ import onnx_ir as ir
 from irconv.backends import conditions
 from irconv.backends.printer import definitions, source_file
 from irconv.backends.printer.source_file import SourceFile
-from irconv.backends.torch import snippets, weights_file
+from irconv.backends.torch import generation, snippets, weights_file
 from irconv.backends.torch.classes import print_classes
 from irconv.backends.torch.modes import is_mode_branch
 from irconv.backends.torch.norms import STATISTICS_MODES
@@ -86,7 +86,7 @@ class TorchTarget(Target):
         parts = [
             *([_STORED] if constants else []),
             *(text for name, text in snippets.SOURCES.items() if name in classes.context.snippets),
-            *print_classes(classes, ties, file),
+            *print_classes(classes, ties, file, generation.methods(model)),
             _LOAD.format(fill.format(_PATH), _CHANNELS_LAST if is_channels_last else ""),
         ]
         file.write(folder, title, _IMPORTS, parts, emitted)
@@ -111,6 +111,10 @@ class TorchTarget(Target):
         if_wrong = "It matches on the CPU. With --device cpu, only that is checked."
         if_broken = "The built files were checked on the CPU alone"
         return [RunMode(f"on {self.gpu}", load, if_wrong, if_broken, needs_gpu=True)]
+
+    def generation(self) -> RunMode | None:
+        if_wrong = "Its forward matches the source."
+        return RunMode("in generate", generation.load, if_wrong, if_broken="")
 
     def _load_on(self, device: str, folder: Path, inner: Mapping[str, Place]) -> Runner:
         import torch

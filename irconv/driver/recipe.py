@@ -23,7 +23,7 @@ REMEMBERED: tuple[str, ...] = (
     "signature",
     "drop_training",
 )
-REMEMBERED += ("precision",)
+REMEMBERED += ("precision", "kv_cache")
 _NUMBERS = re.compile(r"(?:[-+.,\[\]\s\de]|true|false|inf|nan)+")
 
 
@@ -44,6 +44,7 @@ class Recipe:
     signature: str | None = None
     drop_training: Sequence[str] = ()
     precision: str | None = None
+    kv_cache: bool = False
     min_snr: float | None = None
 
     @staticmethod

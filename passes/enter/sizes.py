@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from irconv.core import decoding
 from irconv.core.constraints import Condition, Constraints, size_axes
 from irconv.core.names import Namespace
 from irconv.core.shapes.assumptions import Assumptions
@@ -23,8 +24,13 @@ def separate(model: ir.Model) -> None:
     inputs = {value.name: value for value in model.graph.inputs}
     names = Namespace(axes := size_axes(model))
     new = Constraints(list(old.required), list(old.branches))  # clones share the old ones
+    # The tensors of a decoder's cache keep their symbols. Its source takes only equal ones, and a
+    # check for each would bury the code.
+    cache = model.graph.inputs[len(decoding.TEXT_INPUTS) :] if decoding.has_cache(model) else []
     for word, (_, *others) in axes.items():
         for port, axis in others:
+            if inputs[port] in cache:
+                continue
             name = own_size_name(names, word, port)
             shape = list(inputs[port].shape or ())
             inputs[port].shape = ir.Shape([*shape[:axis], name, *shape[axis + 1 :]])

@@ -40,6 +40,7 @@ def identify(given: object, reading: Reading) -> Source | None:
 class _HubSource(TorchSource):
     """Traces the model between its task's usual ports."""
 
+    reads_kv_cache = True
     _processors = folders.Processors()
     _left_out: Sequence[str] = ()  # the notes on inputs that are not among the usual ones
 
@@ -52,13 +53,16 @@ class _HubSource(TorchSource):
         from irconv.frontends.pytorch.huggingface import loading, outputs
 
         loading.use_plain_attention(model)
-        outputs.drop_caches(model, self._reading.output_tensors)
+        if not self._reading.kv_cache:
+            outputs.drop_caches(model, self._reading.output_tensors)
         return model
 
     def _import(self) -> ImportedModel:
         model = self._runnable
-        from irconv.frontends.pytorch.huggingface import ports
+        from irconv.frontends.pytorch.huggingface import cache, ports
 
+        if self._reading.kv_cache:
+            return cache.import_decoder(model, self._reading)
         inputs = ports.inputs(model, self._reading, self._processors)
         if not self._reading.inputs:
             self._left_out = ports.notes(model, inputs)

@@ -40,6 +40,7 @@ class Reading:
     assume: Sequence[str] = ()
     signature: str | None = None
     precision: str | None = None  # a front end may go to float32 itself; the driver does the rest
+    kv_cache: bool = False
     trainable: bool = False
     training: bool = False  # whether to mark what the source does in training; see `training`
 
@@ -51,6 +52,7 @@ class Source(abc.ABC):
     files: list[Path]  # which a build must leave alone; `lower` adds those that it comes upon
     framework: str | None = None  # what `run` runs it in; None for ONNX itself
     selects_ports = False  # whether `lower` has applied `inputs`, `output_tensors` and `fix`
+    reads_kv_cache = False  # whether `lower` heeds `kv_cache`
     uncut_graph: ir.Model | None = None  # kept by the driver before it cuts or edits the graph
     notes: Sequence[str] = ()  # from `lower`: where the graph falls short of the source
 

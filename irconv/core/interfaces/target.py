@@ -146,6 +146,10 @@ class Target(abc.ABC):
         """Internal: the ways to run the files besides `load`, such as on a GPU."""
         return ()
 
+    def generation(self) -> RunMode | None:
+        """Internal: runs a decoder's `generate` on prompts, their mask and a number of tokens."""
+        return None
+
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]] | None:
         """Internal: the PyTorch module, or the Keras model with its variables by stored name."""
         return None

@@ -23,6 +23,7 @@ from collections.abc import Callable
 
 from irconv.verification.checks import (
     coverage,
+    generation,
     imports,
     matching,
     narrowing,
@@ -43,6 +44,7 @@ CHECKS: tuple[Callable[[Context], None], ...] = (
     coverage.outputs_are_informative,
     run_modes.matches_in_every_mode,
     narrowing.overflows_are_noted,
+    generation.generates_greedily,
     training.trains_as_the_source,
 )
 

@@ -36,7 +36,7 @@ class Decoder:
     parts: dict[int, str]  # "tokens", "mask", "positions", "last" or "total"
     presents: dict[int, str]  # for each input of the cache, the output to feed it in the next step
     windows: Sequence[int] = ()  # those that only an attribute states
-    takes_padding: bool = True  # else the results for a prompt's padding depend on the kernel
+    is_declared: bool = True  # by --kv-cache, as opposed to found by its attention operator
 
     def shape(self, part: str) -> tuple[int | str, ...]:
         """The shape of the first input that is this part, or () if there is none."""
@@ -100,7 +100,7 @@ def _of_grouped_attention(graph: ir.Graph, inputs: Sequence[Input]) -> Decoder |
         elif item.needs_data or pasts:
             return None
     windows = {attribute(node, "local_window_size", -1) for node in nodes}
-    decoder = Decoder(inputs, parts, presents, sorted(windows - {-1}), takes_padding=False)
+    decoder = Decoder(inputs, parts, presents, sorted(windows - {-1}), is_declared=False)
     return decoder if decoder.shape("tokens") else None
 
 

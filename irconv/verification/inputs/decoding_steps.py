@@ -73,7 +73,8 @@ class DecodingSteps:
 
     def _decode(self, text: str, mask: np.ndarray, counts: Sequence[int]) -> None:
         """Run the prompts of `mask`, and then a step for each count of new tokens."""
-        first = mask if self._decoder.takes_padding else np.ones_like(mask)
+        # What GroupQueryAttention gives for a prompt's padding depends on its kernel.
+        first = mask if self._decoder.is_declared else np.ones_like(mask)
         trial = self._step(f"{text}, with an empty cache", first, mask.shape[1], {})
         for number, wanted in enumerate(counts, 1):
             if trial is None:
