@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import safetensors
@@ -29,6 +30,7 @@ from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.huggingface import folders, outputs
 from irconv.frontends.pytorch.huggingface.folders import CONFIG, Folder
 from irconv.frontends.pytorch.loading.checkpoints import are_equal
+from irconv.frontends.pytorch.loading.formats import Format, format_of
 
 _LOADING_SETTINGS = ("dtype", "attn_implementation", "experts_implementation")
 # These kinds of attention need a GPU or a compiler, or name a repository whose code would be run.
@@ -48,6 +50,8 @@ class Loaded:
 def load(folder: Folder, reading: Reading) -> Loaded:
     """Make the folder's class, with its weights mapped from their files in the stored dtype."""
     _refuse_unreadable(folder)
+    if "auto_map" in reading.arguments:
+        folder = Folder(folder.path, folder.config | {"auto_map": reading.arguments["auto_map"]})
     with (
         _offline(),
         eager.restoring_all_rngs(),
@@ -64,7 +68,7 @@ def load(folder: Folder, reading: Reading) -> Loaded:
             config=config,
             local_files_only=True,
             use_kernels=False,
-            weights_only=not reading.trust,
+            weights_only=True,
             ignore_mismatched_sizes=True,  # so that it lists them
             output_loading_info=True,
             **settings,
@@ -131,13 +135,24 @@ def _refuse_unreadable(folder: Folder) -> None:
             f"{folder.path / CONFIG} has a quantization_config, and irconv does not read such "
             "weights.\nGive the model that it was quantised from, or save it after dequantize()."
         )
+    for path in folder.weight_files():
+        if format_of(path) is Format.PICKLE:
+            _refuse_code(path)
+
+
+def _refuse_code(pickle: Path) -> None:
+    """transformers would refuse it too, but with advice that is not irconv's."""
+    with contextlib.suppress(ValueError, RuntimeError, UnpicklingError):  # loading will say why
+        if named := torch.serialization.get_unsafe_globals_in_checkpoint(pickle):
+            raise SourceError(
+                f"{pickle} is a pickle that names {min(named)}, so loading it can run code.\n"
+                "irconv reads only tensors from a folder. Save the weights again, as safetensors."
+            )
 
 
 def _config(folder: Folder, reading: Reading) -> Any:
-    kind = folder.config.get("model_type")
-    if _own_code(folder, "AutoConfig") and (
-        reading.trust or kind not in transformers.CONFIG_MAPPING
-    ):
+    kind: Any = folder.config.get("model_type")
+    if _own_code(folder, "AutoConfig"):
         config_class = _own_class(folder, "AutoConfig", reading.trust)
     elif kind in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[kind]
@@ -152,7 +167,7 @@ def _config(folder: Folder, reading: Reading) -> Any:
     config, unknown = config_class.from_pretrained(
         folder.path, local_files_only=True, return_unused_kwargs=True, **changes
     )
-    if unknown := [name for name in changes if name in unknown]:
+    if unknown := [name for name in changes if name in unknown and name != "auto_map"]:
         raise UsageError(f"--argument: {config_class.__name__} has no setting {listed(unknown)}.")
     _drop_kernels(config)
     return config
@@ -170,12 +185,11 @@ def _model_class(folder: Folder, config: Any, trust: bool) -> Any:
     names = config.architectures
     name = names[0] if isinstance(names, list) and names else names
     offered = [key for key in _auto_map(folder) if key.startswith("AutoModel")]
-    own = [key for key in offered if not name or _own_code(folder, key).endswith(f".{name}")]
-    stock = _stock_class(name)
-    is_stock_config = type(config).__module__.startswith("transformers.")
-    if (own or offered) and (stock is None or not is_stock_config or (trust and own)):
-        return _own_class(folder, (own or offered)[0], trust)
-    if stock is not None:
+    if offered:
+        named = [key for key in offered if _own_code(folder, key).endswith(f".{name}")]
+        tasks = [key for key in offered if str(name).endswith(key.removeprefix("AutoModel"))]
+        return _own_class(folder, max(named or tasks or offered[:1], key=len), trust)
+    if (stock := _stock_class(name)) is not None:
         return stock
     if not name and type(config) in transformers.MODEL_MAPPING:
         base = transformers.MODEL_MAPPING[type(config)]
@@ -208,9 +222,11 @@ def _own_class(folder: Folder, auto_class: str, trust: bool) -> Any:
 
     repository, _, reference = _own_code(folder, auto_class).rpartition("--")
     if not trust:
+        advice = "If you trust the folder, add --trust."
+        if _stock_class(folder.config.get("architectures")):
+            advice += " To use transformers' class instead, add --argument auto_map=None."
         raise SourceError(
-            f"{folder.path} brings its own code, {reference}, and loading it runs that code.\n"
-            "If you trust the folder, add --trust."
+            f"{folder.path} brings its own code, {reference}, which loading would run.\n{advice}"
         )
     file = f"{reference.rpartition('.')[0]}.py"
     if Path(file).name != file or not (folder.path / file).is_file():

@@ -45,8 +45,7 @@ def inputs(model: Any, reading: Reading, processors: Processors) -> list[str]:
         return list(reading.inputs)
     usual = _usual(model, processors)
     if reading.inputs:
-        known = {port.name: port for port in (*_companions(usual), *usual)}
-        return [_completed(text, known) for text in reading.inputs]
+        return _completed(reading.inputs, [*usual, *_companions(usual)])
     if not usual:
         names = ", ".join(_parameters(model))
         raise UsageError(
@@ -68,11 +67,18 @@ def notes(model: Any, chosen: Sequence[str]) -> list[str]:
     return []
 
 
-def _completed(text: str, known: Mapping[str, Port]) -> str:
-    name, *given = text.split(":")
-    if name not in known or len(given) > 1:
-        return text
-    return ":".join(filter(None, (text, known[name].dtype))) if given else known[name].text
+def _completed(texts: Sequence[str], usual: Sequence[Port]) -> list[str]:
+    """Add the usual dtype where none is given. A port without a shape follows those with one."""
+    known = {port.name: port for port in usual}
+    given = [text.split(":") for text in texts]
+    shapes = {known[name].shape: rest[0] for name, *rest in given if name in known and rest}
+    for parts in given:
+        if (port := known.get(parts[0])) is not None:
+            if len(parts) == 1:
+                parts.append(shapes.get(port.shape) or "x".join(map(str, port.shape)))
+            if len(parts) == 2 and port.dtype:
+                parts.append(port.dtype)
+    return [":".join(parts) for parts in given]
 
 
 def _companions(usual: Sequence[Port]) -> Iterator[Port]:
