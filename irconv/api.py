@@ -50,7 +50,7 @@ def build(
     passes: Sequence[str] | None = None,
     skip_passes: Sequence[str] = (),
     dump_passes: str | Path | None = None,
-    data: str | Path | None = None,
+    data: str | Path | Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -90,7 +90,8 @@ def build(
         passes: The passes to run in place of the default ones.
         skip_passes: Passes to leave out.
         dump_passes: A folder for the graph after each pass.
-        data: An `.npz` file of real inputs to verify with, by name, in the source's layout.
+        data: Real inputs to verify with, by name and in the source's layout: an `.npz` file, or a
+            mapping of arrays. They also give a PyTorch model's shapes where `inputs` does not.
         tolerance: The largest error, relative to the expected tensor's largest magnitude.
         min_snr: The least signal-to-noise ratio in dB that a lossy `precision` may leave. By
             default 20.
@@ -133,7 +134,7 @@ def verify(
     other_fix: Mapping[str, Any] | None = None,
     other_weights: str | Path | None = None,
     other_arguments: Mapping[str, Any] | None = None,
-    data: str | Path | None = None,
+    data: str | Path | Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -179,7 +180,7 @@ def transfer(
     signature: str | None = None,
     edit: str | Callable[[Any], object] | None = None,
     plugins: Sequence[str | Path] = (),
-    data: str | Path | None = None,
+    data: str | Path | Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     timeout: float | None = None,
@@ -300,7 +301,7 @@ def reduce(
     io_layout: Literal["native", "keep"] = "native",
     passes: Sequence[str] | None = None,
     skip_passes: Sequence[str] = (),
-    data: str | Path | None = None,
+    data: str | Path | Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     min_snr: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import enum
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from irconv.core.errors import UsageError
-from irconv.core.files import paths
+from irconv.core.files import paths, user_data
 from irconv.core.host import privacy
 from irconv.verification.result import Settings
 
@@ -123,6 +124,8 @@ class SourceOptions:
                 continue
             if FLAGS[name].form in (Form.LIST, Form.NAMES):
                 value = (value,) if isinstance(value, str | Path) else tuple(value)
+            elif name == "data" and not isinstance(value, str | os.PathLike):
+                value = user_data.from_python(value)
             elif FLAGS[name].form is Form.PATH and not isinstance(value, Mapping):
                 value = paths.usable(value)
             values[name] = value
@@ -152,7 +155,10 @@ class SourceOptions:
 
     def _require_files(self, *names: str) -> None:
         for name in names:
-            if isinstance(path := getattr(self, name), Path) and not path.is_file():
+            path = getattr(self, name)
+            if isinstance(path, Path) and not (
+                path.is_file() or (name == "weights" and path.is_dir())
+            ):
                 raise UsageError(f"{FLAGS[name].name}: there is no file {path}.", option=name)
 
 
@@ -161,7 +167,7 @@ class CheckOptions(SourceOptions):
     """The options of a command that compares a model with its source."""
 
     verify: bool = _option(True, "--no-verify", Form.SWITCH, "Do not check the numbers.")
-    data: Path | None = _option(
+    data: user_data.Data | None = _option(
         None, "--data FILE.npz", Form.PATH, "Real inputs to verify with, by name."
     )
     tolerance: float | None = _option(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -16,11 +15,11 @@ from torch.utils import _pytree as pytree
 
 from irconv.core import work_limits
 from irconv.core.constraints import Condition, Constraints
-from irconv.core.errors import SourceError, UsageError
+from irconv.core.errors import UsageError
 from irconv.core.interfaces.source import Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import eager
-from irconv.frontends.pytorch.failures import PACKED_SEQUENCES, cause
+from irconv.frontends.pytorch.failures import cause
 from irconv.frontends.pytorch.ports import fixing, flattening, nesting
 from irconv.frontends.pytorch.ports.fixing import Kind
 from irconv.frontends.pytorch.ports.flattening import Arguments
@@ -47,9 +46,11 @@ class Call:
     fixed: dict[str, torch.Tensor]  # the tensors that --fix names
     settings: dict[str, Any]  # Python values that --fix names
     undecided: dict[str, torch.Tensor] = field(default_factory=dict)  # settings that may be tensors
+    samples: Tensors = field(default_factory=dict)  # from --data, if made-up values do not run
     style: nesting.Style = nesting.PLAIN
     outputs: Outputs = field(default_factory=Outputs)
     by_position: bool = False  # scripts and FX graphs are traced without keywords
+    count: int | str = 0  # fills the examples' integer vectors, which may be sequences' lengths
 
     @property
     def is_nested(self) -> bool:
@@ -132,9 +133,17 @@ class Call:
             name: torch.zeros(shape_at(shape, sizes), dtype=self.dtypes[name])
             for name, shape in self.shapes.items()
         }
+        for name in self.vectors():
+            made[name].fill_(shape_at([self.count], sizes)[0])
         for tensor in filter(torch.is_floating_point, made.values()):
             tensor.uniform_(0.1, 0.9, generator=torch.Generator().manual_seed(0))
+        made |= {name: _tiled(x, made[name].shape) for name, x in self.samples.items()}
         return made | self.fixed
+
+    def vectors(self) -> list[str]:
+        """The inputs that are vectors of integers."""
+        names = (name for name, shape in self.shapes.items() if len(shape) == 1)
+        return [name for name in names if self.dtypes[name] in (torch.int32, torch.int64)]
 
     def example_sizes(self, module: nn.Module, constraints: Constraints) -> Iterator[Sizes]:
         """Yield allowed sizes at which the module runs. Raise a `UsageError` if there are none."""
@@ -160,27 +169,44 @@ class Call:
         if len(errors) < len(candidates):
             return
         sizes, first = errors[0]
-        if "_pack_padded_sequence(" in "".join(traceback.format_exception(first)):
-            raise SourceError(PACKED_SEQUENCES) from first  # it rejects the examples' lengths of 0
         tried = ", ".join(f"{name} {shape_at(shape, sizes)}" for name, shape in self.shapes.items())
         raise UsageError(
             f"The model does not run on {tried}: {cause(first)}\n"
             "Check the shapes in --input. Give a number where the model needs one size, and a "
             "dtype, as in tokens:NxL:int64, where it takes no floats. Tensors in a dict or a list "
-            "have dotted names, as in batch.image or images.0."
+            "have dotted names, as in batch.image or images.0. If it needs certain values, give "
+            "real inputs with --data."
         ) from first
 
     def _candidates(self, constraints: Constraints) -> Iterator[Sizes]:
         leading = {shape[0] for shape in self.shapes.values() if shape}
         names = free_names(self.shapes)
         above_one = [Condition.parse(f"{name} > 1") for name in names]
+        pairs = (*((_BATCH, size) for size in _SIZES), (32, 32))
+        wishes = [({x: n if x in leading else size for x in names}, above_one) for n, size in pairs]
+        if self.samples:
+            axes = (
+                zip(self.shapes[name], x.shape, strict=True) for name, x in self.samples.items()
+            )
+            own = wishes[0][0] | {
+                x: size for pairs in axes for x, size in pairs if isinstance(x, str)
+            }
+            wishes = [(own, above_one), *wishes, (own, [])]
         seen = []
-        for batch, size in (*((_BATCH, size) for size in _SIZES), (32, 32)):
-            wanted = {name: batch if name in leading else size for name in names}
-            sizes = constraints.nearest(wanted, above_one) or constraints.nearest(wanted) or wanted
+        for wanted, preferred in wishes:
+            sizes = constraints.nearest(wanted, preferred) or constraints.nearest(wanted) or wanted
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
+
+
+def _tiled(sample: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A copy that is repeated or cut to this shape."""
+    if not sample.numel():
+        return sample.new_zeros(shape)
+    for axis, size in enumerate(shape):
+        sample = sample.index_select(axis, torch.arange(size) % sample.shape[axis])
+    return sample.clone()
 
 
 def free_names(shapes: Mapping[str, Shape]) -> list[str]:
@@ -304,7 +330,10 @@ def _ask_for_shapes(
         for name in missing or ["x"]
     ]
     lines.append("A PyTorch model does not tell the shapes of its inputs. Give them in this form:")
-    lines += ["  " + " ".join(map(" ".join, flags)), "A word in a shape stays free."]
+    lines += [
+        "  " + " ".join(map(" ".join, flags)),
+        "A word in a shape stays free. Real inputs in --data FILE.npz give fixed shapes.",
+    ]
     return UsageError("\n".join(lines), option="inputs", suggestions=flags)
 
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from irconv.core.interfaces.source import PYTHON_VALUES, Reading
+from irconv.core.interfaces.source import DATA_INPUTS, PYTHON_VALUES, Reading
 from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import calls, eager
 from irconv.frontends.pytorch.calls import Shape, Tensors
@@ -69,9 +69,7 @@ def import_model(runnable: Runnable, reading: Reading) -> ImportedModel:
 
 def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     module.eval()
-    call = calls.plan(module, reading)
-    constraints = input_sizes.assumptions(reading, call.shapes)
-    call, at = trials.settle(module, call, constraints, reading)
+    call, at, constraints, inputs = trials.settle(module, reading)
     trainer = importing.ModuleTraining(module) if reading.training else None
     if isinstance(module, torch.jit.ScriptModule):
         model, shapes, traced = export.to_onnx(module, call, at, constraints)
@@ -90,6 +88,8 @@ def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     naming.name_ports(model, shapes, call.outputs.paths)
     naming.check_outputs(model, reading.output_tensors, call.outputs)
     model.meta[PYTHON_VALUES] = list(call.settings)
+    if list(inputs) != list(reading.inputs):
+        model.meta[DATA_INPUTS] = inputs
     result = ImportedModel(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
     result.call = call
     if trainer:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from irconv.core.host import silence, user_code
 from irconv.core.interfaces.source import Reading, Source
 from irconv.core.interfaces.trainee import Trainee
 from irconv.core.training import Dropped
+from irconv.frontends.pytorch.loading import shards
 from irconv.frontends.pytorch.loading.formats import Format
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class TorchSource(Source):
     framework = "torch"
 
     def __init__(self, title: str, files: list[Path], reading: Reading) -> None:
+        self.weight_files = shards.files(reading.weights) if reading.weights else []
         self.title, self.files, self._reading = title, files, reading
 
     @abc.abstractmethod
@@ -85,7 +88,7 @@ class TorchSource(Source):
 
         with silence.this_thread():
             ports = inputs, outputs
-            return trainee.of_source(self._runnable, self._imported, self._reading, ports, dropped)
+            return trainee.of_source(self._runnable, self._imported, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
         from irconv.frontends.pytorch.loading import saved_files
@@ -106,12 +109,14 @@ class TorchClass(TorchSource):
     def _load(self) -> Runnable:
         from irconv.frontends.pytorch.loading import modules
 
+        return modules.construct(self._code, self._name, self._reading)
+
+    def _code(self) -> ModuleType:
         if isinstance(self._place, Path):
-            code = user_code.import_file(self._place)
-        else:
-            code = user_code.import_module(self._place)
-            self.files += [Path(code.__file__)] if code.__file__ else []
-        return modules.construct(code, self._name, self._reading)
+            return user_code.import_file(self._place)
+        code = user_code.import_module(self._place)
+        self.files += [Path(code.__file__)] if code.__file__ else []
+        return code
 
 
 class TorchObject(TorchSource):

@@ -11,6 +11,8 @@ from irconv.driver.report import REPORT, sha256
 
 def is_current(job: Job, folder: Path) -> bool:
     """Whether its output is all there, and was built from the files as they are now."""
+    if ":" in str(job.keywords["source"]) and "weights" not in job.keywords:
+        return False  # a factory loads its weights from files that no report lists
     output, named = folder / job.keywords["output"], [path for _, path in job.reads(folder)]
     files = [file for path in named for file in (path, *path.rglob("*")) if file.is_file()]
     try:

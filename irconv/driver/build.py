@@ -44,7 +44,7 @@ def run(given: object, options: Options) -> report.Report:
     html.check(options, [given])
     with context.running(options), machine.writing(_NEEDS_ROOM), lineage.SourceHashes() as hashes:
         check_choice("--target", options.target, backends.names())
-        if options.verify and options.data is not None:
+        if options.verify and isinstance(options.data, Path):
             hashes.add({options.data: "data"})
         if options.target == "npy":
             if options.precision is not None:
@@ -100,7 +100,11 @@ class _Build:
                 emitted = self.target.emit(model, scratch, self.source.title)
             emitted.is_trainable = importer.imports_training
             emitted.dropped = training.Training.of(model).dropped
-            recipe = Recipe.of(options, self.definitions.operators, scratch)
+            recipe = Recipe.of(
+                replace(options, inputs=importer.options.inputs),
+                self.definitions.operators,
+                scratch,
+            )
             report.write_provenance(emitted, recipe, scratch)
             verification = Verification.skipped()
             if verifier is not None:

@@ -24,6 +24,7 @@ def check(options: CheckOptions, models: Iterable[object]) -> None:
         own = options.weights, options.custom_objects, options.data, options.edit
         texts = [str(x) for x in (*models, *options.plugins, *own) if isinstance(x, str | Path)]
         texts += [text.rpartition(":")[0] for text in texts]  # the file of net.py:Net
+        texts += [str(Path(x).parent) for x in texts if x.endswith(".index.json")]  # its shards
         if any(_belongs_to(page.resolve(), Path(text).resolve()) for text in texts if text):
             message = f"{page} is one of the files being read. Choose another --html."
             raise UsageError(message, option="html")

@@ -79,6 +79,8 @@ def _recorded(options: Options) -> dict[str, Any]:
     scrub = privacy.Scrubber(privacy.secrets_in(options.arguments, options.fix))
     given["arguments"] = _scrubbed(_plain(privacy.withhold(options.arguments)), scrub)
     given["fix"] = stored_fix(options.fix)
+    if isinstance(options.data, Mapping):
+        given["data"] = privacy.WITHHELD
     return {name: _plain(item) for name, item in given.items()}
 
 

@@ -13,7 +13,7 @@ from irconv.core import training
 from irconv.core.constraints import Constraints, assumed, size_axes
 from irconv.core.errors import SourceError, UsageError
 from irconv.core.host import user_code
-from irconv.core.interfaces.source import PYTHON_VALUES, Reading, Source
+from irconv.core.interfaces.source import DATA_INPUTS, PYTHON_VALUES, Reading, Source
 from irconv.core.interfaces.target import Target
 from irconv.core.shapes.symbols import ShapeError
 from irconv.driver import batch_axis, machine, precision
@@ -47,6 +47,7 @@ class Importer:
         """The files that the graph comes from, as far as they are known yet."""
         roles = dict.fromkeys(self.source.files, "model")
         roles |= dict.fromkeys(self._edit_files, "edit")
+        roles |= {path: "weights" for path in self.source.weight_files if path not in roles}
         for role in ("weights", "custom_objects"):
             if isinstance(path := getattr(self.options, role), Path):
                 roles.setdefault(path, role)
@@ -79,9 +80,11 @@ class Importer:
 
     def enter(self) -> ir.Model:
         """The tidy graph with the chosen ports, in its own opset. Builds are checked against it."""
-        options = self.options
         with machine.shortages():
             model = self.source.lower()
+        if inputs := model.meta.get(DATA_INPUTS):  # a built folder remembers them
+            self.options = replace(self.options, inputs=inputs)
+        options = self.options
         axes, applied = size_axes(model), model.meta.get(PYTHON_VALUES, ())
         tidy(model)
         if self.source.framework is not None:
@@ -164,5 +167,5 @@ def reading(options: SourceOptions, training: bool = False) -> Reading:
         defined = vars(user_code.import_file(objects))
         objects = {name: item for name, item in defined.items() if callable(item)}
     names = (item.name for item in fields(Reading) if item.name != "training")
-    given = {name: getattr(options, name) for name in names}
+    given = {name: getattr(options, name) for name in names if hasattr(options, name)}
     return replace(Reading(**given), custom_objects=objects, training=training)

@@ -36,6 +36,7 @@ class OutputFolder:
     def of(source: Source, options: Options) -> OutputFolder:
         """The folder of a build, which spares every file that the build reads or also writes."""
         spared = dict.fromkeys(source.files, "the source")
+        spared |= dict.fromkeys(source.weight_files, "the --weights file")
         spared |= dict.fromkeys(plugins.current().files, "a plugin")
         for path, role in (
             (options.data, "the --data file"),

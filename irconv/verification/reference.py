@@ -7,7 +7,6 @@ import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ import onnx_ir as ir
 from irconv.core import dtypes, work_limits
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UnsupportedError
+from irconv.core.files.user_data import Data
 from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
 from irconv.verification.analysis import analyse
@@ -69,7 +69,7 @@ class Reference:
         model: ir.Model,
         source: Source | None,
         runtime: GraphRuntime,
-        data_file: Path | None = None,
+        given: Data | None = None,
         changed_by: str | None = None,
         file: str = "reference.onnx",
     ) -> None:
@@ -84,11 +84,11 @@ class Reference:
             self.framework = Framework(source, [item.name for item in self.inputs], self.outputs)
         stated = Constraints.of(model)
         self.constraints = Constraints(list(stated.required), list(stated.branches))
-        self.data = data_file and data.read(data_file, self.inputs, self.constraints)
+        self.data = data.read(given, self.inputs, self.constraints) if given else None
         self.decoder = decoders.find(model, self.inputs)
         self.boundaries = found = boundaries.find(model.graph)
-        self._layers = None if data_file else cost.layers(model.graph, self.inputs)
-        watched = [] if data_file else [*found.thresholds, *found.conditions, *(self._layers or ())]
+        self._layers = None if given else cost.layers(model.graph, self.inputs)
+        watched = [] if given else [*found.thresholds, *found.conditions, *(self._layers or ())]
         self.runtime, self.path = runtime, runtime.save(model, file, self.analysis.names)
         self.program = Program(self.path, self.analysis.names, watched)
         self._answers: dict[Trial, Tensors | InputsRejected] = {}

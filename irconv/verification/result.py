@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+from irconv.core.files.user_data import Data
 
 if TYPE_CHECKING:
     from irconv.core.ports import Port
@@ -19,7 +20,7 @@ ASK_FOR_DATA = "Give real inputs with --data FILE.npz."
 
 @dataclass(frozen=True)
 class Settings:
-    data: Path | None = None
+    data: Data | None = None
     tolerance: float | None = None
     device: Device = "auto"
     timeout: float | None = None  # seconds for one run of one model

@@ -91,7 +91,7 @@ class Verifier:
         A model that is too large to run is refused, unless the user gives `--data`. That takes
         inner shapes. A caller that lifts the model anyway passes that step as `lift`.
         """
-        data = None if self.settings.data is None else Path(self.settings.data)
+        data = self.settings.data
         if data is None:
             (check_input_size if lift else check_size)(model)
         self.reference = Reference(model, source, self.runtime, data, changed_by)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +61,13 @@ def candidates(sets: Mapping[Keys, Any]) -> list[Keys]:
     return list(_distinct(sets, found))
 
 
-def choose(sets: Mapping[Keys, Any], path: Path | str) -> Keys:
+def choose(
+    sets: Mapping[Keys, Any], path: Path | str, fits: Callable[[Any], bool] = lambda state: True
+) -> Keys:
     """The model's set of weights, or a refusal if there are several that it could be."""
     found = candidates(sets)
+    if len(found) > 1:
+        found = [keys for keys in found if fits(state_of(sets[keys]))] or found
     if len(found) > 1:
         raise SourceError(
             f"{path} holds several state dicts: {', '.join(map(_label, found))}.\n"
@@ -132,5 +136,10 @@ def _label(keys: Keys) -> str:
     return repr(".".join(map(str, keys))) if keys else "the top level"
 
 
+def place(keys: Keys) -> str:
+    """The Python that reads this set from its file."""
+    return f"torch.load(FILE){''.join(f'[{key!r}]' for key in keys)}"
+
+
 def _extraction(keys: Keys) -> str:
-    return f"torch.save(torch.load(FILE){''.join(f'[{key!r}]' for key in keys)}, NEW_FILE)"
+    return f"torch.save({place(keys)}, NEW_FILE)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,14 +15,26 @@ from irconv.core.errors import UsageError
 from irconv.core.host import user_code
 from irconv.core.interfaces.source import Reading
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.loading import saved_files, widening
+from irconv.frontends.pytorch.loading import own_weights, saved_files
 from irconv.frontends.pytorch.loading.saved_files import unwrapped
 
 Runnable = nn.Module | torch.export.ExportedProgram
 
 
-def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
-    """Call the class or factory `name` in `code`, and load `--weights` into the result."""
+def construct(import_code: Callable[[], ModuleType], name: str, reading: Reading) -> nn.Module:
+    """Call the class or factory `name`. It gets `--weights`, or must have loaded its own."""
+    if reading.weights is not None:
+        module = _make(import_code(), name, reading)
+        saved_files.fill(module, reading.weights, reading.trust)
+        return module
+    origins = own_weights.Origins()
+    with origins.watching():  # the file may make the model as it is imported
+        module = _make(import_code(), name, reading)
+    own_weights.check(module, name, origins, lambda: _make(import_code(), name, reading))
+    return module
+
+
+def _make(code: ModuleType, name: str, reading: Reading) -> nn.Module:
     made = user_code.find(code, name)
     if not isinstance(made, nn.Module):
         user_code.check_arguments(made, name, reading.arguments, "--argument")
@@ -34,16 +47,8 @@ def construct(code: ModuleType, name: str, reading: Reading) -> nn.Module:
         made = private_copy(made, reading.training)
     if not isinstance(made, nn.Module):
         raise UsageError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
-    module = unwrapped(made).cpu()
-    widening.widen(module, reading.precision)  # first, so that no weight of the file is rounded
-    if reading.weights is not None:
-        saved_files.fill(module, reading.weights, reading.trust)
-    elif next(module.parameters(), None) is not None:
-        raise UsageError(
-            f"{name} has parameters, which would be left as it initialises them.\n"
-            "Give a state dict or a safetensors file with --weights FILE."
-        )
-    return module
+    with refusing(f"The module that {name} gives cannot be moved to the CPU"):
+        return unwrapped(made).cpu()
 
 
 def private_copy(module: nn.Module, for_training: bool = False) -> nn.Module:

@@ -20,7 +20,7 @@ from irconv.core.errors import SourceError
 from irconv.core.host import user_code
 from irconv.core.wording import listed
 from irconv.frontends.pytorch.failures import cause, refusing
-from irconv.frontends.pytorch.loading import all_weights, checkpoints, state_dicts
+from irconv.frontends.pytorch.loading import all_weights, checkpoints, prefixes, shards, state_dicts
 from irconv.frontends.pytorch.loading.formats import Format, format_of, with_legal_names
 from irconv.frontends.pytorch.tensors import array, memory_key
 
@@ -107,20 +107,47 @@ def find_module(saved: Any) -> nn.Module | None:
 
 
 def fill(module: nn.Module, path: Path, trust: bool) -> None:
-    """Load the file's weights into the module. Missing and unexpected keys are refused."""
-    if (form := format_of(path)) is None:
-        raise SourceError(f"--weights: {path} is no whole state dict or safetensors file.")
-    sets = _sets_in(load(path, form, trust), path)
-    chosen = checkpoints.choose(sets, path)
+    """Load the weights at `path` into the module. Missing and unexpected keys are refused."""
+    sets = _sets_in(_load_weights(path, trust), path)
+    chosen = checkpoints.choose(sets, path, lambda state: prefixes.fits(module, state))
     notes = checkpoints.notes(sets, chosen)
     rest = checkpoints.others(sets, chosen)
+    place = checkpoints.place(chosen)
+    part = prefixes.choose(module, checkpoints.state_of(sets[chosen]), path, place)
+    outside = part.outside
 
     def other_sets() -> Sets:  # read again, as only `npy` needs them
-        again = _sets_in(load(path, form, trust), path) if rest else {}
-        return {keys: again[keys] for keys in rest}
+        again = _sets_in(_load_weights(path, trust), path) if rest or outside else {}
+        found = {keys: again[keys] for keys in rest}
+        if outside:
+            state = {str(k): x for k, x in checkpoints.state_of(again[chosen]).items()}
+            found[chosen] = {key: state[key] for key in outside}
+        return found
 
-    notes += state_dicts.fill(module, checkpoints.state_of(sets[chosen]), path)
+    notes += state_dicts.fill(module, part.state, path)
+    notes += prefixes.leftovers(module, part, path, place)
     _origins[module] = _Origin(notes, other_sets)
+
+
+def _load_weights(given: Path, trust: bool) -> Any:
+    """Load one file, or join shards into a state dict."""
+    files = shards.files(given)
+    index = files.pop(0) if shards.is_index(files[0]) else None
+    state: State = {}
+    for path in files:
+        if (form := format_of(path)) is None:
+            raise SourceError(f"--weights: {path} is no whole state dict or safetensors file.")
+        saved = load(path, form, trust)
+        if index is None and len(files) == 1:
+            return saved
+        if not checkpoints.is_state(saved) or not state.keys().isdisjoint(saved):
+            if index is None:
+                raise shards.several_sets(given, files)
+            raise SourceError(f"{path} is no shard of {index.name}. Save the model again.")
+        state |= saved
+    if index and (missing := [key for key in shards.weight_map(index) if key not in state]):
+        raise SourceError(f"{index} lists {listed(missing)}, which its shards do not hold.")
+    return state
 
 
 def notes_of(module: object) -> list[str]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +13,27 @@ from torch import nn
 from irconv.core.errors import SourceError
 from irconv.core.wording import listed
 from irconv.frontends.pytorch.failures import cause
+from irconv.frontends.pytorch.loading import misfits
 from irconv.frontends.pytorch.loading.checkpoints import are_equal
 
 State = Mapping[str, Any]
 Versions = Mapping[str, Mapping[str, Any]]  # a state dict's `_metadata`, by the module's path
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-_RENAMINGS: tuple[Callable[[str], str], ...] = (
-    lambda key: key,
-    lambda key: key.removeprefix("module."),
-    lambda key: _WRAPPERS.sub("", key),
-)
-
 
 def fill(module: nn.Module, saved: State, path: Path) -> list[str]:
     """Load the state dict, whose keys must match exactly. Returns notes for the report."""
-    own = module.state_dict(keep_vars=True)
-    renamed = [{rename(str(key)): item for key, item in saved.items()} for rename in _RENAMINGS]
-    whole = [option for option in renamed if len(option) == len(saved)]
-    state = max(whole, key=lambda option: len(own.keys() & option.keys()))
+    own, state = module.state_dict(keep_vars=True), dict(saved)
     state |= _tied(own, state, path)
     notes = _check_dtypes(own, state, path)
 
-    versions = _versions(module, getattr(saved, "_metadata", None) or {})
+    versions = getattr(saved, "_metadata", None) or {}
     if unknown := {name: part for name, part in _versioned(module).items() if name not in versions}:
         problems = _load_without_versions(module, state, versions, unknown, path)
     else:
         problems = _load(module, state, versions)
     if problems:
         heading = f"The weights in {path} do not fit this {type(module).__name__}."
-        advice = "If the class takes settings, give them with --argument NAME=VALUE."
-        raise SourceError("\n".join([heading, *problems, advice]))
+        raise SourceError("\n".join([heading, *problems, misfits.explain(own, state, path)]))
     return notes
 
 
@@ -63,16 +52,6 @@ def _load(module: nn.Module, state: State, versions: Versions) -> list[str]:
     missing = [key for key in result.missing_keys if not key.endswith("num_batches_tracked")]
     sides = (("Missing from the file", missing), ("Unexpected", result.unexpected_keys))
     return [f"{side}: {listed(keys, 20)}." for side, keys in sides if keys]
-
-
-def _versions(module: nn.Module, stored: Versions) -> Versions:
-    """The stored versions by the module's own paths. A wrapped module overrides its wrapper."""
-    paths = {name for name, _ in module.named_modules(remove_duplicate=False)}
-    options = [
-        {rename(f"{name}.").removesuffix("."): facts for name, facts in stored.items()}
-        for rename in _RENAMINGS
-    ]
-    return max(options, key=lambda option: (len(paths & option.keys()), -len(option)))
 
 
 def _versioned(module: nn.Module) -> dict[str, nn.Module]:

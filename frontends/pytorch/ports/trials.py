@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,31 +17,46 @@ from torch.utils import _pytree as pytree
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.pytorch import eager
-from irconv.frontends.pytorch.calls import Call, Sizes
-from irconv.frontends.pytorch.ports import nesting, outputs
+from irconv.frontends.pytorch import calls, eager
+from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
+from irconv.frontends.pytorch.ports import nesting, outputs, samples
+from irconv.frontends.pytorch.sizes import input_sizes
 
 _MOST_MIXES = 32  # of Python values and tensors
 _TOLERANCE = 1e-5
 
 
-def settle(
-    module: nn.Module, call: Call, constraints: Constraints, reading: Reading
-) -> tuple[Call, Sizes]:
-    """The first form of the call that runs, with its outputs chosen, and the sizes it runs at."""
-    errors = []
-    for form in _forms(call):
-        try:
-            at, result = next(form.example_results(module, constraints))
-            break
-        except UsageError as error:
-            errors.append(error)
-    else:
-        raise errors[0]
-    form = dataclasses.replace(form, outputs=outputs.choose(module, result, reading, form.shapes))
-    for name in form.undecided:
-        _check_python_value(module, form, at, name)
-    return form, at
+class Settled(NamedTuple):
+    """A call that runs."""
+
+    call: Call
+    at: Sizes
+    constraints: Constraints  # from --assume
+    inputs: Sequence[str]  # the `--input`s, completed from `--data`
+
+
+def settle(module: nn.Module, reading: Reading) -> Settled:
+    """Find the first form of the call that runs, and choose its outputs."""
+    arrays, errors = samples.read(reading), []
+    for inputs in samples.input_flags(module, reading, arrays):
+        completed = dataclasses.replace(reading, inputs=inputs)
+        planned = calls.plan(module, completed)
+        constraints = input_sizes.assumptions(completed, planned.shapes)
+        if not reading.inputs:  # in the order of `forward`, not of the data
+            order = list(planned.shapes)
+            inputs = tuple(sorted(inputs, key=lambda text: order.index(text.partition(":")[0])))
+        for call in _forms(planned, samples.tensors(planned, arrays)):
+            try:
+                at, result = next(call.example_results(module, constraints))
+            except UsageError as error:
+                errors.append((bool(call.samples), error))
+                continue
+            chosen = outputs.choose(module, result, reading, call.shapes)
+            call = dataclasses.replace(call, outputs=chosen)
+            for name in call.undecided:
+                _check_python_value(module, call, at, name)
+            return Settled(call, at, constraints, inputs)
+    raise max(errors, key=lambda item: item[0])[1]  # the first on real values, if there are any
 
 
 def check_keywords(module: nn.Module, call: Call, at: Sizes, tensors: Collection[str]) -> None:
@@ -60,15 +75,25 @@ def check_keywords(module: nn.Module, call: Call, at: Sizes, tensors: Collection
                 )
 
 
-def _forms(call: Call) -> Iterator[Call]:
-    """Python values come before tensors, and dicts and lists before other containers."""
+def _forms(call: Call, real: Tensors) -> Iterator[Call]:
+    """Python values come before tensors, and dicts and lists before other containers.
+
+    Made-up values come before real ones, as they need no `--data` to be made again.
+    """
     names = list(call.undecided)
     partial = (mix for n in range(len(names)) for mix in itertools.combinations(names, n))
     mixes = [*itertools.islice(partial, _MOST_MIXES), names]
     styles = [nesting.PLAIN, *nesting.OTHER_STYLES] if call.is_nested else [nesting.PLAIN]
-    for style in styles:
-        for mix in mixes:
-            yield dataclasses.replace(call.with_tensors(mix), style=style)
+    for count, style, mix in itertools.product(_counts(call), styles, mixes):
+        yield dataclasses.replace(call.with_tensors(mix), style=style, count=count)
+    for style, mix in itertools.product(styles if real else (), mixes):
+        yield dataclasses.replace(call.with_tensors(mix), style=style, samples=real)
+
+
+def _counts(call: Call) -> list[int | str]:
+    """0 is the safest index. But a length is at least 1, and may have to fill its axis."""
+    axes = [size for shape in call.shapes.values() if len(shape) > 1 for size in shape[:2] if size]
+    return list(dict.fromkeys([0, 1, *axes[:2]])) if call.vectors() else [0]
 
 
 def _check_python_value(module: nn.Module, call: Call, at: Sizes, name: str) -> None:

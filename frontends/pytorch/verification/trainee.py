@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from irconv.core.host import silence
-from irconv.core.interfaces.source import Reading
 from irconv.core.interfaces.trainee import NoTraining, Plan, Recorder, Step, Trainee, Weight
 from irconv.core.training import Dropped
 from irconv.frontends.pytorch import eager
@@ -30,7 +29,6 @@ Forward = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 def of_source(
     runnable: modules.Runnable,
     imported: ImportedModel,
-    reading: Reading,
     ports: tuple[Sequence[str], Sequence[str]],
     dropped: Sequence[Dropped],
 ) -> Trainee:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core.files.user_data import Data
 from irconv.core.interfaces.trainee import NoTraining, Trainee
 from irconv.core.onnx_io.stored_weights import stored_weights
 from irconv.core.training import Dropped
@@ -23,6 +24,8 @@ OWN_SHAPES = "own_shapes"
 STATE_PORTS = "state_ports"
 # A key of `model.meta`: the names in `--fix` that are no tensors, and that `lower` has applied.
 PYTHON_VALUES = "python_values"
+# A key of `model.meta`: the `--input`s, if `lower` has taken some of their parts from `--data`.
+DATA_INPUTS = "data_inputs"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Reading:
     fix: Mapping[str, Any] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
     weights: Path | None = None
+    data: Data | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trust: bool = False
@@ -50,6 +54,7 @@ class Source(abc.ABC):
 
     title: str  # such as its file's name; any text
     files: list[Path]  # which a build must leave alone; `lower` adds those that it comes upon
+    weight_files: Sequence[Path] = ()  # those behind `--weights`, such as the shards in a folder
     framework: str | None = None  # what `run` runs it in; None for ONNX itself
     selects_ports = False  # whether `lower` has applied `inputs`, `output_tensors` and `fix`
     reads_kv_cache = False  # whether `lower` heeds `kv_cache`

@@ -13,6 +13,7 @@ from typing import Literal
 
 from irconv import backends, plugins
 from irconv.core.errors import IrconvError, SetupError, UsageError
+from irconv.core.files.user_data import Data
 from irconv.driver import reference
 from irconv.driver.compile import Plan, compile
 from irconv.driver.load import Importer
@@ -48,7 +49,7 @@ class Attempts:
         choices = options.io_layout, options.trainable, options.passes, options.skip_passes
         self._plan = Plan.of(self.target, *choices, options.precision)
 
-    def failure(self, path: Path, verify: bool, data: Path | None = None) -> Failure | None:
+    def failure(self, path: Path, verify: bool, data: Data | None = None) -> Failure | None:
         """None also where the check shows nothing. Ports or data that do not fit raise."""
         self.count, self.last_check, options = self.count + 1, None, self.options
         settings = dataclasses.replace(options.settings, data=data)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from irconv.core.files.user_data import Data
 from irconv.driver.load import Importer
 from irconv.driver.plugin_operators import Definitions
 from irconv.driver.reduce.excerpts import Feed
@@ -25,7 +26,7 @@ class RealTensors:
     def __init__(self, folder: Path, timeout: float | None) -> None:
         self._path, self._timeout = folder / "probed.onnx", timeout
 
-    def feeds(self, whole: onnx.ModelProto, data: Path | None) -> list[Feed]:
+    def feeds(self, whole: onnx.ModelProto, data: Data | None) -> list[Feed]:
         """The inputs that verification tries."""
         with self._verifier(data) as verifier:
             verifier.set_reference(self._runnable(whole, ()))
@@ -56,5 +57,5 @@ class RealTensors:
         importer = Importer(self._path, SourceOptions(output_tensors=outputs))
         return Definitions(importer.enter()).reference
 
-    def _verifier(self, data: Path | None = None) -> Verifier:
+    def _verifier(self, data: Data | None = None) -> Verifier:
         return Verifier(None, Settings(data, device="cpu", timeout=self._timeout))

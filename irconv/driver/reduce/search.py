@@ -73,7 +73,9 @@ def _reduce(given: object, options: Options, random_weights: bool) -> ReduceRepo
         progress("Reading the source")
         original = Original(importer.enter(), folder)
         own = options.data, options.weights, options.custom_objects, *plugins.current().files
-        _check_destinations([file, data], [*importer.source.files, *own])
+        _check_destinations(
+            [file, data], [*importer.source.files, *importer.source.weight_files, *own]
+        )
         output_file.check_kind(file, "ONNX file", _is_onnx, options.force)
         search = _Search(original, attempts, folder)
         search.find_failure()

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from irconv.core import dtypes
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
+from irconv.core.files import user_data
+from irconv.core.files.user_data import Data
 from irconv.core.wording import listed
 from irconv.verification.inputs.roles import Input
 from irconv.verification.inputs.sizes import Sizes
 from irconv.verification.inputs.values import Feed
 
-_HOW = "Write it with numpy.savez(file, **{input name: array})."
 
-
-def read(path: Path, inputs: Sequence[Input], constraints: Constraints) -> tuple[Feed, Sizes]:
+def read(data: Data, inputs: Sequence[Input], constraints: Constraints) -> tuple[Feed, Sizes]:
     """The arrays of `--data` in the order of the inputs, and the free sizes that they set."""
-    arrays = _arrays(path)
-    keys = _keys(path, inputs, list(arrays))
+    arrays, label = user_data.read(data), user_data.label(data)
+    keys = _keys(data, inputs, list(arrays))
     feed, sizes = Feed(), Sizes()
     for item, key in zip(inputs, keys, strict=True):
-        where = f"--data {path}: {key!r}"
+        where = f"{label}: {key!r}"
         if item.dtype is None:
             raise UsageError(f"{where} is no tensor in the model, so an array cannot give it.")
         _check_shape(where, item, arrays[key].shape, sizes)
@@ -34,30 +31,11 @@ def read(path: Path, inputs: Sequence[Input], constraints: Constraints) -> tuple
     for condition in constraints.required:
         if condition.names <= sizes.keys() and not condition.holds(sizes):
             found = ", ".join(f"{name} = {sizes[name]}" for name in sorted(condition.names))
-            raise UsageError(f"--data {path} has {found}, but the build needs {condition.text}.")
+            raise UsageError(f"{label} has {found}, but the build needs {condition.text}.")
     return feed, sizes
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise UsageError(f"--data {path} is not an .npz file. {_HOW}")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-    except OSError as error:
-        raise UsageError(f"--data {path} cannot be read: {error.strerror or error}.") from error
-    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        is_pickle = "pickle" in str(error)  # NumPy raises a plain ValueError
-        cause = "holds pickled objects, which can run code" if is_pickle else f"is damaged: {error}"
-        raise UsageError(f"--data {path} {cause}. {_HOW}") from error
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise UsageError(f"--data {path} is a zip file, but not an .npz file. {_HOW}")
-    return arrays
-
-
-def _keys(path: Path, inputs: Sequence[Input], given: list[str]) -> list[str]:
+def _keys(data: Data, inputs: Sequence[Input], given: list[str]) -> list[str]:
     """Each input's key. The source's names win, so that swapped renames cannot mix arrays up."""
     keys = [item.source_name for item in inputs]
     if set(keys) != set(given):
@@ -68,7 +46,10 @@ def _keys(path: Path, inputs: Sequence[Input], given: list[str]) -> list[str]:
         faults = [f"lacks {listed(missing)}"] if missing else []
         faults += [f"holds {listed(extra)}, which the model does not take"] if extra else []
         names = listed([item.label for item in inputs]) or "none"
-        raise UsageError(f"--data {path} {' and '.join(faults)}.\nThe inputs are {names}. {_HOW}")
+        advice = "" if isinstance(data, Mapping) else f" {user_data.HOW_TO_WRITE}"
+        raise UsageError(
+            f"{user_data.label(data)} {' and '.join(faults)}.\nThe inputs are {names}.{advice}"
+        )
     return keys
 
 
@@ -86,7 +67,7 @@ def _check_shape(where: str, item: Input, shape: tuple[int, ...], sizes: Sizes) 
         if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
             raise UsageError(
                 f"{where} has the shape {shape}, where the dimension {dim} is {size}, "
-                f"but it is {sizes[dim]} elsewhere in the file."
+                f"but it is {sizes[dim]} elsewhere in the data."
             )
 
 
