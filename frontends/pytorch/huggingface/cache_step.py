@@ -16,7 +16,7 @@ from irconv.core.errors import UsageError
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import refusing
 
-PROMPT = 5  # tokens
+PROMPT = 5  # tokens in the example
 _PLAIN_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 
@@ -36,12 +36,13 @@ class _Layer(cache_utils.DynamicLayer):
 class Step(nn.Module):
     """Shares the model's submodules and weights, so that they keep their names."""
 
-    def __init__(self, model: Any, cache: Any) -> None:
-        """`cache` is the one that the model made for itself."""
+    def __init__(self, model: Any, keyword: str, cache: Any) -> None:
+        """`cache` is the one that the model made for itself, and takes under this `keyword`."""
         super().__init__()
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[table] = vars(model)[table]
         self._own = model, cache  # in a tuple, the model does not become a submodule
+        self._keyword = keyword
         self.slots = [i for i, layer in enumerate(cache.layers) if _is_filled(layer)]
 
     @property
@@ -69,7 +70,7 @@ class Step(nn.Module):
         self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
     ) -> Any:
         """The logits. The model adds the new tokens to `cache`."""
-        given = {"input_ids": ids, "attention_mask": mask, "past_key_values": cache}
+        given = {"input_ids": ids, "attention_mask": mask, self._keyword: cache}
         if "position_ids" in inspect.signature(self.decoder.forward).parameters:
             given["position_ids"] = positions
         return self.decoder(**given, use_cache=True, return_dict=True).logits
@@ -89,7 +90,7 @@ class Step(nn.Module):
             torch._check(tensor.shape[axis] == length)
         layers = [_Layer(pair["key"], pair["value"]) for pair in past_key_values]
         logits = self.run(input_ids, attention_mask, position_ids, self.cache_of(layers))
-        results = [logits, *(x for layer in layers for x in (layer.keys, layer.values))]
+        results: list[Any] = [logits, *(x for layer in layers for x in (layer.keys, layer.values))]
         return dict(zip(decoding.output_names(len(layers)), results, strict=True))
 
 
@@ -97,19 +98,22 @@ def of(model: Any) -> Step:
     """The step of a decoder. A `UsageError` says why a model is none."""
     if model.config.is_encoder_decoder:
         raise refusal(model, "it is an encoder-decoder, which also caches its encoder's states")
-    if "input_ids" not in inspect.signature(model.forward).parameters:
+    if "input_ids" not in (takes := inspect.signature(model.forward).parameters):
         raise refusal(model, "it takes no input_ids")
     ids, snapshot = torch.arange(PROMPT)[None], eager.Snapshot(model)
     with refusing(f"{type(model).__name__} does not run on input_ids alone"), torch.no_grad():
         mask = torch.ones_like(ids)
         result = model(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True)
     snapshot.restore()
-    if problem := _cache_problem(result):
+    state = [key for key, item in result.items() if key in takes and not torch.is_tensor(item)]
+    if not state:
+        raise refusal(model, "it returns no cache")
+    if problem := _cache_problem(cache := result[state[0]]):
         raise refusal(model, problem)
     logits = result.get("logits")
     if not torch.is_tensor(logits) or logits.shape[:-1] != ids.shape or not model.can_generate():
         raise refusal(model, "it has no head that gives logits for the next token")
-    return Step(model, result["past_key_values"])
+    return Step(model, state[0], cache)
 
 
 def refusal(model: Any, cause: str) -> UsageError:
@@ -125,18 +129,18 @@ def _is_filled(layer: Any) -> bool:
     return torch.is_tensor(getattr(layer, "keys", None)) and layer.keys.numel() > 0
 
 
-def _cache_problem(result: Any) -> str | None:
-    if (cache := result.get("past_key_values")) is None:
-        state = [key for key, item in result.items() if not torch.is_tensor(item)]
-        return f"it returns {f'its state as {state[0]}' if state else 'no cache'}"
+def _cache_problem(cache: Any) -> str | None:
     if type(cache) is not cache_utils.DynamicCache:
         return f"it keeps its state in a {type(cache).__name__}"
+    layer: Any
     for index, layer in enumerate(cache.layers):
         if type(layer).__name__ == "DummyLayer":  # it keeps nothing; older versions lack the class
             continue
         if type(layer) not in _PLAIN_LAYERS:
             return f"layer {index} keeps its state in a {type(layer).__name__}"
-        if _is_filled(layer) and not layer.keys.ndim == layer.values.ndim == 4:
+        if _is_filled(layer) and not all(
+            x.ndim == 4 and len(x) == 1 for x in (layer.keys, layer.values)
+        ):
             return f"the cache of layer {index} has the shape {tuple(layer.keys.shape)}"
         if _is_filled(layer) and layer.get_seq_length() != PROMPT:
             return f"layer {index} does not cache one key for each token"
