@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -24,10 +24,8 @@ _PENALISED = "alpha beta bias depthwise embeddings gamma kernel pointwise recurr
 class Script:
     """Collects the helpers, custom layers, models and layer names of one `model.py`."""
 
-    def __init__(
-        self, is_automatic: Callable[[str], bool], ties: Ties, training: Training | None
-    ) -> None:
-        """`is_automatic` tests whether Keras might generate a name itself, such as `add_1`.
+    def __init__(self, automatic: Container[str], ties: Ties, training: Training | None) -> None:
+        """`automatic` has the names that Keras might generate itself, such as `add_1`.
 
         `training` is None unless the build is trainable.
         """
@@ -38,16 +36,16 @@ class Script:
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
         self.definitions = Namespace([*RESERVED, "build", "load", "name"])
         self.is_eager = False
-        self._is_automatic, self.layers = is_automatic, Namespace()
+        self._automatic, self.layers = automatic, Namespace()
         self._computed: dict[str, str] = {}
 
     def name(self, wanted: str) -> str:
         """Reserve a unique name for a layer."""
-        return self.layers.claim(f"{wanted}_layer" if self._is_automatic(wanted) else wanted)
+        return self.layers.claim(f"{wanted}_layer" if wanted in self._automatic else wanted)
 
     def is_free(self, name: str) -> bool:
         """Whether a layer can have exactly this name."""
-        return self.layers.is_free(name) and not self._is_automatic(name)
+        return self.layers.is_free(name) and name not in self._automatic
 
     def computed_class(self, wanted: str, inputs: Sequence[str], code: str, is_random: bool) -> str:
         """The name of a layer class that computes `code`. Equal expressions share one class."""

@@ -68,6 +68,10 @@ def flatten(p: Printer, node: ir.Node, x: ir.Value, *, axis: int) -> str:
 def unit(p: Printer, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> str:
     if not (found := unit_axes(node)):
         return p[x]
+    if node.op_type == "Squeeze" and any(dims(x)[axis] != 1 for axis in found):
+        # Keras squeezes only a size that it knows to be 1.
+        keys = ("0" if axis in found else ":" for axis in range(max(found) + 1))
+        return f"{p[x]}[{', '.join(keys)}]"
     name = "ops.squeeze" if node.op_type == "Squeeze" else "ops.expand_dims"
     return call(name, p[x], one_or_all(found))
 
@@ -149,6 +153,9 @@ def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
 def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> None:
     y = node.outputs[0]
     fill = number(0 if value is None else value.item(), dtype(y))
+    for x in p.inputs:
+        if x.shape is not None and rank(y) and dims(x) == dims(y):  # this needs no custom layer
+            return p.bind([y], call("ops.full_like", p[x], fill, dtype_name(y)))
     p.compute([y], call("ops.full", tuple_of(p.sizes(target)), fill, dtype_name(y)))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,8 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends import conditions
+from irconv.backends import conditions, npy
 from irconv.backends.keras import models, noise, penalties, variables
+from irconv.backends.keras.automatic_names import AutomaticNames
 from irconv.backends.keras.functions import FunctionOutliner, inline_unfit_blocks
 from irconv.backends.keras.printer import TABLE
 from irconv.backends.keras.script import Script
@@ -25,7 +25,7 @@ from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
 from irconv.core.host import silence
-from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner, Target
+from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, RunMode, Runner, Target
 from irconv.core.names import Namespace, identifier
 from irconv.core.ports import ports
 from irconv.core.training import Behaviour, Kind, Training
@@ -43,14 +43,13 @@ def load() -> keras.Model:
     model.load_weights(Path(__file__).with_name("{MODEL}"))
     return model
 '''
-# These always get a name from irconv, so Keras never makes one up for them.
-_ALWAYS_NAMED = r"(depthwise)?conv\w*|dense|\w*normalization|embedding|prelu|lstm|gru|bidirectional"
 
 
 class KerasTarget(Target):
     """Writes `model.py` and `model.keras`, and runs them in Keras."""
 
     name = "keras"
+    dtypes = Target.dtypes | BFLOAT16
     layout = "last"
     table = TABLE
     extra_passes = frozenset({"carry-biases", "pointwise-to-dense"})
@@ -69,7 +68,7 @@ class KerasTarget(Target):
         return super().expresses(behaviour)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
-        graph, tree, is_automatic = model.graph, blocks.of(model), _automatic_names()
+        graph, tree, automatic = model.graph, blocks.of(model), AutomaticNames()
         if not graph.inputs:
             raise UnsupportedError("A Keras model needs an input, and this one has none.")
         checks = conditions.checks(model)
@@ -78,7 +77,7 @@ class KerasTarget(Target):
         ties = Ties(Training.of(model))
 
         def print_script() -> Script:
-            script = Script(is_automatic, ties, training)
+            script = Script(automatic, ties, training)
             emitted.inputs, emitted.outputs = (
                 [dataclasses.replace(p, name=script.name(identifier(p.name, role))) for p in side]
                 for side, role in zip(ports(model), ("input", "output"), strict=True)
@@ -90,7 +89,7 @@ class KerasTarget(Target):
 
         def print_tree() -> FunctionOutliner:
             script = print_script()
-            while not ties.settle():
+            while not ties.settle() or automatic.reserve(script.models.values()):
                 script = print_script()
             return FunctionOutliner(script, keeps_names=training is not None)
 
@@ -188,7 +187,7 @@ def _save(folder: Path, functions: FunctionOutliner, emitted: Emitted) -> None:
                 variable.assign(values)
                 emitted.store(key, weight)
                 if weight in functions.script.constants:
-                    constants[variable.path] = values
+                    constants[variable.path] = npy.storable(values)
     net.save(folder / MODEL)
     if constants:
         np.savez(folder / variables.CONSTANTS, **constants)
@@ -222,19 +221,6 @@ def _operations(net: Any) -> Iterator[Any]:
         is_model = hasattr(operation, "operations")
         for inner in [operation] if is_model else getattr(operation, "models", ()):
             yield from _operations(inner)
-
-
-def _automatic_names() -> Callable[[str], bool]:
-    """A test for the names that Keras generates from class names, and that ours must avoid."""
-    import keras
-
-    def family(kind: Any) -> Iterator[str]:
-        yield kind.__name__.lower()
-        for child in kind.__subclasses__():
-            yield from family(child)
-
-    taken = {name for name in family(keras.Operation) if not re.fullmatch(_ALWAYS_NAMED, name)}
-    return lambda name: re.sub(r"_\d+$", "", name).replace("_", "") in taken
 
 
 def _with_default_settings(work: Callable[[], Any]) -> Any:
