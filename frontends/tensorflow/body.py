@@ -114,6 +114,15 @@ class Body:
         become_constant(node := self.add(wanted), contents)
         return f"{node.name}:0"
 
+    def extend(self, graph: tf.Graph, replacements: dict[str, str]) -> None:
+        """Adopt the nodes that were added to this body's import, and redirect tensors to them."""
+        for operation in graph.get_operations() if replacements else ():
+            if operation.name not in self.nodes:
+                node = self.adopt(operation.node_def)
+                node.input[:] = [tensor_name(name) for name in node.input]
+        self.redirect(replacements)
+        self.prune()
+
     def find(self, *operators: str) -> list[NodeDef]:
         return [node for node in self.nodes.values() if node.op in operators]
 

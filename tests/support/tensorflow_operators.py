@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -424,6 +425,47 @@ def _detection():
             case(f"nms_combined_{shared}{list(setting.values())}", combined, *arrays, free=False)
 
 
+def _complex_numbers():
+    x, signal = normal(2, 3, 12), tf.signal
+    joined = lambda x: tf.complex(x, tf.reverse(x, [-1]) * 2)
+    spectra = {
+        "fft": lambda x: signal.fft(joined(x)),
+        "ifft": lambda x: signal.ifft(joined(x)),
+        "fft2d": lambda x: signal.fft2d(tf.cast(x, tf.complex64)),
+        "ifft2d": lambda x: signal.ifft2d(joined(x)),
+        "shifted": lambda x: signal.fftshift(signal.fft(joined(x)), -1),
+        "product": lambda x: signal.rfft(x) * tf.math.conj(signal.rfft(x * x))[:, :1] * (1 + 2j),
+        "quotient": lambda x: tf.square(joined(x)) / (joined(x * x) + 1) / 2,
+        "polar": lambda x: tf.complex(x, 0.0) * tf.exp(tf.complex(0.0, x)),
+        "matmul": lambda x: tf.matmul(joined(x), joined(x + 1), adjoint_b=True),
+        "moved": lambda x: tf.transpose(tf.concat([joined(x), -joined(x)], 1), [0, 2, 1]),
+    }
+    functions = {
+        name: lambda x, z=z: [part(z(x)) for part in (tf.math.real, tf.math.imag, tf.abs)]
+        for name, z in spectra.items()
+    }
+    functions |= {f"irfft{n}": lambda x, n=n: signal.irfft(joined(x), [n]) for n in (8, 9, 22, 30)}
+    functions |= {
+        "irfft2d": lambda x: signal.irfft2d(joined(x), [2, 8]),
+        "rfft3d": lambda x: signal.irfft3d(signal.rfft3d(x[:, None], [2, 4, 8]) * 2j),
+        "angle": lambda x: tf.math.angle(signal.rfft(x)),
+        "istft": lambda x: signal.inverse_stft(signal.stft(x, 6, 2, 8), 6, 2, 8),
+        "dct": lambda x: signal.idct(signal.dct(x, norm="ortho") * x),
+        "mfcc": signal.mfccs_from_log_mel_spectrograms,
+    }
+    for name, function in functions.items():
+        case(f"complex_{name}", function, x, floor=1e-4, free=[0])
+
+
+def _searches():
+    for count, dtype in itertools.product((3, 70), (np.float32, np.int64)):
+        bounds = np.arange(count) // 2 * 1.5
+        buckets = lambda x, bounds=bounds: raw.Bucketize(input=x, boundaries=list(bounds))
+        case(f"bucketize{count}", buckets, np.arange(-2, 60, 0.5).astype(dtype))
+    table = np.float32([[0, 1, 1, 3], [-1, 0, 2, 2]])
+    case("searchsorted", partial(tf.searchsorted, side="right"), table, table[::-1])
+
+
 def _signals():
     x = normal(2, 3, 12)
     near = {"floor": 1e-4, "free": [0]}
@@ -511,6 +553,6 @@ def _control_flow():
 
 for _family in (
     *(_functions, _arithmetic, _reductions, _arrays, _scatters),
-    *(_windows, _images, _detection, _signals, _control_flow),
+    *(_windows, _images, _detection, _signals, _complex_numbers, _searches, _control_flow),
 ):
     _family()

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from irconv.core.errors import SourceError
 from irconv.frontends.tensorflow.body import Body, NodeDef, become, first_cause, node_name, session
-from irconv.frontends.tensorflow.graph import functions
+from irconv.frontends.tensorflow.graph import functions, tables
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _OPTIMISER = (
@@ -111,6 +111,31 @@ def _run_saver(
         for step in (saved.restore, *starts):
             running.run(step, feed)
         return {name: np.asarray(contents) for name, contents in running.run(reads).items()}
+
+
+def read_tables(
+    body: Body, saved: Checkpoint, names: Collection[str], trust: bool
+) -> dict[str, tables.Table]:
+    """Read the named tables after the stored graph has filled them."""
+    starts = [name for name in saved.initialisers if name in body.nodes]
+    if not starts:  # nothing says how to fill them, so they are refused later
+        return {}
+    feed = dict(saved.assets)
+    if saved.restore in body.nodes and node_name(saved.filename) in body.nodes:
+        starts, feed = (
+            [saved.restore, *starts],
+            feed | {saved.filename: str(saved.prefix.absolute())},
+        )
+    if not trust:
+        for step in starts:
+            nodes = body.upstream([step], control=True).values()
+            functions.refuse_untrusted(body, nodes, restoring=step == saved.restore)
+    reads = {name: tables.export(body, body.nodes[name]) for name in names}
+    needed = body.upstream([*starts, *feed, *(keys for keys, _ in reads.values())], control=True)
+    with _reading(saved.prefix), session(body.imported(needed.values())) as running:
+        for step in starts:
+            running.run(step, feed)
+        return {name: tables.sort(*contents) for name, contents in running.run(reads).items()}
 
 
 def restored_copies(body: Body, saved: Checkpoint) -> dict[str, str]:

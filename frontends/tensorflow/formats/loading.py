@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from irconv.core.errors import SourceError
 from irconv.frontends.tensorflow.body import Body, GraphDef, node_name, tensor_name
-from irconv.frontends.tensorflow.formats import checkpoints, signature_choice
+from irconv.frontends.tensorflow.formats import checkpoints, saved_functions, signature_choice
 from irconv.frontends.tensorflow.formats.detection import Format, Location
 
 _LAST_WITHOUT_SCALARS = 21  # up to this producer, a placeholder's empty shape is an unknown one
@@ -58,8 +58,13 @@ class StoredModel:
         return body
 
 
-def load(location: Location, asked: str | None, needs_signature: bool) -> StoredModel:
-    """Load the graph that has the signature `asked`, or else the serving graph."""
+def load(
+    location: Location, asked: str | None, needs_signature: bool, calls_function: bool = True
+) -> StoredModel:
+    """Load the graph that has the signature `asked`, or else the serving graph.
+
+    With `calls_function`, a SavedModel that has no signature gets one for its `__call__`.
+    """
     path = location.path
     if location.format is Format.GRAPH:
         return StoredModel(_parse(path, GraphDef(), "a GraphDef"))
@@ -72,7 +77,24 @@ def load(location: Location, asked: str | None, needs_signature: bool) -> Stored
     if not graphs:
         raise SourceError(f"{path} holds no graph. Save the model again.")
     prefix, assets = path.parent / "variables" / "variables", path.parent / "assets"
-    return _choose(graphs, asked, needs_signature, prefix, assets)
+    if len(graphs) > 1 or _signatures(graphs[0]):
+        return _choose(graphs, asked, needs_signature, prefix, assets)
+    stored = _choose(graphs, None, needs_signature, prefix, assets)
+    return _with_function(stored, asked, needs_signature) if asked or calls_function else stored
+
+
+def _with_function(stored: StoredModel, asked: str | None, is_needed: bool) -> StoredModel:
+    """Give a SavedModel that has no signature one that calls a saved function, if it has any."""
+    meta, saved = stored.meta, stored.saved
+    assert meta is not None and saved is not None
+    traces = saved_functions.find(meta)
+    calls = [name for name in traces if name.partition(":")[0] == saved_functions.CALL]
+    names = traces if asked is not None or not calls else calls
+    if (chosen := signature_choice.choose(names, asked, is_needed)) is None:
+        return stored
+    signature = Signature(*saved_functions.add_call(meta, traces[chosen], saved))
+    notes = signature_choice.notes(traces, asked, chosen)
+    return replace(stored, signature=signature, signatures={chosen: signature}, notes=notes)
 
 
 def _choose(

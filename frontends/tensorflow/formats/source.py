@@ -17,7 +17,7 @@ from irconv.core.wording import listed
 from irconv.frontends.tensorflow.body import Body, node_name, session
 from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
 from irconv.frontends.tensorflow.formats.detection import Format, Location
-from irconv.frontends.tensorflow.graph import functions
+from irconv.frontends.tensorflow.graph import functions, tables
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES
 from irconv.frontends.tensorflow.to_onnx import conversion
 
@@ -27,8 +27,9 @@ class StoredGraph(Source):
 
     def __init__(self, location: Location, reading: Reading) -> None:
         self._location, self._reading = location, reading
-        self._choice: ports.PortChoice | None = None  # these two are known after `lower`
+        self._choice: ports.PortChoice | None = None  # these three are known after `lower`
         self._variables: dict[str, np.ndarray] = {}
+        self._tables: dict[str, tables.Table] = {}
 
     @functools.cached_property
     def _stored(self) -> loading.StoredModel:
@@ -40,6 +41,12 @@ class StoredGraph(Source):
             body = self._inlined()
             choice = ports.choose(body, self._stored, self._reading)
         self._variables = self._restore([node.name for node in body.find(*VARIABLES)])
+        if (saved := self._stored.saved) is not None and (names := tables.find(body)):
+            self._tables = checkpoints.read_tables(
+                self._stored.body(), saved, names, self._reading.trust
+            )
+            with conversion.reading_errors():
+                tables.freeze(body, self._tables)
         model = conversion.convert(body, self._variables, list(choice.inputs), list(choice.outputs))
         if self._reading.training:
             trainable.mark(model, body, self._stored, self._variables)
@@ -103,6 +110,7 @@ class StoredGraph(Source):
         idle = [node.name for node in body.find(*VARIABLES) if node.name not in self._variables]
         running = session(body.imported())
         checkpoints.assign(running, self._variables | (self._restore(idle) if idle else {}))
+        tables.fill(running, self._tables)
         return running, given, dict(zip(choice.outputs, body.outputs, strict=True))
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -110,7 +118,9 @@ class StoredGraph(Source):
         path, asked = self._location.path, self._reading.signature
         if self._location.format is Format.CHECKPOINT and not Path(f"{path}.meta").is_file():
             return self._in_checkpoint(path, None)
-        self._stored = stored = loading.load(self._location, asked, needs_signature=False)
+        self._stored = stored = loading.load(
+            self._location, asked, needs_signature=False, calls_function=False
+        )
         body = stored.body()
         signatures = stored.signatures.values() if asked is None else [stored.signature]
         ends = [t for s in signatures for t in ports.checked_tensors(s.outputs, body).values()]

@@ -11,9 +11,9 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from irconv.core import provenance, training
 from irconv.core.training import Behaviour, Kind
 from irconv.frontends.tensorflow.body import Body, node_name
-from irconv.frontends.tensorflow.formats import checkpoints, weights
+from irconv.frontends.tensorflow.formats import weights
 from irconv.frontends.tensorflow.formats.loading import StoredModel
-from irconv.frontends.tensorflow.graph import functions, gradients
+from irconv.frontends.tensorflow.graph import gradients
 
 
 def mark(model: ir.Model, body: Body, stored: StoredModel, variables: Collection[str]) -> None:
@@ -43,12 +43,6 @@ def _untrained(stored: StoredModel, variables: Collection[str]) -> set[str]:
         except DecodeError:
             return set()
         return set(variables) - {node_name(item.variable_name) for item in found}
-    body = stored.body()
-    if saved.restore not in body.nodes:
-        return set()
-    copies = checkpoints.restored_copies(body, saved)
-    functions.inline_calls(body, [saved.restore])
-    keys, places = weights.saved_keys(body), checkpoints.objects_by_key(saved.prefix)
+    places = weights.objects_of(stored.body(), saved)
     flags = {i: x.variable.trainable for i, x in enumerate(objects) if x.HasField("variable")}
-    own = {name: places.get(keys.get(copies.get(name, name), "")) for name in variables}
-    return {name for name, index in own.items() if index in flags and not flags[index]}
+    return {name for name in variables if not flags.get(places.get(name, -1), True)}

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from irconv.core import dtypes
 from irconv.frontends.tensorflow.body import SHAPE_LIKE, Body, NodeDef, node_name, operands
+from irconv.frontends.tensorflow.formats import checkpoints
 from irconv.frontends.tensorflow.graph import functions
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES, check_constants
 
@@ -99,6 +100,17 @@ def saved_keys(body: Body) -> dict[str, str]:
             key = keys.ravel()[int(tensor.partition(":")[2])]
             found[_source(body, node.input[0]).name] = key.decode(errors="replace")
     return found
+
+
+def objects_of(body: Body, saved: checkpoints.Checkpoint) -> dict[str, int]:
+    """The index in TensorFlow 2's object graph of each variable. It inlines the body's saver."""
+    if saved.restore not in body.nodes:
+        return {}
+    copies = checkpoints.restored_copies(body, saved)
+    functions.inline_calls(body, [saved.restore])
+    keys, places = saved_keys(body), checkpoints.objects_by_key(saved.prefix)
+    own = {node.name: keys.get(copies.get(node.name, node.name)) for node in body.find(*VARIABLES)}
+    return {name: places[key] for name, key in own.items() if key in places}
 
 
 def constants(body: Body, among: Collection[str], is_frozen: bool) -> dict[str, np.ndarray]:

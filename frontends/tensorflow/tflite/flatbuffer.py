@@ -183,6 +183,38 @@ def dequantise_weights(model: Any) -> None:
         operator.inputs[slot] = made[id(weight)]
 
 
+def fused_lstms(model: Any) -> Iterator[tuple[Any, Any]]:
+    """The (subgraph, operator) of each fused LSTM."""
+    names = operator_names(model)
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            if names[operator.opcodeIndex] == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+                yield graph, operator
+
+
+def spell_absent_inputs(graph: Any, operator: Any) -> None:
+    """Put an empty tensor for each absent input, and for state that starts at zero.
+
+    tf2onnx would drop the former, which moves the inputs after it, and has no node for the latter.
+    """
+    made = {*graph.inputs, *(index for item in graph.operators for index in item.outputs)}
+    read = [index for item in graph.operators for index in item.inputs]
+    name = f"{graph.tensors[operator.outputs[0]].name}/absent"
+    graph.tensors.append(schema.TensorT(shape=[0], name=name))
+    for slot, index in enumerate(list(operator.inputs)):
+        is_state = index >= 0 and graph.tensors[index].isVariable and index not in made
+        if is_state and read.count(index) > 1:
+            raise UnsupportedError(f"Two operators share the state {graph.tensors[index].name!r}.")
+        if index < 0 or is_state:
+            operator.inputs[slot] = len(graph.tensors) - 1
+
+
+def has_int16(model: Any) -> bool:
+    """Whether any tensor is quantised to 16 bits."""
+    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
+    return any(x.type == schema.TensorType.INT16 and x.quantization is not None for x in tensors)
+
+
 def _calls(operator: Any) -> Iterator[tuple[Any, str]]:
     """The fields of an operator's options that hold the index of a subgraph."""
     for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):

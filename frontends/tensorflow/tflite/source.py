@@ -25,6 +25,10 @@ _HYBRID = (
     "The model computes in float32 with the file's quantised weights, and so did LiteRT when it "
     "was compared. On a device, LiteRT may also round the inputs of those layers to 8 bits."
 )
+_RESET = (
+    "Each call starts the LSTMs from zeros, as the model that the file was made from does. LiteRT "
+    "does so only after reset_all_variables()."
+)
 _CONVOLUTIONS = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D")
 
 
@@ -104,10 +108,15 @@ class TfLiteFile(Source):
             _forget_sizes(model, codes)
         if any(flatbuffer.hybrid_weights(model)) and _HYBRID not in self.notes:
             self.notes = [*self.notes, _HYBRID]
+        for graph, operator in flatbuffer.fused_lstms(model):
+            flatbuffer.spell_absent_inputs(graph, operator)
+            self.notes = list(dict.fromkeys([*self.notes, _RESET]))
         contents = flatbuffer.pack(model)
         result = conversion.through_tf2onnx(
             lambda: translator.read_tflite(contents, codes), (), is_tflite=True
         )
+        if flatbuffer.has_int16(model):  # no operator that tf2onnx writes changed before then
+            result.opset_imports[""], result.ir_version = 21, max(result.ir_version, 10)
         taken = Namespace()
         for node in result.graph:  # one that was fused has the names of all its parts
             node.name = taken.claim(str(node.name).partition(";")[0])

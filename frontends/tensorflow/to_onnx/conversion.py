@@ -24,7 +24,14 @@ from irconv.frontends.tensorflow.body import (
     node_name,
     short,
 )
-from irconv.frontends.tensorflow.graph import branches, dilations, folding, freezing, training_ops
+from irconv.frontends.tensorflow.graph import (
+    branches,
+    complex_numbers,
+    dilations,
+    folding,
+    freezing,
+    training_ops,
+)
 from irconv.frontends.tensorflow.graph.functions import is_known
 from irconv.frontends.tensorflow.to_onnx import translator
 
@@ -95,6 +102,8 @@ def _prepare(body: Body, variables: Mapping[str, np.ndarray], in_training: bool)
     if not in_training:
         training_ops.refuse_dropout(body)
     if dilations.join_dilated_convolutions(body, graph):
+        graph = folding.fold_constants(body)
+    if complex_numbers.split(body, graph):
         graph = folding.fold_constants(body)
     nodes = list(body.with_callees(body.nodes.values()))
     if foreign := [node for node in nodes if node.op.startswith(_UNREADABLE)]:

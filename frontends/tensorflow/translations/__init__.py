@@ -13,6 +13,7 @@ from irconv.frontends.tensorflow.translations import (  # noqa: F401
     images,
     indexing,
     lite,
+    lite_recurrent,
     loops,
     noise,
     quantisation,

@@ -167,6 +167,10 @@ class Builder:
         constant = self.graph.make_const(utils.make_name("const"), np.array(x, dtype))
         return Tensor(self, constant.output[0])
 
+    def constant(self, x: Operand) -> Tensor:
+        """As `tensor`, under the name that irconv's own builder has."""
+        return self.tensor(x)
+
     def cast(self, x: Tensor, dtype: Any) -> Tensor:
         if x.dtype == dtype:
             return x

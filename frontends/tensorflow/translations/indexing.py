@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from irconv.frontends.searching import count_at_most
 from irconv.frontends.tensorflow.translations.builder import (
     END,
     START,
@@ -200,6 +201,22 @@ def unique(b: Builder, x: Tensor) -> list[Tensor]:
 @translates("InvertPermutation")
 def invert_permutation(b: Builder, x: Tensor) -> Tensor:
     return b.ScatterElements(x, x, b.cast(b.arange(b.size(x, 0)), x.dtype))
+
+
+@translates("Bucketize")
+def bucketise(b: Builder, x: Tensor) -> Tensor:
+    """TensorFlow holds the boundaries in float32, and compares integers with them as such."""
+    x = b.cast(x, np.float32) if x.is_integer else x
+    boundaries = np.array(b.attribute("boundaries"), np.float32).astype(x.dtype)
+    return b.cast(count_at_most(b, boundaries, x), np.int32)
+
+
+@translates("UpperBound")
+def search_sorted(b: Builder, table: Tensor, x: Tensor) -> Tensor:
+    if (rows := table.static) is not None and len(rows) == 1:
+        return b.cast(count_at_most(b, rows[0], x), b.outputs[0].dtype)
+    is_passed = ~(b.Unsqueeze(x, [2]) < b.Unsqueeze(table, [1]))
+    return b.cast(b.ReduceSum(b.cast(is_passed, np.int64), [2], keepdims=0), b.outputs[0].dtype)
 
 
 @translates("OneHot")

@@ -17,7 +17,8 @@ _BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 def separate_activation(graph: Any, node: Any) -> None:
     """Give a fused activation a node of its own. tf2onnx does so for a few pairs only."""
     b = Builder(graph, node)
-    if (name := b.attribute("fused_activation_function", "NONE")) == "NONE":
+    name = b.attribute("fused_activation_function", "NONE")
+    if name == "NONE" or "LSTM" in b.operator:  # there it is a part of the cell
         return
     require(name == "RELU" or name in _BOUNDS, f"Its fused activation is {name}.")
     node.set_attr("fused_activation_function", "NONE")
@@ -77,6 +78,15 @@ def dense(b: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) ->
             x = b.Reshape(x, b.vector(-1, b.size(weights, 1)))
     y = b.MatMul(x, b.Transpose(weights, perm=[1, 0]))
     return y if bias is None else y + bias
+
+
+@translates("TFL_DEQUANTIZE")
+def dequantise(b: Builder, x: Tensor) -> Tensor | None:
+    """With 16-bit activations, a bias has 64 bits, which ONNX does not dequantise."""
+    if x.dtype != np.int64:
+        return None
+    scale, zero = (np.array(b.attribute(name)) for name in ("scale", "zero_point"))
+    return b.tensor((np.array(x.constant("64-bit input")) - zero) * scale, np.float32)
 
 
 @translates("TFL_EMBEDDING_LOOKUP")

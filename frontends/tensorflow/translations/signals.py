@@ -1,20 +1,35 @@
-"""Spectra of real signals, and the greedy decoding of their labels."""
+"""Fourier transforms from and to real signals, and the greedy decoding of labels."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from irconv.core import dtypes
-from irconv.frontends.tensorflow.translations.builder import Builder, Tensor, Untranslatable
+from irconv.frontends.tensorflow.translations.builder import (
+    Builder,
+    Tensor,
+    Untranslatable,
+    require,
+)
 from irconv.frontends.tensorflow.translations.registry import translates
 
 Parts = tuple[Tensor, Tensor]  # real and imaginary
+LONGEST = 2**14  # points; a table takes their number squared
+_FREE_LENGTH = "Its length is not fixed. Give the size with --input."
+
+
+def _tables(length: int, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """The real and imaginary parts of the transform's matrix."""
+    require(length <= LONGEST, f"Its length is past the limit of {LONGEST:,} points.")
+    steps = np.arange(length)
+    angles, phases = -2 * np.pi * steps / length, np.outer(steps[:rows], steps[:columns]) % length
+    # An exact zero keeps the angle of a real bin from jumping between pi and -pi.
+    return np.cos(angles)[phases], np.where(2 * steps % length, np.sin(angles), 0)[phases]
 
 
 def _waves(b: Builder, x: Tensor, axis: int, length: int, bins: int) -> tuple[Tensor, Parts]:
     """The signal, cropped to `length`, and the transform's rows for the samples that it has."""
-    turns = np.outer(np.arange(length), np.arange(bins)) % length / length
-    cos, sin = (b.tensor(wave(-2 * np.pi * turns), x.dtype) for wave in (np.cos, np.sin))
+    cos, sin = (b.tensor(wave, x.dtype) for wave in _tables(length, length, bins))
     if x.has_rank and x.shape[axis] == length:
         return x, (cos, sin)
     cos, sin = (b.slice(wave, 0, 0, b.size(x, axis)) for wave in (cos, sin))
@@ -41,11 +56,13 @@ def _transform(b: Builder, x: Tensor, lengths: list[int], bins: int) -> Parts:
 def _spectrum(b: Builder, z: Tensor) -> Parts | None:
     """The real and imaginary parts of `z`, if it is the (reshaped) FFT of a real signal."""
     if operands := z.made_by("RFFT", "RFFT2D", "TFL_RFFT2D"):
+        require(operands[1].static is not None, _FREE_LENGTH)
         lengths = operands[1].ints("length")
         return _transform(b, operands[0], lengths, lengths[-1] // 2 + 1)
     if (operands := z.made_by("FFT")) and (cast := operands[0].made_by("Cast")):
-        length = cast[0].shape[-1] if dtypes.is_float(cast[0].dtype) else None
-        return _transform(b, cast[0], [length], length) if length else None
+        if not (length := cast[0].shape[-1]):
+            raise Untranslatable(_FREE_LENGTH)
+        return _transform(b, cast[0], [length], length) if dtypes.is_float(cast[0].dtype) else None
     operands = z.made_by("Reshape", "TFL_RESHAPE", "Squeeze", "TFL_SQUEEZE")
     if not operands or (parts := _spectrum(b, operands[0])) is None:
         return None
@@ -60,17 +77,32 @@ def _spectrum(b: Builder, z: Tensor) -> Parts | None:
 def part_of_spectrum(b: Builder, z: Tensor) -> Tensor:
     parts = _spectrum(b, z)
     if parts is None:
-        raise Untranslatable("Its input is not the Fourier transform of a real signal.")
+        raise Untranslatable("Its input comes from a complex operator that irconv cannot split.")
     real, imaginary = parts
     if b.operator.lower().endswith("abs"):
         return b.Sqrt(real * real + imaginary * imaginary)
     return real if b.operator.lower().endswith("real") else imaginary
 
 
+@translates("IRFFT")
+def to_real_signal(b: Builder, z: Tensor, lengths: Tensor) -> Tensor:
+    """Every bin but the first and the middle one stands for its mirror image too."""
+    (length,), parts = lengths.ints("length"), z.made_by("Complex")
+    require(parts, "Its input comes from a complex operator that irconv cannot split.")
+    bins = length // 2 + 1
+    shares = np.where(2 * np.arange(bins) % length, 2, 1)[:, None] / length
+    real, imaginary = (
+        b.MatMul(x if x.shape[-1] == bins else b.slice(x, -1, 0, bins), shares * table)
+        for x, table in zip(parts, _tables(length, bins, length), strict=True)
+    )
+    return real + imaginary
+
+
 @translates("RFFT", "RFFT2D", "FFT")
-def transform(b: Builder, *operands: Tensor) -> None:
+def transform(b: Builder, x: Tensor, *lengths: Tensor) -> None:
     """tf2onnx would stack the two parts along a new axis, which no other operator expects."""
-    raise Untranslatable("Only abs, real and imag may read a complex tensor.")
+    require(all(item.static is not None for item in lengths), _FREE_LENGTH)
+    raise Untranslatable("Its complex result is an output, or an operator cannot be split.")
 
 
 @translates("CTCGreedyDecoder")
