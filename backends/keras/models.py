@@ -121,6 +121,8 @@ def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> 
 
 def print_checks(p: Printer, checks: Sequence[Check]) -> None:
     """Print a layer that checks the input sizes. All inputs pass through it, so it always runs."""
+    if all(pairs := [_equal_axes(check) for check in checks]):
+        return _print_equalities(p, pairs)
     single = len(p.inputs) == 1
     names = {x: "inputs" if single else f"inputs[{i}]" for i, x in enumerate(p.inputs)}
     lines = []
@@ -134,6 +136,24 @@ def print_checks(p: Printer, checks: Sequence[Check]) -> None:
     results = p.let(call(layer, given), len(p.inputs), may_inline=False)
     for x, variable in zip(p.inputs, results.split(", "), strict=True):
         p.bind([x], variable)
+
+
+def _equal_axes(check: Check) -> list[tuple[ir.Value, int]]:
+    """The axes of a condition such as `L == L_mask`, if they are on two inputs. Otherwise none."""
+    match check.tree:
+        case ast.Compare(ast.Name(left), [ast.Eq()], [ast.Name(right)]):
+            if check.axes[left][0] is not check.axes[right][0]:
+                return [check.axes[left], check.axes[right]]
+    return []
+
+
+def _print_equalities(p: Printer, pairs: Sequence[list[tuple[ir.Value, int]]]) -> None:
+    """Stock operations can check these, so the model loads without a custom layer."""
+    p.script.helpers[snippets.EQUAL_SIZES] = None
+    for (x, x_axis), (y, y_axis) in pairs:
+        results = p.let(call("equal_sizes", p[x], x_axis, p[y], y_axis), 2, may_inline=False)
+        for value, variable in zip((x, y), results.split(", "), strict=True):
+            p.bind([value], variable)
 
 
 class _OnTensors(ast.NodeTransformer):

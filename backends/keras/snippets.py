@@ -47,6 +47,17 @@ def after(earlier, x):
     return ops.where(ops.any(earlier), x, x)
 '''
 
+EQUAL_SIZES = '''
+def equal_sizes(x, x_axis, y, y_axis):
+    """Both tensors, if these axes are equally long. Otherwise, stacking raises an error."""
+    lines = [
+        ops.any(ops.expand_dims(z, -1), [i for i in range(z.ndim + 1) if i != axis])
+        for z, axis in ((x, x_axis), (y, y_axis))
+    ]
+    checked = ops.any(ops.stack(lines))
+    return ops.where(checked, x, x), ops.where(checked, y, y)
+'''
+
 WITH_CONSTANTS = f'''
 def with_constants(model):
     """Fill in the masks, tables and other tensors that never train."""

@@ -39,7 +39,7 @@ _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
 _USED = (
     "F PACKAGE channels_first itertools keras layer layers nn np ops self size stored torch weight"
-    " grouped_linear numpy_tensor shaped_weight with_constants"
+    " equal_sizes grouped_linear numpy_tensor shaped_weight with_constants"
 )
 RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
 

@@ -3,12 +3,14 @@
 y = x[Range(N)[:, None, None], Range(L)[None, None, :]]     ->  y = Unsqueeze(x, 1)
 y = Squeeze(Slice(x, 1, 2), 0)                              ->  y = Gather(x, 1)
 y = e + Gather(table, Slice([0, 1, ..., 511], 0, L))        ->  y = e + Gather(table, Range(L))
+y = Expand(Slice([[0, 0, ..., 0]], 0, L), [N, L])           ->  y = ConstantOfShape([N, L])
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import axes
@@ -18,6 +20,7 @@ from irconv.core.graph import (
     array,
     attribute,
     dims,
+    dtype,
     ints,
     is_constant,
     is_embedding,
@@ -129,6 +132,20 @@ def stored_positions(b: Builder, node: ir.Node) -> ir.Value | None:
     count = b.Range(0, b.Squeeze(length, [0]), 1)
     units = list(range(rank(ids) - 1))
     return b.like(node, node.inputs[0], b.Unsqueeze(count, units) if units else count)
+
+
+@rules.on("Expand")
+def stored_fill(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Replace a gathered table of equal numbers, such as token types, by ConstantOfShape."""
+    x, wanted = required(node), as_dims(node.inputs[1])
+    if not made_by(x, "GatherElements", "Slice") or not wanted or not is_ranked(node):
+        return None
+    if len(wanted) != rank(x) or (found := positions.formula(x)) is None:
+        return None
+    pairs = zip(dims(x), wanted, strict=True)
+    if found.uniform_value is None or not all(a == 1 or positions.fills(a, b) for a, b in pairs):
+        return None
+    return b.ConstantOfShape(node.inputs[1], value=np.full([1], found.uniform_value, dtype(x)))
 
 
 @rules.on("Transpose")

@@ -267,6 +267,10 @@ _RULES: dict[str, tuple[int | None, Callable[..., Formula | None]]] = {
     "ConstantOfShape": (0, _full),
     "CumSum": (1, lambda node, found: found if found.uniform_value == 0 else None),
     "Expand": (1, lambda node, found: _broadcast(found, required(node), node.outputs[0])),
+    "GatherElements": (
+        1,
+        lambda node, found: None if found.uniform_value is None else found,
+    ),
     "Range": (0, _range),
     "Slice": (1, _slice),
     "Transpose": (1, lambda n, f: replace(f, slopes=axes.permute(f.slopes, transpose_perm(n)))),

@@ -6,20 +6,22 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import nn
 from transformers.models.auto import modeling_auto
 
+from irconv.core.constraints import size_axes
 from irconv.core.errors import UsageError
 from irconv.core.interfaces.source import Reading
 from irconv.core.wording import listed
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.huggingface.folders import Processors
 
-_TRIAL_SIZES = {"N": 1, "C": 2, "L": 8, "M": 4, "T": 1600}
+_TRIAL_SIZES = {"N": 2, "K": 3, "C": 2, "L": 8, "M": 4, "T": 1600}
 _IMAGE_SIDE = 224
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features")
 
@@ -67,6 +69,18 @@ def notes(model: Any, chosen: Sequence[str]) -> list[str]:
     return []
 
 
+def tied_sizes(model: ir.Model) -> set[str]:
+    """The free sizes that a text's ids and masks share. A tokenizer makes them equal."""
+    tied = set()
+    for word, axes in size_axes(model).items():
+        are_tokens = all(name.endswith(("_ids", "_mask")) for name, _ in axes)
+        # The encoder's text and the decoder's share only their batch.
+        places = {(axis, axis > 0 and name.startswith("decoder_")) for name, axis in axes}
+        if are_tokens and len(places) == 1:
+            tied.add(word)
+    return tied
+
+
 def _completed(texts: Sequence[str], usual: Sequence[Port]) -> list[str]:
     """Add the usual dtype where none is given. A port without a shape follows those with one."""
     known = {port.name: port for port in usual}
@@ -97,7 +111,9 @@ def _usual(model: Any, processors: Processors) -> list[Port]:
     for other in _MAIN_INPUTS:
         if other in takes and other not in mains:  # it may need both text and a picture
             pairs = itertools.product(list(forms), _forms(other, model, processors))
-            forms += [first + second for first, second in pairs]
+            for first, second in pairs:  # a model that compares them takes any number of each
+                apart = [replace(port, shape=("K", *port.shape[1:])) for port in second]
+                forms += [first + apart, first + second]
     if model.config.is_encoder_decoder:
         forms = [[*form, Port("decoder_input_ids", ("N", "M"), "int64")] for form in forms]
     named = [{port.name: port for port in form} for form in forms]

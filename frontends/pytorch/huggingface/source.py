@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core.constraints import Constraints
 from irconv.core.errors import InapplicableOption, SourceError
 from irconv.core.graph import present, subgraphs, walk
-from irconv.core.interfaces.source import Reading, Source
+from irconv.core.interfaces.source import DATA_INPUTS, Reading, Source
 from irconv.core.wording import listed
 from irconv.frontends.pytorch.huggingface import folders
 from irconv.frontends.pytorch.source import TorchObject, TorchSource
@@ -60,15 +61,23 @@ class _HubSource(TorchSource):
     def _import(self) -> ImportedModel:
         model = self._runnable
         from irconv.frontends.pytorch.huggingface import cache, ports
+        from irconv.frontends.pytorch.ports import samples
 
         if self._reading.kv_cache:
             return cache.import_decoder(model, self._reading)
+        named = []  # by --data
+        if not self._reading.inputs:
+            named = samples.names(model, self._reading, samples.read(self._reading))
+            self._reading = replace(self._reading, inputs=named)
         inputs = ports.inputs(model, self._reading, self._processors)
         if not self._reading.inputs:
             self._left_out = ports.notes(model, inputs)
         self._reading = replace(self._reading, inputs=inputs)
         imported = super()._import()
+        Constraints.of(imported.model).tied |= ports.tied_sizes(imported.model)
         imported.notes = [*imported.notes, *self._left_out]
+        if named:
+            imported.model.meta.setdefault(DATA_INPUTS, inputs)
         return imported
 
 

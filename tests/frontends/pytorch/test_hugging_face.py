@@ -205,7 +205,7 @@ TOKENS = "input_ids:NxL:int64 attention_mask:NxL:int64"
         (
             "CLIPModel",
             {"text_config": SMALL, "vision_config": {**SMALL, "image_size": 32}},
-            "input_ids:NxL:int64 pixel_values:Nx3x32x32 attention_mask:NxL:int64",
+            "input_ids:NxL:int64 pixel_values:Kx3x32x32 attention_mask:NxL:int64",
         ),
     ],
 )
