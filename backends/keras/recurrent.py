@@ -109,6 +109,8 @@ def _layer(p: Printer, node: ir.Node, x: ir.Value, has_lengths: bool) -> str:
             use_bias=unless("bias" in held, True),
             reset_after=unless(not resets_first, True),
             **{name: number(item.settings["rate"]) for name, item in rates.items() if item},
+            # The default needs a QR decomposition, which no back end has in bfloat16.
+            recurrent_initializer="'glorot_uniform'" if x.dtype == ir.DataType.BFLOAT16 else None,
             return_sequences=True,
             return_state=True,
             zero_output_for_mask=unless(has_lengths or is_shared, False),

@@ -12,6 +12,8 @@ from irconv.core import dtypes
 from irconv.core.graph import dtype, element_count, is_float, kind, walk
 
 FLOAT = ir.DataType.FLOAT
+# A key of a 16-bit tensor's `meta`: the numbers as the source's code has them, such as 1 / 255.
+UNROUNDED = "unrounded"
 # The attributes that hold a dtype.
 DTYPE_ATTRIBUTES = {"dtype", "output_dtype", "output_datatype", "precision", "to"}
 DTYPE_ATTRIBUTES |= {"softmax_precision", "stash_type"}
@@ -108,6 +110,6 @@ def _float32_like(own: ir.TypeProtocol | None) -> ir.TypeProtocol:
 
 def _in_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     def contents() -> ir.TensorProtocol:
-        return ir.Tensor(tensor.numpy().astype(np.float32))
+        return ir.Tensor(np.asarray(tensor.meta.get(UNROUNDED, tensor.numpy()), np.float32))
 
     return ir.LazyTensor(contents, FLOAT, ir.Shape(tensor.shape.numpy()), name=tensor.name)

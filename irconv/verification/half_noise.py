@@ -8,7 +8,7 @@ of what that changes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from irconv.verification.result import Comparison
 MARGIN = 2  # the allowed error, in multiples of the largest noise seen
 BULK = 0.9  # this share of the values has a bound of its own, which no outlier can widen
 LOUDEST = 0.5  # if that bound exceeds this part of the values' magnitude, a match shows nothing
+_SAMPLE = 2**20  # so many values of a larger tensor give its percentile
 METHOD = (
     f"16-bit tensors that miss {dtypes.HALF_TOLERANCE:g} may be off by {MARGIN} times what the "
     f"source's own rounding was seen to cause, at most and at the {BULK * 100:g}th percentile"
@@ -38,21 +39,23 @@ class Noise:
     def add(self, noisy: Any, plain: Any) -> None:
         """Take in one run with rounding errors, and the run without them."""
         if isinstance(plain, np.ndarray) and not metrics.type_problem(noisy, plain):
-            errors = _errors(noisy, plain)
+            errors = np.abs(np.subtract(*metrics.ordinary_values(noisy, plain)))
             self.largest = max(self.largest, float(errors.max(initial=0)))
             self.bulk = max(self.bulk, _bulk(errors))
 
     def judge(self, item: Mismatch) -> Comparison:
-        """Compare again with this noise allowed. Returns `item` if the noise drowns the values."""
-        errors, values = (
-            _errors(item.got, item.want),
-            metrics.ordinary_values(item.got, item.want)[1],
-        )
-        typical = float(np.sqrt(np.mean(values**2)))
-        if not self.largest or MARGIN * self.bulk > LOUDEST * typical:
+        """Compare again with this noise allowed.
+
+        If the noise drowns the values, the mismatch stays one, for `Rounding.unexplained`.
+        """
+        if not self.largest:
             return item
-        peak, base = float(np.abs(values).max()), item.tolerance or 0.0
+        got, want = metrics.ordinary_values(item.got, item.want)
+        errors, typical = np.abs(got - want), float(np.sqrt(np.mean(want**2)))
+        peak, base = float(np.abs(want).max()) or 1e-3, item.tolerance or 0.0
         error, tolerance = float(errors.max()) / peak, max(base, MARGIN * self.largest / peak)
+        if MARGIN * self.bulk > LOUDEST * typical:
+            return replace(item, tolerance=tolerance)
         bound = max(MARGIN * self.bulk, base * typical)
         if error > tolerance:
             problem = f"relative error {error:.2g}, where rounding explains {tolerance:.2g}"
@@ -74,9 +77,6 @@ def is_measurable(item: Comparison) -> bool:
     return isinstance(item.want, np.ndarray) and dtypes.is_float(item.want.dtype)
 
 
-def _errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    return np.abs(np.subtract(*metrics.ordinary_values(got, want)))
-
-
 def _bulk(errors: np.ndarray) -> float:
-    return float(np.quantile(errors, BULK)) if errors.size else 0.0
+    step = errors.size // _SAMPLE | 1  # odd, so that it does not keep to a few channels
+    return float(np.quantile(errors.ravel()[::step], BULK)) if errors.size else 0.0

@@ -194,8 +194,9 @@ class NoisyGraph:
         if dtypes.is_half(own):
             fill = self._number(min(HALF_FILL, 0.9 * dtypes.largest(own)))
             change = op("Mul", change, op("Cast", op("Less", op("Abs", x), fill), to=int(_FLOAT)))
-        if is_exact:
-            is_large = op("Greater", op("Abs", x), self._number(min(EXACT_BELOW, 1 / bound)))
+        if is_exact or dtypes.is_half(own):  # the ones of a mask are exact in any operator
+            most = min(EXACT_BELOW, 1 / bound) if is_exact else 1
+            is_large = op("Greater", op("Abs", x), self._number(most))
             rounds = op("Or", op("Greater", x, op("Floor", x)), is_large)
             change = op("Mul", change, op("Cast", rounds, to=int(_FLOAT)))
         y = op("Mul", x, op("Add", change, self._number(1)))

@@ -7,6 +7,7 @@ was seen to move in those runs. Every other element still has to meet the tolera
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -97,20 +98,27 @@ class Rounding:
         self._programs: dict[tuple[str, ...], Program] = {}
 
     def with_half_noise(
-        self, trial: Trial, items: Sequence[Comparison], forced: Tensors | None = None
+        self,
+        trial: Trial,
+        items: Sequence[Comparison],
+        forced: Tensors | None = None,
+        most_runs: int | None = None,
     ) -> list[Comparison]:
         """Compare the 16-bit tensors that differ again, with the noise of rounding allowed."""
-        half = self._reference.analysis.half
-        due = [x for x in items if isinstance(x, Mismatch) and x.name in half]
-        due = list(filter(half_noise.is_measurable, due))
-        noise = {x.name: self._noise.setdefault((trial, x.name), half_noise.Noise()) for x in due}
-        runs = self._noisy_runs(trial, list(noise), forced or {})
+        half, judged = self._reference.analysis.half, list(items)
+        due = {i: x for i, x in enumerate(items) if isinstance(x, Mismatch) and x.name in half}
+        due = {i: x for i, x in due.items() if half_noise.is_measurable(x)}
+        names = list(dict.fromkeys(item.name for item in due.values()))
+        noise = {name: self._noise.setdefault((trial, name), half_noise.Noise()) for name in names}
+        runs = itertools.islice(self._noisy_runs(trial, names, forced or {}), most_runs)
         while True:
-            judged = {id(item): noise[item.name].judge(item) for item in due}
-            if not any(x.problem for x in judged.values()) or (run := next(runs, None)) is None:
-                return [judged.get(id(item), item) for item in items]
-            for name, seen in noise.items():
-                seen.add(run[0].get(name), run[1].get(name))
+            for index, item in due.items():
+                judged[index] = noise[item.name].judge(item)
+            due = {index: item for index, item in due.items() if judged[index].problem}
+            if not due or (run := next(runs, None)) is None:
+                return judged
+            for name in {item.name for item in due.values()}:
+                noise[name].add(run[0].get(name), run[1].get(name))
 
     def _noisy_runs(
         self, trial: Trial, names: list[str], forced: Tensors

@@ -31,7 +31,7 @@ from irconv.verification.other_model import Other, OtherModel
 from irconv.verification.reference import FEW_NODES, Reference, check_size
 from irconv.verification.replay import Diverged, Replay
 from irconv.verification.result import Comparison, Inconclusive, Settings, Verification
-from irconv.verification.rounding import Rounding
+from irconv.verification.rounding import FEWEST_RUNS, Rounding
 from irconv.verification.runner import Runner
 from irconv.verification.workers import ChildError, ChildTimedOut, Worker
 
@@ -191,7 +191,8 @@ class Verifier:
                 want = self.reference.tensors(trial.feed, comparator.analysis.probes)
                 items = comparator.on(trial).results(runner.run(trial.feed), want)
                 if comparator.tolerance is None:
-                    items = Rounding(self.reference).with_half_noise(trial, items)
+                    rounding = Rounding(self.reference)
+                    items = rounding.with_half_noise(trial, items, most_runs=FEWEST_RUNS)
             else:
                 items = Replay(self.reference, runner, comparator).compare(trial)
         except (ChildError, Inconclusive, Diverged) as error:

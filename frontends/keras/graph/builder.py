@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import training
+from irconv.core import dtypes, precision, training
 from irconv.core.builder import Builder, value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import OPSET, Dim, dims, dtype, rank
@@ -162,6 +162,13 @@ class LayerBuilder(Builder, abc.ABC):
         share = getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank
         total = self.Add(base, self.cast(self.Mul(self.MatMul(*factors), share), base))
         return total if like is None else self.cast(total, like)
+
+    def constant(self, contents: Any, like: ir.Value | np.dtype | type | None = None) -> ir.Value:
+        """As usual. A 16-bit constant also keeps its digits, for `--precision float32`."""
+        value = super().constant(contents, like)
+        if dtypes.is_half(value.dtype) and value.const_value is not None:
+            value.const_value.meta[precision.UNROUNDED] = contents
+        return value
 
     def optional(self, variable: Any, like: ir.Value) -> ir.Value | None:
         return None if variable is None else self.weight(variable, like)

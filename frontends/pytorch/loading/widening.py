@@ -6,9 +6,11 @@ Unlike a conversion of the graph, this leaves no constant that the code rounded 
 from __future__ import annotations
 
 import collections
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from irconv.core import dtypes
 
@@ -31,12 +33,37 @@ def widen(module: object, asked: str | None) -> None:
         return
     if asked is None or (asked != "float32" and asked == main_dtype(module)):
         return
+    if dtypes.is_half(main_dtype(module)):
+        mode = _WithoutHalves()
+        module.register_forward_pre_hook(mode.start, with_kwargs=True)
+        module.register_forward_hook(mode.stop, always_call=True)
     for part in module.modules():
         for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
             if dtypes.is_half(tensor.dtype):
                 tensor.data = tensor.data.float()
         for name, item in list(vars(part).items()):
-            if isinstance(item, torch.dtype) and dtypes.is_half(item):
-                vars(part)[name] = torch.float32
-            elif torch.is_tensor(item) and dtypes.is_half(item.dtype):
-                vars(part)[name] = item.float()
+            vars(part)[name] = _widened(item)
+
+
+def _widened(item: Any) -> Any:
+    if isinstance(item, torch.dtype) and dtypes.is_half(item):
+        return torch.float32
+    return item.float() if torch.is_tensor(item) and dtypes.is_half(item.dtype) else item
+
+
+class _WithoutHalves(TorchFunctionMode):
+    """While `forward` runs, a cast to 16 bits that its code spells out gives float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.half, torch.Tensor.bfloat16):
+            return args[0].to(torch.float32)
+        placed = (_widened(x) if isinstance(x, torch.dtype) else x for x in args)
+        named = {key: _widened(x) if key == "dtype" else x for key, x in (kwargs or {}).items()}
+        return func(*placed, **named)
+
+    def start(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.__enter__()
+        return tuple(map(_widened, args)), {key: _widened(x) for key, x in kwargs.items()}
+
+    def stop(self, module: nn.Module, args: Any, result: Any) -> None:
+        self.__exit__(None, None, None)

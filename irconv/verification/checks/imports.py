@@ -29,6 +29,8 @@ def graph_matches_framework(context: Context) -> None:
             whole = mended
         context.report.framework = whole.framework
         context.report.compared += whole.compared
+        if reference.changed_by == "--precision":  # that comparison was one of 16-bit floats
+            context.report.tolerance = whole.tolerance
     if (framework := reference.framework) is None:
         return
     context = replace(context, comparator=context.comparator.for_import())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.interfaces.trainee import LOW, NoTraining, Plan, Trainee
@@ -114,6 +115,7 @@ def _start_session(context: Context, files: BuiltFiles, built: BuiltTrainee) -> 
                 [port.source_name for port in files.emitted.outputs],
                 max(context.comparator.tolerance or 0.0, usual),
                 is_half,
+                reference.analysis.half_dtype == ir.DataType.BFLOAT16,
             )
     raise NoTraining(f"the source does not run in training mode ({causes[0]})")
 

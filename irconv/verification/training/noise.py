@@ -14,6 +14,7 @@ from irconv.verification.training.quantities import Quantity, Session, wide
 # Each is run with both signs, so that a unit at the very kink of a ReLU flips in one of the two.
 JITTERS = (2**-20, 2**-20, 2**-18, 2**-18, 2**-17)
 HALF_JITTERS = (2**-10, 2**-10, 2**-8, 2**-8)
+BFLOAT16_JITTERS = (2**-7,) * 4  # anything smaller would be rounded away
 SPANS = 3  # the allowed error, in multiples of the source's own variation
 CANCELLED = 1e-5  # below this share of its layer's largest, a value is cancellation noise
 FLOOR = 1e-6  # below this share of the model's largest, saturation leaves no digits
@@ -79,7 +80,8 @@ def classify(session: Session, quantities: Sequence[Quantity]) -> Classification
         scale = largest[item.quantity.category, None] * coarseness
         return item.moved >= MOST_EXCUSED * item.peak > 0 and item.error <= 10 * CANCELLED * scale
 
-    for seed, jitter in enumerate(HALF_JITTERS if session.is_half else JITTERS):
+    jitters = HALF_JITTERS if session.is_half else JITTERS
+    for seed, jitter in enumerate(BFLOAT16_JITTERS if session.is_bfloat16 else jitters):
         if all(item.is_within(tolerance) or is_cancelled(item) for item in doubted):
             break
         for sign in (1, -1):

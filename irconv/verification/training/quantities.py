@@ -46,6 +46,7 @@ class Session:
     outputs: list[str]
     tolerance: float
     is_half: bool
+    is_bfloat16: bool = False
 
 
 @dataclass(frozen=True)
