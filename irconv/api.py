@@ -71,9 +71,10 @@ def build(
         output: The folder, replaced whole or not at all. By default `<source stem>_<target>`.
         inputs: The inputs in order, each as `NAME[:SHAPE[:DTYPE]]`, such as `"x:Nx3x200x200"`.
         output_tensors: The outputs in order.
-        fix: Values for the inputs that become constants.
+        fix: Values for the inputs that become constants, or for the parameters of `forward`.
         rename: New names for inputs and outputs, by their old ones.
-        weights: A state dict or safetensors file for a PyTorch class.
+        weights: For a PyTorch class, a state dict, a checkpoint, or a folder or index of shards.
+            For a Keras architecture in JSON, its `.h5` file.
         arguments: Keyword arguments for a PyTorch class or factory.
         custom_objects: The classes and functions of your own that a Keras file names, by name,
             or a Python file that defines them.

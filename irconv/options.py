@@ -68,13 +68,13 @@ class SourceOptions:
         (), "--output-tensor NAME", Form.LIST, "The outputs in order."
     )
     fix: Mapping[str, Any] = _option(
-        {}, "--fix NAME=VALUE", Form.PAIRS, "Make an input a constant."
+        {}, "--fix NAME=VALUE", Form.PAIRS, "Make an input a constant, or set a parameter."
     )
     rename: Mapping[str, str] = _option(
         {}, "--rename OLD=NEW", Form.PAIRS, "Rename an input or an output."
     )
     weights: Path | None = _option(
-        None, "--weights FILE", Form.PATH, "A state dict or safetensors file for a PyTorch class."
+        None, "--weights FILE", Form.PATH, "A checkpoint or a folder of shards, or a Keras .h5."
     )
     arguments: Mapping[str, Any] = _option(
         {}, "--argument NAME=VALUE", Form.LITERALS, "A Python literal for a class or a factory."
@@ -168,7 +168,7 @@ class CheckOptions(SourceOptions):
 
     verify: bool = _option(True, "--no-verify", Form.SWITCH, "Do not check the numbers.")
     data: user_data.Data | None = _option(
-        None, "--data FILE.npz", Form.PATH, "Real inputs to verify with, by name."
+        None, "--data FILE.npz", Form.PATH, "Real inputs by name, to verify with and for shapes."
     )
     tolerance: float | None = _option(
         None,

@@ -32,6 +32,7 @@ Tensors = Mapping[str, torch.Tensor]
 # Free sizes to try until the model runs. The exporter would hold 0 and 1 fixed.
 _BATCH = 2
 _SIZES = (32, 64, 224, 8, 28, 128, 256, 512, 3)
+_SIGNAL_SIZES = (1600, 16000)  # for sound, of which one frame takes hundreds of samples
 _PLAIN_TYPES = (bool, int, float, str)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -182,15 +183,14 @@ class Call:
         leading = {shape[0] for shape in self.shapes.values() if shape}
         names = free_names(self.shapes)
         above_one = [Condition.parse(f"{name} > 1") for name in names]
-        pairs = (*((_BATCH, size) for size in _SIZES), (32, 32))
+        pairs = [*((_BATCH, size) for size in _SIZES), (32, 32)]
+        has_one_length = all(sum(x in names for x in s[1:]) <= 1 for s in self.shapes.values())
+        is_flat = all(len(shape) <= 3 for shape in self.shapes.values())
+        if has_one_length and is_flat and any(x.is_floating_point for x in self.dtypes.values()):
+            pairs += [(_BATCH, size) for size in _SIGNAL_SIZES]
         wishes = [({x: n if x in leading else size for x in names}, above_one) for n, size in pairs]
         if self.samples:
-            axes = (
-                zip(self.shapes[name], x.shape, strict=True) for name, x in self.samples.items()
-            )
-            own = wishes[0][0] | {
-                x: size for pairs in axes for x, size in pairs if isinstance(x, str)
-            }
+            own = wishes[0][0] | self._sample_sizes()
             wishes = [(own, above_one), *wishes, (own, [])]
         seen = []
         for wanted, preferred in wishes:
@@ -198,6 +198,14 @@ class Call:
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
+
+    def _sample_sizes(self) -> dict[str, int]:
+        return {
+            word: size
+            for name, sample in self.samples.items()
+            for word, size in zip(self.shapes[name], sample.shape, strict=True)
+            if isinstance(word, str)
+        }
 
 
 def _tiled(sample: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -20,6 +20,8 @@ from irconv.frontends.pytorch import calls, eager
 from irconv.frontends.pytorch.calls import Shape, Tensors
 from irconv.frontends.pytorch.loading.modules import Runnable
 from irconv.frontends.pytorch.ports import trials
+from irconv.frontends.pytorch.ports.outputs import choose_in_program
+from irconv.frontends.pytorch.quantised import twin
 from irconv.frontends.pytorch.sizes import input_sizes
 from irconv.frontends.pytorch.tensors import array, from_array
 from irconv.frontends.pytorch.torchscript import export
@@ -47,6 +49,15 @@ class ImportedModel:
         """The indices of these outputs among the source's outputs, and the count of those."""
         return [self._outputs.index(name) for name in outputs], len(self._outputs)
 
+    def with_fixed_inputs(self) -> ir.Model:
+        """The graph, after the tensors that `--fix` names have become constants in it."""
+        graph = self.model.graph
+        for value in [value for value in graph.inputs if value.name in self.fixed]:
+            graph.inputs.remove(value)
+            value.const_value = ir.tensor(array(self.fixed[str(value.name)]), name=value.name)
+            graph.register_initializer(value)
+        return self.model
+
     def run(
         self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]
     ) -> list[np.ndarray] | None:
@@ -67,9 +78,10 @@ def import_model(runnable: Runnable, reading: Reading) -> ImportedModel:
     return _of_module(runnable, reading)
 
 
-def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
-    module.eval()
-    call, at, constraints, inputs = trials.settle(module, reading)
+def _of_module(source: nn.Module, reading: Reading) -> ImportedModel:
+    source.eval()
+    call, at, constraints, inputs = trials.settle(source, reading)
+    module = twin.traceable(source, reading.training)
     trainer = importing.ModuleTraining(module) if reading.training else None
     if isinstance(module, torch.jit.ScriptModule):
         model, shapes, traced = export.to_onnx(module, call, at, constraints)
@@ -90,7 +102,7 @@ def _of_module(module: nn.Module, reading: Reading) -> ImportedModel:
     model.meta[PYTHON_VALUES] = list(call.settings)
     if list(inputs) != list(reading.inputs):
         model.meta[DATA_INPUTS] = inputs
-    result = ImportedModel(model, lambda x: call.apply(module, x), list(call.shapes), call.fixed)
+    result = ImportedModel(model, lambda x: call.apply(source, x), list(call.shapes), call.fixed)
     result.call = call
     if trainer:
         result.notes, result.modes = trainer.notes, trainer.modes
@@ -121,9 +133,15 @@ def _of_program(program: ExportedProgram, reading: Reading) -> ImportedModel:
     naming.share_weights(model, program.state_dict)
     if reading.trainable:
         naming.record_state(model, program)
-    naming.name_ports(model, shapes)
+    chosen, places = choose_in_program(program, reading, shapes)
+    results = list(model.graph.outputs)
+    while model.graph.outputs:
+        model.graph.outputs.pop()
+    model.graph.outputs.extend(results[place] for place in places)
+    naming.name_ports(model, shapes, chosen.paths)
+    naming.check_outputs(model, reading.output_tensors, chosen)
     notes = [importing.FIXED_MODE] if reading.training else []
-    return ImportedModel(model, forward, list(shapes), {}, notes)
+    return ImportedModel(model, lambda x: chosen.select(forward(x)), list(shapes), {}, notes)
 
 
 def _asked_for(own: Mapping[str, Shape], reading: Reading) -> dict[str, Shape]:

@@ -100,6 +100,10 @@ def test_a_mismatch_gets_the_real_values_that_it_needs(random_weights):
     assert (np.abs(x - 600).max() < 20) != random_weights
     with pytest.raises(irconv.VerificationError, match="differs"):
         irconv.build("small.onnx", "onnx", data=found.data, plugins=["faulty.py"])
+    if not random_weights:
+        with np.load(found.data) as arrays:
+            again = reduce("small.onnx", "onnx", "again.onnx", data=arrays, **options)
+        assert again.failure == "mismatch"
 
 
 def test_random_weights_leave_nothing_of_the_model():

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
@@ -59,7 +59,7 @@ class _HubSource(TorchSource):
         return model
 
     def _import(self) -> ImportedModel:
-        model = self._runnable
+        model: Any = self._runnable
         from irconv.frontends.pytorch.huggingface import cache, ports
         from irconv.frontends.pytorch.ports import samples
 

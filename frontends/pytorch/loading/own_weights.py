@@ -10,7 +10,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -43,9 +43,11 @@ _LOADED = (Origin.FILE, Origin.PYTHON)
 class Origins(TorchDispatchMode):
     """Records the origin of each storage. One that no operator has made was read from a file."""
 
+    # Shared, as an imported module may keep its model from one build to the next.
+    _known: ClassVar[weakref.WeakKeyDictionary[Any, Origin]] = weakref.WeakKeyDictionary()
+
     def __init__(self) -> None:
         super().__init__()
-        self._known: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._filled: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
         self._given: weakref.WeakSet[Any] = weakref.WeakSet()  # to `load_state_dict`
 
@@ -81,9 +83,9 @@ class Origins(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         operands = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
         name = getattr(func, "overloadpacket", func)
-        if name is aten.lift_fresh:
-            is_literal = result.ndim == 0 and _storage(result).resizable()
-            self._known[_storage(result)] = Origin.CONSTANT if is_literal else Origin.PYTHON
+        if name is aten.lift_fresh and (storage := _storage(result)) is not None:
+            is_literal = result.ndim == 0 and storage.resizable()  # NumPy's memory is not
+            self._known[storage] = Origin.CONSTANT if is_literal else Origin.PYTHON
         elif name is not aten.set_ and hasattr(func, "_schema"):
             self._note_call(func, operands, result, (kwargs or {}).get("out"))
         return result
@@ -123,14 +125,16 @@ class Origins(TorchDispatchMode):
 
 def check(module: nn.Module, name: str, origins: Origins, again: Callable[[], nn.Module]) -> None:
     """Refuse a module with weights that were not loaded. `again` makes another one."""
-    if not (parameters := dict(module.named_parameters())):
-        return
-    stored = module.state_dict()
+    parameters, stored = dict(module.named_parameters()), module.state_dict()
     buffers = {key: x for key, x in module.named_buffers() if key in stored}
     found = {key: origins.of(x) for key, x in (parameters | buffers).items()}
-    if from_python := [key for key, origin in found.items() if origin is Origin.PYTHON]:
-        other = again().state_dict()  # NumPy's random numbers show only in this way
-        drawn = [k for k in from_python if k in stored and not are_equal(stored[k], other.get(k))]
+    packed = [key for key, x in stored.items() if _is_quantised(x)]
+    if not parameters and not packed:  # its buffers may be all that it ever has
+        found = {key: origin for key, origin in found.items() if origin is Origin.SKIPPED}
+    # NumPy's random numbers, and those that a quantised layer packs, show only in a second model.
+    if doubtful := [*packed, *(key for key in stored if found.get(key) is Origin.PYTHON)]:
+        other = again().state_dict()
+        drawn = [key for key in doubtful if not _are_same(stored[key], other.get(key))]
         found |= dict.fromkeys(drawn, Origin.RANDOM)
 
     def is_left(key: str) -> bool:
@@ -151,6 +155,14 @@ def check(module: nn.Module, name: str, origins: Origins, again: Callable[[], nn
         "Give a state dict or a safetensors file with --weights FILE, or load them in a factory.",
         option="weights",
     )
+
+
+def _is_quantised(entry: Any) -> bool:
+    return any(torch.is_tensor(x) and x.is_quantized for x in pytree.tree_leaves(entry))
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return all(map(are_equal, pytree.tree_leaves(first), pytree.tree_leaves(second)))
 
 
 def _storage(item: Any) -> Any:

@@ -21,12 +21,17 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 @contextlib.contextmanager
 def selecting(module: nn.Module, outputs: Outputs, given: Arguments) -> Iterator[Arguments]:
     """Inside, the module returns only these outputs. Yields `given`."""
+
+    def select(result: Any) -> tuple[Any, ...]:  # the exporter fails on a constant number
+        found = outputs.select(result)
+        return tuple(torch.tensor(y) if isinstance(y, int | float) else y for y in found)
+
     if isinstance(module, torch.fx.GraphModule):  # the exporter runs none of its hooks
         finish = module.graph.process_outputs
-        with replaced(module.graph, "process_outputs", lambda y: outputs.select(finish(y))):
+        with replaced(module.graph, "process_outputs", lambda y: select(finish(y))):
             yield given
     else:
-        with module.register_forward_hook(lambda _, inputs, result: outputs.select(result)):
+        with module.register_forward_hook(lambda _, inputs, result: select(result)):
             yield given
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from irconv.core.errors import UsageError
@@ -45,6 +45,15 @@ def grouped(leaves: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         head, _, rest = path.partition(".")
         groups.setdefault(head, {})[rest] = leaf
     return groups
+
+
+def are_paths_into(names: Sequence[str], takes: Sequence[str], needed: Sequence[str]) -> bool:
+    """Whether these are nested inputs of those parameters, unlike an exporter's `input.1`."""
+    groups = grouped(dict.fromkeys(names))
+    starts = ({rest.partition(".")[0] for rest in group} for group in groups.values())
+    are_containers = all("0" in keys or not all(map(str.isdecimal, keys)) for keys in starts)
+    is_dotted = any("." in name for name in names)
+    return is_dotted and are_containers and set(needed) <= groups.keys() <= set(takes)
 
 
 def packed(path: str, leaves: Mapping[str, Any], annotation: Any, style: Style) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.utils import _pytree as pytree
 
 from irconv.core.errors import UsageError
@@ -68,6 +70,22 @@ def choose(model: object, result: Any, reading: Reading, inputs: Collection[str]
                 option="output_tensors",
             )
     return Outputs(available=available)
+
+
+def choose_in_program(
+    program: ExportedProgram, reading: Reading, inputs: Collection[str]
+) -> tuple[Outputs, list[int]]:
+    """Like `choose`, with the place of each output among those that the exporter keeps."""
+    specs = (
+        x.arg for x in program.graph_signature.output_specs if x.kind is OutputKind.USER_OUTPUT
+    )
+    stand_ins = [None if isinstance(x, ConstantArgument) else torch.empty(0) for x in specs]
+    places = {id(x): place for place, x in enumerate(x for x in stand_ins if x is not None)}
+    if not reading.output_tensors:
+        return Outputs(), list(places.values())
+    result = pytree.tree_unflatten(stand_ins, program.call_spec.out_spec)
+    chosen = choose(program, result, reading, inputs)
+    return chosen, [places[id(item)] for item in chosen.select(result)]
 
 
 def default_names(count: int) -> list[str]:

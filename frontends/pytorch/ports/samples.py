@@ -40,7 +40,7 @@ def input_flags(module: nn.Module, reading: Reading, arrays: Arrays) -> list[tup
 
     NumPy makes float64 by default, so such data seldom means that the model takes float64.
     """
-    given = reading.inputs or _names(module, reading, arrays)
+    given = reading.inputs or names(module, reading, arrays)
     held = itertools.chain(module.parameters(), module.buffers())
     kept: list[Sequence[str]] = [("float16", "float32"), (), ("float16", "float32", "float64")]
     if not any(tensor.is_floating_point() for tensor in held):
@@ -55,14 +55,15 @@ def tensors(call: calls.Call, arrays: Arrays) -> dict[str, torch.Tensor]:
     for name, shape in call.shapes.items():
         array = arrays.get(name)
         if array is not None and array.ndim == len(shape) and not dtypes.is_text(array.dtype):
-            native = array.astype(array.dtype.newbyteorder("="), copy=False)
+            native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
             pairs = zip(shape, array.shape, strict=True)
             if all(size == own for size, own in pairs if isinstance(size, int)):
                 found[name] = from_array(native).to(call.dtypes[name])
     return found
 
 
-def _names(module: nn.Module, reading: Reading, arrays: Arrays) -> list[str]:
+def names(module: nn.Module, reading: Reading, arrays: Arrays) -> list[str]:
+    """The inputs that the arrays stand for, in the order of the parameters of `forward`."""
     parameters = calls.signature_of(module).parameters
     is_open = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters.values())
     unknown = [name for name in arrays if name.partition(".")[0] not in parameters]
@@ -73,7 +74,9 @@ def _names(module: nn.Module, reading: Reading, arrays: Arrays) -> list[str]:
             "parameter. Tensors in a dict or a list have dotted names, as in batch.image.",
             option="data",
         )
-    return [name for name in arrays if name not in reading.fix]
+    places = {name: place for place, name in enumerate(parameters)}
+    free = (name for name in arrays if name not in reading.fix)
+    return sorted(free, key=lambda name: places.get(name.partition(".")[0], len(places)))
 
 
 def _completed(text: str, arrays: Arrays, floats: Sequence[str]) -> str:

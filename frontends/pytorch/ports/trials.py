@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from irconv.frontends.pytorch.ports import nesting, outputs, samples
 from irconv.frontends.pytorch.sizes import input_sizes
 
 _MOST_MIXES = 32  # of Python values and tensors
+_MISTYPED = 0.85  # how alike two names are, from 0 to 1
 _TOLERANCE = 1e-5
 
 
@@ -60,19 +62,24 @@ def settle(module: nn.Module, reading: Reading) -> Settled:
 
 
 def check_keywords(module: nn.Module, call: Call, at: Sizes, tensors: Collection[str]) -> None:
-    """Refuse a `--fix` that `**kwargs` ignores, if it may be meant for one of these tensors."""
-    for name in call.undecided:
-        is_extra = name not in call.signature.parameters and name in tensors
-        if is_extra and not isinstance(call.settings[name], bool):
-            rest = {key: value for key, value in call.settings.items() if key != name}
-            without = dataclasses.replace(call, settings=rest)
-            if _agree(_results(module, without, at), _results(module, call, at)):
-                raise UsageError(
-                    f"--fix {name}: this names an inner tensor, and forward takes it as a keyword "
-                    "too, where it changes nothing.\nLeave it out. To fix the tensor, build an "
-                    "ONNX file first and fix it there.",
-                    option="fix",
-                )
+    """Refuse a `--fix` that `**kwargs` ignores, if a parameter or one of `tensors` may be meant."""
+    parameters = call.signature.parameters
+    for name, value in call.settings.items():
+        if name.partition(".")[0] in parameters:
+            continue
+        nearest = difflib.get_close_matches(name, parameters, n=1, cutoff=_MISTYPED)
+        is_tensor = name in tensors and name in call.undecided and not isinstance(value, bool)
+        if not (nearest or is_tensor):
+            continue
+        rest = {key: other for key, other in call.settings.items() if key != name}
+        without = dataclasses.replace(call, settings=rest)
+        if _agree(_results(module, without, at), _results(module, call, at)):
+            advice = "It also names an inner tensor. To fix that, build an ONNX file first."
+            raise UsageError(
+                f"--fix {name}: forward takes this only through **kwargs, and it changes nothing."
+                f"\n{f'Did you mean {nearest[0]!r}?' if nearest else advice}",
+                option="fix",
+            )
 
 
 def _forms(call: Call, real: Tensors) -> Iterator[Call]:

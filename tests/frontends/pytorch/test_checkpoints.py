@@ -198,6 +198,7 @@ def test_a_factory_may_load_its_own_weights(body):
         ("pass", "left as it initialises them"),
         ("torch.manual_seed(0); net = copy.deepcopy(bare())", "left as it initialises them"),
         ("net.load_state_dict(bare().state_dict())", "left as it initialises them"),
+        ("net = torch.ao.quantization.quantize_dynamic(net[:1])", "left as it initialises them"),
         ("net = nn.LayerNorm(3)", "left as it initialises them"),
         (
             "[x.copy_(torch.from_numpy(np.random.default_rng().random(x.shape)))"

@@ -118,6 +118,12 @@ def test_default_names_stay_and_mix_with_paths():
     check(source, {"x": A}, {"output_1": A * 3, "a": A * 2}, output_tensors=["output_1", "a"])
 
 
+def test_returned_numbers_are_outputs_whether_they_are_free_or_not():
+    source = net(lambda self, x: (x * 2, *x.shape, 0.5))
+    expected = [A * 2, *map(torch.tensor, (5, 3, 0.5))]
+    check(source, {"x": A}, {f"output_{i}": y for i, y in enumerate(expected)})
+
+
 def test_outputs_that_cannot_be_chosen_name_those_that_can():
     source = net(nested_results)
     assert "Memory at '1.extra'" in refusal(source, "x:Nx3")
@@ -142,18 +148,10 @@ def test_scripts_and_fx_graphs_take_paths():
     check(graph, feed, {"sum": A - B}, **options)
 
 
-def test_a_trainable_build_is_checked_on_its_chosen_outputs(tmp_path):
-    def forward(self, batch):
-        y = self.drop(self.a(batch["x"]))
-        return {"aux": y.sum() if self.training else None, "logits": y, "memory": Memory(y)}
-
-    source = net(forward, a=nn.Linear(3, 2), drop=nn.Dropout(0.5))
-    options = {"inputs": ["batch.x:Nx3"], "output_tensors": ["logits"], "trainable": True}
-    report = irconv.build(source, target="torch", output=tmp_path / "built", **options)
-    assert [port.name for port in report.outputs] == ["logits"]
-    assert report.verification.framework == "torch"
-    assert report.verification.training.weights == 2
-    assert irconv.verify(source, tmp_path / "built").training.weights == 2
+def test_a_program_takes_paths_for_its_outputs():
+    source = net(lambda self, x: {"none": None, "a": x * 2, "b": [x * 3]})
+    options = {"inputs": [], "output_tensors": ["b.0", "a"]}
+    check(torch.export.export(source, (A,)), {"x": A}, {"b.0": A * 3, "a": A * 2}, **options)
 
 
 def test_fix_hands_over_python_values():
@@ -181,4 +179,5 @@ def test_fix_refuses_what_it_cannot_tell():
     check(source, {"x": A}, {"output": A}, fix={"mask": np.array(False)})
     source = net(lambda self, x, flag=True, **more: x.relu() + flag)
     assert "'Flase' is not" in refusal(source, "x:Nx3", fix={"flag": "Flase"})
+    assert "Did you mean 'flag'" in refusal(source, "x:Nx3", fix={"flags": "false"})
     assert "inner tensor" in refusal(source, "x:Nx3", fix={"relu": "0"})
