@@ -13,20 +13,20 @@ from irconv.core.files import paths
 from irconv.core.interfaces.source import Reading, Source
 from irconv.frontends import keras, onnx, pytorch, signatures, tensorflow
 
-# The options that only one front end reads: the flag, that front end, and what it is for.
+# The options that only some front ends read: the flag, those front ends, and what it is for.
 _OWN_OPTIONS = {
-    "weights": ("--weights", pytorch, "a PyTorch class, given as net.py:Net"),
-    "arguments": ("--argument", pytorch, "a PyTorch class, given as net.py:Net"),
-    "custom_objects": ("--custom-objects", keras, "a Keras file"),
-    "signature": ("--signature", tensorflow, "a SavedModel or a TFLite file"),
+    "weights": ("--weights", [pytorch, keras], "a PyTorch class or a Keras architecture in JSON"),
+    "arguments": ("--argument", [pytorch], "a PyTorch class, given as net.py:Net"),
+    "custom_objects": ("--custom-objects", [keras], "a Keras file"),
+    "signature": ("--signature", [tensorflow], "a SavedModel or a TFLite file"),
 }
 
 
 def identify(given: object, reading: Reading) -> Source:
     """Recognise a source by its content, whatever its name. No framework is imported."""
     front_end, source = _recognise(given, reading)
-    for option, (flag, reader, purpose) in _OWN_OPTIONS.items():
-        if getattr(reading, option) and front_end is not reader:
+    for option, (flag, readers, purpose) in _OWN_OPTIONS.items():
+        if getattr(reading, option) and front_end not in readers:
             raise InapplicableOption(
                 f"{flag} is for {purpose}, which {source.title} is not.", option=option
             )

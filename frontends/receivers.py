@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from typing import Any
 from irconv.core.errors import UsageError
 from irconv.core.host import user_code
 from irconv.core.interfaces.receiver import Factory, Receiver
+from irconv.core.interfaces.source import Reading
+from irconv.frontends.keras.files import loading
 from irconv.frontends.keras.versions import derives_from
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.loading.formats import class_spec
@@ -18,12 +21,21 @@ from irconv.frontends.pytorch.loading.formats import class_spec
 _FLAG = "--into-argument"
 
 
-def identify(given: object, arguments: Mapping[str, Any]) -> tuple[Receiver, list[Path]]:
-    """Wrap a live model or a `net.py:Net`, and return the paths of its code too."""
-    if isinstance(given, str | os.PathLike):
+def is_saved(given: object) -> bool:
+    """Whether it is the path of a Keras model, or of its architecture."""
+    return isinstance(given, str | os.PathLike) and loading.detect_suffix(Path(given)) is not None
+
+
+def identify(
+    given: object, arguments: Mapping[str, Any], reading: Reading
+) -> tuple[Receiver, list[Path]]:
+    """Wrap a live model, a `net.py:Net` or a Keras file, and return the paths that define it."""
+    if isinstance(given, str | os.PathLike) and not is_saved(given):
         make, files = _factory(Path(given), arguments)
     elif arguments:
         raise UsageError(f"{_FLAG} is for a class or a factory, given as net.py:Net.")
+    elif isinstance(given, str | os.PathLike):
+        make, files = _loader(Path(given), reading), [Path(given)]
     else:
         make, files = lambda: given, []
     model = make()
@@ -45,11 +57,17 @@ def _is_module(item: object) -> bool:
     return torch is not None and isinstance(item, torch.nn.Module)
 
 
+def _loader(path: Path, reading: Reading) -> Factory:
+    suffix = str(loading.detect_suffix(path))
+    own = Reading(custom_objects=reading.custom_objects, trust=reading.trust)
+    return functools.partial(loading.load, path, suffix, loading.read_header(path, suffix), own)
+
+
 def _factory(text: Path, arguments: Mapping[str, Any]) -> tuple[Factory, list[Path]]:
     if (spec := class_spec(text)) is None:
         raise UsageError(
             "--into names a class or a function that makes the model, as in net.py:Net or "
-            f"package.module:factory, not {str(text)!r}."
+            f"package.module:factory, or a saved Keras model, not {str(text)!r}."
         )
     place, name = spec
     if isinstance(place, Path) and not place.is_file():

@@ -1,4 +1,4 @@
-"""Keras as a source: a `.keras` or HDF5 file, or a live model, of Keras 2 or 3."""
+"""Keras as a source: a `.keras`, HDF5 or JSON file, or a live model, of Keras 2 or 3."""
 
 from __future__ import annotations
 

@@ -135,10 +135,54 @@ def has_fused_kernel(layer: Any) -> bool:
     return getattr(layer, "_could_use_gpu_kernel", False)
 
 
+@contextlib.contextmanager
+def stateless(layer: Any, directions: list[Any], is_2: bool) -> Iterator[None]:
+    """Make a recurrent layer return its state, and keep none. Keras 2's flag is a property."""
+    with contextlib.ExitStack() as stack:
+        for part in (layer, *directions):
+            stack.enter_context(replaced(part, "_stateful" if is_2 else "stateful", False))
+            stack.enter_context(replaced(part, "return_state", True))
+            stack.enter_context(any_batch(part, is_2))
+            if is_2:  # a call with an initial state overwrites it
+                stack.enter_context(replaced(part, "state_spec", vars(part).get("state_spec")))
+        yield
+
+
+def any_batch(layer: Any, is_2: bool) -> contextlib.AbstractContextManager[None]:
+    """Lift a stateful layer's check of the batch size, which has no switch."""
+    return replaced(layer, "_input_spec" if is_2 else "_expected_batch_size", None)
+
+
+@contextlib.contextmanager
+def with_state(layer: Any, keras: Any, is_2: bool, tensors: list[Any]) -> Iterator[None]:
+    """Swap a recurrent layer's state. `reset_states` would fix its batch, and stop gradients."""
+    tree, tensors = sys.modules["tensorflow"].nest if is_2 else keras.tree, list(tensors)
+    name, structure = "_states" if is_2 else "states", layer.states
+
+    def assign(index: int, value: Any, **options: Any) -> None:
+        if is_2:  # a tensor that passes for a variable
+            tensors[index] = sys.modules["tensorflow"].identity(value)
+            tensors[index].assign = functools.partial(assign, index)
+        else:
+            tensors[index] = keras.Variable("zeros", value.shape, value.dtype, trainable=False)
+            tensors[index].assign(value)
+        vars(layer)[name] = tree.pack_sequence_as(structure, tensors)
+
+    with replaced(layer, name, structure):
+        for index, tensor in enumerate(tensors):
+            assign(index, tensor)
+        yield
+
+
 def random_functions(is_2: bool) -> Any:
     """The object whose methods draw for stock layers, which bypass the public `keras.random`."""
     backend = sys.modules["tf_keras.src.backend" if is_2 else "keras.src.backend"]
     return backend.RandomGenerator if is_2 else backend.random
+
+
+def safe_mode_of_keras_2(is_on: bool) -> contextlib.AbstractContextManager[None]:
+    """Set Keras 2's safe mode, for which `model_from_json` has no argument."""
+    return sys.modules["tf_keras.src.saving.serialization_lib"].SafeModeScope(is_on)
 
 
 def _keras_3_state() -> Any:

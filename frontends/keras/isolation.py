@@ -17,7 +17,7 @@ from irconv.core.errors import SourceError
 from irconv.core.host import process
 from irconv.core.host.patching import replaced
 from irconv.frontends.keras import internals
-from irconv.frontends.keras.versions import Keras
+from irconv.frontends.keras.versions import Keras, is_variable
 
 _lock = threading.RLock()  # random states and warning filters belong to the whole process
 
@@ -80,7 +80,8 @@ def variables_unchanged(keras: Keras, model: Any) -> Iterator[None]:
         with keras.module.StatelessScope():
             yield
         return
-    before = [(variable, variable.read_value()) for variable in model.non_trainable_variables]
+    variables = filter(is_variable, model.non_trainable_variables)
+    before = [(variable, variable.read_value()) for variable in variables]
     try:
         yield
     finally:

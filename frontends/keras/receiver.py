@@ -26,7 +26,7 @@ from irconv.core.interfaces.receiver import (
 from irconv.core.interfaces.source import Reading
 from irconv.core.ports import Port
 from irconv.frontends.keras import internals, isolation, versions
-from irconv.frontends.keras.graph import inputs, naming
+from irconv.frontends.keras.graph import inputs, naming, state
 from irconv.frontends.keras.graph.builder import keras_shape
 from irconv.frontends.keras.source import KerasObject
 
@@ -48,6 +48,11 @@ class KerasReceiver(Receiver):
                 "Call it on some data first."
             )
         for layer in internals.all_layers(model):
+            if state.directions(layer):
+                raise UsageError(
+                    f"The layer {layer.name!r} is stateful. Make the model with stateful=False "
+                    "for the transfer. The file will load into either form."
+                )
             if dtypes.is_half(layer.compute_dtype):
                 raise UsageError(
                     f"The layer {layer.name!r} computes in {layer.compute_dtype}. Make the model "

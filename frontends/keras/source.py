@@ -15,17 +15,18 @@ import onnx_ir as ir
 from irconv.core import kinks
 from irconv.core.builder import value_names
 from irconv.core.constraints import Condition, Constraints
-from irconv.core.errors import SourceError, UsageError
+from irconv.core.errors import InapplicableOption, SourceError, UsageError
 from irconv.core.graph import dims, is_used
-from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
+from irconv.core.interfaces.source import OWN_SHAPES, STATE_PORTS, Reading, Source
 from irconv.core.interfaces.trainee import Trainee
 from irconv.core.shapes.inference import infer_node
 from irconv.core.shapes.symbols import ShapeError
 from irconv.core.specs import fixed_contents
 from irconv.core.training import Dropped
-from irconv.frontends.keras import isolation, versions
-from irconv.frontends.keras.files import loading
-from irconv.frontends.keras.graph import inputs, naming
+from irconv.core.wording import listed
+from irconv.frontends.keras import cudnn, isolation, versions
+from irconv.frontends.keras.files import loading, weight_files
+from irconv.frontends.keras.graph import inputs, naming, state
 from irconv.frontends.keras.graph.modes import Modes
 from irconv.frontends.keras.graph.replay import Replay
 from irconv.frontends.keras.graph.walker import Walker
@@ -40,12 +41,17 @@ class _KerasSource(Source):
         self._replay: Replay | None = None
         self._fixed: dict[str, np.ndarray] = {}
         self._outputs: list[str] = []
+        self._state: list[state.Slot] = []  # the state that has ports
 
     @abc.abstractmethod
     def _load(self) -> Any: ...
 
     @functools.cached_property
     def _model(self) -> Any:
+        return cudnn.without_cudnn(self._original, self._reading.custom_objects)
+
+    @functools.cached_property
+    def _original(self) -> Any:
         model = self._load()
         if not versions.derives_from(model, "Model"):
             raise SourceError(f"{self.title} holds a {type(model).__name__}, not a model.")
@@ -68,10 +74,17 @@ class _KerasSource(Source):
         ):
             given = inputs.of(keras, model, self._reading.inputs)
             b = Walker(keras, naming.named_weights(model), model.name)
+            b.state = state.StatePorts(keras, slots := state.slots_of(keras, model))
+            for slot in slots:
+                value_names(b.model).claim(slot.name)
             b.modes = Modes(keras) if self._reading.training else None
             results = _walk(b, model, given)
             self._outputs = naming.output_names(keras, model, results, given.names)
-            _set_outputs(b, dict(zip(self._outputs, keras.tree.flatten(results), strict=True)))
+            named = dict(zip(self._outputs, keras.tree.flatten(results), strict=True))
+            ports = b.state.ports()
+            self._state = [slot for slot, _, _ in ports]
+            b.graph.inputs.extend(old for _, old, _ in ports)
+            _set_outputs(b, named | {slot.output: b.alias(new) for slot, _, new in ports})
             self._replay = Replay(b, b.step.inner)
             values = ir.convenience.create_value_mapping(b.graph)
             self._fixed = {
@@ -87,7 +100,11 @@ class _KerasSource(Source):
             self.notes = list(dict.fromkeys([*self.notes, *b.modes.notes()]))
             b.apply_marks()
             weight_marks.declare(b, model)
-        b.model.meta[OWN_SHAPES] = given.own_shapes
+        shapes = {slot.name: tuple(state.variable_of(keras, slot).shape) for slot in self._state}
+        b.model.meta[OWN_SHAPES] = {**given.own_shapes, **shapes}
+        b.model.meta[STATE_PORTS] = {slot.name: slot.output for slot in self._state}
+        if self._state:
+            self.notes = list(dict.fromkeys([*self.notes, _about_state(self._state)]))
         Constraints.of(b.model).branches += _branches(b)
         return b.model
 
@@ -106,15 +123,20 @@ class _KerasSource(Source):
             tensors = {name: keras.to_tensor(array) for name, array in arrays.items()}
             stated = () if keras.graph_of(model) else self._reading.inputs
             given = inputs.of(keras, model, stated)
-            results: list[Any] | None
-            if _fits(arrays, given) and set(outputs) <= set(self._outputs):
-                args = given.arguments([tensors[name] for name in given.names])
-                flat = keras.tree.flatten(model(*args, training=False))
-                found = dict(zip(self._outputs, flat, strict=True))
-                results = [found[name] for name in outputs]
-            else:
-                results = self._replay.run(tensors, outputs)
-            return None if results is None else [keras.to_numpy(y) for y in results]
+            slots = state.slots_of(keras, model)
+            start = {slot.name: tensors.pop(slot.name) for slot in slots if slot.name in tensors}
+            wanted = [name for name in outputs if name not in {x.output for x in self._state}]
+            with state.starting_from(keras, slots, start) as new_state:
+                if _fits(tensors, given) and set(wanted) <= set(self._outputs):
+                    args = given.arguments([tensors[name] for name in given.names])
+                    flat = keras.tree.flatten(model(*args, training=False))
+                    found = dict(zip(self._outputs, flat, strict=True))
+                elif wanted and (results := self._replay.run(tensors, wanted)) is not None:
+                    found = dict(zip(wanted, results, strict=True))
+                else:
+                    return None
+                found = new_state() | found
+            return [keras.to_numpy(found[name]) for name in outputs]
 
     def trainee(
         self, inputs: Sequence[str], outputs: Sequence[str], dropped: Sequence[Dropped]
@@ -126,7 +148,7 @@ class _KerasSource(Source):
             return trainee.of_source(self._model, self._reading.inputs, ports, dropped)
 
     def weights(self) -> dict[str, np.ndarray]:
-        variables = naming.named_weights(self._model)
+        variables = naming.named_weights(self._original)
         keras = Keras(str(self.framework))
         return {name: keras.to_numpy(variable) for name, variable in variables.items()}
 
@@ -138,18 +160,27 @@ class KerasObject(_KerasSource):
         super().__init__(reading)
         self.title, self.files, self.framework = model.name, [], versions.framework_of(model)
         self._given = model
+        _refuse_weights(self.title, reading)
 
     def _load(self) -> Any:
         return self._given
 
 
 class KerasFile(_KerasSource):
-    """A `.keras` or HDF5 file. Keras is imported when the model is first needed."""
+    """A `.keras`, HDF5 or JSON file. Keras is imported when the model is first needed."""
 
     def __init__(self, path: Path, suffix: str, reading: Reading) -> None:
         super().__init__(reading)
         self._path, self._suffix, self._header = path, suffix, loading.read_header(path, suffix)
         self.title, self.files, self.framework = path.name, [path], self._header.framework
+        if suffix != ".json":
+            _refuse_weights(self.title, reading)
+        elif reading.weights is None:
+            raise UsageError(
+                f"{path} is a Keras architecture, which has no weights.\n"
+                "Add the file that goes with it, as in --weights weights.h5.",
+                option="weights",
+            )
 
     def _load(self) -> Any:
         if self._header.has_averaged_weights:
@@ -157,15 +188,37 @@ class KerasFile(_KerasSource):
                 "The optimizer in the file keeps a moving average of the weights. The build has "
                 "the model's own, which equal the average only if fit() ran to its end."
             ]
-        return loading.load(self._path, self._suffix, self._header, self._reading)
+        weights = self._reading.weights
+        suffix = weights and weight_files.suffix_for(weights, self._reading.trust)
+        model = loading.load(self._path, self._suffix, self._header, self._reading)
+        if weights and suffix and versions.derives_from(model, "Model") and model.built:
+            weight_files.fill(model, weights, suffix)
+        return model
 
 
-def _fits(arrays: Mapping[str, np.ndarray], given: inputs.Inputs) -> bool:
+def _refuse_weights(title: str, reading: Reading) -> None:
+    if reading.weights is not None:
+        raise InapplicableOption(
+            f"--weights is for a PyTorch class or a Keras architecture in JSON. {title} has its "
+            "own weights.",
+            option="weights",
+        )
+
+
+def _fits(arrays: Mapping[str, Any], given: inputs.Inputs) -> bool:
     """Whether these are the model's own inputs, at sizes that it declares."""
     return set(arrays) == set(given.names) and all(
         len(shape := arrays[str(value.name)].shape) == len(dims(value))
         and all(n == dim for n, dim in zip(shape, dims(value), strict=True) if isinstance(dim, int))
         for value in given.values
+    )
+
+
+def _about_state(slots: Sequence[state.Slot]) -> str:
+    names = listed(slot.name for slot in slots)
+    return (
+        f"The model is stateful, and the build is not. Pass zeros for {names} "
+        "at the start of a sequence, and then the last outputs of the call before."
     )
 
 

@@ -118,7 +118,7 @@ def verify(
 @flags.like(api.transfer)
 def transfer(
     source: Source,
-    into: Annotated[str, Option(metavar="SPEC", help="Your class or factory, as in net.py:Net.")],
+    into: Annotated[str, Option(metavar="SPEC", help="net.py:Net, or a saved Keras model.")],
     output: Annotated[
         Path, _output("FILE", "A .pt or .safetensors for PyTorch, a .weights.h5 for Keras.")
     ],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -36,6 +36,7 @@ class Labels:
 
     inputs: list[Label]
     outputs: list[Label]
+    state: dict[str, str] = field(default_factory=dict)  # source names: input, and its next value
 
     @staticmethod
     def of(model: ir.Model) -> Labels:

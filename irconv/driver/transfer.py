@@ -13,7 +13,13 @@ from typing import Any
 import onnx_ir as ir
 
 from irconv import backends, plugins
-from irconv.core.errors import SourceError, UnsupportedError, UsageError, VerificationError
+from irconv.core.errors import (
+    InapplicableOption,
+    SourceError,
+    UnsupportedError,
+    UsageError,
+    VerificationError,
+)
 from irconv.core.files import output_file
 from irconv.driver import context, load, machine
 from irconv.driver.compile import Plan, compile
@@ -79,21 +85,33 @@ class _Transfer:
         self.request, self.verifier = request, verifier
         self.is_live = not isinstance(request.into, str | os.PathLike)
         if request.output is None and not self.is_live:
-            raise UsageError("A model that is given by its class needs an output file.")
+            raise UsageError("A model that is given by its class or its file needs an output file.")
         self.options = dataclasses.replace(request.options, trainable=True)
         self.mapping = mapping_file.read(request.mapping)
-        self.importer = load.Importer(request.source, self.options)
+        self.importer = self._open_source()
         self._check_output([])
         progress("Making your model")
-        self.receiver, self.code = receivers.identify(request.into, request.into_arguments)
+        self.receiver, self.code = receivers.identify(
+            request.into, request.into_arguments, load.reading(self.options)
+        )
         if request.output is not None:
             self.receiver.check_file(request.output)
         self.report = TransferReport()
 
+    def _open_source(self) -> load.Importer:
+        try:
+            return load.Importer(self.request.source, self.options)
+        except InapplicableOption as error:
+            if error.option != "custom_objects" or not receivers.is_saved(self.request.into):
+                raise
+        options = dataclasses.replace(self.options, custom_objects={})  # they are the receiver's
+        return load.Importer(self.request.source, options)
+
     def _check_output(self, code: list[Path]) -> None:
         request, options = self.request, self.options
         spared = dict.fromkeys(self.importer.source.files, "the source")
-        spared |= dict.fromkeys(code, "your model's code")
+        spared |= dict.fromkeys(code, "the file that defines your model")
+        spared |= dict.fromkeys(self.importer.source.weight_files, "the --weights file")
         spared |= dict.fromkeys(plugins.current().files, "a plugin")
         given = (options.weights, options.data, options.custom_objects, request.mapping)
         flags = ("--weights", "--data", "--custom-objects", "--mapping")
@@ -113,6 +131,7 @@ class _Transfer:
         self._check_output(self.code)  # by now all the source's files are known
         if output is not None:
             weights_file.check(output, receiver.framework, self.options.force)
+        receiver.expect_fixed(self.options.fix)
         self.adapter = PortAdapter(receiver, self.entered)
         progress("Running the source")
         importer, verifier = self.importer, self.verifier

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from irconv.core import weights
 from irconv.core.errors import UsageError
 from irconv.core.graph import Dim, is_tensor, is_used, present, subgraphs, walk
+from irconv.core.interfaces.source import STATE_PORTS
 from irconv.core.names import Namespace
 from irconv.core.ports import Labels
 from irconv.core.specs import InputSpec, fixed_contents, named_sizes, parse_input
@@ -44,12 +45,18 @@ def cut(
     news = [_input(spec, known[spec.name], values[spec.name]) for spec in specs]
     _name_nameless_sizes(news)
     constants = [weights.from_array(fixed_contents(v, known[n]), n) for n, v in fixed.items()]
+    pairs = model.meta.pop(STATE_PORTS, {})
+    state = {values[old]: values[new] for old, new in pairs.items()}
     if outputs:
-        _assign(graph.outputs, [values[name] for name in outputs])
+        given = {values[name] for name in inner}
+        _assign(graph.outputs, _with_state([values[name] for name in outputs], state, given))
     _put_in_place(graph, {values[str(new.name)]: new for new in (*news, *constants)})
     _drop_unneeded(graph)
 
     rest = list(graph.inputs)
+    if specs:
+        news += [value for value in rest if value in state and is_used(value)]
+        rest = [value for value in rest if value not in state]
     if specs and (missing := [str(value.name) for value in rest if is_used(value)]):
         raise UsageError(
             f"The outputs also depend on {listed(missing)}.\n"
@@ -58,8 +65,24 @@ def cut(
     _assign(graph.inputs, news or [value for value in rest if is_used(value) or not outputs])
     for value in graph.inputs:
         _check_known(value)
+    Labels.of(model).state |= pairs
     _rename(Labels.of(model), renamed)
     return {s.name: shape for s in specs if (shape := known[s.name].shape) is not None}
+
+
+def _with_state(
+    outputs: list[ir.Value], state: Mapping[ir.Value, ir.Value], given: set[ir.Value]
+) -> list[ir.Value]:
+    """The outputs, and then the new value of each state that they depend on."""
+    seen, pending = set(given), list(outputs) if state else []
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            if (node := value.producer()) is not None:
+                inner = [item for body in subgraphs(node) for item in walk(body)]
+                pending += [x for item in (node, *inner) for x in present(item)]
+            pending += [state[value]] if value in state else []
+    return [*outputs, *(new for old, new in state.items() if old in seen and new not in outputs)]
 
 
 def _assign(ports: Any, values: Sequence[ir.Value]) -> None:

@@ -45,6 +45,13 @@ def move(model: ir.Model, channels_last: bool) -> bool:
     """Give the feature-map ports one layout, and return whether any had the other."""
     graph, labels, is_last = model.graph, Labels.of(model), _feature_maps(model.graph)
     before = [*graph.inputs, *graph.outputs]
+    named = dict(
+        zip((x.source_name for x in (*labels.inputs, *labels.outputs)), before, strict=True)
+    )
+    for pair in labels.state.items():  # an output that is fed back needs its input's layout
+        ports = [named[name] for name in pair if name in named]
+        if known := [is_last[port] for port in ports if port in is_last]:
+            is_last |= dict.fromkeys(ports, known[0])
     wanted = axes.to_last if channels_last else axes.to_first
     for index, (value, label) in enumerate(zip(list(graph.outputs), labels.outputs, strict=True)):
         if is_last.get(value, channels_last) != channels_last:

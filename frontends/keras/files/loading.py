@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import re
 import sys
@@ -16,14 +17,22 @@ from typing import Any
 
 from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.keras import isolation
+from irconv.frontends.keras import internals, isolation
 from irconv.frontends.keras.files import trust, weight_checks
-from irconv.frontends.keras.versions import KERAS_2, KERAS_3, is_stock, load_module
+from irconv.frontends.keras.versions import (
+    KERAS_2,
+    KERAS_3,
+    derives_from,
+    is_stock,
+    load_module,
+    stock_name,
+)
 
 _FIRST_MEMBER = re.compile(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.)")
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [a-z ]+|Could not (?:locate|interpret)[a-z ]*):? '?([\w>.]*\w)"
 )
+_ARCHITECTURE = re.compile(rb'(?s)(\xef\xbb\xbf)?\s*\{\s*(?=").*"class_name"')
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -42,14 +51,16 @@ class Header:
 
 
 def detect_suffix(path: Path) -> str | None:
-    """The suffix that fits the file's content: `.keras`, `.h5`, or None for other files."""
+    """The suffix that fits the file's content: `.keras`, `.h5`, `.json`, or None."""
     try:
         if not path.is_file():
             return None
         with path.open("rb") as file:
-            start = file.read(64)
+            start = file.read(4096)
         if start.startswith(b"\x89HDF"):
             return ".h5"
+        if _ARCHITECTURE.match(start):
+            return ".json"
         if _FIRST_MEMBER.match(start):  # this also matches a truncated archive
             return ".keras"
         if not start.startswith(b"PK"):
@@ -62,15 +73,23 @@ def detect_suffix(path: Path) -> str | None:
 
 def read_header(path: Path, suffix: str) -> Header:
     """Read a file's version and config, and refuse a damaged file."""
-    try:
-        header = _archive_header(path) if suffix == ".keras" else _hdf5_header(path)
+    with refusing_damage(path):
+        readers = {".keras": _archive_header, ".h5": _hdf5_header, ".json": _json_header}
+        header = readers[suffix](path)
         if not isinstance(header.config, dict):
             raise ValueError("it describes no model")
+    return header
+
+
+@contextlib.contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a damaged file into a `SourceError`."""
+    try:
+        yield
     except (*_DAMAGE, AttributeError, SystemError, TypeError) as error:  # h5py raises them all
         raise SourceError(
             f"{path} is truncated or corrupt ({error}). Save or download it again."
         ) from error
-    return header
 
 
 def _framework(version: str | bytes) -> str:
@@ -84,9 +103,18 @@ def _archive_header(path: Path) -> Header:
         framework, config = _framework(version), json.loads(archive.read("config.json"))
     if framework == KERAS_3:  # Keras 3 itself refuses links to other files
         return Header(framework, config)
-    with weight_checks.in_archive(path) as file:
+    with weight_checks.opened(path) as file:
         is_linked = file is not None and weight_checks.reads_other_files(file)
     return Header(framework, config, is_linked)
+
+
+def _json_header(path: Path) -> Header:
+    """Keras 3 states no version, and neither does the config from a Keras 2 archive."""
+    config = json.loads(contents := path.read_bytes())
+    if not isinstance(config.get("config"), dict | list):
+        raise ValueError("it describes no model")
+    guess = "2." if b'"batch_input_shape"' in contents else "3."
+    return Header(_framework(config.get("keras_version", guess)), config | {"compile_config": None})
 
 
 def _hdf5_header(path: Path) -> Header:
@@ -95,7 +123,8 @@ def _hdf5_header(path: Path) -> Header:
         if "model_config" not in file.attrs:
             raise SourceError(
                 f"{path} holds weights only, or other data, and no model.\n"
-                "Build the model with the code that defines it and call model.load_weights(...). "
+                f"If you have its architecture in JSON, give that, with --weights {path}.\n"
+                "Or build the model with the code that defines it and call load_weights(...). "
                 "Then save it with model.save(...), or pass it to irconv.build."
             )
         framework = _framework(file.attrs.get("keras_version", "2."))
@@ -110,10 +139,15 @@ def load(path: Path, suffix: str, header: Header, reading: Reading) -> Any:
         trust.check(path, header.config, supplied, header.reads_other_files)
     with isolation.process_unchanged(header.framework) as keras:
         supplied = _application_layers(keras.module) | supplied
-        with weight_checks.limited_to_file_size(keras, path):
+        stored = reading.weights if suffix == ".json" else path
+        limit = stored and weight_checks.limited_to_file_size(keras, stored)
+        with limit or contextlib.nullcontext():
             model = _load(keras.module, path, suffix, header, reading, supplied)
-        if suffix == ".keras":  # for HDF5, Keras compares the counts itself
-            weight_checks.refuse_leftovers(path, model)
+        layers = internals.all_layers(model) if derives_from(model, "Model") else []
+        # For HDF5, Keras compares the counts itself.
+        if suffix == ".keras" and not all(map(stock_name, layers)):
+            advice = "Pass the same custom classes that it was saved with."
+            weight_checks.refuse_leftovers(path, model, advice)
         return model
 
 
@@ -123,7 +157,9 @@ def _load(
     try:
         if reading.trust:
             supplied = trust.import_named(header.config, supplied) | supplied
-        with _named_for_keras(path, suffix) as alias:
+        if suffix == ".json":
+            return _from_config(keras, header, supplied, reading.trust)
+        with named_for_keras(path, suffix) as alias:
             return keras.models.load_model(
                 str(alias), custom_objects=supplied, compile=False, safe_mode=not reading.trust
             )
@@ -131,6 +167,14 @@ def _load(
         raise
     except Exception as error:  # a layer's own code may raise anything
         raise SourceError(f"{path} {_why_not_loaded(error, header.framework)}") from error
+
+
+def _from_config(keras: Any, header: Header, supplied: dict[str, Any], is_trusted: bool) -> Any:
+    if header.framework == KERAS_2:
+        with internals.safe_mode_of_keras_2(not is_trusted):
+            return keras.models.model_from_json(json.dumps(header.config), supplied)
+    config = copy.deepcopy(header.config)  # Keras takes it apart
+    return keras.saving.deserialize_keras_object(config, supplied, safe_mode=not is_trusted)
 
 
 def _registered_objects(framework: str) -> dict[str, Any]:
@@ -145,9 +189,9 @@ def _application_layers(keras: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _named_for_keras(path: Path, suffix: str) -> Iterator[Path]:
+def named_for_keras(path: Path, suffix: str) -> Iterator[Path]:
     """A path to the file with the right suffix, since Keras picks its reader by that."""
-    if path.suffix == suffix:
+    if "".join(path.suffixes) == suffix:
         yield path.absolute()
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -22,14 +22,21 @@ _TRAINING_STATE = re.compile(r"optimi[sz]er|metric|loss", re.IGNORECASE)
 
 
 @contextlib.contextmanager
-def in_archive(path: Path) -> Iterator[Any]:
-    """Open the HDF5 file inside a `.keras` archive. Yields None if it has none."""
+def opened(path: Path) -> Iterator[Any]:
+    """Open an HDF5 file, or the one inside a `.keras` archive. Yields None if that has none."""
+    h5py = versions.load_module("h5py")
+    with path.open("rb") as start:
+        is_archive = start.read(2) == b"PK"
+    if not is_archive:
+        with h5py.File(path, "r") as file:
+            yield file
+        return
     with zipfile.ZipFile(path) as archive:  # a member is slow to seek in, so it is read whole
         contents = archive.read(_MEMBER) if _MEMBER in archive.namelist() else None
     if contents is None:
         yield None
         return
-    with versions.load_module("h5py").File(io.BytesIO(contents), "r") as file:
+    with h5py.File(io.BytesIO(contents), "r") as file:
         yield file
 
 
@@ -45,22 +52,21 @@ def reads_other_files(file: Any) -> bool:
     return bool(file.visititems_links(points_outside))
 
 
-def refuse_leftovers(path: Path, model: Any) -> None:
+def refuse_leftovers(path: Path, model: Any, advice: str) -> None:
     """Refuse stored weights that no layer took, which Keras would skip in silence.
 
     Arrays are paired with variables by size, since their paths differ between versions.
     """
-    layers = internals.all_layers(model) if versions.derives_from(model, "Model") else []
-    if all(map(versions.stock_name, layers)) or not all(map(_stores_only_variables, layers)):
+    if not all(map(_stores_only_variables, internals.all_layers(model))):
         return
-    with in_archive(path) as file:
+    with opened(path) as file:
         stored = {} if file is None else _weight_sizes(file)
     variables = [v for owner in (model, *model.metrics) for v in owner.variables]
     if surplus := Counter(stored.values()) - Counter(math.prod(v.shape) for v in variables):
         names = [name for name, size in stored.items() if size in surplus]
         raise SourceError(
             f"{path} holds weights that no layer of the loaded model takes, among "
-            f"{', '.join(names[:6])}.\nPass the same custom classes that it was saved with."
+            f"{', '.join(names[:6])}.\n{advice}"
         )
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from irconv.core.errors import UnsupportedError, UsageError
 from irconv.core.names import Namespace
 from irconv.core.specs import parse_input
-from irconv.frontends.keras.graph import naming
+from irconv.frontends.keras.graph import naming, state
 from irconv.frontends.keras.versions import Keras, dtype_of
 
 BATCH = "N"
@@ -36,7 +36,8 @@ class Inputs:
 def of(keras: Keras, model: Any, stated: Sequence[str]) -> Inputs:
     """Find the inputs. Sizes from --input replace the model's own, as lowering uses fixed sizes."""
     if (graph := keras.graph_of(model)) is None:
-        return _as_stated(model, stated)
+        ports = {slot.name for slot in state.slots_of(keras, model)}
+        return _as_stated(model, [text for text in stated if text.partition(":")[0] not in ports])
     names = naming.input_names(keras, graph)
     shapes = _stated_shapes(stated, names)
     words = Namespace(size for shape in shapes.values() for size in shape if isinstance(size, str))

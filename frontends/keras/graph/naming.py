@@ -47,7 +47,7 @@ def _weights(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """Variables with their paths. A variable's innermost owner comes first."""
     for part, own in _parts(layer, prefix):
         yield from _weights(part, own)
-    for variable in layer.weights:
+    for variable in filter(is_variable, layer.weights):  # Keras 2 lists a vocabulary too
         yield prefix + _short_name(variable), variable
 
 

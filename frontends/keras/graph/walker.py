@@ -14,7 +14,7 @@ from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, is_float, rank
 from irconv.frontends.keras import internals
-from irconv.frontends.keras.graph import naming, registry
+from irconv.frontends.keras.graph import naming, registry, state
 from irconv.frontends.keras.graph.builder import LayerBuilder, Unhandled
 from irconv.frontends.keras.graph.modes import IN_TRAINING, Adjust
 from irconv.frontends.keras.graph.replay import Step
@@ -30,6 +30,7 @@ class Walker(LayerBuilder):
     def __init__(self, keras: Keras, variables: dict[str, Any], title: str = "") -> None:
         super().__init__(keras, variables, title)
         self.step = Step(None, (), {})  # the current call, or the model's once it is lowered
+        self.state = state.StatePorts(keras)
         self._named: set[ir.Value] = set()
 
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,9 +79,13 @@ class Walker(LayerBuilder):
         return regularisers.mark_activity(self, layer, results)
 
     def _lower_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.state.covers(layer):
+            named = inspect.signature(layer.call).bind(*args, **kwargs).arguments
+            return self.state.call(self, layer, dict(named), self._lower_layer)
+        latest = self.state.latest
         with contextlib.suppress(Unhandled), self.attempt():
             return self._call_layer(layer, args, kwargs)
-        self.step.inner, self.step.preactivation = [], None
+        self.step.inner, self.step.preactivation, self.state.latest = [], None, latest
         return self._trace(layer, args, kwargs)
 
     def _trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from irconv.frontends.keras.layers import (  # noqa: F401
     convolutions,
     core,
     indexing,
+    lookups,
     merging,
     noise,
     normalisation,

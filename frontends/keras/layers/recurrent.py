@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, rank
 from irconv.core.training import Kind
 from irconv.frontends.keras import internals
@@ -35,7 +34,7 @@ _ACTIVATIONS: dict[str | None, tuple[Any, ...]] = {
 _SETTINGS = (
     "cell units activation recurrent_activation use_bias unit_forget_bias reset_after dropout "
     "recurrent_dropout implementation unroll use_cudnn return_sequences return_state go_backwards "
-    "stateful zero_output_for_mask"
+    "zero_output_for_mask"
 )
 
 
@@ -82,11 +81,6 @@ class _CellSpec:
 
     @classmethod
     def of(cls, b: LayerBuilder, layer: Any) -> _CellSpec:
-        if getattr(layer, "stateful", False):
-            raise UnsupportedError(
-                f"The layer {b.origin.name!r} is stateful, and a built model keeps nothing between "
-                "calls. Pass the state in and out, with initial_state and return_state."
-            )
         if entry_for(layer).function is not recurrent:
             raise Unhandled
         cell = layer.cell

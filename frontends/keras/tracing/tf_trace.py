@@ -151,7 +151,7 @@ def _variables(b: LayerBuilder, function: Any, arguments: Any) -> list[Any]:
     """The distinct variables that a call may read."""
     found = list(filter(b.is_weight, b.keras.tree.flatten(arguments)))
     if derives_from(function, "Layer"):
-        found += [*function.weights, *naming.named_weights(function).values()]
+        found += [*filter(b.is_weight, function.weights), *naming.named_weights(function).values()]
     return list({id(variable): variable for variable in found}.values())
 
 

@@ -15,6 +15,7 @@ from irconv.core.interfaces.trainee import Arrays, NoTraining, Plan, Recorder, S
 from irconv.core.training import Dropped
 from irconv.frontends.keras import internals, isolation, versions
 from irconv.frontends.keras.graph import inputs, naming
+from irconv.frontends.keras.graph.state import slots_of, starting_from
 from irconv.frontends.keras.training import gradients
 from irconv.frontends.keras.training.fixed_draws import FixedDraws
 from irconv.frontends.keras.training.switches import Switches
@@ -41,18 +42,22 @@ def of_source(
     """A trainee for a source model. `stated` holds the --input flags."""
     keras = Keras(versions.framework_of(model))
     given = inputs.of(keras, model, () if keras.graph_of(model) else stated)
-    is_whole = {*ports.inputs, *ports.fixed} == set(given.names)
-    if not is_whole or not set(ports.outputs) <= set(ports.own_outputs):
+    slots = slots_of(keras, model)
+    is_whole = {*ports.inputs, *ports.fixed} - {slot.name for slot in slots} == set(given.names)
+    if not is_whole or set(ports.outputs) - {*ports.own_outputs, *(x.output for x in slots)}:
         raise NoTraining("Keras cannot train a graph that is cut")
 
     def forward(tensors: list[Any]) -> list[Any]:
         named = {name: keras.to_tensor(array) for name, array in ports.fixed.items()}
         named |= zip(ports.inputs, tensors, strict=True)
         arguments = given.arguments([named[name] for name in given.names])
-        results = keras.tree.flatten(model(*arguments, training=True))
+        with starting_from(keras, slots, named) as new_state:
+            results = keras.tree.flatten(model(*arguments, training=True))
+            found = new_state()
         if len(results) != len(ports.own_outputs):
             return results
-        return [results[ports.own_outputs.index(name)] for name in ports.outputs]
+        found |= zip(ports.own_outputs, results, strict=True)
+        return [found[name] for name in ports.outputs]
 
     return KerasTrainee(model, naming.named_weights(model), forward, dropped)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core.graph import attribute, kind, scalar
+from irconv.core import dtypes
+from irconv.core.graph import attribute, constant, kind, made_by, scalar
 from irconv.core.ops import families
 from irconv.core.ports import Labels
 from irconv.verification.analysis import MOVERS
@@ -29,7 +31,10 @@ _SETTINGS = {
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
 }
-_COUNTS = {("GRU", 4), ("LSTM", 4), ("Loop", 0), ("RNN", 4), ("ReverseSequence", 1)}
+_MOST_CHOICES = 256
+_LENGTHS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_COUNTS = _LENGTHS | {("Loop", 0)}
+_ORDERING = frozenset({"Clip", "Max", "Min", "TopK"})  # lengths are often sorted or bounded first
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,9 @@ class Input:
     dtype: np.dtype | None  # None unless it is a tensor
     shape: tuple[int | str, ...] | None  # a word is a free size
     table_rows: int | None = None  # it indexes a table of so many rows
+    choices: tuple[float, ...] = ()  # the keys of its lookup, or values in its buckets
     is_count: bool = False
+    is_lengths: bool = False  # a count for each sequence of a batch
     is_mask: bool = False
     is_unsigned: bool = False  # it is cast to an unsigned type, undefined for negative floats
     needs_data: str | None = None  # why it cannot be guessed
@@ -57,13 +64,17 @@ def describe(model: ir.Model) -> list[Input]:
         dtype, found = value.type.dtype.numpy(), list(uses(value))
         shape = None if value.shape is None else _shape(value)
         rows = [count for node, index in found if (count := _table_rows(node, index))]
+        is_lengths = dtypes.is_integer(dtype) and len(shape or ()) == 1
+        is_lengths &= any((kind(x), index) in _LENGTHS for x, index in uses(value, _ORDERING))
         inputs.append(
             Input(
                 *names,
                 dtype,
                 shape,
                 table_rows=min(rows, default=None),
-                is_count=any((kind(node), index) in _COUNTS for node, index in found),
+                choices=tuple(x for use in found for x in _choices(*use)),
+                is_count=is_lengths or any((kind(x), index) in _COUNTS for x, index in found),
+                is_lengths=is_lengths,
                 is_mask=not rows and any(_masks(value, *use) for use in found),
                 is_unsigned=any(_casts_to(node).startswith("UINT") for node, _ in found),
                 needs_data=_why_data_is_needed(value),
@@ -111,6 +122,23 @@ def _table_rows(node: ir.Node, index: int) -> int | None:
         return None
     rows = table.shape[axis]
     return rows if isinstance(rows, int) else None
+
+
+def _choices(node: ir.Node, index: int) -> list[float]:
+    """Values for a search of a sorted table. Made-up numbers would all miss it alike."""
+    if index or kind(node) not in ("Equal", "Less"):
+        return []
+    gather = made_by(node.inputs[1], "Gather")
+    if not (gather or (kind(node) == "Less" and made_by(node.inputs[0], "Unsqueeze"))):
+        return []
+    table = constant(gather.inputs[0] if gather else node.inputs[1])
+    if table is None or table.ndim != 1 or not table.size or not dtypes.is_real(table.dtype):
+        return []
+    if kind(node) == "Less" and dtypes.is_float(table.dtype):
+        table = np.concatenate([table[:1] - 1, table, table[:-1] / 2 + table[1:] / 2])
+    elif kind(node) == "Less" or not np.all(table[:-1] < table[1:]):
+        return []
+    return [x for x in table[:: 1 + table.size // _MOST_CHOICES].tolist() if abs(x) < math.inf]
 
 
 def _masks(value: ir.Value, node: ir.Node, index: int) -> bool:

@@ -47,14 +47,27 @@ def generate(
         shape = shape_at(item, sizes)
         if item.table_rows:
             values = rng.integers(0, min(item.table_rows, greatest(item.dtype)), shape)
+        elif item.choices and not distribution:
+            values = rng.choice(item.choices, shape)
         elif is_padding_mask(item, inputs):
             values = padding_mask(shape)
+        elif item.is_lengths and not distribution and (steps := _steps(item, inputs, sizes)):
+            values = np.linspace(steps, 1 + steps // 4, *shape).round()  # some models need an order
         elif is_flag(item):
             values = np.full(shape, _flag(inputs, item, turn))
         else:
             values = _plain(item, shape, rng, distribution)
         feed.append(np.asarray(values).astype(item.dtype))
     return feed
+
+
+def _steps(lengths: Input, inputs: Sequence[Input], sizes: Mapping[str, int]) -> int:
+    """Guess how long the sequences are: the axis beside the batch, in another input."""
+    for shape in (item.shape[:2] for item in inputs if item.shape and len(item.shape) > 1):
+        if lengths.shape and lengths.shape[0] in shape:
+            size = shape[1 - shape.index(lengths.shape[0])]
+            return sizes[size] if isinstance(size, str) else size
+    return 0
 
 
 def is_padding_mask(item: Input, inputs: Sequence[Input]) -> bool:

@@ -211,7 +211,5 @@ def test_a_subclassed_model_needs_its_inputs_stated(k):
 
 def test_what_inference_cannot_hold_is_refused():
     x = keras.Input((3, 4), batch_size=2)
-    with pytest.raises(UnsupportedError, match="stateful"):
-        lowered(keras.Model(x, keras.layers.GRU(2, stateful=True)(x)))
     with pytest.raises(UnsupportedError, match="training=True"):
         lowered(keras.Model(x, keras.layers.Dropout(0.5)(x, training=True)))
