@@ -30,6 +30,12 @@ def identify(given: object, reading: Reading) -> Source:
             raise InapplicableOption(
                 f"{flag} is for {purpose}, which {source.title} is not.", option=option
             )
+    if reading.kv_cache and not source.reads_kv_cache:
+        raise InapplicableOption(
+            "--kv-cache is for a Hugging Face decoder, as a folder or a live model, "
+            f"which {source.title} is not.",
+            option="kv_cache",
+        )
     return source
 
 
