@@ -25,6 +25,7 @@ from irconv.core.graph import (
     rank,
     required,
     scalar,
+    static_shape,
     transpose_perm,
 )
 from irconv.core.ops.operators import GROUPED_LINEAR
@@ -37,16 +38,17 @@ _SWAP = 0, 2, 1
 @rules.on("Concat")
 def grouped_products(b: Builder, node: ir.Node) -> ir.Value | None:
     products = [made_only_for(part, "MatMul", "Gemm") for part in present(node)]
-    if not products[0] or not (split := made_by(products[0].inputs[0], "Split")):
+    splits = {product and _split(required(product), i) for i, product in enumerate(products)}
+    if len(splits) != 1 or (split := splits.pop()) is None:
         return None
     x, sizes = required(split), operand(split, 1)
-    if sizes is None or not is_tensor(x) or rank(x) != 2 or not is_float(x):
+    if sizes is None or is_constant(sizes) or static_shape(sizes) != (len(products),):
+        return None
+    if not is_tensor(x) or rank(x) != 2 or not is_float(x):
         return None
     if any(attribute(item, "axis", 0) % 2 for item in (node, split)):
         return None
-    if [product and product.inputs[0] for product in products] != list(split.outputs):
-        return None
-    found = {product and _stack(product, index) for index, product in enumerate(products)}
+    found = {_stack(product, i) if product else None for i, product in enumerate(products)}
     if len(found) != 1 or (stack := found.pop()) is None or dims(stack[0])[0] != len(products):
         return None
     weight, is_output_first = stack
@@ -56,6 +58,14 @@ def grouped_products(b: Builder, node: ir.Node) -> ir.Value | None:
         is_stored = is_constant(weight)
         weight = weights.transpose(weight, _SWAP) if is_stored else b.transpose(weight, _SWAP)
     return b.op(GROUPED_LINEAR, x, weight, sizes)
+
+
+def _split(part: ir.Value, index: int) -> ir.Node | None:
+    """The node that splits a tensor, if this is its part number `index`."""
+    if item := made_by(part, "SequenceAt"):
+        is_in_order = scalar(item.inputs[1]) == index
+        return made_by(item.inputs[0], "SplitToSequence") if is_in_order else None
+    return made_by(part, "Split") if part.index() == index else None
 
 
 def _stack(product: ir.Node, index: int) -> tuple[ir.Value, bool] | None:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError, UsageError
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
+from irconv.frontends.pytorch.loops import tracer as loops
 from irconv.frontends.pytorch.sizes import input_sizes, saved_conditions, squeezes, tied_sizes
 from irconv.frontends.pytorch.sizes.comparison import Comparison
 from irconv.frontends.pytorch.sizes.guard_checks import GuardChecker
@@ -36,11 +37,15 @@ class Tracer:
         self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
     ) -> ExportedProgram:
         """Trace the module with `torch.export`."""
-        return capture.capture(module, call, examples, pinned)
+        return _capture(module, call, examples, pinned)
 
     def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
         """Decompose the traced program, whose guards are given, into translatable operators."""
-        return programs.decompose(program)
+        return program if loops.has_loops(program) else programs.decompose(program)
+
+
+def _capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:
+    return loops.capture(lambda: capture.capture(module, call, examples, pinned))
 
 
 def module_to_onnx(
@@ -56,6 +61,10 @@ def module_to_onnx(
     try:
         return _checked(module, call, at, constraints, tracer, excluded)
     except UsageError:
+        # Two lengths may each have a special case, so first all sizes move at once.
+        moved = {k: n for sizes in excluded[::-1] for k, n in sizes.items() if n > at[k]}
+        if len(moved) > 1 and constraints.allow({**at, **moved}):
+            excluded.insert(0, {**at, **moved})
         others = (
             sizes
             for sizes in excluded or call.example_sizes(module, constraints)
@@ -94,7 +103,7 @@ def _checked(
 
     def retrace(other: Sizes) -> Trace | None:
         try:
-            program = capture.capture(module, call, call.examples(other), constraints.pinned())
+            program = _capture(module, call, call.examples(other), constraints.pinned())
             return Trace(program, call.shapes)
         except SourceError:
             return None
@@ -116,6 +125,8 @@ def _translated(
     """Return the trace, the guards that it had before translation, and the ONNX graph."""
     program = tracer.capture(module, call, call.examples(at), constraints.pinned())
     advice = "Give a number there, or let forward compute with that size without branching."
+    if objection := loops.objection(program):
+        advice = f"{objection}\nGive a number there."
     for name, own in zip(call.shapes, input_sizes.own_shapes(program).values(), strict=True):
         input_sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)

@@ -16,7 +16,7 @@ from irconv.core.host.patching import replaced
 from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.sizes.guards import Guard
-from irconv.frontends.pytorch.tracing import convert
+from irconv.frontends.pytorch.tracing import capture, convert
 from irconv.frontends.pytorch.training import layers, observers
 from irconv.frontends.pytorch.training.markers import Findings
 from irconv.frontends.pytorch.training.modes import Modes, overrides_train
@@ -40,9 +40,9 @@ class InferenceTracer(convert.Tracer):
         self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
     ) -> ExportedProgram:
         if self._is_mode_read:
-            return super().capture(module, call, examples, pinned)
+            return capture.capture(module, call, examples, pinned)
         with self._noting_reads(), observers.tracing(module, self.findings):
-            return super().capture(module, call, examples, pinned)
+            return capture.capture(module, call, examples, pinned)
 
     def decompose(self, program: ExportedProgram, guards: Sequence[Guard]) -> ExportedProgram:
         """One trace is not enough if a guard or a branch may hide code that was not observed."""
