@@ -148,7 +148,9 @@ def main(modules: list[str]) -> None:
     sys.dont_write_bytecode = True  # no __pycache__ among the written files
     host = Host()
     while True:
-        method, arguments = requests.get()
+        folder, method, arguments = requests.get()
+        with contextlib.suppress(OSError):
+            os.chdir(folder)  # the last one may be deleted by now, and then MKL aborts as it loads
         try:
             answer = True, getattr(host, method)(*arguments)
         except Exception as error:

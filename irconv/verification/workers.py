@@ -53,6 +53,13 @@ def child_environment(profile: Profile) -> dict[str, str]:
     return environment
 
 
+def _working_folder() -> str:
+    try:
+        return str(Path.cwd())
+    except OSError:
+        return os.sep
+
+
 class Worker:
     """One child. If it dies, the next request starts another."""
 
@@ -97,7 +104,7 @@ class Worker:
         timer.daemon = True
         timer.start()
         try:
-            pickle.dump((method, arguments), process.stdin, protocol=5)
+            pickle.dump((_working_folder(), method, arguments), process.stdin, protocol=5)
             process.stdin.flush()
             succeeded, answer = pickle.load(process.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
