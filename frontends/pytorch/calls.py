@@ -21,8 +21,8 @@ from irconv.core.specs import named_sizes, parse_input
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.failures import cause
 from irconv.frontends.pytorch.ports import fixing, flattening, nesting
+from irconv.frontends.pytorch.ports.binding import VARIADIC, Arguments, bind
 from irconv.frontends.pytorch.ports.fixing import Kind
-from irconv.frontends.pytorch.ports.flattening import Arguments
 from irconv.frontends.pytorch.ports.outputs import Outputs
 
 Shape = list[int | str | None]
@@ -34,7 +34,6 @@ _BATCH = 2
 _SIZES = (32, 64, 224, 8, 28, 128, 256, 512, 3)
 _SIGNAL_SIZES = (1600, 16000)  # for sound, of which one frame takes hundreds of samples
 _PLAIN_TYPES = (bool, int, float, str)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -88,12 +87,12 @@ class Call:
         values = {}
         for name, inside in nesting.grouped(leaves).items():
             own = parameters.get(name)
-            is_declared = is_typed and own and own.kind not in _VARIADIC
+            is_declared = is_typed and own and own.kind not in VARIADIC
             annotation = own.annotation if own and is_declared else None
             values[name] = nesting.packed(name, inside, annotation, style)
         free = {name.partition(".")[0] for name in self.shapes if name not in self.fixed}
         keywords = values.keys() - free
-        return _bind(self.signature, values, keywords, self.by_position)
+        return bind(self.signature, values, keywords, self.by_position)
 
     def exporting(self, module: nn.Module, tensors: Tensors) -> AbstractContextManager[Arguments]:
         """Gives the arguments for `torch.export`. Meanwhile the module returns only its outputs."""
@@ -231,7 +230,7 @@ def shape_at(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
 def plan(module: nn.Module, reading: Reading) -> Call:
     """Match `--input` and `--fix` to the parameters of `forward`. This does not run it."""
     signature = signature_of(module)
-    parameters = {n: item for n, item in signature.parameters.items() if item.kind not in _VARIADIC}
+    parameters = {n: item for n, item in signature.parameters.items() if item.kind not in VARIADIC}
     kinds = {item.kind for item in signature.parameters.values()}
     is_open = len(parameters) < len(signature.parameters)
     usual = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
@@ -270,32 +269,6 @@ def plan(module: nn.Module, reading: Reading) -> Call:
     by_position = isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
     call = Call(signature, shapes, dtypes, {}, settings, tensors, by_position=by_position)
     return call.with_tensors(certain if shapes else tensors)
-
-
-def _bind(
-    signature: inspect.Signature, values: dict[str, Any], keywords: set[str], by_position: bool
-) -> Arguments:
-    """Place the arguments. `keywords` go by name where they can, as decorators look there."""
-    parameters = signature.parameters
-    star, double_star = ([n for n, x in parameters.items() if x.kind is k] for k in _VARIADIC)
-    extras = [name for name in values if name not in parameters]
-    rest = [values.pop(name) for name in extras if star and not (double_star and name in keywords)]
-    if star and star[0] in values:
-        is_list = isinstance(given := values.pop(star[0]), list | tuple)
-        rest += given if is_list else [given]
-    if double_star and isinstance(values.get(double_star[0]), dict):
-        values |= values.pop(double_star[0])
-
-    names = [name for name, x in parameters.items() if x.kind <= Parameter.POSITIONAL_OR_KEYWORD]
-    count = len(names) if rest else 0
-    for index, name in enumerate(names):
-        is_next = index == count and name not in keywords
-        if name in values and (
-            by_position or is_next or parameters[name].kind is Parameter.POSITIONAL_ONLY
-        ):
-            count = max(count, index + 1)
-    placed = [values.pop(name, parameters[name].default) for name in names[:count]]
-    return (*placed, *rest), {n: values[n] for n in (*parameters, *values) if n in values}
 
 
 def signature_of(module: nn.Module) -> inspect.Signature:

@@ -12,11 +12,6 @@ from pathlib import Path
 from irconv.core.errors import IrconvError, SourceError
 from irconv.core.host import process
 
-PACKED_SEQUENCES = (
-    "pack_padded_sequence cannot be converted: its result's shape depends on the lengths' values.\n"
-    "Run the recurrent layer on the padded tensor and mask its outputs. Up to each length they are "
-    "the same, unless the layer is bidirectional."
-)
 _LIBRARIES = ("torch", "onnxscript", "onnx_ir", "sympy", "irconv", "irconv.frontends")
 _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>")
 

@@ -18,6 +18,7 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     losses,
     norms,
     pools,
+    quantisers,
     recurrent,
     reductions,
     resizing,
@@ -27,5 +28,6 @@ from irconv.frontends.pytorch.aten import (  # noqa: F401 (importing them fills 
     sizes,
     sorting,
     special,
+    spectra,
     training_ops,
 )

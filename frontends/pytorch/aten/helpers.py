@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from irconv.frontends.pytorch.aten.registry import Value, op
@@ -20,6 +21,11 @@ always = statically_known_true  # whether a condition holds at every size; it ad
 def is_fixed(*sizes: Size) -> bool:
     """Whether none of these sizes is free."""
     return all(isinstance(size, int) for size in sizes)
+
+
+def is_traced(x: Any) -> bool:
+    """Whether this is a tensor of a trace, whose numbers are not known."""
+    return isinstance(x, FakeTensor) and x.constant is None
 
 
 def same_shape(first: Sequence[Size], second: Sequence[Size]) -> bool:

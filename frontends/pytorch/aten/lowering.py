@@ -23,10 +23,11 @@ from torch.utils import _pytree as pytree
 from irconv.core.errors import SourceError
 from irconv.core.graph import OPSET, subgraphs, walk
 from irconv.frontends.pytorch import graphs
-from irconv.frontends.pytorch.aten import kinks
+from irconv.frontends.pytorch.aten import complex_numbers, kinks
 from irconv.frontends.pytorch.aten.registry import (
     DECOMPOSITIONS,
     EXPANSIONS,
+    TAKE_COMPLEX,
     TRANSLATIONS,
     Entry,
     Refusal,
@@ -49,18 +50,27 @@ class ExpansionMode(torch.overrides.TorchFunctionMode):
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    """Rewrite a program from `graphs.editable` into functional, translatable operators."""
-    registry, table = _tables(_foreign_operators(program))
+    """Rewrite a program from `graphs.editable` into functional operators on real tensors."""
+    _, table = _tables(_foreign_operators(program))
     _call_early_entries(program.graph_module)
     kinks.annotate(program)
     with _unwrapping_refusals(), torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         decomposed = program.run_decompositions(table)
+        if any(map(complex_numbers.has_complex, decomposed.graph.nodes)):
+            _fx_passes.remove_assertion_nodes(decomposed.graph_module)
+            complex_numbers.split(decomposed)
+            decomposed = decomposed.run_decompositions(table)
         _fx_passes.insert_type_promotion_nodes(decomposed.graph_module)
     _fx_passes.remove_assertion_nodes(decomposed.graph_module)
+    return decomposed
+
+
+def check_translatable(decomposed: ExportedProgram) -> None:
+    """Raise a `SourceError` that names every operator without a translation."""
+    registry, _ = _tables(_foreign_operators(decomposed))
     if missing := dict(sorted(_untranslated(decomposed.graph_module, registry), reverse=True)):
         names = sorted(f"{name} (in {path})" if path else name for name, path in missing.items())
         raise SourceError(f"There is no ONNX translation of {', '.join(names)}.\n{_ADVICE}")
-    return decomposed
 
 
 def translate(decomposed: ExportedProgram) -> ir.Model:
@@ -162,7 +172,7 @@ def _chained(target: Any, entry: Entry, fallback: Entry | None) -> Entry:
 def _for_real_tensors(entry: Entry) -> Entry:
     def call(*args: Any, **kwargs: Any) -> Any:
         tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
-        if any(x.is_complex() for x in tensors):
+        if entry not in TAKE_COMPLEX and any(x.is_complex() for x in tensors):
             return NotImplemented
         return entry(*args, **kwargs)
 

@@ -29,6 +29,7 @@ op: Any = onnxscript.opset18
 DECOMPOSITIONS: dict[Any, Entry] = {}
 TRANSLATIONS: dict[Any, Entry] = {}
 EXPANSIONS: dict[Any, Entry] = {}
+TAKE_COMPLEX: set[Entry] = set()  # all other entries are passed over for complex tensors
 
 
 class Refusal(Exception):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from irconv.frontends.pytorch.aten.helpers import along
+from irconv.frontends.pytorch.aten.helpers import along, same_shape
 from irconv.frontends.pytorch.aten.registry import (
+    Refusal,
     Value,
     aten,
     decomposition,
@@ -22,6 +23,14 @@ from irconv.frontends.pytorch.aten.registry import (
 def data(x: Tensor) -> Tensor:
     """The tracer would lose sight of the result, and take it for a constant."""
     return x.detach()
+
+
+@expansion(Tensor.data.__set__)  # type: ignore[attr-defined]
+def set_data(x: Tensor, value: Tensor) -> None:
+    """The tracer would not see this write."""
+    if x.dtype != value.dtype or not same_shape(x.shape, value.shape):
+        raise Refusal("a new shape or dtype for a tensor's data")
+    x.detach().copy_(value.detach())
 
 
 @expansion(torch.fake_quantize_per_tensor_affine)

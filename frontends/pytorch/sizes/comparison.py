@@ -17,9 +17,11 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from irconv.core.onnx_io import trial_run
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors, shape_at
+from irconv.frontends.pytorch.loops.operators import repeat
 from irconv.frontends.pytorch.sizes import squeezes
 from irconv.frontends.pytorch.sizes.guards import Trace
 from irconv.frontends.pytorch.tensors import array
+from irconv.frontends.pytorch.tracing import paths
 
 aten = torch.ops.aten
 _CHECKS = {aten._assert_scalar.default, aten._assert_tensor_metadata.default}
@@ -47,12 +49,14 @@ class Comparison:
     dtypes: Mapping[str, torch.dtype]
     fixed: Tensors
     traced_at: Sizes
+    samples: Callable[[Sizes], Tensors] | None = None  # inputs that the source is known to take
 
     @staticmethod
     def of(forward: Callable[[Tensors], Any], trace: Trace, call: Call, at: Sizes) -> Comparison:
         """Compare a module with its trace."""
         program = squeezes.without_free_axes(trace.program)
-        return Comparison(forward, program, call.shapes, call.dtypes, call.fixed, at)
+        samples = call.examples if call.samples else None
+        return Comparison(forward, program, call.shapes, call.dtypes, call.fixed, at, samples)
 
     def verdict(self, sizes: Sizes) -> Verdict:
         """Whether the program gives the source's results at these sizes."""
@@ -64,9 +68,19 @@ class Comparison:
             if got is None or [x.shape for x in got] != [x.shape for x in expected]:
                 return Verdict.DIFFERS
             if eager.same_results(got, expected, TOLERANCE):
-                return Verdict.AGREES
+                return Verdict.DIFFERS if self._fails_on_some(sizes, fill) else Verdict.AGREES
             return self._verdict_on_values(sizes)
         return Verdict.REJECTED
+
+    def _fails_on_some(self, sizes: Sizes, tried: str) -> bool:
+        """Whether the program raises on other integers that the source takes, at larger sizes.
+
+        Positions that count tokens reach the end of their table only if no token is padding.
+        """
+        if self.samples or all(sizes[name] <= 2 * size for name, size in self.traced_at.items()):
+            return False
+        feeds = (self._feed(sizes, fill) for fill in self._fills if fill != tried)
+        return any(self._got(x) is None and self._expected(x) is not None for x in feeds)
 
     def is_silently_wrong(self, sizes: Sizes) -> bool:
         """Whether the program gives a wrong result at these sizes, and not just an error."""
@@ -101,7 +115,7 @@ class Comparison:
     @functools.cached_property
     def _fills(self) -> list[str]:
         is_float = all(dtype.is_floating_point for dtype in self.dtypes.values())
-        return ["noise"] if is_float else ["noise", "zeros"]
+        return ["noise"] if is_float else ["noise", "zeros", "ones"]
 
     def _agrees(self, sizes: Sizes, fill: str) -> bool:
         feed = self._feed(sizes, fill)
@@ -112,6 +126,8 @@ class Comparison:
 
     def _feed(self, sizes: Sizes, fill: str) -> dict[str, torch.Tensor]:
         """Floats are always noise. `fill` says what integers and flags are."""
+        if self.samples is not None:
+            return dict(self.samples(sizes))
         feed = {}
         for seed, (name, shape) in enumerate(self.shapes.items()):
             feed[name] = tensor = eager.noise(shape_at(shape, sizes), self.dtypes[name], seed)
@@ -140,8 +156,18 @@ class _Unguarded(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in _CHECKS:
             return None
+        if target is repeat:
+            return repeat(_Unguarded(args[0]).run, *args[1:])
         # Whether a view is possible depends on strides, which mean nothing in ONNX.
         return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
+
+
+class _AllPaths(_Unguarded):
+    """For a model that branches on values. A path that it does not take may fail."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        call = functools.partial(super().call_function, target, args, kwargs)
+        return paths.run_lazily(target, args, kwargs, call)
 
 
 def _run_unguarded(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> list[Any]:
@@ -157,6 +183,7 @@ def _run_unguarded(program: ExportedProgram, tensors: Sequence[torch.Tensor]) ->
             may_be_written = spec.kind is not InputKind.PARAMETER and torch.is_tensor(item)
             inputs.append(item.clone() if may_be_written else item)  # type: ignore[union-attr]
     with torch.no_grad():
-        results = _Unguarded(program.graph_module).run(*inputs, enable_io_processing=False)
+        interpreter = _AllPaths if paths.are_in(program) else _Unguarded
+        results = interpreter(program.graph_module).run(*inputs, enable_io_processing=False)
     pairs = zip(program.graph_signature.output_specs, results, strict=True)
     return [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]

@@ -18,7 +18,7 @@ from irconv.core.errors import UsageError
 from irconv.frontends.pytorch.calls import Sizes, shape_at
 from irconv.frontends.pytorch.sizes import probes
 from irconv.frontends.pytorch.sizes.comparison import Comparison, Verdict
-from irconv.frontends.pytorch.sizes.guards import Guard, Trace
+from irconv.frontends.pytorch.sizes.guards import SQUEEZE, Guard, Trace
 
 # Limits on one run, in elements: of all its tensors together, and of the largest.
 MODEL_GUARD_LIMITS = 2**30, 2**25
@@ -117,7 +117,9 @@ class GuardChecker:
         for way in probes.violating_sizes(guard, base, self._claimed):
             if not self._claimed.allow(way[0]):
                 continue
-            if not self._is_affordable(way[0], MODEL_GUARD_LIMITS):
+            if self._trace.has_paths and guard.place == SQUEEZE:
+                self._exclude(way[0], "may give another result")
+            elif self._trace.has_paths or not self._is_affordable(way[0], MODEL_GUARD_LIMITS):
                 self._check_without_running(way[0])
             elif near := self._first_accepted(probes.candidates(way, base), MODEL_GUARD_LIMITS):
                 self._first_accepted(probes.farther(way, near)[:4], KERNEL_GUARD_LIMITS)
@@ -144,7 +146,7 @@ class GuardChecker:
         return own == (other.place, other.names, other.numbers)
 
     def _check_without_running(self, sizes: Sizes) -> None:
-        """For sizes too large to run, check that a second trace gives the same graph."""
+        """Where a run costs too much or shows too little, compare a second trace instead."""
         if self._trace.elements(sizes)[1] >= INDEX_LIMIT:
             return
         if not self._can_trace(sizes):

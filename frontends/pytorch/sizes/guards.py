@@ -20,8 +20,9 @@ from irconv.core.constraints import Condition
 from irconv.frontends.pytorch.calls import Shape, Sizes
 from irconv.frontends.pytorch.failures import model_line
 from irconv.frontends.pytorch.sizes import formulas, squeezes
-from irconv.frontends.pytorch.tracing import capture
+from irconv.frontends.pytorch.tracing import capture, paths
 
+SQUEEZE = "a squeeze"  # the place of its guard
 _SCANNED = 4096  # a guard on one size is evaluated up to here, to find its range
 
 
@@ -95,6 +96,11 @@ class Trace:
                     self._symbols[size.node._expr] = word
         self._read = 0
 
+    @property
+    def has_paths(self) -> bool:
+        """Whether the model branches on values, so that one run does not show all of its code."""
+        return paths.are_in(self.program)
+
     def new_guards(self) -> list[Guard]:
         """The guards that PyTorch recorded since the last call. Translating to ONNX adds some."""
         recorded = self._environment.guards[self._read :] if self._environment else []
@@ -109,7 +115,7 @@ class Trace:
     def squeeze_guards(self) -> list[Guard]:
         """A guard `size != 1` for each squeezed free axis. PyTorch does not record these."""
         sizes = dict.fromkeys(size.node.expr for size in squeezes.free_sizes(self.program))
-        return [guard for size in sizes for guard in self._guard(sympy.Ne(size, 1), "a squeeze")]
+        return [guard for size in sizes for guard in self._guard(sympy.Ne(size, 1), SQUEEZE)]
 
     def _guard(self, formula: sympy.Basic, place: str | None) -> Iterator[Guard]:
         if formula.free_symbols <= self._symbols.keys():

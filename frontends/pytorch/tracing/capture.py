@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,21 +10,39 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 
+from irconv.core.errors import SourceError
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.tracing import packing, upcasts
+from irconv.frontends.pytorch.loops.routing import RoutingMode
+from irconv.frontends.pytorch.sizes import reshapes
+from irconv.frontends.pytorch.tracing import detection, packing, paths, upcasts
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:
     """Trace the module on these inputs, without changing it. Sizes in `pinned` are held fixed."""
+    try:
+        return _export(module, call, examples, pinned, contextlib.nullcontext())
+    except SourceError as error:
+        if not paths.are_needed(error):
+            raise
+    return _export(module, call, examples, pinned, paths.exploring(module))
+
+
+def _export(
+    module: nn.Module,
+    call: Call,
+    examples: Tensors,
+    pinned: Sizes,
+    branching: contextlib.AbstractContextManager[None],
+) -> ExportedProgram:
     free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
         axes = (axis for axis, d in enumerate(shape) if isinstance(d, str) and d not in pinned)
         free[examples[name]] = dict.fromkeys(axes, Dim.AUTO)
     advice = (
-        "torch.export must be able to trace forward. If it branches or loops on a tensor's values, "
+        "torch.export must be able to trace forward. If it turns a tensor into Python numbers, "
         "save the model with torch.jit.script and give that file."
     )
     with (
@@ -31,15 +50,20 @@ def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> 
         # As torch.onnx.export has it: a free size may be 1.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         packing.tracing(module),
+        detection.tracing(),
         ExpansionMode(),
         upcasts.UpcastMode(),
+        RoutingMode().tracing(),
+        branching,
         call.exporting(module, examples) as (placed, named),
     ):
         snapshot = eager.Snapshot(module)
         try:
-            return torch.export.export(module, placed, named, dynamic_shapes=free, strict=False)
+            program = torch.export.export(module, placed, named, dynamic_shapes=free, strict=False)
         finally:
             snapshot.restore()
+    reshapes.settle(program)
+    return program
 
 
 def user_inputs(program: ExportedProgram) -> list[Any]:

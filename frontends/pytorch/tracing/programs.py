@@ -5,26 +5,26 @@ from __future__ import annotations
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
-from irconv.core.errors import SourceError
 from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.tracing import upcasts
+from irconv.frontends.pytorch.tracing import joining, paths, upcasts, weight_writes
 
 _FAILURE = "PyTorch cannot export the model to ONNX"
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    """Return a functional copy in translatable operators. Writes to buffers are refused."""
+    """Return a functional copy in translatable operators. A model with state is refused."""
     with refusing(_FAILURE):
         # Decomposing a `no_grad` region would lose its nodes' modules and annotations.
         upcasts.annotate(program := graphs.editable(program))
         decomposed = lowering.decompose(program)
-    if changed := list(decomposed.graph_signature.buffers_to_mutate.values()):
-        raise SourceError(
-            f"forward writes to {', '.join(changed[:5])}, and a converted model keeps no "
-            "state.\nExport the model in eval mode, and pass any state in and out as tensors."
-        )
+        if paths.are_in(decomposed):
+            if names := weight_writes.written(decomposed).values():
+                raise weight_writes.refusal(names, "besides branching on a tensor's values")
+            joining.join(decomposed)
+        weight_writes.check(decomposed)
+        lowering.check_translatable(decomposed)
     return decomposed
 
 

@@ -42,7 +42,7 @@ class Rewriter:
         module = program.graph_module
         for node in list(module.graph.nodes):
             name = graphs.name(node).removesuffix("_")
-            if getattr(node.target, "namespace", "") != "aten":
+            if getattr(node.target, "namespace", "") not in ("aten", "irconv"):
                 continue
             if name in _DROPOUTS:
                 self._dropout(node, *_DROPOUTS[name])

@@ -35,7 +35,7 @@ STOCK_LAYERS = frozenset(  # the code of layers that only pass their mode to one
 _ADDING = Tensor.add_, Tensor.__iadd__, aten.add_.Scalar, aten.add_.Tensor
 _CALLED = "irconv.called"  # an annotation of all nodes that the model's own calls made
 _IN_CHECKPOINT = "irconv.in_checkpoint"  # an annotation
-_APPLY = torch.autograd.Function.apply.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from PyTorch 2.14 on
 HOOKING = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _COMPARISONS = {  # with whether a small number on the left makes it true
     **dict.fromkeys((torch.lt, Tensor.lt, Tensor.__lt__, torch.le, Tensor.le, Tensor.__le__), True),
@@ -189,9 +189,21 @@ def _frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def _function() -> tuple[Any, FrameType | None]:
     """The autograd.Function whose forward is running, and its frame. A custom one comes first."""
-    found = [(frame.f_locals["cls"], frame) for frame in _frames() if frame.f_code is _APPLY]
+    if _APPLY is not None:
+        found = [(frame.f_locals["cls"], frame) for frame in _frames() if frame.f_code is _APPLY]
+    else:
+        owners = dict(_forwards(torch.autograd.Function))
+        found = [(owners[x.f_code], x) for x in _frames() if x.f_code in owners]
     custom = [pair for pair in found if pair[0] is not CheckpointFunction]
     return (custom or found)[-1] if found else (None, None)
+
+
+def _forwards(base: Any) -> Iterator[tuple[Any, type]]:
+    """The code of each subclass's own `forward`, with the subclass."""
+    for kind in base.__subclasses__():
+        if "forward" in vars(kind):
+            yield getattr(inspect.unwrap(vars(kind)["forward"]), "__code__", None), kind
+        yield from _forwards(kind)
 
 
 def _caller() -> FrameType:

@@ -80,6 +80,12 @@ class HardValues:
     def unscaled(self) -> Iterator[Variant]:
         """The variants that do not depend on how large the activations get."""
         yield from self._paddings()
+        lengths = [i for i, item in enumerate(self._inputs) if item.is_lengths]
+        yield (
+            "lengths in another order",
+            self._changed(lengths, lambda i, _: np.roll(self._ordinary[i], 1)),
+        )
+        yield "shorter lengths", self._changed(lengths, lambda i, _: (self._ordinary[i] + 1) // 2)
         yield "zeros among the values", self._changed(self._zeroable(), self._with_zeros)
         yield "the first and last ids", self._changed(self._ids, self._with_special_ids)
         wide = [i for i in self._growable(self._integers) if self._ordinary[i].itemsize >= 4]

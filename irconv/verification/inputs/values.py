@@ -52,7 +52,7 @@ def generate(
         elif is_padding_mask(item, inputs):
             values = padding_mask(shape)
         elif item.is_lengths and not distribution and (steps := _steps(item, inputs, sizes)):
-            values = np.linspace(steps, 1 + steps // 4, *shape).round()  # some models need an order
+            values = np.linspace(steps, 1 + steps // 4, shape[0]).round()  # longest first
         elif is_flag(item):
             values = np.full(shape, _flag(inputs, item, turn))
         else:

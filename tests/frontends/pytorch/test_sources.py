@@ -199,7 +199,7 @@ def test_a_size_that_cannot_stay_free_is_refused(build, tmp_path):
 
 
 def test_what_cannot_be_exported_is_refused_with_its_place(build):
-    branching = Function(lambda m, x: x if x.sum() > 0 else -x)
+    branching = Function(lambda m, x: x if float(x.sum()) > 0 else -x)
     with pytest.raises(irconv.SourceError, match=r"(?s)test_sources.py:\d+.*torch.jit.script"):
         build(branching, "x:2x3")
     counting = Function(lambda m, x: x + m.calls.add_(1))
@@ -225,23 +225,6 @@ def test_missing_or_wrong_shapes_get_the_flag(build):
         build(Classifier(), "x:Nx3x8x8")
     with pytest.raises(irconv.UsageError, match=r"does not run on image \(2, 1, 8, 8\)"):
         build(Classifier(), "image:Nx1x8x8")
-
-
-class Packing(nn.Module):
-    def __init__(self, shortest):
-        super().__init__()
-        self.rnn, self.shortest = nn.GRU(3, 4), shortest
-
-    def forward(self, x, lengths):
-        packed = nn.utils.rnn.pack_padded_sequence(x, lengths + self.shortest)
-        return self.rnn(packed)[1]
-
-
-@pytest.mark.parametrize("source", [Packing(0), Packing(1), torch.jit.script(Packing(0))])
-def test_packed_sequences_are_refused_by_name(build, source):
-    with pytest.raises(irconv.SourceError, match="pack_padded_sequence cannot be") as caught:
-        build(source, "x:5x2x3", "lengths:2:int64")
-    assert "torch.jit.script" not in str(caught.value)
 
 
 def test_every_node_knows_its_module_and_its_upcast():

@@ -1,0 +1,1 @@
+"""Imports models that `torch.ao.quantization` converted. `twin` makes one that can be traced."""
