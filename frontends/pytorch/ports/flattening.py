@@ -13,9 +13,8 @@ import torch
 from torch import nn
 
 from irconv.core.host.patching import replaced
+from irconv.frontends.pytorch.ports.binding import Arguments
 from irconv.frontends.pytorch.ports.outputs import Outputs
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @contextlib.contextmanager
