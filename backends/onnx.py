@@ -22,6 +22,7 @@ from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, Runner, Targ
 from irconv.core.onnx_io import runtime, saving
 from irconv.core.ops import limits, schemas, support
 from irconv.core.ports import Port, ports
+from irconv.core.precision import BFLOAT16_OPSET
 
 FILE = "model.onnx"
 CONDITIONS_KEY = "irconv.conditions"
@@ -87,7 +88,7 @@ def _lacks_bfloat16(node: ir.Node) -> bool:
     places = [i for i, x in enumerate(node.inputs) if x and is_tensor(x) and x.dtype in BFLOAT16]
     if not places or node.graph is None:
         return False
-    opset = max(node.graph.opset_imports.get("", 0), saving.BFLOAT16_OPSET)
+    opset = max(node.graph.opset_imports.get("", 0), BFLOAT16_OPSET)
     schema = schemas.schema(node.op_type, opset, node.domain)
     formals = (schema.inputs[: index + 1][-1] for index in places if schema)
     return any("tensor(bfloat16)" not in formal.types for formal in formals)

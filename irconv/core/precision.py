@@ -12,6 +12,7 @@ from irconv.core import dtypes
 from irconv.core.graph import dtype, element_count, is_float, kind, walk
 
 FLOAT = ir.DataType.FLOAT
+BFLOAT16_OPSET = 22  # the first in which Conv, the pools and most activations take bfloat16
 # A key of a 16-bit tensor's `meta`: the numbers as the source's code has them, such as 1 / 255.
 UNROUNDED = "unrounded"
 # The attributes that hold a dtype.

@@ -62,7 +62,10 @@ def one_dtype(b: Builder, node: ir.Node) -> ir.Value | None:
     if any(map(is_used, node.outputs[1:])):
         return None
     x, inputs = required(node), present(node)
-    common = np.result_type(*map(dtype, inputs))
+    # NumPy cannot promote bfloat16.
+    common = np.result_type(
+        *("float32" if dtype(v).name == "bfloat16" else dtype(v) for v in inputs)
+    )
     if (
         kind(node) in families.BROADCASTING
         and dtypes.is_float(dtype(x))

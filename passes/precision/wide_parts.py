@@ -95,8 +95,9 @@ class WideParts:
         first = next(floats, None)
         if first is None:
             return kind(node) not in _SELECTING
+        is_sensitive = kind(node) in _ALWAYS or attribute(node, "reduction", "none") != "none"
         return not self._takes_halves(node, first) or (
-            kind(node) in _ALWAYS and dtypes.is_half(self._element)
+            is_sensitive and dtypes.is_half(self._element)
         )
 
     def _is_read_wide(self, node: ir.Node) -> bool:

@@ -6,14 +6,18 @@ family's dtype, `@0` and `@[0,1]` are int64, and `%[1,2]` is float32.
 
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
+from helpers import parse
 
 FLOATS = ["float32", "float64", "float16"]
 INTEGERS = ["int64", "int32", "int8", "uint8"]
 INF = np.inf
+_CONSTANT = re.compile(r"\{([^ }]+)\}|@\[(.*?)\]|@(-?\d+)|%\[(.*?)\]")
 
 
 @dataclass
@@ -24,6 +28,27 @@ class Family:
     lines: list[str]
     # The right result of a line for which both references take integers through floats.
     exact: dict[str, Callable[..., np.ndarray]] = field(default_factory=dict)
+
+
+def model_of(family, numbers):
+    """One graph with an output for each of these lines."""
+    constants = []
+
+    def constant(match):
+        dtype = [family.dtype, "int64", "int64", "float32"][match.lastindex - 1]
+        values = np.array(match[match.lastindex].split(",")).astype(dtype)
+        is_scalar = match.lastindex in (1, 3) and values.size == 1
+        name = f"k{len(constants)}"
+        constants.append(onnx.numpy_helper.from_array(values[0] if is_scalar else values, name))
+        return name
+
+    lines = (re.sub(r"(?<![\w\"])([abctuvy])\b", rf"\1_{n}", family.lines[n]) for n in numbers)
+    element = {"float32": "float", "float64": "double"}.get(family.dtype, family.dtype)
+    inputs = ", ".join(f"{element}[{shape}] {name}" for name, shape in family.shapes.items())
+    outputs = ", ".join(f"y_{n}" for n in numbers)
+    model = parse(f"({inputs}) => ({outputs}) {{ {_CONSTANT.sub(constant, ' '.join(lines))} }}")
+    model.graph.initializer.extend(constants)
+    return model
 
 
 def hard(dtype):

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from irconv.core import dtypes, weights
 from irconv.core.ops import families
-from irconv.core.precision import DTYPE_ATTRIBUTES
+from irconv.core.precision import BFLOAT16_OPSET, DTYPE_ATTRIBUTES
 
 _BFLOAT16, _FLOAT = TensorProto.BFLOAT16, TensorProto.FLOAT
 # Their results are elements of their operands, so they need no rounding.
@@ -46,6 +46,9 @@ def rewrite(model: onnx.ModelProto) -> dict[str, StandIn] | None:
     stand_ins = _exchange_as_float32(model.graph, types)
     for graph in list(_graphs(model.graph))[::-1]:  # inner ones first, since nodes are copied
         _compute_in_float32(graph, types)
+    for stated in model.opset_import:  # that opset only added bfloat16, and has fewer kernels
+        if not stated.domain and stated.version == BFLOAT16_OPSET:
+            stated.version -= 1
     return stand_ins
 
 

@@ -15,7 +15,6 @@ from irconv.core.onnx_io import onnx_file
 from irconv.core.ops import operators, schemas
 
 LARGEST_INLINE = 2**31 - 2**26  # bytes of weights that one protobuf message has room for
-BFLOAT16_OPSET = 22  # the first in which Conv, the pools and most activations take bfloat16
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -40,7 +39,7 @@ def _oldest_equal_opset(model: ir.Model) -> int:
     """Runtimes lag behind onnx, so a new opset is stated only where an operator needs it."""
     stated = model.opset_imports[""]
     if ir.DataType.BFLOAT16 in precision.halves(model.graph):
-        stated = max(stated, BFLOAT16_OPSET)
+        stated = max(stated, precision.BFLOAT16_OPSET)
     nodes = [*walk(model.graph), *(node for f in model.functions.values() for node in f)]
     found = (schemas.schema(node.op_type, stated) for node in nodes if not node.domain)
     return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])

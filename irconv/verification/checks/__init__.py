@@ -28,6 +28,7 @@ from irconv.verification.checks import (
     matching,
     narrowing,
     run_modes,
+    stepwise,
     structure,
     training,
 )
@@ -37,6 +38,7 @@ from irconv.verification.result import Inconclusive
 CHECKS: tuple[Callable[[Context], None], ...] = (
     imports.graph_matches_framework,
     matching.runner_matches_graph,
+    stepwise.steps_match,
     imports.runner_matches_framework,
     imports.runner_takes_what_the_graph_refuses,
     imports.other_graph_matches_framework,

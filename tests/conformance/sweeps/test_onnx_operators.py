@@ -10,38 +10,15 @@ import os
 import re
 
 import numpy as np
-import onnx
 import pytest
-from helpers import build, parse, run
+from helpers import build, run
 from onnx.reference import ReferenceEvaluator
-from onnx_cases import FAMILIES
+from onnx_cases import FAMILIES, model_of
 
 import irconv
 
 TARGETS = ["torch", "keras", "tf", "onnx", "torchscript", "tflite", "gluon"]
 TOLERANCES = {"float16": 1e-2, "float32": 2e-4, "float64": 1e-6}
-_CONSTANT = re.compile(r"\{([^ }]+)\}|@\[(.*?)\]|@(-?\d+)|%\[(.*?)\]")
-
-
-def model_of(family, numbers):
-    """One graph with an output for each of these lines."""
-    constants = []
-
-    def constant(match):
-        dtype = [family.dtype, "int64", "int64", "float32"][match.lastindex - 1]
-        values = np.array(match[match.lastindex].split(",")).astype(dtype)
-        is_scalar = match.lastindex in (1, 3) and values.size == 1
-        name = f"k{len(constants)}"
-        constants.append(onnx.numpy_helper.from_array(values[0] if is_scalar else values, name))
-        return name
-
-    lines = (re.sub(r"(?<![\w\"])([abctuvy])\b", rf"\1_{n}", family.lines[n]) for n in numbers)
-    element = {"float32": "float", "float64": "double"}.get(family.dtype, family.dtype)
-    inputs = ", ".join(f"{element}[{shape}] {name}" for name, shape in family.shapes.items())
-    outputs = ", ".join(f"y_{n}" for n in numbers)
-    model = parse(f"({inputs}) => ({outputs}) {{ {_CONSTANT.sub(constant, ' '.join(lines))} }}")
-    model.graph.initializer.extend(constants)
-    return model
 
 
 @functools.cache
