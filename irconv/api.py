@@ -148,7 +148,8 @@ def verify(
     """Check a built folder, edited or not, or a second model of any format against the source.
 
     The keywords are those of `build`, and those that start with `other_` are for a second model.
-    A folder remembers its `inputs`, `output_tensors`, `fix`, `rename`, `assume` and `signature`.
+    A folder remembers its `inputs`, `output_tensors`, `fix`, `rename`, `assume`, `signature`,
+    `precision` and `min_snr`.
 
     Raises:
         VerificationError: On a mismatch. Its `report.first_divergence` is the source's name of the
@@ -192,9 +193,10 @@ def transfer(
     Args:
         source: Anything that `build` takes. It is never changed.
         into: A live PyTorch module or Keras model, which is filled in place; a class or
-            factory as `"net.py:Net"` or `"package.module:factory"`; or a saved Keras model.
+            factory as `"net.py:Net"` or `"package.module:factory"`; a saved Keras model; or a
+            Hugging Face folder.
         output: The file for the weights: a state dict or `.safetensors` for PyTorch, a
-            `.weights.h5` for Keras. A live model needs none.
+            `.weights.h5` for Keras, a new folder for a Hugging Face one. A live model needs none.
         into_arguments: Keyword arguments for the class or factory of `into`.
         mapping: A TOML file, or the names of the source's weights by those of yours. It settles
             which layer is which where the dataflow does not.

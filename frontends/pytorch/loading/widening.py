@@ -35,7 +35,7 @@ def widen(module: object, asked: str | None) -> None:
         return
     if dtypes.is_half(main_dtype(module)):
         mode = _WithoutHalves()
-        module.register_forward_pre_hook(mode.start, with_kwargs=True)
+        module.register_forward_pre_hook(mode.start, prepend=True, with_kwargs=True)
         module.register_forward_hook(mode.stop, always_call=True)
     for part in module.modules():
         for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
@@ -57,6 +57,8 @@ class _WithoutHalves(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.half, torch.Tensor.bfloat16):
             return args[0].to(torch.float32)
+        if func is torch.Tensor.view:  # with a dtype, it reads the bits as they are
+            return _widened(func(*args, **(kwargs or {})))
         placed = (_widened(x) if isinstance(x, torch.dtype) else x for x in args)
         named = {key: _widened(x) if key == "dtype" else x for key, x in (kwargs or {}).items()}
         return func(*placed, **named)

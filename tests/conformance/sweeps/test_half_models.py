@@ -18,8 +18,8 @@ class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.norm = nn.Embedding(50, 16), nn.LayerNorm(16)
-        self.mix, self.head = nn.Linear(16, 16), nn.Linear(16, 50, bias=False)
+        self.embedding, self.norm = nn.Embedding(80, 16), nn.LayerNorm(16)
+        self.mix, self.head = nn.Linear(16, 16), nn.Linear(16, 80, bias=False)
         self.head.weight = self.embedding.weight
         self.rates = nn.Buffer(0.7 ** torch.arange(16.0), persistent=False)
 
