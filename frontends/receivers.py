@@ -16,6 +16,8 @@ from irconv.core.interfaces.source import Reading
 from irconv.frontends.keras.files import loading
 from irconv.frontends.keras.versions import derives_from
 from irconv.frontends.pytorch.failures import refusing
+from irconv.frontends.pytorch.huggingface import folders
+from irconv.frontends.pytorch.huggingface.source import is_transformers_model
 from irconv.frontends.pytorch.loading.formats import class_spec
 
 _FLAG = "--into-argument"
@@ -30,6 +32,11 @@ def identify(
     given: object, arguments: Mapping[str, Any], reading: Reading
 ) -> tuple[Receiver, list[Path]]:
     """Wrap a live model, a `net.py:Net` or a Keras file, and return the paths that define it."""
+    if isinstance(given, str | os.PathLike) and (folder := folders.find(Path(given))):
+        from irconv.frontends.pytorch.huggingface.receiver import FolderReceiver
+
+        own = FolderReceiver(folder, Reading(arguments=arguments, trust=reading.trust))
+        return own, own.files
     if isinstance(given, str | os.PathLike) and not is_saved(given):
         make, files = _factory(Path(given), arguments)
     elif arguments:
@@ -43,6 +50,10 @@ def identify(
         from irconv.frontends.keras.receiver import KerasReceiver
 
         return KerasReceiver(model, make if files else None), files
+    if is_transformers_model(model):
+        from irconv.frontends.pytorch.huggingface.receiver import HubReceiver
+
+        return HubReceiver(model, make), files
     if _is_module(model):
         from irconv.frontends.pytorch.transfer.receiver import TorchReceiver
 
@@ -67,7 +78,8 @@ def _factory(text: Path, arguments: Mapping[str, Any]) -> tuple[Factory, list[Pa
     if (spec := class_spec(text)) is None:
         raise UsageError(
             "--into names a class or a function that makes the model, as in net.py:Net or "
-            f"package.module:factory, or a saved Keras model, not {str(text)!r}."
+            f"package.module:factory, a saved Keras model or a Hugging Face folder, not "
+            f"{str(text)!r}."
         )
     place, name = spec
     if isinstance(place, Path) and not place.is_file():

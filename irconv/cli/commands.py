@@ -118,7 +118,7 @@ def verify(
 @flags.like(api.transfer)
 def transfer(
     source: Source,
-    into: Annotated[str, Option(metavar="SPEC", help="net.py:Net, or a saved Keras model.")],
+    into: Annotated[str, Option(metavar="SPEC", help="net.py:Net, a Keras file or a hub folder.")],
     output: Annotated[
         Path, _output("FILE", "A .pt or .safetensors for PyTorch, a .weights.h5 for Keras.")
     ],

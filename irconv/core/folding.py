@@ -16,6 +16,7 @@ from irconv.core.graph import (
     element_count,
     ints,
     is_constant,
+    is_float,
     kind,
     present,
     required,
@@ -216,8 +217,7 @@ def _evaluate(node: ir.Node, opset: int) -> list[ir.Value] | None:
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return None  # it may stand in a branch that never runs
 
-    largest = max(present(node), key=lambda value: math.prod(weights.shape_of(value)))
-    origin = provenance.weight_origin(largest)
+    origin = _main_origin(node)
     values = []
     for output, result in zip(node.outputs, results, strict=True):
         if static_shape(output) not in (None, np.shape(result)):
@@ -227,3 +227,13 @@ def _evaluate(node: ir.Node, opset: int) -> list[ir.Value] | None:
         provenance.set_weight_origin(value, origin and origin.then("compute", (kind(node),)))
         values.append(value)
     return values
+
+
+def _main_origin(node: ir.Node) -> provenance.WeightOrigin | None:
+    """The origin of the largest operand, but not of indices or a mask that pick from a weight."""
+    operands = present(node)
+    if kind(node) in ("Gather", "Where"):
+        tables = [x for x in operands if is_float(x) and element_count(x) > 1]
+        named = [x for x in tables if provenance.weight_origin(x) and not provenance.is_trained(x)]
+        operands = named or operands
+    return provenance.weight_origin(max(operands, key=element_count))

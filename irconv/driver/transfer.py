@@ -21,6 +21,7 @@ from irconv.core.errors import (
     VerificationError,
 )
 from irconv.core.files import output_file
+from irconv.core.ports import Labels
 from irconv.driver import context, load, machine
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
@@ -74,7 +75,7 @@ def _run_passes(model: ir.Model) -> None:
 
     def observe(model: ir.Model, record: manager.PassRecord | None) -> None:
         if record is not None and record.name == "expand-composites":
-            lowering.resolve_sequences(model)
+            lowering.clear_paths(model)
 
     goal = manager.Goal(backends.target("torch"), trainable=True)
     compile(model, Plan(goal, manager.plan(goal)).without(*_LEFT_OUT), observe)
@@ -89,11 +90,12 @@ class _Transfer:
         self.options = dataclasses.replace(request.options, trainable=True)
         self.mapping = mapping_file.read(request.mapping)
         self.importer = self._open_source()
-        self._check_output([])
         progress("Making your model")
-        self.receiver, self.code = receivers.identify(
-            request.into, request.into_arguments, load.reading(self.options)
-        )
+        with machine.shortages():
+            self.receiver, self.code = receivers.identify(
+                request.into, request.into_arguments, load.reading(self.options)
+            )
+        self._check_output()
         if request.output is not None:
             self.receiver.check_file(request.output)
         self.report = TransferReport()
@@ -107,10 +109,10 @@ class _Transfer:
         options = dataclasses.replace(self.options, custom_objects={})  # they are the receiver's
         return load.Importer(self.request.source, options)
 
-    def _check_output(self, code: list[Path]) -> None:
+    def _check_output(self) -> None:
         request, options = self.request, self.options
         spared = dict.fromkeys(self.importer.source.files, "the source")
-        spared |= dict.fromkeys(code, "the file that defines your model")
+        spared |= dict.fromkeys(self.code, "the file that defines your model")
         spared |= dict.fromkeys(self.importer.source.weight_files, "the --weights file")
         spared |= dict.fromkeys(plugins.current().files, "a plugin")
         given = (options.weights, options.data, options.custom_objects, request.mapping)
@@ -120,7 +122,9 @@ class _Transfer:
             for x, flag in zip(given, flags, strict=True)
             if isinstance(x, Path)
         }
-        if request.output is not None:
+        if request.output is not None and self.receiver.writes_folder(request.output):
+            output_file.check_new_folder(request.output)
+        elif request.output is not None:
             output_file.check(request.output, spared)
 
     def run(self) -> TransferReport:
@@ -128,10 +132,11 @@ class _Transfer:
         progress("Reading the source")
         defined = Definitions(self.importer.enter())
         self.entered = defined.reference
-        self._check_output(self.code)  # by now all the source's files are known
-        if output is not None:
+        self._check_output()  # by now all the source's files are known
+        if output is not None and not receiver.writes_folder(output):
             weights_file.check(output, receiver.framework, self.options.force)
         receiver.expect_fixed(self.options.fix)
+        receiver.expect_outputs([label.name for label in Labels.of(self.entered).outputs])
         self.adapter = PortAdapter(receiver, self.entered)
         progress("Running the source")
         importer, verifier = self.importer, self.verifier

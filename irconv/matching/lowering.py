@@ -13,7 +13,9 @@ from irconv.core.builder import Builder
 from irconv.core.graph import (
     array,
     attribute,
+    dims,
     dtype,
+    is_constant,
     is_float,
     kind,
     made_only_for,
@@ -108,13 +110,18 @@ def of_user(
         for value, name in zip(model.graph.inputs, feed, strict=True):
             value.name = name
     _lifted(model, {name: item.shape for name, item in feed.items()})
+    _mark_tagged(model, tags)
+    variances = [name for weight in _skip_roots(model) for name in tags.names(array(weight))]
+    run_passes(model)
+    _mark_tagged(model, tags)  # again, as a table that was read at fixed indices has been folded
+    _spread_weights(model)
+    return Lowered(model, {}, {}, tuple(dict.fromkeys(variances)))
+
+
+def _mark_tagged(model: ir.Model, tags: Tags) -> None:
     for name, value in model.graph.initializers.items():
         if tags.names(array(value)):
             provenance.set_weight_origin(value, WeightOrigin(name, trained=True))
-    variances = [name for weight in _skip_roots(model) for name in tags.names(array(weight))]
-    run_passes(model)
-    _spread_weights(model)
-    return Lowered(model, {}, {}, tuple(dict.fromkeys(variances)))
 
 
 def _skip_roots(model: ir.Model) -> list[ir.Value]:
@@ -140,12 +147,22 @@ def _lifted(model: ir.Model, shapes: Shapes) -> ir.Model:
     return lift(model, strict=False)
 
 
-def resolve_sequences(model: ir.Model) -> None:
-    """PyTorch exports `split` and `chunk` as a sequence, through which nothing can be followed."""
+def clear_paths(model: ir.Model) -> None:
+    """Remove the nodes that would hide which layer reads which."""
     for node in model.graph:
+        # PyTorch exports `split` and `chunk` as a sequence, through which nothing can be followed.
         is_sequence = kind(node) in ("ConcatFromSequence", "SequenceAt")
         if is_sequence and not DECOMPOSITIONS.objection(node):
             attempt(model, node, DECOMPOSITIONS.call)
+        elif kind(node) == "Where" and _has_one_choice(node):
+            replace(Builder(model, node), node, required(node, 1))
+
+
+def _has_one_choice(where: ir.Node) -> bool:
+    """A Keras build ties a tensor to a check or to an input so, and its condition means nothing."""
+    _, x, y = present(where)
+    is_same = x is y or (is_constant(x) and is_constant(y) and np.array_equal(array(x), array(y)))
+    return is_same and dims(x) == dims(where.outputs[0])
 
 
 def _spread_weights(model: ir.Model) -> None:
@@ -153,17 +170,26 @@ def _spread_weights(model: ir.Model) -> None:
     for node in model.graph:
         if not (node.inputs and node.inputs[0]) or any(y.is_graph_output() for y in node.outputs):
             continue
-        x, y = required(node), node.outputs[0]
+        y = node.outputs[0]
         if kind(node) == "ConstantOfShape" and static_shape(y) == ():  # folding skips these
             fill = np.reshape(attribute(node, "value", np.float32(0)), ())
             replace(Builder(model, node), node, weights.from_array(fill, y.name))
-        elif provenance.is_trained(x) and (results := movement.moved(node, array(x))) is not None:
+        elif (results := _moved_weights(node)) is not None:
             constants = [
                 weights.from_array(np.asarray(results[y], dtype(y)), y.name) for y in node.outputs
             ]
             for value in constants:
                 provenance.set_weight_origin(value, WeightOrigin(str(value.name), trained=True))
             replace(Builder(model, node), node, constants)
+
+
+def _moved_weights(node: ir.Node) -> dict[ir.Value, np.ndarray] | None:
+    """The results of a node that only moves the user's weights, or masks some of them."""
+    operands = present(node)
+    if kind(node) == "Where" and any(map(provenance.is_trained, operands)):
+        is_known = all(map(is_constant, operands))
+        return {node.outputs[0]: np.where(*map(array, operands))} if is_known else None
+    return movement.moved(node, array(operands[0])) if provenance.is_trained(operands[0]) else None
 
 
 def _joined(model: ir.Model) -> dict[str, list[str]]:

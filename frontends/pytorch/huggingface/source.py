@@ -30,12 +30,13 @@ def identify(given: object, reading: Reading) -> Source | None:
     """Recognise a Hugging Face folder or a live `transformers` model, or return None."""
     if isinstance(given, Path):
         return HubFolder(folder, reading) if (folder := folders.find(given)) else None
+    return HubObject(given, reading) if is_transformers_model(given) else None
+
+
+def is_transformers_model(item: object) -> bool:
+    """Whether it is a live `transformers` model. Whoever holds one has imported the library."""
     library = sys.modules.get("transformers.modeling_utils")
-    return (
-        HubObject(given, reading)
-        if library and isinstance(given, library.PreTrainedModel)
-        else None
-    )
+    return library is not None and isinstance(item, library.PreTrainedModel)
 
 
 class _HubSource(TorchSource):

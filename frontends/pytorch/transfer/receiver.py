@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ from irconv.core.wording import listed
 from irconv.frontends.pytorch import calls
 from irconv.frontends.pytorch.failures import cause, refusing
 from irconv.frontends.pytorch.loading import modules
+from irconv.frontends.pytorch.ports import nesting, trials
+from irconv.frontends.pytorch.ports.outputs import Outputs
 from irconv.frontends.pytorch.tensors import array, from_array
 from irconv.frontends.pytorch.transfer import weight_norm
 
@@ -49,6 +52,8 @@ class TorchReceiver(Receiver):
         self._given, self._make = model, make
         self._own = modules.private_copy(model).eval()
         self._module = self._own
+        self._fix: dict[str, Any] = {}
+        self._output_names: Sequence[str] = ()
         if normalised := [item.key for item in weight_norm.find(self._own)]:
             self._module = weight_norm.remove(modules.private_copy(self._own))
             self.notes = [
@@ -62,14 +67,24 @@ class TorchReceiver(Receiver):
                 f"--output {path}: a PyTorch module's weights go in a .pt or {_SAFETENSORS} file."
             )
 
+    def expect_outputs(self, names: Sequence[str]) -> None:
+        self._output_names = names
+
+    def expect_fixed(self, fix: Mapping[str, Any]) -> None:
+        takes = calls.signature_of(self._module).parameters
+        self._fix = {name: x for name, x in fix.items() if name.partition(".")[0] in takes}
+
     def inputs(self, wanted: Sequence[Port]) -> list[Port]:
         parameters = calls.signature_of(self._module).parameters.values()
         own = [item for item in parameters if item.kind <= item.POSITIONAL_OR_KEYWORD]
+        own = [item for item in own if item.name not in self._fix]
         names = [item.name for item in own]
         needed = [item.name for item in own if item.default is item.empty]
         if any(item.kind is inspect.Parameter.VAR_POSITIONAL for item in parameters):
             names += [f"input_{index}" for index in range(len(names), len(wanted))]
-        if (paired := pair_names(wanted, names, needed)) is None:
+        paths = [port.name for port in wanted]
+        is_nested = nesting.are_paths_into(paths, names, needed)
+        if (paired := paths if is_nested else pair_names(wanted, names, needed)) is None:
             raise UsageError(
                 f"forward({', '.join(names)}) cannot take the source's inputs: "
                 f"{', '.join(port.name for port in wanted)}.\nGive forward one parameter for "
@@ -87,8 +102,17 @@ class TorchReceiver(Receiver):
         return str(next(own, torch.float32)).removeprefix("torch.")
 
     def try_out(self, feed: Arrays) -> None:
-        if isinstance(result := _run(self._module, feed), DoesNotRun):
+        self._call = self._settled(Reading(inputs=input_flags(feed), fix=self._fix, data=feed))
+        if isinstance(result := _run(self._module, self._call, feed), DoesNotRun):
             raise result
+
+    def _settled(self, reading: Reading) -> calls.Call:
+        """Outputs are taken by the source's names if the result has them all, else in order."""
+        with silence.this_thread(), contextlib.suppress(UsageError):  # `_run` tells the cause
+            named = dataclasses.replace(reading, output_tensors=self._output_names)
+            call = trials.settle(self._module, named).call
+            return dataclasses.replace(call, outputs=Outputs()) if call.outputs.keeps_all else call
+        return calls.plan(self._module, reading)
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: array(item).copy() for name, item in _floats(self._module).items()}
@@ -105,12 +129,14 @@ class TorchReceiver(Receiver):
         with silence.this_thread():
             from irconv.frontends.pytorch import importer
 
-            return importer.import_model(module, Reading(inputs=input_flags(wide))).model
+            paths = self._call.outputs.paths
+            reading = Reading(
+                inputs=input_flags(wide), output_tensors=paths, fix=self._fix, data=wide
+            )
+            return importer.import_model(module, reading).with_fixed_inputs()
 
     def save(self, weights: Arrays, path: Path) -> None:
-        state = _filled(modules.private_copy(self._module), weights).state_dict()
-        if self._own is not self._module:
-            state = _normalised(modules.private_copy(self._own), state)
+        state = self._state(weights)
         if path.suffix.lower() != _SAFETENSORS:
             with path.open("wb") as file:  # given a name, PyTorch reports no OSError
                 return torch.save(state, file)
@@ -120,10 +146,21 @@ class TorchReceiver(Receiver):
             contents = safetensors.torch.save(own)
         path.write_bytes(contents)
 
+    def _state(self, weights: Arrays) -> dict[str, Any]:
+        """The state dict of the user's module, with these weights."""
+        state = _filled(modules.private_copy(self._module), weights).state_dict()
+        if self._own is self._module:
+            return state
+        return _normalised(modules.private_copy(self._own), state)
+
     def run_saved(self, path: Path, feeds: Sequence[Arrays]) -> list[list[np.ndarray] | DoesNotRun]:
+        fresh = self._reloaded(path)
+        return [_run(fresh, self._call, feed) for feed in feeds]
+
+    def _reloaded(self, path: Path) -> nn.Module:
         fresh = modules.private_copy(self._make()).eval()  # type: ignore[arg-type]
         _load(fresh, path)
-        return [_run(fresh, feed) for feed in feeds]
+        return fresh
 
     def adopt(self, path: Path) -> None:
         _load(modules.unwrapped(self._given), path)
@@ -169,11 +206,12 @@ def _load(module: nn.Module, path: Path) -> None:
             module.load_state_dict(torch.load(path, weights_only=True))
 
 
-def _run(module: nn.Module, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
-    call = calls.plan(module, Reading(inputs=input_flags(feed)))
+def _run(module: nn.Module, call: calls.Call, feed: Arrays) -> list[np.ndarray] | DoesNotRun:
     try:
         with silence.this_thread():
-            results = call.apply(module, {name: from_array(x) for name, x in feed.items()})
+            results = call.apply(
+                module, call.fixed | {name: from_array(x) for name, x in feed.items()}
+            )
     except Exception as error:
         return DoesNotRun(_place(module, error) + cause(error))
     return [array(item) for item in pytree.tree_leaves(results) if torch.is_tensor(item)]

@@ -28,6 +28,16 @@ def check(path: Path, spared: Mapping[Path, str]) -> None:
         raise UsageError(f"--output {path}: there is no folder {path.resolve().parent}.")
 
 
+def check_new_folder(path: Path) -> None:
+    """Refuse an `--output` that a folder cannot take without something being lost."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} exists, and is not an empty folder.\nChoose another --output.")
+    if path.resolve() == Path.cwd():
+        raise UsageError(f"{path} is the working directory.\nChoose another --output.")
+    if not path.resolve().parent.is_dir():
+        raise UsageError(f"--output {path}: there is no folder {path.resolve().parent}.")
+
+
 def check_kind(path: Path, kind: str, is_of_kind: Callable[[Path], bool], force: bool) -> None:
     """Refuse to replace a file of another kind without `force`. An empty file may go."""
     if not path.exists():
@@ -56,8 +66,9 @@ def draft(path: Path) -> Iterator[Path]:
 
 
 def publish(written: Path, path: Path) -> None:
-    """Move a draft into place. It takes the permissions of the file that it replaces."""
-    with written.open("rb") as file:
-        os.fsync(file.fileno())
+    """Move a draft, a file or a folder, into place. It takes the permissions of what was there."""
+    for part in filter(Path.is_file, (written, *written.rglob("*"))):
+        with part.open("rb") as file:
+            os.fsync(file.fileno())
     permissions.carry_over(path, written)
     written.replace(path.resolve())

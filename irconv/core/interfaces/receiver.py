@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +29,16 @@ class Receiver(abc.ABC):
     @abc.abstractmethod
     def check_file(self, path: Path) -> None:
         """Refuse a name under which the framework would not read the weights."""
+
+    def writes_folder(self, path: Path) -> bool:
+        """Whether `save` makes a folder at this path, and not a file."""
+        return False
+
+    def expect_outputs(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Learn the source's outputs. A model that always gives more may keep only these."""
+
+    def expect_fixed(self, fix: Mapping[str, Any]) -> None:  # noqa: B027
+        """Learn the source's `--fix`. A model with parameters of those names may use it."""
 
     @abc.abstractmethod
     def inputs(self, wanted: Sequence[Port]) -> list[Port]:

@@ -128,7 +128,11 @@ def _differences(own: _Side, other: _Side, is_off: bool, alike: float) -> Iterat
                 yield f"{_origin(other.norms[twin])} has epsilon {b:g}, expected {a:g}"
         ramp, theirs_here = _ramp(ours[name]), other.activations.get(twin, ())
         for f in own.activations.get(name, ()):
-            errors = {g: _error(own.result(f), other.result(g), perm) for g in theirs_here}
+            # A test such as IsNaN may be an activation by itself here, and part of one there.
+            rivals = [
+                g for g in theirs_here if is_floats(other.result(g)) == is_floats(own.result(f))
+            ]
+            errors = {g: _error(own.result(f), other.result(g), perm) for g in rivals}
             paired = [g for g in errors if errors[g] <= APART or (is_off and len(errors) == 1)]
             if paired and str(f) not in map(str, paired):
                 want = activations.evaluated(f, own.model, ramp)
