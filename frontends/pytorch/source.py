@@ -157,6 +157,11 @@ class TorchFile(TorchSource):
         if (module := saved_files.find_module(self._saved)) is not None:
             return _with_weights(module, self._reading)
         saved_files.all_tensors(self._saved, self._path)
+        if self._path.with_name("config.json").is_file():
+            raise SourceError(
+                f"{self._path} holds weights, but no model. If it is from Hugging Face, give its "
+                f"folder, {self._path.parent}. Otherwise give net.py:Net with --weights."
+            )
         raise SourceError(
             f"{self._path} holds weights, but no model. Give the class that they belong to:\n"
             f"  irconv build net.py:Net --weights {self._path} --input NAME:SHAPE"
