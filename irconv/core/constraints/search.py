@@ -106,6 +106,7 @@ def _in_turn(sizes: np.ndarray, is_exhaustive: bool) -> Iterator[int]:
     rest = sizes[16:]
     if len(rest):
         yield from rest[np.unique(np.geomspace(1, len(rest), 48).astype(int)) - 1].tolist()
+        yield from np.sort(rest)[:2].tolist()  # which leave room in a bounded sum
     if is_exhaustive:
         yield from rest.tolist()
 
