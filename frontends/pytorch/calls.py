@@ -181,7 +181,8 @@ class Call:
     def _candidates(self, constraints: Constraints) -> Iterator[Sizes]:
         leading = {shape[0] for shape in self.shapes.values() if shape}
         names = free_names(self.shapes)
-        above_one = [Condition.parse(f"{name} > 1") for name in names]
+        pinned = constraints.pinned()
+        above_one = [Condition.parse(f"{name} > 1") for name in names if name not in pinned]
         pairs = [*((_BATCH, size) for size in _SIZES), (32, 32)]
         has_one_length = all(sum(x in names for x in s[1:]) <= 1 for s in self.shapes.values())
         is_flat = all(len(shape) <= 3 for shape in self.shapes.values())
