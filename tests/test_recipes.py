@@ -138,7 +138,7 @@ def test_a_training_checkpoint_to_npy_and_keras():
 
 def test_pytorch_to_channels_last_keras(net):
     assert run_recipe("net_keras")["inputs"][0]["shape"] == ["N", 64, 64, 3]
-    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    (code,) = re.findall(r"```python\n(irconv\.build.*?)```", PAGE, re.S)
     exec(code, {"irconv": irconv, "net": net})
     assert layer_kinds("live_keras") == layer_kinds("net_keras")
     assert net.training

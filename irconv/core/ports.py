@@ -42,10 +42,11 @@ class Labels:
     def of(model: ir.Model) -> Labels:
         """The model's labels. They start out as the values' own names."""
         if "labels" not in model.meta:
-            sides = model.graph.inputs, model.graph.outputs
-            model.meta["labels"] = Labels(
-                *([Label(str(value.name), str(value.name)) for value in side] for side in sides)
+            inputs, outputs = (
+                [Label(str(value.name), str(value.name)) for value in side]
+                for side in (model.graph.inputs, model.graph.outputs)
             )
+            model.meta["labels"] = Labels(inputs, outputs)
         return model.meta["labels"]
 
 

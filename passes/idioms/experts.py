@@ -42,7 +42,10 @@ def grouped_products(b: Builder, node: ir.Node) -> ir.Value | None:
     if len(splits) != 1 or (split := splits.pop()) is None:
         return None
     x, sizes = required(split), operand(split, 1)
-    if sizes is None or is_constant(sizes) or static_shape(sizes) != (len(products),):
+    if sizes is None or is_constant(sizes):
+        return None
+    count = (len(split.outputs),) if split.op_type == "Split" else static_shape(sizes)
+    if count != (len(products),):
         return None
     if not is_tensor(x) or rank(x) != 2 or not is_float(x):
         return None

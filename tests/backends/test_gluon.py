@@ -190,7 +190,7 @@ def test_without_mxnet_only_an_unchecked_build_works(python, tmp_path, monkeypat
     ("text", "cause"),
     [
         ("(float[4] x) => (y, z) { y = CumSum(x, a)  z = Round(x) }", r"(?s)CumSum.*'y'.*Round"),
-        ("(float16[4] x) => (y) { y = Tanh(x) }", "Tanh with float16 data"),
+        ("(float16[4] x) => (y) { y = Tanh(x) }", r"(?s)cannot compute in float16.*--precision"),
         ("(float[4] x) => (y) { y = ReduceSum <keepdims = 0> (x) }", "no scalars.*'y'"),
     ],
 )

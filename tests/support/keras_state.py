@@ -5,7 +5,7 @@ from keras_sources import noise, randomise
 from tensorflow_sources import assert_close, run
 
 from irconv.core.interfaces.source import Reading
-from irconv.frontends.keras import identify
+from irconv.frontends import identify
 
 
 def follows(model, shape, given=None, **options):

@@ -134,6 +134,8 @@ def time_distributed(b: LayerBuilder, layer: Any, x: Any, *, mask: Any = None) -
     steps_in_a_loop = b.keras.is_2 and internals.loops_over_steps(layer)
     if not isinstance(x, ir.Value) or (mask and steps_in_a_loop and isinstance(dims(x)[0], int)):
         raise Unhandled
+    if any(getattr(inner, "stateful", False) for inner in internals.all_layers(layer.layer)):
+        raise Unhandled  # its state would pass from one step to the next
     if stock_name(layer.layer) in ("Dense", "Dropout") and not _counts_steps(b, layer.layer):
         y = _call_wrapped(b, layer, x)
         b.masks[y] = None  # the wrapper's own rule decides the mask

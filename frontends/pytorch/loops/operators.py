@@ -86,5 +86,6 @@ def loop(
     for result, like in zip(results, (going, *body.outputs), strict=True):
         result.type = like.type
     graph = ir.Graph([index, going, *carried], results, nodes=nodes, name=body.name)
+    count = op.Constant(value_int=count) if isinstance(count, int) else count
     always = op.Constant(value=ir.tensor(True))
     return emit("Loop", len(body.outputs), count, always, *state, body=graph)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import enum
 import itertools
 import json
 import sys
@@ -24,15 +25,24 @@ from irconv.frontends.pytorch.loops import syntax
 from irconv.frontends.pytorch.loops.operators import BOUNDARY, JOINED, STACKED, IrregularLoop
 from irconv.frontends.pytorch.loops.variables import Variables
 
+_LONG = 32  # iterations; unrolling more takes long, and gives code that nobody can read
 _JOINS = {getattr(torch, name) for name in syntax.JOINS}
 
 
 class FoundLoop(BaseException):
     """Ends a trace that is about to unroll a loop. The model's code must not catch it."""
 
-    def __init__(self, scope: dict[str, Any], place: str) -> None:
+    def __init__(self, frame: FrameType, place: str) -> None:
         super().__init__(place)
-        self.scope, self.place = scope, place
+        self.scope, self.code, self.place = frame.f_globals, frame.f_code, place
+
+
+class Style(enum.Enum):
+    """The ways to trace the loops, in the order in which they are tried."""
+
+    ALSO_FIXED = enum.auto()  # long loops of a fixed count stay too, beside one over a free size
+    PLAIN = enum.auto()
+    PEELED = enum.auto()  # the first iteration is traced apart
 
 
 @dataclass
@@ -46,14 +56,16 @@ class _Finished:
 
 
 class LoopMode(TorchFunctionMode):
-    """Inside, `range` of a free size is traced as a loop, in the modules with these globals.
+    """Inside, `range` of a free size is traced as a loop, in the modules of those `found`.
 
-    In any other module it raises `FoundLoop`. With `peels`, the first iteration is traced apart.
+    In any other module it raises `FoundLoop`.
     """
 
-    def __init__(self, scopes: list[dict[str, Any]], peels: bool) -> None:
+    def __init__(self, found: list[FoundLoop], style: Style) -> None:
         super().__init__()
-        self._scopes, self._peels = scopes, peels
+        self._scopes, self._peels = [loop.scope for loop in found], style is Style.PEELED
+        self._functions = [loop.code for loop in found if style is Style.ALSO_FIXED]
+        self.has_fixed_loops = False
         self._finished: list[_Finished] = []
         self._is_inside = False
 
@@ -65,14 +77,12 @@ class LoopMode(TorchFunctionMode):
 
         def index(size: torch.SymInt) -> int:
             frame = sys._getframe(1)
-            may_loop = "range" in frame.f_code.co_names and "range" not in frame.f_globals
-            if may_loop and not size.node.expr.is_number and (site := _model_site(frame)):
-                raise FoundLoop(frame.f_globals, site.place)
+            if _may_loop(frame) and _is_free(size) and (site := syntax.site_of(frame)):
+                raise FoundLoop(frame, site.place)
             return as_number(size)
 
         with replaced(torch.SymInt, "__index__", index), contextlib.ExitStack() as stack:
-            if self._scopes:
-                stack.enter_context(self)
+            stack.enter_context(self)
             for scope in self._scopes:
                 scope["range"] = self._range
                 stack.callback(scope.pop, "range")
@@ -81,9 +91,13 @@ class LoopMode(TorchFunctionMode):
             raise IrregularLoop("is left before its end")
 
     def _range(self, *bounds: Any) -> Any:
-        is_free = any(isinstance(x, torch.SymInt) and not x.node.expr.is_number for x in bounds)
-        if not is_free or (site := syntax.site_of(sys._getframe(1))) is None:
+        is_free = any(map(_is_free, bounds))
+        frame = sys._getframe(1)
+        may_stay = not is_free and frame.f_code in self._functions and not self._is_inside
+        is_long = may_stay and len(builtins.range(*bounds)) > _LONG
+        if not (is_free or is_long) or (site := syntax.site_of(frame)) is None:
             return builtins.range(*bounds)
+        self.has_fixed_loops |= is_long
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         step = int(step)
         span = stop - start if step > 0 else start - stop
@@ -113,6 +127,8 @@ class LoopMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.__setitem__:
+            self._look_ahead(syntax.caller())
         if func in _JOINS and args and self._finished:
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
             if parts := self._parts(list(args[0]), dim, func is torch.stack):
@@ -123,6 +139,11 @@ class LoopMode(TorchFunctionMode):
                 view.copy_(value) if torch.is_tensor(value) else view.fill_(value)
                 return None
         return func(*args, **kwargs)
+
+    def _look_ahead(self, frame: FrameType) -> None:
+        """End the trace early, since a fixed loop that fills a tensor is slow to unroll."""
+        if _may_loop(frame) and (place := syntax.loop_ahead(frame, _is_free)):
+            raise FoundLoop(frame, place)
 
     def _parts(self, items: list[Tensor], dim: int, is_stack: bool) -> list[Tensor] | None:
         """What to concatenate instead of joining `items`, or None if no loop made any of them."""
@@ -172,15 +193,22 @@ def _view(x: Tensor, index: tuple[Any, ...]) -> Tensor | None:
     return x
 
 
-def _always_runs(count: torch.SymInt) -> bool:
+def _always_runs(count: int | torch.SymInt) -> bool:
     """Whether the count is positive, given that each free size is."""
+    if isinstance(count, int):
+        return count > 0
     ranges = dict.fromkeys(count.node.expr.free_symbols, ValueRanges(1, int_oo))
     return not free_unbacked_symbols(count) and bool(bound_sympy(count.node.expr, ranges).lower > 0)
 
 
-def _model_site(frame: FrameType) -> syntax.Site | None:
-    is_library = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "irconv")
-    return None if is_library else syntax.site_of(frame)
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _may_loop(frame: FrameType) -> bool:
+    """Whether the frame runs code of the model that calls the built-in `range`."""
+    is_built_in = "range" in frame.f_code.co_names and "range" not in frame.f_globals
+    return is_built_in and not syntax.is_library(frame)
 
 
 def _finish(

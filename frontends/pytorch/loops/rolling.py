@@ -211,11 +211,10 @@ class _Loop:
         self._body.output([_call(x, x.meta["val"], aten.alias.default, x) for x in results])
         self._module.add_submodule(name, GraphModule(torch.nn.Module(), self._body))
         count: Any = last.args[2]
+        trips = count if isinstance(count, int) else count.meta["val"]
         values = [entry.final.meta["val"] for entry in state]
         with last.meta["val"].fake_mode:
-            values += [
-                x.meta["val"].new_empty(count.meta["val"], *x.meta["val"].shape) for x in items
-            ]
+            values += [x.meta["val"].new_empty(trips, *x.meta["val"].shape) for x in items]
         with self._module.graph.inserting_before(last.next):
             body, initial = self._module.graph.get_attr(name), [entry.initial for entry in state]
             dtypes = [item.meta["val"].dtype for item in items]

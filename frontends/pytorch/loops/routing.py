@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 
 from irconv.core.host.patching import replaced
 from irconv.frontends.pytorch.aten.helpers import is_traced
-from irconv.frontends.pytorch.loops import optional_code
+from irconv.frontends.pytorch.loops import optional_code, syntax
 from irconv.frontends.pytorch.loops.optional_code import OptionalCode
 
 MOST_EXPERTS = 1024
@@ -72,10 +72,10 @@ class RoutingMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, x = kwargs or {}, args[0] if args else None
         if func is Tensor.__bool__ and is_traced(x):
-            if code := optional_code.guarded_by_test(frame := _caller()):
+            if code := optional_code.guarded_by_test(frame := syntax.caller()):
                 return self._begin(frame, code, args[0].reshape(()).bool())
         elif func in (Tensor.unbind, Tensor.tolist) and id(x) in self._places:
-            frame, as_lists = _caller(), func is Tensor.tolist
+            frame, as_lists = syntax.caller(), func is Tensor.tolist
             if _goes_to_loop(frame, as_lists) and (code := optional_code.loop_body(frame)):
                 return self._each_place(frame, code, args[0], as_lists)
         elif func is Tensor.__format__ and self._conditions and not is_traced(x):
@@ -131,7 +131,7 @@ class RoutingMode(TorchFunctionMode):
 
     def _runs(self) -> list[Tensor]:
         """The conditions of the optional code that is running."""
-        lines = dict(traceback.walk_stack(_caller()))
+        lines = dict(traceback.walk_stack(syntax.caller()))
         return [
             runs
             for (frame, own), (runs, iteration) in self._conditions.items()
@@ -142,14 +142,6 @@ class RoutingMode(TorchFunctionMode):
 
 def _base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
-
-
-def _caller() -> Any:
-    """The frame of the model's code that is calling PyTorch."""
-    frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").partition(".")[0] in ("irconv", "torch"):
-        frame = frame.f_back
-    return frame
 
 
 def _goes_to_loop(frame: FrameType, is_call: bool) -> bool:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import linecache
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 JOINS = "stack", "cat", "concat", "concatenate"
 
@@ -78,6 +81,34 @@ def site_of(frame: FrameType) -> Site | None:
         if span == (call.lineno, call.end_lineno, call.col_offset, call.end_col_offset):
             return Site(function, node, f"{Path(frame.f_code.co_filename).name}:{call.lineno}")
     return None
+
+
+def loop_ahead(frame: FrameType, is_free: Callable[[Any], bool]) -> str | None:
+    """The place of a later `for` in this function, over a variable that is a free size already."""
+    function = function_of(frame)
+    for node in getattr(function, "body", ()):
+        if (
+            isinstance(node, ast.For)
+            and node.lineno > frame.f_lineno
+            and (call := _range_call(node))
+        ):
+            names = (x.id for x in ast.walk(call) if isinstance(x, ast.Name))
+            if any(is_free(frame.f_locals.get(name)) for name in names):
+                return f"{Path(frame.f_code.co_filename).name}:{call.lineno}"
+    return None
+
+
+def caller() -> Any:
+    """The frame of the model's code that is calling PyTorch."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back and is_library(frame):
+        frame = frame.f_back
+    return frame
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether the frame runs the code of PyTorch or of irconv."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("irconv", "torch")
 
 
 @functools.lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ from irconv.core.errors import SourceError
 from irconv.frontends.pytorch import failures, graphs
 from irconv.frontends.pytorch.loops import rolling
 from irconv.frontends.pytorch.loops.operators import BOUNDARY, IrregularLoop, repeat
-from irconv.frontends.pytorch.loops.ranges import FoundLoop, LoopMode
+from irconv.frontends.pytorch.loops.ranges import FoundLoop, LoopMode, Style
 from irconv.frontends.pytorch.tracing import paths, programs
 
 _OBJECTION = "irconv.loop_objection"
@@ -23,9 +23,12 @@ def capture(trace: Callable[[], ExportedProgram]) -> ExportedProgram:
     If the iterations may differ, the loops are unrolled after all, and `objection` says why.
     """
     found: list[FoundLoop] = []
-    for peels in (False, True):
+    modes: list[LoopMode] = []
+    for style in Style:
+        if style is Style.PLAIN and not modes[-1].has_fixed_loops:
+            continue  # it would give the same trace again
         try:
-            return _rolled(trace, found, peels)
+            return _rolled(trace, found, style, modes)
         except (IrregularLoop, SourceError) as error:
             if not found:
                 raise
@@ -48,10 +51,13 @@ def objection(program: ExportedProgram) -> str | None:
     return program.graph_module.meta.get(_OBJECTION)
 
 
-def _rolled(trace: Callable[[], Any], found: list[FoundLoop], peels: bool) -> ExportedProgram:
+def _rolled(
+    trace: Callable[[], Any], found: list[FoundLoop], style: Style, modes: list[LoopMode]
+) -> ExportedProgram:
     while True:
+        modes.append(LoopMode(found, style))
         try:
-            with LoopMode([loop.scope for loop in found], peels).tracing():
+            with modes[-1].tracing():
                 program = trace()
             break
         except FoundLoop as loop:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from irconv.core.onnx_io import trial_run
-from irconv.frontends.pytorch import eager
+from irconv.frontends.pytorch import eager, graphs
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors, shape_at
 from irconv.frontends.pytorch.loops.operators import repeat
 from irconv.frontends.pytorch.sizes import squeezes
@@ -77,14 +77,16 @@ class Comparison:
 
         Positions that count tokens reach the end of their table only if no token is padding.
         """
-        if self.samples or all(sizes[name] <= 2 * size for name, size in self.traced_at.items()):
+        sums = (x for x in graphs.calls(self.program.graph_module) if graphs.name(x) == "cumsum")
+        is_near = all(sizes[name] <= 2 * size for name, size in self.traced_at.items())
+        if self.samples or is_near or all(map(graphs.is_float, sums)):
             return False
         feeds = (self._feed(sizes, fill) for fill in self._fills if fill != tried)
         return any(self._got(x) is None and self._expected(x) is not None for x in feeds)
 
     def is_silently_wrong(self, sizes: Sizes) -> bool:
         """Whether the program gives a wrong result at these sizes, and not just an error."""
-        return self.verdict(sizes) is Verdict.DIFFERS and self.runs(sizes)
+        return self.runs(sizes) and self.verdict(sizes) is Verdict.DIFFERS
 
     def runs(self, sizes: Sizes) -> bool:
         """Whether the program gives any result at these sizes, when its guards are ignored."""

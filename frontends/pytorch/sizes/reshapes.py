@@ -43,7 +43,13 @@ def _keep_viewable(x: Node) -> None:
     """
     if graphs.name(x) in ("permute", "transpose"):
         made = x.all_input_nodes[0]
-        if made.target is aten.scaled_dot_product_attention.default and len(made.users) == 1:
+        while graphs.name(made) == "reshape" and _has_one_reader(made):
+            made = made.all_input_nodes[0]
+        if made.target is aten.scaled_dot_product_attention.default and _has_one_reader(made):
             copy = graphs.insert(x.next, aten.clone.default, x, like=x)
             copy.update_kwarg("memory_format", torch.contiguous_format)
             x.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
+def _has_one_reader(node: Node) -> bool:
+    return sum(graphs.is_float(user) for user in node.users) == 1

@@ -171,6 +171,14 @@ def assign(running: Any, variables: Mapping[str, np.ndarray]) -> None:
     running.run(steps, feed)
 
 
+def value_of(running: Any, name: str) -> np.ndarray:
+    """The value that a resource variable now has in the session."""
+    variable = running.graph.get_operation_by_name(name)
+    with running.graph.as_default():
+        handle, dtype = variable.outputs[0], variable.get_attr("dtype")
+        return running.run(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+
+
 def weights(prefix: Path, state: Collection[str] | None) -> tuple[dict[str, np.ndarray], list[str]]:
     """A checkpoint's model variables, and the keys that were guessed to be training state.
 

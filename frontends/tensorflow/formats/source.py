@@ -12,14 +12,20 @@ import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.errors import SourceError
-from irconv.core.interfaces.source import OWN_SHAPES, Reading, Source
+from irconv.core.interfaces.source import OWN_SHAPES, STATE_PORTS, Reading, Source
+from irconv.core.names import Namespace, identifier
 from irconv.core.wording import listed
 from irconv.frontends.tensorflow.body import Body, node_name, session
 from irconv.frontends.tensorflow.formats import checkpoints, loading, ports, trainable, weights
 from irconv.frontends.tensorflow.formats.detection import Format, Location
-from irconv.frontends.tensorflow.graph import functions, tables
+from irconv.frontends.tensorflow.graph import functions, state, tables
 from irconv.frontends.tensorflow.graph.freezing import VARIABLES
 from irconv.frontends.tensorflow.to_onnx import conversion
+
+_STATEFUL = (
+    "The model updates variables at each call, and the build takes and returns them: {}. Pass the "
+    "last outputs of the call before. Recurrent layers start a sequence from zeros."
+)
 
 
 class StoredGraph(Source):
@@ -27,9 +33,11 @@ class StoredGraph(Source):
 
     def __init__(self, location: Location, reading: Reading) -> None:
         self._location, self._reading = location, reading
-        self._choice: ports.PortChoice | None = None  # these three are known after `lower`
+        self._choice: ports.PortChoice | None = None  # these are known after `lower`
         self._variables: dict[str, np.ndarray] = {}
         self._tables: dict[str, tables.Table] = {}
+        self._state: dict[str, str] = {}  # variables, by the names of their inputs
+        self._new_state: dict[str, str] = {}  # and by those of their outputs
 
     @functools.cached_property
     def _stored(self) -> loading.StoredModel:
@@ -40,6 +48,10 @@ class StoredGraph(Source):
         with conversion.reading_errors():
             body = self._inlined()
             choice = ports.choose(body, self._stored, self._reading)
+            taken = Namespace([*choice.inputs, *choice.outputs])
+            updated = [] if self._stored.saved is None else state.make_ports(body)
+        self._state = {taken.claim(identifier(name)): name for name in updated}
+        pairs = {name: taken.claim(f"new_{name}") for name in self._state}
         self._variables = self._restore([node.name for node in body.find(*VARIABLES)])
         if (saved := self._stored.saved) is not None and (names := tables.find(body)):
             self._tables = checkpoints.read_tables(
@@ -47,15 +59,17 @@ class StoredGraph(Source):
             )
             with conversion.reading_errors():
                 tables.freeze(body, self._tables)
-        model = conversion.convert(body, self._variables, list(choice.inputs), list(choice.outputs))
+        inputs, outputs = [*choice.inputs, *pairs], [*choice.outputs, *pairs.values()]
+        model = conversion.convert(body, self._variables, inputs, outputs)
         if self._reading.training:
             trainable.mark(model, body, self._stored, self._variables)
-        for value in model.graph.inputs:
+        for value in model.graph.inputs[: len(choice.inputs)]:
             if (shape := choice.shapes.get(choice.inputs[str(value.name)])) is not None:
                 value.shape = ir.Shape(shape)
         own = {name: choice.own_shapes.get(tensor, []) for name, tensor in choice.inputs.items()}
-        model.meta[OWN_SHAPES] = own
-        self._choice, self.notes = choice, self._stored.notes
+        model.meta[OWN_SHAPES], model.meta[STATE_PORTS] = own, dict(pairs)
+        self._choice, self._new_state = choice, {pairs[x]: name for x, name in self._state.items()}
+        self.notes = [*self._stored.notes, *([_STATEFUL.format(listed(pairs))] if pairs else [])]
         return model
 
     def _inlined(self) -> Body:
@@ -83,13 +97,19 @@ class StoredGraph(Source):
             self.lower()
         choice = self._choice
         assert choice is not None
-        if set(feed) != set(choice.inputs) or not set(outputs) <= set(choice.outputs):
+        known = {*choice.outputs, *self._new_state}
+        if set(feed) != {*choice.inputs, *self._state} or not set(outputs) <= known:
             return None
         with conversion.reading_errors():
             running, given, results = self._session
-            named = {choice.inputs[name]: contents for name, contents in feed.items()}
+            named = {tensor: feed[name] for name, tensor in choice.inputs.items()}
             fed = {given[tensor]: contents for tensor, contents in (named | choice.fixed).items()}
-            return [np.asarray(item) for item in running.run([results[n] for n in outputs], fed)]
+            if not self._state:
+                return list(map(np.asarray, running.run([results[n] for n in outputs], fed)))
+            checkpoints.assign(running, {name: feed[port] for port, name in self._state.items()})
+            found = running.run(results, fed)
+            found |= {port: checkpoints.value_of(running, x) for port, x in self._new_state.items()}
+            return [np.asarray(found[name]) for name in outputs]
 
     @functools.cached_property
     def _session(self) -> tuple[Any, dict[str, str], dict[str, str]]:
@@ -145,13 +165,13 @@ class StoredGraph(Source):
         """The saved variables without training state, and the large constants."""
         read = weights.read_by_model(body)
         keys = weights.saved_keys(body)
-        state = {keys.get(name, name) for name in weights.training_state(body, read)}
+        left_out = {keys.get(name, name) for name in weights.training_state(body, read)}
         constants = weights.constants(body, read, is_frozen=False)
         large = {name: item for name, item in constants.items() if weights.is_learned(item)}
-        return large | self._in_checkpoint(prefix, state)
+        return large | self._in_checkpoint(prefix, left_out)
 
-    def _in_checkpoint(self, prefix: Path, state: set[str] | None) -> dict[str, np.ndarray]:
-        found, guessed = checkpoints.weights(prefix, state)
+    def _in_checkpoint(self, prefix: Path, left_out: set[str] | None) -> dict[str, np.ndarray]:
+        found, guessed = checkpoints.weights(prefix, left_out)
         if guessed:
             self.notes = [f"Left out as training state, with no graph to tell: {listed(guessed)}."]
         return found
@@ -163,12 +183,12 @@ class StoredGraph(Source):
         unread = [name for name in unread if name in body.nodes and name not in copies.values()]
         if not unread or saved.restore not in body.nodes:
             return []
-        state = weights.training_state(body, weights.read_by_model(body))
+        left_out = weights.training_state(body, weights.read_by_model(body))
         functions.inline_calls(body, [saved.restore])
         keys, own = weights.saved_keys(body), checkpoints.keys_outside_optimisers(saved.prefix)
         return [
             name
             for name in unread
-            if name not in state and keys.get(copies.get(name, name)) in own
+            if name not in left_out and keys.get(copies.get(name, name)) in own
             if weights.is_array_of_floats(body.nodes[name])
         ]

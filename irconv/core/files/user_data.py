@@ -6,13 +6,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from irconv.core.errors import UsageError
 
-Data = Path | Mapping[str, np.ndarray]
+if TYPE_CHECKING:  # `--help` imports this module, and must not wait for NumPy
+    import numpy as np
+
+Data = Path | Mapping[str, "np.ndarray"]
 
 HOW_TO_WRITE = "Write it with numpy.savez(file, **{input name: array})."
 _DEEPEST = 16  # a container can hold itself
@@ -25,6 +26,8 @@ def label(data: Data) -> str:
 
 def read(data: Data) -> dict[str, np.ndarray]:
     """The arrays by name."""
+    import numpy as np
+
     if not isinstance(data, Path):
         return dict(data)
     try:
@@ -75,10 +78,14 @@ def _holds_arrays(item: Any, depth: int = 0) -> bool:
     """False for numbers and lists of them, which make one array."""
     if isinstance(item, list | tuple):
         return depth < _DEEPEST and any(_holds_arrays(inner, depth + 1) for inner in item[:1])
+    import numpy as np
+
     return isinstance(item, Mapping) or (hasattr(item, "shape") and not np.isscalar(item))
 
 
 def _array(name: str, item: Any) -> np.ndarray:
+    import numpy as np
+
     if hasattr(item, "detach"):  # PyTorch's
         item = item.detach().cpu()
         item = item.float().numpy() if "bfloat16" in str(item.dtype) else item.numpy()

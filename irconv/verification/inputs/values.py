@@ -42,6 +42,7 @@ def generate(
     """Make inputs. Each `turn` gives other values and another setting of the flags."""
     rng = np.random.default_rng([distribution, turn])
     feed = []
+    values: np.ndarray
     for item in inputs:
         assert item.dtype is not None
         shape = shape_at(item, sizes)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 from keras_sources import noise, randomise
 from keras_state import follows
@@ -44,6 +45,15 @@ FORMS = {
 def test_a_sequence_continues(k, form):
     x = k.Input((4, 2), batch_size=2)
     follows(k.Model(x, FORMS[form](k.layers, x)), (2, 4, 2))
+
+
+@VERSIONS
+def test_a_saved_model(k, tmp_path):
+    x = k.Input((4, 2), batch_size=2)
+    model = randomise(k.Model(x, k.layers.GRU(2, stateful=True)(k.layers.LSTM(3, **STEPS)(x))))
+    spec = [tf.TensorSpec([2, 4, 2])]
+    model.export(str(tmp_path), input_signature=spec) if k is keras else model.save(tmp_path)
+    follows(model, (2, 4, 2), tmp_path)
 
 
 @VERSIONS

@@ -68,12 +68,22 @@ def last_value(self, x):
     return y
 
 
+def beside_a_fixed_loop(self, x):
+    table = x[:, 0].repeat(1, 10)
+    for i in range(1, 40):
+        table[:, i] = table[:, :i].clone().sin().mean(1)
+    h = table[:, -4:]
+    for t in range(x.shape[1]):
+        h = h * 0.5 + x[:, t]
+    return h
+
+
 def model(forward):
     return net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), cell=nn.LSTMCell(4, 4)).eval()
 
 
 REGULAR = [stacked, written_in_place, tuple_state, special_first_step, from_the_second, chunks]
-REGULAR += [over_the_batch, last_value]
+REGULAR += [over_the_batch, last_value, beside_a_fixed_loop]
 
 
 @pytest.mark.parametrize(

@@ -105,3 +105,18 @@ def test_a_projection_is_refused(tmp_path):
 def test_a_plain_rnn_keeps_its_length_free(tmp_path):
     source = net(lambda self, x: self.rnn(x), rnn=deep(nn.RNN))
     check(source, "x:NxTx3", [feed[:1] for feed in MIXED], tmp_path)
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = deep(nn.GRU)
+
+    def forward(self, x, lengths):
+        packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(self.rnn(packed)[0], True, -1.0)[0]
+
+
+def test_a_script_is_refused(tmp_path):
+    with pytest.raises(irconv.SourceError, match="packed sequences"):
+        check(torch.jit.script(Scripted()), INPUTS, MIXED, tmp_path)

@@ -106,7 +106,7 @@ def test_dynamic_linear_layers(dtype, tmp_path):
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("length", ["5", "L"])
 def test_dynamic_recurrent_layers(kind, length, tmp_path):
-    rnn = kind(3, 4, 1 + (length == "5"), batch_first=True, bidirectional=length == "5")
+    rnn = kind(3, 4, 1 + (length == "5"), batch_first=True, bidirectional=True)
     source = quantization.quantize_dynamic(net(lambda self, x: self.rnn(x), rnn=rnn))
     check(source, f"x:Nx{length}x3", [(normal(2, 5, 3),)], tmp_path, verify=kind is nn.LSTM)
 

@@ -97,3 +97,12 @@ def test_a_complex_result_is_refused(tmp_path):
             tmp_path,
             verify=True,
         )
+
+
+def test_a_size_that_is_no_power_of_two(tmp_path):
+    def forward(self, x):
+        z = torch.stft(x, 400, 160, window=self.window, return_complex=True)
+        return z.abs().square().add(1e-6).log(), torch.istft(z, 400, 160, window=self.window)
+
+    source = net(forward, window=nn.Buffer(torch.hann_window(400)))
+    check(source, "x:NxL", [(normal(2, 3000),)], tmp_path, within=1e-3, verify=True)

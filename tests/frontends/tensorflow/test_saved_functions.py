@@ -54,3 +54,21 @@ def test_a_table_of_integers_is_searched(has_signature, tmp_path):
     model, want = read.lower(), [np.float32([[1, -1], [-1, 2], [4, -1]])]
     assert_close(run(model, feed), want)
     assert_close(read.run(feed, names(model.graph.outputs)), want)
+
+
+def test_variables_that_each_call_updates_become_ports(tmp_path):
+    root = tf.Module()
+    root.last, root.total = (tf.Variable(tf.zeros([3, 4]), name=name) for name in ("last", "total"))
+
+    def call(x):
+        root.total.assign_add(root.last)
+        root.last.assign(x)
+        return root.total * 2 + x
+
+    root.call = tf.function(call, [tf.TensorSpec([3, 4])], autograph=False)
+    tf.saved_model.save(root, tmp_path, root.call)
+    model, state = lowered(tmp_path), [np.zeros_like(X)] * 2
+    assert names(model.graph.outputs)[1:] == ["new_total", "new_last"]
+    for x in (X, -3 * X, X * X):
+        y, *state = run(model, dict(zip(["x", "total", "last"], [x, *state], strict=True)))
+        assert_close([y], [root.call(x).numpy()])
