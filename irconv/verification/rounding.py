@@ -61,12 +61,23 @@ class _Range:
         if not dtypes.is_inexact(want.dtype):
             return np.where(self.low != self.high, want, got)
         with np.errstate(all="ignore"):
-            width = np.where(self.high > self.low, MARGIN * (self.high - self.low), 0)
+            width = MARGIN * _pooled(np.where(self.high > self.low, self.high - self.low, 0), want)
             error = got.astype(np.float64) - want.astype(np.float64)
             is_within = (np.abs(error) <= width) | np.isinf(width)
             nearer = np.where(width > 0, got - np.sign(error) * width, got)
             is_excused = is_within | (self._may_be_nan & ~self._is_nan)
             return np.where(is_excused, want, nearer.astype(want.dtype))
+
+
+def _pooled(ranges: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """Where a tensor is all noise, a few runs do not show how far each single element can move.
+
+    That is so after norms of a constant map. Each element that moved then gets the widest range.
+    """
+    is_finite = np.isfinite(ranges) & np.isfinite(want)
+    if not is_finite.any() or np.mean(ranges > np.abs(want)) <= 0.5:
+        return ranges
+    return np.where(ranges > 0, np.maximum(ranges, ranges[is_finite].max()), 0)
 
 
 def _is_numbers(tensor: Any) -> bool:

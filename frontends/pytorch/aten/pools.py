@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from irconv.frontends.pytorch.aten.helpers import Size, along, always, is_fixed, per_axis
-from irconv.frontends.pytorch.aten.registry import aten, decomposition
+from irconv.frontends.pytorch.aten.registry import aten, decomposition, expansion
 from irconv.frontends.pytorch.aten.shapes import select_along_axis
 
 _AVERAGES = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
@@ -135,6 +135,19 @@ def _max_pool(
 
 for _pool, _count in [(aten.max_pool2d, 2), (aten.max_pool3d, 3), (_MAXIMA[2], 2), (_MAXIMA[3], 3)]:
     decomposition(_pool)(functools.partial(_max_pool, _pool, _count))
+
+
+@expansion(F.max_pool1d, torch.max_pool1d)
+def max_pool1d(x: Tensor, *window: Any, **named: Any) -> Tensor:
+    """Where no gradient is needed, PyTorch takes a kernel that fixes every size."""
+    if (
+        (x.requires_grad and torch.is_grad_enabled())
+        or is_fixed(*x.shape)
+        or named.pop("return_indices", False)
+    ):
+        return NotImplemented
+    named = {name: item for name, item in named.items() if item is not None}
+    return torch.max_pool1d_with_indices(x, *window, **named)[0]
 
 
 @decomposition(aten.max_unpool2d, aten.max_unpool3d)

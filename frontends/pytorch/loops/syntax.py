@@ -6,7 +6,8 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -74,13 +75,29 @@ def site_of(frame: FrameType) -> Site | None:
     """The loop whose `range` the frame is calling. None if there is none, or no source text."""
     if (function := function_of(frame)) is None:
         return None
-    span = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     for node in ast.walk(function):
         if not isinstance(node, ast.For | ast.ListComp) or not (call := _range_call(node)):
             continue
-        if span == (call.lineno, call.end_lineno, call.col_offset, call.end_col_offset):
+        if _is_running(frame, call):
             return Site(function, node, f"{Path(frame.f_code.co_filename).name}:{call.lineno}")
     return None
+
+
+def is_joined_at_once(frame: FrameType, joins: Collection[Any]) -> bool:
+    """Whether the expression that the frame is computing goes straight into one of `joins`."""
+    for node in ast.walk(function) if (function := function_of(frame)) else ():
+        if isinstance(node, ast.Call) and (items := _joined(node)) and _is_running(frame, items):
+            first, *path = ast.unparse(node.func).split(".")
+            called = ChainMap(frame.f_locals, frame.f_globals).get(first)
+            for name in path:
+                called = getattr(called, name, None)
+            return any(called is join for join in joins)
+    return False
+
+
+def _is_running(frame: FrameType, node: ast.expr) -> bool:
+    span = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    return span == (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
 
 
 def loop_ahead(frame: FrameType, is_free: Callable[[Any], bool]) -> str | None:

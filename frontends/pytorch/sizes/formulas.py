@@ -34,6 +34,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     **dict.fromkeys(("floor", "FloorToInt"), math.floor),
     **dict.fromkeys(("ceiling", "CeilToInt"), math.ceil),
+    "ExprCondPair": lambda value, condition: (value, condition),
+    "Piecewise": lambda *pairs: next(value for value, condition in pairs if condition),
     "Pow": operator.pow,
     "ToFloat": float,
     "TruncToInt": math.trunc,

@@ -68,6 +68,10 @@ class GuardChecker:
             if sizes and sizes[name] == 1:
                 self._try(sizes, KERNEL_GUARD_LIMITS)
 
+    def check_at(self, sizes: Sizes) -> None:
+        """Check these sizes, whether or not they violate a guard."""
+        self._try(sizes, MODEL_GUARD_LIMITS)
+
     def check_in_onnx(self, guards: Sequence[Guard], model: ir.Model) -> None:
         """Check the guards that the translation added, by running the ONNX graph."""
         sides: list[Sizes] = []

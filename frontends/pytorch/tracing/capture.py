@@ -16,7 +16,7 @@ from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
 from irconv.frontends.pytorch.loops.routing import RoutingMode
-from irconv.frontends.pytorch.sizes import reshapes
+from irconv.frontends.pytorch.sizes import repeats, reshapes
 from irconv.frontends.pytorch.tracing import detection, packing, paths, upcasts
 
 
@@ -54,6 +54,7 @@ def _export(
         ExpansionMode(),
         upcasts.UpcastMode(),
         RoutingMode().tracing(),
+        repeats.RepeatMode().tracing(),
         branching,
         call.exporting(module, examples) as (placed, named),
     ):

@@ -10,15 +10,23 @@ import onnx_ir as ir
 from torch import nn
 from torch.export import ExportedProgram
 
-from irconv.core.constraints import Constraints
+from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import SourceError, UsageError
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.loops import tracer as loops
-from irconv.frontends.pytorch.sizes import input_sizes, saved_conditions, squeezes, tied_sizes
+from irconv.frontends.pytorch.sizes import (
+    input_sizes,
+    recompiling,
+    saved_conditions,
+    squeezes,
+    tied_sizes,
+)
 from irconv.frontends.pytorch.sizes.comparison import Comparison
 from irconv.frontends.pytorch.sizes.guard_checks import GuardChecker
 from irconv.frontends.pytorch.sizes.guards import Guard, Trace
 from irconv.frontends.pytorch.tracing import capture, hidden_state, programs
+
+MOST_REWRITES = 3  # code past a rewritten line may test a size too
 
 
 class Translation(NamedTuple):
@@ -32,6 +40,9 @@ class Translation(NamedTuple):
 
 class Tracer:
     """Turns a module into a program that can be translated. Training overrides both steps."""
+
+    may_rewrite = True  # False if the module is traced again later, with its own code
+    guard_lines: frozenset[recompiling.Line] = frozenset()  # of all traces so far
 
     def capture(
         self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
@@ -53,28 +64,69 @@ def module_to_onnx(
 ) -> Translation:
     """Trace the module at the sizes `at`, and add what its guards show to `constraints`.
 
-    The trace may hit a special case, as in `if length <= limit: return x`. So a refused trace is
-    tried again at other sizes, where the path may be right for every size.
+    If the trace holds only for some sizes, it is tried again with the code that tested or fixed a
+    size rewritten to compute with it.
+    """
+    branches = list(constraints.branches)
+    try:
+        return _at_any_sizes(module, call, at, constraints, tracer)
+    except UsageError as error:
+        refusal = error
+    for _ in range(MOST_REWRITES if tracer.may_rewrite else 0):
+        lines, constraints.branches = tracer.guard_lines, list(branches)
+        with recompiling.rewritten(lines) as has_changed:
+            if not has_changed:
+                break
+            try:
+                translation = _at_any_sizes(module, call, at, constraints, tracer)
+            except SourceError:
+                break
+            except UsageError as error:
+                refusal = refusal if refusal.suggestions or not error.suggestions else error
+            else:
+                # No guard marks the old branch now, but verification should run both its sides.
+                constraints.branches += [Condition.parse(x) for _, x in refusal.suggestions]
+                return translation
+        if tracer.guard_lines == lines:
+            break
+    raise refusal
+
+
+def _at_any_sizes(
+    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
+) -> Translation:
+    """The trace may hit a special case, as in `if length <= limit: return x`.
+
+    So a refused trace is tried again at other sizes, where the path may be right for every size.
     """
     branches = list(constraints.branches)
     excluded: list[Sizes] = []
     try:
         return _checked(module, call, at, constraints, tracer, excluded)
     except UsageError:
-        # Two lengths may each have a special case, so first all sizes move at once.
-        moved = {k: n for sizes in excluded[::-1] for k, n in sizes.items() if n > at[k]}
-        if len(moved) > 1 and constraints.allow({**at, **moved}):
-            excluded.insert(0, {**at, **moved})
-        others = (
-            sizes
-            for sizes in excluded or call.example_sizes(module, constraints)
-            if sizes != at and all(size > 1 or at[name] == 1 for name, size in sizes.items())
-        )
         constraints.branches = branches
-        if (other := next(others, None)) is not None:
+        other = _other_sizes(at, excluded, constraints)
+        if not excluded:
+            others = (x for x in call.example_sizes(module, constraints) if x != at)
+            other = next((x for x in others if not _shrinks_to_one(at, x)), None)
+        if other is not None:
             with contextlib.suppress(UsageError, SourceError):
-                return _checked(module, call, other, constraints, tracer, [])
+                return _checked(module, call, other, constraints, tracer, [], usual=at)
         raise
+
+
+def _other_sizes(at: Sizes, excluded: list[Sizes], constraints: Constraints) -> Sizes | None:
+    """Sizes on the other side of the guards. At 1, PyTorch assumes more, so that comes last."""
+    # Two lengths may each have a special case, so first all sizes move at once.
+    larger = {name: n for sizes in excluded[::-1] for name, n in sizes.items() if n > at[name]}
+    smaller = {name: n for sizes in excluded[::-1] for name, n in sizes.items() if n < at[name]}
+    joint = [{**at, **moved} for moved in (larger, smaller) if len(moved) > 1]
+    choices = [x for x in (*joint, *excluded) if constraints.allow(x)]
+    return min(choices, key=lambda sizes: _shrinks_to_one(at, sizes), default=None)
+
+
+def _shrinks_to_one(before: Sizes, after: Sizes) -> bool:
+    return any(size == 1 < before[name] for name, size in after.items())
 
 
 def _checked(
@@ -84,8 +136,12 @@ def _checked(
     constraints: Constraints,
     tracer: Tracer,
     excluded: list[Sizes],
+    usual: Sizes | None = None,
 ) -> Translation:
-    """Trace once and check the guards. Sizes where the graph is wrong are added to `excluded`."""
+    """Trace once and check the guards. Sizes where the graph is wrong are added to `excluded`.
+
+    A trace at unusual sizes is also checked at the `usual` ones.
+    """
     examples = call.examples(at)
     try:
         trace, guards, translation = _translated(module, call, at, constraints, tracer)
@@ -112,6 +168,8 @@ def _checked(
     checker = GuardChecker(trace, comparison, constraints, retrace)
     added = trace.new_guards()
     checker.check([*trace.squeeze_guards(), *guards])
+    if usual is not None:
+        checker.check_at(usual)
     checker.check_in_onnx(added, translation.model)
     excluded += checker.excluded
     checker.refuse_if_needed()
@@ -124,6 +182,7 @@ def _translated(
 ) -> tuple[Trace, list[Guard], Translation]:
     """Return the trace, the guards that it had before translation, and the ONNX graph."""
     program = tracer.capture(module, call, call.examples(at), constraints.pinned())
+    tracer.guard_lines |= recompiling.guard_lines(program)
     advice = "Give a number there, or let forward compute with that size without branching."
     if objection := loops.objection(program):
         advice = f"{objection}\nGive a number there."

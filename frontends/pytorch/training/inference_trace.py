@@ -27,6 +27,8 @@ _EXPORTER = "torch._export.", "torch.export.", "torch.fx."
 class InferenceTracer(convert.Tracer):
     """Traces inference. If that is enough for both modes, it adds the markers of training."""
 
+    may_rewrite = False
+
     def __init__(self, modes: Modes, findings: Findings) -> None:
         self._modes, self.findings = modes, findings
         self._held = {id(part._parameters) for part in modes.root.modules()}

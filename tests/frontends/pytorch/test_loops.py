@@ -29,6 +29,16 @@ def test_a_loop_over_the_length_stays_a_loop(tmp_path):
     check(net(recurrence, hidden=nn.Linear(4, 4)), "x:NxLx4", inputs, tmp_path)
 
 
+def copied(self, x):
+    table = torch.stack([self.token] * x.shape[0])
+    return x + table + torch.cat(x.shape[1] * (x[:, :1], -x[:, -1:]), dim=-2)[:, 1::2]
+
+
+def test_a_list_may_be_repeated_by_a_free_size(tmp_path):
+    inputs = torch.randn(1, 1, 4), torch.randn(3, 5, 4)
+    check(net(copied, token=nn.Parameter(torch.randn(1, 4))), "x:NxLx4", inputs, tmp_path)
+
+
 def grouped(self, x):
     chosen, order = x.argmax(1).sort(stable=True)
     ends = F.one_hot(chosen, 4).sum(0).cumsum(0, dtype=torch.int32)
