@@ -13,6 +13,7 @@ from irconv import cli
 from irconv.core.graph import walk
 from irconv.passes import manager
 from irconv.verification.metrics import difference
+from irconv.verification.rounding import _Range
 
 CNN = """(float[N,3,H,W] x) => (float[N,4,A,B] y) <float[4,3,3,3] w> {
     c = Conv <pads = [1,0,0,1]> (x, w)  y = Relu(c) }"""
@@ -106,6 +107,16 @@ def test_an_output_that_is_only_rounding_noise_is_inconclusive(verify):
     result = verify(text, ("y = ReduceMean(d, last)", "y = Sub(m, m)"))
     assert result.status == "inconclusive"
     assert "last bit" in result.message
+
+
+def test_noise_excuses_no_more_than_its_widest_range():
+    span, want = _Range(), np.float32([0.1, -0.2, 0.1, 5])
+    for run in ([0, 0, 0, 5], [1, -1, 0.01, 5]):
+        span.add(np.float32(run))
+    assert (span.excuse(want + 1.5, want) == want).tolist() == [True, True, False, False]
+    span.add(np.float32([0, 0, 0.2, 5]))
+    assert (span.excuse(want + 1.5, want) == want).tolist() == [True, True, True, False]
+    assert not (span.excuse(want + 2.5, want) == want).any()
 
 
 def test_a_missing_output_fails(verify):

@@ -140,13 +140,9 @@ for _pool, _count in [(aten.max_pool2d, 2), (aten.max_pool3d, 3), (_MAXIMA[2], 2
 @expansion(F.max_pool1d, torch.max_pool1d)
 def max_pool1d(x: Tensor, *window: Any, **named: Any) -> Tensor:
     """Where no gradient is needed, PyTorch takes a kernel that fixes every size."""
-    if (
-        (x.requires_grad and torch.is_grad_enabled())
-        or is_fixed(*x.shape)
-        or named.pop("return_indices", False)
-    ):
+    if (x.requires_grad and torch.is_grad_enabled()) or is_fixed(*x.shape):
         return NotImplemented
-    named = {name: item for name, item in named.items() if item is not None}
+    named = {k: item for k, item in named.items() if item is not None and k != "return_indices"}
     return torch.max_pool1d_with_indices(x, *window, **named)[0]
 
 
