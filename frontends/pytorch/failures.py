@@ -38,7 +38,8 @@ def cause(error: BaseException) -> str:
     error = root_cause(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     is_script = "TorchScript interpreter" in lines[0]  # a traceback follows, then the cause
-    text = f"{type(error).__name__}: {lines[-1 if is_script else 0][:400]}"
+    shown = lines[-1:] if is_script else lines[: 1 + lines[0].endswith(":")]
+    text = f"{type(error).__name__}: {' '.join(shown)[:400]}"
     places = [
         at for frame in traceback.extract_tb(error.__traceback__) if (at := model_line(frame))
     ]

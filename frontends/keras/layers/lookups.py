@@ -32,6 +32,11 @@ def _encoded(
         raise Unhandled
     exact = element if element == np.float64 else np.dtype(np.float32)
     if mode == "one_hot":
+        if rank(ids) > 1 and not isinstance(dims(ids)[-1], int):
+            raise UnsupportedError(
+                f"The layer {b.origin.name!r} drops its input's last axis if that is 1, and the "
+                "axis is free.\nGive it a number in --input."
+            )
         is_column = dims(ids)[-1] == 1 and rank(ids) > 1
         return b.cast(
             _one_hot(b, b.Squeeze(ids, [-1]) if is_column else ids, depth, exact), element

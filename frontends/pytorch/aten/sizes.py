@@ -7,6 +7,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -26,6 +27,11 @@ _FLOAT_NODES: dict[Any, str] = {
     torch._sym_sqrt: "Sqrt",  # type: ignore[attr-defined]
     torch.sym_float: "Identity",
 }
+_COMPARISONS = {
+    **{operator.gt: "Greater", operator.ge: "GreaterOrEqual"},
+    **{operator.le: "LessOrEqual", operator.lt: "Less"},
+}
+_MIRRORED = dict(zip(_COMPARISONS.values(), reversed(_COMPARISONS.values()), strict=True))
 _LARGEST_DENOMINATOR = 1024  # of a factor, such as 0.75, that float64 multiplies a size by exactly
 
 
@@ -57,6 +63,24 @@ def _float_operation(name: str, *operands: Value) -> Value:
 
 for _target, _name in _FLOAT_NODES.items():
     translation(_target)(functools.partial(_float_operation, _name))
+
+
+def _comparison(name: str, a: Value, b: Value) -> Value:
+    """Python compares `x.item()` with 0.1 in float64, and the float32 for 0.1 is larger."""
+    if isinstance(a, float) and isinstance(b, ir.Value):
+        return _comparison(_MIRRORED[name], b, a)
+    if not isinstance(b, float) or a.dtype != ir.DataType.FLOAT:
+        return NotImplemented
+    if "formula" in a.meta:
+        return getattr(op, name)(_in_float64(a), _in_float64(b))
+    if (rounded := float(np.float32(b))) != b:
+        above, below = ("GreaterOrEqual", "Less") if rounded > b else ("Greater", "LessOrEqual")
+        name = above if name.startswith("Greater") else below
+    return getattr(op, name)(a, constant(rounded, ir.DataType.FLOAT))
+
+
+for _target, _name in _COMPARISONS.items():
+    translation(_target)(functools.partial(_comparison, _name))
 
 
 def _in_float64(value: Value) -> Value:

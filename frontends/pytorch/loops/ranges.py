@@ -24,6 +24,7 @@ from irconv.core.host.patching import replaced
 from irconv.frontends.pytorch.loops import syntax
 from irconv.frontends.pytorch.loops.operators import BOUNDARY, JOINED, STACKED, IrregularLoop
 from irconv.frontends.pytorch.loops.variables import Variables
+from irconv.frontends.pytorch.quantised import layers as quantised_layers
 
 _LONG = 32  # iterations; unrolling more takes long, and gives code that nobody can read
 _JOINS = {getattr(torch, name) for name in syntax.JOINS}
@@ -208,7 +209,8 @@ def _is_free(size: Any) -> bool:
 def _may_loop(frame: FrameType) -> bool:
     """Whether the frame runs code of the model that calls the built-in `range`."""
     is_built_in = "range" in frame.f_code.co_names and "range" not in frame.f_globals
-    return is_built_in and not syntax.is_library(frame)
+    is_stand_in = frame.f_globals is vars(quantised_layers)  # which take the place of model code
+    return is_built_in and (is_stand_in or not syntax.is_library(frame))
 
 
 def _finish(

@@ -21,7 +21,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    free_unbacked_symbols,
+    uninteresting_files,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -34,6 +38,15 @@ MOST_EXPERTS = 1024
 _FINDERS = torch.nonzero, Tensor.nonzero, torch.argwhere, Tensor.argwhere, torch.where
 _RESHAPES = Tensor.flatten, Tensor.squeeze, Tensor.view, Tensor.reshape, Tensor.cpu
 _WRITE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|\w+div|mod|pow|and|x?or|[lr]shift))__")
+# These fail on a tensor without rows, if they take the axis of the rows away.
+_PICKERS = {
+    *("__getitem__", "amax", "amin", "aminmax", "argmax", "argmin", "kthvalue", "max", "median"),
+    *("min", "mode", "quantile", "select", "topk"),
+}
+
+
+class CannotAlwaysRun(BaseException):
+    """Ends a trace whose optional code would fail where it is skipped. It must be a real branch."""
 
 
 class _Condition(NamedTuple):
@@ -123,6 +136,8 @@ class RoutingMode(TorchFunctionMode):
             x.copy_(torch.where(torch.stack(runs).all() if runs[1:] else runs[0], x, before))
             return result
         result = func(*args, **kwargs)
+        if name in _PICKERS and _may_fail(name, args, result) and self._runs():
+            raise CannotAlwaysRun
         given = [_base(x) for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         is_alias = name in ("detach", "__get__")  # these share memory, but have no base
         if torch.is_tensor(result) and not (is_alias or any(_base(result) is x for x in given)):
@@ -138,6 +153,23 @@ class RoutingMode(TorchFunctionMode):
             if lines.get(frame) in own
             and all(frame.f_locals.get(name) is item for name, item in iteration.items())
         ]
+
+
+def _may_fail(name: str, args: Any, result: Any) -> bool:
+    """Whether the call picks from rows that may be none, or at one index that the data gives."""
+    if not args or not torch.is_tensor(args[0]):
+        return False
+    results = list(filter(torch.is_tensor, pytree.tree_leaves(result)))
+    if free_unbacked_symbols(args[0].shape) and not free_unbacked_symbols(results):
+        return True
+    indices = pytree.tree_leaves(args[1:]) if name in ("select", "__getitem__") else []
+    return any(
+        is_traced(x) and x.ndim == 0 if torch.is_tensor(x) else _is_from_data(x) for x in indices
+    )
+
+
+def _is_from_data(index: Any) -> bool:
+    return isinstance(index, torch.SymInt) and bool(free_unbacked_symbols(index))
 
 
 def _base(x: Tensor) -> Tensor:

@@ -85,7 +85,8 @@ def site_of(frame: FrameType) -> Site | None:
 
 def is_joined_at_once(frame: FrameType, joins: Collection[Any]) -> bool:
     """Whether the expression that the frame is computing goes straight into one of `joins`."""
-    for node in ast.walk(function) if (function := function_of(frame)) else ():
+    function = function_of(frame)
+    for node in ast.walk(function) if function else ():
         if isinstance(node, ast.Call) and (items := _joined(node)) and _is_running(frame, items):
             first, *path = ast.unparse(node.func).split(".")
             called = ChainMap(frame.f_locals, frame.f_globals).get(first)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class Variables:
         grown = self.grown_since(earlier)
         for key in (key for key in self._leaves | earlier._leaves if key[0] not in grown):
             old, new = earlier._leaves.get(key, ...), self._leaves.get(key, ...)
+            if isinstance(new, Iterator) and key[0].isidentifier():  # not a comprehension's own
+                return key[0]  # nothing shows whether it has advanced
             is_traced = isinstance(old, _TRACED) and isinstance(new, _TRACED)
             is_equal = type(old) is type(new) and isinstance(old, _PLAIN) and old == new
             if not (old is new or is_traced or is_equal):

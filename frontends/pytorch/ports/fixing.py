@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import enum
 import re
+import typing
 from inspect import Parameter
 from typing import Any
 
@@ -42,6 +43,8 @@ def read(name: str, given: Any, parameter: Parameter | None) -> tuple[Any, Kind]
     """The value as Python has it, and how to pass it."""
     if isinstance(given, np.generic):
         given = given.item()
+    if type(given) in (str, int) and (choices := _enum_of(parameter)):
+        return _member(name, given, choices), Kind.PYTHON
     kind = declared_kind(parameter)
     if isinstance(given, np.ndarray | torch.Tensor):
         is_number = kind is Kind.PYTHON and given.ndim == 0
@@ -80,8 +83,34 @@ def _parsed(name: str, text: str, parameter: Parameter | None) -> Any:
             message = f"--fix {name}: {text!r} is not a number, a flag, a list or None."
             raise UsageError(message, option="fix") from error
         return text
-    is_text = parameter is not None and "str" in _type_names(parameter) and not takes_number
+    is_text = "str" in names and not takes_number
     return text if is_text and isinstance(value, int | float) else value
+
+
+def _enum_of(parameter: Parameter | None) -> type[enum.Enum] | None:
+    """The parameter's enumeration, if it has one. An annotation may still be text."""
+    if parameter is None:
+        return None
+    if isinstance(parameter.default, enum.Enum):
+        return type(parameter.default)
+    known, names = list(enum.Enum.__subclasses__()), _type_names(parameter)
+    for kind in known:
+        known += kind.__subclasses__()
+    named = [kind for kind in dict.fromkeys(known) if kind.__name__ in names and len(kind)]
+    own = (parameter.annotation, *typing.get_args(parameter.annotation))
+    is_text = isinstance(parameter.annotation, str)
+    return next((kind for kind in named[::-1] if is_text or kind in own), None)
+
+
+def _member(name: str, given: Any, kind: type[enum.Enum]) -> enum.Enum | None:
+    """The member with this name or this value. Text would equal none, and take another branch."""
+    word = str(given).removeprefix(f"{kind.__name__}.")
+    by_value = {str(member.value): member for member in kind}
+    members = {"None": None, **by_value, **kind.__members__}
+    if word in members:
+        return members[word]
+    choices = ", ".join(kind.__members__)
+    raise UsageError(f"--fix {name}: {given!r} is no {kind.__name__}: {choices}.", option="fix")
 
 
 class _Spelling(ast.NodeTransformer):
@@ -97,7 +126,8 @@ def _type_names(parameter: Parameter) -> set[str]:
     """The words of the annotation, which may be a type or still be text."""
     if (annotation := parameter.annotation) is Parameter.empty:
         return set()
-    text = annotation.__name__ if type(annotation) is type else str(annotation)
+    is_class = type(annotation) in (type, enum.EnumType)
+    text = annotation.__name__ if is_class else str(annotation)
     return set(re.findall(r"\w+", text))
 
 

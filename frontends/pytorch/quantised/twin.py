@@ -27,9 +27,7 @@ def traceable(module: nn.Module, for_training: bool) -> nn.Module:
             f"--trainable: a quantised model cannot train.\n{_ADVICE}", option="trainable"
         )
     stand_ins = {
-        id(part): layers.STAND_INS[type(part)](part)
-        for part in module.modules()
-        if type(part) in layers.STAND_INS
+        id(part): _stand_in(part) for part in module.modules() if type(part) in layers.STAND_INS
     }
     twin: Any = copy.deepcopy(module, stand_ins)
     for path, part in twin.named_modules():
@@ -52,6 +50,16 @@ def traceable(module: nn.Module, for_training: bool) -> nn.Module:
 
     twin._call_impl = simulated
     return twin.eval()
+
+
+def _stand_in(layer: nn.Module) -> nn.Module:
+    """It gets the layer's hooks and plain settings too, since the model may rely on them."""
+    made = layers.STAND_INS[type(layer)](layer)
+    for name, item in vars(layer).items():
+        is_setting = isinstance(item, int | float | str | tuple) and not hasattr(made, name)
+        if is_setting or name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            vars(made)[name] = copy.copy(item)
+    return made
 
 
 def _is_quantised(part: nn.Module) -> bool:

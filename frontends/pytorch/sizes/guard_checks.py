@@ -197,7 +197,7 @@ class GuardChecker:
         elif units := [name for name in moved if sizes[name] == 1]:
             condition, names, place = Condition.parse(f"{units[0]} > 1"), units, None
         else:
-            condition, names, place = None, moved, None
+            condition, names, place = None, moved or list(sizes), None
         if condition is None:
             pins = (f"{name} == {self._base[name]}" for name in names)
             condition = Condition.parse(" and ".join(pins))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,18 +16,21 @@ from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
 from irconv.frontends.pytorch.failures import refusing
-from irconv.frontends.pytorch.loops.routing import RoutingMode
+from irconv.frontends.pytorch.loops.routing import CannotAlwaysRun, RoutingMode
 from irconv.frontends.pytorch.sizes import repeats, reshapes
 from irconv.frontends.pytorch.tracing import detection, packing, paths, upcasts
 
 
 def capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) -> ExportedProgram:
     """Trace the module on these inputs, without changing it. Sizes in `pinned` are held fixed."""
-    try:
-        return _export(module, call, examples, pinned, contextlib.nullcontext())
-    except SourceError as error:
-        if not paths.are_needed(error):
-            raise
+    with contextlib.suppress(CannotAlwaysRun):
+        try:
+            return _export(module, call, examples, pinned, RoutingMode().tracing())
+        except SourceError as error:
+            if not paths.are_needed(error):
+                raise
+        modes = RoutingMode().tracing(), paths.exploring(module)
+        return _export(module, call, examples, pinned, *modes)
     return _export(module, call, examples, pinned, paths.exploring(module))
 
 
@@ -35,7 +39,7 @@ def _export(
     call: Call,
     examples: Tensors,
     pinned: Sizes,
-    branching: contextlib.AbstractContextManager[None],
+    *branching: contextlib.AbstractContextManager[None],
 ) -> ExportedProgram:
     free: Any = torch.export.ShapesCollection()
     for name, shape in call.shapes.items():
@@ -53,9 +57,8 @@ def _export(
         detection.tracing(),
         ExpansionMode(),
         upcasts.UpcastMode(),
-        RoutingMode().tracing(),
         repeats.RepeatMode().tracing(),
-        branching,
+        _entered(branching),
         call.exporting(module, examples) as (placed, named),
     ):
         snapshot = eager.Snapshot(module)
@@ -65,6 +68,14 @@ def _export(
             snapshot.restore()
     reshapes.settle(program)
     return program
+
+
+@contextlib.contextmanager
+def _entered(modes: Iterable[contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
 
 
 def user_inputs(program: ExportedProgram) -> list[Any]:

@@ -21,3 +21,10 @@ def test_verification_finds_the_keys_and_the_buckets(tmp_path):
     outputs = [keras.layers.Embedding(90, 3)(x) for x in (ids, bins)]
     report = irconv.build(randomise(keras.Model([item, pay], outputs)), "onnx", tmp_path)
     assert report.verification.status == "passed"
+
+
+def test_one_hot_of_a_free_last_axis_is_refused(tmp_path):
+    ids = keras.Input((None,), dtype="int64")
+    model = keras.Model(ids, keras.layers.CategoryEncoding(5, "one_hot")(ids))
+    with pytest.raises(irconv.UnsupportedError, match="last axis if that is 1"):
+        irconv.build(model, "onnx", tmp_path, verify=False)

@@ -1,11 +1,16 @@
 """Loops, experts and the like, one of each kind. The sweeps have many more forms."""
 
+import itertools
+
 import helpers
+import pytest
 import torch
 import torch.nn.functional as F
 from pytorch_training import net
 from safetensors.torch import load_file
 from torch import nn
+
+import irconv
 
 
 def check(source, spec, inputs, folder, target="torch"):
@@ -71,3 +76,14 @@ def viewed_heads(self, x):
 
 def test_the_result_of_attention_may_be_viewed(tmp_path):
     check(net(viewed_heads), "x:NxLx8", [torch.randn(3, 5, 8)], tmp_path, "onnx")
+
+
+def test_a_loop_that_advances_an_iterator_is_refused(tmp_path):
+    def forward(self, x):
+        h, factors = x[:, 0], itertools.cycle([1.0] * 40 + [2.0])
+        for t in range(x.shape[1]):
+            h = h * next(factors) + x[:, t]
+        return h
+
+    with pytest.raises(irconv.UsageError, match="changes factors"):
+        check(net(forward), "x:2xL", [], tmp_path)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import helpers
@@ -163,6 +164,20 @@ def test_fix_hands_over_python_values():
     fix = {"flag": "false", "mask": "None", "mode": "none", "top": "2", "size": "(2, 1)"}
     fix |= {"word": "true_false", "k": 2}
     check(net(forward), {"x": A}, {"output": A.topk(2).values[..., None]}, fix=fix)
+
+
+class Speed(enum.Enum):
+    SLOW = 1
+    FAST = 2
+
+
+def test_fix_keeps_to_the_type_of_the_parameter():
+    def forward(self, x, later: "Speed | None", version="1", speed=Speed.SLOW):
+        return x + (version == "2") + 2 * (speed is Speed.FAST) + 4 * (later is Speed.FAST)
+
+    fix = {"version": "2", "speed": "FAST", "later": "2"}
+    check(net(forward), {"x": A}, {"output": A + 7}, fix=fix)
+    assert "SLOW, FAST" in refusal(net(forward), "x:Nx3", fix={**fix, "speed": "quick"})
 
 
 def test_fix_gives_a_tensor_where_only_that_runs():

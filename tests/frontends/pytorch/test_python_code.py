@@ -56,3 +56,33 @@ def test_a_spectrum_and_back(tmp_path):
 def test_a_dynamically_quantised_layer(tmp_path):
     source = torch.ao.quantization.quantize_dynamic(net(lambda self, x: self.a(x)))
     check(source, "x:Nx4", [(normal(3, 4),)], tmp_path, "onnx")
+
+
+def test_an_item_is_compared_as_python_compares_it(tmp_path):
+    def forward(self, x):
+        top = x.max().item()  # float32 rounds 0.1 up, and 0.7 down
+        return x * 2 if top > 0.1 and not 0.7 <= top else -x  # noqa: SIM300
+
+    feeds = [(torch.full((2, 4), value),) for value in (0.05, 0.1, 0.7, 0.8)]
+    check(net(forward), "x:2x4", feeds, tmp_path, verify=False)
+
+
+def test_skipped_code_that_needs_rows_stays_a_branch(tmp_path):
+    def forward(self, x):
+        y = x.new_zeros(2, 4)
+        for i in range(2):
+            rows = x[x[:, i] >= x[:, i + 2]]
+            if rows.shape[0] == 0:
+                continue
+            y[i] = rows.amax(0)
+        return y
+
+    feeds = [(normal(16, 4),), (torch.tensor([0.0, 4, 2, 3]).repeat(16, 1),)]
+    check(net(forward), "x:Nx4", feeds, tmp_path, verify=False)
+
+
+def test_a_quantised_layer_keeps_its_settings_and_its_hooks(tmp_path):
+    source = net(lambda self, x: self.a(x) / self.a.out_features, a=nn.Linear(4, 3))
+    source = torch.ao.quantization.quantize_dynamic(source)
+    source.a.register_forward_hook(lambda layer, inputs, y: y * 1.5)
+    check(source, "x:Nx4", [(normal(5, 4),)], tmp_path, verify=False)
