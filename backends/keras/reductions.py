@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import string
+
 import onnx_ir as ir
 
 from irconv.backends import summing
@@ -74,6 +76,12 @@ def matmul(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
 
 @lowering("Einsum", unless=[limits.INTEGERS])
 def einsum(p: Printer, node: ir.Node, *operands: ir.Value, equation: str) -> str:
+    """Keras infers the shape only for small letters. Their order decides an implicit output."""
+    letters = sorted(set(filter(str.isalpha, equation)))
+    if not (equation.islower() or equation.isupper()):
+        renamed = dict(zip(letters, string.ascii_lowercase, strict=False))
+        equation = "".join(renamed.get(letter, letter) for letter in equation)
+    equation = equation.lower() if equation.isupper() else equation
     return call("ops.einsum", ascii(equation.replace(" ", "")), *[p[x] for x in operands])
 
 

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from irconv.verification.workers import Profile, Worker, child_environment
 
 IDLE_SECONDS = 15
-MOST_USES = 100  # frameworks keep every graph that they have seen
+# Frameworks keep every graph that they have seen.
+MOST_USES, MOST_BYTES = 100, 3 * 2**30
 
 # What a child computes can depend on these, so it is reused only while they stay the same.
 _SETTINGS = ("CUDA_", "IRCONV_", "JAX_", "KERAS_", "OMP_", "ONEDNN_", "ORT_", "PYTHONPATH", "TF_")
@@ -37,7 +38,8 @@ def acquire(profile: Profile) -> Worker:
 def release(worker: Worker, ran_user_code: bool = False) -> None:
     """Keep the child for a while, or end it. No request to it may be under way."""
     worker.uses += 1
-    is_fit = worker.is_alive and worker.uses < MOST_USES and (_keeps_all or not ran_user_code)
+    is_worn = worker.uses >= MOST_USES or worker.resident_bytes > MOST_BYTES
+    is_fit = worker.is_alive and not is_worn and (_keeps_all or not ran_user_code)
     with _lock:
         is_kept = is_fit and _idle.setdefault(worker.profile, worker) is worker
     if not is_kept:

@@ -85,6 +85,15 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that the child holds, or 0 on a system without `/proc`."""
+        try:
+            pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]
+        except OSError:
+            return 0
+        return int(pages) * os.sysconf("SC_PAGESIZE")
+
     def ask(self, method: str, *arguments: Any, seconds: float) -> Any:
         """Call a method of `child.Host`."""
         with self._lock:

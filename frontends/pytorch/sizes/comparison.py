@@ -88,6 +88,10 @@ class Comparison:
         """Whether the program gives a wrong result at these sizes, and not just an error."""
         return self.runs(sizes) and self.verdict(sizes) is Verdict.DIFFERS
 
+    def fails_at(self, sizes: Sizes) -> bool:
+        """Whether the program raises an error at these sizes, and the source does not."""
+        return not self.runs(sizes) and self.verdict(sizes) is Verdict.DIFFERS
+
     def runs(self, sizes: Sizes) -> bool:
         """Whether the program gives any result at these sizes, when its guards are ignored."""
         return self._got(self._feed(sizes, "ones")) is not None

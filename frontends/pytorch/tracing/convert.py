@@ -10,7 +10,7 @@ import onnx_ir as ir
 from torch import nn
 from torch.export import ExportedProgram
 
-from irconv.core.constraints import Condition, Constraints
+from irconv.core.constraints import Constraints
 from irconv.core.errors import SourceError, UsageError
 from irconv.frontends.pytorch.calls import Call, Shape, Sizes, Tensors
 from irconv.frontends.pytorch.loops import tracer as loops
@@ -25,8 +25,7 @@ from irconv.frontends.pytorch.sizes.comparison import Comparison
 from irconv.frontends.pytorch.sizes.guard_checks import GuardChecker
 from irconv.frontends.pytorch.sizes.guards import Guard, Trace
 from irconv.frontends.pytorch.tracing import capture, hidden_state, programs
-
-MOST_REWRITES = 3  # code past a rewritten line may test a size too
+from irconv.frontends.pytorch.tracing.retries import Attempt, Retries
 
 
 class Translation(NamedTuple):
@@ -42,7 +41,6 @@ class Tracer:
     """Turns a module into a program that can be translated. Training overrides both steps."""
 
     may_rewrite = True  # False if the module is traced again later, with its own code
-    guard_lines: frozenset[recompiling.Line] = frozenset()  # of all traces so far
 
     def capture(
         self, module: nn.Module, call: Call, examples: Tensors, pinned: Sizes
@@ -62,89 +60,22 @@ def _capture(module: nn.Module, call: Call, examples: Tensors, pinned: Sizes) ->
 def module_to_onnx(
     module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
 ) -> Translation:
-    """Trace the module at the sizes `at`, and add what its guards show to `constraints`.
-
-    If the trace holds only for some sizes, it is tried again with the code that tested or fixed a
-    size rewritten to compute with it.
-    """
-    branches = list(constraints.branches)
-    try:
-        return _at_any_sizes(module, call, at, constraints, tracer)
-    except UsageError as error:
-        refusal = error
-    for _ in range(MOST_REWRITES if tracer.may_rewrite else 0):
-        lines, constraints.branches = tracer.guard_lines, list(branches)
-        with recompiling.rewritten(lines) as has_changed:
-            if not has_changed:
-                break
-            try:
-                translation = _at_any_sizes(module, call, at, constraints, tracer)
-            except SourceError:
-                break
-            except UsageError as error:
-                refusal = refusal if refusal.suggestions or not error.suggestions else error
-            else:
-                # No guard marks the old branch now, but verification should run both its sides.
-                constraints.branches += [Condition.parse(x) for _, x in refusal.suggestions]
-                return translation
-        if tracer.guard_lines == lines:
-            break
-    raise refusal
-
-
-def _at_any_sizes(
-    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
-) -> Translation:
-    """The trace may hit a special case, as in `if length <= limit: return x`.
-
-    So a refused trace is tried again at other sizes, where the path may be right for every size.
-    """
-    branches = list(constraints.branches)
-    excluded: list[Sizes] = []
-    try:
-        return _checked(module, call, at, constraints, tracer, excluded)
-    except UsageError:
-        constraints.branches = branches
-        other = _other_sizes(at, excluded, constraints)
-        if not excluded:
-            others = (x for x in call.example_sizes(module, constraints) if x != at)
-            other = next((x for x in others if not _shrinks_to_one(at, x)), None)
-        if other is not None:
-            with contextlib.suppress(UsageError, SourceError):
-                return _checked(module, call, other, constraints, tracer, [], usual=at)
-        raise
-
-
-def _other_sizes(at: Sizes, excluded: list[Sizes], constraints: Constraints) -> Sizes | None:
-    """Sizes on the other side of the guards. At 1, PyTorch assumes more, so that comes last."""
-    # Two lengths may each have a special case, so first all sizes move at once.
-    larger = {name: n for sizes in excluded[::-1] for name, n in sizes.items() if n > at[name]}
-    smaller = {name: n for sizes in excluded[::-1] for name, n in sizes.items() if n < at[name]}
-    joint = [{**at, **moved} for moved in (larger, smaller) if len(moved) > 1]
-    choices = [x for x in (*joint, *excluded) if constraints.allow(x)]
-    return min(choices, key=lambda sizes: _shrinks_to_one(at, sizes), default=None)
-
-
-def _shrinks_to_one(before: Sizes, after: Sizes) -> bool:
-    return any(size == 1 < before[name] for name, size in after.items())
+    """Trace the module at the sizes `at`, and add what its guards show to `constraints`."""
+    return Retries(
+        lambda attempt: _checked(module, call, attempt, constraints, tracer),
+        constraints,
+        lambda: call.example_sizes(module, constraints),
+    ).run(at, tracer.may_rewrite)
 
 
 def _checked(
-    module: nn.Module,
-    call: Call,
-    at: Sizes,
-    constraints: Constraints,
-    tracer: Tracer,
-    excluded: list[Sizes],
-    usual: Sizes | None = None,
+    module: nn.Module, call: Call, attempt: Attempt, constraints: Constraints, tracer: Tracer
 ) -> Translation:
-    """Trace once and check the guards. Sizes where the graph is wrong are added to `excluded`.
-
-    A trace at unusual sizes is also checked at the `usual` ones.
-    """
+    """Trace once and check the guards."""
+    at = attempt.at
     examples = call.examples(at)
     try:
-        trace, guards, translation = _translated(module, call, at, constraints, tracer)
+        trace, guards, translation = _translated(module, call, attempt, constraints, tracer)
     except SourceError as error:
         # PyTorch cannot trace some ways to fill a cache, but it can trace the use of a full one.
         has_cache = False
@@ -153,7 +84,7 @@ def _checked(
         if not has_cache:
             raise error
         call.apply_and_keep(module, examples)
-        trace, guards, translation = _translated(module, call, at, constraints, tracer)
+        trace, guards, translation = _translated(module, call, attempt, constraints, tracer)
     else:
         hidden_state.keeps_cache(module, call, examples)
 
@@ -168,27 +99,33 @@ def _checked(
     checker = GuardChecker(trace, comparison, constraints, retrace)
     added = trace.new_guards()
     checker.check([*trace.squeeze_guards(), *guards])
-    if usual is not None:
-        checker.check_at(usual)
+    if attempt.usual is not None:
+        checker.check_at(attempt.usual)
     checker.check_in_onnx(added, translation.model)
-    excluded += checker.excluded
+    attempt.excluded = checker.excluded
     checker.refuse_if_needed()
     constraints.tied |= tied_sizes.tied_sizes(trace.program, comparison)
     return translation
 
 
 def _translated(
-    module: nn.Module, call: Call, at: Sizes, constraints: Constraints, tracer: Tracer
+    module: nn.Module, call: Call, attempt: Attempt, constraints: Constraints, tracer: Tracer
 ) -> tuple[Trace, list[Guard], Translation]:
     """Return the trace, the guards that it had before translation, and the ONNX graph."""
+    at = attempt.at
     program = tracer.capture(module, call, call.examples(at), constraints.pinned())
-    tracer.guard_lines |= recompiling.guard_lines(program)
+    attempt.guard_lines |= recompiling.guard_lines(program)
     advice = "Give a number there, or let forward compute with that size without branching."
     if objection := loops.objection(program):
         advice = f"{objection}\nGive a number there."
     for name, own in zip(call.shapes, input_sizes.own_shapes(program).values(), strict=True):
         input_sizes.check_free(name, call.shapes[name], own, constraints, advice)
     trace = Trace(program, call.shapes)
+    if attempt.usual is not None:  # seen before the translation, which can take minutes
+        comparison = Comparison.of(lambda feed: call.apply(module, feed), trace, call, at)
+        attempt.is_dead_end = comparison.fails_at(attempt.usual)
+        if attempt.is_dead_end:
+            raise UsageError("The exported graph does not run at the usual sizes.")
     guards = trace.new_guards()
     decomposed = tracer.decompose(squeezes.without_free_axes(program), guards)
     return trace, guards, Translation(programs.translate(decomposed), decomposed, module, at)
