@@ -3,6 +3,7 @@
     int(h / 2)              ->  sym_int(h / 2)
     2 * h + (h > 8)         ->  2 * h + min(max(h - 8, 0), 1)
     if h > 8: pad = 3       ->  pad = pad + min(max(h - 8, 0), 1) * (3 - pad)
+    if h < 8: x = F.pad(x, (0, 8 - h))  ->  x = F.pad(x, (0, min(max(8 - h, 0), 1) * (8 - h)))
 
 Each new form first tests whether its value is symbolic. If not, it does what the old code did.
 """
@@ -37,6 +38,8 @@ def select(test: Any, if_true: Any, if_false: Any) -> Any:
     """`if_true if test else if_false`, which leaves the test open if both are integers."""
     if not (is_integer(if_true) and is_integer(if_false)):
         return if_true if test else if_false
+    if type(if_true) is type(if_false) is int and if_true == if_false:
+        return if_true
     return if_false + _as_number(test) * (if_true - if_false)
 
 
@@ -49,6 +52,11 @@ def compare(name: str, a: Any, b: Any) -> Any:
         return differs if name == "ne" else 1 - differs
     excess = (a - b if name in ("gt", "ge") else b - a) + (name in ("ge", "le"))
     return torch.sym_min(torch.sym_max(excess, 0), 1)
+
+
+def is_pad(function: Any) -> bool:
+    """Whether the function is PyTorch's, which changes nothing if all amounts are 0."""
+    return function is torch.nn.functional.pad
 
 
 def truth(x: Any) -> Any:
@@ -93,6 +101,8 @@ class Rewriter(ast.NodeTransformer):
         return ast.copy_location(ast.IfExp(_is_free(node.test), chosen, as_written), node)
 
     def visit_If(self, node: ast.If) -> ast.stmt:
+        if padded := _padding(node):
+            return ast.copy_location(padded, node)
         body, orelse = ([_assignment(x) for x in side] for side in (node.body, node.orelse))
         self.generic_visit(node)
         if None in body or None in orelse:
@@ -104,6 +114,29 @@ class Rewriter(ast.NodeTransformer):
         test = ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]
         as_written = ast.If(_test(), node.body, node.orelse)
         return ast.copy_location(ast.If(test, merged, [as_written]), node)
+
+
+def _padding(node: ast.If) -> ast.If | None:
+    """The new form of `if test: x = F.pad(x, amounts)`, or None for any other `if`."""
+    match node:
+        case ast.If(
+            body=[ast.Assign(targets=[ast.Name() as x], value=ast.Call() as call)], orelse=[]
+        ):
+            pass
+        case _:
+            return None
+    match call.args:
+        case [ast.Name(id=x.id) as given, ast.Tuple(elts=amounts) | ast.List(elts=amounts), *rest]:
+            settings = [*rest, *(keyword.value for keyword in call.keywords)]
+        case _:
+            return None
+    settings = [item for item in settings if not isinstance(item, ast.Constant)]
+    if not all(map(_is_arithmetic, (call.func, *amounts, *settings))):
+        return None
+    chosen = ast.List([_call("select", _test(), n, ast.Constant(0)) for n in amounts], ast.Load())
+    always = ast.Assign([x], ast.Call(call.func, [given, chosen, *rest], call.keywords))
+    test = ast.BoolOp(ast.And(), [_is_free(node.test), _call("is_pad", call.func)])
+    return ast.If(test, [always], [ast.If(_test(), node.body, [])])
 
 
 def _merged(
@@ -134,8 +167,10 @@ def _assignment(statement: ast.stmt) -> tuple[ast.expr, ast.expr] | None:
 def _is_arithmetic(node: ast.expr) -> bool:
     """Whether the expression has no effect, so that it may be computed where it is not needed."""
     match node:
-        case ast.Name() | ast.Constant(value=int()):
+        case ast.Name() | ast.Constant(value=int() | float()):
             return True
+        case ast.Call(func=ast.Attribute(value=x, attr="size"), args=axes, keywords=[]):
+            return all(map(_is_arithmetic, (x, *axes)))
         case ast.Attribute(value=x) | ast.UnaryOp(op=ast.USub(), operand=x):
             return _is_arithmetic(x)
         case (

@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 
 from irconv.core.errors import SourceError
+from irconv.core.host.patching import replaced
 from irconv.frontends.pytorch import eager
 from irconv.frontends.pytorch.aten.lowering import ExpansionMode
 from irconv.frontends.pytorch.calls import Call, Sizes, Tensors
@@ -55,6 +56,7 @@ def _export(
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         packing.tracing(module),
         detection.tracing(),
+        _without_idle_casts(),
         ExpansionMode(),
         upcasts.UpcastMode(),
         repeats.RepeatMode().tracing(),
@@ -68,6 +70,18 @@ def _export(
             snapshot.restore()
     reshapes.settle(program)
     return program
+
+
+def _without_idle_casts() -> contextlib.AbstractContextManager[None]:
+    """PyTorch cannot trace `self.layer.to(dtype)`, even if the layer has that dtype already."""
+    stock = nn.Module._apply
+
+    def apply(layer: nn.Module, cast: Any, recurse: bool = True) -> Any:
+        pairs = ((x, cast(x)) for x in (*layer.parameters(), *layer.buffers()))
+        is_idle = all((x.dtype, x.device) == (y.dtype, y.device) for x, y in pairs)
+        return layer if is_idle else stock(layer, cast, recurse)
+
+    return replaced(nn.Module, "_apply", apply)
 
 
 @contextlib.contextmanager

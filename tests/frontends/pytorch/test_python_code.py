@@ -86,3 +86,11 @@ def test_a_quantised_layer_keeps_its_settings_and_its_hooks(tmp_path):
     source = torch.ao.quantization.quantize_dynamic(source)
     source.a.register_forward_hook(lambda layer, inputs, y: y * 1.5)
     check(source, "x:Nx4", [(normal(5, 4),)], tmp_path, verify=False)
+
+
+def test_a_layer_may_be_cast_to_the_dtype_that_it_has(tmp_path):
+    def forward(self, x):
+        self.a = self.a.to(x.dtype)
+        return self.a(x)
+
+    check(net(forward, a=nn.Linear(4, 3)), "x:Nx4", [(normal(5, 4),)], tmp_path, verify=False)

@@ -16,6 +16,12 @@ def pads_odd_lengths(self, x):
     return x + F.pad(y, padding, "replicate")
 
 
+def pads_short_inputs(self, x):
+    if x.size(-1) < 20:
+        x = F.pad(x, (1, 20 - x.size(-1)), value=-1.5)
+    return x * 2
+
+
 def picks_numbers(self, x):
     length = x.shape[-1]
     if length % 3:
@@ -44,7 +50,9 @@ def wraps_short_inputs(self, x):
     return x.index_select(-1, torch.minimum(places, period - places))
 
 
-@pytest.mark.parametrize("forward", [pads_odd_lengths, picks_numbers, rounds, wraps_short_inputs])
+@pytest.mark.parametrize(
+    "forward", [pads_odd_lengths, pads_short_inputs, picks_numbers, rounds, wraps_short_inputs]
+)
 def test_the_build_is_right_at_every_length(forward, tmp_path):
     source, code = net(forward).eval(), forward.__code__
     built = helpers.build(source, "torch", tmp_path, inputs=["x:2x3xL"], verify=False)
