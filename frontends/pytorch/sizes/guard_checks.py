@@ -48,6 +48,7 @@ class GuardChecker:
         self._verdicts: dict[tuple[tuple[str, int], ...], Verdict] = {}
         self._needed: dict[str, str] = {}  # each condition's text, and why
         self._retraced: list[Sizes] = []
+        self._compared: list[Sizes] = []  # where a second trace took the place of a run
         self.excluded: list[Sizes] = []  # sizes that were run and gave another result
 
     def check(self, guards: Sequence[Guard]) -> None:
@@ -151,8 +152,9 @@ class GuardChecker:
 
     def _check_without_running(self, sizes: Sizes) -> None:
         """Where a run costs too much or shows too little, compare a second trace instead."""
-        if self._trace.elements(sizes)[1] >= INDEX_LIMIT:
+        if sizes in self._compared or self._trace.elements(sizes)[1] >= INDEX_LIMIT:
             return
+        self._compared.append(sizes)  # each layer of a model repeats the guard
         if not self._can_trace(sizes):
             self._exclude(sizes, "is too large to try")
         elif (other := self._retrace(sizes)) and not other.has_same_graph(self._trace):
