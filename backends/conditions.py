@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from irconv.backends.printer.trees import parsed, replace_names
 from irconv.core.constraints import Constraints
 from irconv.core.constraints.conditions import links, negation
 from irconv.core.errors import UnsupportedError
+from irconv.core.graph import dims
 
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Mod: "Mod"},
@@ -47,6 +48,25 @@ class Check:
         """Python that raises a ValueError where the condition does not hold."""
         test = ast.unparse(self.code(size, negated=True))
         return f"if {test}:\n    raise ValueError({self.message!a})"
+
+    @property
+    def equal_axes(self) -> list[tuple[ir.Value, int]]:
+        """The axes of a condition such as `L == L_mask`, if they are on two inputs. Else none."""
+        match self.tree:
+            case ast.Compare(ast.Name(left), [ast.Eq()], [ast.Name(right)]):
+                if self.axes[left][0] is not self.axes[right][0]:
+                    return [self.axes[left], self.axes[right]]
+        return []
+
+    @property
+    def defined(self) -> tuple[ir.Value, int, Check] | None:
+        """For `L == L_mask` or `T == P + L`: the axis that must fit, and the size that it needs."""
+        match self.tree:
+            case ast.Compare(ast.Name() as size, [ast.Eq()], [ast.Name(name)]):
+                return *self.axes[name], replace(self, tree=size)
+            case ast.Compare(ast.Name(name), [ast.Eq()], [ast.BinOp() as total]):
+                return *self.axes[name], replace(self, tree=total)
+        return None
 
     def evaluate(self, size: AxisReader, apply: Callable[..., Any]) -> Any:
         """Compute the condition in a graph.
@@ -95,6 +115,38 @@ def checks(model: ir.Model) -> list[Check]:
         tree = _without_chains(parsed(condition.text))
         found.append(Check(condition.text, tree, {name: axes[name] for name in condition.names}))
     return found
+
+
+def by_shapes(found: Sequence[Check]) -> list[list[Check]]:
+    """Group the checks that together give an input's whole shape. Others stay alone."""
+    groups: dict[object, list[Check]] = {}
+    for check in found:
+        groups.setdefault(check.defined[0] if check.defined else check.text, []).append(check)
+    return [part for group in groups.values() for part in _if_whole(group)]
+
+
+def _if_whole(group: list[Check]) -> list[list[Check]]:
+    defined = [check.defined for check in group if check.defined]
+    if defined[1:]:
+        free = [axis for axis, size in enumerate(dims(defined[0][0])) if not isinstance(size, int)]
+        if sorted(axis for _, axis, _ in defined) == free:
+            return [group]
+    return [[check] for check in group]
+
+
+def alike_inputs(group: Sequence[Check]) -> tuple[ir.Value, ir.Value] | None:
+    """The two inputs of which a group of `by_shapes` says that they have one shape, if it does."""
+    pairs = [check.equal_axes for check in group]
+    if not group[1:] or not all(pair and pair[0][1] == pair[1][1] for pair in pairs):
+        return None
+    x, y = pairs[0][0][0], pairs[0][1][0]
+    fixed = [[size if isinstance(size, int) else None for size in dims(z)] for z in (x, y)]
+    return (x, y) if fixed[0] == fixed[1] and all(pair[0][0] is x for pair in pairs) else None
+
+
+def text_of(group: Sequence[Check]) -> str:
+    """The conditions as one, in the form that `--assume` takes."""
+    return " and ".join(check.text for check in group)
 
 
 def _without_chains(tree: ast.expr) -> ast.expr:

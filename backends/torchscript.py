@@ -29,6 +29,7 @@ class TorchScriptTarget(TorchTarget):
 
     name = "torchscript"
     build_modules = ("torch",)
+    lists_cache = False  # a script takes a fixed number of arguments
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         """Script the module, or refuse. Tracing instead could freeze a size or a branch."""

@@ -43,8 +43,10 @@ DEFAULT_ORDER = (
     "raise-layer-norm",
     "raise-attention",
     "raise-pixel-shuffle",
+    "raise-upsampling",
     "simplify-shapes",
     "clean-up",
+    "raise-routing",
     "reshape-to-flatten",
     "layout",
     "raise-activations",
@@ -61,6 +63,10 @@ DEFAULT_ORDER = (
     "raise-functions",
     "raise-nearest",
     "raise-adaptive-pool",
+    "raise-rotary",
+    "raise-causal-mask",
+    "raise-roll",
+    "raise-quantisers",
     "structure",
 )
 if _unknown := set(DEFAULT_ORDER) - set(PASSES):
@@ -100,7 +106,8 @@ def plan(
     passes = [PASSES[name] for name in (default if chosen is None else chosen)]
     if chosen is not None:
         passes = _completed(passes)
-    return [item for item in passes if item.name not in skipped and item.runs_for(goal)]
+    wanted = (item for item in passes if item.name not in skipped)
+    return [item for item in wanted if item.runs_for(goal, item.name in (chosen or ()))]
 
 
 def _completed(chosen: Sequence[Pass]) -> list[Pass]:

@@ -46,12 +46,13 @@ class Pass:
     run: Run
     required: bool = False  # it cannot be skipped, and `--passes` adds it
     applies: Callable[[Goal], bool] = lambda goal: True
-    opt_in: bool = False  # it runs only for a target that lists it in `extra_passes`
+    opt_in: bool = False  # it runs only if `--passes` or the target's `extra_passes` lists it
     position: Position = Position.BEFORE_LEGALISE
 
-    def runs_for(self, goal: Goal) -> bool:
-        """Whether the target wants the pass, and the pass applies to the build."""
-        return (not self.opt_in or self.name in goal.target.extra_passes) and self.applies(goal)
+    def runs_for(self, goal: Goal, is_chosen: bool = False) -> bool:
+        """Whether the user or the target wants the pass, and the pass applies to the build."""
+        is_wanted = is_chosen or not self.opt_in or self.name in goal.target.extra_passes
+        return is_wanted and self.applies(goal)
 
 
 PASSES: dict[str, Pass] = {}
@@ -67,6 +68,11 @@ def graph_pass(name: str, summary: str, **conditions: Any) -> Callable[[Run], Ru
         return run
 
     return register
+
+
+def target_has(operator: str) -> Callable[[Goal], bool]:
+    """The condition of a pass that builds an operator only for the targets that print it."""
+    return lambda goal: operator in goal.target.table.entries
 
 
 def rule_pass(name: str, summary: str, **conditions: Any) -> Rules:

@@ -13,8 +13,8 @@ from irconv.backends.printer.nesting import Routine
 _USUALLY_NAMED = (
     r"(depthwise)?conv\w*|dense|\w*normalization|embedding|prelu|lstm|gru|bidirectional"
 )
-# The custom layers that a script may define.
-_CUSTOM = r"computed\w+|if|iftraining|istraining|loop|trainableloop"
+# The custom layers of control flow.
+_CUSTOM = r"if|iftraining|istraining|loop|trainableloop"
 
 
 class AutomaticNames:
@@ -33,13 +33,15 @@ class AutomaticNames:
         is_stock = stem in self._stems and stem not in self._free
         return is_stock or bool(re.fullmatch(_CUSTOM, stem))
 
-    def reserve(self, models: Iterable[Routine]) -> bool:
+    def reserve(self, models: Iterable[Routine], classes: Iterable[str]) -> bool:
         """Reserve the names of what this code leaves unnamed. True if any was free until now."""
         routines = (item for model in models for item in (model, *model.descendants()))
         trees = (statement.tree for routine in routines for statement in routine.statements)
         used = self._free & {stem for tree in trees for stem in self._unnamed(tree)}
-        self._free -= used
-        return bool(used)
+        own = set(map(_stem, classes)) - (self._stems - self._free)
+        self._stems |= own
+        self._free -= used | own
+        return bool(used or own)
 
     def _unnamed(self, tree: ast.AST) -> Iterator[str]:
         match tree:

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import models, snippets
-from irconv.backends.keras.printer import Printer, lowering, specs
+from irconv.backends.keras.computed import specs
+from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.calls import call
 from irconv.core import weights
 from irconv.core.graph import captures, is_tensor, made_by, subgraphs

@@ -17,9 +17,10 @@ from irconv.core.graph import (
     rank,
     scalar,
 )
+from irconv.core.indices import is_nonnegative
 from irconv.core.kinks import Kink
 from irconv.core.ops import limits
-from irconv.core.ops.operators import SILU
+from irconv.core.ops.operators import QUANTISE, SILU
 from irconv.core.ops.support import limit
 
 _SAME_NAME = """
@@ -90,6 +91,8 @@ def activation(p: Printer, node: ir.Node, x: ir.Value) -> str:
 def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
     left, right = p.operands(*inputs)
     if kind(node) == "Div" and not is_float(inputs[0]):  # ONNX truncates
+        if all(map(is_nonnegative, inputs)):
+            return f"ops.floor_divide({left}, {right})"
         return f"ops.floor_divide(ops.subtract({left}, ops.fmod({left}, {right})), {right})"
     if is_rounded_quotient(node):
         return f"ops.divide_no_nan({left}, {right})"
@@ -146,6 +149,19 @@ def clip(p: Printer, node: ir.Node, x: ir.Value, low: ir.Value, high: ir.Value) 
 @lowering("Cast", reads=["to", "saturate", "round_mode"])
 def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"ops.cast({p[x]}, {dtype_name(node.outputs[0])})"
+
+
+@lowering(QUANTISE)
+def quantise(
+    p: Printer, node: ir.Node, x: ir.Value, *, scale: float, zero: int, low: int, high: int
+) -> str:
+    bounds = {"low": unless(low, 0), "high": unless(high, 255)}
+    return call(p.helper("quantize"), p[x], number(scale), zero, **bounds)
+
+
+@lowering("DynamicQuantizeLinear", outputs=3)
+def quantise_dynamically(p: Printer, node: ir.Node, x: ir.Value) -> None:
+    p.bind(node.outputs, call(p.helper("quantize_dynamic"), p[x]))
 
 
 @lowering("LeakyRelu")

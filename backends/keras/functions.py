@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import collections
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from irconv.backends.keras import models, ties
 from irconv.backends.keras.script import Script
-from irconv.backends.printer import naming, progressions
+from irconv.backends.printer import naming
 from irconv.backends.printer.definitions import Definition, Outliner
 from irconv.backends.printer.nesting import MEMBER, Member, Routine
 from irconv.backends.printer.source_file import SourceFile
@@ -73,11 +72,14 @@ class FunctionOutliner(Outliner):
             for member in routine.members.values():
                 self._register(member, member.name, None)
 
-    def claim(self, kind: str) -> str:
-        wanted = identifier(naming.snake_case(kind), "block")
-        ports = (name for own in self.script.models.values() for name in own.parameters.values())
-        is_hidden = wanted in (*ports, "mask", "other")
-        return self.script.definitions.claim(f"{wanted}_block" if is_hidden else wanted)
+    def claim(self, kinds: Sequence[str]) -> str:
+        models = self.script.models.values()
+        routines = (routine for model in models for routine in (model, *model.descendants()))
+        hiding = {name for routine in routines for name in routine.parameters.values()}
+        names = (identifier(naming.snake_case(kind), "block") for kind in kinds)
+        wanted = [f"{name}_block" if name in hiding else name for name in names]
+        functions = self.script.definitions
+        return functions.claim(next(filter(functions.is_free, wanted), wanted[0]))
 
     def prepare(self, routine: Routine) -> None:
         for statement in routine.statements:
@@ -117,12 +119,8 @@ class FunctionOutliner(Outliner):
         names = [definition.name for definition in (*self.definitions, *self._roots)]
         for definition in self.definitions:
             inputs = definition.routines[0].parameters.values()
-            tensors = [f"{name}: keras.KerasTensor" for name in inputs]
-            listed = ", ".join([*tensors, *definition.parameters(), "*", "name: str"])
-            returned = definition.statements[-1].tree.value  # type: ignore[attr-defined]
-            several = isinstance(returned, ast.Tuple)
-            result = "tuple[keras.KerasTensor, ...]" if several else "keras.KerasTensor"
-            header = f"def {definition.name}({listed}) -> {result}:"
+            settings = definition.parameters(annotated=False)
+            header = f"def {definition.name}({', '.join([*inputs, *settings, '*', 'name'])}):"
             yield _function(file, header, definition, "f'{{name}}_{}'".format, names)
         for definition in self._roots:
             header = f"def {definition.name}() -> keras.Model:"
@@ -142,25 +140,6 @@ def _function(
         return definition.settings[key].name
 
     file.place(list(definition.places()))
-    taken = [*functions, "name", "i", *(setting.name for setting in definition.settings.values())]
-    trees = _with_loops(definition.finish(code, taken), functions)
+    taken = [*functions, "name", *(setting.name for setting in definition.settings.values())]
+    trees = definition.finish(code, lambda loop: loop, taken)
     return file.define(header, [*parsed_statements("\n".join(definition.preamble())), *trees])
-
-
-def _with_loops(trees: Sequence[ast.stmt], functions: Sequence[str]) -> Iterator[ast.stmt]:
-    def is_block(tree: ast.stmt) -> bool:
-        match tree:
-            case ast.Assign(value=ast.Call(ast.Name(function))):
-                return function in functions
-        return False
-
-    names = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    candidates = (f"i{number or ''}" for number in itertools.count())
-    variable = next(name for name in candidates if name not in names)
-    for are_blocks, group in itertools.groupby(trees, is_block):
-        row = list(group)
-        codes = [ast.unparse(ast.fix_missing_locations(tree)) for tree in row if are_blocks]
-        yield from () if are_blocks else row
-        for run in progressions.find(codes, 2, variable):
-            loop = f"{run.header}: {run.code}"
-            yield parsed_statements(loop)[0] if run.header else row[run.start]

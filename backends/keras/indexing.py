@@ -12,8 +12,20 @@ from irconv.backends.keras.printer import Printer, lowering
 from irconv.backends.printer.arguments import slice_parts, subscript
 from irconv.backends.printer.calls import call, one_or_all, tuple_of, unless
 from irconv.backends.printer.trees import parsed
-from irconv.core.graph import dims, is_embedding, is_float, is_used, rank
-from irconv.core.ops import limits
+from irconv.core.graph import (
+    dims,
+    ints,
+    is_embedding,
+    is_float,
+    is_used,
+    rank,
+    required,
+    slice_axes,
+    slice_steps,
+)
+from irconv.core.ops import families, limits
+from irconv.core.ops.operators import is_channels_last
+from irconv.core.shapes.rules import FAR
 
 
 def _as_tuple(brackets: str) -> str:
@@ -22,8 +34,37 @@ def _as_tuple(brackets: str) -> str:
     return f"{brackets[:-1]}, ...]" if alone else brackets
 
 
+def _is_feature_map(node: ir.Node, depth: int = 3) -> bool:
+    """Whether a convolution, a pool or the like is near, with only elementwise steps between."""
+    near = [*node.predecessors(), *node.successors()] if depth else []
+    steps = (item for item in near if item.op_type in (*families.ELEMENTWISE, "Concat"))
+    return any(map(is_channels_last, near)) or any(_is_feature_map(x, depth - 1) for x in steps)
+
+
+def _margins(node: ir.Node) -> list[tuple[int, int]] | None:
+    """What a Slice takes off each spatial axis, if a Cropping layer can do that."""
+    x, starts, ends = required(node), ints(node.inputs[1]), ints(node.inputs[2])
+    if not (starts and ends and 3 <= rank(x) <= 5 and is_float(x)) or set(
+        slice_steps(node) or [0]
+    ) != {1}:
+        return None
+    margins = dict.fromkeys(range(1, rank(x) - 1), (0, 0))
+    for axis, start, end in zip(slice_axes(node) or (), starts, ends, strict=True):
+        if isinstance(size := dims(x)[axis], int):
+            kept = range(size)[start:end]
+            start, end = (kept.start, kept.stop - size or FAR) if kept else (-1, 0)
+        if axis not in margins or start < 0 or not (end >= FAR or -FAR < end < 0):
+            return None
+        margins[axis] = start, max(-end, 0)
+    return list(margins.values()) if _is_feature_map(node) else None
+
+
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
 def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
+    if margins := _margins(node):
+        amounts = {amount for pair in margins for amount in pair}
+        sides = margins[0] if rank(x) == 3 else tuple(margins)
+        return p.layer(x, f"Cropping{len(margins)}D", sides if len(amounts) > 1 else margins[0][0])
     flipped, brackets = slice_parts(p, node)
     return (call("ops.flip", p[x], one_or_all(flipped)) if flipped else p[x]) + _as_tuple(brackets)
 

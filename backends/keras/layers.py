@@ -1,4 +1,4 @@
-"""Dense layers, embeddings, attention and PReLU."""
+"""Dense layers, embeddings, attention with its masks and positions, and PReLU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ATTENTION, LINEAR, unusual_scale
+from irconv.core.ops.operators import ATTENTION, CAUSAL_MASK, LINEAR, ROTARY, unusual_scale
 from irconv.core.ops.support import limit
 
 # Verification looks at what enters a saturating activation, so those stay layers of their own,
@@ -101,6 +101,21 @@ def dense(
         call_with_bias(p, node, kernel, bias, make)
         return None
     return f"{product} + {p[bias]}" if bias else product
+
+
+@lowering(ROTARY, reads=["width"])
+def rotary(
+    p: Printer, node: ir.Node, x: ir.Value, cos: ir.Value, sin: ir.Value, *, interleaved: int
+) -> str:
+    name = p.helper("apply_rotary_pairs" if interleaved else "apply_rotary")
+    return call(name, p[x], p[cos], p[sin])
+
+
+@lowering(CAUSAL_MASK)
+def causal_mask(
+    p: Printer, node: ir.Node, queries: ir.Value, keys: ir.Value, *, window: int | None = None
+) -> str:
+    return call(p.helper("causal_mask"), p[queries], p[keys], window=window)
 
 
 @limit("values of another size than the keys")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from irconv.backends.conditions import Check
-from irconv.backends.keras import snippets
-from irconv.backends.keras.printer import Printer, dtype_name, shape_of
+from irconv.backends.keras import size_checks, snippets
+from irconv.backends.keras.ports import Ports, print_inputs, print_outputs
+from irconv.backends.keras.printer import Printer
 from irconv.backends.keras.script import Script
-from irconv.backends.printer.calls import call, unless
+from irconv.backends.printer import cache
+from irconv.backends.printer.calls import call, one_or_list
 from irconv.core.blocks import Block
 from irconv.core.graph import captures, is_constant, present, subgraphs
 from irconv.core.ops import families
@@ -30,51 +29,43 @@ def function(
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],
     *,
-    ports: tuple[Sequence[str], Sequence[str]] = ((), ()),
+    ports: Ports | None = None,
     runs_once: bool = False,
-    checks: Sequence[Check] = (),
 ) -> None:
-    """Add a function to `script.models`. `ports` names the outermost model's inputs and outputs.
+    """Add a function to `script.models`. Only the outermost model has `ports`.
 
     Verification can watch the values only if the model `runs_once` in each call.
     """
-    p = Printer(script, inputs, ports[0])
-    labels: Sequence[str | None] = [repr(label) for label in ports[0]] or [None] * len(inputs)
-    for value, label in zip(inputs, labels, strict=True):
-        element = unless(dtype_name(value), "'float32'")
-        code = call("keras.Input", batch_shape=shape_of(value), dtype=element, name=label)
-        p.body.add(f"{p[value]} = {code}")
-    placeholders = [p[value] for value in inputs]
-    if checks:
-        print_checks(p, checks)
+    p = Printer(script, inputs, ports.inputs if ports else ())
+    placeholders = print_inputs(p, ports)
+    if ports and ports.checks:
+        if placeholders[1:]:  # so that the checked tensors can have the inputs' names
+            placeholders = [p.let(one_or_list(placeholders), may_inline=False)]
+            p.body.hint(placeholders[0], "inputs")
+        size_checks.print_checks(p, ports.checks, ports.past)
     if len(segments := _segments(items)) == 1:
         p.print_items(items)
     else:
         for segment in segments:
             _print_nested(p, segment, runs_once)
-    results = [p[value] for value in outputs]
-    for index, label in enumerate(ports[1]):
-        named = p.layer(outputs[index], "Identity", name=repr(label))
-        results[index] = p.let(named, may_inline=False)
-    own_name = None if ports[0] else repr(script.name(name))
+    results, present = print_outputs(p, outputs, ports)
+    own_name = None if ports else repr(script.name(name))
     model: str = call("keras.Model", one_or_list(placeholders), one_or_list(results), name=own_name)
-    if ports[0] and script.constants:
+    if ports and script.constants:
         script.helpers[snippets.WITH_CONSTANTS] = None
         model = call("with_constants", model)
-    if ports[0] and snippets.WITH_STATISTICS in script.helpers:
+    if ports and snippets.WITH_STATISTICS in script.helpers:
         model = call("with_statistics", model)
-    if ports[0] and script.is_eager:
+    if ports and script.is_eager:
         model = p.let(model, may_inline=False)
+        p.body.hint(model, "model")
         p.body.add(f"{model}.compile('sgd', run_eagerly=True, jit_compile=False)")
     p.body.add(f"return {model}")
-    script.models[name] = p.routine(Block("Model", (), list(items)))
+    script.models[name] = routine = p.routine(Block("Model", (), list(items)))
+    if present:
+        cache.collect(routine.statements, present)
     if not runs_once:
         p.expressions.clear()
-
-
-def one_or_list(items: Sequence[str]) -> str:
-    """Write a single item bare, and several as a list."""
-    return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
@@ -117,48 +108,3 @@ def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> 
     name = p.script.definitions.claim("part")
     function(p.script, name, items, inputs, outputs, runs_once=runs_once)
     p.bind(outputs, f"{name}()({one_or_list([p[value] for value in inputs])})", may_inline=False)
-
-
-def print_checks(p: Printer, checks: Sequence[Check]) -> None:
-    """Print a layer that checks the input sizes. All inputs pass through it, so it always runs."""
-    if all(pairs := [_equal_axes(check) for check in checks]):
-        return _print_equalities(p, pairs)
-    single = len(p.inputs) == 1
-    names = {x: "inputs" if single else f"inputs[{i}]" for i, x in enumerate(p.inputs)}
-    lines = []
-    for check in checks:
-        tree = _OnTensors().visit(check.code(lambda x, axis: p.axis_size(names[x], axis)))
-        lines.append(f"self.require({ast.unparse(tree)}, {check.message!a})")
-    name = p.script.definitions.claim("CheckSizes").replace("_", "")
-    p.script.classes[name] = snippets.CHECK_SIZES.format(name=name, checks="\n        ".join(lines))
-    given = one_or_list([p[x] for x in p.inputs])
-    layer = f"{name}(name={p.script.name('check_sizes')!r})"
-    results = p.let(call(layer, given), len(p.inputs), may_inline=False)
-    for x, variable in zip(p.inputs, results.split(", "), strict=True):
-        p.bind([x], variable)
-
-
-def _equal_axes(check: Check) -> list[tuple[ir.Value, int]]:
-    """The axes of a condition such as `L == L_mask`, if they are on two inputs. Otherwise none."""
-    match check.tree:
-        case ast.Compare(ast.Name(left), [ast.Eq()], [ast.Name(right)]):
-            if check.axes[left][0] is not check.axes[right][0]:
-                return [check.axes[left], check.axes[right]]
-    return []
-
-
-def _print_equalities(p: Printer, pairs: Sequence[list[tuple[ir.Value, int]]]) -> None:
-    """Stock operations can check these, so the model loads without a custom layer."""
-    p.script.helpers[snippets.EQUAL_SIZES] = None
-    for (x, x_axis), (y, y_axis) in pairs:
-        results = p.let(call("equal_sizes", p[x], x_axis, p[y], y_axis), 2, may_inline=False)
-        for value, variable in zip((x, y), results.split(", "), strict=True):
-            p.bind([value], variable)
-
-
-class _OnTensors(ast.NodeTransformer):
-    """Sizes are tensors in a TensorFlow graph, where `and` and `or` do not work."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
-        return functools.reduce(lambda a, b: ast.BinOp(a, symbol, b), map(self.visit, node.values))

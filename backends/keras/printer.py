@@ -9,13 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends import parameters
-from irconv.backends.keras import penalties, snippets, ties
+from irconv.backends.keras import computed, penalties, snippets, ties
+from irconv.backends.keras.computed import specs
 from irconv.backends.keras.script import Script
 from irconv.backends.keras.updates import UpdateOrder
 from irconv.backends.printer import calls, statements, trees
 from irconv.backends.printer.calls import Call, call, tuple_of, unless
-from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
+from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, stored_tensor
 from irconv.backends.printer.sizes import Size
+from irconv.backends.printer.statements import Statement
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import array, dims, dtype, is_constant, is_float, made_by, present, rank
@@ -37,16 +39,6 @@ def dtype_name(value: ir.Value) -> str:
     return repr(dtype(value).name)
 
 
-def shape_of(value: ir.Value) -> str:
-    """The value's shape as a tuple literal, with None for free sizes."""
-    return tuple_of(size if isinstance(size, int) else None for size in dims(value))
-
-
-def specs(values: Sequence[ir.Value]) -> list[str]:
-    """A `(shape, dtype)` literal for each value, as a `Computed` layer takes them."""
-    return [f"({shape_of(value)}, {dtype_name(value)})" for value in values]
-
-
 def shares_weights(node: ir.Node) -> bool:
     """Whether another node reads one of this node's weights."""
     held = [*present(node)[:2], *filter(provenance.is_trained, present(node)[2:])]
@@ -65,6 +57,7 @@ class Printer(NestingPrinter):
         self.updates = UpdateOrder()
         self._constants: dict[object, str] = {}
         self._layers: dict[object, str] = {}
+        self._needs: dict[Statement, computed.Need] = {}
 
     def for_block(self, block: Block, first_input: ir.Value) -> Printer:
         return Printer(self.script, [first_input])
@@ -92,17 +85,21 @@ class Printer(NestingPrinter):
 
     def compute(self, values: Sequence[ir.Value], code: str, is_random: bool = False) -> None:
         """Bind the values to a custom layer, for code that does not work on symbolic tensors."""
-        tree = trees.parsed(self.resolved(code))
-        read = list(statements.variables(tree))
-        arguments = list(dict.fromkeys(name.id for name in read)) or [self[self.inputs[0]]]
-        names = [*"xyz", *(f"x{i}" for i in range(1, len(arguments)))][: len(arguments)]
-        for name in read:
-            name.id = names[arguments.index(name.id)]
-        maker = values[0].producer()
-        wanted = f"Computed{maker.op_type.removeprefix('ChannelsLast') if maker else 'Tensor'}"
-        expression = ast.unparse(trees.simplify(tree))
-        layer = self.script.computed_class(wanted, names, expression, is_random)
-        super().bind(values, call(call(layer, *specs(values)), *arguments), may_inline=False)
+        code = self.resolved(code)
+        is_constant_code = not any(statements.variables(trees.parsed(code)))
+        need = computed.Need(is_random, self[self.inputs[0]] if is_constant_code else "")
+        super().bind(values, code, may_inline=False)
+        self._needs[self.body.statements[-1]] = need
+
+    def routine(self, block: Block, member: Member | None = None) -> Routine:
+        found = super().routine(block, member)
+        computed.make_layers(found, self._needs, self.script)
+        return found
+
+    def helper(self, name: str) -> str:
+        """Request a function from `snippets.FUNCTIONS` for the file, and return its name."""
+        self.script.helpers[snippets.FUNCTIONS[name]] = None
+        return name
 
     def layer(self, x: ir.Value, name: str, /, *arguments: object, **settings: object) -> str:
         """A stock layer without weights, called on `x`."""

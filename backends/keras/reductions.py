@@ -35,6 +35,8 @@ def reduce(
         return p[x]
     keeps, spatial = unless(bool(keepdims), False), list(range(1, rank(x) - 1))
     function, code = f"ops.{kind(node).removeprefix('Reduce').lower()}", p[x]
+    if x.dtype == ir.DataType.BOOL:
+        function = {"ops.max": "ops.any", "ops.min": "ops.all"}[function]
     for stage in summing.stages(node):
         if stage.moves_last:
             code = call(function, f"ops.swapaxes({code}, {stage.axis}, -1)", axis=-1, keepdims=True)

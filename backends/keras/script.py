@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Mapping, Sequence
 
 import onnx_ir as ir
@@ -34,7 +35,7 @@ class Script:
         self.helpers: dict[str, None] = {}
         self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
-        self.definitions = Namespace([*RESERVED, "build", "load", "name"])
+        self.definitions = Namespace([*RESERVED, *snippets.NAMES, "build", "load", "name"])
         self.is_eager = False
         self._automatic, self.layers = automatic, Namespace()
         self._computed: dict[str, str] = {}
@@ -47,17 +48,25 @@ class Script:
         """Whether a layer can have exactly this name."""
         return self.layers.is_free(name) and name not in self._automatic
 
-    def computed_class(self, wanted: str, inputs: Sequence[str], code: str, is_random: bool) -> str:
-        """The name of a layer class that computes `code`. Equal expressions share one class."""
-        method = suite(f"def call(self, {', '.join(inputs)}):", [f"return {code}"])
+    def computed_class(
+        self, wanted: str, inputs: Sequence[str], lines: Sequence[str], is_random: bool
+    ) -> str:
+        """The name of a layer class that runs these lines. Equal code shares one class."""
+        method = suite(f"def call(self, {', '.join(inputs)}):", lines)
         if method not in self._computed:
             self.helpers[snippets.COMPUTED] = None
             if is_random:
                 self.helpers[snippets.RANDOM] = None
-            name = self._computed[method] = self.definitions.claim(wanted).replace("_", "")
+            names = itertools.chain([wanted], (f"{wanted}{n}" for n in itertools.count(2)))
+            name = self.definitions.claim(next(filter(self.definitions.is_free, names)))
+            self._computed[method] = name
             base = "Random" if is_random else "Computed"
             self.classes[name] = f"{snippets.REGISTER}\n{ClassSource(name, base, [method])}"
         return self._computed[method]
+
+    def layer_classes(self) -> list[str]:
+        """The classes that `computed_class` has made. Keras names their instances."""
+        return list(self._computed.values())
 
     def layer_settings(
         self, held: Mapping[str, ir.Value], trains: bool | None = None, may_stand_alone: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer import arguments
 from irconv.backends.printer.arguments import subscript
-from irconv.backends.printer.calls import call, number, one_or_all, tuple_of, unless
+from irconv.backends.printer.calls import call, number, one_or_all, one_or_tuple, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.core.graph import (
     Dim,
@@ -27,6 +28,7 @@ from irconv.core.graph import (
     unit_axes,
 )
 from irconv.core.ops import limits
+from irconv.core.ops.operators import ROLL
 
 
 @lowering("Shape", reads=["start", "end"])
@@ -81,6 +83,13 @@ def transpose(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"ops.transpose({p[x]}, {transpose_perm(node)})"
 
 
+@lowering(ROLL)
+def roll(
+    p: Printer, node: ir.Node, x: ir.Value, *, shifts: Sequence[int], axes: Sequence[int]
+) -> str:
+    return call("ops.roll", p[x], one_or_tuple(shifts), axis=one_or_tuple(axes))
+
+
 @lowering("Concat")
 def concat(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
     symbolic = not all(map(is_constant, parts))
@@ -127,6 +136,14 @@ def _only_repeats(x: ir.Value, sizes: list[Size | int | None]) -> bool:
     return all(size is None or (has == 1 and isinstance(size, int)) for has, size in pairs)
 
 
+def _broadcast_size(wanted: Size | int, own: Size | int) -> str:
+    if wanted in (1, own):
+        return str(own)
+    if own == 1 or isinstance(wanted, int):
+        return str(wanted)
+    return f"ops.where(ops.equal({wanted}, 1), {own}, {wanted})"
+
+
 @lowering("Expand")
 def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
@@ -138,7 +155,7 @@ def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
     if sizes is None:
         wanted = [*[1] * count, *p.sizes(target)][-count:]
         pairs = zip(wanted, own, strict=True)
-        full = [f"ops.where(ops.equal({size}, 1), {has}, {size})" for size, has in pairs]
+        full = [_broadcast_size(size, has) for size, has in pairs]
     else:
         full = [str(has if size is None else size) for size, has in zip(sizes, own, strict=True)]
     return f"ops.broadcast_to({p[x]}, {tuple_of(full)})"

@@ -58,6 +58,13 @@ def equal_sizes(x, x_axis, y, y_axis):
     return ops.where(checked, x, x), ops.where(checked, y, y)
 '''
 
+EQUAL_SHAPES = '''
+def equal_shapes(x, y):
+    """Both tensors, if they have one shape. Otherwise, stacking raises an error."""
+    checked = ops.any(ops.stack([ops.cast(x, "bool"), ops.cast(y, "bool")]))
+    return ops.where(checked, x, x), ops.where(checked, y, y)
+'''
+
 WITH_CONSTANTS = f'''
 def with_constants(model):
     """Fill in the masks, tables and other tensors that never train."""
@@ -268,4 +275,52 @@ class {{name}}(keras.Layer):
 '''
 
 
+ROTARY = """
+def apply_rotary(x, cos, sin):
+    first, second = ops.split(x, 2, axis=-1)
+    return x * cos + ops.concatenate([-second, first], axis=-1) * sin
+"""
+
+ROTARY_PAIRS = """
+def apply_rotary_pairs(x, cos, sin):
+    partners = np.arange(x.shape[-1]) ^ 1
+    signs = np.resize([-1, 1], x.shape[-1]).astype(x.dtype)
+    return x * cos + ops.take(x, partners, axis=-1) * signs * sin
+"""
+
+CAUSAL_MASK = '''
+def causal_mask(queries, keys, window=None):
+    """Which keys each query sees. Both are (batch, length), and end at the same token."""
+    rows, columns = (ops.flip(ops.cumsum(ops.ones_like(x[0], "int32"))) for x in (queries, keys))
+    distance = columns - ops.expand_dims(rows, 1)
+    return ops.logical_and(distance >= 0, distance < window) if window else distance >= 0
+'''
+
+QUANTIZE = '''
+def quantize(x, scale, zero, low=0, high=255):
+    """The integers that stand for `x`, as floats. `/` would use an inexact reciprocal."""
+    return ops.clip(ops.round(ops.divide_no_nan(x, scale)) + zero, low, high)
+'''
+
+QUANTIZE_DYNAMIC = '''
+def quantize_dynamic(x):
+    """`x` as uint8, with the scale and the zero point that cover its range."""
+    low, high = ops.minimum(ops.min(x), 0.0), ops.maximum(ops.max(x), 0.0)
+    scale = ops.where(ops.equal(high, low), 1.0, (high - low) / 255.0)
+    zero = ops.clip(ops.round(-low / scale), 0.0, 255.0)
+    levels = ops.clip(ops.round(x / scale) + zero, 0.0, 255.0)
+    return ops.cast(levels, "uint8"), scale, ops.cast(zero, "uint8")
+'''
+
+FUNCTIONS = {
+    "apply_rotary": ROTARY,
+    "apply_rotary_pairs": ROTARY_PAIRS,
+    "causal_mask": CAUSAL_MASK,
+    "equal_shapes": EQUAL_SHAPES,
+    "equal_sizes": EQUAL_SIZES,
+    "quantize": QUANTIZE,
+    "quantize_dynamic": QUANTIZE_DYNAMIC,
+}
 CONTROL_FLOW = {"If": IF, "IfTraining": IF_TRAINING, "Loop": LOOP, "TrainableLoop": TRAINABLE_LOOP}
+# What the definitions above are called, apart from the functions that `RESERVED` lists.
+NAMES = "Computed", "IsTraining", "Nested", "Random", "after", "with_statistics", *CONTROL_FLOW

@@ -16,10 +16,11 @@ from irconv.backends import conditions, npy
 from irconv.backends.keras import models, noise, penalties, variables
 from irconv.backends.keras.automatic_names import AutomaticNames
 from irconv.backends.keras.functions import FunctionOutliner, inline_unfit_blocks
+from irconv.backends.keras.ports import Ports
 from irconv.backends.keras.printer import TABLE
 from irconv.backends.keras.script import Script
 from irconv.backends.keras.ties import Ties
-from irconv.backends.printer import definitions, source_file
+from irconv.backends.printer import cache, definitions, limits, source_file
 from irconv.backends.printer.source_file import SourceFile
 from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
@@ -33,7 +34,7 @@ from irconv.core.training import Behaviour, Kind, Training
 MODEL = "model.keras"
 _IMPORTS = (
     {"Path": "from pathlib import Path"},
-    {"keras": "import keras", "np": "import numpy as np"}
+    {"keras": "import keras", "ml_dtypes": "import ml_dtypes", "np": "import numpy as np"}
     | dict.fromkeys(["layers", "ops"], "from keras import {}"),
 )
 _LOAD = f'''
@@ -52,7 +53,7 @@ class KerasTarget(Target):
     dtypes = Target.dtypes | BFLOAT16
     layout = "last"
     table = TABLE
-    extra_passes = frozenset({"carry-biases", "pointwise-to-dense"})
+    extra_passes = frozenset({"carry-biases"})
     checks_conditions = True
     trains = frozenset(Kind) - {Kind.CUMULATIVE_STATISTICS, Kind.PADDING_ROW, Kind.OTHER}
     extra = "tensorflow"
@@ -84,25 +85,30 @@ class KerasTarget(Target):
             )
             names = [port.name for port in emitted.inputs], [port.name for port in emitted.outputs]
             code = tree.items, graph.inputs, graph.outputs
-            models.function(script, "build", *code, ports=names, runs_once=True, checks=checks)
+            own = Ports(*names, checks, *cache.ports(model))
+            models.function(script, "build", *code, ports=own, runs_once=True)
             return script
 
         def print_tree() -> FunctionOutliner:
             script = print_script()
-            while not ties.settle() or automatic.reserve(script.models.values()):
+            while not ties.settle() or automatic.reserve(
+                script.models.values(), script.layer_classes()
+            ):
                 script = print_script()
             return FunctionOutliner(script, keeps_names=training is not None)
 
         inline_unfit_blocks(tree)
         functions = definitions.outline_until_stable(tree, print_tree)
         script = functions.script
-        file = SourceFile([check.text for check in checks], Training.of(model).dropped)
+        file = SourceFile(
+            [*map(conditions.text_of, conditions.by_shapes(checks))], Training.of(model).dropped
+        )
         emitted.custom_layers = list(script.classes)
         parts = [*script.helpers, *script.classes.values(), *functions.text(file), _LOAD]
         if script.classes:  # two models' classes of one name must not replace each other
             digest = hashlib.sha256("".join(script.classes.values()).encode()).hexdigest()
             parts.insert(0, f"PACKAGE = 'model_{digest[:8]}'")
-        file.write(folder, title, _IMPORTS, parts, emitted)
+        file.write(folder, title, _IMPORTS, _with_named_limits(parts), emitted)
 
         _with_default_settings(lambda: _save(folder, functions, emitted))
         return emitted
@@ -162,6 +168,23 @@ class KerasTarget(Target):
         line = f"net = keras.saving.load_model({str(folder / MODEL)!r})"
         first = f"import model  # from {str(folder)!r}: it registers the custom layers\n"
         return first + line if emitted.custom_layers else line
+
+
+def _with_named_limits(parts: Sequence[str]) -> list[str]:
+    """Put the limits of dtypes into constants. Keras saves only Python's own numbers exactly."""
+    constants: dict[str, str] = {}
+
+    def constant(element: str, side: str) -> str:
+        name = f"{element}_{side}".upper()
+        if element == "int64":
+            constants[name] = f"{name} = np.iinfo('int64').{side}"
+        else:
+            module = "ml_dtypes" if element == "bfloat16" else "np"
+            constants[name] = f"{name} = float({module}.finfo({element!r}).{side})"
+        return name
+
+    renamed = [limits.named(part, constant) for part in parts]
+    return ["\n".join(constants.values()), *renamed] if constants else renamed
 
 
 def _load_saved(folder: Path) -> Any:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ast
-import collections
 from collections.abc import Iterable, Mapping, Sequence
 
-from irconv.backends.printer.statements import PREFIX, Statement, name_variables, variables
+import onnx_ir as ir
+
+from irconv.backends.printer import block_loops, scheduling
+from irconv.backends.printer.statements import PREFIX, Statement, count_variables, variables
 from irconv.backends.printer.trees import parsed, parsed_statements, replace_names, simplify
+from irconv.backends.printer.variable_names import name_variables
 
 LONGEST_LINE = 80  # characters of a statement after inlining
 DEEPEST_CALL = 3
+_VIEWS = "unflatten", "unsqueeze"  # methods that add too little to count as a level
 
 
 class Body:
@@ -40,6 +44,12 @@ class Body:
             statement, position = self._makers[variable]
             statement.hints[position] = name
 
+    def describe(self, variable: str, value: ir.Value) -> None:
+        """Say which tensor the variable holds. Its name may come from that."""
+        if variable in self._makers:
+            statement, position = self._makers[variable]
+            statement.values.setdefault(position, value)
+
     def add(self, code: str) -> None:
         """Append statements that are never inlined."""
         self.statements += [Statement(tree, False) for tree in parsed_statements(code)]
@@ -57,19 +67,24 @@ class Body:
         tree = ast.If(parsed(test), [s.tree for s in first], [s.tree for s in second])
         self.statements.append(Statement(tree, False, branches=[first, second]))
 
-    def finish(self, parameters: Mapping[str, str], taken: Iterable[str] = ()) -> list[ast.stmt]:
+    def finish(
+        self,
+        parameters: Mapping[str, str],
+        taken: Iterable[str] = (),
+        spell_loop: block_loops.Spelling = lambda loop: None,
+    ) -> list[ast.stmt]:
         """Inline and name the variables. `parameters` names those that are never assigned."""
         for statement in self.statements:
             simplify(statement.tree)
             _finish_branches(statement)
+        self.statements = scheduling.regrouped(scheduling.without_unused(self.statements))
+        self.statements = block_loops.reroll(self.statements, spell_loop)
         kept = self._inlined()
         name_variables(kept, parameters, taken)
         return _simplified([statement.tree for statement in kept])
 
     def _inlined(self) -> list[Statement]:
-        trees = [statement.tree for statement in self.statements]
-        reads = collections.Counter(n.id for tree in trees for n in variables(tree))
-        stores = collections.Counter(n.id for tree in trees for n in variables(tree, ast.Store))
+        reads, stores = (count_variables(self.statements, kind) for kind in (ast.Load, ast.Store))
         kept: list[Statement] = []
         for statement in self.statements:
             while kept and _may_take(statement, kept[-1]):
@@ -144,7 +159,7 @@ def _call_depth(tree: ast.AST, inlined: Mapping[str, int]) -> int:
     if isinstance(tree, ast.Name):
         return inlined.get(tree.id, 0)
     below = max((_call_depth(child, inlined) for child in ast.iter_child_nodes(tree)), default=0)
-    return below + isinstance(tree, ast.Call)
+    return below + (isinstance(tree, ast.Call) and getattr(tree.func, "attr", "") not in _VIEWS)
 
 
 def _choice_for(name: str, trees: Sequence[ast.stmt]) -> ast.expr | None:

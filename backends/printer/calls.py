@@ -37,6 +37,16 @@ def tuple_of(items: Iterable[object]) -> str:
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
+def one_or_list(items: Sequence[str]) -> str:
+    """Write a single item bare, and several as a list."""
+    return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+
+
+def one_or_tuple(items: Sequence[object]) -> str:
+    """Write a single item bare, and several as a tuple."""
+    return str(items[0]) if len(items) == 1 else tuple_of(items)
+
+
 def one_or_all(items: Sequence[object]) -> str:
     """Write `3` for (3, 3), and a tuple if the items differ."""
     return str(items[0]) if len(set(map(str, items))) == 1 else tuple_of(items)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from irconv.backends.printer import naming, settings, trees, variants
+from irconv.backends.printer.block_loops import Spelling
 from irconv.backends.printer.body import Body
 from irconv.backends.printer.calls import call, unless
 from irconv.backends.printer.function import RESERVED
@@ -65,10 +66,10 @@ class Definition:
         formulas = ((s.name, *s.formula) for s in self.settings.values() if s.formula)
         return [f"{name} = {code.format(base.name)}" for name, base, code in formulas]
 
-    def parameters(self) -> list[str]:
-        """The annotated parameters for the definition's signature."""
-        typed = {item: f"{item.name}: {item.annotation}" for item in self.arguments()}
-        return [text if s.default is None else f"{text} = {s.default}" for s, text in typed.items()]
+    def parameters(self, annotated: bool = True) -> list[str]:
+        """The parameters for the definition's signature."""
+        texts = {s: f"{s.name}: {s.annotation}" if annotated else s.name for s in self.arguments()}
+        return [text if s.default is None else f"{text}={s.default}" for s, text in texts.items()]
 
     def call(self, routine: Routine, *tensors: str, **more: object) -> ast.expr:
         """The call that creates or runs one routine, with that routine's settings."""
@@ -102,7 +103,9 @@ class Definition:
                     counted = {"call": number, "calls": len(running)} if running[1:] else {}
                     yield value, statement.tree.value, details | counted
 
-    def finish(self, code: Callable[[str], str], taken: Sequence[str] = ()) -> list[ast.stmt]:
+    def finish(
+        self, code: Callable[[str], str], spell_loop: Spelling, taken: Sequence[str] = ()
+    ) -> list[ast.stmt]:
         """Replace each placeholder by `code(placeholder)`, and name variables to avoid `taken`."""
         for statement in self.statements:
             tree = statement.tree
@@ -113,7 +116,8 @@ class Definition:
                 flag, bypass = (ast.Name(name, ast.Load()) for name in self.conditions[statement])
                 tree.value, statement.may_inline = ast.IfExp(flag, tree.value, bypass), False
             substitute(tree, code)
-        return Body(self.statements).finish(self.routines[0].parameters, taken)
+        parameters = self.routines[0].parameters
+        return Body(self.statements).finish(parameters, [*RESERVED, *taken], spell_loop)
 
 
 def substitute(tree: ast.AST, code: Callable[[str], str]) -> Any:
@@ -140,8 +144,8 @@ class Outliner(abc.ABC):
         self._known = dict(self.argument_names)
 
     @abc.abstractmethod
-    def claim(self, kind: str) -> str:
-        """Reserve a name for the definition of this kind of block."""
+    def claim(self, kinds: Sequence[str]) -> str:
+        """Reserve a name for a definition: the first of these that is free, or else a number."""
 
     @abc.abstractmethod
     def prepare(self, routine: Routine) -> None:
@@ -186,7 +190,8 @@ class Outliner(abc.ABC):
     def _define(self, template: Template, order: Mapping[Routine, int]) -> None:
         routines = sorted(template.routines, key=order.__getitem__)
         found = {f"{SETTING}{i}": s for i, s in enumerate(settings.find(template, self._known))}
-        definition = Definition(self.claim(routines[0].block.kind), routines, [], {}, found)
+        names = naming.class_names(routines[0].block.kind, [item.block.path for item in routines])
+        definition = Definition(self.claim(names), routines, [], {}, found)
         for slot in template.slots:
             definition.statements.append(slot.statement)
             definition.originals[slot.statement] = {r: own for r, (own, _) in slot.patterns.items()}

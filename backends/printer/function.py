@@ -37,10 +37,12 @@ from irconv.core.shapes.elements import of_constant
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
-_USED = (
-    "F PACKAGE channels_first itertools keras layer layers nn np ops self size stored torch weight"
-    " equal_sizes grouped_linear numpy_tensor shaped_weight with_constants"
-)
+_USED = """
+    F PACKAGE Tensor itertools keras layer layers ml_dtypes nn np ops self torch
+    apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes
+    grouped_linear numpy_tensor quantize quantize_dynamic shaped_weight size stored weight
+    with_constants
+"""
 RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
 
 
@@ -87,6 +89,12 @@ class FunctionPrinter(abc.ABC):
     def smaller(self, a: object, b: object) -> Size:
         """The smaller of two sizes."""
         return Size(f"min({a}, {b})")
+
+    def list_inputs(self, name: str, values: Sequence[ir.Value]) -> None:
+        """Take these inputs as the items of one list, and not as parameters."""
+        for index, value in enumerate(values):
+            del self.parameters[self._variables[value]]
+            self._variables[value] = f"{name}[{index}]"
 
     def print_nodes(self, nodes: Iterable[ir.Node]) -> None:
         """Lower the nodes in order, and append their statements to the body."""
@@ -135,6 +143,7 @@ class FunctionPrinter(abc.ABC):
         tree = self.body.assign(targets, self.resolved(code), may_inline)
         for index, (value, target) in enumerate(zip(values, targets, strict=True)):
             self._variables[value] = target
+            self.body.describe(target, value)
             self.expressions[value] = tree, index if len(values) > 1 else None
             self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
 
@@ -145,7 +154,7 @@ class FunctionPrinter(abc.ABC):
         return ", ".join(targets)
 
     def finish(self) -> list[ast.stmt]:
-        return self.body.finish(self.parameters)
+        return self.body.finish(self.parameters, RESERVED)
 
     def __getitem__(self, value: ir.Value) -> str:
         if is_constant(value):

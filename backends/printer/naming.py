@@ -15,7 +15,8 @@ _ABBREVIATIONS = {"convolution": "conv", "normalization": "norm", "batch_normali
 _VAGUE = re.compile(r"(conv|dense|linear|norm|bn|fc|proj|weight|bias|scale|mean|variance)")
 _FILLER = re.compile(r"(self|model|module|layers?|blocks?|\d+)(_\d+)*")
 _AUTOMATIC = re.compile(
-    r"((depthwise_|separable_)?conv\dd(_transpose)?|dense|linear|\w+_norm(alization)?)(_\d+)?"
+    r"((depthwise_|separable_)?conv\dd(_transpose)?|dense|linear|\w+_normalization)(_\d+)?"
+    r"|\w+_norm_\d+"
 )
 
 
@@ -26,7 +27,24 @@ def is_automatic(path: str) -> bool:
 
 def snake_case(name: str) -> str:
     """Turn `BasicBlock` into `basic_block`."""
-    return re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
+    return re.sub(
+        r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])|(?<=[a-z0-9])(?=[A-Z]{2})(?!LU)", "_", name
+    ).lower()
+
+
+def camel_case(name: str) -> str:
+    """Turn `self_attn` into `SelfAttn`."""
+    return "".join(word[:1].upper() + word[1:] for word in identifier(name, "Block").split("_"))
+
+
+def class_names(kind: str, paths: Sequence[Sequence[str]]) -> list[str]:
+    """Names for a class. A variant of a kind is named after the attribute that holds it."""
+    own = [[part for part in path if not _FILLER.fullmatch(part)] for path in paths]
+    options = ({"_".join(parts[-count:]) for parts in own} for count in (1, 2))
+    shared = [found.pop() for found in options if len(found) == 1]
+    is_item = any(path[-1].isdigit() for path in paths if path)  # as in `DecoderBlock`
+    ending = snake_case(kind).rpartition("_")[2] if is_item else ""
+    return [kind, *(camel_case(f"{name}_{ending}") for name in shared if len(name) > 3)]
 
 
 def common_path(paths: Iterable[str]) -> str:

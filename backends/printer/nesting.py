@@ -11,12 +11,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.backends.printer import trees
-from irconv.backends.printer.function import FunctionPrinter
+from irconv.backends.printer import roles, trees
+from irconv.backends.printer.function import RESERVED, FunctionPrinter
 from irconv.backends.printer.statements import Statement
-from irconv.core import dtypes
 from irconv.core.blocks import Block
-from irconv.core.graph import Dim, dtype, is_constant, is_float, made_by, only_reader, present
+from irconv.core.graph import Dim, is_constant, is_float, only_reader, present
 from irconv.core.names import Namespace, weight_path
 from irconv.core.ops.support import Table
 
@@ -49,11 +48,7 @@ class Member:
 
 def stored_tensor(value: ir.Value, **facts: Any) -> Member:
     """A member for a constant. Its default name describes its use, such as `offset`."""
-    uses = {"Add": "offset", "Sub": "offset", "Mul": "scale", "Gather": "indices"}
-    default_name = next((uses.get(node.op_type) for node in value.consumers()), None) or "constant"
-    if default_name == "indices" and is_float(value):
-        default_name = "table"
-    return Member(weight_path(value), default_name, is_layer=False, **facts)
+    return Member(weight_path(value), roles.of_constant(value), is_layer=False, **facts)
 
 
 def add_member(members: dict[str, Member], member: Member) -> str:
@@ -137,7 +132,7 @@ class NestingPrinter(FunctionPrinter):
         member = Member(".".join(block.path), block.kind)
         code = f"{self.add_member(member)}({', '.join([self[value] for value in inner.inputs])})"
         for value, name in zip(inner.inputs, inner.parameters.values(), strict=True):
-            if name == _role(value) != "other":
+            if name in ("mask", "cos", "sin"):
                 self.body.hint(self[value], name)
         self.body.assign(["_"], code, self.inlines_blocks)
         self.body.statements[-1].calls_block = True
@@ -150,13 +145,14 @@ class NestingPrinter(FunctionPrinter):
         variable = self._variables[value] = self.body.variable()
         if (made := self._makers.get(value.producer())) is not None:  # type: ignore[arg-type]
             made.printer._results.append(value)
+            made.statement.values[len(made.targets)] = value
             made.targets.append(variable)
             self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
         else:
             assert self.outer, f"{value.name} is read before it is made"
             self.inputs.append(value)
-            taken = Namespace(self.parameters.values())
-            self.parameters[variable] = taken.claim(_role(value))
+            taken, wanted = Namespace([*RESERVED, *self.parameters.values()]), [*roles.names(value)]
+            self.parameters[variable] = taken.claim(next(filter(taken.is_free, wanted), wanted[0]))
         return variable
 
     def tensor_with(self, dim: Dim) -> ir.Value | None:
@@ -168,6 +164,8 @@ class NestingPrinter(FunctionPrinter):
     def routine(self, block: Block, member: Member | None = None) -> Routine:
         """Package what was printed. Call this after the function's last statement."""
         children = []
+        for value, variable in self._variables.items():
+            self.body.describe(variable, value)
         for made in self._calls:
             inner = made.printer
             inner.print_return(inner._results or inner.inputs[:1])
@@ -197,14 +195,3 @@ def _roles(node: ir.Node) -> Sequence[str]:
     is_wide = node.op_type == "Concat" and 2 < len(node.inputs) < 9
     is_wide = is_wide and all(is_float(v) and only_reader(v) for v in present(node))
     return [f"branch{number}" for number in range(1, 9)] if is_wide else ()
-
-
-def _role(value: ir.Value) -> str:
-    """A parameter name for a block's input, other than its first."""
-    is_attended = any(i > 2 and "Attention" in node.op_type for node, i in value.uses())
-    while step := made_by(value, "Cast", "Expand", "Reshape", "Unsqueeze"):
-        value = present(step)[0]
-    if is_attended or "mask" in str(value.name).lower() or dtypes.is_bool(dtype(value)):
-        return "mask"
-    wave = made_by(value, "Cos", "Sin")
-    return wave.op_type.lower() if wave else "other"

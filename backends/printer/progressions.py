@@ -76,7 +76,7 @@ def _loop(
     )
     try:
         filled = _Filled([code(*pair) for pair in zip(firsts, rises, strict=True)])
-        tree = filled.visit(parsed_statements(marked)[0])
+        tree = filled.visit(ast.Module(parsed_statements(marked), []))
     except (SyntaxError, ValueError):  # the number that changes is part of a name
         return None
     first = unless(origin, 0) if stride == 1 else origin

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
+import re
 import subprocess
 import textwrap
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,19 +88,34 @@ class SourceFile:
                 keys = (owner, function.name), (None, function.name)
                 body = next(filter(None, map(self._printed.get, keys)), [])
                 for own, formatted in zip(body[::-1], function.body[::-1], strict=False):
-                    twins.update(zip(ast.walk(own), ast.walk(formatted), strict=True))
+                    twins.update(_paired(own, formatted))
         for value, tree, details in self._places:
+            if tree and tree not in twins:  # nothing reads it, so its statement was dropped
+                continue
             if twin := tree and twins[tree]:
                 span = [twin.lineno, twin.col_offset, twin.end_lineno, twin.end_col_offset]
                 details = {"span": span, **details}
             emitted.locate(value, details)
 
 
+def _paired(own: ast.AST, written: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each node with its twin in the file, where a name may have replaced a number."""
+    yield own, written
+    if not isinstance(written, ast.Name):
+        for pair in zip(ast.iter_child_nodes(own), ast.iter_child_nodes(written), strict=True):
+            yield from _paired(*pair)
+
+
 def _text(tree: ast.stmt) -> str:
     ast.fix_missing_locations(tree)
-    if isinstance(tree, ast.Return) and isinstance(tree.value, ast.Tuple) and tree.value.elts[1:]:
-        return f"return {ast.unparse(tree.value)[1:-1]}"
-    return ast.unparse(tree)
+    text, value = ast.unparse(tree), getattr(tree, "value", None)
+    if (
+        isinstance(tree, ast.Assign | ast.Return)
+        and isinstance(value, ast.Tuple)
+        and value.elts[1:]
+    ):
+        return text.removesuffix(items := ast.unparse(value)) + items[1:-1]
+    return text
 
 
 def _imports(block: Mapping[str, str], used: set[str]) -> str:
@@ -109,17 +126,28 @@ def _imports(block: Mapping[str, str], used: set[str]) -> str:
     return "\n".join(line.format(", ".join(listed)) for line, listed in names.items())
 
 
+def _stem(name: str) -> str:
+    return re.split(r"\d", name)[0]
+
+
 def _header(
     title: str, emitted: Emitted, conditions: Sequence[str], dropped: Sequence[Dropped]
 ) -> str:
-    def described(side: str, port: Port) -> str:
+    def form(port: Port) -> str:
         shape = calls.tuple_of("?" if size is None else size for size in port.shape or ())
         moved = f", the source's axes in the order {port.perm}" if port.perm else ""
-        return f"{side} {port.name}: {port.dtype} {shape}{moved}"
+        return f"{port.dtype} {shape}{moved}"
+
+    def described(side: str, ports: Sequence[Port]) -> Iterator[str]:
+        """Numbered ports of one form, such as those of a cache, share a line."""
+        for (_, text), group in itertools.groupby(ports, lambda x: (_stem(x.name), form(x))):
+            if len(names := [port.name for port in group]) > 3:
+                yield f"{side}s {names[0]} to {names[-1]}: {text}"
+            else:
+                yield from (f"{side} {name}: {text}" for name in names)
 
     lines = [f"Converted from {title}.", ""]
-    lines += [described("Input", port) for port in emitted.inputs]
-    lines += [described("Output", port) for port in emitted.outputs]
+    lines += [*described("Input", emitted.inputs), *described("Output", emitted.outputs)]
     if dropped:
         lines += ["", "It trains without these parts of the source:"]
         lines += [f"- {item.description}, in {item.owner}" for item in dropped]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import keyword
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from irconv.backends.printer import cache, limits
 from irconv.backends.printer.classes import ClassSource
 from irconv.backends.printer.definitions import Definition, substitute
 from irconv.backends.printer.nesting import MEMBER, Member, Routine, members_in
+from irconv.backends.printer.progressions import Progression
 from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.printer.trees import parsed, simplify
-from irconv.backends.torch import freezing, norms
+from irconv.backends.torch import constants, freezing, norms
 from irconv.backends.torch.containers import SELF
 from irconv.backends.torch.outlining import ClassOutliner, is_plain_call
 from irconv.backends.torch.state import prefixes
@@ -30,7 +33,7 @@ def print_classes(
     methods = {
         name: p.routine(model.root.block) for name, p in reversed(model.context.methods.items())
     }
-    found.append(_class(file, root, frozen.get(root, ()), ties, methods))
+    found.append(_class(file, root, frozen.get(root, ()), ties, methods, model.has_cache))
     found[-1].methods += written
     # A layer in a container has no expression of its own, so a hook must fetch its result.
     file.place((y, None, {"layer": key}) for key, layer in model.members() for y in layer.results)
@@ -43,6 +46,7 @@ def _class(
     frozen: Sequence[freezing.Call],
     ties: Mapping[str, str],
     methods: Mapping[str, Routine],
+    has_cache: bool = False,
 ) -> ClassSource:
     access = Attributes([definition.member(key) for key in definition.members])
     optional = {}
@@ -59,9 +63,11 @@ def _class(
         return f"self.{definition.settings[key].name}"
 
     source = ClassSource(definition.name, "nn.Module", [], definition.parameters())
-    source.methods.append(_method(file, "forward", definition, in_forward, definition.name))
+    body = definition.finish(in_forward, access.loop)
+    source.methods.append(file.define(_header("forward", definition, has_cache), body, source.name))
     for name, routine in methods.items():
-        source.methods.append(_method(file, name, Definition.of(name, routine), in_forward, None))
+        body = (method := Definition.of(name, routine)).finish(in_forward, access.loop)
+        source.methods.append(file.define(_header(name, method), body, None))
     source.members = definition.preamble()
     _add_members(source, definition, access, optional, ties)
     source.members += [f"self.{name} = {name}" for name in kept]
@@ -83,7 +89,7 @@ def _add_members(
     for key, member in sorted(members.items(), key=lambda item: access.depth(item[1].name)):
         assert member.code is not None
         tree = simplify(substitute(member.code, lambda k: definition.settings[k].name))
-        code = ast.unparse(norms.choose_classes(tree))
+        code = limits.named(ast.unparse(norms.choose_classes(tree)), constants.limit)
         if member.name == SELF:
             tree.func = parsed("super().__init__")
             source.base, source.base_init = "nn.Sequential", ast.unparse(tree)
@@ -105,18 +111,14 @@ def _lacking(member: Member) -> Iterator[str]:
         yield from (f"{index}.{name}" for name in _lacking(part))
 
 
-def _method(
-    file: SourceFile,
-    name: str,
-    definition: Definition,
-    code: Callable[[str], str],
-    owner: str | None,
-) -> str:
+def _header(name: str, definition: Definition, has_cache: bool = False) -> str:
     returned = definition.statements[-1].tree.value  # type: ignore[attr-defined]
     count = len(returned.elts) if isinstance(returned, ast.Tuple) else 1
-    result = "torch.Tensor" if count == 1 else f"tuple[{', '.join(['torch.Tensor'] * count)}]"
-    tensors = "".join(f", {p}: torch.Tensor" for p in definition.routines[0].parameters.values())
-    return file.define(f"def {name}(self{tensors}) -> {result}:", definition.finish(code), owner)
+    result = "Tensor" if count == 1 else f"tuple[{', '.join(['Tensor'] * count)}]"
+    tensors = list(definition.routines[0].parameters.values())
+    if has_cache:
+        tensors, result = [*tensors, f"*{cache.PAST}"], "tuple[Tensor, ...]"
+    return f"def {name}(self{''.join(f', {x}: Tensor' for x in tensors)}) -> {result}:"
 
 
 class Attributes:
@@ -124,13 +126,13 @@ class Attributes:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._own = {member.name for member in members}
-        self._lists: set[str] = set()
+        self._lists: dict[str, int] = {}  # the length of each container
         self._present: set[str] = set()  # names that exist already
         for member in members:
             start = "" if member.name == SELF else f"{member.name}."
             for name, inner in [("", member), *member.inside()]:
                 whole = f"{start}{name}".rstrip(".")
-                self._lists |= {whole} if inner.parts else set()
+                self._lists |= {whole: len(inner.parts)} if inner.parts else {}
                 self._present |= {f"{whole}.{weight}" for weight in inner.weights if weight}
                 self._present |= {p for p in prefixes(whole) if name and p.startswith(start)}
 
@@ -147,6 +149,18 @@ class Attributes:
             return f"{self.code(start)}[{last}]"
         owner = self.code(start)
         return f"{owner}.{last}" if _is_attribute(last) else f"getattr({owner}, {last!a})"
+
+    def loop(self, run: Progression) -> Progression | None:
+        """Write a loop over a whole container. TorchScript cannot index one with a variable."""
+        counter = run.header.split()[1]
+        for name, length in self._lists.items():
+            item = f"= {self.code(name)}[{counter}]("
+            if item in run.code and run.header.endswith(f" range({length})"):
+                header = f"for {counter}, layer in enumerate({self.code(name)})"
+                return dataclasses.replace(
+                    run, code=run.code.replace(item, "= layer("), header=header
+                )
+        return None
 
     def assignment(self, name: str, code: str) -> str:
         """The statement that sets a member."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer import calls
 from irconv.backends.printer.calls import call, unless
-from irconv.core import weights
+from irconv.core import provenance, weights
 from irconv.core.graph import array, dtype, rank
 
 LARGEST_LITERAL = 8  # elements
@@ -21,6 +21,27 @@ def torch_dtype(value: ir.Value) -> str:
 def unusual_dtype(value: ir.Value) -> object:
     """A `dtype` argument that is left out for float32."""
     return unless(torch_dtype(value), "torch.float32")
+
+
+def limit(element: str, side: str) -> str:
+    """The code of a dtype's lowest or highest number."""
+    return f"torch.{'i' if element.startswith('int') else 'f'}info(torch.{element}).{side}"
+
+
+def as_frequencies(value: ir.Value, device: str | None) -> str | None:
+    """The formula of rotary embedding, if a PyTorch source has filled this buffer with it."""
+    origin, shape = provenance.weight_origin(value), weights.shape_of(value)
+    if origin is None or not origin.is_buffer or origin.steps or len(shape) != 1 or shape[0] < 2:
+        return None
+    known, width = array(value).astype(np.float64), 2 * shape[0]
+    if not 0 < known[-1] < 1:
+        return None
+    base = float(f"{known[-1] ** (width / (2 - width)):.5g}")
+    powers = (np.arange(0, width, 2, dtype=np.float32) / np.float32(width)).astype(np.float64)
+    if not np.allclose(known, base**-powers, rtol=2**-23, atol=0):  # its own rounding
+        return None
+    steps = call("torch.arange", 0, width, 2, device=device)
+    return f"1 / {base} ** ({steps}.float() / {width})"
 
 
 def as_literal(value: ir.Value) -> str | None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import collections
 import copy
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from irconv.backends.printer import naming, progressions
+from irconv.backends.printer import block_loops, naming, progressions
 from irconv.backends.printer.definitions import Definition, substitute
 from irconv.backends.printer.nesting import MEMBER, Member, Routine, add_member, members_in
 from irconv.backends.printer.statements import Statement, variables
@@ -98,28 +99,49 @@ class Containers:
                 chain = []
             chain += [statement] if found else []
 
+    def gather_lists(self) -> None:
+        """Put a row of blocks into a ModuleList, if each takes a cache or a mask of its own."""
+        members = self._routine.members
+        for chain in list(block_loops.chains(self._routine.statements)):
+            keys = [ast.unparse(step.code.func) for step in chain]
+            pairs = zip(keys, chain, strict=True)
+            for _, group in itertools.groupby(pairs, lambda pair: _stem(members[pair[0]])):
+                own, steps = zip(*group, strict=True)
+                is_plain = len({tuple(step.arguments[1:]) for step in steps}) == 1
+                is_long = steps[0].collect or len(steps) >= block_loops.FEWEST_LISTED
+                is_numbered = all(members[key].path[-1:].isdigit() for key in own)
+                if (
+                    is_long
+                    and is_numbered
+                    and not is_plain
+                    and all(len(self._uses[k]) == 1 for k in own)
+                ):
+                    name = self._add(self._container_of(own), "nn.ModuleList")
+                    self._indexed |= {key: f"{name}[{index}]" for index, key in enumerate(own)}
+        self._replace({})
+
     def gather_runs(self) -> None:
         """Put consecutive blocks of one kind into a container."""
 
-        def stem(member: Member) -> str:
-            return re.sub(r"[._]*\d+$", "", member.path)
-
         def belong(a: Member, b: Member) -> bool:
-            is_same_kind = a.default_name == b.default_name and stem(a) == stem(b)
+            is_same_kind = a.default_name == b.default_name and _stem(a) == _stem(b)
             return bool(a.routine and b.routine) and is_same_kind
 
         replaced: dict[Statement, list[Statement]] = {}
         for chain in self._chains(belong):
             if len(chain) > 1:
-                parts = [self._routine.members.pop(key) for _, key, _ in _calls(chain)]
-                path = re.sub(r"\b(block|layer)$", r"\1s", stem(parts[0]))
-                others = [member.path for member in self._routine.members.values() if member.path]
-                if len(others) > 1 and all(other.startswith(path) for other in others):
-                    path = ""  # it is the whole model's name
-                is_layer = naming.snake_case(parts[0].default_name).endswith("layer")
-                default_name = "layers" if is_layer else "blocks"
-                replaced |= self._chained(chain, Member(path, default_name, parts=parts))
+                whole = self._container_of([key for _, key, _ in _calls(chain)])
+                replaced |= self._chained(chain, whole)
         self._replace(replaced)
+
+    def _container_of(self, keys: Sequence[str]) -> Member:
+        parts = [self._routine.members.pop(key) for key in keys]
+        path = re.sub(r"\b(block|layer)$", r"\1s", _stem(parts[0]))
+        others = [member.path for member in self._routine.members.values() if member.path]
+        if len(others) > 1 and all(other.startswith(path) for other in others):
+            path = ""  # it is the whole model's name
+        is_layer = naming.snake_case(parts[0].default_name).endswith("layer")
+        return Member(path, "layers" if is_layer else "blocks", parts=parts)
 
     def gather_numbered(self, may_be_root: bool) -> None:
         """Rebuild the containers that keys such as `features.0` imply."""
@@ -189,6 +211,7 @@ class Containers:
             step = f"{result} = layer({', '.join([result, *rest])})"
             code = f"{result} = {first}\nfor layer in {name}: {step}"
         new = [Statement(tree, may_inline=not is_loop) for tree in parsed_statements(code)]
+        new[0].values = chain[-1].values
         new[-1].calls_layer = new[-1].calls_block = True
         for node in ast.walk(new[-1].tree):
             if isinstance(node, ast.Name) and node.id == name:
@@ -204,6 +227,10 @@ class Containers:
         for statement in (*statements, *self._others) if self._indexed else ():
             substitute(statement.tree, lambda name: self._indexed.get(name, name))
         self._indexed.clear()
+
+
+def _stem(member: Member) -> str:
+    return re.sub(r"[._]*\d+$", "", member.path)
 
 
 def _parent(member: Member) -> str:

@@ -21,10 +21,11 @@ from irconv.core.graph import (
     rank,
     scalar,
 )
+from irconv.core.indices import is_nonnegative
 from irconv.core.kinks import Kink
 from irconv.core.ops import limits
 from irconv.core.ops.formulas import FORMULAS
-from irconv.core.ops.operators import ATTENTION, LINEAR, SILU
+from irconv.core.ops.operators import ATTENTION, LINEAR, QUANTISE, SILU
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Reciprocal Round
@@ -39,6 +40,7 @@ _OPERATORS = {
     **{"Equal": "==", "Greater": ">", "GreaterOrEqual": ">=", "Less": "<", "LessOrEqual": "<="},
     **{"And": "&", "Or": "|", "Xor": "^", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
 }
+_CASTS = {"float32": "float", "int32": "int", "int64": "long"}  # TorchScript has no `bool()`
 
 
 def _in_place(p: Printer, x: ir.Value) -> object:
@@ -84,6 +86,8 @@ def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
 @lowering(*_OPERATORS, unless=[limits.MIXED_DTYPES, limits.NEGATIVE_POWERS])
 def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
+        if is_nonnegative(a) and is_nonnegative(b):
+            return f"{p[a]} // {p.operands(a, b)[1]}"
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
     if kind(node) == "Add" and dims(a) == dims(b) and not (is_constant(a) or is_constant(b)):
         for fresh, shortcut in ((a, b), (b, a)):
@@ -163,7 +167,21 @@ def clip(
 
 @lowering("Cast", reads=["to", "saturate", "round_mode"])
 def cast(p: Printer, node: ir.Node, x: ir.Value) -> str:
-    return f"{p[x]}.to({torch_dtype(node.outputs[0])})"
+    method = _CASTS.get(dtype(y := node.outputs[0]).name)
+    return f"{p[x]}.{method}()" if method else f"{p[x]}.to({torch_dtype(y)})"
+
+
+@lowering(QUANTISE)
+def quantise(
+    p: Printer, node: ir.Node, x: ir.Value, *, scale: float, zero: int, low: int, high: int
+) -> str:
+    bounds = {"low": unless(low, 0), "high": unless(high, 255)}
+    return call(p.snippet("quantize"), p[x], number(scale), zero, **bounds)
+
+
+@lowering("DynamicQuantizeLinear", outputs=3)
+def quantise_dynamically(p: Printer, node: ir.Node, x: ir.Value) -> None:
+    p.bind(node.outputs, call(p.snippet("quantize_dynamic"), p[x]))
 
 
 @lowering("LeakyRelu")

@@ -8,29 +8,22 @@ from irconv.backends.printer.arguments import slice_parts, subscript
 from irconv.backends.printer.calls import call, unless
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core import dtypes, provenance
+from irconv.core import provenance
 from irconv.core.graph import (
-    array,
-    attribute,
     dims,
     dtype,
-    is_constant,
     is_embedding,
     is_float,
     is_used,
-    kind,
-    present,
+    made_by,
     rank,
+    required,
+    transpose_perm,
+    unit_axes,
 )
-from irconv.core.ops import families, limits
+from irconv.core.indices import is_nonnegative
+from irconv.core.ops import limits
 from irconv.core.training import Kind
-
-# These give non-negative results if their first N inputs are non-negative. None means all inputs.
-_KEEPING_SIGNS: dict[str, int | None] = {
-    **dict.fromkeys([*families.RESHAPES, "Cast", "CumSum", "Expand", "Gather", "Identity"], 1),
-    **dict.fromkeys(["GatherElements", "Slice", "Split", "Tile", "Transpose"], 1),
-    **dict.fromkeys(["Add", "Concat", "Mul", "Range", "Where"]),
-}
 
 
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
@@ -45,25 +38,8 @@ def _was_embedding(table: ir.Value) -> bool:
     return origin is not None and origin.name.endswith(".weight")
 
 
-def _is_nonnegative(indices: ir.Value, trusts_inputs: bool, depth: int = 12) -> bool:
-    """Whether the indices are never negative. `trusts_inputs` assumes so of the model's inputs."""
-    node = indices.producer()
-    if dtypes.is_bool(dtype(indices)) or dtypes.is_unsigned(dtype(indices)):
-        return True
-    if node is None:
-        return bool((array(indices) >= 0).all()) if is_constant(indices) else trusts_inputs
-    if kind(node) in ("ArgMax", "ArgMin", "NonZero", "Shape"):
-        return True
-    if kind(node) == "ConstantOfShape":
-        return bool(attribute(node, "value", 0) >= 0)
-    if not depth or kind(node) not in _KEEPING_SIGNS:
-        return False
-    sources = present(node)[: _KEEPING_SIGNS[kind(node)]]
-    return all(_is_nonnegative(x, trusts_inputs, depth - 1) for x in sources)
-
-
 def _rows(p: Printer, table: ir.Value, indices: ir.Value, axis: int = 0) -> str:
-    is_plain = _is_nonnegative(indices, trusts_inputs=_was_embedding(table))
+    is_plain = is_nonnegative(indices, trusts_inputs=_was_embedding(table))
     return p[indices] if is_plain else p.index(indices, p.size(table, axis))
 
 
@@ -87,18 +63,31 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
 @lowering("GatherElements")
 def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
     wide = "" if dtype(indices).name == "int64" else ".long()"
-    places = p[indices] if _is_nonnegative(indices, False) else p.index(indices, p.size(x, axis))
+    places = p[indices] if is_nonnegative(indices) else p.index(indices, p.size(x, axis))
     return f"{p[x]}.gather({axis}, {places}{wide})"
 
 
-def _columns(p: Printer, indices: ir.Value) -> str:
+def _selector(x: ir.Value, indices: ir.Value) -> ir.Value | None:
+    """The one tensor that selects what these index tuples do: a mask, or a list of rows."""
+    swap, unit = made_by(indices, "Transpose"), made_by(indices, "Unsqueeze")
+    if swap and transpose_perm(swap) == (1, 0) and (search := made_by(swap.inputs[0], "NonZero")):
+        mask = required(search)
+        fits = mask.dtype == ir.DataType.BOOL and dims(mask) == dims(x)[: rank(mask)]
+        return mask if fits else None
+    return required(unit) if unit and unit_axes(unit) == [rank(indices) - 1] else None
+
+
+def _columns(p: Printer, x: ir.Value, indices: ir.Value) -> list[str]:
     """Split the last axis of `indices` into one index tensor for each indexed axis."""
-    return ", ".join(f"{p[indices]}[..., {axis}]" for axis in range(p.size(indices, -1)))  # type: ignore[arg-type]
+    selector = _selector(x, indices)
+    if selector and all(reader.graph is selector.graph for reader in indices.consumers()):
+        return [p[selector]]
+    return [f"{p[indices]}[..., {axis}]" for axis in range(p.size(indices, -1))]  # type: ignore[arg-type]
 
 
 @lowering("GatherND", unless=[limits.FREE_DEPTH])
 def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
-    return f"{p[x]}[{_columns(p, indices)}]"
+    return f"{p[x]}[{', '.join(_columns(p, x, indices))}]"
 
 
 @lowering("ScatterND", unless=[limits.FREE_DEPTH, limits.MEAN_REDUCTION])
@@ -107,9 +96,11 @@ def scatter_nd(
 ) -> str:
     if reduction in ("none", "add"):
         adds = unless(reduction == "add", False)
-        return call(f"{p[x]}.index_put", f"{p[indices]}.unbind(-1)", p[updates], accumulate=adds)
+        columns = _columns(p, x, indices)
+        places = f"{p[indices]}.unbind(-1)" if columns[1:] else f"[{columns[0]}]"
+        return call(f"{p[x]}.index_put", places, p[updates], accumulate=adds)
     numbers = p.let(f"torch.arange({p[x]}.numel(), device={p.device}).view_as({p[x]})")
-    places = p.let(f"{numbers}[{_columns(p, indices)}].flatten()")
+    places = p.let(f"{numbers}[{', '.join(_columns(p, x, indices))}].flatten()")
     how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
     flat = call(f"{p[x]}.flatten().scatter_reduce", 0, places, f"{p[updates]}.flatten()", repr(how))
     return f"{flat}.view_as({p[x]})"
@@ -124,13 +115,19 @@ def nonzero(p: Printer, node: ir.Node, x: ir.Value) -> str:
 def top_k(
     p: Printer, node: ir.Node, x: ir.Value, k: ir.Value, *, axis: int, largest: int
 ) -> str | None:
-    count = p.sizes(k)[0]
-    if not (is_used(node.outputs[1]) or provenance.kink(node)):
-        how = {"dim": unless(axis, -1), "largest": unless(bool(largest), True)}
+    count, (values, indices) = p.sizes(k)[0], node.outputs
+    how = {"dim": unless(axis, -1), "largest": unless(bool(largest), True)}
+    if not provenance.node_origin(node).orders_ties:
+        p.bind(node.outputs, call(f"{p[x]}.topk", count, **how))
+    elif not (is_used(indices) or provenance.kink(node)):
         return call(f"{p[x]}.topk", count, **how) + ".values"
-    # `topk` breaks ties in no fixed order, and ONNX takes the first.
-    order = call(f"{p[x]}.sort", dim=axis, descending=unless(bool(largest), False), stable=True)
-    for value, ordered in zip(node.outputs, p.let(order, 2).split(", "), strict=True):
-        if is_used(value):
-            p.bind([value], ordered + subscript(rank(x), {axis % rank(x): f":{count}"}))
+    else:  # `topk` breaks ties in no fixed order, and ONNX takes the first
+        descending = unless(bool(largest), False)
+        order = call(f"{p[x]}.sort", dim=axis, descending=descending, stable=True)
+        if dims(values) == dims(x):
+            p.bind(node.outputs, order)
+            return None
+        for value, ordered in zip(node.outputs, p.let(order, 2).split(", "), strict=True):
+            if is_used(value):
+                p.bind([value], ordered + subscript(rank(x), {axis % rank(x): f":{count}"}))
     return None

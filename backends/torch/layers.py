@@ -1,16 +1,25 @@
-"""Linear layers, attention and PReLU."""
+"""Linear layers, experts, attention with its masks and positions, and PReLU."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from irconv.backends.printer.calls import call, number, unless
+from irconv.backends.printer.sizes import Size
 from irconv.backends.torch.constants import unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core import weights
 from irconv.core.graph import dims, is_constant, is_float, rank, required
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ATTENTION, GROUPED_LINEAR, LINEAR, unusual_scale
+from irconv.core.ops.operators import (
+    ATTENTION,
+    BINCOUNT,
+    CAUSAL_MASK,
+    GROUPED_LINEAR,
+    LINEAR,
+    ROTARY,
+    unusual_scale,
+)
 from irconv.core.ops.support import limit
 
 
@@ -31,6 +40,34 @@ def grouped_linear(
     p: Printer, node: ir.Node, x: ir.Value, weight: ir.Value, sizes: ir.Value
 ) -> str:
     return call(p.snippet("grouped_linear"), p[x], p[weight], p[sizes])
+
+
+@lowering(BINCOUNT)
+def bincount(p: Printer, node: ir.Node, x: ir.Value, *, bins: int) -> str:
+    return call("torch.bincount", p[x], minlength=bins)
+
+
+@lowering(ROTARY, reads=["width"])
+def rotary(p: Printer, node: ir.Node, *tensors: ir.Value, interleaved: int) -> str:
+    name = p.snippet("apply_rotary_pairs" if interleaved else "apply_rotary")
+    return call(name, *[p[x] for x in tensors])
+
+
+@lowering(CAUSAL_MASK)
+def causal_mask(
+    p: Printer, node: ir.Node, queries: ir.Value, keys: ir.Value, *, window: int | None = None
+) -> str:
+    names = ["length"] if queries is keys else ["length", "total"]
+    code = ", ".join(p.axis_size(p[x], 1) for x in (queries, keys)[: len(names)])
+    sizes = p.let(code, len(names), may_inline=False).split(", ")
+    for variable, name in zip(sizes, names, strict=True):
+        p.body.hint(variable, name)
+    past = Size(sizes[1]) - Size(sizes[0]) if sizes[1:] else 0
+    ones: str = call("torch.ones", sizes[0], sizes[-1], dtype="torch.bool", device=p.device)
+    band = f".triu({past + (1 - window)})" if window else ""
+    if past or window:
+        p.body.hint(ones := p.let(ones), "mask")
+    return call(f"{ones}.tril", unless(past, 0)) + band
 
 
 @lowering(

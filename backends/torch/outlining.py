@@ -12,12 +12,13 @@ import onnx_ir as ir
 
 from irconv.backends import conditions
 from irconv.backends.parameters import is_parameter
+from irconv.backends.printer import cache
 from irconv.backends.printer.definitions import Outliner, substitute
 from irconv.backends.printer.function import RESERVED
 from irconv.backends.printer.nesting import Member, Routine, add_member, members_in
 from irconv.backends.printer.statements import Statement
 from irconv.backends.printer.trees import parsed
-from irconv.backends.torch import containers
+from irconv.backends.torch import containers, size_checks
 from irconv.backends.torch.containers import SELF, Containers
 from irconv.backends.torch.precision import FLOAT32_BUFFER
 from irconv.backends.torch.printer import Context, Printer
@@ -53,19 +54,29 @@ class ClassOutliner(Outliner):
     argument_names, member_names, makes_classes = _POSITIONAL_NAMES, TAKEN, True
 
     def __init__(
-        self, model: ir.Model, tree: Block, input_names: Sequence[str], is_channels_last: bool
+        self,
+        model: ir.Model,
+        tree: Block,
+        input_names: Sequence[str],
+        is_channels_last: bool,
+        lists_cache: bool,
     ) -> None:
         super().__init__()
         self.context = Context(model)
         self.to_inline, self._reused = self.context.to_inline, set[str]()
         self._names = Namespace([*RESERVED, FLOAT32_BUFFER, "Model", "Path", "None", "load"])
         self._printer = Printer(self.context, tree, model.graph.inputs, input_names)
-        for check in conditions.checks(model):
-            self._printer.body.add(check.statement(self._input_size))
+        past, present = cache.ports(model) if lists_cache else ((), ())
+        self.has_cache = bool(past)
+        self._printer.list_inputs(cache.PAST, past)
+        size_checks.print_checks(self._printer, conditions.checks(model), self.has_cache)
         self._printer.print_items(tree.items)
         results = [self._result(value, is_channels_last) for value in model.graph.outputs]
-        self._printer.body.add(f"return {', '.join(results)}")
+        returned = [results[0], f"*{cache.PRESENT}"] if present else results
+        self._printer.body.add(f"return {', '.join(returned)}")
         self.root = self._printer.routine(tree)
+        if present:
+            cache.collect(self.root.statements, results[1:])
         self.member_names = [*TAKEN, *self.context.methods]
         for name in self.context.snippets - {FLOAT32_BUFFER}:
             self._names.claim(name)
@@ -78,12 +89,9 @@ class ClassOutliner(Outliner):
         code = self._printer.with_dtype_of(value, like) if like else self._printer[value]
         return f"{code}.contiguous()" if is_channels_last and rank(value) > 2 else code
 
-    def _input_size(self, value: ir.Value, axis: int) -> str:
-        return self._printer.axis_size(self._printer[value], axis)
-
-    def claim(self, kind: str) -> str:
-        numbered = (f"{kind}{number}" for number in itertools.count(2))
-        free = filter(self._names.is_free, itertools.chain([kind], numbered))
+    def claim(self, kinds: Sequence[str]) -> str:
+        numbered = (f"{kinds[0]}{number}" for number in itertools.count(2))
+        free = filter(self._names.is_free, itertools.chain(kinds, numbered))
         return self._names.claim(next(free))
 
     def is_required(self, routine: Routine) -> bool:
@@ -109,6 +117,7 @@ class ClassOutliner(Outliner):
         self._reused |= {key for key, count in uses.items() if count > 1}
         others = [s for p in self.context.methods.values() for s in p.body.statements if is_root]
         if not self.context.state.keeps_keys:
+            Containers(routine, others, self.definition_of).gather_lists()
             Containers(routine, others, self.definition_of).gather_runs()
             return
         _make_modules(routine)

@@ -52,7 +52,7 @@ FLOAT32_BUFFER_SOURCE = f'''
 class {FLOAT32_BUFFER}(nn.Module):
     """A constant that stays float32 when the model is converted, as by `half()`."""
 
-    def __init__(self, values: torch.Tensor, persistent: bool = True) -> None:
+    def __init__(self, values: Tensor, persistent: bool = True) -> None:
         super().__init__()
         self.values = nn.Buffer(values, persistent=persistent)
 
@@ -61,7 +61,7 @@ class {FLOAT32_BUFFER}(nn.Module):
         self.values = moved if moved.dtype == torch.float32 else self.values.to(moved.device)
         return self
 
-    def forward(self) -> torch.Tensor:
+    def forward(self) -> Tensor:
         return self.values.float()
 '''
 

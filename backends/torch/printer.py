@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.parameters import is_learned, is_learned_number, is_parameter, is_updated
+from irconv.backends.printer import limits
 from irconv.backends.printer.calls import call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, stored_tensor
 from irconv.backends.printer.statements import Statement
@@ -149,6 +150,7 @@ class Printer(NestingPrinter):
         self.upcasts = False
         if (like := plan.cast_back.get(y := node.outputs[0])) is not None:
             self._widened[y] = self[y]
+            self.body.describe(self[y], y)
             self._variables[y] = self.let(self.with_dtype_of(y, like))
 
     def with_dtype_of(self, value: ir.Value, like: ir.Value) -> str:
@@ -159,7 +161,10 @@ class Printer(NestingPrinter):
         nodes = list(block.nodes()) if plan.float32 else []
         made = {value for node in nodes for value in node.outputs}
         given = [value for node in nodes for value in present(node) if value not in made]
-        self._cast_once([v for v in given if v in plan.float32], plan.dtype_reference(given))
+        # What later blocks get is cast now too, so that nothing stands between their calls.
+        waiting = [v for v in self._variables if nodes and not any(map(self.prints, v.consumers()))]
+        due = [value for value in (*given, *waiting) if value in plan.float32]
+        self._cast_once(due, plan.dtype_reference(given))
         super().print_block(block)
 
     def _cast_once(self, values: Sequence[ir.Value], like: ir.Value | None) -> None:
@@ -173,6 +178,9 @@ class Printer(NestingPrinter):
         if is_constant(value):
             context = self.context
             is_kept = context.precision.keeps(value) and context.state.original(value) is None
+            if is_kept and (formula := constants.as_frequencies(value, self.device)):
+                self.body.hint(variable := self.let(formula), "inv_freq")
+                return variable
             return f"{self._kept(value)}()" if is_kept else f"{self.constant(value)}.float()"
         if value not in self._widened:
             self._widened[value] = self.let(f"{super().__getitem__(value)}.float()")
@@ -200,7 +208,12 @@ class Printer(NestingPrinter):
     def resolved(self, code: str) -> str:
         """Also fill in the layer's dtype, which was unknown when its operands were written."""
         cast = f".to({self._first_weight}.dtype)" if self._first_weight else ""
-        return super().resolved(code).replace(f".to({_OWN_DTYPE})", cast)
+        return limits.named(super().resolved(code), self._limit).replace(f".to({_OWN_DTYPE})", cast)
+
+    def _limit(self, element: str, side: str) -> str:
+        """An attribute for the limit of a dtype. TorchScript has no `torch.finfo`."""
+        code, name = constants.limit(element, side), "lowest" if side == "min" else "highest"
+        return self._member(Member("", name, parsed(code), is_layer=False), None, code)
 
     def stock(
         self,

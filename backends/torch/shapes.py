@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.printer import arguments
-from irconv.backends.printer.calls import call, number, tuple_of, unless
+from irconv.backends.printer.calls import call, number, one_or_tuple, tuple_of, unless
 from irconv.backends.printer.sizes import Size
 from irconv.backends.torch.constants import torch_dtype, unusual_dtype
 from irconv.backends.torch.printer import Printer, lowering
@@ -25,6 +26,7 @@ from irconv.core.graph import (
     unit_axes,
 )
 from irconv.core.ops import limits
+from irconv.core.ops.operators import ROLL
 from irconv.core.ops.support import limit
 from irconv.core.shapes.symbols import same_product
 
@@ -58,7 +60,8 @@ def _by_axes(p: Printer, x: ir.Value, y: ir.Value) -> str | None:
         if rank(y) > rank(x) and parts.count(1) == count - 1:
             return _with_units(p, x, [axis + i for i, size in enumerate(parts) if size == 1])
         if rank(y) < rank(x):
-            return call(f"{p[x]}.flatten", axis, None if is_last else axis + count - 1)
+            bounds = [unless(axis, 0)] if is_last else [axis, axis + count - 1]
+            return call(f"{p[x]}.flatten", *bounds)
         sizes = [size if isinstance(size, int) else -1 for size in parts]
         if sizes.count(-1) <= 1:
             return f"{p[x]}.unflatten({-1 if is_last else axis}, {tuple_of(sizes)})"
@@ -109,6 +112,13 @@ def transpose(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"{p[x]}.transpose{tuple(moved)}" if len(moved) == 2 else f"{p[x]}.permute{perm}"
 
 
+@lowering(ROLL)
+def roll(
+    p: Printer, node: ir.Node, x: ir.Value, *, shifts: Sequence[int], axes: Sequence[int]
+) -> str:
+    return call(f"{p[x]}.roll", one_or_tuple(shifts), one_or_tuple(axes))
+
+
 @lowering("Concat")
 def concat(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
     return call("torch.cat", f"[{', '.join([p[part] for part in parts])}]", dim=unless(axis, 0))
@@ -131,6 +141,8 @@ def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
         return f"{p[x]}.expand(torch.broadcast_shapes({both}))"
     if all(size is None for size in sizes):
         return p[x]
+    if p.is_number(x) and not rank(x):
+        return _filled(p, node.outputs[0], sizes, scalar(x))
     return call(f"{p[x]}.expand", _listed([-1 if size is None else size for size in sizes]))
 
 
@@ -141,8 +153,11 @@ def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
 
 @lowering("ConstantOfShape")
 def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> str:
-    y, fill = node.outputs[0], 0 if value is None else value.item()
-    sizes = tuple_of(p.sizes(target))
+    return _filled(p, node.outputs[0], p.sizes(target), 0 if value is None else value.item())
+
+
+def _filled(p: Printer, y: ir.Value, shape: Sequence[object], fill: float) -> str:
+    sizes = tuple_of(shape)
     placement = {"dtype": unusual_dtype(y), "device": p.device}
     if fill in (0, 1):
         return call(f"torch.{'ones' if fill else 'zeros'}", sizes, **placement)

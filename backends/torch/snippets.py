@@ -14,7 +14,7 @@ class DropPath(nn.Module):
         super().__init__()
         self.p = p
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
         return x * F.dropout(x.new_ones([x.shape[0]] + [1] * (x.dim() - 1)), self.p)
@@ -27,7 +27,7 @@ class SharedDropout(nn.Module):
         super().__init__()
         self.p, self.shared = p, shared
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
         shape = {_MASK_SHAPE}
@@ -41,7 +41,7 @@ class SharedAlphaDropout(nn.Module):
         super().__init__()
         self.p, self.shared = p, shared
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
         shape = {_MASK_SHAPE}
@@ -57,7 +57,7 @@ class GaussianDropout(nn.Module):
         super().__init__()
         self.p = p
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
         return x * (1 + (self.p / (1 - self.p)) ** 0.5 * torch.randn_like(x))
@@ -70,25 +70,56 @@ class GaussianNoise(nn.Module):
         super().__init__()
         self.stddev = stddev
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return x + self.stddev * torch.randn_like(x) if self.training else x
 '''
 _FROZEN_BATCH_NORM = '''
 class FrozenBatchNorm{0}d(nn.BatchNorm{0}d):
     """Normalises by its running statistics in training too, and leaves them as they are."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         mean, variance = self.running_mean, self.running_var
         return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 '''
 _GROUPED_LINEAR = '''
-def grouped_linear(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
     """Each expert's linear layer on its own rows. `sizes` has their counts, in order."""
     counts: list[int] = sizes.tolist()
     return torch.cat([F.linear(rows, weight[i]) for i, rows in enumerate(x.split(counts))])
 '''
 
+_ROTARY = """
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin
+"""
+
+_ROTARY_PAIRS = """
+def apply_rotary_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned = torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1)
+    return x * cos + turned.flatten(-2) * sin
+"""
+
+_QUANTIZE = '''
+def quantize(x: Tensor, scale: float, zero: int, low: int = 0, high: int = 255) -> Tensor:
+    """The integers that stand for `x`, as floats."""
+    return (torch.round(x / scale) + zero).clamp(low, high)
+'''
+
+_QUANTIZE_DYNAMIC = '''
+def quantize_dynamic(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8, with the scale and the zero point that cover its range."""
+    low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
+    scale = torch.where(high == low, 1, (high - low) / 255)
+    zero = torch.round(-low / scale).clamp(0, 255)
+    return (torch.round(x / scale) + zero).clamp(0, 255).byte(), scale, zero.byte()
+'''
+
 SOURCES = {
+    "apply_rotary": _ROTARY,
+    "apply_rotary_pairs": _ROTARY_PAIRS,
+    "quantize": _QUANTIZE,
+    "quantize_dynamic": _QUANTIZE_DYNAMIC,
     "grouped_linear": _GROUPED_LINEAR,
     FLOAT32_BUFFER: FLOAT32_BUFFER_SOURCE,
     "DropPath": _DROP_PATH,

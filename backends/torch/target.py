@@ -33,7 +33,7 @@ _IMPORTS = (
         "torch": "import torch",
         "F": "import torch.nn.functional as F",
         **dict.fromkeys(["load_file", "load_model"], "from safetensors.torch import {}"),
-        "nn": "from torch import nn",
+        **dict.fromkeys(["Tensor", "nn"], "from torch import {}"),
     },
 )
 _PATH = f'Path(__file__).with_name("{WEIGHTS}")'
@@ -67,17 +67,20 @@ class TorchTarget(Target):
     extra = "torch"
     run_modules = ("torch",)
     gpu = "cuda"  # the device of its second run mode
+    lists_cache = True  # whether `forward` takes a decoder's cache as `*past`
     has_blocks = keeps_state_dict = True
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         emitted = Emitted(*ports(model))
-        required_texts = [check.text for check in conditions.checks(model)]
+        required_texts = [*map(conditions.text_of, conditions.by_shapes(conditions.checks(model)))]
         file = SourceFile(required_texts, Training.of(model).dropped)
         tree = blocks.of(model, every_module=modules.keeps_keys(model))
         names = [port.name for port in emitted.inputs]
         is_channels_last = _prefers_channels_last(model)
         classes = definitions.outline_until_stable(
-            tree, lambda: ClassOutliner(model, tree, names, is_channels_last), is_mode_branch
+            tree,
+            lambda: ClassOutliner(model, tree, names, is_channels_last, self.lists_cache),
+            is_mode_branch,
         )
         (stored, ties), constants = classes.weights(), classes.context.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"

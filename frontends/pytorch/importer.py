@@ -94,6 +94,7 @@ def _of_module(source: nn.Module, reading: Reading) -> ImportedModel:
         model = trainer.imported(model, traced, call, constraints)
     constraints.attach(model)
     naming.share_weights(model, module.state_dict())
+    naming.mark_buffers(model, module)
     if reading.trainable:
         naming.record_state(model, module)
     trials.check_keywords(module, call, at, ir.convenience.create_value_mapping(model.graph))
@@ -131,6 +132,7 @@ def _of_program(program: ExportedProgram, reading: Reading) -> ImportedModel:
         model = importing.of_program(program)
     constraints.attach(model)
     naming.share_weights(model, program.state_dict)
+    naming.mark_buffers(model, program)
     if reading.trainable:
         naming.record_state(model, program)
     chosen, places = choose_in_program(program, reading, shapes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import re
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from irconv.core.axes import Perm
 from irconv.core.graph import is_float, kind, walk
 
 UPCAST_KEY = "irconv.upcast"  # in a node's metadata, for a front end to set
+ANY_ORDER_KEY = "irconv.any_order"  # the same, for a TopK whose source does not order ties
+_ASSIGNMENT = re.compile(r"\s*([A-Za-z]\w*)(: [^=]+)? [-+*/]?= ", re.ASCII)
+_ATEN = re.compile(r"'aten\.(\w+)\.\w+'\]$", re.ASCII)
 
 
 class Upcast(enum.Enum):
@@ -33,6 +37,9 @@ class NodeOrigin:
     upcast: Upcast | None = None
     behaviours: tuple[training.Behaviour, ...] = ()  # in training
     kink: kinks.Kink | None = None  # the same
+    variable: str = ""  # what the source's code assigns the result to, if the file says so
+    function: str = ""  # the ATen operator that it is a part of, if the file says so
+    orders_ties: bool = True  # for a TopK: whether the first of equal elements must win
 
     @property
     def module_path(self) -> tuple[str, ...]:
@@ -149,7 +156,10 @@ def record(model: ir.Model) -> None:
         name = label or node.outputs[0].name or ""
         chosen = kinks.marked(node) if trains else None
         origin = NodeOrigin(name, kind(node), _scope(node), upcast, training.marks(node), chosen)
-        set_node_origin(node, origin)
+        aten = _ATEN.search(node.metadata_props.get("pkg.torch.onnx.class_hierarchy", ""))
+        code = {"variable": _variable(node), "function": aten[1] if aten else ""}
+        orders_ties = ANY_ORDER_KEY not in node.metadata_props
+        set_node_origin(node, replace(origin, **code, orders_ties=orders_ties))  # type: ignore[arg-type]
         for value in node.outputs:
             value.meta["sources"] = {value.name: None} if value.name else {}
 
@@ -161,6 +171,23 @@ def _scope(node: ir.Node) -> tuple[str, ...]:
         return tuple(filter(None, paths[-2].split(".")))
     except (KeyError, IndexError, AttributeError, TypeError, ValueError, SyntaxError):
         return tuple(filter(None, (node.name or "").split("/")[:-1]))
+
+
+def _statement(node: ir.Node) -> list[str]:
+    """The stack of `forward` calls that PyTorch's exporter kept, less the lines that return."""
+    lines = node.metadata_props.get("pkg.torch.onnx.stack_trace", "").splitlines()
+    while lines and lines[-1].lstrip().startswith("return "):
+        del lines[-2:]
+    return lines
+
+
+def _variable(node: ir.Node) -> str:
+    """The variable that gets the node's result, if the node is the last of an assignment."""
+    lines = _statement(node)
+    if not lines or (found := _ASSIGNMENT.match(lines[-1])) is None:
+        return ""
+    is_inner = any(_statement(reader)[: len(lines)] == lines for reader in node.successors())
+    return "" if is_inner else found[1]
 
 
 def node_origin(node: ir.Node) -> NodeOrigin:

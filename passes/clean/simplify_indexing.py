@@ -24,7 +24,9 @@ from irconv.core.graph import (
     ints,
     is_constant,
     is_embedding,
+    is_float,
     is_ranked,
+    is_tensor,
     kind,
     made_by,
     made_only_for,
@@ -38,31 +40,40 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
+from irconv.core.indices import is_nonnegative
 from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import Symbols
 from irconv.passes.idioms import positions
+from irconv.passes.idioms.functions import match
 
 rules = Rules()
 
 
-def input_sizes(b: Builder, wanted: Sequence[Dim]) -> ir.Value | None:
-    """Build a vector of these sizes, or None unless each is fixed or is a size of a model input."""
-    ranked = [value for value in b.model.graph.inputs if value.shape is not None]
+def input_sizes(
+    b: Builder, wanted: Sequence[Dim], others: Sequence[ir.Value] = ()
+) -> ir.Value | None:
+    """Build a vector of these sizes, if each is fixed or is that of an input or of `others`."""
+    ranked = [value for value in (*b.model.graph.inputs, *others) if is_tensor(value)]
     places = {size: (value, i) for value in ranked[::-1] for i, size in enumerate(dims(value))}
     if not all(isinstance(size, int) or size in places for size in wanted):
         return None
     return b.vector(*(size if isinstance(size, int) else b.size(*places[size]) for size in wanted))
 
 
-def _counted_axes(indices: ir.Value) -> list[int | None] | None:
-    """For each component of the index tuples: the axis that it counts along, or None if it is 0."""
+def _columns(indices: ir.Value) -> list[positions.Formula | None]:
+    """The formula of each component of the index tuples. Empty if they cannot be told apart."""
     depth, join = dims(indices)[-1], made_by(indices, "Concat")
     if is_constant(indices) and isinstance(depth, int):
-        columns = [positions.of_array(array(indices)[..., i]) for i in range(depth)]
-    elif join and len(join.inputs) == depth and attribute(join, "axis") in (-1, rank(indices) - 1):
-        columns = [positions.formula(part) for part in present(join)]
-    else:
+        return [positions.of_array(array(indices)[..., i]) for i in range(depth)]
+    if join and len(join.inputs) == depth and attribute(join, "axis") in (-1, rank(indices) - 1):
+        return [positions.formula(part) for part in present(join)]
+    return []
+
+
+def _counted_axes(indices: ir.Value) -> list[int | None] | None:
+    """For each component of the index tuples: the axis that it counts along, or None if it is 0."""
+    if not (columns := _columns(indices)):
         return None
     found: list[int | None] = []
     for column in columns:
@@ -91,6 +102,77 @@ def identity_gather(b: Builder, node: ir.Node) -> ir.Value | None:
         x = b.Squeeze(x, idle)
     units = [axis for axis, size in enumerate(shape) if size == 1]
     return b.Unsqueeze(x, units) if units else x
+
+
+@rules.on("GatherND")
+def rows(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Index tuples of one component pick rows."""
+    unit = made_by(node.inputs[1], "Unsqueeze")
+    if unit is None or attribute(node, "batch_dims") or not is_constant(unit.inputs[1]):
+        return None
+    is_last = is_ranked(unit) and unit_axes(unit) == [rank(unit.outputs[0]) - 1]
+    return b.Gather(node.inputs[0], unit.inputs[0]) if is_last else None
+
+
+@rules.on("ScatterND")
+def assigned_slice(b: Builder, node: ir.Node) -> ir.Value | None:
+    """`x[..., 0] = y` is exported with the indices of every element that it sets."""
+    x, indices, updates = present(node)
+    columns, grid = _columns(indices), dims(indices)[:-1]
+    if attribute(node, "reduction", "none") != "none" or not columns or len(columns) != len(grid):
+        return None
+    cut = [axis for axis, size in enumerate(grid) if size != dims(x)[axis]]
+    if len(cut) != 1 or dims(updates) != (*grid, *dims(x)[len(grid) :]):
+        return None
+    axis, size, length = cut[0], dims(x)[cut[0]], grid[cut[0]]
+    for own, column in enumerate(columns):
+        slopes = [int(i == own and grid[i] != 1) for i in range(len(grid))]
+        if column is None or column.sides or list(column.slopes[: len(grid)]) != slopes:
+            return None
+        if own != axis and column.offset:
+            return None
+    start = int(columns[axis].offset)  # type: ignore[union-attr]
+    if not (isinstance(size, int) and isinstance(length, int) and 0 <= start <= size - length):
+        return None
+    before = [b.slice(x, axis, 0, start)] if start else []
+    after = [b.slice(x, axis, start + length)] if start + length < size else []
+    if len(before + after) == 1 and is_float(x) and (fill := _fill(updates)) is not None:
+        pair = (0, length) if before else (length, 0)
+        return b.pad((before + after)[0], [pair, *[(0, 0)] * (rank(x) - 1 - axis)], fill)
+    return b.Concat(*before, updates, *after, axis=axis)
+
+
+def _fill(value: ir.Value) -> object:
+    found = positions.formula(value)
+    return None if found is None else found.uniform_value
+
+
+@rules.on("Slice")
+def slices_of_other_axes(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Two Slices with constant bounds become one, if they cut different axes."""
+    earlier = made_only_for(node.inputs[0], "Slice")
+    if earlier is None or not is_ranked(earlier):
+        return None
+    if any(dims(required(step)) == dims(step.outputs[0]) for step in (earlier, node)):
+        return None  # it may take everything, and then `clean-up` drops it
+    first, second = (
+        [ints(x.inputs[1]), ints(x.inputs[2]), slice_axes(x), slice_steps(x)]
+        for x in (earlier, node)
+    )
+    if not all((*first, *second)) or set(first[2] or ()) & set(second[2] or ()):
+        return None
+    return b.Slice(earlier.inputs[0], *([*x, *y] for x, y in zip(first, second, strict=True)))  # type: ignore[misc]
+
+
+@rules.on("Sub")
+def floor_of_quotient(b: Builder, node: ir.Node) -> ir.Value | None:
+    """`//` is exported as Div and a correction, which only a negative number needs."""
+    quotient = "Div", "x", "divisor"
+    formula = "Sub", quotient, ("Cast", ("Greater", ("Mul", quotient, "factor"), "x"))
+    found = None if is_float(node.outputs[0]) else match(formula, node.outputs[0], {})
+    if found is None or not 0 < (scalar(found["divisor"]) or 0) == scalar(found["factor"]):
+        return None
+    return node.inputs[0] if is_nonnegative(found["x"]) else None
 
 
 @rules.on("Squeeze")

@@ -50,8 +50,9 @@ def run(model: ir.Model, goal: Goal) -> bool:
     """CastLike, ReduceProd and comparisons hide constants, so folding repeats after the rules."""
     hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
     hiding = hiding or bool(Symbols.of(model).assumptions)
-    again = changed = _rebuild_shape_arithmetic(model) | rules.apply(model)
-    while hiding and again:
+    is_rebuilt = _rebuild_shape_arithmetic(model)
+    again = changed = is_rebuilt | rules.apply(model)
+    while (hiding or is_rebuilt) and again:
         again = (
             fold_constants.run(model, goal) | _rebuild_shape_arithmetic(model) | rules.apply(model)
         )
@@ -179,11 +180,22 @@ def expanded_operand(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @rules.on("Shape")
+def sizes_of_first_input(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Where conditions make the sizes of two inputs equal, all tensors have the first one's."""
+    x = required(node)
+    own = dims(x)[attribute(node, "start") : attribute(node, "end")]
+    sizes = tuple(map(Symbols.of(b.model).simplified, own)) if x.is_graph_input() else own
+    is_renamed = sizes != own and [*map(type, sizes)] == [*map(type, own)]
+    return simplify_indexing.input_sizes(b, sizes) if is_renamed else None
+
+
+@rules.on("Shape")
 def sizes_of_inputs(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Read sizes from the model's inputs, where a tensor is computed only for its shape."""
+    """Where a tensor is computed only for its shape, read the sizes from earlier tensors."""
     x = required(node)
     measured = all(kind(reader) == "Shape" for reader in x.consumers())
     if x.producer() is None or x.is_graph_output() or not measured:
         return None
     sizes = dims(x)[attribute(node, "start") : attribute(node, "end")]
-    return simplify_indexing.input_sizes(b, sizes)
+    operands = present(x.producer())  # type: ignore[arg-type]
+    return simplify_indexing.input_sizes(b, sizes, operands)

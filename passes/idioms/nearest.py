@@ -3,6 +3,8 @@
 y = Gather<axis = 3>(Gather<axis = 2>(x, rows), columns)
     where rows = Min(Cast(Range(224) * (H / 224)), H - 1), and the columns alike
     ->  y = Nearest(x, [224, 224])
+
+Where each size grows by a power of two, both read the same pixels, and every target has a layer.
 """
 
 from __future__ import annotations
@@ -27,22 +29,48 @@ from irconv.core.graph import (
 )
 from irconv.core.ops.operators import NEAREST
 from irconv.core.shapes.elements import as_dims
-from irconv.core.shapes.symbols import expression
+from irconv.core.shapes.symbols import Symbols, expression
 from irconv.passes.idioms.functions import match
-from irconv.passes.registry import rule_pass
+from irconv.passes.registry import rule_pass, target_has
 
 rules = rule_pass(
     "raise-nearest",
     "Recognise PyTorch's nearest resizing, for targets that have it",
-    applies=lambda goal: NEAREST in goal.target.table.entries,
+    applies=target_has(NEAREST),
 )
+whole_factors = rule_pass("raise-upsampling", "Recognise nearest resizing by a power of two")
 _SOURCES = "Min", ("Cast", ("Mul", "places", ("Cast", ("Div", "before", "after")))), "last"
+_FACTORS = 1, 2, 4, 8, 16, 32
 _FEWEST_STORED = 8  # a shorter list of indices reads better as it is
 
 
 @rules.on("Gather")
 def gathers(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Match from the last Gather of a chain, which has at most one for each spatial axis."""
+    if (chain := _chain(node)) is None:
+        return None
+    x, found, shift = chain
+    sizes = (_length(b, found[i]) if i in found else b.size(x, i) for i in range(2, rank(x)))
+    return b.op(NEAREST, x, b.vector(*sizes), centred=int(shift > 0))
+
+
+@whole_factors.on("Gather")
+def upsampling(b: Builder, node: ir.Node) -> ir.Value | None:
+    if (chain := _chain(node)) is None:
+        return None
+    simplified, x = Symbols.of(b.model).simplified, chain[0]
+
+    def factor(before: Dim, after: Dim) -> int:
+        return next((n for n in _FACTORS if simplified(before * n) == simplified(after)), 0)
+
+    factors = np.array(list(map(factor, dims(x), dims(node.outputs[0]))), np.float32)
+    if not factors.all():
+        return None
+    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return b.Resize(x, None, factors, mode="nearest", **how)
+
+
+def _chain(node: ir.Node) -> tuple[ir.Value, dict[int, ir.Value], float] | None:
+    """If this is the last Gather of a resizing: its input, the indices by axis, and their shift."""
     y = node.outputs[0]
     if not 3 <= rank(y) <= 5 or dtype(y) != np.float32:
         return None
@@ -53,10 +81,9 @@ def gathers(b: Builder, node: ir.Node) -> ir.Value | None:
         while step := node if x is y else made_only_for(x, "Gather"):
             if not _is_resizing(step, shift) or _axis(step) in found:
                 break
-            x, found[_axis(step)] = required(step), _length(b, required(step, 1))
+            x, found[_axis(step)] = required(step), required(step, 1)
         if found:
-            sizes = (found.get(axis) or b.size(x, axis) for axis in range(2, rank(x)))
-            return b.op(NEAREST, x, b.vector(*sizes), centred=int(shift > 0))
+            return x, found, shift
     return None
 
 

@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from irconv.core import provenance
 from irconv.core.blocks import Block
-from irconv.core.graph import captures, is_constant, present, subgraphs
+from irconv.core.graph import captures, is_constant, kind, present, subgraphs
 from irconv.core.names import is_made_up
+from irconv.core.ops import families
 from irconv.core.shapes.elements import elements
 from irconv.passes.structure.forms import is_layer
 
@@ -57,8 +58,12 @@ def blockless(nodes: Sequence[ir.Node], spare_weights: bool = False) -> dict[ir.
     """
     sizes = {node for node in nodes if elements(node.outputs[0]) is not None}
     features: set[ir.Node] = set()
+    sized = set(sizes)  # no input's elements reach these, as with a table of relative positions
     for node in nodes:
-        stays = is_layer(node) or (spare_weights and _reads_weight(node))
+        if reads(node) and all(value.producer() in sized for value in reads(node)):
+            sized.add(node)
+        stays = is_layer(node) and (spare_weights or node not in sized)
+        stays = stays or kind(node) in families.RANDOM or (spare_weights and _reads_weight(node))
         if node not in sizes and (stays or not features.isdisjoint(_producers(node))):
             features.add(node)
     shared: set[ir.Node] = set()

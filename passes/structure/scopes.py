@@ -33,10 +33,20 @@ def find(nodes: Sequence[ir.Node], classes: Mapping[Path, str]) -> Block:
                 continue
             for inside in _calls(list(group), nodes):
                 kind = _kind(path, classes, [nodes[index] for index in inside])
-                found.append(Block(kind, path, items(inside, depth + 1)))
+                found.append(Block(kind, path, _unlisted(items(inside, depth + 1), path, classes)))
         return found
 
     return Block("Model", (), items(range(len(nodes)), 0))
+
+
+def _unlisted(
+    items: list[ir.Node | Block], path: Path, classes: Mapping[Path, str]
+) -> list[ir.Node | Block]:
+    """A module that holds only a ModuleList gets that list's items, so that its class stays."""
+    match items:
+        case [Block() as only] if path in classes and only.path not in classes:
+            return only.items
+    return items
 
 
 def _calls(indices: Sequence[int], nodes: Sequence[ir.Node]) -> list[Sequence[int]]:

@@ -33,7 +33,9 @@ def find(nodes: Sequence[ir.Node]) -> Block:
 def add_periods(tree: Block) -> None:
     """Add a block for the body of a loop over several lists of layers, which is no module."""
     for block in (*tree.blocks(), tree):
-        block.items = _with_periods(block.items, is_outermost=False)
+        paths = [item.path for item in block.items if isinstance(item, Block) and item.path]
+        if not paths or any(path[-1].isdigit() for path in paths):  # else each has its own name
+            block.items = _with_periods(block.items, is_outermost=False)
 
 
 def _nodes(items: Sequence[Item]) -> list[ir.Node]:

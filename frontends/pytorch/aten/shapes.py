@@ -110,15 +110,15 @@ def block_diag(tensors: Sequence[Tensor]) -> Tensor:
 
 @decomposition(aten.roll)
 def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
-    """onnxscript takes no shift that depends on a free size."""
-    if is_fixed(*shifts):
-        return NotImplemented
+    """In the two forms that `raise-roll` recognises. A shift may exceed a free size."""
     if not dims:
         return roll(x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, axis in zip(shifts, dims, strict=True):
-        size = x.shape[axis]
-        x = x.index_select(axis, (torch.arange(size) - shift) % size)
-    return x
+        if not is_fixed(size := x.shape[axis], shift):
+            x = x.index_select(axis, (torch.arange(size) - shift) % size)
+        elif size and (cut := -shift % size):
+            x = torch.cat([x.narrow(axis, cut, size - cut), x.narrow(axis, 0, cut)], axis)
+    return x.clone()
 
 
 @decomposition(aten.unfold, aten.unfold_copy)

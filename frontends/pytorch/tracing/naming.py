@@ -76,8 +76,15 @@ def check_outputs(model: ir.Model, wanted: Sequence[str], outputs: Outputs) -> N
             raise error.reworded(f"{error}\nforward returns {listed(outputs.available, 20)}.")
 
 
+def mark_buffers(model: ir.Model, runnable: Runnable) -> None:
+    """Mark the source's buffers, so that they do not become parameters."""
+    for name, _ in runnable.named_buffers():
+        if name in model.graph.initializers:
+            provenance.mark_buffer(model.graph.initializers[name])
+
+
 def record_state(model: ir.Model, runnable: Runnable) -> None:
-    """For a trainable build, mark the buffers and record the state dict, unused entries too."""
+    """For a trainable build, mark all but the parameters, and record the whole state dict."""
     trained = dict(runnable.named_parameters())
     for name, value in model.graph.initializers.items():
         if name not in trained:

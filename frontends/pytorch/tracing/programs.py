@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
+from irconv.core.provenance import ANY_ORDER_KEY
 from irconv.frontends.pytorch import graphs
 from irconv.frontends.pytorch.aten import lowering
 from irconv.frontends.pytorch.failures import refusing
@@ -32,4 +33,7 @@ def translate(decomposed: ExportedProgram) -> ir.Model:
     """Translate a program that `decompose` returned."""
     with refusing(_FAILURE):
         upcasts.mark_onnx(model := lowering.translate(decomposed))
-        return model
+    for node in graphs.translated_nodes(model):
+        if node.op_type == "TopK" and graphs.name(node.meta["node"]) == "topk":
+            node.metadata_props[ANY_ORDER_KEY] = "1"
+    return model

@@ -40,11 +40,16 @@ from irconv.core.shapes.symbols import Shape, ShapeRule, Symbols
 DOMAIN = "irconv"
 ADAPTIVE_POOL = "irconv.AdaptiveAveragePool"
 ATTENTION = "irconv.Attention"
+BINCOUNT = "irconv.Bincount"
+CAUSAL_MASK = "irconv.CausalMask"
 GROUPED_LINEAR = "irconv.GroupedLinear"
 LINEAR = "irconv.Linear"
 NEAREST = "irconv.Nearest"
 PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
+QUANTISE = "irconv.Quantise"
 RMS_NORM = "irconv.RmsNorm"
+ROLL = "irconv.Roll"
+ROTARY = "irconv.Rotary"
 SILU = "irconv.Silu"
 STANDARDISE = "irconv.Standardise"
 
@@ -67,12 +72,13 @@ Family = Literal["unary", "broadcasting", "training"]  # the groups of these nam
 
 @dataclass(frozen=True)
 class Definition:
-    """One of irconv's operators. Its only output has the dtype of its first input."""
+    """One of irconv's operators. It has one output."""
 
     expand: Expansion  # builds the result from standard operators
     attributes: Sequence[str] = ()
     shape: ShapeRule | None = None  # by default that of its family, else the first input's shape
     family: Family | None = None
+    dtype: ir.DataType | None = None  # by default the first input's
 
 
 DEFINITIONS: dict[str, Definition] = {}
@@ -173,6 +179,62 @@ def _grouped_linear(b: NodeBuilder, node: ir.Node) -> ir.Value:
     own = b.Range(0, rows, 1)
     places = b.Add(own, b.Gather(padding, group_of(own, sizes)))
     return b.Gather(b.Reshape(products, b.vector(-1, b.size(weight, 1))), places)
+
+
+@_define(BINCOUNT, attributes=["bins"], shape=lambda node, symbols: [attribute(node, "bins")])
+def _bincount(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """How often each of 0 to `bins - 1` occurs in an int64 vector that holds no other number."""
+    hits = b.Equal(b.Unsqueeze(required(node), [1]), list(range(attribute(node, "bins"))))
+    return b.ReduceSum(b.cast(hits, np.int64), [0], keepdims=0)
+
+
+@_define(QUANTISE, attributes=["scale", "zero", "low", "high"], family="unary")
+def _quantise(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """`clip(round(x / scale) + zero, low, high)`, in floats."""
+    scale, zero, low, high = (attribute(node, name) for name in ("scale", "zero", "low", "high"))
+    return b.Clip(b.Add(b.Round(b.Div(required(node), scale)), zero), low, high)
+
+
+@_define(ROLL, attributes=["shifts", "axes"])
+def _roll(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Shift the elements along each axis. Those that leave at the end come back at the start."""
+    x = required(node)
+    for shift, axis in zip(attribute(node, "shifts"), attribute(node, "axes"), strict=True):
+        size = b.Squeeze(b.size(x, axis))
+        x = b.Gather(x, b.Mod(b.Sub(b.Range(0, size, 1), shift), b.Max(size, 1)), axis=axis)
+    return x
+
+
+def _broadcast_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    return symbols.broadcast_shapes(*map(dims, present(node)))
+
+
+@_define(ROTARY, attributes=["interleaved", "width"], shape=_broadcast_shape)
+def _rotary(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """`x * cos + turned * sin`, where each pair (a, b) on the last axis turns into (-b, a).
+
+    A pair has one element in each half of that axis, or two neighbours if `interleaved`.
+    """
+    (x, cos, sin), places = present(node), np.arange(attribute(node, "width"))
+    partners = places ^ 1 if attribute(node, "interleaved") else np.roll(places, len(places) // 2)
+    signs = b.constant(np.sign(places - partners), x)
+    return b.Add(b.Mul(x, cos), b.Mul(b.Mul(b.Gather(x, partners, axis=-1), signs), sin))
+
+
+def _causal_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    return [dims(x)[1] for x in present(node)]
+
+
+@_define(CAUSAL_MASK, attributes=["window"], shape=_causal_shape, dtype=ir.DataType.BOOL)
+def _causal_mask(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Whether each query sees each key: its own and those before, up to `window` in all.
+
+    Both inputs are (batch, length), and give only their lengths. They end at the same token.
+    """
+    rows, columns = (b.Range(b.Neg(b.Squeeze(b.size(x, 1))), 0, 1) for x in present(node))
+    distance = b.Sub(b.Unsqueeze(rows, [1]), columns)
+    is_past, window = b.GreaterOrEqual(distance, 0), attribute(node, "window")
+    return b.And(is_past, b.Less(distance, window)) if window else is_past
 
 
 @_define(SILU, family="unary")

@@ -15,7 +15,7 @@ Substitution = Mapping[sympy.Symbol, sympy.Expr]
 
 
 class Assumptions:
-    """Simplifies formulas of the inputs' sizes. It uses bounds, remainders and `A == B`."""
+    """Simplifies formulas of the inputs' sizes. It uses bounds, remainders and equalities."""
 
     def __init__(self, constraints: Constraints) -> None:
         self._equal = _equal_sizes(constraints)
@@ -68,11 +68,18 @@ def _symbol(name: str) -> sympy.Symbol:
 
 
 def _equal_sizes(constraints: Constraints) -> Substitution:
-    """For sizes that must be equal, the one that stands for them all."""
+    """For sizes that must be equal, the one for them all. After `T == P + L`, it is the sum."""
     found: dict[sympy.Symbol, sympy.Expr] = {}
     for left, op, right in (link for item in constraints.required for link in item.comparisons()):
-        if isinstance(op, ast.Eq) and isinstance(left, ast.Name) and isinstance(right, ast.Name):
-            kept, dropped = (_symbol(side.id).xreplace(found) for side in (left, right))
-            found = {old: kept if new == dropped else new for old, new in found.items()}
+        match left, op, right:
+            case ast.Name(first), ast.Eq(), ast.Name(second):
+                kept, dropped = (_symbol(name).xreplace(found) for name in (first, second))
+            case ast.Name(total), ast.Eq(), ast.BinOp(ast.Name(a), ast.Add(), ast.Name(b)):
+                kept = (_symbol(a) + _symbol(b)).xreplace(found)
+                dropped = _symbol(total).xreplace(found)
+            case _:
+                continue
+        if dropped.is_Symbol and dropped not in kept.free_symbols:
+            found = {old: new.xreplace({dropped: kept}) for old, new in found.items()}
             found[dropped] = kept
     return found

@@ -85,8 +85,22 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
         for value, earlier in zip(node.outputs, before, strict=True):
             if value.shape is not None:
                 _set_shape(value, value.shape.dims, symbols)
-            merge(value, earlier)
+            merge(value, _superseded(earlier, value, node))
     propagate(node, symbols)
+
+
+def _superseded(earlier: ir.Value, value: ir.Value, node: ir.Node) -> ir.Value:
+    """Give up an unknown size that has turned out to be an operand's, so that rules see that."""
+    if earlier.shape is None or value.shape is None or len(earlier.shape) != len(value.shape):
+        return earlier
+    if not any(map(may_be_empty, earlier.shape)) or subgraphs(node):
+        return earlier
+    known = {dim for x in present(node) for dim in (*(x.shape or ()), *(elements.as_dims(x) or ()))}
+    pairs = zip(earlier.shape, value.shape, strict=True)
+    earlier.shape = ir.Shape(
+        [new if may_be_empty(old) and new in known else old for old, new in pairs]
+    )
+    return earlier
 
 
 def disconnect(node: ir.Node) -> None:
@@ -135,6 +149,8 @@ def _infer_afresh(model: ir.Model, node: ir.Node) -> None:
         _infer_scan(model, node)
     elif kind(node) == "Split" and (parts := operand(node, 1)) and not is_constant(parts):
         _infer_computed_split(node, Symbols.of(model))
+    elif kind(node) == "Range" and (size := rules.counted_size(node)) is not None:
+        node.outputs[0].type, node.outputs[0].shape = required(node).type, ir.Shape([size])
     elif operators.plain_kind(node) in rules.RULES and not attribute(node, "training_mode"):
         _by_rule(node, Symbols.of(model))
     else:

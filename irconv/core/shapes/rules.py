@@ -37,6 +37,7 @@ from irconv.core.shapes.symbols import (
     Symbols,
     assuming,
     expression,
+    is_nonnegative,
     to_dim,
 )
 
@@ -211,6 +212,13 @@ def _even_if_empty(length: sympy.Expr) -> Dim | None:
     return to_dim(usual) if assuming(usual, nonnegative=True) == length else None
 
 
+def counted_size(node: ir.Node) -> Dim | None:
+    """The length of a Range from 0 up to a size, for which the library would mint a symbol."""
+    start, stop, step = (as_dims(value) for value in node.inputs)
+    is_count = start == [0] and step == [1] and stop and is_nonnegative(expression(stop[0]))
+    return stop[0] if stop and is_count else None
+
+
 def shape_of(node: ir.Node, symbols: Symbols) -> Shape | None:
     """The shape that all outputs of a node in `RULES` have. Its inputs must have ranks."""
     shape = RULES[operators.plain_kind(node)](node, symbols)
@@ -224,6 +232,8 @@ def dtype_of(node: ir.Node, index: int) -> ir.DataType | None:
     name = operators.plain_kind(node)
     if name in families.COMPARISONS or name in ("IsInf", "IsNaN"):
         return ir.DataType.BOOL
+    if name in operators.DEFINITIONS and operators.DEFINITIONS[name].dtype:
+        return operators.DEFINITIONS[name].dtype
     if name == "Cast":
         return ir.DataType(attribute(node, "to"))
     if name == "ConstantOfShape":

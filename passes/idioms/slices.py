@@ -1,0 +1,49 @@
+"""Reads the Slices and Splits that idioms are made of."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from irconv.core.graph import (
+    attribute,
+    dims,
+    is_ranked,
+    kind,
+    made_by,
+    rank,
+    required,
+    scalar,
+    slice_axes,
+    slice_steps,
+)
+
+
+class Span(NamedTuple):
+    """A part of one axis of a tensor."""
+
+    whole: ir.Value
+    axis: int
+    places: range
+
+
+def span(part: ir.Value | None) -> Span | None:
+    """Where the value lies in another tensor, if it is cut from one axis of fixed size."""
+    node = made_by(part, "Slice", "Split")
+    if part is None or node is None or not is_ranked(node):
+        return None
+    x = required(node)
+    if kind(node) == "Split":
+        axis = attribute(node, "axis", 0) % rank(x)
+        sizes = [
+            dims(y)[axis] if y.shape else None for y in node.outputs[: (part.index() or 0) + 1]
+        ]
+        if not all(isinstance(size, int) for size in sizes):
+            return None
+        return Span(x, axis, range(sum(sizes[:-1]), sum(sizes)))  # type: ignore[arg-type]
+    start, stop, cut, steps = *map(scalar, node.inputs[1:3]), slice_axes(node), slice_steps(node)
+    if start is None or stop is None or not cut or not steps or steps[0] < 1:
+        return None
+    size = dims(x)[cut[0]]
+    return Span(x, cut[0], range(size)[start : stop : steps[0]]) if isinstance(size, int) else None
