@@ -32,7 +32,7 @@ from irconv.core import provenance
 from irconv.core.graph import dims, dtype, kind
 from irconv.core.names import Namespace
 from irconv.core.ops import families
-from irconv.core.ops.operators import ROLL, plain_kind
+from irconv.core.ops.operators import GROUPED_LINEAR, NEAREST, ROLL, plain_kind
 from irconv.core.upcasts import MOVES
 
 _REARRANGING = MOVES | {"Gather", "Pad", ROLL}
@@ -42,7 +42,9 @@ _PURPOSES = {
         "ReshapeLike": "Flatten Reshape",
         "CropLike": "GatherElements Slice",
         "BroadcastLike": "Expand Tile",
-        "ResizeLike": "Resize",
+        "ResizeLike": f"Resize {NEAREST}",
+        "Experts": GROUPED_LINEAR,
+        "PadLike": "Pad",
         "FillLike": "ConstantOfShape",
         "LookUp": "Gather GatherND",
         "Scatter": "ScatterND",
@@ -146,7 +148,7 @@ def _call_layer(group: Sequence[Statement], need: Need, routine: Routine, script
         _class_name(group), [*parameters.values()] or ["like"], lines, need.is_random
     )
     given = ", ".join(listed.get(variable, variable) for variable in arguments) or need.anchor
-    call = trees.parsed(f"{name}({', '.join(specs([*root.values.values()]))})({given})")
+    call = trees.parsed(f"{name}({', '.join(spec(root.values[0]))})({given})")
     for value, (tree, index) in routine.expressions.items():
         if tree is root.tree.value:
             routine.expressions[value] = call, index
@@ -175,15 +177,16 @@ def _class_name(group: Sequence[Statement]) -> str:
     functions = {provenance.node_origin(node).function for node in nodes}
     if len(nodes) > 2 and len(functions) == 1 and (function := functions.pop()):
         return naming.camel_case(function)
-    if len(nodes) > 1 and (variable := roles.in_source(nodes[-1].outputs[0])):
+    if len(nodes) > 2 and (variable := roles.in_source(nodes[-1].outputs[0])):
         return naming.camel_case(variable)
     purposes = (_PURPOSES.get(plain_kind(node)) for node in reversed(nodes))
-    return next(filter(None, purposes), "SizeOf" if nodes else "Constant")
+    return next(filter(None, purposes), "SizeOf" if nodes else "FixedShape")
 
 
-def specs(values: Sequence[ir.Value]) -> list[str]:
-    """A `(shape, dtype)` literal for each value, as a `Computed` layer takes them."""
-    return [f"({shape_of(value)}, {dtype(value).name!r})" for value in values]
+def spec(value: ir.Value) -> list[str]:
+    """The arguments of the `Computed` layer that makes the value."""
+    element = dtype(value).name
+    return [shape_of(value)] if element == "float32" else [shape_of(value), repr(element)]
 
 
 def shape_of(value: ir.Value) -> str:

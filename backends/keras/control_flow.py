@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.backends.keras import models, snippets
-from irconv.backends.keras.computed import specs
-from irconv.backends.keras.printer import Printer, lowering
+from irconv.backends.keras.computed import shape_of
+from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer.calls import call
-from irconv.core import weights
+from irconv.core import blocks, weights
 from irconv.core.graph import captures, is_tensor, made_by, subgraphs
 from irconv.core.ops.support import limit
 from irconv.core.training import Kind
@@ -27,14 +27,15 @@ def _UNRANKED_PORTS(node: ir.Node) -> bool:
 
 def _model(p: Printer, wanted: str, graph: ir.Graph, inputs: Sequence[ir.Value]) -> str:
     name = p.script.definitions.claim(wanted)
-    models.function(p.script, name, list(graph), inputs, graph.outputs)
+    models.function(p.script, name, blocks.of_body(graph).items, inputs, graph.outputs)
     return f"{name}()"
 
 
 def _bind(p: Printer, node: ir.Node, name: str, nested: Sequence[str], *arguments: str) -> None:
-    p.script.helpers |= dict.fromkeys([snippets.COMPUTED, snippets.NESTED])
+    p.script.helpers[snippets.NESTED] = None
     p.script.classes[name] = snippets.CONTROL_FLOW[name]
-    layer = call(name, *specs(node.outputs), models=f"[{', '.join(nested)}]")
+    results = [f"({shape_of(value)}, {dtype_name(value)})" for value in node.outputs]
+    layer = call(name, *results, models=f"[{', '.join(nested)}]")
     p.bind(node.outputs, call(layer, *arguments), may_inline=False)
 
 

@@ -30,6 +30,9 @@ _POSITIONAL_NAMES = {
     r"GaussianNoise": ("noise",),
     r"L1|L2": ("decay",),
     r"\w+Pooling\dD": ("pool",),
+    r"UpSampling\dD": ("factor",),
+    r"Cropping\dD": ("crops",),
+    r"Resizing": ("height", "columns"),
     r"ZeroPadding\dD": ("pads",),
     r"Activation": ("activation",),
 }
@@ -38,7 +41,7 @@ _POSITIONAL_NAMES = {
 def inline_unfit_blocks(tree: Block) -> None:
     """Inline the blocks that share weights or are too deep. A function's layers are always new."""
     readers = collections.defaultdict(set)
-    for node in tree.nodes():
+    for node in (node for part in (tree, *tree.bodies) for node in part.nodes()):
         for value in filter(is_constant, present(node)):
             assert value.const_value is not None
             if provenance.is_trained(value) or value.const_value.size > weights.SMALL:
@@ -99,7 +102,8 @@ class FunctionOutliner(Outliner):
         for key in definition.members if is_root else ():
             member = definition.member(key)
             claim = self.script.layers.claim if member.routine else self.script.name
-            member.name = claim(member.name)
+            if member not in self.script.outputs:
+                member.name = claim(member.name)
 
     def _register(self, member: Member, name: str, outermost: Block | None) -> None:
         """Record the weights by full layer name. A block is inlined if one of its names clashes."""

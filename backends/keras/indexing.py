@@ -23,6 +23,7 @@ from irconv.core.graph import (
     slice_axes,
     slice_steps,
 )
+from irconv.core.indices import is_nonnegative
 from irconv.core.ops import families, limits
 from irconv.core.ops.operators import is_channels_last
 from irconv.core.shapes.rules import FAR
@@ -111,9 +112,11 @@ def gather_nd(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value) -> str:
 def scatter_nd(
     p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> str:
+    how = unless(repr(reduction), "'none'")
+    if rank(indices) == 2 and dims(indices)[1] == 1 and is_nonnegative(indices):
+        return call("ops.scatter_update", p[x], p[indices], p[updates], reduction=how)
     merged, places, rest = _flat_places(p, x, indices)
     rows = f"ops.reshape({p[updates]}, {tuple_of([-1, *rest])})"
-    how = unless(repr(reduction), "'none'")
     column = f"ops.reshape({places}, (-1, 1))"
     scattered = call("ops.scatter_update", merged, column, rows, reduction=how)
     return f"ops.reshape({scattered}, {tuple_of(p.size(x, axis) for axis in range(rank(x)))})"

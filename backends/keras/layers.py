@@ -22,7 +22,14 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ATTENTION, CAUSAL_MASK, LINEAR, ROTARY, unusual_scale
+from irconv.core.ops.operators import (
+    ATTENTION,
+    CAUSAL_MASK,
+    GROUPED_LINEAR,
+    LINEAR,
+    ROTARY,
+    unusual_scale,
+)
 from irconv.core.ops.support import limit
 
 # Verification looks at what enters a saturating activation, so those stay layers of their own,
@@ -101,6 +108,16 @@ def dense(
         call_with_bias(p, node, kernel, bias, make)
         return None
     return f"{product} + {p[bias]}" if bias else product
+
+
+@limit("a fixed number of rows, for which stock operations do")
+def _FIXED_ROWS(node: ir.Node) -> bool:
+    return isinstance(dims(required(node))[0], int)
+
+
+@lowering(GROUPED_LINEAR, unless=[_FIXED_ROWS])
+def grouped_linear(p: Printer, node: ir.Node, *tensors: ir.Value) -> None:
+    p.compute(node.outputs, call(p.helper("grouped_linear"), *[p[x] for x in tensors]))
 
 
 @lowering(ROTARY, reads=["width"])

@@ -12,10 +12,13 @@ from irconv.backends.keras.printer import Printer
 from irconv.backends.keras.script import Script
 from irconv.backends.printer import cache
 from irconv.backends.printer.calls import call, one_or_list
+from irconv.core import blocks
 from irconv.core.blocks import Block
 from irconv.core.graph import captures, is_constant, present, subgraphs
+from irconv.core.names import identifier
 from irconv.core.ops import families
 from irconv.core.ops.operators import LINEAR, plain_kind
+from irconv.core.shapes.elements import elements
 
 # Keras walks a model recursively, and fails near a depth of 1,000 operations.
 DEEPEST = 600
@@ -43,11 +46,15 @@ def function(
             placeholders = [p.let(one_or_list(placeholders), may_inline=False)]
             p.body.hint(placeholders[0], "inputs")
         size_checks.print_checks(p, ports.checks, ports.past)
-    if len(segments := _segments(items)) == 1:
-        p.print_items(items)
-    else:
+    if len(segments := _segments(items)) > 1:
         for segment in segments:
-            _print_nested(p, segment, runs_once)
+            _print_nested(p, "part", segment, runs_once)
+    else:
+        for inner, run in blocks.by_models(items, _takes_no_sizes):
+            if inner:
+                _print_nested(p, identifier(inner.path[0], "model"), run, runs_once)
+            else:
+                p.print_items(run)
     results, present = print_outputs(p, outputs, ports)
     own_name = None if ports else repr(script.name(name))
     model: str = call("keras.Model", one_or_list(placeholders), one_or_list(results), name=own_name)
@@ -65,7 +72,7 @@ def function(
     if present:
         cache.collect(routine.statements, present)
     if not runs_once:
-        p.expressions.clear()
+        routine.may_repeat()
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
@@ -96,7 +103,14 @@ def _segments(items: Sequence[ir.Node | Block]) -> list[list[ir.Node | Block]]:
     return segments
 
 
-def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> None:
+def _takes_no_sizes(item: Block) -> bool:
+    """Whether the block can be a `keras.Model`, whose inputs are tensors."""
+    nodes = set(item.nodes())
+    given = [x for node in nodes for x in _reads(node) if x.producer() not in nodes]
+    return all(is_constant(x) or elements(x) is None for x in given)
+
+
+def _print_nested(p: Printer, wanted: str, items: list[ir.Node | Block], runs_once: bool) -> None:
     nodes = list(Block("", (), items).nodes())
     inside = {inner for node in nodes for body in subgraphs(node) for inner in body.all_nodes()}
     inside.update(nodes)
@@ -105,6 +119,8 @@ def _print_nested(p: Printer, items: list[ir.Node | Block], runs_once: bool) -> 
     inputs = [*(dict.fromkeys(read) or p.inputs[:1]), *p.script.ties.hoisted(nodes)]
     made = (value for node in nodes for value in node.outputs)
     outputs = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
-    name = p.script.definitions.claim("part")
+    name = p.script.definitions.claim(
+        f"{wanted}_model" if wanted in p.parameters.values() else wanted
+    )
     function(p.script, name, items, inputs, outputs, runs_once=runs_once)
     p.bind(outputs, f"{name}()({one_or_list([p[value] for value in inputs])})", may_inline=False)

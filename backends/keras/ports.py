@@ -13,7 +13,8 @@ from irconv.backends.keras.printer import Printer, dtype_name
 from irconv.backends.printer import roles, trees
 from irconv.backends.printer.cache import PAST, PRESENT
 from irconv.backends.printer.calls import call, tuple_of, unless
-from irconv.core.graph import dims, is_constant
+from irconv.core.graph import dims
+from irconv.core.names import identifier
 
 _PARTS = "key", "value"
 
@@ -87,14 +88,20 @@ def print_outputs(
 
 
 def _name_layer(p: Printer, value: ir.Value, label: str) -> bool:
-    """Keras names an output after its layer. A layer without a name can take the port's."""
-    tree = p.expressions[value][0] if value in p.expressions and not is_constant(value) else None
+    """Keras names an output after its layer. That will do, unless the layer has another name."""
+    tree, index = p.expressions.get(value, (None, 0))
     match tree:
-        case ast.Call(ast.Call(ast.Attribute(ast.Name("layers")), keywords=keywords)):
-            if (
-                all(keyword.arg != "name" for keyword in keywords)
-                and p.expressions[value][1] is None
-            ):
-                keywords.append(ast.keyword("name", trees.parsed(repr(label))))
-                return True
-    return False
+        case ast.Call(ast.Call(ast.Attribute(ast.Name("layers")), keywords=keywords)) if (
+            index is None
+        ):
+            own = next((ast.unparse(item.value) for item in keywords if item.arg == "name"), None)
+        case _:
+            return False
+    if own is None:
+        keywords.append(ast.keyword("name", trees.parsed(repr(label))))
+    elif (member := p.members.get(own)) and identifier(member.path, "") == label:
+        member.name = label
+        p.script.outputs.add(member)
+    else:
+        return False
+    return True

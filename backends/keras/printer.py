@@ -10,13 +10,11 @@ import onnx_ir as ir
 
 from irconv.backends import parameters
 from irconv.backends.keras import computed, penalties, snippets, ties
-from irconv.backends.keras.computed import specs
 from irconv.backends.keras.script import Script
 from irconv.backends.keras.updates import UpdateOrder
 from irconv.backends.printer import calls, statements, trees
 from irconv.backends.printer.calls import Call, call, tuple_of, unless
 from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, stored_tensor
-from irconv.backends.printer.sizes import Size
 from irconv.backends.printer.statements import Statement
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
@@ -48,6 +46,8 @@ def shares_weights(node: ir.Node) -> bool:
 class Printer(NestingPrinter):
     """Prints one block or model. The Keras lowerings get it as `p`."""
 
+    extreme_call = "ops.{}imum"
+
     def __init__(
         self, script: Script, inputs: Sequence[ir.Value], names: Sequence[str] = ()
     ) -> None:
@@ -66,7 +66,9 @@ class Printer(NestingPrinter):
         if value not in self._variables and made_by(value, Kind.MODE):
             self.script.helpers[snippets.COMPUTED] = None
             self.script.classes["IsTraining"] = snippets.IS_TRAINING
-            self.bind([value], call(call("IsTraining", *specs([value])), self[self.inputs[0]]))
+            self.bind(
+                [value], call(call("IsTraining", *computed.spec(value)), self[self.inputs[0]])
+            )
         return super().__getitem__(value)
 
     def print_node(self, node: ir.Node) -> None:
@@ -95,6 +97,13 @@ class Printer(NestingPrinter):
         found = super().routine(block, member)
         computed.make_layers(found, self._needs, self.script)
         return found
+
+    def shaped_like(self, y: ir.Value) -> ir.Value | None:
+        """A tensor at hand that has the shape of `y`, to make `y` from without a custom layer."""
+        near = (*self.inputs, *reversed(self._variables))
+        return next(
+            (x for x in near if x.shape is not None and rank(y) and dims(x) == dims(y)), None
+        )
 
     def helper(self, name: str) -> str:
         """Request a function from `snippets.FUNCTIONS` for the file, and return its name."""
@@ -161,9 +170,6 @@ class Printer(NestingPrinter):
         sizes = tuple_of([*(self.size(x, axis) for axis in range(rank(x) - 1)), size])
         self.compute([known], f"ops.reshape({self[x]}, {sizes})")
         return self[known]
-
-    def smaller(self, a: object, b: object) -> Size:
-        return Size(f"ops.minimum({a}, {b})")
 
     def constant(self, value: ir.Value) -> str:
         """A constant as a symbolic tensor. Beside a symbolic operand, `operand` is shorter."""

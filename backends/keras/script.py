@@ -13,7 +13,7 @@ from irconv.backends.keras.ties import Ties
 from irconv.backends.printer.calls import unless
 from irconv.backends.printer.classes import ClassSource, suite
 from irconv.backends.printer.function import RESERVED
-from irconv.backends.printer.nesting import Routine
+from irconv.backends.printer.nesting import Member, Routine
 from irconv.core import provenance
 from irconv.core.names import Namespace
 from irconv.core.training import Training
@@ -36,6 +36,7 @@ class Script:
         self.classes: dict[str, str] = {}  # the source of each registered layer class, by name
         self.models: dict[str, Routine] = {}  # the functions that each build a model, by name
         self.definitions = Namespace([*RESERVED, *snippets.NAMES, "build", "load", "name"])
+        self.outputs: set[Member] = set()  # layers that have the name of the port that they give
         self.is_eager = False
         self._automatic, self.layers = automatic, Namespace()
         self._computed: dict[str, str] = {}

@@ -13,7 +13,7 @@ from irconv.backends.keras.printer import Printer, dtype_name, lowering
 from irconv.backends.printer import arguments
 from irconv.backends.printer.arguments import subscript
 from irconv.backends.printer.calls import call, number, one_or_all, one_or_tuple, tuple_of, unless
-from irconv.backends.printer.sizes import Size
+from irconv.backends.printer.sizes import Size, extreme
 from irconv.core.graph import (
     Dim,
     attribute,
@@ -29,6 +29,9 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import limits
 from irconv.core.ops.operators import ROLL
+from irconv.core.ops.support import limit
+from irconv.core.shapes.elements import padded_axes
+from irconv.core.shapes.symbols import may_be_empty
 
 
 @lowering("Shape", reads=["start", "end"])
@@ -145,8 +148,11 @@ def _broadcast_size(wanted: Size | int, own: Size | int) -> str:
 
 
 @lowering("Expand")
-def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str:
+def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str | None:
     sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
+    if sizes is not None and p.is_number(x) and not rank(x) and p.shaped_like(node.outputs[0]):
+        _fill(p, node.outputs[0], sizes, scalar(x))
+        return None
     if sizes is not None and _only_repeats(x, sizes):
         return f"ops.tile({p[x]}, {[1 if size is None else size for size in sizes]})"
     if sizes is not None and (code := _stock_expand(p, node, sizes)):
@@ -168,12 +174,14 @@ def tile(p: Printer, node: ir.Node, x: ir.Value, repeats: ir.Value) -> str:
 
 @lowering("ConstantOfShape")
 def full(p: Printer, node: ir.Node, target: ir.Value, *, value: np.ndarray | None = None) -> None:
-    y = node.outputs[0]
-    fill = number(0 if value is None else value.item(), dtype(y))
-    for x in p.inputs:
-        if x.shape is not None and rank(y) and dims(x) == dims(y):  # this needs no custom layer
-            return p.bind([y], call("ops.full_like", p[x], fill, dtype_name(y)))
-    p.compute([y], call("ops.full", tuple_of(p.sizes(target)), fill, dtype_name(y)))
+    _fill(p, node.outputs[0], p.sizes(target), 0 if value is None else value.item())
+
+
+def _fill(p: Printer, y: ir.Value, sizes: Sequence[object], fill: float) -> None:
+    if (like := p.shaped_like(y)) is not None:
+        p.bind([y], call("ops.full_like", p[like], number(fill, dtype(y)), dtype_name(y)))
+    else:
+        p.compute([y], call("ops.full", tuple_of(sizes), number(fill, dtype(y)), dtype_name(y)))
 
 
 @lowering("Range", unless=[limits.SMALL_INTEGERS, limits.HALVES], reads=["stash_type"])
@@ -188,16 +196,51 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
         return
     if (first, stride) == (0, 1) and isinstance(last, Size) and last.is_nonnegative:
         code = f"ops.cast(ops.arange({last}), {dtype_name(start)})"
+    elif stride == 1 and not is_float(y) and all(map(p.is_sizes, (start, stop))):
+        count = extreme("max", last - first, 0)  # type: ignore[operator]
+        counted = f"ops.arange({count})" + (f" + {first}" if first else "")
+        code = f"ops.cast({counted}, {dtype_name(start)})"
     else:
         if is_float(y):
             span = f"ops.cast(ops.subtract({last}, {first}), 'float64')"
             steps = f"ops.ceil(ops.divide({span}, {stride}))"
         else:
             steps = f"-ops.floor_divide(ops.subtract({first}, {last}), {stride})"
-        count = f"ops.cast(ops.maximum({steps}, 0), 'int32')"
-        counted = f"ops.cast(ops.arange({count}), {dtype_name(start)})"
+        length = f"ops.cast(ops.maximum({steps}, 0), 'int32')"
+        counted = f"ops.cast(ops.arange({length}), {dtype_name(start)})"
         code = f"ops.add(ops.multiply({counted}, {stride}), {first})"
     p.compute(node.outputs, code)
+
+
+@limit("fixed amounts, or an axis that may be empty")
+def _NOT_BY_SIZES(node: ir.Node) -> bool:
+    sizes = [dims(required(node))[axis] for axis in padded_axes(node)]
+    return is_constant(node.inputs[1]) or any(size == 0 or may_be_empty(size) for size in sizes)
+
+
+@lowering(
+    "Pad",
+    unless=[
+        limits.COMPUTED_AXES,
+        limits.COMPUTED_FILL,
+        limits.attribute_outside("mode", "constant", "edge"),
+        _NOT_BY_SIZES,
+    ],
+)
+def pad_by_sizes(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    pads: ir.Value,
+    fill: ir.Value | None = None,
+    axes: ir.Value | None = None,
+    *,
+    mode: str,
+) -> None:
+    pairs = arguments.pad_pairs(p, node)
+    amounts = ", ".join(f"{axis}: {tuple_of(pairs[axis])}" for axis in padded_axes(node))
+    filling = number(scalar(fill) or 0, dtype(x)) if mode == "constant" else None
+    p.compute(node.outputs, call(p.helper("pad_or_crop"), p[x], f"{{{amounts}}}", fill=filling))
 
 
 @lowering(

@@ -104,30 +104,20 @@ COMPUTED = '''
 class Computed(keras.Layer):
     """A step that needs sizes which are known only when the model runs."""
 
-    def __init__(self, *results, **kwargs):
-        """Each of `results` is a shape and a dtype."""
-        super().__init__(autocast=False, **kwargs)
-        self.results = results
-        self.built = True
+    def __init__(self, shape, result="float32", **kwargs):
+        super().__init__(**kwargs | {"autocast": False})
+        self.shape, self.result, self.built = tuple(shape), result, True
 
     def compute_output_spec(self, *inputs):
-        results = [keras.KerasTensor(shape, dtype) for shape, dtype in self.results]
-        return results[0] if len(results) == 1 else results
-
-    def get_config(self):
-        return {"name": self.name, "results": self.results}
-
-    @classmethod
-    def from_config(cls, config):
-        return cls(*config.pop("results"), **config)
+        return keras.KerasTensor(self.shape, self.result)
 '''
 
 RANDOM = '''
 class Random(Computed):
     """A step that draws other numbers at each call, also in a compiled function."""
 
-    def __init__(self, *results, **kwargs):
-        super().__init__(*results, **kwargs)
+    def __init__(self, shape, result="float32", **kwargs):
+        super().__init__(shape, result, **kwargs)
         self.seeds = keras.random.SeedGenerator()
 '''
 
@@ -141,12 +131,16 @@ class IsTraining(Computed):
 '''
 
 NESTED = '''
-class Nested(Computed):
-    """Control flow around other models."""
+class Nested(keras.Layer):
+    """Control flow around other models. Each of `results` is a shape and a dtype."""
 
     def __init__(self, *results, models, **kwargs):
-        super().__init__(*results, **kwargs)
-        self.models = models
+        super().__init__(autocast=False, **kwargs)
+        self.results, self.models, self.built = results, models, True
+
+    def compute_output_spec(self, *inputs):
+        results = [keras.KerasTensor(shape, dtype) for shape, dtype in self.results]
+        return results[0] if len(results) == 1 else results
 
     def run(self, index, inputs):
         results = self.models[index](inputs[0] if len(inputs) == 1 else list(inputs))
@@ -154,12 +148,12 @@ class Nested(Computed):
 
     def get_config(self):
         models = [keras.saving.serialize_keras_object(model) for model in self.models]
-        return super().get_config() | {"models": models}
+        return {"name": self.name, "results": self.results, "models": models}
 
     @classmethod
     def from_config(cls, config):
         models = [keras.saving.deserialize_keras_object(model) for model in config["models"]]
-        return super().from_config(config | {"models": models})
+        return cls(*config["results"], models=models, name=config["name"])
 '''
 
 IF = f'''
@@ -312,7 +306,61 @@ def quantize_dynamic(x):
     return ops.cast(levels, "uint8"), scale, ops.cast(zero, "uint8")
 '''
 
+RESIZE_NEAREST = '''
+def resize_nearest(x, sizes, shift=0.0):
+    """Resize the axes in `sizes` as PyTorch does. Keras's own resizing reads other pixels."""
+    for axis, new in sizes.items():
+        old = ops.shape(x)[axis]
+        step = ops.divide_no_nan(ops.cast(old, "float32"), ops.cast(new, "float32"))
+        places = ops.cast((ops.cast(ops.arange(new), "float32") + shift) * step, "int32")
+        x = ops.take(x, ops.minimum(places, old - 1), axis=axis)
+    return x
+'''
+
+GROUPED_LINEAR = '''
+def grouped_linear(x, weight, counts):
+    """Each expert's linear layer on its own rows. `counts` has their numbers, in order.
+
+    The rows are laid out in blocks of one height, so that no shape depends on the data.
+    """
+
+    def expert_at(places, lengths):
+        is_past = ops.expand_dims(places, 1) >= ops.cumsum(lengths)[:-1]
+        return ops.sum(ops.cast(is_past, "int32"), axis=1)
+
+    rows, experts, counts = ops.shape(x)[0], weight.shape[0], ops.cast(counts, "int32")
+    height = ops.maximum((rows + experts - 1) // experts, 1)
+    spare = -counts % height
+    padding = ops.cumsum(spare) - spare
+    starts = ops.arange(ops.minimum(rows, 2 * experts)) * height
+    owners = expert_at(starts, counts + spare)
+    places = ops.expand_dims(starts - ops.take(padding, owners), 1) + ops.arange(height)
+    blocks = ops.take(x, ops.minimum(places, rows - 1), axis=0)
+    products = blocks @ ops.swapaxes(ops.take(weight, owners, axis=0), 1, 2)
+    places = ops.arange(rows) + ops.take(padding, expert_at(ops.arange(rows), counts))
+    return ops.take(ops.reshape(products, (-1, weight.shape[1])), places, axis=0)
+'''
+
+PAD_OR_CROP = '''
+def pad_or_crop(x, amounts, fill=None):
+    """Pad axes by (before, after), with `fill` or else their edges. A negative amount crops."""
+    for axis, (before, after) in amounts.items():
+        size = ops.shape(x)[axis]
+        places = ops.arange(size + before + after) - before
+        if fill is None:
+            places = ops.maximum(places, ops.maximum(-before, 0))
+            places = ops.minimum(places, size - 1 + ops.minimum(after, 0))
+        else:
+            x = ops.pad(x, [(0, int(i == axis)) for i in range(len(x.shape))], constant_values=fill)
+            places = ops.where(ops.logical_and(places >= 0, places < size), places, size)
+        x = ops.take(x, places, axis=axis)
+    return x
+'''
+
 FUNCTIONS = {
+    "pad_or_crop": PAD_OR_CROP,
+    "grouped_linear": GROUPED_LINEAR,
+    "resize_nearest": RESIZE_NEAREST,
     "apply_rotary": ROTARY,
     "apply_rotary_pairs": ROTARY_PAIRS,
     "causal_mask": CAUSAL_MASK,

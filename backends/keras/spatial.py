@@ -21,7 +21,7 @@ from irconv.core.graph import (
     required,
 )
 from irconv.core.ops import limits, resizing, windows
-from irconv.core.ops.operators import plain_kind
+from irconv.core.ops.operators import NEAREST, plain_kind, resized_axes
 from irconv.core.ops.resizing import Resizing
 from irconv.core.ops.support import limit
 from irconv.core.ops.windows import Spread, Window
@@ -167,3 +167,11 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     if all(isinstance(side, int) for side in size):
         return p.layer(x, "Resizing", *size)
     return call("ops.image.resize", p[x], tuple_of(size))
+
+
+@lowering(NEAREST, reads=["channels_last"])
+def nearest(p: Printer, node: ir.Node, x: ir.Value, sizes: ir.Value, *, centred: int) -> None:
+    wanted = zip(resized_axes(node), p.sizes(sizes), strict=True)
+    by_axis = f"{{{', '.join(f'{axis}: {size}' for axis, size in wanted)}}}"
+    code = call(p.helper("resize_nearest"), p[x], by_axis, shift=unless(centred / 2, 0.0))
+    p.compute(node.outputs, code)

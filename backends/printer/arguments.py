@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from irconv.backends.printer.function import FunctionPrinter
-from irconv.backends.printer.sizes import Size
+from irconv.backends.printer.sizes import Size, extreme
 from irconv.core.graph import (
     attribute,
     dims,
@@ -96,7 +96,7 @@ def slice_parts(p: FunctionPrinter, node: ir.Node) -> tuple[list[int], str]:
                 start = min(start, size - 1)  # ONNX clamps a start before the first element to it
             elif not (isinstance(start, int) and start <= 0):
                 clamped = min(start, FAR) if isinstance(start, int) else start
-                start = p.smaller(clamped, p.size(x, axis) - 1)
+                start = extreme("min", clamped, p.size(x, axis) - 1)
         items[axis] = _range(start, end, step, size if isinstance(size, int) else FAR)
     return flipped, subscript(rank(x), items)
 

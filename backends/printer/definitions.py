@@ -85,7 +85,7 @@ class Definition:
     def places(self) -> Iterator[tuple[ir.Value, ast.expr, dict[str, Any]]]:
         """Each value with its expression. Call this before the statements are changed."""
         made: dict[int, list[tuple[ir.Value, int | None]]] = collections.defaultdict(list)
-        for routine in self.routines:
+        for routine in filter(lambda routine: routine.runs_once, self.routines):
             for value, (tree, index) in routine.expressions.items():
                 made[id(tree)].append((value, index))
         for statement in self.statements:
@@ -157,7 +157,8 @@ class Outliner(abc.ABC):
 
     def is_required(self, routine: Routine) -> bool:
         """Whether to keep a block that saves no lines. A long module of the source is kept."""
-        return bool(routine.block.path) and len(routine.statements) > LONG
+        block = routine.block
+        return block.is_model or (bool(block.path) and len(routine.statements) > LONG)
 
     def outline(self, root: Routine, name: str) -> Definition:
         """Define every block inside `root`, and return the definition of `root` itself."""
@@ -244,6 +245,8 @@ class Outliner(abc.ABC):
         for setting in found:
             if setting.slots:
                 setting.name = settings.flag_name(setting.slots[0], list(inputs), member_name)
+            elif setting.name == "size" and setting.holes:
+                setting.name = setting.holes[0][0].axis_name()
         if self.makes_classes:
             reserved = [*self.member_names, *(name for name in RESERVED if name != "size")]
             reserved += [definition.member(key).name for key in definition.members]
@@ -264,13 +267,18 @@ def _ready(pending: Sequence[Routine]) -> list[Routine]:
     """The next routines to define: preferably all of one kind, whose inner blocks are defined."""
     kinds, waiting = collections.defaultdict(list), set(pending)
     for routine in pending:
-        kinds[routine.block.kind].append(routine)
+        kinds[_kind(routine)].append(routine)
 
     def is_ready(routine: Routine) -> bool:
         return waiting.isdisjoint(routine.children)
 
     whole = (group for group in kinds.values() if all(map(is_ready, group)))
-    return next(whole, None) or list(filter(is_ready, kinds[pending[0].block.kind]))
+    return next(whole, None) or list(filter(is_ready, kinds[_kind(pending[0])]))
+
+
+def _kind(routine: Routine) -> tuple[str, bool]:
+    """Verification counts the calls of a block, so one in a branch or a loop stays apart."""
+    return routine.block.kind, routine.runs_once
 
 
 def _find_path(routine: Routine) -> None:

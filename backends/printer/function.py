@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 from irconv.backends.printer import calls
 from irconv.backends.printer.body import Body
-from irconv.backends.printer.sizes import Size
+from irconv.backends.printer.sizes import Size, extreme
 from irconv.backends.printer.statements import Statement, variables
 from irconv.core import provenance
 from irconv.core.graph import (
@@ -24,6 +25,7 @@ from irconv.core.graph import (
     dtype,
     ints,
     is_constant,
+    kind,
     present,
     rank,
     scalar,
@@ -32,16 +34,18 @@ from irconv.core.graph import (
 from irconv.core.names import Namespace, identifier
 from irconv.core.ops.support import Table
 from irconv.core.shapes import sizes
-from irconv.core.shapes.elements import of_constant
+from irconv.core.shapes.elements import as_dims, elements, is_size_like, of_constant
+from irconv.core.shapes.symbols import is_nonnegative
 
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
+_EXTREME = re.compile(r"\b_(min|max)\(")
 _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
 _USED = """
     F PACKAGE Tensor itertools keras layer layers ml_dtypes nn np ops self torch
     apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes
     grouped_linear numpy_tensor quantize quantize_dynamic shaped_weight size stored weight
-    with_constants
+    pad_or_crop resize_nearest with_constants
 """
 RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
 
@@ -51,6 +55,8 @@ class FunctionPrinter(abc.ABC):
 
     `p[x]` is the code of a tensor. A lowering that binds the outputs itself returns None.
     """
+
+    extreme_call = "{}"  # the function for "min" and for "max" of two sizes
 
     def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
         self.body, self.inputs = Body(), list(inputs)
@@ -86,10 +92,6 @@ class FunctionPrinter(abc.ABC):
         """The code that turns an integer tensor of rank 0 into a size."""
         return f"int({tensor})"
 
-    def smaller(self, a: object, b: object) -> Size:
-        """The smaller of two sizes."""
-        return Size(f"min({a}, {b})")
-
     def list_inputs(self, name: str, values: Sequence[ir.Value]) -> None:
         """Take these inputs as the items of one list, and not as parameters."""
         for index, value in enumerate(values):
@@ -124,12 +126,30 @@ class FunctionPrinter(abc.ABC):
 
     def print_node(self, node: ir.Node) -> None:
         """Lower one node. Shape arithmetic becomes Python integers, and needs no statement."""
-        found = sizes.compute(node, self._known_elements, self.size)
+        found = self._computed_sizes(node)
         free = [] if found is None else [item for item in found.flat if isinstance(item, Size)]
         if found is not None and free and all(len(size.code) <= LONGEST_SIZE for size in free):
             self._elements[node.outputs[0]] = found
         elif (code := self._table.call(self, node)) is not None:
             self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
+
+    def _computed_sizes(self, node: ir.Node) -> np.ndarray | None:
+        y, found = node.outputs[0], sizes.compute(node, self._known_elements, self.size)
+        if kind(node) in ("Max", "Min") and is_size_like(y) and len(node.inputs) == 2:
+            a, b = map(self._known_elements, present(node))
+            if a is not None and b is not None:
+                pairs = zip(*(x.flat for x in np.broadcast_arrays(a, b)), strict=True)
+                picked = [extreme(kind(node).lower(), *pair) for pair in pairs]
+                found = sizes.pack(picked).reshape(static_shape(y) or ())
+        if found is None or (inferred := elements(y)) is None:
+            return found
+        signed = [  # inference knows more, such as that `H - 1` is not negative
+            Size(own.code, True)
+            if isinstance(own, Size) and is_nonnegative(sympy.sympify(x))
+            else own
+            for own, x in zip(found.flat, inferred.flat, strict=True)
+        ]
+        return sizes.pack(signed).reshape(found.shape)
 
     def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
         """Assign `code` to the values. If there are several, it must evaluate to a tuple."""
@@ -183,10 +203,19 @@ class FunctionPrinter(abc.ABC):
         if (known := ints(value)) is not None:
             return list(known)
         if value in self._elements:
-            return list(self._elements[value].flat)
+            found = list(self._elements[value].flat)
+            inferred = as_dims(value)
+            return list(map(self._read_off, found, inferred)) if inferred else found
         if not (shape := static_shape(value)):
             return [Size(self.element(self[value]))]
         return [Size(self.element(f"{self[value]}[{index}]")) for index in range(shape[0])]
+
+    def _read_off(self, size: Size | int, dim: Dim) -> Size | int:
+        """Read a size from a tensor that has it, in place of its formula."""
+        if isinstance(size, int) or isinstance(dim, int):
+            return size
+        value = None if _AXIS.fullmatch(size.code) else self.tensor_with(dim)
+        return size if value is None else self.size(value, dims(value).index(dim))
 
     def size(self, value: ir.Value, axis: int) -> Size | int:
         """The size of an axis: an int if it is static, else a placeholder for `resolved`."""
@@ -212,6 +241,7 @@ class FunctionPrinter(abc.ABC):
             value = self.tensor_with(dims(first)[axis]) or first
             return self.axis_size(self[value], dims(value).index(dims(first)[axis]))
 
+        code = _EXTREME.sub(lambda match: f"{self.extreme_call.format(match[1])}(", code)
         return _AXIS.sub(nearest, code)
 
     def tensor_with(self, dim: Dim) -> ir.Value | None:

@@ -75,6 +75,12 @@ class Routine:
     children: list[Routine]  # in the order in which they run
     member: Member  # this block, as a member of its caller
     path: str = ""  # the common prefix of its members' paths
+    runs_once: bool = True  # in each call of the model, so not in a branch or a loop
+
+    def may_repeat(self) -> None:
+        """Note that it is a branch or a loop's body. Its tensors then get no places."""
+        for routine in (self, *self.descendants()):
+            routine.runs_once = False
 
     def descendants(self) -> Iterator[Routine]:
         """The nested routines, in post-order."""

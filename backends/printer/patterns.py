@@ -48,6 +48,20 @@ class Hole:
         names = next((names for key, names in known.items() if re.fullmatch(key, function)), ())
         return names[self.position] if self.position < len(names) else "size"
 
+    def axis_name(self) -> str:
+        """What a size in a reshape probably is, from its place."""
+        if not isinstance(self.parent, ast.Tuple) or self.caller is None or self.index is None:
+            return "dim"
+        first = self.parent.elts[0] if _callee(self.caller) == "Reshape" else self.caller.args[0]
+        count = len(self.parent.elts)
+        if ast.unparse(first) == "-1":  # the length stays, and the features are split
+            names = ["heads", "head_dim"]
+        elif _callee(self.caller) == "Reshape":
+            names = ["length", "dim"] if count == 2 else ["depth", "height", "columns", "dim"]
+        else:
+            names = ["depth", "height", "columns"]
+        return dict(enumerate(reversed(names))).get(count - 1 - self.index, "dim")
+
 
 def _callee(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")

@@ -51,6 +51,14 @@ class Size:
         return _binary(other, "%", self)
 
 
+def extreme(name: str, a: Size | int, b: Size | int) -> Size | int:
+    """The "min" or the "max" of two sizes. A printer spells the function for its target."""
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b) if name == "min" else max(a, b)
+    signs = [x >= 0 if isinstance(x, int) else x.is_nonnegative for x in (a, b)]
+    return Size(f"_{name}({a}, {b})", all(signs) if name == "min" else any(signs))
+
+
 def _binary(a: Size | int, symbol: str, b: Size | int) -> Size:
     signs = (x >= 0 if isinstance(x, int) else x.is_nonnegative for x in (a, b))
     return Size(f"({a} {symbol} {b})", all(signs))

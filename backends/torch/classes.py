@@ -30,10 +30,7 @@ def print_classes(
     root = model.definition_of[model.root]
     frozen = freezing.plan(root, model.definitions) if model.context.is_trainable else {}
     found = [_class(file, item, frozen.get(item, ()), {}, {}) for item in model.definitions]
-    methods = {
-        name: p.routine(model.root.block) for name, p in reversed(model.context.methods.items())
-    }
-    found.append(_class(file, root, frozen.get(root, ()), ties, methods, model.has_cache))
+    found.append(_class(file, root, frozen.get(root, ()), ties, model.methods, model.has_cache))
     found[-1].methods += written
     # A layer in a container has no expression of its own, so a hook must fetch its result.
     file.place((y, None, {"layer": key}) for key, layer in model.members() for y in layer.results)

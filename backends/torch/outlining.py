@@ -77,6 +77,10 @@ class ClassOutliner(Outliner):
         self.root = self._printer.routine(tree)
         if present:
             cache.collect(self.root.statements, results[1:])
+        self.methods = {name: p.routine(tree) for name, p in reversed(self.context.methods.items())}
+        for method in self.methods.values():
+            method.may_repeat()
+            self.root.children += method.children
         self.member_names = [*TAKEN, *self.context.methods]
         for name in self.context.snippets - {FLOAT32_BUFFER}:
             self._names.claim(name)
@@ -112,20 +116,25 @@ class ClassOutliner(Outliner):
                 member.code = self.definition_of[member.routine].call(member.routine)
                 if self.context.state.keeps_keys:
                     member.name = ".".join(member.routine.block.path[len(routine.block.path) :])
-        self._merge_repeated_blocks(routine)
+        functions = [routine, *(self.methods.values() if is_root else ())]
+
+        def beside(own: Routine | None) -> list[Statement]:
+            return [item for other in functions if other is not own for item in other.statements]
+
+        self._merge_repeated_blocks(routine, beside(None))
         uses = collections.Counter(k for s in routine.statements for k in members_in(s.tree))
         self._reused |= {key for key, count in uses.items() if count > 1}
-        others = [s for p in self.context.methods.values() for s in p.body.statements if is_root]
         if not self.context.state.keeps_keys:
-            Containers(routine, others, self.definition_of).gather_lists()
-            Containers(routine, others, self.definition_of).gather_runs()
+            for own in functions:
+                Containers(own, beside(own), self.definition_of).gather_lists()
+                Containers(own, beside(own), self.definition_of).gather_runs()
             return
         _make_modules(routine)
         if is_root:
             self._add_unused_state()
-        Containers(routine, others, self.definition_of).gather_numbered(is_root)
+        Containers(routine, beside(routine), self.definition_of).gather_numbered(is_root)
 
-    def _merge_repeated_blocks(self, routine: Routine) -> None:
+    def _merge_repeated_blocks(self, routine: Routine, statements: Sequence[Statement]) -> None:
         """Turn a block that runs twice on the same weights into one module."""
         layers = {m.name: key for key, m in routine.members.items() if m.name and not m.routine}
         firsts = dict[object, str](layers.items())  # a block cannot stand where a layer does
@@ -140,7 +149,7 @@ class ClassOutliner(Outliner):
                     self.to_inline |= {m.routine.block for m in (member, other) if m.routine}
                 elif first != key:
                     renamed[key] = first
-        for statement in routine.statements if renamed else ():
+        for statement in statements if renamed else ():
             substitute(statement.tree, lambda key: renamed.get(key, key))
         for key in renamed:
             del routine.members[key]

@@ -18,7 +18,7 @@ from irconv.backends.torch import constants, initial_values, precision, stacks
 from irconv.backends.torch.constants import torch_dtype, unusual_dtype
 from irconv.backends.torch.modes import is_mode, tensors_read
 from irconv.backends.torch.state import StateDict
-from irconv.core import axes, provenance, weights
+from irconv.core import axes, blocks, provenance, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import (
     is_constant,
@@ -94,7 +94,7 @@ class Printer(NestingPrinter):
         name = self.context.state.names.claim(wanted)
         inner = self.context.methods[name] = Printer(self.context, self.block, inputs)
         inner.members, inner._shared = self.members, self._shared
-        inner.print_items(list(graph))
+        inner.print_items(blocks.of_body(graph).items)
         inner.print_return(graph.outputs)
         return name
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -15,6 +16,8 @@ class Block:
     kind: str  # what it is, such as `Bottleneck`; blocks of one kind are alike
     path: tuple[str, ...]  # its module in the source, if that is known; any text
     items: list[ir.Node | Block]  # in an order in which they can run
+    is_model: bool = False  # a model inside the source, such as a backbone, which stays one
+    bodies: list[Block] = field(default_factory=list)  # for the root: the trees of all subgraphs
 
     def nodes(self) -> Iterator[ir.Node]:
         """All nodes, including those of nested blocks, in execution order."""
@@ -36,6 +39,8 @@ class Block:
                 item.dissolve(unwanted)
             items += item.items if isinstance(item, Block) and unwanted(item) else [item]
         self.items = items
+        for body in self.bodies:
+            body.dissolve(unwanted)
 
 
 def of(model: ir.Model, every_module: bool = False) -> Block:
@@ -45,3 +50,20 @@ def of(model: ir.Model, every_module: bool = False) -> Block:
     """
     found = model.meta.get("modules" if every_module else "blocks")
     return found or Block("Model", (), list(model.graph))
+
+
+def of_body(graph: ir.Graph) -> Block:
+    """The same for a branch or for the body of a loop."""
+    return graph.meta.get("blocks") or Block("Body", (), list(graph))
+
+
+def by_models(
+    items: Iterable[ir.Node | Block], counts: Callable[[Block], bool] = lambda block: True
+) -> Iterator[tuple[Block | None, list[ir.Node | Block]]]:
+    """Each nested model with its items, and each run of other items with None."""
+
+    def model(item: ir.Node | Block) -> Block | None:
+        return item if isinstance(item, Block) and item.is_model and counts(item) else None
+
+    for found, run in itertools.groupby(items, model):
+        yield found, found.items if found else list(run)

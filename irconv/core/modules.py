@@ -65,6 +65,11 @@ def classes(model: ir.Model) -> dict[tuple[str, ...], str]:
     return model.meta.get("classes", {})
 
 
+def nested_models(model: ir.Model) -> set[str]:
+    """The names of the models that a Keras model uses as layers. Its front end adds them."""
+    return model.meta.setdefault("nested_models", set())
+
+
 def path(node: ir.Node) -> tuple[str, ...]:
     """The attributes and indices that lead to the node's module."""
     return provenance.node_origin(node).module_path

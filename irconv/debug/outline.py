@@ -64,7 +64,9 @@ def of(model: ir.Model) -> Part:
     outputs = [
         Part("output", str(v.name), _shape(v), _names(v), is_port=True) for v in graph.outputs
     ]
-    return Part("Model", "", parts=(*inputs, *part(structure.find(model)).parts, *outputs))
+    return Part(
+        "Model", "", parts=(*inputs, *part(structure.find(model, model.graph)).parts, *outputs)
+    )
 
 
 def shown(whole: Part, marked: str | None) -> Part:

@@ -103,7 +103,7 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
         compile(model, early)
         result.flops_at = flops.nominal_sizes(model.graph)
         result.flops, result.flops_uncounted = flops.count(model.graph, result.flops_at)
-        result.blocks = _parts(structure.find(model))
+        result.blocks = _parts(structure.find(model, model.graph))
         if target is not None:
             result.unsupported = _obstacles(model, late) if has_graph else []
             result.unsupported += untrained

@@ -44,6 +44,7 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families
 from irconv.core.ops.limits import PRIMITIVE_DTYPES
+from irconv.core.ops.resizing import Resizing
 from irconv.core.ops.windows import Window
 from irconv.core.rewriting import Results, Rules, attempt, prune, replace
 from irconv.core.shapes import elements
@@ -192,6 +193,13 @@ def double_negation(b: Builder, node: ir.Node) -> ir.Value | None:
 @rules.on("Slice")
 def whole_slice(b: Builder, node: ir.Node) -> ir.Value | None:
     return same_shape(b, node) if set(slice_steps(node) or [0]) == {1} else None  # type: ignore[return-value]
+
+
+@rules.on("Resize")
+def same_size(b: Builder, node: ir.Node) -> ir.Value | None:
+    plan = Resizing.of(node)
+    is_exact = plan and plan.coordinates in ("align_corners", "asymmetric", "half_pixel")
+    return node.inputs[0] if plan and is_exact and set(plan.factors or ()) == {1} else None
 
 
 @rules.on("Pad")

@@ -5,7 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from irconv.core.builder import END, Builder
-from irconv.core.graph import constant, dims, ints, pad_pairs, rank, scalar
+from irconv.core.graph import (
+    constant,
+    dims,
+    ints,
+    pad_pairs,
+    rank,
+    scalar,
+)
+from irconv.core.shapes.elements import padded_axes
 from irconv.passes.decompose.registry import decomposition
 
 
@@ -28,8 +36,8 @@ def pad(
             x = b.slice(x, axis, max(-before, 0), min(after, 0) or END)
         return b.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], fill)
     for i, axis in enumerate(listed):
-        first, last = b.Gather(pads, i), b.Gather(pads, i + len(listed))
-        if scalar(first) != 0 or scalar(last) != 0:
+        if axis in padded_axes(node):
+            first, last = b.Gather(pads, i), b.Gather(pads, i + len(listed))
             x = _along(b, x, axis, first, last, mode, fill)
     return x
 

@@ -9,6 +9,8 @@ Where each size grows by a power of two, both read the same pixels, and every ta
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,34 +30,45 @@ from irconv.core.graph import (
     scalar,
 )
 from irconv.core.ops.operators import NEAREST
+from irconv.core.rewriting import Rules
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import Symbols, expression
 from irconv.passes.idioms.functions import match
-from irconv.passes.registry import rule_pass, target_has
+from irconv.passes.registry import Goal, graph_pass, rule_pass, target_has
 
-rules = rule_pass(
-    "raise-nearest",
-    "Recognise PyTorch's nearest resizing, for targets that have it",
-    applies=target_has(NEAREST),
-)
 whole_factors = rule_pass("raise-upsampling", "Recognise nearest resizing by a power of two")
 _SOURCES = "Min", ("Cast", ("Mul", "places", ("Cast", ("Div", "before", "after")))), "last"
 _FACTORS = 1, 2, 4, 8, 16, 32
 _FEWEST_STORED = 8  # a shorter list of indices reads better as it is
 
 
-@rules.on("Gather")
-def gathers(b: Builder, node: ir.Node) -> ir.Value | None:
-    if (chain := _chain(node)) is None:
+@graph_pass(
+    "raise-nearest",
+    "Recognise PyTorch's nearest resizing, for targets that have it",
+    applies=target_has(NEAREST),
+)
+def run(model: ir.Model, goal: Goal) -> bool:
+    rules = Rules()
+    rules.on("Gather")(functools.partial(_gathers, is_last=goal.target.layout == "last"))
+    return rules.apply(model)
+
+
+def _gathers(b: Builder, node: ir.Node, is_last: bool) -> ir.Value | None:
+    spatial = range(2 - is_last, rank(node.outputs[0]) - is_last)
+    if (chain := _chain(node, spatial)) is None:
         return None
     x, found, shift = chain
-    sizes = (_length(b, found[i]) if i in found else b.size(x, i) for i in range(2, rank(x)))
-    return b.op(NEAREST, x, b.vector(*sizes), centred=int(shift > 0))
+    if is_last and all(map(is_constant, found.values())):
+        return None  # Keras has no such layer, and can take stored indices with a stock operation
+    sizes = (_length(b, found[i]) if i in found else b.size(x, i) for i in spatial)
+    return b.op(
+        NEAREST, x, b.vector(*sizes), centred=int(shift > 0), channels_last=int(is_last) or None
+    )
 
 
 @whole_factors.on("Gather")
 def upsampling(b: Builder, node: ir.Node) -> ir.Value | None:
-    if (chain := _chain(node)) is None:
+    if (chain := _chain(node, range(2, rank(node.outputs[0])))) is None:
         return None
     simplified, x = Symbols.of(b.model).simplified, chain[0]
 
@@ -69,7 +82,7 @@ def upsampling(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Resize(x, None, factors, mode="nearest", **how)
 
 
-def _chain(node: ir.Node) -> tuple[ir.Value, dict[int, ir.Value], float] | None:
+def _chain(node: ir.Node, spatial: range) -> tuple[ir.Value, dict[int, ir.Value], float] | None:
     """If this is the last Gather of a resizing: its input, the indices by axis, and their shift."""
     y = node.outputs[0]
     if not 3 <= rank(y) <= 5 or dtype(y) != np.float32:
@@ -79,7 +92,7 @@ def _chain(node: ir.Node) -> tuple[ir.Value, dict[int, ir.Value], float] | None:
             continue
         x, found = y, {}
         while step := node if x is y else made_only_for(x, "Gather"):
-            if not _is_resizing(step, shift) or _axis(step) in found:
+            if not _is_resizing(step, shift) or _axis(step) in found or _axis(step) not in spatial:
                 break
             x, found[_axis(step)] = required(step), required(step, 1)
         if found:
@@ -103,7 +116,7 @@ def _is_resizing(node: ir.Node, shift: float) -> bool:
     if kind(node) != "Gather" or any(x is None or x.shape is None for x in node.inputs):
         return False
     indices = required(node, 1)
-    if rank(indices) != 1 or _axis(node) < 2:
+    if rank(indices) != 1:
         return False
     before = dims(required(node))[_axis(node)]
     if not is_constant(indices):

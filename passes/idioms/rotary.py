@@ -99,10 +99,10 @@ def _rotary(b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: 
 def turned_copy(b: Builder, node: ir.Node) -> ir.Value | None:
     for left, right in (node.inputs, node.inputs[::-1]) if is_float(node.outputs[0]) else ():
         for turned, sin in _factors(right):
-            parts, interleaved = _joined(turned) or ([None], False)
-            if (negation := made_only_for(parts[0], "Neg")) is None:
+            parts, interleaved = _joined(turned) or ([], False)
+            if not parts or (negation := made_only_for(parts[0], "Neg")) is None:
                 continue
-            x = _whole(parts[1], required(negation), interleaved)  # type: ignore[arg-type]
+            x = _whole(parts[1], required(negation), interleaved)
             for own, cos in _factors(left):
                 if own is x:
                     return _rotary(b, own, cos, sin, interleaved)
@@ -111,7 +111,9 @@ def turned_copy(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rules.on("Concat")
 def turned_halves(b: Builder, node: ir.Node) -> ir.Value | None:
-    parts, _ = _joined(node.outputs[0]) or ([None, None], False)
+    if (joined := _joined(node.outputs[0])) is None:
+        return None
+    parts = joined[0]
     formula = "Sub", ("Mul", "first", "cos"), ("Mul", "second", "sin")
     found, total = match(formula, parts[0], {}), made_only_for(parts[1], "Add")
     if (

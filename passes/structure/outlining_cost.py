@@ -14,6 +14,7 @@ from irconv.passes.structure.order import reads
 
 CLASS_LINES = 9  # what a definition costs
 LARGE = 60  # a module of this many lines gets a class even if it occurs once
+MODEL_LINES = 30  # a nested model may have as many ports as a block of this size
 FEWEST_LINES, FEWEST_NESTED = 2.5, 6
 SHARES = 0.8, 0.5  # how much of a top-level parent, and of a nested one, a block may fill
 
@@ -46,7 +47,11 @@ def prune(tree: Block) -> None:
             is_stack = item.kind == "RecurrentBlock" and len(weight_layers(item.nodes())) == 1
             is_unit = not (_is_list(item) or is_stack)
             is_whole = is_unit and (fits or item.path) and _is_closed(item, size, main)
-            if is_whole and fits and pays and item.kind != outer:
+            item.is_model = item.is_model and _is_closed(item, MODEL_LINES, main)
+            if item.is_model:
+                item.items = kept(item.items, None, item.kind)
+                found.append(item)
+            elif is_whole and fits and pays and item.kind != outer:
                 item.items = kept(item.items, size * SHARES[room is not None], item.kind)
                 found.append(item)
             elif is_whole and room is None and item.path and is_part(item):

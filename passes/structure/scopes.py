@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from irconv.core import modules, weights
 from irconv.core.blocks import Block
 from irconv.core.graph import is_constant, present
 from irconv.core.names import identifier
-from irconv.passes.structure.forms import class_name, is_layer, label
+from irconv.passes.structure.forms import class_name, is_layer, is_weight_layer, label
 
 DEEPEST = 24  # modules within one another
 Path = tuple[str, ...]
@@ -37,6 +38,23 @@ def find(nodes: Sequence[ir.Node], classes: Mapping[Path, str]) -> Block:
         return found
 
     return Block("Model", (), items(range(len(nodes)), 0))
+
+
+def mark_models(tree: Block, model: ir.Model) -> None:
+    """Mark the models inside the source, such as a backbone under a new head.
+
+    Keras knows which they are. A PyTorch module counts if it has a good share of the layers, in
+    a trainable build.
+    """
+    parts = [item for item in tree.items if isinstance(item, Block)]
+    calls = collections.Counter(part.path for part in parts)
+    total = sum(map(is_weight_layer, tree.nodes()))
+    for part in parts:
+        count, name = sum(map(is_weight_layer, part.nodes())), part.path[0]
+        is_large = modules.keeps_keys(model) and 3 * count > total and not name.isdigit()
+        is_list = all(isinstance(x, Block) and x.path[-1].isdigit() for x in part.items)
+        is_nested = name in modules.nested_models(model) or (is_large and not is_list)
+        part.is_model = is_nested and calls[part.path] == 1 and 1 < count < total
 
 
 def _unlisted(

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.core import dtypes
+from irconv.core import dtypes, modules
 from irconv.core.builder import value_names
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import dtype, is_float, rank
@@ -36,6 +36,8 @@ class Walker(LayerBuilder):
     def call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         step = Step(layer, (args, kwargs), self._known_masks([args, kwargs]))
         outer, self.step = self.step, step
+        if not self.origin.scope and isinstance(layer, self.keras.module.Model):
+            modules.nested_models(self.model).add(layer.name)
         with self.scope(layer.name):
             try:
                 results = self.call_in_scope(layer, args, kwargs)

@@ -334,22 +334,27 @@ def interleaving(runs: int, length: int) -> list[int]:
     return [run * length + place for place in range(length) for run in range(runs)]
 
 
+def resized_axes(node: ir.Node) -> range:
+    """The spatial axes of a Nearest."""
+    is_last = attribute(node, "channels_last", 0)
+    return range(2 - is_last, rank(required(node)) - is_last)
+
+
 def _nearest_shape(node: ir.Node, symbols: Symbols) -> Shape:
-    batch, channels, *sizes = dims(required(node))
-    wanted: Shape = as_dims(node.inputs[1]) or ()
-    unknown: Shape = [None] * len(sizes)
-    return [batch, channels, *(wanted or unknown)]
+    wanted: Shape = as_dims(node.inputs[1]) or [None] * len(resized_axes(node))
+    sizes = dict(zip(resized_axes(node), wanted, strict=True))
+    return [sizes.get(axis, size) for axis, size in enumerate(dims(required(node)))]
 
 
-@_define(NEAREST, attributes=["centred"], shape=_nearest_shape)
+@_define(NEAREST, attributes=["centred", "channels_last"], shape=_nearest_shape)
 def _nearest(b: NodeBuilder, node: ir.Node) -> ir.Value:
     """PyTorch's nearest resizing of all spatial axes, to the sizes in the second input.
 
     Pixel `i` is read from `(i + centred / 2) * old size / new size`, computed in float32.
     """
     x = required(node)
-    for axis in range(2, rank(x)):
-        before, after = b.Squeeze(b.size(x, axis)), b.Gather(node.inputs[1], axis - 2)
+    for index, axis in enumerate(resized_axes(node)):
+        before, after = b.Squeeze(b.size(x, axis)), b.Gather(node.inputs[1], index)
         step = b.cast(b.Div(*(b.cast(n, np.float64) for n in (before, after))), np.float32)
         places = b.Add(b.cast(b.Range(0, after, 1), np.float32), attribute(node, "centred") / 2)
         x = b.Gather(x, b.Min(b.cast(b.Mul(places, step), np.int64), b.Sub(before, 1)), axis=axis)

@@ -29,7 +29,7 @@ from irconv.core.graph import (
     static_shape,
 )
 from irconv.core.ops import families, operators, resizing, windows
-from irconv.core.shapes.elements import as_dims
+from irconv.core.shapes.elements import as_dims, padded_axes
 from irconv.core.shapes.symbols import (
     Shape,
     ShapeError,
@@ -131,8 +131,7 @@ def _pad(node: ir.Node, symbols: Symbols) -> Shape:
         return [size + sum(p) if sum(p) else size for size, p in zip(shape, pairs, strict=True)]
     if pads is not None and operand(node, 3) is None:
         return [size + pads[axis] + pads[axis + len(shape)] for axis, size in enumerate(shape)]
-    padded = ints(operand(node, 3)) or range(len(shape))
-    padded = [axis % len(shape) for axis in padded]
+    padded = padded_axes(node)
     return [None if axis in padded else size for axis, size in enumerate(shape)]
 
 

@@ -139,8 +139,26 @@ def is_nonnegative(size: sympy.Expr) -> bool:
 def to_dim(size: sympy.Expr | Dim) -> Dim:
     """Convert to a size of a shape, which is an int wherever the expression is a number."""
     if isinstance(size, ir.SymbolicDim):
-        return int(size.value) if size.value and size.value.lstrip("-").isdigit() else size
-    return int(size) if isinstance(size, int | sympy.Integer) else ir.SymbolicDim(size)
+        if "floor" not in (size.value or ""):
+            return int(size.value) if size.value and size.value.lstrip("-").isdigit() else size
+        size = expression(size)
+    return int(size) if isinstance(size, int | sympy.Integer) else _canonical(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _canonical(size: sympy.Expr) -> Dim:
+    """Write each floor in one way, so that two halvings equal one division by 4."""
+
+    def merged(argument: sympy.Expr) -> sympy.Expr:
+        offset, rest = argument.as_coeff_Add(rational=True)
+        factor, inner = rest.as_coeff_Mul(rational=True)
+        if isinstance(inner, sympy.floor) and factor.p == 1 and (offset * factor.q).is_Integer:
+            return merged(inner.args[0] * factor + offset)
+        whole = sympy.ceiling(offset)
+        return sympy.floor(argument - whole) + whole
+
+    size = size.replace(sympy.floor, merged)
+    return int(size) if isinstance(size, sympy.Integer) else ir.SymbolicDim(size)
 
 
 def same_product(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
