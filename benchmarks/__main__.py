@@ -12,17 +12,19 @@ from pathlib import Path
 
 from benchmarks import conversion, result
 from benchmarks.isolation import isolated
-from benchmarks.models import KERAS_MODELS, TORCH_MODELS
+from benchmarks.models import KERAS_MODELS
 
 PARTS = ("conversion", "result")
-PACKAGES = ("irconv", "torch", "tensorflow", "keras")
+PACKAGES = ("irconv", "torch", "tensorflow", "keras", "transformers", "onnxruntime")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("part", nargs="?", choices=PARTS, help="by default, both")
     parser.add_argument("--target", choices=result.MODELS, help="measure only this target")
-    parser.add_argument("--model", choices=[*TORCH_MODELS, *KERAS_MODELS], help="only this model")
+    parser.add_argument(
+        "--model", choices=[*result.MODELS["torch"], *KERAS_MODELS], help="only this model"
+    )
     options = parser.parse_args()
 
     cases = {

@@ -18,6 +18,7 @@ MODELS = dict.fromkeys(["torch", "tf"], TORCH_MODELS)
 HEADINGS = (
     *("model", "target", "file, MB"),
     *("build, s", "floor, s", "time ratio"),
+    *("verified, s", "verified ratio"),
     *("build, MB", "floor, MB", "memory ratio"),
 )
 ROUNDS = 3
@@ -33,18 +34,17 @@ class Cost(NamedTuple):
 
 def row(model: str, target: str, folder: Path) -> list[str]:
     source = isolated(onnx_file, model, folder)
-    irconv = Path(sys.executable).with_name("irconv")
+    build = Path(sys.executable).with_name("irconv"), "build", source, "--target", target
     rounds = [
-        (
-            cost(irconv, "build", source, "--target", target, "--no-verify"),
-            cost(sys.executable, _FLOOR, source, target),
-        )
+        (cost(*build, "--no-verify"), cost(*build), cost(sys.executable, _FLOOR, source, target))
         for _ in range(ROUNDS)
     ]
+    verified = pairs.cells([(own.seconds, floor.seconds) for _, own, floor in rounds], digits=1)
     return [
         *(model, target, f"{source.stat().st_size / 1e6:.0f}"),
-        *pairs.cells([(build.seconds, floor.seconds) for build, floor in rounds], digits=1),
-        *pairs.cells([(build.megabytes, floor.megabytes) for build, floor in rounds], digits=0),
+        *pairs.cells([(own.seconds, floor.seconds) for own, _, floor in rounds], digits=1),
+        *verified[::2],
+        *pairs.cells([(own.megabytes, floor.megabytes) for own, _, floor in rounds], digits=0),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The time of a built model, against the hand-written one that it came from."""
+"""The time of a built model, against the hand-written one that it came from and onnxruntime."""
 
 from __future__ import annotations
 
@@ -6,29 +6,38 @@ import runpy
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 import irconv
-from benchmarks import pairs
+from benchmarks import decoding, limit, pairs
+from benchmarks.decoding import DECODER
 from benchmarks.models import KERAS_MODELS, SIDE, TORCH_MODELS, keras_model, onnx_file, torch_model
 
-MODELS = {"torch": TORCH_MODELS, "keras": KERAS_MODELS, "tf": KERAS_MODELS}
-HEADINGS = ("model", "target", "built, ms", "hand-written, ms", "time ratio")
+MODELS = {"torch": [*TORCH_MODELS, DECODER], "keras": KERAS_MODELS, "tf": KERAS_MODELS}
+HEADINGS = ("model", "target", "built, ms", "hand-written, ms", "time ratio", "onnxruntime, ms")
 WARM_UP, ROUNDS = 3, 15
 TOLERANCE = 1e-3  # of the largest output
 
-Call = Callable[[], Any]  # runs a model on one image
+Call = Callable[[], Any]  # runs a model on one image, or on one prompt
 
 
 def row(model: str, target: str, folder: Path) -> list[str]:
-    prepare = {"torch": _torch, "keras": _keras, "tf": _tf}[target]
-    built, original = prepare(model, folder, folder / f"{model}_{target}")
+    prepare = (
+        decoding.calls
+        if model == DECODER
+        else {"torch": _torch, "keras": _keras, "tf": _tf}[target]
+    )
+    built, original, fastest = calls = prepare(model, folder, folder / f"{model}_{target}")
     want = np.asarray(original())
-    np.testing.assert_allclose(built(), want, rtol=0, atol=TOLERANCE * np.abs(want).max())
-    rounds = [(_milliseconds(built), _milliseconds(original)) for _ in range(WARM_UP + ROUNDS)]
-    return [model, target, *pairs.cells(rounds[WARM_UP:], digits=1)]
+    slack = TOLERANCE * np.abs(want).max() if want.dtype.kind == "f" else 0
+    for call in (built, fastest):
+        np.testing.assert_allclose(call(), want, rtol=0, atol=slack)
+    rounds = [[*map(_milliseconds, calls)] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
+    cells = pairs.cells([(own, theirs) for own, theirs, _ in rounds], digits=1)
+    return [model, target, *cells, f"{median(times[2] for times in rounds):.1f}"]
 
 
 def _milliseconds(call: Call) -> float:
@@ -41,26 +50,34 @@ def _image(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, *shape), np.float32)
 
 
-def _torch(name: str, folder: Path, output: Path) -> tuple[Call, Call]:
+def _torch(name: str, folder: Path, output: Path) -> tuple[Call, Call, Call]:
     import torch
 
     irconv.build(onnx_file(name, folder), "torch", output, verify=False)
     built, original = runpy.run_path(str(output / "model.py"))["load"](), torch_model(name)
     image = torch.from_numpy(_image(3, SIDE, SIDE))
     torch.set_grad_enabled(False)
-    return lambda: built(image), lambda: original(image)
+    run = limit.runner(onnx_file(name, folder))
+    return lambda: built(image), lambda: original(image), lambda: run(image.numpy())[0]
 
 
-def _keras(name: str, folder: Path, output: Path) -> tuple[Call, Call]:
+def _keras(name: str, folder: Path, output: Path) -> tuple[Call, Call, Call]:
     import keras
 
     original, image = keras_model(name), keras.ops.convert_to_tensor(_image(SIDE, SIDE, 3))
     irconv.build(original, "keras", output, verify=False)
     built = keras.saving.load_model(output / "model.keras")
-    return lambda: built(image), lambda: original(image)
+    fastest = _keras_in_onnxruntime(original, output)
+    return lambda: built.predict_on_batch(image), lambda: original.predict_on_batch(image), fastest
 
 
-def _tf(name: str, folder: Path, output: Path) -> tuple[Call, Call]:
+def _keras_in_onnxruntime(model: Any, output: Path) -> Call:
+    report = irconv.build(model, "onnx", f"{output}_onnx", verify=False)
+    run, image = limit.runner(report.folder / "model.onnx"), _image(SIDE, SIDE, 3)
+    return lambda: run(image)[0]
+
+
+def _tf(name: str, folder: Path, output: Path) -> tuple[Call, Call, Call]:
     import tensorflow as tf
 
     model, image = keras_model(name), tf.constant(_image(SIDE, SIDE, 3))
@@ -69,4 +86,4 @@ def _tf(name: str, folder: Path, output: Path) -> tuple[Call, Call]:
     imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(frozen, name=""), [])
     built = imported.prune(report.inputs[0].name, report.outputs[0].name)
     original = tf.function(model)
-    return lambda: built(image), lambda: original(image)
+    return lambda: built(image), lambda: original(image), _keras_in_onnxruntime(model, output)

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from irconv import backend as b
 from irconv.backend import call, dims, limits, rank, tuple_of
-from irconv.backends.printer.sizes import extreme
 
 from .printer import Printer, lowering
 
@@ -81,7 +80,7 @@ def cut(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
         if step < 0:
             code, start, end, step = f"F.flip({code}, axis={axis})", -1 - start, -1 - end, -step
             if start != 0:  # ONNX clamps a start before the first element to it
-                start = extreme("min", start, p.size(x, axis) - 1)
+                start = p.smaller(start, p.size(x, axis) - 1)
         start, end = (max(-_FAR, min(n, _FAR)) if isinstance(n, int) else n for n in (start, end))
         ranges[axis] = start or None, None if end == _FAR else end, None if step == 1 else step
     table = [ranges.get(axis, (None,) * 3) for axis in range(max(ranges) + 1)]

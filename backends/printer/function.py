@@ -92,6 +92,10 @@ class FunctionPrinter(abc.ABC):
         """The code that turns an integer tensor of rank 0 into a size."""
         return f"int({tensor})"
 
+    def smaller(self, a: Size | int, b: Size | int) -> Size | int:
+        """The smaller of two sizes."""
+        return extreme("min", a, b)
+
     def list_inputs(self, name: str, values: Sequence[ir.Value]) -> None:
         """Take these inputs as the items of one list, and not as parameters."""
         for index, value in enumerate(values):

@@ -157,7 +157,10 @@ class NestingPrinter(FunctionPrinter):
         else:
             assert self.outer, f"{value.name} is read before it is made"
             self.inputs.append(value)
-            taken, wanted = Namespace([*RESERVED, *self.parameters.values()]), [*roles.names(value)]
+            taken, wanted = (
+                Namespace([*RESERVED, "name", *self.parameters.values()]),
+                [*roles.names(value)],
+            )
             self.parameters[variable] = taken.claim(next(filter(taken.is_free, wanted), wanted[0]))
         return variable
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.core import kinks
+from irconv.core import kinks, modules
 from irconv.core.builder import value_names
 from irconv.core.constraints import Condition, Constraints
 from irconv.core.errors import InapplicableOption, SourceError, UsageError
@@ -287,7 +287,9 @@ def _mark_ties(b: Walker) -> None:
 
 def _clear_metadata(model: ir.Model) -> None:
     """Clear cached shape facts, since inference restarts once the ports are chosen."""
+    nested = modules.nested_models(model)
     model.meta.clear()
+    modules.nested_models(model).update(nested)
     for graph in model.graphs():
         results = (value for node in graph for value in node.outputs)
         for item in (*graph.inputs, *graph.initializers.values(), *graph, *results):

@@ -23,7 +23,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def _producers(node: ir.Node) -> list[ir.Node]:
-    return [maker for value in reads(node) if (maker := value.producer()) is not None]
+    makers = (value.producer() for value in reads(node))
+    return [maker for maker in makers if maker is not None and maker.graph is node.graph]
 
 
 def by_wiring(graph: ir.Graph) -> list[ir.Node]:

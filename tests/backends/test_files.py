@@ -86,7 +86,7 @@ def test_a_moved_pytorch_folder_stands_alone(tmp_path):
 
 def test_sizes_that_keras_cannot_know_go_into_a_registered_layer(tmp_path):
     built, feed = check(TOKENS, "keras", tmp_path), feed_for(parse(TOKENS))
-    assert built.report.custom_layers == ["ComputedReshape"]
+    assert built.report.custom_layers == ["ReshapeLike"]
     assert "Lambda" not in built.source
     got = source_file.run(built.folder).load().predict(feed["x"], verbose=0)
     assert_close(got, run(parse(TOKENS), feed)[0])

@@ -64,7 +64,7 @@ def test_the_smaller_tensor_is_the_one_that_is_transposed(tmp_path):
         int64[2] to = {2,2}, int64[2] axes = {2,3}> {
         c = Conv(x, v)  y = Slice(c, from, to, axes) }"""
     built = check(text, "keras", tmp_path, io_layout="keep")
-    assert built.source.rindex("ops.transpose(") < built.source.index("[:, :2, :2]")  # encloses it
+    assert built.source.index("Cropping2D") < built.source.rindex("ops.transpose(")
     assert all(port.perm is None for port in built.report.inputs + built.report.outputs)
 
 

@@ -11,7 +11,7 @@ CLASHES = {
         { y = ConvTranspose(conv_transpose, w) }""",
     "layer_normalization": """(float[N,3] x) => (float[N,3] layer_normalization)
         <int64[1] three = {3}> { ones = ConstantOfShape <value = float[1] {1}> (three)
-        layer_normalization = LayerNormalization(x, ones) }""",
+        t = LayerNormalization(x, ones)  layer_normalization = Neg(t) }""",
     "if": """(float[N,3] x, bool if_1, bool flag) => (float[N,3] y) {
         t = If(if_1) <then_branch = a () => (float[N,3] p) { p = Neg(x) },
                       else_branch = b () => (float[N,3] q) { q = Abs(x) }>

@@ -92,7 +92,8 @@ def test_a_dynamic_quantiser_joins_the_module_that_reads_it(exports, tmp_path):
     built = build(tmp_path / "int8.onnx", "torch", tmp_path, verify=True)
     assert built.report.verification.status == "passed"
     assert "for layer in self.layers:" in built.source
-    assert "-> tuple" not in built.source  # no block hands on a scale and a zero point
+    blocks = built.source[built.source.index("class ") :]
+    assert "-> tuple" not in blocks  # none hands on a scale and a zero point
     assert ".to(torch.uint8)" not in built.source
     assert ".to(torch.int32)" not in built.source
 
@@ -141,7 +142,7 @@ def test_keras_keeps_the_names_of_layers_in_blocks_for_fine_tuning(tmp_path):
         net = keras.saving.load_model(built.folder / "model.keras")
         wanted = [names.format(i=i).strip('"').removesuffix("/kernel") for i in range(6)]
         assert [layer.name for layer in net.layers if layer.weights] == wanted
-        assert ("for i in range(1, 6)" in built.source) == ("stage" in names)
+        assert ("for i in range(6)" in built.source) == ("stage" in names)
 
 
 @pytest.mark.parametrize("target", ["torch", "keras"])
@@ -186,10 +187,11 @@ def test_a_loop_makes_the_calls_that_it_stands_for(codes):
 
 
 @pytest.mark.parametrize(("stride", "options"), [(1, {}), (2, {}), (1, {"trainable": True})])
-def test_many_pointwise_convolutions_are_dense_layers_in_keras(stride, options, tmp_path):
+def test_on_request_many_pointwise_convolutions_are_dense_layers(stride, options, tmp_path):
     model = chain(16, RESIDUAL % "w{i}", "float[4,4,1,1] w{i}")
     last = onnx.helper.make_node("Conv", ["t16", "w0"], ["y"], strides=[stride] * 2)
     model.graph.node[-1].CopyFrom(last)
-    source = check(model, "keras", tmp_path, **options).source
+    passes = ["channels-last", "layout", "pointwise-to-dense"]
+    source = check(model, "keras", tmp_path, passes=passes, **options).source
     is_dense = stride == 1 and not options
     assert ("Dense(" in source, "Conv2D(" in source) == (is_dense, not is_dense)
