@@ -20,13 +20,16 @@ Axis = tuple[ir.Value, int]
 
 def print_checks(p: Printer, checks: Sequence[Check], past: Sequence[ir.Value]) -> None:
     """Inputs pass through the checks, so that those always run. A cache stays as it is."""
-    if all(_sides(check, past) for check in checks):
-        groups = conditions.by_shapes(checks)
+    others = [check for check in checks if not _multiple(check, past)]
+    if all(_sides(check, past) for check in others):
+        for count, x, axis in filter(None, (_multiple(check, past) for check in checks)):
+            _pass_through(p, call(p.helper("multiple_of"), count, p[x], axis), [x])
+        groups = conditions.by_shapes(others)
         if all(pairs := [*map(conditions.alike_inputs, groups)]):
             for x, y in filter(None, pairs):
                 _pass_through(p, call(p.helper("equal_shapes"), p[x], p[y]), [x, y])
         else:
-            for first, *summed in (_sides(check, past) for check in checks):
+            for first, *summed in (_sides(check, past) for check in others):
                 _print_equality(p, first, summed)
         return
     inputs = [x for x in p.inputs if x not in past[1:]]
@@ -43,6 +46,18 @@ def print_checks(p: Printer, checks: Sequence[Check], past: Sequence[ir.Value]) 
         call(layer, one_or_list([p[x] for x in inputs])),
         [None if x in past else x for x in inputs],
     )
+
+
+def _multiple(check: Check, past: Sequence[ir.Value]) -> tuple[int, ir.Value, int] | None:
+    """The count, the input and the axis of a condition such as `H % 8 == 0`."""
+    match check.tree:
+        case ast.Compare(
+            ast.BinOp(ast.Name(size), ast.Mod(), ast.Constant(int(count))),
+            [ast.Eq()],
+            [ast.Constant(0)],
+        ) if count > 0 and check.axes[size][0] not in past:
+            return count, *check.axes[size]
+    return None
 
 
 def _sides(check: Check, past: Sequence[ir.Value]) -> list[Axis]:

@@ -65,6 +65,13 @@ def equal_shapes(x, y):
     return ops.where(checked, x, x), ops.where(checked, y, y)
 '''
 
+MULTIPLE_OF = '''
+def multiple_of(count, x, axis):
+    """The tensor, if `count` divides this axis. Otherwise, reshaping raises an error."""
+    line = ops.any(ops.expand_dims(x, -1), [i for i in range(x.ndim + 1) if i != axis])
+    return ops.where(ops.any(ops.reshape(line, (-1, count))), x, x)
+'''
+
 WITH_CONSTANTS = f'''
 def with_constants(model):
     """Fill in the masks, tables and other tensors that never train."""
@@ -365,6 +372,7 @@ FUNCTIONS = {
     "apply_rotary_pairs": ROTARY_PAIRS,
     "causal_mask": CAUSAL_MASK,
     "equal_shapes": EQUAL_SHAPES,
+    "multiple_of": MULTIPLE_OF,
     "equal_sizes": EQUAL_SIZES,
     "quantize": QUANTIZE,
     "quantize_dynamic": QUANTIZE_DYNAMIC,

@@ -43,7 +43,7 @@ _AXIS = re.compile(r"\b_axis(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
 _USED = """
     F PACKAGE Tensor itertools keras layer layers ml_dtypes nn np ops self torch
-    apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes
+    apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes multiple_of
     grouped_linear numpy_tensor quantize quantize_dynamic shaped_weight size stored weight
     pad_or_crop resize_nearest with_constants
 """

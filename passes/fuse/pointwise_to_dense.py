@@ -27,7 +27,7 @@ _CONV = channels_last_twin("Conv")
     "A Keras model's many pointwise convolutions become Dense layers, which run faster",
     applies=lambda goal: not goal.trainable,
     opt_in=True,
-    position=Position.ANYWHERE,
+    position=Position.AFTER_LEGALISE,
 )
 def run(model: ir.Model, goal: Goal) -> bool:
     convolutions = (node for node in model.graph if kind(node) == _CONV)

@@ -86,3 +86,17 @@ net(mx.nd.ones((1, 3, 5, 8)), ids)"""
     done = subprocess.run(command, cwd=built.folder, capture_output=True, text=True, check=False)
     assert done.stdout.strip() == "(1, 2, 6, 8)"
     assert "ValueError: This model needs H > 5" in done.stderr
+
+
+def test_keras_checks_a_multiple_with_stock_layers(tmp_path):
+    import keras
+
+    text = "(float[N,H,3] x) => (float[N,H,3] y) { y = Relu(x) }"
+    built = build(parse(text), "keras", tmp_path, assume=["H % 4 == 0"])
+    assert built.report.custom_layers == []
+    model = keras.saving.load_model(built.folder / "model.keras")
+    for call in (model, model.predict_on_batch):
+        x = np.linspace(-1, 1, 48, dtype="float32").reshape(2, 8, 3)
+        np.testing.assert_array_equal(call(x), np.maximum(x, 0))
+        with pytest.raises(Exception, match=r"(?i)reshape"):
+            call(x[:, :6])
