@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from irconv.core.interfaces.target import Target
 
-# The targets that `irconv ops` lists. TorchScript, SavedModel and TFLite reuse their tables.
+# The targets that `irconv ops` lists. TorchScript and SavedModel reuse their tables.
 MAIN = ("keras", "onnx", "tf", "torch")
 NAMES = (*MAIN, "torchscript", "savedmodel", "tflite", "gluon", "npy")
 ADDED: dict[str, Target] = {}  # by plugins

@@ -22,11 +22,10 @@ class SavedModelTarget(TensorFlowTarget):
     """Writes the frozen graph as a SavedModel with one signature."""
 
     name = "savedmodel"
-    is_lite = False
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         # The signature's keys are keyword arguments, so they must be identifiers.
-        graph, emitted = frozen_graph(model, identifier, self.is_lite)
+        graph, emitted = frozen_graph(model, identifier)
         inputs, outputs = (
             {port.name.removesuffix(":0"): graph.get_tensor_by_name(port.name) for port in side}
             for side in (emitted.inputs, emitted.outputs)

@@ -19,6 +19,8 @@ from irconv.core.files import paths, user_data
 from irconv.core.host import privacy
 from irconv.verification.result import Settings
 
+INTEGER_PRECISIONS = "int8", "int8-weights"  # only a target that quantises its files takes them
+
 
 class Form(enum.Enum):
     """What kind of value an option takes."""
@@ -94,7 +96,7 @@ class SourceOptions:
         "--precision",
         Form.TEXT,
         "The dtype to compute in. By default the source's own.",
-        choices=("float32", "float16", "bfloat16"),
+        choices=("float32", "float16", "bfloat16", *INTEGER_PRECISIONS),
     )
     kv_cache: bool = _option(
         False, "--kv-cache", Form.SWITCH, "Give a Hugging Face decoder ports for its cache."
@@ -168,7 +170,10 @@ class CheckOptions(SourceOptions):
 
     verify: bool = _option(True, "--no-verify", Form.SWITCH, "Do not check the numbers.")
     data: user_data.Data | None = _option(
-        None, "--data FILE.npz", Form.PATH, "Real inputs by name, to verify with and for shapes."
+        None,
+        "--data FILE.npz",
+        Form.PATH,
+        "Real inputs by name: to verify, calibrate and give shapes.",
     )
     tolerance: float | None = _option(
         None,

@@ -15,6 +15,7 @@ from irconv.core.graph import attribute, kind, made_by, present, walk
 from irconv.core.interfaces.target import Target
 from irconv.core.ops import support
 from irconv.core.ops.operators import plain_kind
+from irconv.core.precision import main_float
 from irconv.core.provenance import NodeOrigin, node_origin
 from irconv.core.training import Behaviour, Kind, Training, drop_flag
 
@@ -35,14 +36,14 @@ def check(model: ir.Model, target: Target) -> None:
         advice = "Cut the graph short of them with --output-tensor or --input."
         if any(map(_rank_depends_on_sizes, walk(model.graph))):
             advice += "\nWhere a rank depends on a free size, fix that with --input NAME:SHAPE."
-        if has_halves := _is_for_halves(model, target):
+        if is_for_floats := _is_for_floats(model, target):
             advice += "\nOr build it with --precision float32."
         if owners := _unsupported_training_branches(model, target):
             flags = " ".join(map(drop_flag, owners))
             advice += f"\nSome run only in training. To train without that code, add:\n  {flags}"
         refusal = error(f"The {target.name} target cannot take:", problems, advice)
         refusal.suggestions = [("--drop-training", owner) for owner in owners]
-        refusal.suggestions += [("--precision", "float32")] if has_halves else []
+        refusal.suggestions += [("--precision", "float32")] if is_for_floats else []
         raise refusal
     Training.of(model).drop_or_refuse(_lost_behaviours(model), target.name)
 
@@ -77,12 +78,14 @@ def _unsupported(model: ir.Model, target: Target) -> Problems:
     return causes or consequences
 
 
-def _is_for_halves(model: ir.Model, target: Target) -> bool:
-    """Whether the target has the operator of a refused node that reads or makes 16-bit floats."""
+def _is_for_floats(model: ir.Model, target: Target) -> bool:
+    """Whether the target has the operator of a refused node that has floats of another width."""
+    is_double = main_float(model) == ir.DataType.DOUBLE
     return any(
         target.objection(node) not in (None, support.NO_ENTRY)
         for node in walk(model.graph)
         if any(dtypes.is_half(x.dtype) for x in (*present(node), *node.outputs))
+        or (is_double and any(x.dtype == ir.DataType.DOUBLE for x in present(node)))
     )
 
 

@@ -5,7 +5,6 @@ from irconv.backends.tf import (  # noqa: F401  (each fills the table)
     elementwise,
     indexing,
     layers,
-    lite,
     reductions,
     shapes,
     spatial,

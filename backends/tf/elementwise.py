@@ -51,9 +51,6 @@ def binary(g: Graph, node: ir.Node, *inputs: ir.Value) -> Tensor:
 
 @lowering("Mod", unless=[limits.SMALL_INTEGERS, limits.HALVES])
 def modulo(g: Graph, node: ir.Node, a: ir.Value, b: ir.Value, *, fmod: int) -> Tensor:
-    if fmod and is_float(a):  # TFLite has no TruncateMod
-        rest = tf.math.floormod(tf.abs(g[a]), tf.abs(g[b]))
-        return tf.where(g[a] < 0, -rest, rest)
     return (tf.truncatemod if fmod else tf.math.floormod)(g[a], g[b])
 
 

@@ -19,7 +19,6 @@ from irconv.core.weights import SMALL, shape_of
 Tensor = Any
 
 TABLE = Table()
-LITE_TABLE = Table()  # for TFLite, other ways to lower some of the nodes that TABLE takes
 lowering = TABLE.on
 
 
@@ -46,7 +45,6 @@ class Graph:
         tensors: Mapping[ir.Value, Tensor],
         outer: Graph | None = None,
         defers_weights: bool = False,
-        is_lite: bool = False,
     ) -> None:
         """With `defers_weights`, large weights are placeholders that `graph_file` fills in."""
         self.tensors: ChainMap[ir.Value, Tensor] = ChainMap(
@@ -54,7 +52,6 @@ class Graph:
         )
         self.constants: dict[str, ir.Value] = outer.constants if outer else {}
         self._defers_weights = defers_weights
-        self.is_lite: bool = outer.is_lite if outer else is_lite
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if value not in self.tensors and is_constant(value):
@@ -72,9 +69,8 @@ class Graph:
     def add(self, graph: ir.Graph) -> list[Tensor]:
         """Lower the graph's nodes, and return its output tensors."""
         for node in graph:
-            table = LITE_TABLE if self.is_lite and LITE_TABLE.objection(node) is None else TABLE
             with tf.compat.v1.name_scope(layer_name(node, node.op_type.lower())):
-                results = table.call(self, node)
+                results = TABLE.call(self, node)
             results = results if isinstance(results, list | tuple) else [results]
             for value, tensor in zip(node.outputs, results, strict=False):
                 if is_used(value):

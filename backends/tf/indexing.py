@@ -63,7 +63,7 @@ def gather_nd(g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value) -> Tensor
     return tf.gather_nd(g[x], _wrapped(g, indices, g.shape(x)[: dims(indices)[-1]]))
 
 
-def scattered_rows(
+def _scattered_rows(
     g: Graph, x: ir.Value, indices: ir.Value, updates: ir.Value
 ) -> tuple[Tensor, Tensor]:
     """A ScatterND's indices and updates, with their leading axes merged into one."""
@@ -81,7 +81,7 @@ def scatter_nd(
     g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str
 ) -> Tensor:
     shape, depth = g.shape(x), dims(indices)[-1]
-    places, rows = scattered_rows(g, x, indices, updates)
+    places, rows = _scattered_rows(g, x, indices, updates)
     if reduction != "mul":
         return getattr(tf, f"tensor_scatter_nd_{_SCATTERS[reduction]}")(g[x], places, rows)
     strides = tf.math.cumprod(shape[:depth], exclusive=True, reverse=True)

@@ -23,7 +23,7 @@ def reduce(
     if not (reduced := reduced_axes(node)):
         return g[x]
     function, y = getattr(tf, f"reduce_{kind(node).removeprefix('Reduce').lower()}"), g[x]
-    for stage in summing.stages(node, is_pairwise=not g.is_lite):
+    for stage in summing.stages(node):
         if stage.moves_last:
             last = tf.transpose(y, moving(rank(x), stage.axis, -1))
             y = tf.expand_dims(function(last, -1), stage.axis)

@@ -10,7 +10,6 @@ from irconv.core.graph import dims, is_constant, rank
 from irconv.core.ops import limits, resizing, windows
 from irconv.core.ops.operators import plain_kind
 from irconv.core.ops.resizing import Resizing
-from irconv.core.ops.support import limit
 from irconv.core.ops.windows import Spread, Window
 
 
@@ -108,18 +107,9 @@ def blocks(g: Graph, node: ir.Node, x: ir.Value, *, blocksize: int) -> Tensor:
     return function(g[x], blocksize)
 
 
-@limit("sampling that TensorFlow does not have")
-def _UNUSUAL_SAMPLING(node: ir.Node) -> bool:
-    plan = Resizing.of(node)
-    if plan is None or len(plan.before) != 2 or not plan.follows_sizes:
-        return True
-    known = plan.coordinates in ("align_corners", "asymmetric", "half_pixel")
-    return not (plan.repeats or (plan.mode == "linear" and known))
-
-
 @lowering(
     "Resize",
-    unless=[_UNUSUAL_SAMPLING, limits.INTEGERS, limits.HALVES, limits.DOUBLES],
+    unless=[resizing.NOT_TENSORFLOWS, limits.INTEGERS, limits.HALVES, limits.DOUBLES],
     reads=resizing.ATTRIBUTES,
 )
 def resize(g: Graph, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> Tensor:

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from irconv.backends import conditions
+from irconv.backends import conditions, file_size
 from irconv.backends.tf import graph_file
-from irconv.backends.tf.conditions import asserted, guarded
+from irconv.backends.tf.conditions import asserted
 from irconv.backends.tf.graph import TABLE, Graph, known_shape, tf
-from irconv.core.errors import UnsupportedError
-from irconv.core.graph import dtype, is_used, subgraphs
+from irconv.core.graph import dtype, subgraphs
 from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, Runner, Target
-from irconv.core.onnx_io.saving import LARGEST_INLINE
 from irconv.core.ports import Port, ports
 
 FILE = "model.pb"
@@ -37,7 +35,7 @@ class TensorFlowTarget(Target):
     build_modules = run_modules = ("tensorflow",)
 
     def check_size(self, model: ir.Model) -> None:
-        _refuse_past_limit(model)
+        file_size.refuse_past_limit(model)
 
     def emit(self, model: ir.Model, folder: Path, title: str) -> Emitted:
         with _plain_control_flow(model):
@@ -71,17 +69,15 @@ class TensorFlowTarget(Target):
         return f'tf.import_graph_def(tf.compat.v1.GraphDef.FromString({read}), name="")'
 
 
-def frozen_graph(
-    model: ir.Model, spelling: Callable[[str], str], is_lite: bool = False
-) -> tuple[Any, Emitted]:
+def frozen_graph(model: ir.Model, spelling: Callable[[str], str]) -> tuple[Any, Emitted]:
     """The model as a `tf.Graph`. The ports' names are those of its tensors."""
-    return _build(model, spelling, defers_weights=False, is_lite=is_lite)[:2]
+    return _build(model, spelling, defers_weights=False)[:2]
 
 
 def _build(
-    model: ir.Model, spelling: Callable[[str], str], defers_weights: bool, is_lite: bool = False
+    model: ir.Model, spelling: Callable[[str], str], defers_weights: bool
 ) -> tuple[Any, Emitted, dict[str, ir.Value]]:
-    _refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
+    file_size.refuse_past_limit(model)  # again, as the passes may have widened or unpacked weights
     with tf.Graph().as_default() as graph:
         inputs, outputs = (
             [_reserved(graph, port, spelling) for port in side] for side in ports(model)
@@ -92,11 +88,9 @@ def _build(
             for value, port in zip(model.graph.inputs, emitted.inputs, strict=True)
         }
         checks = conditions.checks(model)
-        given = asserted(checks, placeholders) if checks and not is_lite else placeholders
-        g = Graph(given, defers_weights=defers_weights, is_lite=is_lite)
+        given = asserted(checks, placeholders) if checks else placeholders
+        g = Graph(given, defers_weights=defers_weights)
         results = g.add(model.graph)
-        if checks and is_lite:
-            results[0] = guarded(checks, placeholders, results[0])
         for tensor, port in zip(results, emitted.outputs, strict=True):
             tf.identity(tensor, _exactly(port))
     for value, tensor in g.tensors.items():
@@ -105,15 +99,6 @@ def _build(
     for name, weight in g.constants.items():
         emitted.store(name, weight)
     return graph, emitted, g.constants
-
-
-def _refuse_past_limit(model: ir.Model) -> None:
-    used = (value.const_value for value in model.graph.initializers.values() if is_used(value))
-    if (size := sum(tensor.nbytes for tensor in used if tensor is not None)) > LARGEST_INLINE:
-        raise UnsupportedError(
-            f"The model has {size / 1e9:.2f} GB of weights, and the files of the tf, savedmodel "
-            "and tflite targets hold 2 GB at most.\nThe torch, onnx and keras targets hold more."
-        )
 
 
 def _allowed(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,14 @@ from irconv.cli.terminal import printable
 from irconv.driver.report import Report
 
 if TYPE_CHECKING:
+    from irconv.core.interfaces.quantising import Quantisation
     from irconv.core.ports import Port
     from irconv.verification.result import ComparedPair, TrainingCheck, Verification, VerifyReport
 
 wrap = functools.partial(textwrap.wrap, width=86, break_on_hyphens=False)
 
 MOST_PORTS = 8  # a side; ports that moved are all listed
+MOST_LAYERS = 3
 
 
 def summary(report: Report, page: Path | None, dumps: Path | None) -> None:
@@ -34,6 +37,10 @@ def summary(report: Report, page: Path | None, dumps: Path | None) -> None:
         rows.append(("dumps", str(dumps)))
         idle = [f"{i:02}-{x.name}" for i, x in enumerate(report.passes, 1) if not x.changed]
         rows += [("", line) for line in wrap(f"changed nothing: {', '.join(idle)}") if idle]
+    if report.quantisation is not None:
+        rows += _quantised(report.quantisation)
+    for name, delegate in report.delegates.items():
+        rows.append((name, _left_to_cpu(delegate["unsupported"])))
     rows += _verified(report.verification, page)
     rows += [("" if i else "load", line) for i, line in enumerate(report.usage.split("\n"))]
     table(rows)
@@ -52,6 +59,30 @@ def _ports(inputs: list[Port], outputs: list[Port], where_all: str) -> list[tupl
         if len(shown) < len(ports):
             rows.append((side, f"and {len(ports) - len(shown)} more, in {where_all}"))
     return rows
+
+
+def _quantised(result: Quantisation) -> list[tuple[str, str]]:
+    size = f"{result.bytes / 1e6:.2f} MB, {result.bytes / result.float_bytes:.2f} of float32"
+    rows = [(result.precision, size)]
+    measured = [item for item in result.signals if item.snr is not None]
+    lowest = sorted(measured, key=lambda item: item.snr or 0)[:MOST_PORTS]
+    rows += [("signal", f"{item.signal}: {item.snr:.1f} dB") for item in lowest]
+    noisy = sorted((x for x in result.layers if x.snr is not None), key=lambda x: x.snr or 0)
+    rows += [("noisiest", f"{layer.node}: {layer.snr} dB") for layer in noisy[:MOST_LAYERS]]
+    if wide := sorted(result.wide, key=lambda layer: layer.snr_alone or 0):
+        share = f"with {1 - result.share:.0%} of the weights"
+        count = f"{len(wide)} of {len(result.layers)} layers, {share}"
+        names = ", ".join(layer.node for layer in wide[:MOST_LAYERS])
+        rows += [(wide[0].type, count), ("", f"the costliest: {names}")]
+    return rows
+
+
+def _left_to_cpu(operators: list[dict[str, str]]) -> str:
+    if not operators:
+        return "the delegate's rules allow every operator"
+    counts = collections.Counter(item["operator"] for item in operators)
+    names = ", ".join(f"{count} {name}" for name, count in counts.most_common(MOST_PORTS))
+    return f"left to the CPU: {names}{', ...' * (len(counts) > MOST_PORTS)} (see report.json)"
 
 
 def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:

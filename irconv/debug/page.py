@@ -18,6 +18,7 @@ from pygments.lexers import PythonLexer
 from irconv.core.errors import SetupError
 from irconv.core.files import output_file
 from irconv.core.host import privacy
+from irconv.core.interfaces.quantising import Quantisation
 from irconv.debug import dumps, outline, picture
 from irconv.passes.manager import PassRecord
 from irconv.verification.result import Comparison, Verification
@@ -40,6 +41,7 @@ class Page:
     def __init__(self, path: Path, title: str) -> None:
         self.passes: Sequence[PassRecord] = ()
         self.trace: Sequence[Comparison] = ()
+        self.quantisation: Quantisation | None = None
         self.code: str | None = None
         self.edits: Sequence[range] = ()
         self._path, self._title = path, title
@@ -77,6 +79,7 @@ class Page:
         text = templates.get_template("page.html").render(
             title=self._title,
             report=report,
+            quantisation=self.quantisation,
             trace=self.trace,
             powers=range(LEAST, GREATEST + 1),
             views=views,

@@ -17,7 +17,7 @@ from irconv.core.errors import IrconvError, UnsupportedError, UsageError, Verifi
 from irconv.core.graph import walk
 from irconv.core.interfaces.target import Emitted
 from irconv.core.ops.support import NO_ENTRY
-from irconv.driver import context, html, lineage, machine, precision, reference, report
+from irconv.driver import context, html, lineage, machine, precision, quantising, reference, report
 from irconv.driver.compile import Plan, compile
 from irconv.driver.context import progress
 from irconv.driver.load import Importer
@@ -60,10 +60,12 @@ class _Build:
     def __init__(self, given: object, options: Options) -> None:
         self.options = options
         self.target = target = backends.target(options.target)
+        self.budget = quantising.Budget.of(options, target)
+        options = quantising.in_float(options, target)
         choices = options.io_layout, options.trainable, options.passes, options.skip_passes
         self.plan = Plan.of(target, *choices, options.precision)
         machine.require_frameworks(target, build=True, verify=options.verify)
-        self.importer = Importer(given, options, target)
+        self.importer, self.settings = Importer(given, options, target), options.settings
         self.source = self.importer.source
         self.page = html.start(options, f"{self.source.title} to {target.name}")
 
@@ -76,13 +78,16 @@ class _Build:
             if options.verify:
                 from irconv.verification import Verifier
 
-                verifier = stack.enter_context(Verifier(self.target, options.settings))
+                verifier = stack.enter_context(Verifier(self.target, self.settings))
 
             progress("Reading the source")
             with _noting("In the front end."):
-                precision.check_before_import(self.target, self.source, options.precision)
+                precision.check_before_import(self.target, self.source, self.settings.precision)
                 model = importer.enter()
-                precision.check_graph(self.target, model, options)
+                precision.check_graph(self.target, model, importer.options)
+                if self.budget is not None:
+                    self.budget.read(model, verifier)
+                    self.budget.require_calibration_set()
                 importer.settle_training(model)
                 self.target.check_size(model)
                 self.target.refuse_unchecked_conditions(model)
@@ -109,10 +114,16 @@ class _Build:
             verification = Verification.skipped()
             if verifier is not None:
                 verification = self._verify(verifier, scratch, emitted, recipe)
+            quantisation = None
+            if self.budget is not None and verification.status in ("passed", "skipped"):
+                quantisation = self.budget.apply(self.target, model, scratch, emitted, verifier)
+                self.budget.conclude(quantisation, verification, verifier, scratch, emitted)
+                report.write_provenance(emitted, recipe, scratch)
             verification.notes[:0] = importer.notes
             if self.page is not None:
                 progress("Writing the page")
                 self.page.passes, self.page.code = records, recipe.code
+                self.page.quantisation = quantisation
                 self.page.write(verification)
 
             progress("Writing the report")
@@ -121,6 +132,8 @@ class _Build:
                 outputs=[self.declared.with_size_names(port) for port in emitted.outputs],
                 conditions=[item.text for item in Constraints.of(model).required],
                 custom_layers=emitted.custom_layers,
+                delegates=emitted.delegates,
+                quantisation=quantisation,
                 passes=records,
                 verification=verification,
                 folder=folder.path,

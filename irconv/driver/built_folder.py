@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from irconv import backends, plugins
 from irconv.core.errors import SourceError, UsageError
+from irconv.core.fidelity import Signal
 from irconv.core.files.paths import SOURCE_FILE, usable
 from irconv.core.host import user_code
 from irconv.core.interfaces.target import Location
@@ -63,6 +64,10 @@ class Folder:
                 for item in told["passes"]
             ]
             self.conditions: list[str] = told.get("conditions", [])
+            # None unless the files are quantised.
+            self.signals = None
+            if "quantisation" in told:
+                self.signals = [Signal(**x["signal"]) for x in told["quantisation"]["signals"]]
             self.hashes: dict[str, str] = dict(told["files"])
             self.recipe = Recipe.read(kept.get("recipe", {}))
             self.weights: dict[str, str] = {x: item["name"] for x, item in kept["weights"].items()}

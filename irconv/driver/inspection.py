@@ -20,7 +20,7 @@ from irconv.core.errors import UnsupportedError
 from irconv.core.graph import kind, present, subgraphs, walk
 from irconv.core.ports import Port, ports
 from irconv.debug import flops
-from irconv.driver import built_folder, context, likely_ports, load, plugin_operators
+from irconv.driver import built_folder, context, likely_ports, load, plugin_operators, quantising
 from irconv.driver.compile import Plan, compile
 from irconv.driver.likely_ports import LikelyPorts
 from irconv.options import SourceOptions, check_choice
@@ -83,6 +83,7 @@ def run(given: object, target: str | None, options: SourceOptions) -> InspectRep
             given, options = built_folder.as_source(given, options)
         has_graph = target not in (None, "npy")
         chosen = backends.target(target if target and has_graph else "torch")
+        options = quantising.in_float(options, chosen)
         importer = load.Importer(given, options, chosen if has_graph else None)
         model, likely = likely_ports.read(given, importer)
         result = InspectReport(importer.source.title, target=target, likely=likely)
@@ -121,7 +122,7 @@ def _training_obstacles(importer: load.Importer, model: ir.Model) -> list[Obstac
 
 
 def _obstacles(model: ir.Model, plan: Plan) -> list[Obstacle]:
-    """Some refusals only come when the files are written, such as the TFLite converter's."""
+    """Some refusals only come when the files are written, such as TorchScript's."""
     target = plan.goal.target
     try:
         compile(model, plan)

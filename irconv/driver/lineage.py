@@ -17,9 +17,9 @@ from irconv.driver import report
 from irconv.driver.recipe import stored_fix
 from irconv.options import FLAGS, Options
 
-_LIBRARIES = """jax keras ml-dtypes numpy onnx onnx-graphsurgeon onnx-ir onnx-shape-inference
-    onnxruntime onnxruntime-gpu onnxscript protobuf ruff safetensors scipy sympy tensorflow
-    tensorflow-cpu tf-keras tf2onnx torch transformers"""
+_LIBRARIES = """ai-edge-litert jax keras ml-dtypes numpy onnx onnx-graphsurgeon onnx-ir
+    onnx-shape-inference onnxruntime onnxruntime-gpu onnxscript protobuf ruff safetensors scipy
+    sympy tensorflow tensorflow-cpu tf-keras tf2onnx torch transformers"""
 
 
 class SourceHashes:

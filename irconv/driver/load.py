@@ -17,7 +17,7 @@ from irconv.core.interfaces.source import DATA_INPUTS, PYTHON_VALUES, Reading, S
 from irconv.core.interfaces.target import Target
 from irconv.core.shapes.symbols import ShapeError
 from irconv.driver import batch_axis, machine, precision
-from irconv.options import SourceOptions
+from irconv.options import INTEGER_PRECISIONS, SourceOptions
 from irconv.passes.enter import batch_norms, sizes, validity
 from irconv.passes.enter.cut import cut
 from irconv.passes.enter.lift import lift
@@ -29,6 +29,9 @@ class Importer:
 
     def __init__(self, given: object, options: SourceOptions, target: Target | None = None) -> None:
         """Training behaviour is imported only for a `target` that can train."""
+        if options.precision in INTEGER_PRECISIONS:
+            message = f"--precision {options.precision} is for a build with --target tflite."
+            raise UsageError(message, option="precision")
         self.options = options
         self._trainer = target if options.trainable and target and target.trains else None
         self.source = frontends.identify(given, reading(options, self.imports_training))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from irconv.core.host import privacy
 
 if TYPE_CHECKING:
+    from irconv.core.interfaces.quantising import Quantisation
     from irconv.core.interfaces.target import Emitted
     from irconv.core.ports import Port
     from irconv.driver.recipe import Recipe
@@ -33,6 +34,8 @@ class Report:
     outputs: list[Port] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)  # on the free sizes
     custom_layers: list[str] = field(default_factory=list)
+    delegates: dict[str, Any] = field(default_factory=dict)  # what each would leave to the CPU
+    quantisation: Quantisation | None = None
     passes: list[PassRecord] = field(default_factory=list)
     verification: Verification
     sources: list[dict[str, Any]]  # the `role`, `name` and `sha256` of each file that was read
@@ -60,6 +63,10 @@ class Report:
             "libraries": self.libraries,
             "files": self.files,
         }
+        if self.delegates:
+            fields["delegates"] = self.delegates
+        if self.quantisation is not None:
+            fields["quantisation"] = self.quantisation.to_json()
         plain = json.loads(json.dumps(fields))
         return plain | {"checksum": _checksum(plain)}
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from irconv import backends
 from irconv.core.errors import IrconvError, SetupError, UsageError, VerificationError
+from irconv.core.fidelity import Signal
 from irconv.core.interfaces.target import Emitted, Target
 from irconv.core.ports import Port
 from irconv.core.wording import listed
@@ -27,6 +28,7 @@ from irconv.driver import (
     machine,
     other_options,
     plugin_operators,
+    quantising,
     reference,
     weight_export,
 )
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from irconv.debug.page import Page
 
 _KERAS_FILE, _ONNX_FILE, _TF_FILE = "model.keras", "model.onnx", "model.pb"
+_LITE_FILE = "model.tflite"
 _COMPILED = "tflite", "torchscript"
 
 
@@ -114,6 +117,8 @@ class _Check:
                 self.importer.source.weights(), folder.weights, folder.path
             )
         target = backends.target(folder.target)
+        if folder.signals is not None:
+            return self._quantised(given, folder, target, folder.signals)
         self.importer = Importer(given, self.options, None if folder.dropped is None else target)
         machine.require_frameworks(target, build=False, verify=True)
         with (
@@ -160,6 +165,36 @@ class _Check:
                 self.page.code, self.page.edits = code.text, code.edits
                 self._redo_passes(self.page, model, target, folder)
         report.notes += notes
+        return report
+
+    def _quantised(
+        self, given: object, folder: Folder, target: Target, signals: list[Signal]
+    ) -> Verification:
+        """Such files hold only for inputs like the real ones, so no hard inputs are tried."""
+        budget = quantising.Budget.of(self.options, target)
+        if budget is None:
+            raise UsageError(
+                f"{folder.path} is quantised. Leave out --precision.", option="precision"
+            )
+        options = quantising.in_float(self.options, target)
+        self.importer = Importer(given, options)
+        machine.require_frameworks(target, build=False, verify=True)
+        with Verifier(target, options.settings) as verifier:
+            model = self._enter(str(folder.path))
+            if not built_folder.is_its_source(model, folder):
+                raise UsageError(
+                    f"{folder.path} is quantised, so give the source it was built from."
+                )
+            budget.read(model, verifier)
+            self._set_reference(verifier, model)
+            files = verifier.files(
+                folder.path, Emitted(folder.inputs, folder.outputs, folder.tensors)
+            )
+            report = Verification("passed", "The quantised model keeps its error budget.")
+            report.data = "generated" if budget.given is None else "given"
+            samples = budget.samples or budget.split(verifier)[1]
+            verifier.trials()  # waits for the search, which shares the runtime
+            budget.check(report, verifier, files, signals, samples)
         return report
 
     def _open_page(self, other: str) -> None:
@@ -216,8 +251,8 @@ def _why_not_trained(folder: Folder, target: Target, is_its_source: bool) -> Tra
 
 
 def _read_back(folder: Folder, verifier: Verifier, source: ir.Model) -> OtherModel | None:
-    """A compiled file has no places for inner tensors, but it can be imported like any model."""
-    if folder.target not in _COMPILED:
+    """A compiled file without places for inner tensors can be imported like any model."""
+    if folder.target not in _COMPILED or (folder.tensors and not folder.has_changed(_LITE_FILE)):
         return None
     with contextlib.suppress(
         IrconvError, ChildError, Inconclusive
@@ -241,6 +276,8 @@ def _drop_lost_places(code: Code, verifier: Verifier, folder: Folder) -> None:
     """A saved graph that was changed may lack the places that the build recorded."""
     if folder.has_changed(_TF_FILE):  # a missing tensor would show only as a failed run
         code.unchanged = {}
+    if folder.has_changed(_LITE_FILE):
+        code.tensors = code.unchanged = {}
     if folder.has_changed(_KERAS_FILE):
         emitted = Emitted(folder.inputs, folder.outputs, code.tensors)
         try:

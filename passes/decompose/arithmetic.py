@@ -8,9 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core.builder import Builder
-from irconv.core.graph import is_float, kind, rank
+from irconv.core.graph import dims, is_float, kind, rank, required
+from irconv.core.ops.support import limit
 from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
+
+MOST_ROWS = 4  # of a determinant; the number of its minors doubles with each
 
 
 @decomposition("Gemm")
@@ -69,3 +72,26 @@ def expm1(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     """exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
     wide = common.upcast_half(b, x)
     return b.cast(b.Mul(b.Tanh(b.Mul(wide, 0.5)), b.Add(b.Exp(wide), 1)), x)
+
+
+@limit(f"matrices of a free size, or of more than {MOST_ROWS} rows")
+def LARGE_MATRICES(node: ir.Node) -> bool:
+    return dims(required(node))[-1] not in range(1, MOST_ROWS + 1)
+
+
+@decomposition("Det", unless=[LARGE_MATRICES])
+def determinant(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Expand along the rows. Each minor is computed once."""
+    size, wide = dims(x)[-1], common.upcast_half(b, x)
+    assert isinstance(size, int)
+    rows = [b.Gather(wide, row, axis=-2) for row in range(size)]
+
+    @functools.cache
+    def minor(columns: tuple[int, ...]) -> ir.Value:
+        entries = [b.Gather(rows[-len(columns)], column, axis=-1) for column in columns]
+        if not columns[1:]:
+            return entries[0]
+        terms = [b.Mul(y, minor(columns[:i] + columns[i + 1 :])) for i, y in enumerate(entries)]
+        return b.Sub(functools.reduce(b.Add, terms[::2]), functools.reduce(b.Add, terms[1::2]))
+
+    return b.cast(minor(tuple(range(size))), x)

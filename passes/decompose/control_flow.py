@@ -21,11 +21,12 @@ from irconv.core.graph import (
     rank,
     required,
 )
+from irconv.core.ops import limits
 from irconv.core.ops.support import limit
 from irconv.core.rewriting import inline
 from irconv.core.shapes.symbols import Symbols, is_minted
 from irconv.passes.decompose import common
-from irconv.passes.decompose.registry import decomposition
+from irconv.passes.decompose.registry import decomposition, remedy
 from irconv.passes.decompose.sequences import is_sequence, items
 
 
@@ -207,3 +208,12 @@ def scan(
     for i, axis in enumerate(scan_output_axes or (), count):
         results[i] = common.move_axis(b, results[i], 0, axis)
     return results
+
+
+@remedy(limits.SINGLE_TRIP)
+def run_once(b: Builder, node: ir.Node) -> list[ir.Value]:
+    body, states = attribute(node, "body"), node.inputs[2:]
+    counters = zip(body.inputs, (0, True), strict=False)
+    first = [b.constant(np.full([1] * rank(x), start), x) for x, start in counters]
+    results = inline(b, body, [*first, *states])[1:]
+    return [*results[: len(states)], *(b.Unsqueeze(y, [0]) for y in results[len(states) :])]

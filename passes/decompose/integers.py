@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import string
-
 import numpy as np
 import onnx_ir as ir
 
@@ -65,40 +62,3 @@ def matmul(b: Builder, node: ir.Node, left: ir.Value, right: ir.Value) -> ir.Val
     if rank(left) > 1:
         right = b.Unsqueeze(right, [-3])
     return b.ReduceSum(b.Mul(b.Unsqueeze(left, [-1]), right), [-2], keepdims=0)
-
-
-@decomposition("Einsum")
-def einsum(b: Builder, node: ir.Node, *operands: ir.Value, equation: str) -> ir.Value | None:
-    """Broadcast all operands to one axis for each label, multiply them, and sum."""
-    if is_float(operands[0]):
-        return None
-    terms, result = _labels(equation, [rank(x) for x in operands])
-    order = list(dict.fromkeys(result + "".join(terms)))
-    factors = [_aligned(b, x, term, order) for x, term in zip(operands, terms, strict=True)]
-    product, summed = functools.reduce(b.Mul, factors), list(range(len(result), len(order)))
-    return b.ReduceSum(product, summed, keepdims=0) if summed else product
-
-
-def _labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """One character for each axis of each operand and of the result."""
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
-    counts = [n - len(term.replace("...", "")) for term, n in zip(terms, ranks, strict=True)]
-    batch = (string.digits + string.punctuation.replace(".", ""))[: max(counts)]
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    spelled = [
-        t.replace("...", batch[len(batch) - n :]) for t, n in zip(terms, counts, strict=True)
-    ]
-    return spelled, result.replace("...", batch)
-
-
-def _aligned(b: Builder, x: ir.Value, labels: str, order: list[str]) -> ir.Value:
-    for axis in reversed(range(len(labels))):
-        if (first := labels.index(labels[axis])) != axis:  # a repeated label takes the diagonal
-            diagonal = b.Equal(common.positions(b, x, first), common.positions(b, x, axis))
-            x = b.ReduceSum(b.Where(diagonal, x, 0), [axis], keepdims=0)
-            labels = labels[:axis] + labels[axis + 1 :]
-    x = b.transpose(x, [labels.index(label) for label in order if label in labels])
-    absent = [axis for axis, label in enumerate(order) if label not in labels]
-    return b.Unsqueeze(x, absent) if absent else x

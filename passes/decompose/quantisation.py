@@ -18,15 +18,17 @@ from irconv.core.graph import (
     dtype,
     is_constant,
     is_float,
+    kind,
     made_by,
+    present,
     rank,
     required,
     static_shape,
 )
-from irconv.core.ops import operators, windows
+from irconv.core.ops import limits, operators, windows
 from irconv.core.ops.support import limit
 from irconv.passes.decompose import common
-from irconv.passes.decompose.registry import decomposition
+from irconv.passes.decompose.registry import decomposition, remedy
 
 EXACT = 2**24  # float32 holds every integer up to this
 CONV_ATTRIBUTES = (*windows.ATTRIBUTES, "group")
@@ -250,3 +252,16 @@ def quantised_conv(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value:
     if any(rest):
         sums = b.Add(sums, common.along(b, rest[0], 1, rank(x)))
     return requantize(b, sums, (x_scale, _broadcastable(b, w_scale, x, 1)), y_scale, y_zero)
+
+
+@remedy(limits.INNER_QUANTISERS)
+def between_quantisers(b: Builder, node: ir.Node) -> ir.Value:
+    """The float layer, between a DequantizeLinear and a QuantizeLinear."""
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = present(node)
+    real, is_conv = np.dtype(np.float32), kind(node) == "QLinearConv"
+    x = b.DequantizeLinear(x, b.cast(x_scale, real), x_zero)
+    kernel = dequantized_weight(w, w_scale, w_zero, 0 if is_conv else -1, 0, real)
+    steps = b.Mul(b.cast(x_scale, real), b.cast(w_scale, real))
+    shifts = [dequantized_weight(item, steps, None, 0, 0, real) for item in bias]
+    y = b.Conv(x, kernel, *shifts, **attributes(node)) if is_conv else matmul(b, x, kernel)
+    return b.QuantizeLinear(y, b.cast(y_scale, real), y_zero)

@@ -134,8 +134,8 @@ def test_formats_for_deployment_keep_sizes_free(tmp_path, target, text):
 
 
 def test_what_tflite_lacks_is_named(tmp_path):
-    with pytest.raises(irconv.UnsupportedError, match="MatrixDeterminant"):
-        build(parse("(float[3,3] x) => (float y) { y = Det(x) }"), "tflite", tmp_path)
+    with pytest.raises(irconv.UnsupportedError, match="Det with matrices"):
+        build(parse("(float[5,5] x) => (float y) { y = Det(x) }"), "tflite", tmp_path)
 
 
 def test_npy_files_hold_the_sources_weights_under_safe_names(tmp_path):

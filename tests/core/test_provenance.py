@@ -8,7 +8,8 @@ from irconv.core.provenance import NodeOrigin
 NET = """(float[N,3,6,5] x) => (float[N,2] y)
     <float[4,3,3,3] w, float[4] gain, float[4] var, float[2,48] m> {
     c = Conv(x, w)  n = BatchNormalization(c, gain, gain, gain, var)  alias = Identity(n)
-    t = Tanh(alias)  a, b = Split <axis = 1, num_outputs = 2> (t)  j = Concat <axis = 1> (b, a)
+    t = Tanh(alias)  a, b = Split <axis = 1, num_outputs = 2> (t)  e = Neg(a)
+    j = Concat <axis = 1> (b, e)
     f = Flatten(j)  logits = Gemm <transB = 1> (f, m)  y = Softmax(logits) }"""
 
 

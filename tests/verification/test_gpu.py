@@ -53,7 +53,7 @@ def test_a_difference_on_the_second_device_alone_fails(verify, stand_in):
         """Only the second load turns TF32 off."""
         with (folder / "model.py").open("a") as file:
             file.write(
-                "\nif not torch.backends.cudnn.allow_tf32:\n"
+                "\nimport torch\nif not torch.backends.cudnn.allow_tf32:\n"
                 "    right = Model.forward\n"
                 "    Model.forward = lambda self, x: right(self, x) * 1.1\n"
             )

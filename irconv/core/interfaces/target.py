@@ -16,6 +16,7 @@ from irconv.core.axes import Perm
 from irconv.core.constraints import Constraints
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_used, present
+from irconv.core.interfaces.quantising import Quantisation, Request
 from irconv.core.ops.limits import PRIMITIVE_DTYPES
 from irconv.core.ops.support import Limit, Table
 from irconv.core.ports import Port
@@ -50,6 +51,7 @@ class Emitted:
     custom_layers: list[str] = field(default_factory=list)
     is_trainable: bool = False  # whether the files are meant to train as the source does
     dropped: list[Dropped] = field(default_factory=list)  # what they lack of it
+    delegates: dict[str, Any] = field(default_factory=dict)  # as in report.json
 
     def locate(self, value: ir.Value, place: Place) -> None:
         """Record where the written files hold the source tensors that `value` stands for."""
@@ -91,6 +93,7 @@ class Target(abc.ABC):
     checks_conditions = False  # whether its files raise an error outside the model's conditions
     trains: frozenset[Kind] = frozenset()  # what it expresses; empty if it has no training mode
     keeps_state_dict = False  # internal: whether a trainable build has a PyTorch source's keys
+    quantises_to: frozenset[str] = frozenset()  # internal: the precisions that `quantise` takes
 
     def objection(self, node: ir.Node) -> Limit | None:
         """Why the target cannot take the node as it is, in either layout."""
@@ -141,6 +144,10 @@ class Target(abc.ABC):
         inner: Mapping[str, Place],
     ) -> Runner:
         """Load the files as a user would, given the names of their ports."""
+
+    def quantise(self, model: ir.Model, folder: Path, request: Request) -> Quantisation:
+        """Internal: replace the float files that `emit` wrote from this model."""
+        raise NotImplementedError
 
     def run_modes(self) -> Sequence[RunMode]:
         """Internal: the ways to run the files besides `load`, such as on a GPU."""

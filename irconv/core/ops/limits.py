@@ -16,6 +16,7 @@ from irconv.core.graph import (
     is_constant,
     is_never_negative,
     kind,
+    loop_can_stop,
     made_by,
     operand,
     pad_pairs,
@@ -331,6 +332,23 @@ def LONG_REFLECTION(node: ir.Node) -> bool:
         return True
     sized = zip(dims(required(node)), pairs, strict=True)
     return any(isinstance(size, int) and max(pair) >= size for size, pair in sized)
+
+
+@limit("a single iteration")
+def SINGLE_TRIP(node: ir.Node) -> bool:
+    """Delegates take the body of such a Loop, but not the Loop."""
+    return scalar(operand(node, 0)) == 1 and not loop_can_stop(node)
+
+
+@limit("quantisers inside it")
+def INNER_QUANTISERS(node: ir.Node) -> bool:
+    """A layer of a quantised network, for a target whose integer kernels may round differently."""
+    is_layer = kind(node) in ("QLinearConv", "QLinearMatMul")
+    if not is_layer or not all(map(is_constant, present(node)[1:])):
+        return False
+    return all(scalar(node.inputs[i]) is not None for i in (1, 2, 6, 7)) and (
+        required(node).producer() is not None or bool(node.successors())
+    )
 
 
 HEADS_FIRST = Limit("the heads before the length", lambda node: not attribute(node, "length_first"))

@@ -10,6 +10,7 @@ import sympy
 
 from irconv.core.graph import Dim, attribute, constant, operand, required, static_shape
 from irconv.core.ops.operators import channels_first_dims
+from irconv.core.ops.support import limit
 from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import expression, to_dim
 
@@ -132,3 +133,12 @@ class Resizing:
             isinstance(old, int) and new == old * scale
             for old, new, scale in zip(self.before, self.after, self.scales, strict=True)
         )
+
+
+@limit("sampling that TensorFlow does not have")
+def NOT_TENSORFLOWS(node: ir.Node) -> bool:
+    plan = Resizing.of(node)
+    if plan is None or len(plan.before) != 2 or not plan.follows_sizes:
+        return True
+    known = plan.coordinates in ("align_corners", "asymmetric", "half_pixel")
+    return not (plan.repeats or (plan.mode == "linear" and known))

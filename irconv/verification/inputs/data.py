@@ -35,6 +35,34 @@ def read(data: Data, inputs: Sequence[Input], constraints: Constraints) -> tuple
     return feed, sizes
 
 
+def samples(
+    data: Data, inputs: Sequence[Input], splits_batches: bool
+) -> list[dict[str, np.ndarray]]:
+    """Cut `--data` along its first axis into sets of inputs. An array with only one serves all.
+
+    Where that axis is free, each row is a sample if `splits_batches`.
+    """
+    arrays, parts = user_data.read(data), {}
+    for item, key in zip(inputs, _keys(data, inputs, list(arrays)), strict=True):
+        array, shape = arrays[key], item.shape
+        rows = shape[0] if shape and isinstance(shape[0], int) else int(splits_batches)
+        if shape is not None and array.ndim == len(shape) + 1:
+            parts[key] = [np.asarray(row) for row in array]
+        elif shape and array.ndim == len(shape) and rows and len(array) > rows:
+            parts[key] = [array[i : i + rows] for i in range(0, len(array) - rows + 1, rows)]
+        else:
+            parts[key] = [array]
+    counts = {key: len(own) for key, own in parts.items() if len(own) != 1}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        found = ", ".join(f"{count} of {key!r}" for key, count in counts.items())
+        raise UsageError(
+            f"{user_data.label(data)} needs equally many samples of each input, but has {found}.",
+            option="data",
+        )
+    count = max(counts.values(), default=1)
+    return [{key: own[i % len(own)] for key, own in parts.items()} for i in range(count)]
+
+
 def _keys(data: Data, inputs: Sequence[Input], given: list[str]) -> list[str]:
     """Each input's key. The source's names win, so that swapped renames cannot mix arrays up."""
     keys = [item.source_name for item in inputs]

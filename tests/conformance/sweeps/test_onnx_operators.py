@@ -96,7 +96,7 @@ def faults(name, target, numbers, folder):
 def test_hard_values(name, target, tmp_path):
     if target == "gluon" and not os.environ.get("IRCONV_MXNET_PYTHON"):
         pytest.skip("IRCONV_MXNET_PYTHON is not set")
-    if target in ("gluon", "tflite") and name.startswith("empty"):
+    if target == "gluon" and name.startswith("empty"):
         pytest.skip("its runtime raises an error for an empty result")
     if target == "onnx" and not name.endswith("float32"):
         pytest.skip("it keeps the operators, and onnxruntime lacks kernels for many dtypes")
