@@ -41,23 +41,32 @@ def has_large_maps(x: ir.Value, axes: Iterable[int], channels: int = 1) -> bool:
 
 def stages(node: ir.Node, is_pairwise: bool = True) -> list[Stage]:
     """The reductions to apply to a Reduce* node's input first. Short sums need none."""
-    x = required(node)
-    if kind(node) not in ("ReduceMean", "ReduceSum") or dtype(x) != np.float32:
-        return []
-    wide = [axis for axis in range(rank(x)) if dims(x)[axis] != 1]
-    summed = [axis for axis in wide if axis in (reduced_axes(node) or ())]
-    if not summed or (is_pairwise and wide[-len(summed) :] == summed):
-        return []
-    free = sum(not isinstance(dims(x)[axis], int) for axis in summed)
-    side, most = _LONG_SIDES.get(free, _LONG_SIDE_OF_VOLUME), MOST_TERMS
-    if _is_moment(node):
-        side, most = 2 ** (30 // max(free, 1)), MOST_NORM_TERMS
-    lengths = {axis: _length(dims(x)[axis], side) for axis in summed}
-    if math.prod(lengths.values()) <= most:
+    x, (lengths, most) = required(node), _lengths(node)
+    wide, summed = [axis for axis in range(rank(x)) if dims(x)[axis] != 1], list(lengths)
+    if math.prod(lengths.values()) <= most or (is_pairwise and wide[-len(summed) :] == summed):
         return []
     is_moved = {axis: is_pairwise and lengths[axis] > most and axis != wide[-1] for axis in summed}
     found = [Stage(axis, is_moved[axis]) for axis in summed]
     return found if found[-1].moves_last else found[:-1]
+
+
+def long_axes(node: ir.Node) -> list[int]:
+    """The summed axes that alone are too long for one running total."""
+    lengths, most = _lengths(node)
+    return [axis for axis, length in lengths.items() if length > most]
+
+
+def _lengths(node: ir.Node) -> tuple[dict[int, int], int]:
+    """The length to expect of each summed axis, and the most terms that a total may have."""
+    x = required(node)
+    if kind(node) not in ("ReduceMean", "ReduceSum") or dtype(x) != np.float32:
+        return {}, MOST_TERMS
+    summed = [axis for axis in reduced_axes(node) or () if dims(x)[axis] != 1]
+    free = sum(not isinstance(dims(x)[axis], int) for axis in summed)
+    side, most = _LONG_SIDES.get(free, _LONG_SIDE_OF_VOLUME), MOST_TERMS
+    if _is_moment(node):
+        side, most = 2 ** (30 // max(free, 1)), MOST_NORM_TERMS
+    return {axis: _length(dims(x)[axis], side) for axis in summed}, most
 
 
 def _is_moment(node: ir.Node) -> bool:

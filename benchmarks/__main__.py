@@ -10,18 +10,28 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import conversion, result
+from benchmarks import conversion, lite, result
 from benchmarks.isolation import isolated
 from benchmarks.models import KERAS_MODELS
 
-PARTS = ("conversion", "result")
-PACKAGES = ("irconv", "torch", "tensorflow", "keras", "transformers", "onnxruntime")
+PARTS = ("conversion", "result", "lite")
+PACKAGES = (
+    "irconv",
+    "torch",
+    "tensorflow",
+    "keras",
+    "transformers",
+    "onnxruntime",
+    "ai-edge-litert",
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=PARTS, help="by default, both")
-    parser.add_argument("--target", choices=result.MODELS, help="measure only this target")
+    parser.add_argument("part", nargs="?", choices=PARTS, help="by default, all")
+    parser.add_argument(
+        "--target", choices=[*result.MODELS, *lite.MODELS], help="measure only this target"
+    )
     parser.add_argument(
         "--model", choices=[*result.MODELS["torch"], *KERAS_MODELS], help="only this model"
     )
@@ -36,7 +46,7 @@ def main() -> None:
             and options.target in (None, target)
             and options.model in (None, model)
         ]
-        for part, module in zip(PARTS, (conversion, result), strict=True)
+        for part, module in zip(PARTS, (conversion, result, lite), strict=True)
     }
     if not any(cases.values()):
         parser.error("no benchmark has this part, target and model; docs/speed.md lists them")
@@ -48,6 +58,8 @@ def main() -> None:
             _table(conversion.HEADINGS, (conversion.row(*case, folder) for case in chosen))
         if chosen := cases["result"]:
             _table(result.HEADINGS, (isolated(result.row, *case, folder) for case in chosen))
+        if chosen := cases["lite"]:
+            _table(lite.HEADINGS, (isolated(lite.row, *case, folder) for case in chosen))
 
 
 def _setting() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import runpy
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -35,15 +34,9 @@ def row(model: str, target: str, folder: Path) -> list[str]:
     slack = TOLERANCE * np.abs(want).max() if want.dtype.kind == "f" else 0
     for call in (built, fastest):
         np.testing.assert_allclose(call(), want, rtol=0, atol=slack)
-    rounds = [[*map(_milliseconds, calls)] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
+    rounds = [[*map(pairs.milliseconds, calls)] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
     cells = pairs.cells([(own, theirs) for own, theirs, _ in rounds], digits=1)
     return [model, target, *cells, f"{median(times[2] for times in rounds):.1f}"]
-
-
-def _milliseconds(call: Call) -> float:
-    start = time.perf_counter()
-    np.asarray(call())
-    return (time.perf_counter() - start) * 1000
 
 
 def _image(*shape: int) -> np.ndarray:

@@ -83,7 +83,8 @@ def build(
         signature: Which signature of a SavedModel or TFLite file to read.
         kv_cache: Give a Hugging Face decoder inputs and outputs for its keys and values.
         precision: `"float32"`, `"float16"` or `"bfloat16"`: the dtype of the weights, the
-            arithmetic and the float ports. By default the source's own.
+            arithmetic and the float ports. By default the source's own. The `tflite` target takes
+            `"float16"`, `"int8-weights"` and `"int8"`, and keeps float32 ports.
         trainable: Build a model that trains as the source does, and check that too.
         drop_training: Layers or modules whose training behaviour may go, where the target cannot
             express it.
@@ -93,6 +94,7 @@ def build(
         dump_passes: A folder for the graph after each pass.
         data: Real inputs to verify with, by name and in the source's layout: an `.npz` file, or a
             mapping of arrays. They also give a PyTorch model's shapes where `inputs` does not.
+            For `"int8"` they are the samples to calibrate on, along the first axis.
         tolerance: The largest error, relative to the expected tensor's largest magnitude.
         min_snr: The least signal-to-noise ratio in dB that a lossy `precision` may leave. By
             default 20.

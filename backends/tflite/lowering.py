@@ -75,7 +75,7 @@ def _add_check(g: Graph, check: conditions.Check) -> None:
 
 def _record_places(g: Graph, main: Subgraph, emitted: Emitted) -> None:
     """A place is a tensor's name. For a quantiser's result, its scale and zero point follow."""
-    made = {y.name for operator in main.operators for y in operator.outputs}
+    made = {y.name for operator in main.operators for y in operator.outputs if y.name}
     for value, (tensor, grid) in g.rounded.items():
         if tensor.name in made:
             emitted.locate(value, [tensor.name, grid.scales[0], grid.zero])

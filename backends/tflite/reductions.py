@@ -9,11 +9,13 @@ from irconv.backends import summing
 from irconv.backends.tflite.elementwise import FLOATS_ONLY, NUMBERS
 from irconv.backends.tflite.graph import Graph, lowering
 from irconv.backends.tflite.program import Tensor, constant
+from irconv.backends.tflite.shapes import padded
 from irconv.core.graph import dtype, kind, rank, reduced_axes, scalar
 from irconv.core.ops import limits
 
 _CODES = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}
 _CODES |= {"ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN"}
+_BLOCK = 1024  # terms; a very long axis is summed in such blocks
 _NOOP = ["noop_with_empty_axes"]
 _USUAL = [limits.COMPUTED_AXES, *NUMBERS]
 
@@ -27,9 +29,28 @@ def reduce(
     if not (reduced := reduced_axes(node)):
         return g[x]
     code, y = _CODES[kind(node)], g[x]
+    for axis in summing.long_axes(node):
+        total = _sum_in_blocks(g, y, axis)
+        count = g.cast(g.scalar(g.size(y, axis)), np.float32)
+        y = g.DIV(total, count) if code == "MEAN" else total
     for stage in summing.stages(node, is_pairwise=False):
         y = g.reduce(code, y, [stage.axis])
     return g.reduce(code, y, reduced, bool(keepdims))
+
+
+def _sum_in_blocks(g: Graph, x: Tensor, axis: int) -> Tensor:
+    sizes = g.sizes(x)
+    size = sizes[axis]
+    before, after = g.product(sizes[:axis]), g.product(sizes[axis + 1 :])
+    spare = -size % _BLOCK if isinstance(size, int) else g.FLOOR_MOD(g.NEG(size), _BLOCK)
+    count = -(-size // _BLOCK) if isinstance(size, int) else g.DIV(g.ADD(size, spare), _BLOCK)
+    rows = g.reshape(x, [before, size, after])
+    rows = padded(g, rows, [(0, 0), (0, spare), (0, 0)], constant(0, x.dtype))
+    blocks = g.reduce("SUM", g.reshape(rows, [before, count, _BLOCK, after]), [2])
+    sizes[axis] = 1
+    return g.reshape(
+        g.reduce("SUM", blocks, [1]), sizes, (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    )
 
 
 @lowering("ArgMax", "ArgMin", unless=NUMBERS)

@@ -161,7 +161,7 @@ def pad(
         return g.op("MIRROR_PAD", [y, constant(pairs)], after, mode=0)
     filler = g.reshape(g[fill], []) if fill and 0 not in dims(fill) else constant(0, y.dtype)
     if pairs is not None:
-        return _padded(g, y, list(pairs), filler)
+        return padded(g, y, list(pairs), filler)
     listed = [axis % rank(x) for axis in ints(operand(node, 3)) or range(rank(x))]
     given = {
         x: (g.item(g[pads], i), g.item(g[pads], i + len(listed))) for i, x in enumerate(listed)
@@ -170,10 +170,11 @@ def pad(
     before, behind = (g.vector(side) for side in zip(*amounts, strict=True))
     grown = [tuple(g.MAXIMUM(n, 0) if isinstance(n, Tensor) else n for n in x) for x in amounts]
     sizes = g.ADD(g.ADD(g.shape(y), before), behind)
-    return g.op("SLICE", [_padded(g, y, grown, filler), g.MAXIMUM(g.NEG(before), 0), sizes], after)
+    return g.op("SLICE", [padded(g, y, grown, filler), g.MAXIMUM(g.NEG(before), 0), sizes], after)
 
 
-def _padded(g: Graph, x: Tensor, pairs: list[tuple[Size, ...]], fill: Tensor) -> Tensor:
+def padded(g: Graph, x: Tensor, pairs: list[tuple[Size, ...]], fill: Tensor) -> Tensor:
+    """Pad each axis by (before, after)."""
     if x.rank > _MOST_PADDED_AXES:
         for axis, pair in enumerate(pairs):
             sizes = g.sizes(x)

@@ -39,7 +39,7 @@ def check_random_graph(random, target):
                 assert_close(got, want, port.name)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "tflite"])
 @settings(
     max_examples=EXAMPLES,
     derandomize=True,

@@ -13,7 +13,7 @@ NET = """(float[N,3,6,5] x) => (float[N,2] y)
     f = Flatten(j)  logits = Gemm <transB = 1> (f, m)  y = Softmax(logits) }"""
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "savedmodel"])
+@pytest.mark.parametrize("target", [*TARGETS, "savedmodel", "tflite"])
 def test_the_written_files_give_the_sources_inner_tensors(tmp_path, target):
     names, model = ["n", "alias", "t", "b", "j", "logits"], parse(NET)
     built = build(model, target, tmp_path)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 LONGEST_TEXT = 300
@@ -36,9 +37,14 @@ _NUMERIC: _Operators = {**_ARITHMETIC, **_COMPARISONS, ast.And: operator.and_, a
 
 @dataclass(frozen=True)
 class Condition:
-    """A relation between the named free sizes of the inputs."""
+    """A relation between the named free sizes of the inputs.
+
+    Verification reads it in a thread. It keeps its tree, since Python 3.11 may raise a SystemError
+    when two threads are in `ast.parse` at once.
+    """
 
     text: str  # as `--assume` takes it, which is also a Python expression of the sizes' names
+    tree: ast.expr = field(compare=False, repr=False)  # of the text; nothing changes it
 
     @staticmethod
     def parse(text: str) -> Condition:
@@ -50,33 +56,40 @@ class Condition:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise ValueError("it is not a valid expression") from error
         _check_condition(tree)
-        return Condition(ast.unparse(tree))
+        return Condition(ast.unparse(tree), tree)
 
     @functools.cached_property
     def names(self) -> set[str]:
         """The sizes that the text mentions."""
-        return {node.id for node in ast.walk(_tree(self.text)) if isinstance(node, ast.Name)}
+        return {node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name)}
+
+    @functools.cached_property
+    def _formula(self) -> Formula:
+        return _formula(self.tree)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Condition, (self.text, self.tree)  # without the cached functions
 
     @property
     def numbers(self) -> set[int]:
         """The numbers that the text mentions."""
-        nodes = ast.walk(_tree(self.text))
+        nodes = ast.walk(self.tree)
         return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, int)}
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         """Whether it is true at these sizes, which include all of its `names`."""
         try:
-            return bool(_compiled(self.text)(sizes))
+            return bool(self._formula(sizes))
         except ZeroDivisionError:
             return False
 
     def where(self, sizes: Mapping[str, Any]) -> Any:
         """Like `holds`, element by element, where some of the sizes are numpy arrays."""
-        return _compiled(self.text)(sizes)
+        return self._formula(sizes)
 
     def negated(self) -> Condition:
         """The condition that holds wherever this one does not."""
-        return Condition(ast.unparse(negation(_tree(self.text))))
+        return Condition(ast.unparse(tree := negation(self.tree)), tree)
 
     def substituted(self, sizes: Mapping[str, int | str]) -> Condition:
         """The same condition with some names replaced by other names or by numbers."""
@@ -86,21 +99,18 @@ class Condition:
                 size = sizes.get(node.id, node.id)
                 return ast.Constant(size) if isinstance(size, int) else ast.Name(size)
 
-        return Condition(ast.unparse(Substitution().visit(_tree(self.text))))
+        text = ast.unparse(Substitution().visit(copy.deepcopy(self.tree)))
+        return Condition(text, ast.parse(text, mode="eval").body)
 
     def comparisons(self) -> Iterator[tuple[ast.expr, ast.cmpop, ast.expr]]:
         """The single comparisons that must each be true. Those under an `or` are left out."""
-        pending = [_tree(self.text)]
+        pending = [self.tree]
         while pending:
             node = pending.pop()
             if isinstance(node, ast.Compare):
                 yield from links(node)
             elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
                 pending += node.values
-
-
-def _tree(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
 
 
 def _check_condition(node: ast.expr) -> None:
@@ -136,11 +146,6 @@ def links(chain: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
     """Split a chain such as `a < b < c` into single comparisons."""
     pairs = itertools.pairwise([chain.left, *chain.comparators])
     return [(left, op, right) for op, (left, right) in zip(chain.ops, pairs, strict=True)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(text: str) -> Formula:
-    return _formula(_tree(text))
 
 
 def _formula(node: ast.expr) -> Formula:
