@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from irconv import backends
 from irconv.batching.summary import BatchReport
 from irconv.core.files.paths import usable
 from irconv.driver.report import Report
@@ -111,9 +112,14 @@ def build(
     Raises:
         IrconvError: One of its subclasses, with the cause and the next step.
     """
+    options = Options.of(locals())
+    if verify and target in backends.NAMES and target != "npy":
+        from irconv.verification import pool
+
+        pool.start_early(target)
     from irconv.driver import build
 
-    return build.run(source, Options.of(locals()))
+    return build.run(source, options)
 
 
 def verify(

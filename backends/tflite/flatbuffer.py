@@ -103,7 +103,7 @@ class _Writer:
             tensor.buffer = self.buffers.setdefault(x, len(self.buffers) + 1)
         if x.grid is not None:
             tensor.quantization = grid = schema.QuantizationParametersT()
-            grid.scale, grid.quantizedDimension = np.float32(x.grid.scales), x.grid.axis
+            grid.scale, grid.quantizedDimension = x.grid.steps(0).ravel(), x.grid.axis
             grid.zeroPoint = np.full(len(x.grid.scales), x.grid.zero, np.int64)
         return tensor
 

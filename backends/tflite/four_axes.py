@@ -9,10 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from irconv.backends.tflite.program import (
+    FLOAT,
     Operator,
     Shape,
     Subgraph,
@@ -32,6 +34,7 @@ ELEMENTWISE = codes("""
     SELECT_V2 SIGN SIN SQRT SUB TANH
 """)
 REDUCTIONS = frozenset(["MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"])
+OF_MAPS = codes("PAD PADV2 SLICE STRIDED_SLICE")  # the delegate needs at least three axes
 
 Groups = list[list[int]]
 
@@ -45,8 +48,10 @@ def merge(graph: Subgraph) -> None:
     operators = []
     for operator in graph.operators:
         is_deep = any(x.rank > MOST_AXES for x in (*operator.inputs, *operator.outputs))
+        x = operator.inputs[0]
+        is_flat = operator.code in OF_MAPS and x.rank < 3 and (x.grid or x.dtype == FLOAT)
         try:
-            operators += _Rewrite(operator).operators if is_deep else [operator]
+            operators += _Rewrite(operator).operators if is_deep or is_flat else [operator]
         except _Stays:
             operators.append(operator)
     graph.operators = operators
@@ -84,7 +89,7 @@ class _Rewrite:
             result = self._reduction(x)
         elif old.code == "TRANSPOSE":
             result = self._transpose(x, _known(old.inputs[1]).tolist())
-        elif old.code in ("PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TILE"):
+        elif old.code in OF_MAPS or old.code == "TILE":
             result = self._axis_by_axis(x, y)
         elif old.code == "BATCH_MATMUL":
             result = self._broadcast(old.inputs, y, 2)
@@ -177,12 +182,11 @@ class _Rewrite:
             x = self._as(x, _merged(tuple(shape), groups))
             shape[axis] = size
             ends = [n if isinstance(n, int) else None for n in (x.shape[0], x.shape[2])]
-            idle = {
-                "SLICE": [[0, 0], [-1 if n is None else n for n in ends]],
-                "STRIDED_SLICE": [[0, 0], [2**31 - 1 if n is None else n for n in ends], [1, 1]],
-                "TILE": [[1, 1]],
-            }.get(code, [[[0, 0], [0, 0]]])
-            rows = [constant([a, t[axis], b]) for t, (a, b) in zip(tables, idle, strict=True)]  # type: ignore[call-overload]
+            whole = {"SLICE": -1, "STRIDED_SLICE": 2**31 - 1}.get(code)
+            idle: list[Sequence[Any]] = [[1, 1] if code == "TILE" else [[0, 0], [0, 0]]]
+            if whole is not None:
+                idle = [[0, 0], [whole if n is None else n for n in ends], [1, 1]]
+            rows = [constant([a, t[axis], b]) for t, (a, b) in zip(tables, idle, strict=False)]
             x = self._apply([x, *rows, *fill], _merged(tuple(shape), groups))
         return x
 

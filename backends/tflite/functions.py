@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -12,6 +13,7 @@ from irconv.backends.tflite.program import Tensor
 from irconv.core.graph import kind
 
 _HUGE = 1e9  # from here on, x * x + 1 is x * x in float32, and soon overflows
+_LOG_SERIES = [(-1) ** n / (n + 1) for n in range(7)]
 _ERF_SERIES = [
     2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(7)
 ]
@@ -67,11 +69,15 @@ def erf(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     size = g.ABS(g[x])
     z = g.MUL(g.MINIMUM(size, 4), -math.sqrt(2))
     far = g.MUL(g.SIGN(g[x]), g.SUB(1, g.DIV(g.MUL(g.GELU(z), 2), z)))
-    square = g.MUL(size, size)
-    total = g.MUL(square, _ERF_SERIES[-1])
-    for coefficient in _ERF_SERIES[-2:0:-1]:
-        total = g.MUL(g.ADD(total, coefficient), square)
-    return g.SELECT_V2(g.LESS(size, 0.5), g.MUL(g.ADD(total, _ERF_SERIES[0]), g[x]), far)
+    near = g.MUL(_polynomial(g, g.MUL(size, size), _ERF_SERIES), g[x])
+    return g.SELECT_V2(g.LESS(size, 0.5), near, far)
+
+
+def _polynomial(g: Graph, x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    total = g.MUL(x, coefficients[-1])
+    for coefficient in coefficients[-2:0:-1]:
+        total = g.MUL(g.ADD(total, coefficient), x)
+    return g.ADD(total, coefficients[0])
 
 
 def _or_far(g: Graph, x: Tensor, near: Tensor) -> Tensor:
@@ -79,7 +85,5 @@ def _or_far(g: Graph, x: Tensor, near: Tensor) -> Tensor:
 
 
 def _log1p(g: Graph, x: Tensor) -> Tensor:
-    """The logarithm of the rounded sum, plus the first-order share of what the rounding lost."""
-    total = g.ADD(x, 1)
-    lost = g.SUB(x, g.SUB(total, 1))
-    return g.ADD(g.LOG(total), g.DIV(lost, g.MAXIMUM(total, 1e-30)))
+    near = g.MUL(_polynomial(g, x, _LOG_SERIES), x)
+    return g.SELECT_V2(g.LESS(g.ABS(x), 0.1), near, g.LOG(g.ADD(x, 1)))

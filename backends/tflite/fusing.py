@@ -18,7 +18,7 @@ def fuse_activations(graph: Subgraph) -> None:
 
     for relu in [item for item in graph.operators if item.code in _ACTIVATIONS]:
         maker = last = own_maker(relu.inputs[0])
-        if last is not None and last.code == "RESHAPE":
+        if last is not None and last.code in ("RESHAPE", "SQUEEZE"):
             maker = own_maker(last.inputs[0])
         if last and maker and maker.code in _TAKING_ONE and ACTIVATION not in maker.options:
             maker.options[ACTIVATION] = _ACTIVATIONS[relu.code]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from irconv.backends.tflite.four_axes import MOST_AXES, REDUCTIONS
+from irconv.backends.tflite.four_axes import MOST_AXES, OF_MAPS, REDUCTIONS
 from irconv.backends.tflite.program import Operator, Subgraph, codes
 
 _PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"}
@@ -19,7 +19,6 @@ _UNARY = REDUCTIONS | codes("""
 """)
 _TAKEN = _PRODUCTS | _BINARY | _UNARY
 _TAKEN |= {"BATCH_MATMUL", "CONCATENATION", "DEQUANTIZE", "GATHER", "SELECT_V2"}
-_OF_MAPS = {"MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SLICE"}  # need three or four axes
 _CASTS = {("bool", "float32"), ("float32", "bool"), ("float32", "int32"), ("int32", "float32")}
 
 
@@ -35,7 +34,7 @@ def _cause(item: Operator) -> str | None:
         return "the delegate lacks this operator"
     if any(tensor.rank > MOST_AXES for tensor in (*item.inputs, *item.outputs)):
         return "a tensor has more than four axes"
-    if code in _OF_MAPS and x.rank < 3:
+    if code in OF_MAPS | {"MIRROR_PAD"} and x.rank < 3:
         return "the input has fewer than three axes"
     if code == "CAST":
         pair = x.dtype.name, item.outputs[0].dtype.name

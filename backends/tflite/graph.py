@@ -167,7 +167,8 @@ class Graph:
         free = [size for size in sizes if isinstance(size, Tensor)]
         if not free:
             return fixed
-        return functools.reduce(self.MUL, free if fixed == 1 else [*free, fixed])
+        total = functools.reduce(self.MUL, free)
+        return total if fixed == 1 else self.MUL(total, fixed)
 
     def vector(self, sizes: Sequence[Size]) -> Tensor:
         """An int32 vector."""
@@ -200,15 +201,20 @@ class Graph:
 
     def expand_dims(self, x: Tensor, *axes: int) -> Tensor:
         """`axes` are those of the result, in ascending order."""
-        sizes, shape = self.sizes(x), list(x.shape)
+        shape = list(x.shape)
         for axis in axes:
-            sizes.insert(axis, 1)
             shape.insert(axis, 1)
-        return self.reshape(x, sizes, tuple(shape))
+        if (target := fixed_target(shape)) is not None:
+            return self.reshape(x, target, tuple(shape))
+        for axis in axes:  # unlike a computed RESHAPE, this keeps XNNPACK in use
+            x = self.op("EXPAND_DIMS", [x, constant(axis)], [*x.shape[:axis], 1, *x.shape[axis:]])
+        return x
 
     def squeeze(self, x: Tensor, *axes: int) -> Tensor:
-        kept = [axis for axis in range(x.rank) if axis not in axes]
-        return self.reshape(x, [self.size(x, i) for i in kept], tuple(x.shape[i] for i in kept))
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        if (target := fixed_target(shape)) is not None:
+            return self.reshape(x, target, shape)
+        return self.op("SQUEEZE", [x], shape, squeezeDims=list(axes)) if axes else x
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         if list(perm) == sorted(perm):

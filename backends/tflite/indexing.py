@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from irconv.backends.tflite.elementwise import NUMBERS
 from irconv.backends.tflite.graph import Graph, Size, lowering
-from irconv.backends.tflite.program import Tensor, constant
+from irconv.backends.tflite.program import Tensor, constant, volume
 from irconv.core.axes import moving
 from irconv.core.graph import (
     attribute,
@@ -100,7 +100,7 @@ def gather_elements(
 
 @lowering("GatherND", unless=[limits.FREE_DEPTH, limits.DOUBLES])
 def gather_nd(g: Graph, node: ir.Node, x: ir.Value, indices: ir.Value) -> Tensor:
-    places = _wrapped(g, g[indices], g.sizes(g[x])[: dims(indices)[-1]])
+    places = _wrapped(g, g[indices], g.sizes(g[x])[: volume(dims(indices)[-1:])])
     return g.op("GATHER_ND", [g[x], places], dims(node.outputs[0]))
 
 

@@ -36,8 +36,8 @@ def linear(
 
 def bias_or_zeros(g: Graph, bias: ir.Value | None, count: object) -> Tensor:
     """Several kernels need a bias."""
-    assert bias is not None or isinstance(count, int)
-    return g[bias] if bias else constant(np.zeros(count), FLOAT)  # type: ignore[call-overload]
+    assert isinstance(count, int)
+    return g[bias] if bias else constant(np.zeros(count), FLOAT)
 
 
 @lowering("MatMul", unless=FLOATS_ONLY)

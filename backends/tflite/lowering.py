@@ -27,7 +27,8 @@ def lower(model: ir.Model) -> tuple[Subgraph, Emitted]:
     """The program, with its ports and the places of the source's tensors in it."""
     g = Graph({})
     # The signature's keys are keyword arguments, so they must be identifiers.
-    emitted = Emitted(*([_named(g, port) for port in side] for side in ports(model)))
+    given, returned = ([_named(g, port) for port in side] for side in ports(model))
+    emitted = Emitted(given, returned)
     inputs = []
     for value, port in zip(model.graph.inputs, emitted.inputs, strict=True):
         inputs.append(Tensor(dtype(value), dims(value), port.name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from irconv.backends.torch.outlining import ClassOutliner
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
+from irconv.core.host import patching
 from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, RunMode, Runner, Target
 from irconv.core.ports import ports
 from irconv.core.training import NOISE, Kind, Training
@@ -136,7 +138,8 @@ class TorchTarget(Target):
             if key not in seen:
                 keep(key, result)
 
-        net = source_file.run(folder, inner, keep).load().to(device)
+        with _quick_start_values():
+            net = source_file.run(folder, inner, keep).load().to(device)
         layers = dict(net.named_modules(remove_duplicate=False))
         for key, place in inner.items():
             if (layer := layers.get(place.get("layer"))) is not None:
@@ -148,6 +151,13 @@ class TorchTarget(Target):
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
+
+
+def _quick_start_values() -> contextlib.AbstractContextManager[Any]:
+    """Drawing a layer's random weights takes longer than loading those that replace them."""
+    from torch.nn import init
+
+    return patching.replaced(init, "kaiming_uniform_", lambda x, *_, **__: init.constant_(x, 0.01))
 
 
 def _prefers_channels_last(model: ir.Model) -> bool:

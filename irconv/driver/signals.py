@@ -46,7 +46,7 @@ Cuts = dict[int, set[int]]  # by axis, the indices at which a new part starts
 
 def find(model: ir.Model, emitted: Emitted) -> list[Signal]:
     """The signals of a compiled model, in the source's names and layout."""
-    picked, found = _picked(model.graph), []
+    picked, found = _picked(model.graph), list[Signal]()
     for value, port in zip(model.graph.outputs, emitted.outputs, strict=True):
         if is_float(value) and value not in picked:
             found += _parts(value, port.source_name, port.perm, False)

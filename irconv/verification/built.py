@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from irconv import plugins
+from irconv import backends, plugins
 from irconv.core import axes, dtypes
 from irconv.core.axes import Perm
 from irconv.core.interfaces.target import Emitted, RunMode, Target
@@ -28,6 +28,8 @@ def profile(target: Target | None, sees_gpu: bool = False) -> Profile:
     """The kind of child process that runs the target's files, or else a second model."""
     if target is None:
         return Profile(("irconv.core.onnx_io.runtime",))
+    if target.name in backends.NAMES:
+        return Profile((), sees_gpu, target.name)
     return Profile((type(target).__module__, *target.run_modules), sees_gpu)
 
 

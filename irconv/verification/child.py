@@ -7,6 +7,7 @@ pickles on the standard streams.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -134,7 +135,16 @@ def _is_written(path: Path) -> bool:
     return path.name == "model.py" and path.with_name("provenance.json").exists()
 
 
-def main(modules: list[str]) -> None:
+def _import(target: str, modules: list[str]) -> None:
+    gc.disable()  # imports make next to no garbage, and looking for it takes a fifth of their time
+    with contextlib.suppress(Exception):  # the request that needs a module reports its error
+        for name in (*modules, *(_target(target, []).run_modules if target else ())):
+            importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+
+def main(target: str, modules: list[str]) -> None:
     """Import the modules, then answer requests until the parent ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     answers = os.fdopen(os.dup(1), "wb")
@@ -142,9 +152,7 @@ def main(modules: list[str]) -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     stream = os.fdopen(os.dup(0), "rb")
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
-    for name in modules:
-        with contextlib.suppress(Exception):  # the request that needs the module reports it
-            importlib.import_module(name)
+    _import(target, modules)
     sys.dont_write_bytecode = True  # no __pycache__ among the written files
     host = Host()
     while True:
@@ -160,4 +168,4 @@ def main(modules: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1], sys.argv[2:])

@@ -50,6 +50,11 @@ def release(worker: Worker, ran_user_code: bool = False) -> None:
         timer.start()
 
 
+def start_early(target: str) -> None:
+    """Start the child for a built-in target, so that its imports run beside irconv's own."""
+    release(acquire(Profile((), target=target)))
+
+
 @contextlib.contextmanager
 def sharing_workers() -> Iterator[None]:
     """For test suites: every child is reused, whatever it ran, until the block ends."""

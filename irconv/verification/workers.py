@@ -42,6 +42,7 @@ class Profile:
 
     modules: tuple[str, ...]  # imported at once
     sees_gpu: bool = False
+    target: str = ""  # a built-in one, which is imported too, with the modules that it runs in
 
 
 def child_environment(profile: Profile) -> dict[str, str]:
@@ -73,8 +74,9 @@ class Worker:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        program = Path(__file__).with_name("child.py")
         self._process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("child.py"), *self.profile.modules],
+            [sys.executable, "-P", program, self.profile.target, *self.profile.modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

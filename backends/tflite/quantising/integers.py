@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from irconv.backends.tflite.program import FLOAT, ROUND_TO_GRID, Grid, Operator, Subgraph, Tensor
 from irconv.backends.tflite.quantising import grids, kinds
 
@@ -104,9 +102,11 @@ class _Rewriter:
 
     def _round(self, item: Operator) -> None:
         grid, y = grids.signed(item.options["grid"]), item.outputs[0]
-        result = self._on(item.inputs[0], grid)
+        result = self._made(item.inputs[0])
+        if result.grid is None or grids.signed(result.grid) != grid:
+            result = self._on(item.inputs[0], grid)
         result.name = "" if y in self._ports else y.name
-        self._forms[y] = {grid: result}
+        self._forms[y] = {result.grid: result}
 
     def _move(self, item: Operator) -> None:
         is_join = item.code == "CONCATENATION"
@@ -123,7 +123,7 @@ class _Rewriter:
         kernel = self._weigh(item, own, grid)
         if kernel.dtype == grids.UINT8:
             own, grid = grids.unsigned(own), grids.unsigned(grid)
-        sums = tuple((np.float32(kernel.scales) * np.float32(own.scales[0])).tolist())
+        sums = tuple((kernel.steps(0).ravel() * own.steps(0)).tolist())
         on = {x: own, item.inputs[1]: kernel, item.inputs[-1]: Grid(grids.INT32, sums)}
         return self._give(item, [self._on(z, on.get(z)) for z in item.inputs], grid)
 

@@ -71,4 +71,4 @@ def _spelled_out(item: Operator) -> list[Operator]:
 def _as_in_source(weight: Tensor, reader: Operator) -> Tensor | None:
     axis = weights.channel_axis(weight, reader) if weight.was_quantised else None
     grid = None if axis is None else grids.recovered(weight.array(), axis)
-    return grid and integers.stored(weight, grid)
+    return integers.stored(weight, grid) if grid else None

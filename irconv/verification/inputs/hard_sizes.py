@@ -58,7 +58,7 @@ def goals(
             purpose = Purpose("sizes", f"sizes at which {side.text}")
             yield SizeGoal(purpose, list(filter(None, found)), budget=8, is_needed=True)
     yield goal(SINGLE, [single])
-    if others:
+    if others or any(len(item.shape or ()) > 3 for item in inputs):  # images come in batches
         batches = [name for name in first if name not in others]
         long = [first | dict.fromkeys(batches, size) for size in _LONG_FIRST_AXIS]
         yield goal(Purpose("sizes", "a long first axis"), long, 0.1)
@@ -67,6 +67,9 @@ def goals(
             yield goal(Purpose("edge", "small sizes"), [x for x in least if _is_below(x, single)])
     else:
         others, places = list(first), dict.fromkeys(first, 0)
+
+    if not others:
+        return
 
     def filled(table: Sequence[Sequence[tuple[int, ...]]]) -> list[Sizes]:
         rows = table[min(max(places.values()), len(table) - 1)]

@@ -10,7 +10,6 @@ import numpy as np
 from irconv.core.constraints import Constraints
 from irconv.verification.analysis import GraphAnalysis
 from irconv.verification.inputs import hard_sizes, values
-from irconv.verification.inputs import sizes as free_sizes
 from irconv.verification.inputs.boundaries import Boundaries
 from irconv.verification.inputs.cost import Cost
 from irconv.verification.inputs.hard_values import HardValues
@@ -31,6 +30,7 @@ from irconv.verification.workers import ChildDied, ChildError, ChildTimedOut
 SMALL = 1e-3  # at this scale, an epsilon matters
 LARGE = (30, 1000, 30000)  # the first takes normal values to ±100, where Exp overflows
 MODERATE = 8  # for a model that does not survive that
+MANY_VALUES = 2**17  # past this, a batch of 1 has enough for the hard values, at less cost
 SHOWS = 0.5  # the share of an output that should come from the input, not from the biases
 
 
@@ -51,7 +51,7 @@ class StressTester:
         if self._trials.distribution is None:  # the user's own values are left alone
             return
         before = self._first
-        if sum(array.size for array in before.feed) > free_sizes.MOST_ELEMENTS:
+        if sum(array.size for array in before.feed) > MANY_VALUES:
             before = next((x for x in self._trials.runs if x.purpose == hard_sizes.SINGLE), before)
         hard = HardValues(self._inputs, before.feed, self._trials.distribution == 0, boundaries)
         for text, feed in hard.unscaled():

@@ -56,8 +56,8 @@ DEEP = {
         j = Concat <axis = 3> (r, g)  s = Softmax <axis = 2> (j)  p = MatMul(s, w)
         t = Transpose <perm = [0, 1, 2, 4, 3]> (p)  q = MatMul(p, t)
         u = ReduceSum(q, axes)  v = Gather <axis = 2> (u, first)  y = Reshape(v, b) }""",
-    "one step": """(float[1,1,3] x) => (h) <float[1,16,3] w, float[1,16,4] r> {
-        all, h = LSTM <hidden_size = 4> (x, w, r) }""",
+    "one step": """(float[1,1,3] x, float[1,1,4] s) => (h) <float[1,16,3] w, float[1,16,4] r> {
+        all, h = LSTM <hidden_size = 4> (x, w, r, , , s, s) }""",
 }
 
 
@@ -86,7 +86,12 @@ def test_the_report_names_what_stays_on_the_cpu(tmp_path):
 def test_activations_are_fused(tmp_path):
     text = """(float[N,3,L] x) => (y) <float[3,3,1] w, float low = {0}, float high = {6}> {
         c = Conv(x, w)  r = Relu(c)  a = Add(r, x)  y = Clip(a, low, high) }"""
-    assert set(codes(check(text, "tflite", tmp_path).folder)) == {"RESHAPE", "CONV_2D", "ADD"}
+    assert set(codes(check(text, "tflite", tmp_path).folder)) == {
+        "EXPAND_DIMS",
+        "CONV_2D",
+        "SQUEEZE",
+        "ADD",
+    }
 
 
 @pytest.mark.parametrize("least", [0.0, 9.0], ids=["some boxes", "none"])
