@@ -29,7 +29,7 @@ def row(model: str, target: str, folder: Path) -> list[str]:
         )
     else:
         comparison, source = "int8, float32", onnx_file(model, folder)
-        data = {"x": images.transpose(0, 3, 1, 2)}
+        data = {"image": images.transpose(0, 3, 1, 2)}
         first, second = _built(source, output, precision="int8", data=data), _built(source, output)
     calls = [_call(contents, images[:1]) for contents in (first, second)]
     want = calls[1]()

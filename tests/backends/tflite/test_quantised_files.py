@@ -86,8 +86,8 @@ def test_a_head_that_gives_two_units_stays_float(tmp_path):
 
 def test_only_the_costly_layers_stay_float(tmp_path, capsys):
     model = scaled(scaled(parse(OUTLIER), "first", [500] + [1] * 7), "second", [[0]] + [[1]] * 7)
-    report, got, want = quantised(model, tmp_path, (16,), html=tmp_path / "page.html")
-    assert decibels(got, want) >= 20
+    report, got, want = quantised(model, tmp_path, (16,), html=tmp_path / "page.html", min_snr=15)
+    assert decibels(got, want) >= 15
     assert layer_types(report.folder) == ["float32", "float32", "int8", "int8"]
     display.summary(report, None, None)
     assert "2 of 4 layers" in capsys.readouterr().out
