@@ -234,6 +234,11 @@ class Graph:
         shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
         return self.op("GATHER", [x, indices], shape, axis=axis)
 
+    def require(self, holds: Tensor) -> None:
+        """Fail unless a boolean is true. TFLite has no Assert, so an index goes out of range."""
+        self.gather(constant([0]), self.cast(self.LOGICAL_NOT(holds), np.int32))
+        self.operators[-1].is_check = True
+
     def reduce(self, code: str, x: Tensor, axes: Sequence[int], keeps: bool = True) -> Tensor:
         shape = [
             1 if i in axes else size for i, size in enumerate(x.shape) if keeps or i not in axes

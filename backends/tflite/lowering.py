@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from irconv.backends import conditions
@@ -62,16 +61,12 @@ def _as_output(g: Graph, y: Tensor, value: ir.Value) -> Tensor:
 
 
 def _add_check(g: Graph, check: conditions.Check) -> None:
-    """TFLite has no Assert, so a GATHER's index goes out of range where the condition fails."""
-
     def apply(name: str, *operands: Tensor | int) -> Tensor:
         inputs: Sequence[Tensor] = [constant([x]) if isinstance(x, int) else x for x in operands]
         return g.elementwise(_CHECKING[name], *inputs)
 
     g.node = check.message
-    holds = check.evaluate(lambda x, axis: g.size(g[x], axis), apply)
-    g.gather(constant([0]), g.cast(g.LOGICAL_NOT(holds), np.int32))
-    g.operators[-1].is_check = True
+    g.require(check.evaluate(lambda x, axis: g.size(g[x], axis), apply))
 
 
 def _record_places(g: Graph, main: Subgraph, emitted: Emitted) -> None:

@@ -120,6 +120,11 @@ def pool(g: Graph, node: ir.Node, x: ir.Value) -> Tensor:
     options = _by_axis("stride{}", window.strides)
     options["filterHeight"], options["filterWidth"] = (1, *window.kernel)[-2:]
     options["padding"] = _SAME if window.is_padded or any(window.overhang) else _VALID
+    if code == "AVERAGE_POOL_2D" and options["padding"] == _VALID:
+        for axis, span in enumerate(window.kernel, 1):
+            if span > 1 and isinstance(size := g.size(g[x], axis), Tensor):
+                # XNNPACK would average a smaller map with pixels that are not there.
+                g.require(g.GREATER_EQUAL(size, span))
     return _as_image(g, node, lambda image, shape: g.op(code, [image], shape, **options))
 
 

@@ -153,3 +153,11 @@ def test_it_needs_no_tensorflow(tmp_path):
         env=os.environ | {"PYTHONPATH": paths},
         check=True,
     )
+
+
+def test_a_map_smaller_than_its_pool_raises_an_error(tmp_path):
+    text = """(float[N,2,H,W] x) => (y) {
+        y = AveragePool <kernel_shape = [3, 2], strides = [3, 2]> (x) }"""
+    report = check(text, "tflite", tmp_path).report
+    with pytest.raises(RuntimeError, match="GATHER"):
+        run_file(report, np.ones((1, 2, 2, 4), np.float32))
