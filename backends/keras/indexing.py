@@ -13,6 +13,7 @@ from irconv.backends.printer.arguments import slice_parts, subscript
 from irconv.backends.printer.calls import call, one_or_all, tuple_of, unless
 from irconv.backends.printer.trees import parsed
 from irconv.core.graph import (
+    attribute,
     dims,
     ints,
     is_embedding,
@@ -55,6 +56,10 @@ def _margins(node: ir.Node) -> list[tuple[int, int]] | None:
             kept = range(size)[start:end]
             start, end = (kept.start, kept.stop - size or FAR) if kept else (-1, 0)
         if axis not in margins or start < 0 or not (end >= FAR or -FAR < end < 0):
+            return None
+        joins = (item for item in node.successors() if item.op_type == "Concat")
+        is_joined = any(attribute(join, "axis") % rank(x) == axis for join in joins)
+        if is_joined and not isinstance(size, int):  # it may be empty, which the layer rejects
             return None
         margins[axis] = start, max(-end, 0)
     return list(margins.values()) if _is_feature_map(node) else None

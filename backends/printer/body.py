@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from irconv.backends.printer import block_loops, scheduling
 from irconv.backends.printer.statements import PREFIX, Statement, count_variables, variables
 from irconv.backends.printer.trees import parsed, parsed_statements, replace_names, simplify
 from irconv.backends.printer.variable_names import name_variables
+from irconv.core.names import Namespace
 
 LONGEST_LINE = 80  # characters of a statement after inlining
 DEEPEST_CALL = 3
@@ -79,6 +80,7 @@ class Body:
             _finish_branches(statement)
         self.statements = scheduling.regrouped(scheduling.without_unused(self.statements))
         self.statements = block_loops.reroll(self.statements, spell_loop)
+        _free_names(self.statements, parameters.values())
         kept = self._inlined()
         name_variables(kept, parameters, taken)
         return _simplified([statement.tree for statement in kept])
@@ -195,3 +197,13 @@ def _simplified(trees: Sequence[ast.stmt]) -> list[ast.stmt]:
             case _:
                 found.append(tree)
     return found
+
+
+def _free_names(statements: Sequence[Statement], wanted: Collection[str]) -> None:
+    """Rename the counters and items of loops that would hide a parameter."""
+    nodes = [x for item in statements for x in ast.walk(item.tree) if isinstance(x, ast.Name)]
+    clashing = {x.id for x in nodes if isinstance(x.ctx, ast.Store)}.intersection(wanted)
+    taken = Namespace([*wanted, *(x.id for x in nodes)])
+    renamed = {name: taken.claim(name) for name in sorted(clashing)}
+    for node in nodes:
+        node.id = renamed.get(node.id, node.id)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import keyword
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -56,7 +57,8 @@ def _is_list(statement: Statement) -> bool:
 def _stem(names: Sequence[str]) -> str:
     """The word that the items of a list have in common, such as `mask`."""
     words = [re.sub(r"_\d+$", "", name).rpartition("_")[2].removesuffix("s") for name in names]
-    return max((word for word in words if len(word) > 1), key=words.count, default="input")
+    usable = (x for x in words if len(x) > 1 and x[0].isalpha() and not keyword.iskeyword(f"{x}s"))
+    return max(usable, key=words.count, default="input")
 
 
 def _choices(

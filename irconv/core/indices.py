@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import dtypes
@@ -18,6 +21,9 @@ from irconv.core.graph import (
 )
 from irconv.core.ops import families
 
+_DEEPEST = 12  # nodes
+_LARGEST_PLACE = 2**20  # the size to reckon with, where the question is whether a result wraps
+
 # These give non-negative results if their first N inputs are non-negative. None means all inputs.
 _KEEPING_SIGNS: dict[str, int | None] = {
     **dict.fromkeys([*families.RESHAPES, "Cast", "CumSum", "Expand", "Gather", "Identity"], 1),
@@ -26,21 +32,36 @@ _KEEPING_SIGNS: dict[str, int | None] = {
 }
 
 
-def is_nonnegative(indices: ir.Value, trusts_inputs: bool = False, depth: int = 12) -> bool:
+def is_nonnegative(indices: ir.Value, trusts_inputs: bool = False) -> bool:
     """Whether the indices are never negative. `trusts_inputs` assumes so of the model's inputs."""
-    node = indices.producer()
-    if dtypes.is_bool(dtype(indices)) or dtypes.is_unsigned(dtype(indices)):
-        return True
+    return _bound(indices, trusts_inputs, _DEEPEST) is not None
+
+
+def _bound(x: ir.Value, trusts_inputs: bool, depth: int) -> float | None:
+    """An upper bound, or None if the value may be negative, as it is after it wraps around."""
+    node, element = x.producer(), dtype(x)
+    if dtypes.is_bool(element) or dtypes.is_unsigned(element):
+        return 1 if dtypes.is_bool(element) else dtypes.iinfo(element).max
+    if is_constant(x) or made_by(x, "ConstantOfShape"):
+        held = np.asarray(attribute(node, "value", 0)) if node else array(x)
+        return float(held.max(initial=0)) if (held >= 0).all() else None
     if node is None:
-        return bool((array(indices) >= 0).all()) if is_constant(indices) else trusts_inputs
-    if kind(node) in ("ArgMax", "ArgMin", "NonZero", "Shape") or _are_top_places(indices):
-        return True
-    if kind(node) == "ConstantOfShape":
-        return bool(attribute(node, "value", 0) >= 0)
+        return _LARGEST_PLACE if trusts_inputs else None
+    if kind(node) in ("ArgMax", "ArgMin", "NonZero", "Shape") or _are_top_places(x):
+        return _LARGEST_PLACE
     if not depth or kind(node) not in _KEEPING_SIGNS:
-        return False
+        return None
     sources = present(node)[: _KEEPING_SIGNS[kind(node)]]
-    return all(x.dtype and is_nonnegative(x, trusts_inputs, depth - 1) for x in sources)
+    found = [_bound(y, trusts_inputs, depth - 1) if y.dtype else None for y in sources]
+    if len(bounds := [bound for bound in found if bound is not None]) < len(found):
+        return None
+    bound = {
+        "Add": sum(bounds),
+        "CumSum": bounds[0] * _LARGEST_PLACE,
+        "Div": math.inf if dtypes.is_float(element) else bounds[0],
+        "Mul": math.prod(bounds),
+    }.get(kind(node), max(bounds))
+    return bound if dtypes.is_float(element) or bound <= dtypes.iinfo(element).max else None
 
 
 def are_places(indices: ir.Value, count: int) -> bool:

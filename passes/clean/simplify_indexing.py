@@ -110,6 +110,8 @@ def rows(b: Builder, node: ir.Node) -> ir.Value | None:
     unit = made_by(node.inputs[1], "Unsqueeze")
     if unit is None or attribute(node, "batch_dims") or not is_constant(unit.inputs[1]):
         return None
+    if is_constant(node.inputs[0]) and not is_nonnegative(required(unit)):
+        return None  # it would pass for an embedding, whose ids are never negative
     is_last = is_ranked(unit) and unit_axes(unit) == [rank(unit.outputs[0]) - 1]
     return b.Gather(node.inputs[0], unit.inputs[0]) if is_last else None
 

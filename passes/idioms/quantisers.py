@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from irconv.core import provenance
 from irconv.core.builder import Builder
 from irconv.core.graph import (
     dims,
@@ -34,8 +35,11 @@ def clipped_levels(b: Builder, node: ir.Node) -> ir.Value | None:
     found = next(filter(None, (match(("Clip", x, "low", "high"), y, {}) for x in forms)), None)
     if found is None or dtype(y) != np.float32 or dims(x := found.pop("x")) != dims(y):
         return None
+    if "zero" not in found and "Quantize" not in provenance.node_origin(node).operator:
+        return None  # adding 0 would lose the sign of -0
     numbers = {"zero": 0.0} | {name: scalar(value) for name, value in found.items()}
     scale = numbers.pop("scale")
-    if not scale or not all(item is not None and item.is_integer() for item in numbers.values()):
+    is_whole = all(x is not None and x.is_integer() and abs(x) <= 2**24 for x in numbers.values())
+    if not scale or not is_whole:
         return None
     return b.op(QUANTISE, x, scale=scale, **{name: int(item) for name, item in numbers.items()})
