@@ -46,7 +46,10 @@ class _Filled:
     """A scan output of known size, whose rows the loop writes in place."""
 
     def __init__(self, g: Graph, item: ir.Value, sizes: Sequence[Size]) -> None:
-        self.start = [g.full(sizes, constant(0, computed_in(item)))]
+        self._rows = rows = sizes[0]
+        # LiteRT prepares the body even if it never runs, and then needs a row to write to.
+        room = max(rows, 1) if isinstance(rows, int) else g.MAXIMUM(rows, 1)
+        self.start = [g.full([room, *sizes[1:]], constant(0, computed_in(item)))]
 
     def step(self, g: Graph, state: list[Tensor], count: Tensor, item: Tensor) -> list[Tensor]:
         place = g.vector([g.reshape(g.cast(count, np.int32), [1]), *[0] * item.rank])
@@ -54,7 +57,11 @@ class _Filled:
         return [g.op("DYNAMIC_UPDATE_SLICE", inputs, state[0].shape)]
 
     def result(self, g: Graph, state: list[Tensor]) -> Tensor:
-        return state[0]
+        (y,), rows = state, self._rows
+        if isinstance(rows, int) and rows:
+            return y
+        sizes = g.vector([rows, *[-1] * (y.rank - 1)])
+        return g.op("SLICE", [y, constant([0] * y.rank), sizes], [None, *y.shape[1:]])
 
 
 class _Grown:

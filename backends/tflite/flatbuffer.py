@@ -43,7 +43,7 @@ def pack(main: Subgraph, watched: Sequence[Tensor] = ()) -> bytes:
     model.buffers = [schema.BufferT(), *map(_Buffer, writer.buffers)]
     model.operatorCodes = [_code(*item) for item in writer.codes]
     numbers, signature = writer.numbers[main], schema.SignatureDefT()
-    model.subgraphs[0].outputs += [numbers[x] for x in watched if x not in main.outputs]
+    model.subgraphs[0].outputs += [numbers[x] for x in watched]
     signature.signatureKey, model.signatureDefs = SIGNATURE, [signature]
     signature.inputs, signature.outputs = (
         [_port(x.name, numbers[x]) for x in side] for side in (main.inputs, main.outputs)

@@ -25,6 +25,7 @@ _CHECKING = BINARY | {"Mod": "FLOOR_MOD", "Not": "LOGICAL_NOT", "Div": "DIV"}
 def lower(model: ir.Model) -> tuple[Subgraph, Emitted]:
     """The program, with its ports and the places of the source's tensors in it."""
     g = Graph({})
+    g.names.claim("self")  # the signature's runner is a method
     # The signature's keys are keyword arguments, so they must be identifiers.
     given, returned = ([_named(g, port) for port in side] for side in ports(model))
     emitted = Emitted(given, returned)

@@ -16,17 +16,18 @@ _RANDOM = schema.BuiltinOperator.RANDOM_UNIFORM, schema.BuiltinOperator.RANDOM_S
 
 
 class Session:
-    """Gives each output of the main subgraph by its name, whether or not the signature has it."""
+    """Gives each output of the main subgraph, whether or not the signature has it."""
 
     def __init__(self, contents: bytes) -> None:
         self._interpreter = Interpreter(model_content=contents)
         self._call = self._interpreter.get_signature_runner(flatbuffer.SIGNATURE)
+        self.names = [port["name"] for port in self._interpreter.get_output_details()]
         self.ports: dict[str, np.ndarray] = {}  # the last results, by the signature's keys
 
-    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(self, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """Quantised tensors come as the floats that they stand for."""
         self.ports = self._call(**{name: np.array(x, order="C") for name, x in feed.items()})
-        return {x["name"]: self._real(x) for x in self._interpreter.get_output_details()}
+        return list(map(self._real, self._interpreter.get_output_details()))
 
     def _real(self, details: Mapping[str, Any]) -> np.ndarray:
         if not details["shape"].all():  # it cannot hand out an empty tensor
@@ -54,7 +55,7 @@ def runner(
 
     def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
         feed = dict(zip(inputs, arrays, strict=True))
-        seen = watching.run(feed)
+        seen = dict(zip(watching.names, watching.run(feed), strict=True))
         if shipped is not watching:
             shipped.run(feed)
         found = {key: at(place, seen) for key, place in inner.items() if place[0] in seen}

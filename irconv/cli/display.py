@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -62,18 +63,18 @@ def _ports(inputs: list[Port], outputs: list[Port], where_all: str) -> list[tupl
 
 
 def _quantised(result: Quantisation) -> list[tuple[str, str]]:
-    size = f"{result.bytes / 1e6:.2f} MB, {result.bytes / result.float_bytes:.2f} of float32"
+    size = f"{result.bytes:,} bytes, {result.bytes / result.float_bytes:.2f} of float32"
     rows = [(result.precision, size)]
     measured = [item for item in result.signals if item.snr is not None]
     lowest = sorted(measured, key=lambda item: item.snr or 0)[:MOST_PORTS]
     rows += [("signal", f"{item.signal}: {item.snr:.1f} dB") for item in lowest]
     noisy = sorted((x for x in result.layers if x.snr is not None), key=lambda x: x.snr or 0)
     rows += [("noisiest", f"{layer.node}: {layer.snr} dB") for layer in noisy[:MOST_LAYERS]]
-    if wide := sorted(result.wide, key=lambda layer: layer.snr_alone or 0):
+    if wide := sorted(result.wide, key=lambda x: math.inf if x.snr_alone is None else x.snr_alone):
         share = f"with {1 - result.share:.0%} of the weights"
         count = f"{len(wide)} of {len(result.layers)} layers, {share}"
         names = ", ".join(layer.node for layer in wide[:MOST_LAYERS])
-        rows += [(wide[0].type, count), ("", f"the costliest: {names}")]
+        rows += [("wider", count), ("", f"the costliest: {names}")]
     return rows
 
 
@@ -89,6 +90,8 @@ def _verified(result: Verification, page: Path | None) -> list[tuple[str, str]]:
     rows = []
     if result.status == "passed":
         measured = f"largest error {result.max_error:.1e}, tolerance {result.tolerance:g}"
+        if result.snr is not None:
+            measured = f"lowest signal-to-noise ratio {result.snr:g} dB"
         rows.append(
             ("verified", f"{measured}, on {result.provider}" if result.provider else measured)
         )

@@ -67,7 +67,7 @@ class Folder:
             # None unless the files are quantised.
             self.signals = None
             if "quantisation" in told:
-                self.signals = [Signal(**x["signal"]) for x in told["quantisation"]["signals"]]
+                self.signals = [Signal.read(x["signal"]) for x in told["quantisation"]["signals"]]
             self.hashes: dict[str, str] = dict(told["files"])
             self.recipe = Recipe.read(kept.get("recipe", {}))
             self.weights: dict[str, str] = {x: item["name"] for x, item in kept["weights"].items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from irconv.core import dtypes
@@ -15,7 +16,7 @@ from irconv.core.constraints import Constraints
 from irconv.core.errors import UsageError
 from irconv.core.fidelity import Reading, Signal, worst
 from irconv.core.files import user_data
-from irconv.core.interfaces.quantising import Quantisation, Request, Sample
+from irconv.core.interfaces.quantising import LEAST_SHARE, Quantisation, Request, Sample
 from irconv.core.interfaces.target import Emitted, Target
 from irconv.driver import signals
 from irconv.driver.context import progress
@@ -61,7 +62,7 @@ class Budget:
         if options.precision == "int8" and options.data is None:
             raise UsageError(
                 "--precision int8 needs real inputs in --data, with the samples along the first "
-                "axis.\nWithout any, use --precision int8-weights.",
+                "axis.\nOnly a build with --precision int8-weights or float16 can do without.",
                 option="data",
             )
         least = dtypes.MIN_SNR if options.min_snr is None else options.min_snr
@@ -74,6 +75,10 @@ class Budget:
         inputs, constraints = roles.describe(entered), Constraints.of(entered)
         named = data.samples(self.given, inputs, splits_batches=self.precision == "int8")
         self.samples = [data.read(item, inputs, constraints)[0] for item in named]
+        for number, sample in enumerate(self.samples):
+            if any(dtypes.is_float(x.dtype) and np.isnan(x).any() for x in sample):
+                message = f"{user_data.label(self.given)} has NaN in its sample {number}."
+                raise UsageError(message, option="data")
         if verifier is not None:
             verifier.settings = replace(verifier.settings, data=named[0])
 
@@ -147,6 +152,12 @@ class Budget:
 
 def _shortfall(result: Quantisation) -> str | None:
     """The message for a budget that was missed."""
+    if result.share < LEAST_SHARE:
+        return (
+            f"Only {result.share:.0%} of the weights lead to a float tensor whose dB can be "
+            "measured, so the others cannot be quantised.\nEnd the model before it picks, with "
+            "--output-tensor."
+        )
     if (lowest := worst(result.signals)) is None or lowest[1] >= result.min_snr:
         return None
     advice = {

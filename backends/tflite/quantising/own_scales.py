@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
 from irconv.backends.tflite.graph import Graph
@@ -23,7 +26,7 @@ def apply(main: Subgraph) -> Subgraph:
             continue
         elif item.code in kinds.MOVING - {"CONCATENATION", "PADV2"}:
             known[y] = ours[0]
-        elif wanted and item.code == "CONCATENATION" and item.operands == item.inputs:
+        elif wanted and item.code == "CONCATENATION" and {*map(known.get, item.inputs)} == {wanted}:
             known[y] = wanted
         elif (
             wanted and kinds.has_integer_kernel(item) and _is_exact(item, ours[0], wanted, kernels)
@@ -31,6 +34,7 @@ def apply(main: Subgraph) -> Subgraph:
             known[y] = wanted
             chosen.add(item)
     if chosen:
+        main.operators = list(_rounding_exactly(main, chosen, known))
         main = integers.rewrite(main, known, chosen, lambda item, *grids: kernels[item])
     for part in main.nested():
         part.operators = [new for item in part.operators for new in _spelled_out(item)]
@@ -52,6 +56,20 @@ def _is_exact(item: Operator, given: Grid, wanted: Grid, kernels: dict[Operator,
         return False
     kernels[item] = grid
     return max(grid.scales) * given.scales[0] < kinds.MOST_GAIN * wanted.scales[0]
+
+
+def _rounding_exactly(
+    main: Subgraph, chosen: set[Operator], known: dict[Tensor, Grid]
+) -> Iterator[Operator]:
+    """Averages and other grids give many ties, so they are rounded before LiteRT's QUANTIZE."""
+    makers = {item.outputs[0]: item for item in main.operators}
+    for item in main.operators:
+        x, maker = item.inputs[0], makers.get(item.inputs[0])
+        is_kept = x in known and known[x] == known.get(item.outputs[0])
+        if item.code == ROUND_TO_GRID and maker and maker not in chosen and not is_kept:
+            item.inputs = [Tensor(x.dtype, x.shape)]
+            yield from _spelled_out(replace(item, inputs=[x], outputs=item.inputs))
+        yield item
 
 
 def _spelled_out(item: Operator) -> list[Operator]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,70 +29,80 @@ class Layer:
         self.weights = sum(x.count or 0 for item in self.operators for x in weights.of(item))
 
 
+Types = Mapping[Layer, str]  # the values of `--precision`; all but int8 compute in float32
+
+
 class Scheme(abc.ABC):
-    """`layers` are the parts that can be quantised. `wide` names the type of those that are not."""
+    """`layers` are the parts that can be quantised."""
 
     layers: list[Layer]
-    wide: str
 
-    def __init__(self, main: Subgraph) -> None:
-        self.main = main
+    def __init__(self, main: Subgraph, precision: str) -> None:
+        self.main, self.precision = main, precision
 
     @abc.abstractmethod
-    def apply(self, chosen: Collection[Layer]) -> Subgraph:
-        """A copy of the program in which these layers are quantised."""
+    def apply(self, types: Types) -> Subgraph:
+        """A copy of the program in which each layer has its type."""
+
+    @abc.abstractmethod
+    def choices(self, layer: Layer) -> Sequence[str]:
+        """The types that the layer can have, from the narrowest to the widest."""
 
 
 class WeightsOnly(Scheme):
     """The weights are stored narrow, and the arithmetic stays float32."""
 
     def __init__(self, main: Subgraph, precision: str) -> None:
-        super().__init__(main)
-        is_half = precision == "float16"
-        self.wide = "float32" if is_half else "float16"
-        self._narrow = functools.cache(weights.in_float16 if is_half else weights.in_int8)
-        self._spare = None if is_half else functools.cache(weights.in_float16)
-        operators = (item for part in main.nested() for item in part.operators)
-        self.layers = [
-            Layer([item])
-            for item in operators
-            if any(self._narrow(weight, item) for weight in weights.of(item))
-        ]
-        self._readers = {x: layer for layer in self.layers[::-1] for x in layer.operators[0].inputs}
+        super().__init__(main, precision)
+        self._halved, self._rounded = map(functools.cache, (weights.in_float16, weights.in_int8))
+        self._readers: dict[Tensor, Layer] = {}
+        self.layers = []
+        for item in (item for part in main.nested() for item in part.operators):
+            own = [weight for weight in weights.of(item) if weight not in self._readers]
+            if any(self._narrowed(weight, item, precision) for weight in own):
+                self.layers.append(layer := Layer([item]))
+                self._readers |= dict.fromkeys(own, layer)
 
-    def apply(self, chosen: Collection[Layer]) -> Subgraph:
-        return self.applied_to(self.main, chosen)
+    def choices(self, layer: Layer) -> Sequence[str]:
+        return self.precision, "float32" if self.precision == "float16" else "float16"
 
-    def applied_to(self, program: Subgraph, chosen: Collection[Layer]) -> Subgraph:
+    def apply(self, types: Types) -> Subgraph:
+        return self.applied_to(self.main, types)
+
+    def applied_to(self, program: Subgraph, types: Types) -> Subgraph:
         """The same for a rewritten program, which has some of the float weights left."""
 
         def narrowing(weight: Tensor, reader: Operator) -> Tensor | None:
             layer = self._readers.get(weight)
-            if layer and layer in chosen and (narrow := self._narrow(weight, layer.operators[0])):
-                return narrow
-            return self._spare and self._spare(weight, None)
+            wanted = types[layer] if layer else "float16"
+            found = self._narrowed(weight, layer.operators[0] if layer else reader, wanted)
+            return found or (None if wanted == "float32" else self._halved(weight))
 
         return weights.narrowed(program, narrowing)
+
+    def _narrowed(self, weight: Tensor, reader: Operator, wanted: str) -> Tensor | None:
+        if wanted == "int8-weights":
+            return self._rounded(weight, reader)
+        return self._halved(weight) if wanted == "float16" else None
 
 
 class Integers(Scheme):
     """Weights and arithmetic in int8. Where LiteRT has no such kernel, only the weights are."""
 
-    wide = "float32"
-
-    def __init__(self, main: Subgraph, ranges: Ranges) -> None:
-        super().__init__(main)
+    def __init__(self, main: Subgraph, ranges: Ranges, barred: Collection[Operator]) -> None:
+        """The `barred` operators keep computing in floats."""
+        super().__init__(main, "int8")
         readers, self._known = main.readers(), dict[Tensor, Grid]()
         for tensor, (low, high) in ranges.items():
             floors = (_FLAT_BELOW.get(x.code if x else "", -np.inf) for x in readers[tensor])
             if grid := grids.of_range(max(low, min(floors, default=low)), high):
                 self._known[tensor] = grid
         self._weigh = functools.cache(_weight_grid)
-        self._computing = list(_in_layers(filter(self._fits, main.operators)))
-        taken = {item for layer in self._computing for item in layer.operators}
+        computing = list(_in_layers(x for x in main.operators if self._fits(x) and x not in barred))
+        self._computing = {item: layer for layer in computing for item in layer.operators}
         self._rest = WeightsOnly(main, "int8-weights")
-        stored = [layer for layer in self._rest.layers if layer.operators[0] not in taken]
-        self.layers = [*self._computing, *stored]
+        stored = [x for x in self._rest.layers if x.operators[0] not in self._computing]
+        self.layers = [*computing, *stored]
 
     def _fits(self, item: Operator) -> bool:
         if not kinds.has_integer_kernel(item):
@@ -106,10 +116,15 @@ class Integers(Scheme):
         is_scaled = item.code in kinds.RESCALING - {"BATCH_MATMUL", "MUL"}
         return not is_scaled or all(self._known[x].scales[0] < most for x in kinds.floats(item))
 
-    def apply(self, chosen: Collection[Layer]) -> Subgraph:
-        operators = [item for x in self._computing if x in chosen for item in x.operators]
+    def choices(self, layer: Layer) -> Sequence[str]:
+        wider = ("int8-weights", "float16") if layer.weights else ("float32",)
+        return ("int8", *wider) if layer.operators[0] in self._computing else wider
+
+    def apply(self, types: Types) -> Subgraph:
+        operators = [item for item, layer in self._computing.items() if types[layer] == "int8"]
         program = integers.rewrite(self.main, self._known, operators, self._weigh)
-        return self._rest.applied_to(program, chosen)
+        stored = {x: types[self._computing.get(x.operators[0], x)] for x in self._rest.layers}
+        return self._rest.applied_to(program, stored)
 
 
 def _in_layers(operators: Iterable[Operator]) -> Iterable[Layer]:

@@ -35,7 +35,7 @@ def channel_axis(weight: Tensor, reader: Operator) -> int | None:
     return axes.get(reader.code)
 
 
-def in_float16(weight: Tensor, reader: Operator) -> Tensor | None:
+def in_float16(weight: Tensor) -> Tensor | None:
     """None for a weight that would overflow, or that lies where float16 has few digits."""
     sizes, limits = np.abs(weight.array()), np.finfo(np.float16)
     peak = sizes[np.isfinite(sizes)].max(initial=0)

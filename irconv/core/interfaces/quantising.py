@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from irconv.core.fidelity import Reading, Signal
+from irconv.core.fidelity import Reading, Whole
 
 if TYPE_CHECKING:
     from irconv.core.interfaces.target import Location
+
+LEAST_SHARE = 0.5  # of the weights must have the precision
 
 Sample = Sequence[np.ndarray]  # the inputs in order, in the source's layout
 
@@ -20,7 +22,7 @@ Sample = Sequence[np.ndarray]  # the inputs in order, in the source's layout
 class Request:
     precision: str
     min_snr: float
-    signals: Sequence[Signal]  # each must keep `min_snr`
+    wholes: Sequence[Whole]  # each, and each of its parts, must keep `min_snr`
     calibration: Sequence[Sample]
     held_out: Sequence[Sample]  # calibration never sees them
     progress: Callable[[str], object]
@@ -56,7 +58,7 @@ class Quantisation:
 
     @property
     def wide(self) -> list[LayerError]:
-        """The layers that the budget has kept in a wider type."""
+        """The layers that have stayed in a wider type."""
         return [layer for layer in self.layers if layer.type != self.precision]
 
     def to_json(self) -> dict[str, Any]:

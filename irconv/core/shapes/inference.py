@@ -155,6 +155,8 @@ def _infer_afresh(model: ir.Model, node: ir.Node) -> None:
         _by_rule(node, Symbols.of(model))
     else:
         _by_libraries(model, node)
+        if kind(node) == "com.microsoft.QGemm" and (zero := operand(node, 8)):
+            node.outputs[0].type = zero.type  # the library always says float
 
 
 def _infer_computed_split(node: ir.Node, symbols: Symbols) -> None:

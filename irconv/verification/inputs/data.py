@@ -48,7 +48,7 @@ def samples(
         rows = shape[0] if shape and isinstance(shape[0], int) else int(splits_batches)
         if shape is not None and array.ndim == len(shape) + 1:
             parts[key] = [np.asarray(row) for row in array]
-        elif shape and array.ndim == len(shape) and rows and len(array) > rows:
+        elif shape and array.ndim == len(shape) and rows and not 0 < len(array) <= rows:
             parts[key] = [array[i : i + rows] for i in range(0, len(array) - rows + 1, rows)]
         else:
             parts[key] = [array]
@@ -56,7 +56,7 @@ def samples(
     if len(set(counts.values())) > 1 or 0 in counts.values():
         found = ", ".join(f"{count} of {key!r}" for key, count in counts.items())
         raise UsageError(
-            f"{user_data.label(data)} needs equally many samples of each input, but has {found}.",
+            f"{user_data.label(data)} needs samples, as many of each input, but has {found}.",
             option="data",
         )
     count = max(counts.values(), default=1)

@@ -161,3 +161,10 @@ def test_a_map_smaller_than_its_pool_raises_an_error(tmp_path):
     report = check(text, "tflite", tmp_path).report
     with pytest.raises(RuntimeError, match="GATHER"):
         run_file(report, np.ones((1, 2, 2, 4), np.float32))
+
+
+def test_a_loop_may_run_no_iteration(tmp_path):
+    text = """(float[3] self, int64 n) => (y, rows) <bool on = {1}> {
+        y, rows = Loop(n, on, self) <body = b (int64 i, bool c, float[3] s) => (go, t, row) {
+            go = Identity(c)  t = Add(s, s)  row = Neg(t) }> }"""
+    check(text, "tflite", tmp_path, feeds=[{"n": 0}, {"n": 3}])

@@ -41,6 +41,23 @@ def scaled(model, name, factor):
     return model
 
 
+def by_onnxruntime(text, folder, form, activations, weights):
+    from onnxruntime import quantization
+
+    rows = iter({"x": x[None]} for x in samples(8, 3, 16, 16))
+    onnx.save(parse(text), folder / "float.onnx")
+    quantization.quantize_static(
+        folder / "float.onnx",
+        folder / "int8.onnx",
+        type("Reader", (), {"get_next": lambda self: next(rows, None)})(),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=weights == "QInt8",
+        activation_type=quantization.QuantType[activations],
+        weight_type=quantization.QuantType[weights],
+    )
+    return folder / "int8.onnx"
+
+
 def quantised(model, folder, shape, **options):
     options = {"precision": "int8", "data": {"x": samples(64, *shape)}, "verify": True} | options
     report, unseen = build(model, "tflite", folder, **options).report, samples(32, *shape, seed=1)
@@ -114,8 +131,8 @@ def test_the_budget_is_measured_on_samples_that_calibration_did_not_see(tmp_path
     """Whichever of the two is held out, it clips or vanishes."""
     text = "(float[1,16] x) => (y) <float[16,9] w> { y = MatMul(x, w) }"
     data = samples(2, 16) * np.float32([[1], [1000]])
-    with pytest.raises(irconv.VerificationError, match="dB"):
-        build(parse(text), "tflite", tmp_path, precision="int8", data={"x": data})
+    built = build(parse(text), "tflite", tmp_path, precision="int8", data={"x": data})
+    assert layer_types(built.folder) == ["float32"]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +141,8 @@ def test_the_budget_is_measured_on_samples_that_calibration_did_not_see(tmp_path
         ("tflite", None, "needs real inputs in --data"),
         ("tflite", {"x": samples(1, 16)}, "holds one sample"),
         ("tflite", {"x": samples(4, 15)}, "but the model takes"),
+        ("tflite", {"x": samples(0, 16)}, "needs samples"),
+        ("tflite", {"x": samples(4, 16) * [[1], [1], [np.nan], [1]]}, "NaN in its sample 2"),
         ("torch", {"x": samples(4, 16)}, "--target tflite"),
     ],
 )
@@ -143,21 +162,9 @@ def test_float16_leaves_a_weight_that_it_cannot_hold(tmp_path):
     [("QDQ", "QInt8", "QInt8"), ("QDQ", "QUInt8", "QUInt8"), ("QOperator", "QUInt8", "QInt8")],
 )
 def test_a_quantised_source_keeps_its_scales(form, activations, weights, tmp_path):
-    from onnxruntime import quantization
-
     text = """(float[1,3,16,16] x) => (y) <float[8,3,3,3] w, float[8] b, float[8,8,1,1] u> {
         c = Conv <pads = [1, 1, 1, 1]> (x, w, b)  r = Relu(c)  y = Conv(r, u) }"""
-    rows = iter({"x": x[None]} for x in samples(8, 3, 16, 16))
-    onnx.save(parse(text), tmp_path / "float.onnx")
-    quantization.quantize_static(
-        tmp_path / "float.onnx",
-        path := tmp_path / "int8.onnx",
-        type("Reader", (), {"get_next": lambda self: next(rows, None)})(),
-        quant_format=quantization.QuantFormat[form],
-        per_channel=weights == "QInt8",
-        activation_type=quantization.QuantType[activations],
-        weight_type=quantization.QuantType[weights],
-    )
+    path = by_onnxruntime(text, tmp_path, form, activations, weights)
     source, x = onnx.load(path), samples(1, 3, 16, 16, seed=1)
     report = build(path, "tflite", tmp_path, verify=True).report
     assert layer_types(report.folder) == [weights[1:].lower()] * 2
@@ -167,3 +174,45 @@ def test_a_quantised_source_keeps_its_scales(form, activations, weights, tmp_pat
     np.testing.assert_allclose(kernel.quantization.scale, stated["w_scale"].ravel(), rtol=1e-6)
     steps = np.abs(run_file(report, x)[0] - run(source, {"x": x})[0]) / stated["y_scale"]
     assert steps.max() < 1.01 and np.mean(steps > 0.5) < 0.01
+
+
+@pytest.mark.parametrize("ending", ["Identity(s)", "ArgMax <axis = 1> (s)"])
+def test_logits_survive_beside_a_masks_fill(ending, tmp_path):
+    text = f"""(float[N,16] x) => (y) <float[16,16] w, float zero = {{0}},
+        float fill = {{-10000}}> {{
+        m = MatMul(x, w)  g = Greater(x, zero)  c = Cast <to = 1> (g)  p = Mul(c, fill)
+        s = Add(m, p)  y = {ending} }}"""
+    _, got, want = quantised(parse(text), tmp_path, (16,))
+    if want.dtype == np.int64:
+        assert np.mean(got == want) > 0.9
+    else:
+        assert decibels(got[want > -100], want[want > -100]) >= 20
+
+
+def test_what_follows_a_pick_stays_float(tmp_path):
+    text = """(float[N,16] x) => (y) <float[16,9] w, int64[1] k = {2}, float[2] units = {640, 1}> {
+        m = MatMul(x, w)  best, places = TopK(m, k)  g = GatherElements <axis = 1> (m, places)
+        y = Mul(g, units) }"""
+    _, got, want = quantised(parse(text), tmp_path, (16,))
+    assert decibels(got[:, 1], want[:, 1]) >= 20
+
+
+@pytest.mark.parametrize(
+    "gains", [[625, 125, 25, 5, 1] * 8, [1] * 39 + [1e-3]], ids=["interleaved", "nearly dead"]
+)
+def test_parts_are_found_in_the_results(gains, tmp_path):
+    text = """(float[N,16] x) => (y) <float[16,16] w, float[16,40] u> {
+        m = MatMul(x, w)  r = Tanh(m)  y = MatMul(r, u) }"""
+    report, got, want = quantised(scaled(parse(text), "u", gains), tmp_path, (16,))
+    assert decibels(got[:, -1], want[:, -1]) >= 20
+    assert report.quantisation.layers[-1].type == "int8-weights"
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_quantised_source_with_joins_pools_and_a_dense_layer_verifies(form, tmp_path):
+    text = """(float[1,3,16,16] x) => (y) <float[8,3,1,1] w, float[8,3,1,1] u, float[5,1024] m,
+        float[5] b> { c = Conv(x, w)  d = Conv(x, u)  j = Concat <axis = 1> (c, d)
+        p = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (j)  f = Flatten(p)
+        y = Gemm <transB = 1> (f, m, b) }"""
+    path = by_onnxruntime(text, tmp_path, form, "QUInt8", "QInt8")
+    assert build(path, "tflite", tmp_path, verify=True).report.verification.status == "passed"
