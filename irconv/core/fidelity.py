@@ -35,7 +35,7 @@ class Signal:
     @staticmethod
     def read(stored: dict[str, Any]) -> Signal:
         """From its JSON form."""
-        return Signal(**stored | {"indices": tuple(stored["indices"])})
+        return replace(Signal(**stored), indices=tuple(stored["indices"]))
 
     def __str__(self) -> str:
         text, places = self.tensor, self.indices

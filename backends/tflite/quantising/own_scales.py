@@ -11,6 +11,9 @@ from irconv.backends.tflite.graph import Graph
 from irconv.backends.tflite.program import ROUND_TO_GRID, Grid, Operator, Subgraph, Tensor
 from irconv.backends.tflite.quantising import grids, integers, kinds, weights
 
+# In steps of the result, where the source has a float bias. This share of results would flip.
+_MOST_BIAS_ERROR = 0.003
+
 
 def apply(main: Subgraph) -> Subgraph:
     """The program without ROUND_TO_GRID, and with the source's integer weights as integers."""
@@ -53,6 +56,10 @@ def _is_exact(item: Operator, given: Grid, wanted: Grid, kernels: dict[Operator,
     bias = item.inputs[-1].array().astype(np.float64) / given.scales[0]
     grid = grids.recovered(item.inputs[1].array(), kinds.PRODUCTS[item.code], bias)
     if grid is None or (np.abs(bias) >= 2**31 * np.array(grid.scales)).any():
+        return False
+    steps = np.array(grid.scales)
+    lost = np.abs(bias - np.rint(bias / steps) * steps) * given.scales[0] / wanted.scales[0]
+    if lost.mean() > _MOST_BIAS_ERROR:
         return False
     kernels[item] = grid
     return max(grid.scales) * given.scales[0] < kinds.MOST_GAIN * wanted.scales[0]

@@ -54,7 +54,8 @@ class WeightsOnly(Scheme):
 
     def __init__(self, main: Subgraph, precision: str) -> None:
         super().__init__(main, precision)
-        self._halved, self._rounded = map(functools.cache, (weights.in_float16, weights.in_int8))
+        self._halved = functools.cache(weights.in_float16)
+        self._rounded = functools.cache(weights.in_int8)
         self._readers: dict[Tensor, Layer] = {}
         self.layers = []
         for item in (item for part in main.nested() for item in part.operators):
