@@ -53,6 +53,8 @@ def _is_exact(item: Operator, given: Grid, wanted: Grid, kernels: dict[Operator,
         is_near = given.scales[0] < kinds.MOST_GAIN * wanted.scales[0]
         # The other kernels round twice, or round halves up.
         return item.code in ("ADD", "MUL", "SUB") and is_near and not has_constant
+    if item.operands[1:]:  # XNNPACK needs a constant size, and LiteRT's own kernel rounds twice
+        return False
     bias = item.inputs[-1].array().astype(np.float64) / given.scales[0]
     grid = grids.recovered(item.inputs[1].array(), kinds.PRODUCTS[item.code], bias)
     if grid is None or (np.abs(bias) >= 2**31 * np.array(grid.scales)).any():
