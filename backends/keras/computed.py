@@ -98,7 +98,7 @@ def _classify(
     sized: set[str] = set()
     for statement in statements:
         name, need = result_of(statement), needs.get(statement)
-        maker = statement.values[0].producer() if statement.values else None
+        maker = statement.values[0].producer() if 0 in statement.values else None
         if name is None or (need and need.is_random):
             continue
         data = _data(statement.tree)

@@ -82,7 +82,7 @@ class Graph:
     def add(self, graph: ir.Graph) -> list[Tensor]:
         """Lower the graph's nodes, and return its output tensors."""
         for node in graph:
-            self.node = provenance.node_origin(node).name
+            self.node = provenance.node_origin(node).label
             self._layer = layer_name(node, node.op_type.lower())
             start = len(self.operators)
             results = TABLE.call(self, node)
