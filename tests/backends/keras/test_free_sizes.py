@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, check
+from helpers import assert_close, build, check, feed_for, parse, run
 from pytorch_code import normal
 from torch import nn
 
@@ -84,3 +84,14 @@ def test_pointwise_convolutions_stay_convolutions(tmp_path):
     built = check(text, "keras", tmp_path)
     layers = keras.saving.load_model(built.folder / "model.keras").layers
     assert [type(layer).__name__ for layer in layers].count("Conv2D") == 16
+
+
+def test_an_input_that_is_checked_twice_beside_a_custom_layer(tmp_path):
+    text = """(float[N,2,H,W] x, float[A,2] a, float[B,2] b) => (y, z) <float[2,2,1,1] w> {
+        c = Conv <strides = [2, 2]> (x, w)  s = Shape(x)  y = Resize <mode = "linear"> (c, , , s)
+        z = Add(a, b) }"""
+    model = parse(text)
+    built = build(model, "keras", tmp_path, assume=["N == A", "N == B"])
+    feed = feed_for(model)
+    for got, want in zip(built.runner()(feed)[0], run(model, feed), strict=True):
+        assert_close(got, want)
