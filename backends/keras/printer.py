@@ -18,7 +18,17 @@ from irconv.backends.printer.nesting import Member, NestingPrinter, Routine, sto
 from irconv.backends.printer.statements import Statement
 from irconv.core import provenance, weights
 from irconv.core.blocks import Block
-from irconv.core.graph import array, dims, dtype, is_constant, is_float, made_by, present, rank
+from irconv.core.graph import (
+    array,
+    dims,
+    dtype,
+    is_constant,
+    is_float,
+    made_by,
+    present,
+    rank,
+    scalar,
+)
 from irconv.core.names import layer_path
 from irconv.core.ops.support import Table
 from irconv.core.training import Kind
@@ -170,6 +180,10 @@ class Printer(NestingPrinter):
         sizes = tuple_of([*(self.size(x, axis) for axis in range(rank(x) - 1)), size])
         self.compute([known], f"ops.reshape({self[x]}, {sizes})")
         return self[known]
+
+    def is_number(self, value: ir.Value) -> bool:
+        """TensorFlow caches the tensors of literals, and takes -0.0 for a 0.0 that it has seen."""
+        return super().is_number(value) and str(scalar(value)) != "-0.0"
 
     def constant(self, value: ir.Value) -> str:
         """A constant as a symbolic tensor. Beside a symbolic operand, `operand` is shorter."""

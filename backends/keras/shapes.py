@@ -150,10 +150,7 @@ def _broadcast_size(wanted: Size | int, own: Size | int) -> str:
 @lowering("Expand")
 def expand(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value) -> str | None:
     sizes, count = arguments.expand_target(p, node), rank(node.outputs[0])
-    is_fill = (
-        p.is_number(x) and not rank(x) and str(scalar(x)) != "-0.0"
-    )  # full_like drops the sign
-    if sizes is not None and is_fill and p.shaped_like(node.outputs[0]):
+    if sizes is not None and p.is_number(x) and not rank(x) and p.shaped_like(node.outputs[0]):
         _fill(p, node.outputs[0], sizes, scalar(x))
         return None
     if sizes is not None and _only_repeats(x, sizes):

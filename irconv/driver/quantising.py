@@ -113,7 +113,8 @@ class Budget:
         found = signals.find(model, emitted)
         request = Request(self.precision, self.min_snr, found, *self.split(verifier), progress)
         result = target.quantise(model, folder, request)
-        emitted.delegates, emitted.tensors = result.delegates, result.tensors
+        emitted.delegates = result.delegates
+        emitted.tensors = {name: emitted.tensors[name] for name in result.tensors}
         return result
 
     def conclude(

@@ -80,7 +80,7 @@ class Search:
             signals=readings,
             layers=layers,
             delegates={"gpu": {"unsupported": gpu.unsupported(program)}},
-            tensors={key: x for key, x in self._emitted.tensors.items() if x.place[0] in made},
+            tensors=[key for key, x in self._emitted.tensors.items() if x.place[0] in made],
         )
 
     def _share(self, types: Types) -> float:

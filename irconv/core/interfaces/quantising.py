@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from irconv.core.fidelity import Reading, Whole
-
-if TYPE_CHECKING:
-    from irconv.core.interfaces.target import Location
 
 LEAST_SHARE = 0.5  # of the weights must have the precision
 
@@ -54,7 +51,7 @@ class Quantisation:
     signals: list[Reading]
     layers: list[LayerError]
     delegates: dict[str, Any] = field(default_factory=dict, repr=False)
-    tensors: dict[str, Location] = field(default_factory=dict, repr=False)
+    tensors: list[str] = field(default_factory=list, repr=False)  # those that still have a place
 
     @property
     def wide(self) -> list[LayerError]:
