@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from irconv.backends.tflite.four_axes import MOST_AXES, OF_MAPS, REDUCTIONS
 from irconv.backends.tflite.program import Operator, Subgraph, codes
+from irconv.backends.tflite.quantising import kinds
 
-_PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"}
 _BINARY = codes("""
     ADD DIV EQUAL FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND MAXIMUM MINIMUM
     MUL NOT_EQUAL POW SUB
@@ -17,7 +17,7 @@ _UNARY = REDUCTIONS | codes("""
     RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SIGN SIN SLICE SOFTMAX SPACE_TO_DEPTH SQRT
     STRIDED_SLICE TANH TILE TRANSPOSE
 """)
-_TAKEN = _PRODUCTS | _BINARY | _UNARY
+_TAKEN = _BINARY | _UNARY | set(kinds.PRODUCTS)
 _TAKEN |= {"BATCH_MATMUL", "CONCATENATION", "DEQUANTIZE", "GATHER", "SELECT_V2"}
 _CASTS = {("bool", "float32"), ("float32", "bool"), ("float32", "int32"), ("int32", "float32")}
 

@@ -19,8 +19,9 @@ def measure(
     inner = list(dict.fromkeys(signal.tensor for signal in signals if signal.is_inner))
     names, meter = [port.source_name for port in files.emitted.outputs], Meter(signals)
     files.load(inner)
-    for sample in samples:
-        got, want = files.run(list(sample)), reference.tensors(list(sample), inner)
+    feeds = [list(sample) for sample in samples]
+    for feed, want in zip(feeds, reference.tensors_of_each(feeds, inner), strict=True):
+        got = files.run(feed)
         expected = {name: want[own] for name, own in zip(names, reference.outputs, strict=True)}
         meter.add(got.inner | dict(zip(names, got.outputs, strict=True)), want | expected)
     return meter.readings()
