@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from irconv.core.interfaces.target import Target
@@ -22,3 +22,10 @@ def names() -> tuple[str, ...]:
 def target(name: str) -> Target:
     """Look a target up by name. `npy` is not a `Target`, since it takes no graph."""
     return ADDED.get(name) or importlib.import_module(f"{__name__}.{name}").TARGET
+
+
+def loader(name: str) -> Any:
+    """The target, or a module that imports sooner and has its `load` and `load_to_train`."""
+    return (
+        importlib.import_module(f"{__name__}.runners.pytorch") if name == "torch" else target(name)
+    )

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from irconv.backends import conditions
 from irconv.core.builder import value_names
+from irconv.core.dtypes import BFLOAT16_OPSET
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import is_tensor, made_by
 from irconv.core.host import privacy
@@ -22,7 +23,6 @@ from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, Runner, Targ
 from irconv.core.onnx_io import runtime, saving
 from irconv.core.ops import limits, schemas, support
 from irconv.core.ports import Port, ports
-from irconv.core.precision import BFLOAT16_OPSET
 
 FILE = "model.onnx"
 CONDITIONS_KEY = "irconv.conditions"

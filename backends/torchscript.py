@@ -15,8 +15,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from irconv.backends.printer import source_file
-from irconv.backends.torch.target import WEIGHTS, TorchTarget, runner
+from irconv.backends.runners import model_file
+from irconv.backends.runners.pytorch import runner
+from irconv.backends.torch.target import WEIGHTS, TorchTarget
 from irconv.core.errors import UnsupportedError
 from irconv.core.host import silence
 from irconv.core.interfaces.target import Emitted, Place, RunMode, Runner
@@ -39,7 +40,7 @@ class TorchScriptTarget(TorchTarget):
             scratch = Path(name)
             emitted = super().emit(model, scratch, title)
             with silence.this_thread():
-                scripted = _script(scratch / source_file.FILE)
+                scripted = _script(scratch / model_file.FILE)
                 # Given a name, PyTorch reports no OSError.
                 with (scratch / FILE).open("wb") as file:
                     torch.jit.save(scripted, file)

@@ -20,8 +20,9 @@ from irconv.backends.keras.ports import Ports
 from irconv.backends.keras.printer import TABLE
 from irconv.backends.keras.script import Script
 from irconv.backends.keras.ties import Ties
-from irconv.backends.printer import cache, definitions, limits, source_file
+from irconv.backends.printer import cache, definitions, limits
 from irconv.backends.printer.source_file import SourceFile
+from irconv.backends.runners import model_file
 from irconv.core import blocks
 from irconv.core.errors import UnsupportedError
 from irconv.core.graph import array
@@ -124,7 +125,7 @@ class KerasTarget(Target):
 
         symbolic: dict[str, Any] = {}
         seen: dict[str, np.ndarray] = {}
-        module = source_file.run(folder, inner, symbolic.__setitem__)
+        module = model_file.run(folder, inner, symbolic.__setitem__)
         net = keras.saving.load_model(folder / MODEL)
         if inner:  # the saved model has the operations that the source builds, in the same order
             rebuilt = _with_default_settings(module.build)
@@ -190,7 +191,7 @@ def _with_named_limits(parts: Sequence[str]) -> list[str]:
 def _load_saved(folder: Path) -> Any:
     import keras
 
-    source_file.run(folder)  # this registers the custom layers
+    model_file.run(folder)  # this registers the custom layers
     return keras.saving.load_model(folder / MODEL)
 
 
@@ -199,7 +200,7 @@ def _save(folder: Path, functions: FunctionOutliner, emitted: Emitted) -> None:
     constants: dict[str, Any] = {}
     if functions.script.constants:
         np.savez(folder / variables.CONSTANTS)  # `build` reads it
-    net = source_file.run(folder).build()
+    net = model_file.run(folder).build()
     for layer in _operations(net):
         if held := functions.weights.get(layer.name):
             own = list(zip(_stored_names(layer), layer.weights, strict=True))

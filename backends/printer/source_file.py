@@ -1,15 +1,13 @@
-"""Writes `model.py`, records where each tensor is computed in it, and runs it with probes."""
+"""Writes `model.py`, and records where each tensor is computed in it."""
 
 from __future__ import annotations
 
 import ast
-import collections
 import itertools
 import re
 import subprocess
 import textwrap
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +17,11 @@ from ruff import find_ruff_bin
 from irconv.backends.printer import calls, trees
 from irconv.backends.printer.classes import suite
 from irconv.backends.printer.function import FunctionPrinter
-from irconv.core.interfaces.target import Emitted, Place
+from irconv.backends.runners.model_file import FILE
+from irconv.core.interfaces.target import Emitted
 from irconv.core.ports import Port
 from irconv.core.training import Dropped
 
-FILE = "model.py"
 LINE_LENGTH = 100
 
 
@@ -157,41 +155,3 @@ def _header(
     required = [f"Requires {text}" for text in conditions]  # not wrapped, so they can be copied
     every = *(part for parts in wrapped for part in parts), *required
     return '"""' + "\n".join(ascii(line)[1:-1].replace('"', "'") for line in every) + '\n"""'
-
-
-def run(
-    folder: Path,
-    watched: Mapping[str, Place] = {},
-    seen: Callable[[str, Any], None] = lambda key, tensor: None,
-) -> Any:
-    """Import `model.py`. It calls `seen(key, tensor)` whenever it computes a watched tensor."""
-    path = folder / FILE
-    keys: dict[tuple[int, ...], list[str]] = {}
-    for key, place in watched.items():
-        keys.setdefault(tuple(place.get("span", ())), []).append(key)
-    counts = collections.Counter[tuple[int, ...]]()
-
-    def watch(span: tuple[int, ...], result: Any) -> Any:
-        for key in keys[span]:
-            place = watched[key]
-            if counts[span] % place.get("calls", 1) == place.get("call", 0):
-                seen(key, result[place["result"]] if "result" in place else result)
-        counts[span] += 1
-        return result
-
-    class Instrument(ast.NodeTransformer):
-        def visit(self, node: Any) -> Any:
-            self.generic_visit(node)
-            if isinstance(node, ast.expr):
-                span: Any = (node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
-                if span in keys:
-                    return ast.Call(ast.Name("_watch", ast.Load()), [ast.Constant(span), node], [])
-            return node
-
-    tree = ast.parse(path.read_bytes(), str(path))
-    module = types.ModuleType("model")
-    module.__dict__.update(__file__=str(path), _watch=watch)
-    if watched:
-        tree = ast.fix_missing_locations(Instrument().visit(tree))
-    exec(compile(tree, str(path), "exec"), module.__dict__)
-    return module

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-
-import numpy as np
 import onnx_ir as ir
 
-from irconv.backends.printer import source_file
 from irconv.core import decoding
 from irconv.core.graph import dims
-from irconv.core.interfaces.target import Place, Runner
 
 _GENERATE = '''@torch.no_grad()
 def generate(self, input_ids, max_new_tokens=20, attention_mask=None, eos_token_id=None):
@@ -43,16 +37,3 @@ def methods(model: ir.Model) -> list[str]:
         listed = f"{sizes[:period]} * {len(sizes) // period}".removesuffix(" * 1")
         cache = f"[weight.new_zeros(len(mask), heads, 0, width) for heads, width in {listed}]"
     return [_GENERATE.format(cache=f"cache = {cache}")]
-
-
-def load(folder: Path, inner: Mapping[str, Place]) -> Runner:
-    """A runner that takes prompts, their mask and a number of tokens, and calls `generate`."""
-    import torch
-
-    net = source_file.run(folder).load()
-
-    def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        ids, mask, count = (torch.from_numpy(np.array(x, order="C")) for x in arrays)
-        return [net.generate(ids, max_new_tokens=int(count), attention_mask=mask).numpy()], {}
-
-    return run

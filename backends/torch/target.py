@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 
 from irconv.backends import conditions
-from irconv.backends.printer import definitions, source_file
+from irconv.backends.printer import definitions
 from irconv.backends.printer.source_file import SourceFile
+from irconv.backends.runners import pytorch
 from irconv.backends.torch import generation, snippets, weights_file
 from irconv.backends.torch.classes import print_classes
 from irconv.backends.torch.modes import is_mode_branch
@@ -23,7 +21,6 @@ from irconv.backends.torch.outlining import ClassOutliner
 from irconv.backends.torch.printer import TABLE
 from irconv.core import blocks, modules
 from irconv.core.graph import rank, required, walk
-from irconv.core.host import patching
 from irconv.core.interfaces.target import BFLOAT16, Emitted, Place, RunMode, Runner, Target
 from irconv.core.ports import ports
 from irconv.core.training import NOISE, Kind, Training
@@ -67,7 +64,7 @@ class TorchTarget(Target):
     trains = NOISE | {Kind.STOP_GRADIENT, Kind.MODE, Kind.PADDING_ROW, Kind.STEP_DROPOUT}
     trains |= {Kind.FROZEN, *STATISTICS_MODES}
     extra = "torch"
-    run_modules = ("torch",)
+    run_modules = pytorch.run_modules
     gpu = "cuda"  # the device of its second run mode
     lists_cache = True  # whether `forward` takes a decoder's cache as `*past`
     has_blocks = keeps_state_dict = True
@@ -109,55 +106,23 @@ class TorchTarget(Target):
         outputs: Sequence[str],
         inner: Mapping[str, Place],
     ) -> Runner:
-        return self._load(folder, inner, "cpu")
+        return pytorch.load(folder, inputs, outputs, inner)
 
     def run_modes(self) -> Sequence[RunMode]:
-        load = functools.partial(self._load_on, self.gpu)
+        load = functools.partial(pytorch.load_on, self.gpu)
         if_wrong = "It matches on the CPU. With --device cpu, only that is checked."
         if_broken = "The built files were checked on the CPU alone"
         return [RunMode(f"on {self.gpu}", load, if_wrong, if_broken, needs_gpu=True)]
 
     def generation(self) -> RunMode | None:
         if_wrong = "Its forward matches the source."
-        return RunMode("in generate", generation.load, if_wrong, if_broken="")
-
-    def _load_on(self, device: str, folder: Path, inner: Mapping[str, Place]) -> Runner:
-        import torch
-
-        # TF32, which cuDNN uses by default, alone errs by 1e-3.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        return self._load(folder, inner, device)
-
-    def _load(self, folder: Path, inner: Mapping[str, Place], device: str) -> Runner:
-        seen: dict[str, np.ndarray] = {}
-
-        def keep(key: str, tensor: Any) -> None:
-            seen[key] = _array(tensor).copy()
-
-        def keep_first(key: str, layer: Any, arguments: Any, result: Any) -> None:
-            if key not in seen:
-                keep(key, result)
-
-        with _quick_start_values():
-            net = source_file.run(folder, inner, keep).load().to(device)
-        layers = dict(net.named_modules(remove_duplicate=False))
-        for key, place in inner.items():
-            if (layer := layers.get(place.get("layer"))) is not None:
-                layer.register_forward_hook(functools.partial(keep_first, key))
-        return runner(net, seen, device)
+        return RunMode("in generate", pytorch.load_to_generate, if_wrong, if_broken="")
 
     def load_to_train(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        return source_file.run(folder).load(), {}
+        return pytorch.load_to_train(folder)
 
     def usage(self, folder: Path, emitted: Emitted) -> str:
         return f"import model; net = model.load()  # with {str(folder)!r} on the path"
-
-
-def _quick_start_values() -> contextlib.AbstractContextManager[Any]:
-    """Drawing a layer's random weights takes longer than loading those that replace them."""
-    from torch.nn import init
-
-    return patching.replaced(init, "kaiming_uniform_", lambda x, *_, **__: init.constant_(x, 0.01))
 
 
 def _prefers_channels_last(model: ir.Model) -> bool:
@@ -172,34 +137,3 @@ def _prefers_channels_last(model: ir.Model) -> bool:
     count = sum(rank(required(node)) == 4 for node in convolutions)
     has_volumes = any(rank(weight) == 5 for weight in model.graph.initializers.values())
     return count > 2 and not has_volumes and not model.meta.get("trainable")
-
-
-def _tensor(array: np.ndarray) -> Any:
-    """PyTorch exchanges no bfloat16 with NumPy, so that goes by way of float32."""
-    import torch
-
-    if array.dtype == ml_dtypes.bfloat16:
-        return _tensor(array.astype(np.float32)).bfloat16()
-    return torch.from_numpy(np.array(array, order="C"))
-
-
-def _array(tensor: Any) -> np.ndarray:
-    import torch
-
-    if tensor.dtype == torch.bfloat16:
-        return _array(tensor.float()).astype(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
-
-
-def runner(net: Any, seen: dict[str, np.ndarray], device: str = "cpu") -> Runner:
-    """Wrap a module as a `Runner`. A call of `net` must leave its watched tensors in `seen`."""
-    import torch
-
-    def run(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        seen.clear()
-        with torch.no_grad():
-            results = net(*(_tensor(x).to(device) for x in arrays))
-        results = results if isinstance(results, tuple) else (results,)
-        return list(map(_array, results)), dict(seen)
-
-    return run

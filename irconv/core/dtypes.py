@@ -5,24 +5,28 @@ Do not test `dtype.kind`: it is "V" for bfloat16, most float8 types and the 4-bi
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 
 DType = Any  # of NumPy, onnx_ir, PyTorch or TensorFlow, or a name such as "float32"
 
 HALVES = "float16", "bfloat16"
 TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2  # the default relative errors of verification
 MIN_SNR = 20.0  # dB; the default of `--min-snr`
+BFLOAT16_OPSET = 22  # the first in which Conv, the pools and most activations take bfloat16
+# The attributes that hold a dtype.
+DTYPE_ATTRIBUTES = {"dtype", "output_dtype", "output_datatype", "precision", "to"}
+DTYPE_ATTRIBUTES |= {"softmax_precision", "stash_type"}
 
 # NumPy's own functions reject the dtypes that ml_dtypes adds. These take both.
 finfo, iinfo = ml_dtypes.finfo, ml_dtypes.iinfo
 
 
 def _name(dtype: DType) -> str:
-    if isinstance(dtype, ir.DataType):
+    if isinstance(dtype, enum.Enum):  # onnx_ir's, which a child process need not import
         return dtype.numpy().name if dtype else ""
     if isinstance(dtype, type):
         return np.dtype(dtype).name

@@ -12,12 +12,8 @@ from irconv.core import dtypes
 from irconv.core.graph import dtype, element_count, is_float, kind, walk
 
 FLOAT = ir.DataType.FLOAT
-BFLOAT16_OPSET = 22  # the first in which Conv, the pools and most activations take bfloat16
 # A key of a 16-bit tensor's `meta`: the numbers as the source's code has them, such as 1 / 255.
 UNROUNDED = "unrounded"
-# The attributes that hold a dtype.
-DTYPE_ATTRIBUTES = {"dtype", "output_dtype", "output_datatype", "precision", "to"}
-DTYPE_ATTRIBUTES |= {"softmax_precision", "stash_type"}
 
 
 def element_type(name: str) -> ir.DataType:
@@ -97,7 +93,7 @@ def _values(main: ir.Graph) -> Iterator[ir.Value]:
 def _stated_dtype(item: ir.Attr) -> ir.DataType | None:
     if item.type == ir.AttributeType.TENSOR:
         return item.value.dtype
-    if item.type == ir.AttributeType.INT and item.name in DTYPE_ATTRIBUTES:
+    if item.type == ir.AttributeType.INT and item.name in dtypes.DTYPE_ATTRIBUTES:
         return next((element for element in ir.DataType if element == item.value), None)
     return None
 

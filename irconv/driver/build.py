@@ -42,7 +42,7 @@ _EXTEND = (
 def run(given: object, options: Options) -> report.Report:
     """Build the source into the output folder, which is replaced whole or not at all."""
     html.check(options, [given])
-    with context.running(options), machine.writing(_NEEDS_ROOM), lineage.SourceHashes() as hashes:
+    with context.running(options), machine.writing(_NEEDS_ROOM), lineage.Hashes() as hashes:
         check_choice("--target", options.target, backends.names())
         if options.verify and isinstance(options.data, Path):
             hashes.add({options.data: "data"})
@@ -69,7 +69,7 @@ class _Build:
         self.source = self.importer.source
         self.page = html.start(options, f"{self.source.title} to {target.name}")
 
-    def run(self, hashes: lineage.SourceHashes) -> report.Report:
+    def run(self, hashes: lineage.Hashes) -> report.Report:
         options, importer = self.options, self.importer
         OutputFolder.of(self.source, options).check()
         hashes.add(importer.roles)
@@ -111,6 +111,8 @@ class _Build:
                 scratch,
             )
             report.write_provenance(emitted, recipe, scratch)
+            if self.budget is None:  # else the files are replaced
+                hashes.add_written(scratch)
             verification = Verification.skipped()
             if verifier is not None:
                 verification = self._verify(verifier, scratch, emitted, recipe)

@@ -22,11 +22,12 @@ _LIBRARIES = """ai-edge-litert jax keras ml-dtypes numpy onnx onnx-graphsurgeon 
     sympy tensorflow tensorflow-cpu tf-keras tf2onnx torch transformers"""
 
 
-class SourceHashes:
+class Hashes:
     """Within `with`, hashes files in a thread while the build goes on."""
 
     def __init__(self) -> None:
         self._hashes: dict[Path, tuple[str, Future[str | None]]] = {}
+        self._written: dict[Path, Future[str | None]] = {}
         self._thread, self._stop = ThreadPoolExecutor(1), threading.Event()
 
     def __enter__(self) -> Self:
@@ -42,13 +43,24 @@ class SourceHashes:
             if path not in self._hashes and path.is_file():
                 self._hashes[path] = role, self._thread.submit(self._hash, path)
 
+    def add_written(self, folder: Path) -> None:
+        """Start hashing the files in the folder. None of them may change from now on."""
+        for path in filter(Path.is_file, folder.iterdir()):
+            self._written[path] = self._thread.submit(self._hash, path)
+
+    def written(self, folder: Path) -> dict[str, str]:
+        """The SHA-256 of every file in the folder, by its relative path."""
+        known = {path: digest.result() for path, digest in self._written.items()}
+        names = report.file_names(folder)
+        return {name: known.get(folder / name) or report.sha256(folder / name) for name in names}
+
     def _hash(self, path: Path) -> str | None:
         try:
             return report.sha256(path, self._stop.is_set)
         except OSError:  # such as an asset of a SavedModel, which the build does not need
             return None
 
-    def results(self) -> list[dict[str, Any]]:
+    def sources(self) -> list[dict[str, Any]]:
         """A model's files are named from the folder of its first one, and others by their name."""
         models = [path for path, (role, _) in self._hashes.items() if role == "model"]
         found = []
@@ -59,15 +71,15 @@ class SourceHashes:
         return sorted(found, key=lambda item: (item["role"], item["name"]))
 
 
-def report_fields(options: Options, folder: Path, hashes: SourceHashes) -> dict[str, Any]:
+def report_fields(options: Options, folder: Path, hashes: Hashes) -> dict[str, Any]:
     """The fields of a `Report` that say what was built from what."""
     return {
         "irconv_version": importlib.metadata.version("irconv"),
         "target": options.target,
         "options": _recorded(options),
         "libraries": _libraries(),
-        "files": report.hash_files(folder),
-        "sources": hashes.results(),  # last, so that the thread has had the most time
+        "files": hashes.written(folder),
+        "sources": hashes.sources(),  # last, so that the thread has had the most time
     }
 
 

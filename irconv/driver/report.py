@@ -89,11 +89,6 @@ def write_provenance(emitted: Emitted, recipe: Recipe, folder: Path) -> None:
     (folder / PROVENANCE).write_text(text + "\n")
 
 
-def hash_files(folder: Path) -> dict[str, str]:
-    """The SHA-256 of every file in the folder, by its relative path."""
-    return {name: sha256(folder / name) for name in _file_names(folder)}
-
-
 def user_files(folder: Path) -> list[str]:
     """The files in a folder that no build wrote as they are now."""
     written = _recorded_hashes(folder)
@@ -104,7 +99,7 @@ def user_files(folder: Path) -> list[str]:
             return False
         return name == REPORT or (name in written and written[name] == sha256(path))
 
-    return [name for name in _file_names(folder) if not is_ours(name)]
+    return [name for name in file_names(folder) if not is_ours(name)]
 
 
 def _recorded_hashes(folder: Path) -> dict[str, str] | None:
@@ -116,12 +111,12 @@ def _recorded_hashes(folder: Path) -> dict[str, str] | None:
         return None
 
 
-def _file_names(folder: Path, prefix: str = "") -> Iterator[str]:
+def file_names(folder: Path, prefix: str = "") -> Iterator[str]:
     for path in sorted(folder.iterdir()):
         if path.is_symlink() or not path.is_dir():
             yield prefix + path.name
         elif path.name != "__pycache__":
-            yield from _file_names(path, f"{prefix}{path.name}/")
+            yield from file_names(path, f"{prefix}{path.name}/")
 
 
 def sha256(path: Path, is_cancelled: Callable[[], bool] = lambda: False) -> str:

@@ -44,7 +44,7 @@ def compare(weights: dict[str, np.ndarray], names: dict[str, str], folder: Path)
     return result
 
 
-def run(importer: Importer, options: Options, hashes: lineage.SourceHashes) -> report.Report:
+def run(importer: Importer, options: Options, hashes: lineage.Hashes) -> report.Report:
     """Build the `npy` folder."""
     source = importer.source
     OutputFolder.of(source, options).check()

@@ -56,12 +56,12 @@ class Host:
         from irconv.core.host import user_code
 
         self.unload()
-        target = _target(name, plugins)
+        loader = _loader(name, plugins)
         with user_code.searching(folder):  # an edited model.py may import its neighbours
             if mode:
                 self._run = pickle.loads(mode)(folder, inner)
             else:
-                self._run = target.load(folder, *ports, inner)
+                self._run = loader.load(folder, *ports, inner)
 
     def load_trainee(self, name: str, plugin_files: list[Path], folder: Path) -> Any:
         """Load the files for training. Returns their framework and weights, or None."""
@@ -70,7 +70,7 @@ class Host:
 
         self.unload()
         with user_code.searching(folder):
-            if (loaded := _target(name, plugin_files).load_to_train(folder)) is None:
+            if (loaded := _loader(name, plugin_files).load_to_train(folder)) is None:
                 return None
         self._trainee = trainees.identify(*loaded)
         return self._trainee.framework, self._trainee.weights()
@@ -86,11 +86,11 @@ class Host:
 
     def save_from_source(self, folder: Path, file: str) -> None:
         """Replace a saved model by the one that the folder's `model.py` loads."""
-        from irconv.backends.printer import source_file
+        from irconv.backends.runners import model_file
         from irconv.core.host import user_code
 
         with user_code.searching(folder):
-            source_file.run(folder).load().save(folder / file)
+            model_file.run(folder).load().save(folder / file)
 
     def run(self, feed: Any) -> Any:
         assert self._run is not None
@@ -107,10 +107,14 @@ class Host:
         self._run = self._trainee = None
 
 
-def _target(name: str, plugin_files: list[Path]) -> Any:
-    from irconv import backends, plugins
+def _loader(name: str, plugin_files: list[Path]) -> Any:
+    from irconv import backends
 
-    with contextlib.nullcontext() if name in backends.NAMES else plugins.loaded(plugin_files):
+    if name in backends.NAMES:
+        return backends.loader(name)
+    from irconv import plugins
+
+    with plugins.loaded(plugin_files):
         return backends.target(name)
 
 
@@ -138,7 +142,7 @@ def _is_written(path: Path) -> bool:
 def _import(target: str, modules: list[str]) -> None:
     gc.disable()  # imports make next to no garbage, and looking for it takes a fifth of their time
     with contextlib.suppress(Exception):  # the request that needs a module reports its error
-        for name in (*modules, *(_target(target, []).run_modules if target else ())):
+        for name in (*modules, *(_loader(target, []).run_modules if target else ())):
             importlib.import_module(name)
     gc.freeze()
     gc.enable()

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from irconv.core import dtypes
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
-from irconv.core.onnx_io.runtime import CPU, CUDA
+from irconv.core.onnx_io.providers import CPU, CUDA
 from irconv.core.ops import schemas
 from irconv.verification import cuda
 from irconv.verification.result import Device, Inconclusive

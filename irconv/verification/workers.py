@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from irconv.core.host import NO_SPINNING
+
 ALLOW_MORE_TIME = "If it is only slow, allow more time with --timeout SECONDS."
 # Colours, and onnxruntime's error numbers and C++ signatures.
 _CLUTTER = re.compile(
@@ -48,6 +50,7 @@ class Profile:
 def child_environment(profile: Profile) -> dict[str, str]:
     environment = dict(os.environ)
     environment.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    environment.setdefault(*NO_SPINNING)
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in sys.path if p)
     if not profile.sees_gpu:
         environment["CUDA_VISIBLE_DEVICES"] = "-1"

@@ -11,7 +11,7 @@ from helpers import assert_close, build, feed_for, parse, run
 
 import irconv
 from irconv import backends
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 TEXT = """(float[N,3,H,W] x, int64[L] ids) => (float[N,2,H,W] y, int64[L] z) <float[2,3,1,1] w> {
     y = Conv(x, w)  z = Neg(ids) }"""
@@ -55,7 +55,7 @@ def test_keras_checks_in_a_graph_that_knows_no_sizes(tmp_path):
     built = build(parse(TEXT), "keras", tmp_path, assume=CONDITIONS)
     assert built.report.custom_layers == ["CheckSizes"]
     specs = [tf.TensorSpec([None, None, None, 3]), tf.TensorSpec([None], tf.int64)]
-    call = tf.function(source_file.run(built.folder).load()).get_concrete_function(specs)
+    call = tf.function(model_file.run(built.folder).load()).get_concrete_function(specs)
     assert call([tf.ones((1, 6, 8, 3)), tf.ones(2, tf.int64)])[0].shape == (1, 6, 8, 2)
     with pytest.raises(tf.errors.InvalidArgumentError, match="H > 5"):
         call([tf.ones((1, 5, 8, 3)), tf.ones(2, tf.int64)])

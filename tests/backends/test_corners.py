@@ -5,7 +5,7 @@ import pytest
 from helpers import TARGETS, assert_close, build, check, feed_for, parse, run
 
 import irconv
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 
 def test_a_slice_of_nothing_is_empty(tmp_path):
@@ -120,7 +120,7 @@ def test_a_scale_after_hard_swish_survives_tensorflows_optimiser(tmp_path, targe
         c = Conv(x, w, b)  h = HardSwish(c)  y = {step}(h, scale) }}""")
     built, feed = check(model, target, tmp_path), feed_for(model)
     if target == "keras":  # `predict` goes through the optimiser, and a plain call does not
-        net = source_file.run(built.folder).load()
+        net = model_file.run(built.folder).load()
         got = net.predict(feed["x"].transpose(0, 2, 3, 1), verbose=0)
         assert_close(got.transpose(0, 3, 1, 2), run(model, feed)[0])
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_close, build, check, feed_for, parse, run
 
 import irconv
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 CNN = """(float[N,3,H,W] x) => (float[N,5] y)
     <float[4,3,3,3] w, float[4] bias, float[4,1,3,3] v, float[4] gain, float[4] var, float[4,5] m,
@@ -46,7 +46,7 @@ def test_changing_a_result_leaves_the_pytorch_model_as_it_was(tmp_path):
     import torch
 
     text = "(float[2] x) => (float[2] y, float[9] z) <float[9] w> { y = Neg(x)  z = Identity(w) }"
-    net = source_file.run(check(text, "torch", tmp_path).folder).load()
+    net = model_file.run(check(text, "torch", tmp_path).folder).load()
     with torch.no_grad():
         net(torch.ones(2))[1].numpy().fill(0)
         assert net(torch.ones(2))[1].all()
@@ -88,7 +88,7 @@ def test_sizes_that_keras_cannot_know_go_into_a_registered_layer(tmp_path):
     built, feed = check(TOKENS, "keras", tmp_path), feed_for(parse(TOKENS))
     assert built.report.custom_layers == ["ReshapeLike"]
     assert "Lambda" not in built.source
-    got = source_file.run(built.folder).load().predict(feed["x"], verbose=0)
+    got = model_file.run(built.folder).load().predict(feed["x"], verbose=0)
     assert_close(got, run(parse(TOKENS), feed)[0])
 
 

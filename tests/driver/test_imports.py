@@ -24,6 +24,7 @@ def imported_by_build(folder, *flags):
     environment = os.environ | {"PYTHONPATH": str(folder)}
     subprocess.run([*command, "-t", "torch", *flags], cwd=folder, env=environment, check=True)
     names = (folder / "modules").read_text().split()
+    assert names.count("onnx_ir") == 1, "only the parent needs the compiler"
     return {*names, *(name.partition(".")[0] for name in names)}
 
 
@@ -35,5 +36,4 @@ def test_onnx_to_pytorch_never_imports_tensorflow(tmp_path):
 
 def test_a_plain_unchecked_build_imports_no_runtime(tmp_path):
     modules = imported_by_build(tmp_path, "--no-verify")
-    assert "onnx_ir" in modules
     assert not modules & {"torch", "onnxruntime", "scipy", "irconv.passes.decompose"}

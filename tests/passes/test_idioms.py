@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, build, check, feed_for, parse, run
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 NUMBERS = """float zero = {0}, float half = {0.5}, float one = {1}, float two = {2},
     float three = {3}, float six = {6}, float eps = {0.01}, float root = {0.70710678},
@@ -143,7 +143,7 @@ def test_a_trained_norm_keeps_its_weights_and_its_module(tmp_path):
         node.name = f"/final/{node.output[0]}"
     built = check(model, "torch", tmp_path, trainable=True)
     assert "self.final = nn.LayerNorm" in built.source
-    assert len(list(source_file.run(built.folder).load().parameters())) == 2
+    assert len(list(model_file.run(built.folder).load().parameters())) == 2
 
 
 def test_the_layer_norm_that_keras_2_makes_of_a_batch_norm(tmp_path):
@@ -272,7 +272,7 @@ def test_an_activation_overwrites_only_what_nothing_else_needs(tmp_path):
     built = check(text(body, "float[3,3,1] w", "N,3,L"), "torch", tmp_path)
     assert built.source.count("inplace=True") == built.source.count(".add_(") == 1
     x = torch.randn(2, 3, 5, requires_grad=True)
-    source_file.run(built.folder).load()(x).sum().backward()
+    model_file.run(built.folder).load()(x).sum().backward()
     assert x.grad.abs().sum() > 0
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import build, check, parse
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 TOWERS = """(float[N,2,5,5] left, float[N,2,5,5] right) => (float[N,3] y)
     <float[3,2,3,3] kernel, float[3] gain, float[3] shift, float[3] mean, float[3] var,
@@ -17,7 +17,7 @@ TRAINED = 3 * 2 * 3 * 3 + 3 + 3 + 3 + 54 * 3
 def test_pytorch_keeps_every_weight_once_with_its_settings(tmp_path):
     import torch
 
-    net = source_file.run(check(TOWERS, "torch", tmp_path, trainable=True).folder).load().train()
+    net = model_file.run(check(TOWERS, "torch", tmp_path, trainable=True).folder).load().train()
     assert sum(p.numel() for p in net.parameters()) == TRAINED
     assert (net.norm.eps, net.norm.momentum, net.dropout.p) == pytest.approx((0.01, 0.2, 0.25))
     net(torch.randn(4, 2, 5, 5), torch.randn(4, 2, 5, 5)).square().sum().backward()
@@ -50,7 +50,7 @@ def test_an_embedding_tied_to_the_head_stays_tied(tmp_path):
     model = parse("""(int64[N] ids) => (float[N,6] y) <float[6,4] table> {
         e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }""")
     built = check(model, "torch", tmp_path, feeds=[{"ids": [0, 5, -1]}], trainable=True)
-    assert len(list(source_file.run(built.folder).load().parameters())) == 1
+    assert len(list(model_file.run(built.folder).load().parameters())) == 1
 
 
 def test_an_instance_norm_between_reshapes_keeps_its_fresh_weights(tmp_path):
@@ -58,7 +58,7 @@ def test_an_instance_norm_between_reshapes_keeps_its_fresh_weights(tmp_path):
         int64[3] split = {0, 2, 18}, int64[4] back = {0, 4, 3, 3}> {
         s = Reshape(x, split)  n = InstanceNormalization(s, gain, shift)  y = Reshape(n, back) }"""
     built = check(text, "torch", tmp_path, trainable=True)
-    assert len(list(source_file.run(built.folder).load().parameters())) == 2
+    assert len(list(model_file.run(built.folder).load().parameters())) == 2
 
 
 def test_a_single_trained_number_follows_a_checkpoint(tmp_path):
@@ -80,6 +80,6 @@ def test_a_single_trained_number_follows_a_checkpoint(tmp_path):
     with torch.no_grad():
         for parameter in source.parameters():
             parameter += 1
-    net = source_file.run(built.folder).Model()
+    net = model_file.run(built.folder).Model()
     net.load_state_dict(source.state_dict())
     torch.testing.assert_close(net(x), source(x))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hub_models import make
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 PROMPTS = np.array([[5, 17, 3, 9, 12], [0, 0, 8, 4, 13]])  # the second is padded on the left
 MASK = (PROMPTS > 0).astype(np.int64)
@@ -24,7 +24,7 @@ def generated(model, count, eos=None, ids=PROMPTS, mask=MASK):
 
 
 def loaded(built):
-    return source_file.run(built.folder).load()
+    return model_file.run(built.folder).load()
 
 
 def decoded(built, count, tokens=PROMPTS, mask=MASK):

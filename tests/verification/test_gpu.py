@@ -9,7 +9,7 @@ from helpers import build, feed_for, parse
 from onnx_sources import CNN
 
 from irconv import SetupError, VerificationError
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 from irconv.backends.torch.target import TorchTarget
 from irconv.cli import display
 from irconv.core.onnx_io import runtime
@@ -85,7 +85,7 @@ def test_a_moved_model_leaves_no_tensor_behind(tmp_path):
     import torch
 
     model = parse(MAKES_TENSORS)
-    net = source_file.run(build(model, "torch", tmp_path).folder).load().to("meta")
+    net = model_file.run(build(model, "torch", tmp_path).folder).load().to("meta")
     results = net(torch.from_numpy(feed_for(model)["x"]).to("meta"))
     assert [(y.device.type, np.shape(y)) for y in results] == [("meta", (3, 7)), ("meta", (2,))]
 

@@ -1,6 +1,6 @@
 """A Keras model may be right when it is called, and not in `predict`."""
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 NEGATION = "(float[N,6] x) => (y) { y = Neg(x) }"
 TWO_FACED = """
@@ -24,7 +24,7 @@ def build():
 def computing_in_a_graph(expression):
     def damage(folder, emitted):
         (folder / "model.py").write_text(TWO_FACED.format(traced=expression))
-        source_file.run(folder).build().save(folder / "model.keras")
+        model_file.run(folder).build().save(folder / "model.keras")
 
     return damage
 

@@ -15,16 +15,18 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from irconv.core import dtypes, weights
-from irconv.core.ops import families
-from irconv.core.precision import BFLOAT16_OPSET, DTYPE_ATTRIBUTES
+from irconv.core import dtypes
+from irconv.core.dtypes import BFLOAT16_OPSET, DTYPE_ATTRIBUTES
 
 _BFLOAT16, _FLOAT = TensorProto.BFLOAT16, TensorProto.FLOAT
 # Their results are elements of their operands, so they need no rounding.
-_MOVING = families.RESHAPES | {
-    *("Concat", "Constant", "Expand", "Gather", "Identity", "If", "Loop", "Scan", "Slice"),
-    *("Split", "Transpose", "Where"),
+_MOVING = {
+    *("Concat", "Constant", "Expand", "Flatten", "Gather", "Identity", "If", "Loop", "Reshape"),
+    *("Scan", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "Where"),
 }
+_LARGEST_INFERRED = (
+    1024  # elements; a larger constant is no shape, so inference needs only its type
+)
 
 
 class StandIn(NamedTuple):
@@ -55,7 +57,7 @@ def rewrite(model: onnx.ModelProto) -> dict[str, StandIn] | None:
 def inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """The types of the tensors in all graphs, as far as onnx can infer them."""
     graph = model.graph
-    small = [x for x in graph.initializer if np.prod(x.dims) <= weights.SMALL]
+    small = [x for x in graph.initializer if np.prod(x.dims) <= _LARGEST_INFERRED]
     small = [x for x in small if x.data_location != TensorProto.EXTERNAL]
     stored = [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in graph.initializer]
     inputs = {port.name: port for port in (*stored, *graph.input)}.values()

@@ -11,12 +11,11 @@ import numpy as np
 import onnx
 
 from irconv.core.onnx_io import emulation, unsigned_products
+from irconv.core.onnx_io.providers import CPU, CUDA
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class Session:
@@ -30,6 +29,8 @@ class Session:
         options.log_severity_level = 4
         # Idle threads that spin take the cores from the process that runs the other model.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # A packed copy of each weight doubles the memory, and a dozen runs do not repay its time.
+        options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(path.parent)
         )

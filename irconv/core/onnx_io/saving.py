@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from irconv.core import precision
+from irconv.core import dtypes, precision
 from irconv.core.builder import Builder
 from irconv.core.graph import OPSET, attributes, is_tensor, present, rank, walk
 from irconv.core.names import Namespace
@@ -39,7 +39,7 @@ def _oldest_equal_opset(model: ir.Model) -> int:
     """Runtimes lag behind onnx, so a new opset is stated only where an operator needs it."""
     stated = model.opset_imports[""]
     if ir.DataType.BFLOAT16 in precision.halves(model.graph):
-        stated = max(stated, precision.BFLOAT16_OPSET)
+        stated = max(stated, dtypes.BFLOAT16_OPSET)
     nodes = [*walk(model.graph), *(node for f in model.functions.values() for node in f)]
     found = (schemas.schema(node.op_type, stated) for node in nodes if not node.domain)
     return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])

@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from irconv.core.interfaces.target import RunMode
-from irconv.core.onnx_io.runtime import CUDA
+from irconv.core.onnx_io.providers import CUDA
 from irconv.verification.built import BuiltFiles
 from irconv.verification.checks import matching, outputs
 from irconv.verification.context import GRAPH, CheckFailed, Context, ErrorTracker, RunFailed

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_close, build, parse, run
 from onnx import numpy_helper
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 FREQUENCIES = (100.0 ** -np.linspace(0.1, 1, 12)).astype(np.float32)  # none fits in 16 bits
 ANGLES = {
@@ -21,7 +21,7 @@ HALVES = [torch.float16, torch.bfloat16]
 
 def converted(model, folder, **options):
     built = build(model, "torch", folder, **options)
-    return source_file.run(built.folder).load
+    return model_file.run(built.folder).load
 
 
 def with_frequencies(text):
@@ -137,7 +137,7 @@ def test_the_sources_own_upcasts_are_kept(forward, tmp_path):
     x = torch.randn(2, 5, 8).half() * 400  # whose squares overflow
     want = copy.deepcopy(source).half()(x)
     assert want.isfinite().all()
-    got = source_file.run(built.folder).load().half()(x)
+    got = model_file.run(built.folder).load().half()(x)
     torch.testing.assert_close(got, want, rtol=0, atol=5e-3 * want.abs().max().item())
 
 

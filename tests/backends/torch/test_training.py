@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import build
 from torch import nn
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 
 def built_from(source, folder, spec, target="torch"):
@@ -89,7 +89,7 @@ def convolutional(tmp_path_factory):
 
 def test_norms_frozen_weights_and_buffers_train_as_in_the_source(convolutional):
     source, x, built = convolutional
-    assert_trains_alike(source_file.run(built.folder).load(), source, x)
+    assert_trains_alike(model_file.run(built.folder).load(), source, x)
 
 
 def test_blocks_that_differ_in_what_is_frozen_are_one_class(convolutional):
@@ -102,7 +102,7 @@ def test_blocks_that_differ_in_what_is_frozen_are_one_class(convolutional):
 
 def test_every_module_takes_a_backward_hook(convolutional):
     _, x, built = convolutional
-    net, seen = source_file.run(built.folder).load().train(), set()
+    net, seen = model_file.run(built.folder).load().train(), set()
     for layer in net.modules():
         layer.register_full_backward_hook(lambda module, *_: seen.add(module))
     net(x.clone().requires_grad_()).sum().backward()
@@ -111,7 +111,7 @@ def test_every_module_takes_a_backward_hook(convolutional):
 
 def test_a_new_model_has_the_real_constants_and_trains(convolutional):
     source, x, built = convolutional
-    net = source_file.run(built.folder).Model()
+    net = model_file.run(built.folder).Model()
     assert torch.equal(net.blur, source.blur)
     assert net.eval()(x).isfinite().all()
     net.train()(x).sin().sum().backward()
@@ -155,4 +155,4 @@ def test_recurrent_and_attention_dropout_stay_in_the_stock_calls(tmp_path):
     assert "num_layers=2" in built.source and "dropout=0.3" in built.source
     assert "dropout_p=0.25 if self.training else 0.0" in built.source
     ids = torch.tensor([[1, 2, 3, 2], [8, 0, 2, 5]])
-    assert_trains_alike(source_file.run(built.folder).load(), source, ids)
+    assert_trains_alike(model_file.run(built.folder).load(), source, ids)

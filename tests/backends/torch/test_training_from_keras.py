@@ -8,14 +8,14 @@ from helpers import assert_close, build, check, parse
 from keras import layers
 
 import irconv
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 
 def loaded(source, folder, target="torch", **options):
     built = build(source, target, folder, trainable=True, io_layout="keep", **options)
     if target == "torchscript":
         return torch.jit.load(built.folder / "model.pt")
-    return source_file.run(built.folder).load()
+    return model_file.run(built.folder).load()
 
 
 def normal(*shape):
@@ -101,7 +101,7 @@ def test_a_weight_that_is_also_used_transposed_is_one_parameter(tmp_path):
     text = """(float[N,4] x) => (float[N,4] y) <float[4,3] kernel, int64[2] row = {1, 12}> {
         h = MatMul(x, kernel)  t = Transpose(kernel)  back = MatMul(h, t)
         flat = Reshape(kernel, row)  most = ReduceMax(flat)  y = Add(back, most) }"""
-    net = source_file.run(check(text, "torch", tmp_path, trainable=True).folder).load()
+    net = model_file.run(check(text, "torch", tmp_path, trainable=True).folder).load()
     (kernel,) = net.parameters()
     x, own = torch.from_numpy(normal(5, 4)), kernel.detach().T.requires_grad_()
     net(x).sin().sum().backward()
@@ -112,7 +112,7 @@ def test_a_weight_that_is_also_used_transposed_is_one_parameter(tmp_path):
 def test_a_kernel_that_a_pass_made_is_no_parameter(tmp_path):
     text = """(float[N,2,7,7] x) => (y) <float[2,2,1,1] kernel> { c = Conv(x, kernel)
         y = AveragePool <kernel_shape = [2,2], dilations = [2,2]> (c) }"""
-    module = source_file.run(check(parse(text), "torch", tmp_path, trainable=True).folder)
+    module = model_file.run(check(parse(text), "torch", tmp_path, trainable=True).folder)
     new, net, x = module.Model(), module.load(), torch.randn(1, 2, 7, 7)
     assert [p.shape for p in net.parameters()] == [(2, 2, 1, 1)]
     new.conv.load_state_dict(net.conv.state_dict())

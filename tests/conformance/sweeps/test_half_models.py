@@ -9,7 +9,7 @@ import torch
 from helpers import build
 from torch import nn
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 TEXT = ["ids:NxL:int64", "mask:NxL:int64"]
 
@@ -62,7 +62,7 @@ def test_a_module_keeps_its_dtype(tmp_path, dtype, target):
 def test_a_narrowed_module_counts_far_and_keeps_its_tie(tmp_path, precision):
     source = Decoder()
     built = build(source, "torch", tmp_path, inputs=TEXT, precision=precision, verify=True)
-    net, ids = source_file.run(built.folder).load(), torch.randint(50, (1, 3000))
+    net, ids = model_file.run(built.folder).load(), torch.randint(50, (1, 3000))
     assert {str(x.dtype) for x in net.parameters()} == {f"torch.{precision}"}
     assert len(list(net.parameters())) == len(list(source.parameters()))
     got, want = (model(ids, torch.ones_like(ids)).float() for model in (net, source))
@@ -73,7 +73,7 @@ def test_a_widened_module_is_the_module_in_float32(tmp_path):
     source, x = SpelledOut(), torch.randn(3, 4)
     built = build(source, "torch", tmp_path, inputs=["x:Nx4"], precision="float32", verify=True)
     want = copy.deepcopy(source.linear).float()(x) * 0.3 + 1
-    torch.testing.assert_close(source_file.run(built.folder).load()(x), want)
+    torch.testing.assert_close(model_file.run(built.folder).load()(x), want)
     assert source.linear.weight.dtype == torch.bfloat16
 
 
@@ -81,7 +81,7 @@ def test_a_program_is_widened_in_its_graph(tmp_path):
     source, x = nn.Linear(4, 4, dtype=torch.bfloat16), torch.randn(3, 4)
     program = torch.export.export(source, (x.bfloat16(),))
     built = build(program, "torch", tmp_path, precision="float32", verify=True)
-    torch.testing.assert_close(source_file.run(built.folder).load()(x), source.float()(x))
+    torch.testing.assert_close(model_file.run(built.folder).load()(x), source.float()(x))
 
 
 @pytest.mark.parametrize("policy", ["bfloat16", "mixed_bfloat16", "mixed_float16"])

@@ -10,7 +10,8 @@ import pytorch_networks as networks
 import torch
 from helpers import build, check, parse
 
-from irconv.backends.printer import progressions, source_file
+from irconv.backends.printer import progressions
+from irconv.backends.runners import model_file
 
 IDS = [{"ids": [[3, 0, 7, 19, 1]]}]
 
@@ -150,7 +151,7 @@ def test_a_weight_that_blocks_share_stays_one(target, tmp_path):
     built = check(
         chain(6, RESIDUAL % "kernel", "float[4,4,1,1] kernel"), target, tmp_path, trainable=True
     )
-    net = source_file.run(built.folder).load()
+    net = model_file.run(built.folder).load()
     assert len(list(net.parameters() if target == "torch" else net.weights)) == 1
 
 

@@ -11,7 +11,7 @@ import torch
 from helpers import check
 
 import irconv
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 INPUTS = {
     "ResNet": "x:Nx3x20x20",
@@ -141,7 +141,7 @@ def test_a_number_in_the_state_dict_is_loaded_too(tmp_path):
     net, x = Tempered(), torch.arange(40.0).reshape(2, 20)
     irconv.build(net, "torch", tmp_path / "built", inputs=["x:Nx20"], trainable=True, verify=False)
     net.load_state_dict({"scale": torch.tensor(-1.0), "order": torch.arange(20).flip(0)})
-    (bare := source_file.run(tmp_path / "built").Model()).load_state_dict(net.state_dict())
+    (bare := model_file.run(tmp_path / "built").Model()).load_state_dict(net.state_dict())
     torch.testing.assert_close(bare(x), net(x))
 
 
@@ -158,4 +158,4 @@ def test_attention_with_a_learned_bias_is_exported(tmp_path):
 
     net, x = networks.seeded(Biased()), example("Stock")
     irconv.build(net, "torch", tmp_path / "built", inputs=["x:Nx5x8"], verify=False)
-    torch.testing.assert_close(source_file.run(tmp_path / "built").load()(x), net(x))
+    torch.testing.assert_close(model_file.run(tmp_path / "built").load()(x), net(x))

@@ -6,7 +6,7 @@ import pytest
 from helpers import build, check
 from keras import layers
 
-from irconv.backends.printer import source_file
+from irconv.backends.runners import model_file
 
 
 def with_backbone():
@@ -23,7 +23,7 @@ def test_a_backbone_can_be_frozen(target, trainable, tmp_path):
     source, x = with_backbone(), np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype("f")
     built = build(source, target, tmp_path, trainable=trainable, verify=True)
     np.testing.assert_allclose(built.runner()({"image": x})[0][0], source(x), atol=1e-5)
-    net = source_file.run(built.folder).load()
+    net = model_file.run(built.folder).load()
     if target == "torch":
         net.backbone.requires_grad_(False)
         left = [tuple(weight.shape) for weight in net.parameters() if weight.requires_grad]

@@ -1,0 +1,1 @@
+"""Runs written files. It imports none of the compiler, so a child process starts sooner."""

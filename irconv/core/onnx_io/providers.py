@@ -1,0 +1,3 @@
+"""The names of onnxruntime's providers, for processes that need not import it."""
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
