@@ -56,9 +56,11 @@ format: setup
 
 setup: $(VENV)/.installed
 
+# pip compiles no editable package, and Python may be set to cache no bytecode.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	$(BIN)/python -m compileall -q irconv backends frontends passes
 	touch $@
 
 # Both packages own the same files, so removing one of them breaks the other.

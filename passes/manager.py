@@ -135,7 +135,8 @@ def run(model: ir.Model, passes: Sequence[Pass], goal: Goal) -> Iterator[PassRec
     for index, item in enumerate(passes):
         try:
             changed = item.run(model, goal)
-            infer_model(model)
+            if changed or index in (0, len(passes) - 1):
+                infer_model(model)
         except Exception as error:
             earlier = ", ".join(done.name for done in passes[:index]) or "none"
             error.add_note(f"In the pass {item.name}. Passes before it: {earlier}.")

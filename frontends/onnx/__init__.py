@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from irconv.core.errors import SourceError
 from irconv.core.interfaces.source import Source
 from irconv.frontends.onnx import encoding, structure, tensors, validity
-from irconv.frontends.onnx.stored import DataFile
+from irconv.frontends.onnx.stored import DataFile, StoredTensor
 
 
 class OnnxFile(Source):
@@ -60,7 +60,7 @@ def _read(path: Path) -> ir.Model:
     for name, offset in offsets.items():
         weight = model.graph.initializers[name]
         assert weight.const_value is not None
-        weight.const_value = data.tensor(weight.const_value, offset)
+        weight.const_value = StoredTensor(data, weight.const_value, offset)
     return model
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, MutableMapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from irconv.core.errors import SourceError
-from irconv.frontends.onnx.stored import DataFile
+from irconv.frontends.onnx.stored import DataFile, StoredTensor
 from irconv.frontends.onnx.structure import SPARE_BYTES, all_bodies
 
 MOST_SPARSE = 2**28  # elements of all sparse weights, once dense
@@ -88,18 +88,40 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 def attach_external(model: ir.Model, source: Path | None) -> list[Path]:
     """Point each external tensor at its file, which stays unread. Give the files."""
-    files, total = [], 0
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            files.append(_file(value.const_value, source))
-            total += value.const_value.nbytes
-            value.const_value = _bound(value.const_value, files[-1])
-    for node in _nodes(model):
-        for name, item in list(node.attributes.items()):
-            if isinstance(item.value, ir.ExternalTensor):
-                files.append(_file(item.value, source))
-                total += item.value.nbytes
-                node.attributes[name] = ir.AttrTensor(name, _bound(item.value, files[-1]))
+    files: list[Path] = []
+    sizes = []
+
+    def bound(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        files.append(_file(tensor, source))
+        sizes.append(tensor.nbytes)
+        return _bound(tensor, files[-1])
+
+    def visit_graph(graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = bound(value.const_value)
+        for node in graph:
+            visit_attributes(node.attributes)
+
+    def visit_attributes(attributes: MutableMapping[str, ir.Attr]) -> None:
+        for name, item in list(attributes.items()):
+            if item.value is None:  # the function's caller gives it
+                continue
+            if item.type == ir.AttributeType.TENSOR:
+                attributes[name] = ir.AttrTensor(name, bound(item.value))
+            elif item.type == ir.AttributeType.TENSORS:
+                attributes[name] = ir.AttrTensors(name, [*map(bound, item.value)])
+            elif item.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                for graph in item.value if item.type == ir.AttributeType.GRAPHS else [item.value]:
+                    visit_graph(graph)
+
+    visit_graph(model.graph)
+    for function in model.functions.values():
+        visit_graph(function.graph)
+        visit_attributes(function.attributes)  # their defaults
+    total = sum(sizes)
     files = list(dict.fromkeys(files))
     if total > (most := SPARE_BYTES + 8 * sum(path.stat().st_size for path in files)):
         raise SourceError(
@@ -107,11 +129,6 @@ def attach_external(model: ir.Model, source: Path | None) -> list[Path]:
             f"past the limit of {most:,}."
         )
     return files
-
-
-def _nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from body.all_nodes()
 
 
 def _file(tensor: ir.ExternalTensor, source: Path | None) -> Path:
@@ -144,4 +161,4 @@ def _bound(tensor: ir.ExternalTensor, path: Path) -> ir.TensorProtocol:
             f"{path} is too short: it has {size} bytes, and {tensor.name!r} ends at "
             f"{start + tensor.nbytes}.\nIt is truncated, or a Git LFS pointer. Fetch it again."
         )
-    return DataFile(path).tensor(tensor, start)
+    return StoredTensor(DataFile(path), tensor, start)

@@ -6,7 +6,7 @@ Do not test `dtype.kind`: it is "V" for bfloat16, most float8 types and the 4-bi
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +27,7 @@ finfo, iinfo = ml_dtypes.finfo, ml_dtypes.iinfo
 
 def _name(dtype: DType) -> str:
     if isinstance(dtype, enum.Enum):  # onnx_ir's, which a child process need not import
-        return dtype.numpy().name if dtype else ""
+        return cast("Any", dtype).numpy().name if dtype else ""
     if isinstance(dtype, type):
         return np.dtype(dtype).name
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")

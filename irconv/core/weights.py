@@ -12,7 +12,7 @@ from irconv.core import axes, dtypes, provenance, regrouping
 from irconv.core.graph import array, dtype, static_shape
 
 SMALL = 1024  # elements; a constant up to this size is computed at once
-_STRIP = 64  # columns
+_STRIP = 16  # columns; more would push each other out of the cache
 _Step = tuple[Callable[[np.ndarray], np.ndarray], np.dtype]  # and the dtype of its result
 
 
@@ -28,14 +28,13 @@ def from_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
 
 
 def lazy_like(
-    like: ir.TensorProtocol, contents: Callable[[], ir.TensorProtocol], keep: bool = False
+    like: ir.TensorProtocol, contents: Callable[[], ir.TensorProtocol]
 ) -> ir.TensorProtocol:
-    """A lazy tensor with the metadata of `like`. If `keep`, its contents are cached."""
+    """A lazy tensor with the metadata of `like`."""
     return ir.LazyTensor(
         contents,
         like.dtype,
         ir.Shape(like.shape.numpy()),
-        cache=keep,
         name=like.name,
         doc_string=like.doc_string,
         metadata_props=dict(like.metadata_props),

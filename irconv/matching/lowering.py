@@ -85,7 +85,7 @@ class Lowered:
             while len(graph.outputs) > count:
                 graph.outputs.pop()
         try:
-            program = Program(path, [str(y.name) for y in made])
+            program = Program(path, [str(y.name) for y in made], data_folder=path.parent)
             found = runtime.run(program, {str(x.name): item for x, item in given.items()})
         except ChildError as error:
             raise Inconclusive(str(error)) from error

@@ -30,20 +30,22 @@ class Host:
         self._run: Callable[[Any], Any] | None = None
         self._trainee: Any = None
 
-    def load_onnxruntime(self, path: Path, names: list[str], provider: str) -> str:
+    def load_onnxruntime(self, path: Path, data: Path, names: list[str], provider: str) -> str:
         from irconv.core.onnx_io import runtime
 
         self.unload()
-        session = runtime.Session(path, names, provider)
+        session = runtime.Session(path, names, provider, data)
         self._run = lambda feed: dict(zip(names, session.run(names, feed), strict=True))
         return session.provider
 
-    def load_evaluator(self, path: Path, names: list[str]) -> None:
+    def load_evaluator(self, path: Path, data: Path, names: list[str]) -> None:
         import onnx
         from onnx.reference import ReferenceEvaluator
 
         self.unload()
-        evaluator = ReferenceEvaluator(onnx.load(path))
+        model = onnx.load(path, load_external_data=False)
+        onnx.load_external_data_for_model(model, str(data))
+        evaluator = ReferenceEvaluator(model)
         self._run = lambda feed: {
             name: np.asarray(item) if isinstance(item, np.generic) else item
             for name, item in zip(names, evaluator.run(names, feed), strict=True)

@@ -17,15 +17,13 @@ from irconv.core import dtypes
 from irconv.core.errors import SetupError
 from irconv.core.graph import OPSET, kind, operand, subgraphs, walk
 from irconv.core.onnx_io.providers import CPU, CUDA
-from irconv.core.ops import schemas
-from irconv.verification import cuda
+from irconv.verification import cuda, graph_files
 from irconv.verification.result import Device, Inconclusive
 from irconv.verification.workers import ChildError, Profile, Worker
 
 PROFILE = Profile(("irconv.core.onnx_io.runtime",), sees_gpu=True)
 RUN_SECONDS = 75
 LOAD_SECONDS = 600  # a large model takes far longer to load than to run
-LARGEST_INLINE = 4096  # bytes; shape inference cannot read a constant from another file
 
 Tensors = dict[str, Any]  # by the source's name: arrays, or lists of them for sequences
 
@@ -43,36 +41,6 @@ def is_beyond_onnxruntime(error: ChildError) -> bool:
     """Whether a file failed to load for want of a kernel or an opset, not for a fault in it."""
     signs = r"NOT_IMPLEMENTED|No Op registered|not supported|[Oo]pset \d+|IR version"
     return bool(re.search(signs, str(error)))
-
-
-def _save(model: ir.Model, path: Path, names: Sequence[str]) -> None:
-    """Write the model so that it also returns the named tensors, and leave it as it was."""
-    graph, opsets, version = model.graph, dict(model.opset_imports), model.ir_version
-    count, wanted = len(graph.outputs), set(names) - {value.name for value in graph.outputs}
-    try:
-        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted)
-        model.opset_imports[""] = _oldest_equal_opset(model)
-        needed = onnx.helper.make_opsetid("", model.opset_imports[""])
-        model.ir_version = max(10, onnx.helper.find_min_ir_version_for([needed], True))
-        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=LARGEST_INLINE)
-    except OSError as error:
-        raise SetupError(
-            f"Verification cannot write a copy of the model to {path.parent}: {error.strerror}.\n"
-            "Set TMPDIR to a folder with room for it."
-        ) from error
-    finally:
-        while len(graph.outputs) > count:
-            graph.outputs.pop()
-        model.opset_imports.clear()
-        model.opset_imports.update(opsets)
-        model.ir_version = version
-
-
-def _oldest_equal_opset(model: ir.Model) -> int:
-    """onnxruntime lags behind onnx, so a new opset is stated only where an operator needs it."""
-    stated = model.opset_imports.get("", OPSET)
-    found = (schemas.schema(node.op_type, stated) for node in walk(model.graph) if not node.domain)
-    return max([min(stated, OPSET), *(schema.since_version for schema in found if schema)])
 
 
 def _evaluator_flaw(model: ir.Model) -> str | None:
@@ -99,7 +67,7 @@ def _require_cuda(worker: Worker, scratch: Path) -> None:
     text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
     onnx.save(onnx.parser.parse_model(text), path := scratch / "cuda.onnx")
     try:
-        worker.ask("load_onnxruntime", path, ["y"], CUDA, seconds=60)
+        worker.ask("load_onnxruntime", path, scratch, ["y"], CUDA, seconds=60)
         worker.ask("run", {"x": np.ones(1, np.float32)}, seconds=60)
     except ChildError as error:
         raise SetupError(
@@ -115,6 +83,7 @@ class Program:
     path: Path
     names: Sequence[str]
     watched: Sequence[str] = ()  # only a `TensorStats` of these comes back
+    data_folder: Path = graph_files.ROOT  # from which the file names its external data
 
 
 class GraphRuntime:
@@ -135,7 +104,7 @@ class GraphRuntime:
     def save(self, model: ir.Model, file: str, names: Sequence[str] = ()) -> Path:
         """Write the model to the scratch folder, with `names` as further outputs."""
         self._flaw, self._prefers_evaluator = _evaluator_flaw(model), _has_exotic_ports(model)
-        _save(model, self.scratch / file, names)
+        graph_files.save(model, self.scratch / file, names)
         return self.scratch / file
 
     def load(self, program: Program) -> None:
@@ -175,8 +144,8 @@ class GraphRuntime:
 
     def _ask_to_load(self, method: str, program: Program, *arguments: Any) -> Any:
         names = list(dict.fromkeys([*program.names, *program.watched]))
-        seconds = max(LOAD_SECONDS, self._seconds)
-        return self._worker.ask(method, program.path, names, *arguments, seconds=seconds)
+        place, seconds = (program.path, program.data_folder), max(LOAD_SECONDS, self._seconds)
+        return self._worker.ask(method, *place, names, *arguments, seconds=seconds)
 
     def run(self, program: Program, feed: Mapping[str, np.ndarray]) -> Tensors:
         """Run the program. Raises `ChildError` for inputs that the model rejects."""

@@ -15,6 +15,7 @@ from irconv.core.graph import attribute, kind, required
 from irconv.core.names import Namespace
 from irconv.core.onnx_io import emulation
 from irconv.core.ops import families
+from irconv.verification import graph_files
 from irconv.verification.analysis import APPROXIMATED, varying_values
 
 RELATIVE = 2e-6  # several times what the order of a long float32 sum changes
@@ -59,7 +60,7 @@ class NoisyGraph:
     """Saves the copy beside `path`. It has three more inputs, which `settings` fills."""
 
     def __init__(self, path: Path, has_framework: bool) -> None:
-        model, self._types = ir.load(path), _types(path)
+        model, self._types = graph_files.load(path), _types(path)
         self._graph = graph = model.graph
         self._names = Namespace(ir.convenience.create_value_mapping(graph))
         varying, nodes = {value.name for value in varying_values(graph)}, list(graph)

@@ -85,6 +85,8 @@ def _close_idle() -> None:
     with _lock:
         workers = list(_idle.values())
         _idle.clear()
+    for worker in workers:  # so that they free their memory side by side
+        worker.kill()
     for worker in workers:
         worker.close()
 

@@ -17,6 +17,7 @@ from irconv.core.errors import UnsupportedError
 from irconv.core.files.user_data import Data
 from irconv.core.interfaces.source import Source
 from irconv.passes.enter.lift import lift
+from irconv.verification import graph_files
 from irconv.verification.analysis import analyse
 from irconv.verification.graph_runtime import GraphRuntime, Program, Tensors
 from irconv.verification.inputs import boundaries, cost, data, decoders, roles
@@ -218,7 +219,7 @@ class Reference:
 
     def graph(self) -> ir.Model:
         """Load a fresh copy of the model. Its weights last as long as the saved file."""
-        model = ir.load(self.path)
+        model = graph_files.load(self.path)
         while len(model.graph.outputs) > len(self.outputs):
             model.graph.outputs.pop()
         Constraints(list(self.constraints.required), list(self.constraints.branches)).attach(model)

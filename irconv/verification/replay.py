@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.names import Namespace
-from irconv.verification import metrics
+from irconv.verification import graph_files, metrics
 from irconv.verification.analysis import STEPS, UnstableOp
 from irconv.verification.comparator import Comparator, in_dtype_of, with_problem
 from irconv.verification.graph_runtime import Program, Tensors
@@ -116,7 +116,7 @@ class Replay:
 
     def _edited(self, dtypes: dict[str, np.dtype]) -> Program:
         """Save the graph with an input for each forced tensor. It shares the saved weights."""
-        model = ir.load(self._reference.path)
+        model = graph_files.load(self._reference.path)
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
         taken, stand_ins = Namespace(values), {}

@@ -160,6 +160,10 @@ class Worker:
                 assert stream is not None
                 stream.close()
 
+    def kill(self) -> None:
+        """Tell the child to end, without waiting for it."""
+        self._process.kill()
+
     def close(self) -> None:
         """End the child. This is safe while another thread waits for an answer."""
         with self._lock:

@@ -149,3 +149,38 @@ def test_a_folded_constant_is_freed_without_the_garbage_collector(tmp_path):
         assert peak_of_second_build(model, "onnx", tmp_path) < count * size * 4 / 4
     finally:
         gc.enable()
+
+
+IN_FUNCTIONS = {
+    "branch": """f (x, c) => (y) { y = If(c) <
+        then_branch = a () => (float[2000] z) <float[1] w = {0}> { z = Add(x, w) },
+        else_branch = b () => (float[2000] z) { z = Neg(x) }> }""",
+    "default": """f <k: tensor = float[1] {0}> (x, c) => (y) {
+        w = Constant <value: tensor = @k> ()  y = Add(x, w) }""",
+}
+
+
+@pytest.mark.parametrize("place", IN_FUNCTIONS)
+def test_a_function_s_external_data_comes_from_the_model_s_folder_alone(place, tmp_path):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "own": 1]>
+        g (float[2000] x, bool c) => (float[2000] y) {{ y = own.f(x, c) }}
+        <domain: "own", opset_import: ["": 21]> {IN_FUNCTIONS[place]}""")
+    function, numbers = model.functions[0], np.arange(2000, dtype=np.float32)
+    defaults = [item.t for item in function.attribute_proto]
+    (weight,) = defaults or function.node[0].attribute[0].g.initializer
+    weight.ClearField("float_data")
+    weight.dims[0], weight.data_location = 2000, weight.EXTERNAL
+    entry = weight.external_data.add(key="location")
+    (folder := tmp_path / "source").mkdir()
+
+    def built_with(location):
+        entry.value = location
+        numbers.tofile(folder / location)
+        (folder / "net.onnx").write_bytes(model.SerializeToString())
+        return build(folder / "net.onnx", "onnx", tmp_path)
+
+    feed = {"x": np.ones(2000, np.float32), "c": np.array(True)}
+    assert_close(built_with("data").runner()(feed)[0][0], numbers + 1)
+    for location in ("../secret", str(tmp_path / "secret")):
+        with pytest.raises(irconv.SourceError, match="outside the model's folder"):
+            built_with(location)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from irconv.core.onnx_io import runtime
-from irconv.verification import graph_runtime
+from irconv.verification import graph_files
 from irconv.verification.noisy_graph import NoisyGraph
 
 TEXT = """(float[4,8] x) => (y, narrow, index, half) <float[8,8] w, int64[1] k = {2}> {
@@ -14,7 +14,7 @@ TEXT = """(float[4,8] x) => (y, narrow, index, half) <float[8,8] w, int64[1] k =
 
 @pytest.mark.parametrize("opset", [11, 21])
 def test_it_moves_by_last_bits_and_only_when_asked(tidied, tmp_path, opset):
-    graph_runtime._save(tidied(TEXT, opset), path := tmp_path / "model.onnx", ())
+    graph_files.save(tidied(TEXT, opset), path := tmp_path / "model.onnx", ())
     feed = {"x": np.random.default_rng(0).standard_normal((4, 8), np.float32)}
     (want,) = runtime.Session(path).run(["y"], feed)
     noisy = NoisyGraph(path, has_framework=False)

@@ -119,7 +119,7 @@ def test_a_busy_child_ends_when_its_parent_is_killed(parse, tmp_path):
         from irconv.verification import workers
         worker = workers.Worker(workers.Profile(()))
         path = pathlib.Path({str(path)!r})
-        worker.ask("load_onnxruntime", path, ["y"], {runtime.CPU!r}, seconds=600)
+        worker.ask("load_onnxruntime", path, path.parent, ["y"], {runtime.CPU!r}, seconds=600)
         print(worker._process.pid, flush=True)
         threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
         worker.ask("run", dict(x=numpy.ones(2, "float32")), seconds=600)

@@ -21,7 +21,14 @@ import onnxruntime
 class Session:
     """Runs a file with no graph optimisation, on `provider` or not at all."""
 
-    def __init__(self, path: Path, extra_outputs: Sequence[str] = (), provider: str = CPU) -> None:
+    def __init__(
+        self,
+        path: Path,
+        extra_outputs: Sequence[str] = (),
+        provider: str = CPU,
+        data_folder: Path | None = None,
+    ) -> None:
+        """The file names its external data from `data_folder`, or else from its own folder."""
         if provider not in onnxruntime.get_available_providers():
             raise RuntimeError(f"the installed onnxruntime has no {provider}")
         options = onnxruntime.SessionOptions()
@@ -32,13 +39,13 @@ class Session:
         # A packed copy of each weight doubles the memory, and a dozen runs do not repay its time.
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.parent)
+            "session.model_external_initializers_file_folder_path", str(data_folder or path.parent)
         )
         providers: list[Any] = [CPU]
         if provider == CUDA:
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
             providers.insert(0, (CUDA, {"use_tf32": "0"}))  # TF32 alone errs by 1e-3
-        model, self._stand_ins = _prepared(path, extra_outputs)
+        model, self._stand_ins = _prepared(path, extra_outputs, data_folder is not None)
         self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
         self.provider: str = self._session.get_providers()[0]
         if self.provider != provider:  # onnxruntime only warns
@@ -56,7 +63,9 @@ class Session:
         ]
 
 
-def _prepared(path: Path, names: Sequence[str]) -> tuple[str | bytes, dict[str, emulation.StandIn]]:
+def _prepared(
+    path: Path, names: Sequence[str], as_bytes: bool
+) -> tuple[str | bytes, dict[str, emulation.StandIn]]:
     """The model with these outputs too, with exact integer products and with emulated dtypes."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     returned = {value.name for value in model.graph.output}
@@ -65,4 +74,4 @@ def _prepared(path: Path, names: Sequence[str]) -> tuple[str | bytes, dict[str, 
         model.graph.output.add(name=name)
     stand_ins = emulation.rewrite(model)
     is_changed = unsigned_products.rewrite(model) or added or stand_ins is not None
-    return model.SerializeToString() if is_changed else str(path), stand_ins or {}
+    return model.SerializeToString() if is_changed or as_bytes else str(path), stand_ins or {}

@@ -15,7 +15,7 @@ from irconv.core.graph import walk
 from irconv.core.ops import schemas
 from irconv.driver import plugin_operators
 from irconv.passes.enter.lift import lift
-from irconv.verification.graph_runtime import LARGEST_INLINE
+from irconv.verification.graph_files import LARGEST_INLINE
 
 Feed = Mapping[str, np.ndarray]
 

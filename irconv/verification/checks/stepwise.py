@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.names import Namespace
-from irconv.verification import metrics
+from irconv.verification import graph_files, metrics
 from irconv.verification.built import BuiltFiles
 from irconv.verification.comparator import Mismatch, plain
 from irconv.verification.context import Context
@@ -52,7 +52,7 @@ def steps_match(context: Context) -> None:
 def _compare(context: Context, trial: Trial) -> list[Comparison] | None:
     """The tensors that are off by more than one rounding, in the graph's order."""
     reference, runner, analysis = context.reference, context.runner, context.comparator.analysis
-    model = ir.load(reference.path)
+    model = graph_files.load(reference.path)
     made = (str(value.name) for node in model.graph for value in node.outputs)
     if not (names := [name for name in made if name in analysis.half and runner.has_tensor(name)]):
         return None
