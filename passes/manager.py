@@ -66,6 +66,8 @@ DEFAULT_ORDER = (
     "raise-rotary",
     "raise-causal-mask",
     "raise-roll",
+    "raise-rearranging",
+    "raise-buckets",
     "raise-quantisers",
     "structure",
 )

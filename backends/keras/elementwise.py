@@ -96,7 +96,7 @@ def binary(p: Printer, node: ir.Node, *inputs: ir.Value) -> str:
         return f"ops.floor_divide(ops.subtract({left}, ops.fmod({left}, {right})), {right})"
     if is_rounded_quotient(node):
         return f"ops.divide_no_nan({left}, {right})"
-    is_numpy = isinstance(left, Call) and left.function == "np.array"
+    is_numpy = isinstance(left, Call) and left.function.startswith("np.array")
     if kind(node) in _OPERATORS and not is_numpy:
         return f"{left} {_OPERATORS[kind(node)]} {right}"
     return f"ops.{_BINARY[kind(node)]}({left}, {right})"

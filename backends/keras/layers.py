@@ -27,6 +27,7 @@ from irconv.core.ops.operators import (
     CAUSAL_MASK,
     GROUPED_LINEAR,
     LINEAR,
+    LOG_BUCKETS,
     ROTARY,
     unusual_scale,
 )
@@ -126,6 +127,11 @@ def rotary(
 ) -> str:
     name = p.helper("apply_rotary_pairs" if interleaved else "apply_rotary")
     return call(name, p[x], p[cos], p[sin])
+
+
+@lowering(LOG_BUCKETS)
+def log_buckets(p: Printer, node: ir.Node, x: ir.Value, *, buckets: int, max_distance: int) -> str:
+    return call(p.helper("position_buckets"), p[x], buckets=buckets, max_distance=max_distance)
 
 
 @lowering(CAUSAL_MASK)

@@ -244,7 +244,11 @@ class Printer(NestingPrinter):
         is_literal = is_constant(value) and not is_variable and rank(value) > 0
         if not is_literal or not 0 < np.prod(weights.shape_of(value)) <= LARGEST_LITERAL:
             return self[value]
-        return call("np.array", calls.array_literal(array(value)), dtype_name(value))
+        contents = array(value)
+        if contents.size == 1 or contents.shape[-1] > 1:
+            return call("np.array", calls.array_literal(contents), dtype_name(value))
+        flat = call("np.array", calls.array_literal(contents.ravel()), dtype_name(value))
+        return call(f"{flat}.reshape", *contents.shape)
 
     def operands(self, *values: ir.Value) -> list[str]:
         """Use Python numbers only for the dtypes that Keras converts them to exactly."""

@@ -28,7 +28,7 @@ from irconv.core.graph import (
     unit_axes,
 )
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ROLL
+from irconv.core.ops.operators import REPEAT, ROLL, STACK
 from irconv.core.ops.support import limit
 from irconv.core.shapes.elements import padded_axes
 from irconv.core.shapes.symbols import may_be_empty
@@ -91,6 +91,16 @@ def roll(
     p: Printer, node: ir.Node, x: ir.Value, *, shifts: Sequence[int], axes: Sequence[int]
 ) -> str:
     return call("ops.roll", p[x], one_or_tuple(shifts), axis=one_or_tuple(axes))
+
+
+@lowering(REPEAT)
+def repeat(p: Printer, node: ir.Node, x: ir.Value, *, times: int, axis: int) -> str:
+    return call("ops.repeat", p[x], times, axis=axis)
+
+
+@lowering(STACK)
+def stack(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
+    return call("ops.stack", f"[{', '.join([p[part] for part in parts])}]", axis=unless(axis, 0))
 
 
 @lowering("Concat")
@@ -200,6 +210,8 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
         count = extreme("max", last - first, 0)  # type: ignore[operator]
         counted = f"ops.arange({count})" + (f" + {first}" if first else "")
         code = f"ops.cast({counted}, {dtype_name(start)})"
+    elif (first, stride) == (0, 1):
+        code = f"ops.cast(ops.arange(ops.maximum({last}, 0)), {dtype_name(start)})"
     else:
         if is_float(y):
             span = f"ops.cast(ops.subtract({last}, {first}), 'float64')"
@@ -215,7 +227,9 @@ def arange(p: Printer, node: ir.Node, start: ir.Value, stop: ir.Value, step: ir.
 @limit("fixed amounts, or an axis that may be empty")
 def _NOT_BY_SIZES(node: ir.Node) -> bool:
     sizes = [dims(required(node))[axis] for axis in padded_axes(node)]
-    return is_constant(node.inputs[1]) or any(size == 0 or may_be_empty(size) for size in sizes)
+    has_free_edge = attribute(node, "mode") == "edge" and not all(isinstance(x, int) for x in sizes)
+    is_fixed = is_constant(node.inputs[1]) and not has_free_edge
+    return is_fixed or any(size == 0 or may_be_empty(size) for size in sizes)
 
 
 @lowering(

@@ -297,6 +297,29 @@ def causal_mask(queries, keys, window=None):
     return ops.logical_and(distance >= 0, distance < window) if window else distance >= 0
 '''
 
+RESIZE_LINEAR = '''
+def resize_linear(x, sizes, align_corners=False):
+    """Resize the spatial axes one by one. Keras resizes only images, and aligns no corners."""
+    for axis, new in enumerate(sizes, 1):
+        old = x.shape[axis]
+        centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+        places = np.linspace(0, old - 1, new) if align_corners else centres
+        low = places.astype("int32")
+        share = (places - low).astype(x.dtype).reshape(-1, *[1] * (len(x.shape) - axis - 1))
+        left, right = (ops.take(x, i, axis=axis) for i in (low, np.minimum(low + 1, old - 1)))
+        x = left * (1 - share) + right * share
+    return x
+'''
+
+POSITION_BUCKETS = '''
+def position_buckets(distance, buckets, max_distance):
+    """Half the buckets hold one distance each. The others widen, up to `max_distance`."""
+    exact = buckets // 2
+    share = ops.log(ops.cast(distance, "float32") / exact) / math.log(max_distance / exact)
+    far = exact + ops.cast(share * (buckets - exact), distance.dtype)
+    return ops.where(distance < exact, distance, ops.minimum(far, buckets - 1))
+'''
+
 QUANTIZE = '''
 def quantize(x, scale, zero, low=0, high=255):
     """The integers that stand for `x`, as floats. `/` would use an inexact reciprocal."""
@@ -367,6 +390,7 @@ def pad_or_crop(x, amounts, fill=None):
 FUNCTIONS = {
     "pad_or_crop": PAD_OR_CROP,
     "grouped_linear": GROUPED_LINEAR,
+    "resize_linear": RESIZE_LINEAR,
     "resize_nearest": RESIZE_NEAREST,
     "apply_rotary": ROTARY,
     "apply_rotary_pairs": ROTARY_PAIRS,
@@ -374,6 +398,7 @@ FUNCTIONS = {
     "equal_shapes": EQUAL_SHAPES,
     "multiple_of": MULTIPLE_OF,
     "equal_sizes": EQUAL_SIZES,
+    "position_buckets": POSITION_BUCKETS,
     "quantize": QUANTIZE,
     "quantize_dynamic": QUANTIZE_DYNAMIC,
 }

@@ -169,6 +169,27 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     return call("ops.image.resize", p[x], tuple_of(size))
 
 
+@limit("other than linear resizing between fixed sizes")
+def _NOT_LINEAR(node: ir.Node) -> bool:
+    plan = Resizing.of(node)
+    if plan is None or plan.mode != "linear" or not plan.follows_sizes:
+        return True
+    is_fixed = all(isinstance(size, int) and size > 1 for size in (*plan.before, *plan.after))
+    return not is_fixed or plan.coordinates not in ("align_corners", "half_pixel")
+
+
+@lowering(
+    "Resize",
+    unless=[_NOT_LINEAR, limits.INTEGERS, limits.HALVES],
+    reads=resizing.ATTRIBUTES,
+)
+def resize_linear(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str:
+    plan = Resizing.of(node)
+    assert plan is not None
+    corners = unless(plan.coordinates == "align_corners", False)
+    return call(p.helper("resize_linear"), p[x], tuple_of(plan.after), align_corners=corners)
+
+
 @lowering(NEAREST, reads=["channels_last"])
 def nearest(p: Printer, node: ir.Node, x: ir.Value, sizes: ir.Value, *, centred: int) -> None:
     wanted = zip(resized_axes(node), p.sizes(sizes), strict=True)

@@ -34,7 +34,7 @@ from irconv.core.training import Behaviour, Kind, Training
 
 MODEL = "model.keras"
 _IMPORTS = (
-    {"Path": "from pathlib import Path"},
+    {"math": "import math", "Path": "from pathlib import Path"},
     {"keras": "import keras", "ml_dtypes": "import ml_dtypes", "np": "import numpy as np"}
     | dict.fromkeys(["layers", "ops"], "from keras import {}"),
 )

@@ -68,6 +68,14 @@ class Body:
         tree = ast.If(parsed(test), [s.tree for s in first], [s.tree for s in second])
         self.statements.append(Statement(tree, False, branches=[first, second]))
 
+    def repeat(self, header: str, steps: list[Statement]) -> None:
+        """Add a `for` loop, unless it does nothing."""
+        (tree,) = parsed_statements(f"{header}: pass")
+        assert isinstance(tree, ast.For)
+        tree.body = [step.tree for step in steps]
+        if steps:
+            self.statements.append(Statement(tree, False, branches=[steps]))
+
     def finish(
         self,
         parameters: Mapping[str, str],
@@ -104,7 +112,7 @@ class Body:
 
 
 def _finish_branches(statement: Statement) -> None:
-    """Inline within the branches of an `if`, and reuse the variables that are local to them."""
+    """Inline within an `if` or a `for`, and reuse the variables that are local to them."""
     for branch, field in zip(statement.branches, ("body", "orelse"), strict=False):
         for inner in branch:
             _finish_branches(inner)

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -34,20 +35,27 @@ from irconv.core.graph import (
 from irconv.core.names import Namespace, identifier
 from irconv.core.ops.support import Table
 from irconv.core.shapes import sizes
-from irconv.core.shapes.elements import as_dims, elements, is_size_like, of_constant
-from irconv.core.shapes.symbols import is_nonnegative
+from irconv.core.shapes.elements import elements, is_size_like, of_constant
+from irconv.core.shapes.symbols import is_nonnegative, to_dim
 
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _EXTREME = re.compile(r"\b_(min|max)\(")
 _AXIS = re.compile(r"\b_axis(\d+)\b")
+_FORMULA = re.compile(r"\b_formula(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
 _USED = """
-    F PACKAGE Tensor itertools keras layer layers ml_dtypes nn np ops self torch
+    F PACKAGE Tensor itertools keras layer layers math ml_dtypes nn np ops self torch
     apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes multiple_of
     grouped_linear numpy_tensor quantize quantize_dynamic shaped_weight size stored weight
-    pad_or_crop resize_nearest with_constants
+    pad_or_crop position_buckets resize_linear resize_nearest with_constants
 """
 RESERVED = [*_USED.split(), *(name for name in dir(builtins) if name != "input")]
+
+
+class _Formula(NamedTuple):
+    dim: Dim
+    code: str
+    length: int  # of the code, with the formulas in it spelled out
 
 
 class FunctionPrinter(abc.ABC):
@@ -66,6 +74,7 @@ class FunctionPrinter(abc.ABC):
         self._elements: dict[ir.Value, np.ndarray] = {}
         self._axes: list[tuple[ir.Value, int]] = []
         self._axis_numbers: dict[Dim, int] = {}
+        self._formulas: list[_Formula] = []
         self._reading: list[ir.Value] = []
         self._nodes: dict[ir.Node, None] = {}
         self._latest: dict[Dim, ir.Value] = {}  # the last tensor to have each free size
@@ -132,7 +141,7 @@ class FunctionPrinter(abc.ABC):
         """Lower one node. Shape arithmetic becomes Python integers, and needs no statement."""
         found = self._computed_sizes(node)
         free = [] if found is None else [item for item in found.flat if isinstance(item, Size)]
-        if found is not None and free and all(len(size.code) <= LONGEST_SIZE for size in free):
+        if found is not None and free and all(self._length(size) <= LONGEST_SIZE for size in free):
             self._elements[node.outputs[0]] = found
         elif (code := self._table.call(self, node)) is not None:
             self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
@@ -147,13 +156,23 @@ class FunctionPrinter(abc.ABC):
                 found = sizes.pack(picked).reshape(static_shape(y) or ())
         if found is None or (inferred := elements(y)) is None:
             return found
-        signed = [  # inference knows more, such as that `H - 1` is not negative
-            Size(own.code, True)
-            if isinstance(own, Size) and is_nonnegative(sympy.sympify(x))
-            else own
-            for own, x in zip(found.flat, inferred.flat, strict=True)
-        ]
-        return sizes.pack(signed).reshape(found.shape)
+        named = list(map(self._named, found.flat, inferred.flat))
+        return sizes.pack(named).reshape(found.shape)
+
+    def _named(self, size: Size | int, inferred: sympy.Expr | int) -> Size | int:
+        """A placeholder for a formula, so that `resolved` can read it off a tensor that has it."""
+        if not isinstance(size, Size):
+            return size
+        # Inference knows more, such as that `H - 1` is not negative.
+        sign = size.is_nonnegative or is_nonnegative(sympy.sympify(inferred))
+        if size.code.isidentifier() or isinstance(dim := to_dim(inferred), int):
+            return Size(size.code, sign)
+        self._formulas.append(_Formula(dim, size.code, self._length(size)))
+        return Size(f"_formula{len(self._formulas) - 1}", sign)
+
+    def _length(self, size: Size) -> int:
+        inner = (self._formulas[int(x[1])].length - len(x[0]) for x in _FORMULA.finditer(size.code))
+        return len(size.code) + sum(inner)
 
     def bind(self, values: Sequence[ir.Value], code: str, may_inline: bool = True) -> None:
         """Assign `code` to the values. If there are several, it must evaluate to a tuple."""
@@ -170,6 +189,16 @@ class FunctionPrinter(abc.ABC):
             self.body.describe(target, value)
             self.expressions[value] = tree, index if len(values) > 1 else None
             self._latest |= {dim: value for dim in value.shape or () if not isinstance(dim, int)}
+
+    def bind_counter(self, value: ir.Value, variable: str) -> None:
+        """Say that a tensor of one element is the Python integer in a loop's variable."""
+        size = sizes.pack([Size(variable, is_nonnegative=True)])
+        self._elements[value] = size.reshape((1,) * rank(value))
+
+    def forget_places(self, body: ir.Graph) -> None:
+        """A loop computes its tensors many times, so verification cannot watch them."""
+        for value in (*body.inputs, *(y for node in body for y in node.outputs)):
+            self.expressions.pop(value, None)
 
     def let(self, code: str, count: int = 1, may_inline: bool = True) -> str:
         """Assign `code` to `count` temporary variables, and return them joined by commas."""
@@ -207,19 +236,10 @@ class FunctionPrinter(abc.ABC):
         if (known := ints(value)) is not None:
             return list(known)
         if value in self._elements:
-            found = list(self._elements[value].flat)
-            inferred = as_dims(value)
-            return list(map(self._read_off, found, inferred)) if inferred else found
+            return list(self._elements[value].flat)
         if not (shape := static_shape(value)):
             return [Size(self.element(self[value]))]
         return [Size(self.element(f"{self[value]}[{index}]")) for index in range(shape[0])]
-
-    def _read_off(self, size: Size | int, dim: Dim) -> Size | int:
-        """Read a size from a tensor that has it, in place of its formula."""
-        if isinstance(size, int) or isinstance(dim, int):
-            return size
-        value = None if _AXIS.fullmatch(size.code) else self.tensor_with(dim)
-        return size if value is None else self.size(value, dims(value).index(dim))
 
     def size(self, value: ir.Value, axis: int) -> Size | int:
         """The size of an axis: an int if it is static, else a placeholder for `resolved`."""
@@ -245,6 +265,13 @@ class FunctionPrinter(abc.ABC):
             value = self.tensor_with(dims(first)[axis]) or first
             return self.axis_size(self[value], dims(value).index(dims(first)[axis]))
 
+        def read_off(match: re.Match[str]) -> str:
+            dim, formula, _ = self._formulas[int(match[1])]
+            if (value := self.tensor_with(dim)) is None:
+                return _FORMULA.sub(read_off, formula)
+            return self.axis_size(self[value], dims(value).index(dim))
+
+        code = _FORMULA.sub(read_off, code)
         code = _EXTREME.sub(lambda match: f"{self.extreme_call.format(match[1])}(", code)
         return _AXIS.sub(nearest, code)
 

@@ -15,8 +15,9 @@ from irconv.backends.printer import roles, trees
 from irconv.backends.printer.function import RESERVED, FunctionPrinter
 from irconv.backends.printer.statements import Statement
 from irconv.core.blocks import Block
-from irconv.core.graph import Dim, is_constant, is_float, only_reader, present
+from irconv.core.graph import Dim, is_constant, is_float, made_by, only_reader, present, required
 from irconv.core.names import Namespace, weight_path
+from irconv.core.ops import families
 from irconv.core.ops.support import Table
 
 MEMBER = "_m"  # the prefix of a member's placeholder, until the member is named
@@ -99,6 +100,7 @@ class NestingPrinter(FunctionPrinter):
         self.members: dict[str, Member] = {}
         self.outer: NestingPrinter | None = None
         self._results: list[ir.Value] = []
+        self._will_read: list[ir.Value] = []  # from outside the block
         self._calls: list[_Call] = []
         self._makers: dict[ir.Node, _Call] = {}
 
@@ -130,10 +132,12 @@ class NestingPrinter(FunctionPrinter):
         made = {value for node in nodes for value in node.outputs}
         read = [v for node in nodes for v in self.reads(node) if v not in made]
         read = [value for value in read if not self.is_sizes(value)]
-        inner = self.for_block(block, [*filter(is_float, read), *read, *self.inputs][0])
+        floats = sorted(filter(is_float, read), key=_is_table)
+        inner = self.for_block(block, [*floats, *read, *self.inputs][0])
         inner.outer = self
         inner._elements, inner._axes = self._elements, self._axes
-        inner._axis_numbers = self._axis_numbers
+        inner._axis_numbers, inner._formulas = self._axis_numbers, self._formulas
+        inner._will_read = [value for value in read if not is_constant(value)]
         inner.print_items(block.items)
         member = Member(".".join(block.path), block.kind)
         code = f"{self.add_member(member)}({', '.join([self[value] for value in inner.inputs])})"
@@ -165,7 +169,9 @@ class NestingPrinter(FunctionPrinter):
         return variable
 
     def tensor_with(self, dim: Dim) -> ir.Value | None:
-        return super().tensor_with(dim) or (self.outer.tensor_with(dim) if self.outer else None)
+        own = super().tensor_with(dim)
+        own = own or next((x for x in self._will_read if dim in (x.shape or ())), None)
+        return own or (self.outer.tensor_with(dim) if self.outer else None)
 
     def print_return(self, results: Sequence[ir.Value]) -> None:
         self.body.add(f"return {', '.join([self[value] for value in results])}")
@@ -195,6 +201,13 @@ class _Call:
     member: Member
     statement: Statement
     targets: list[str] = field(default_factory=list)
+
+
+def _is_table(value: ir.Value) -> bool:
+    """Whether it only repeats a constant, and so is not the block's main input."""
+    while node := made_by(value, "Expand", "Tile", *families.RESHAPES):
+        value = required(node)
+    return is_constant(value)
 
 
 def _roles(node: ir.Node) -> Sequence[str]:

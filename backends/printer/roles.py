@@ -23,6 +23,7 @@ from irconv.core.graph import (
     rank,
     required,
 )
+from irconv.core.indices import multiplies_positions
 from irconv.core.names import words
 from irconv.core.ops import families
 from irconv.core.ops.operators import (
@@ -31,9 +32,12 @@ from irconv.core.ops.operators import (
     CAUSAL_MASK,
     GROUPED_LINEAR,
     LINEAR,
+    LOG_BUCKETS,
     QUANTISE,
+    REPEAT,
     RMS_NORM,
     ROTARY,
+    STACK,
     plain_kind,
 )
 
@@ -42,11 +46,13 @@ FARTHEST = 6  # operators between a tensor and the use or the operator that name
 
 # The result means what the first operand does.
 _KEEPING = families.RESHAPES | {"Cast", "Expand", "Identity", "Pad", "Slice", "Tile", "Transpose"}
+_KEEPING |= {REPEAT}
 _OPERANDS: dict[str, tuple[str | None, ...]] = {
     ATTENTION: ("q", "k", "v", "mask"),
     ROTARY: (None, "cos", "sin"),
     GROUPED_LINEAR: (None, None, "counts"),
     BINCOUNT: ("experts",),
+    LOG_BUCKETS: ("distance",),
     "If": ("condition",),
     "GridSample": (None, "grid"),
     "LSTM": (*[None] * 5, "hidden", "cell"),
@@ -59,6 +65,7 @@ _RESULTS = {
     for result, names in {
         "positions": "Range",
         "counts": BINCOUNT,
+        "buckets": LOG_BUCKETS,
         "levels": f"{QUANTISE} DynamicQuantizeLinear",
         "indices": "ArgMax ArgMin NonZero",
         "weights": "Softmax",
@@ -76,7 +83,7 @@ _RESULTS = {
         "sin": "Sin",
         "part": "Slice Split",
         "selected": "Gather GatherElements GatherND TopK Where",
-        "joined": "Concat",
+        "joined": f"Concat {STACK}",
         "padded": "Pad",
         "filled": "ConstantOfShape",
         "pooled": "AveragePool GlobalAveragePool MaxPool",
@@ -88,7 +95,7 @@ _RESULTS = {
 }
 _VAGUE = re.compile(
     r"[a-z]{1,2}_?\d*|(hidden_states?|in|inputs?|out|outputs?|other|res|result|ret|size|constant"
-    r"|sample|temp|tensor|tmp|val|y_hat)_?\d*"
+    r"|sample|temp|tensor|tmp|val|y_hat)_?\d*|.*\d{3}.*"
 )
 _CACHED = re.compile(r"\d[._]([kv])(ey|alue)$")
 _STEP = re.compile(r"(conv|dense|fc|layer|linear|proj|block)?[\d_]*")
@@ -142,7 +149,8 @@ def by_use(value: ir.Value, depth: int = FARTHEST) -> str | None:
     if value.is_graph_output() and (cached := _CACHED.search(str(value.name))):
         return cached[1]
     for node, index in uses:
-        if role := (*_OPERANDS.get(kind(node), ()), *[None] * len(node.inputs))[index]:
+        operands = _OPERANDS.get(kind(node)) or _in_attention(node)
+        if role := (*operands, *[None] * len(node.inputs))[index]:
             return role
     found: set[str | None] = set()
     for node, index in uses[:4] if depth else ():
@@ -153,6 +161,22 @@ def by_use(value: ir.Value, depth: int = FARTHEST) -> str | None:
         elif kind(node) != "Shape":
             found.add(None)
     return found.pop() if len(found) == 1 else None
+
+
+def _in_attention(node: ir.Node) -> tuple[str | None, ...]:
+    """The operands' roles in attention that stays spelled out, as it does with a soft cap."""
+    if kind(node) != "MatMul" or any(map(is_constant, node.inputs)):
+        return ()
+    weights, reader = required(node), only_reader(node.outputs[0])
+    while step := made_by(weights, "Cast", "Dropout", "Slice"):
+        weights = required(step)
+    if made_by(weights, "Softmax"):
+        return None, "v"
+    for _ in range(2 * FARTHEST):
+        if reader is None or kind(reader) not in (*families.ELEMENTWISE, "Concat"):
+            break
+        reader = only_reader(reader.outputs[0])
+    return ("q", "k") if reader and kind(reader) == "Softmax" else ()
 
 
 def _extends_cache(node: ir.Node) -> bool:
@@ -200,6 +224,8 @@ def _of_mask(value: ir.Value) -> Iterator[str]:
         value = required(node)
     if node := made_by(value, CAUSAL_MASK):
         yield "sliding_mask" if attribute(node, "window") else "full_mask"
+    elif (test := made_by(value, "Less", "LessOrEqual")) and made_by(test.inputs[0], "Abs"):
+        yield "local_mask"
     elif made_by(value, "ReduceMax"):
         yield "has_keys"
     elif value.is_graph_input():
@@ -214,7 +240,10 @@ def _by_maker(value: ir.Value, depth: int) -> Iterator[str]:
         yield from filter(None, [in_source(required(node))])
         yield from _by_maker(required(node), depth - 1)
     elif not is_float(value) and kind(node) in ("Add", "Max", "Min", "Neg", "Sub") and depth:
-        yield from _by_maker(required(node), depth - 1)
+        main = min(present(node), key=lambda x: is_constant(x) or bool(made_by(x, "Mul")))
+        yield from _by_maker(main, depth - 1)
+    elif not is_float(value) and kind(node) == "Mul":
+        yield "offsets"
     elif kind(node) == "TopK" and value.index() == 1:
         yield "order" if value.shape == required(node).shape else "indices"
     elif kind(node) == "DynamicQuantizeLinear":
@@ -235,6 +264,8 @@ def of_constant(value: ir.Value) -> str:
     """What to call a constant that the source did not name."""
     if is_tensor(value) and dtypes.is_bool(dtype(value)):
         return "mask"
+    if multiplies_positions(value):
+        return "frequencies"
     for node, index in value.uses():
         x, after = required(node), only_reader(node.outputs[0])
         is_scaled = after and kind(after) in ("Div", "Mul") and any(map(is_constant, after.inputs))

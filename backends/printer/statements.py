@@ -23,7 +23,7 @@ class Statement:
     calls_block: bool = False  # it calls a block, whose calls must keep their order
     hints: dict[int, str] = field(default_factory=dict)  # names for its results, by position
     values: dict[int, ir.Value] = field(default_factory=dict)  # its results, by position
-    branches: Sequence[list[Statement]] = ()  # for an `if`; its tree contains them too
+    branches: Sequence[list[Statement]] = ()  # for an `if` or a `for`; its tree contains them too
 
 
 def variables(tree: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:

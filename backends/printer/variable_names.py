@@ -15,6 +15,7 @@ from irconv.backends.printer.statements import PREFIX, Statement, count_variable
 
 LETTERS = "x", "y", "z"
 FAR = 5  # statements between a variable's assignment and its last use
+_PLURALS = {"cos": "cosines", "sin": "sines", "selected": "selections"}
 _SHARED = re.compile(r"[qkv]|branch\d|cos|sin|mask")  # hints that also suit the steps before
 
 
@@ -39,8 +40,10 @@ def name_variables(
                 continue
             operands = [names[name.id] for name in read if name.id in names]
             is_far = last_read[variable] - index > FAR
-            hint = hints.get(variable) or (f"{_stem(operands)}s" if _is_list(statement) else None)
+            hint = hints.get(variable) or (_plural(operands) if _is_list(statement) else None)
             wanted = _choices(values.get(variable), hint, operands, is_far, statement.calls_block)
+            if isinstance(statement.tree, ast.For) and variable == stored[0].id:
+                wanted = itertools.chain("ij", (f"i_{number}" for number in itertools.count(2)))
             names[variable] = next(x for x in wanted if busy_until.get(x, -1) <= now)
             busy_until[names[variable]] = max(last_read[variable], index + (now < index))
         for name in (*read, *stored):
@@ -54,11 +57,12 @@ def _is_list(statement: Statement) -> bool:
     return False
 
 
-def _stem(names: Sequence[str]) -> str:
-    """The word that the items of a list have in common, such as `mask`."""
-    words = [re.sub(r"_\d+$", "", name).rpartition("_")[2].removesuffix("s") for name in names]
-    usable = (x for x in words if len(x) > 1 and x[0].isalpha() and not keyword.iskeyword(f"{x}s"))
-    return max(usable, key=words.count, default="input")
+def _plural(names: Sequence[str]) -> str:
+    """A name for a list, from the word that its items have in common, such as `masks`."""
+    words = [re.sub(r"_\d+$", "", name).rpartition("_")[2] for name in names]
+    plurals = [_PLURALS.get(x, f"{x.removesuffix('s')}s") for x in words]
+    usable = (x for x in plurals if len(x) > 2 and x[0].isalpha() and not keyword.iskeyword(x))
+    return max(usable, key=plurals.count, default="inputs")
 
 
 def _choices(

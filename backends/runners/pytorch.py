@@ -24,14 +24,19 @@ def load(
     folder: Path, inputs: Sequence[str], outputs: Sequence[str], inner: Mapping[str, Place]
 ) -> Runner:
     """As `Target.load`."""
-    return load_on("cpu", folder, inner)
+    return _load("cpu", folder, inner)
 
 
 def load_on(device: str, folder: Path, inner: Mapping[str, Place]) -> Runner:
+    """Load the files on a GPU, in full precision."""
     import torch
 
-    if device != "cpu":  # TF32, which cuDNN uses by default, alone errs by 1e-3
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    # TF32, which cuDNN uses by default, alone errs by 1e-3.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    return _load(device, folder, inner)
+
+
+def _load(device: str, folder: Path, inner: Mapping[str, Place]) -> Runner:
     seen: dict[str, np.ndarray] = {}
 
     def keep(key: str, tensor: Any) -> None:

@@ -1,6 +1,6 @@
-"""If and Loop as Python's `if` and `for`, with each subgraph as a method.
+"""If and Loop as Python's `if` and `for`.
 
-The branches of `if self.training` are printed in place instead.
+Branches on `self.training` and plain loops are printed in place. Other subgraphs become methods.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ import onnx_ir as ir
 
 from irconv.backends.printer.calls import call, tuple_of
 from irconv.backends.torch.constants import torch_dtype
-from irconv.backends.torch.modes import is_mode
+from irconv.backends.torch.modes import is_mode, is_plain_loop
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core.graph import captures, dims, is_used, loop_can_stop, rank
+from irconv.core.graph import captures, dims, is_used, loop_can_stop, present, rank
+from irconv.core.shapes.elements import as_dims
+from irconv.core.shapes.symbols import expression, is_nonnegative
 
 
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
@@ -49,30 +51,77 @@ def loop(
     body: ir.Graph,
 ) -> None:
     counter, stops = p.body.variable(), loop_can_stop(node)
-    going = "_"
-    if stops or is_used(body.inputs[1]):
+    going = []  # the variable that says whether to go on, if the loop may stop early
+    if stops:
         start = p[condition] if condition else call("torch.tensor", True, device=p.device)
-        going = p.let(start, may_inline=False)
+        going = [p.let(start, may_inline=False)]
     carried = [p.let(p[value], may_inline=False) for value in initial]
     stacked = node.outputs[len(initial) :]
     lists = [p.let("[]", may_inline=False) for _ in stacked]
-    items = [p.body.variable() for _ in stacked]
-    index = f"[{counter}]" if rank(body.inputs[0]) else counter
-    count = call("torch.tensor", index, device=p.device)
-    on = f"{going}.reshape({(1,) * rank(body.inputs[1])})"  # the body may give it another rank
-    given = zip(body.inputs, [count, on, *carried], strict=True)
-    step = _method(p, "step", body, {value: code for value, code in given if is_used(value)})
-    lines = [f"for {counter} in {f'range({p.sizes(trips)[0]})' if trips else 'itertools.count()'}:"]
-    if stops:
-        lines.append(f"if not {going}: break")
-    lines += [f"{', '.join([going, *carried, *items])} = {step}"]
-    lines += [f"{steps}.append({item})" for steps, item in zip(lists, items, strict=True)]
-    p.body.add(p.resolved("\n    ".join(lines)))
+    for index, steps in enumerate(lists):
+        p.body.hint(steps, f"steps_{index + 1}" if index else "steps")
+    counted = f"range({p.sizes(trips)[0]})" if trips else "itertools.count()"
+    header = p.resolved(f"for {counter} in {counted}")
+    shape = (1,) * rank(body.inputs[1])  # the body may give the condition another rank
+    on = (
+        f"{going[0]}.reshape({shape})"
+        if stops
+        else call("torch.tensor", [True] if shape else True, device=p.device)
+    )
+    given = dict(zip(body.inputs[1:], [on, *carried], strict=True))
+
+    with p.in_place() as statements:
+        if stops:
+            p.body.add(f"if not {going[0]}: break")
+        step = _step_in_place if is_plain_loop(node) else _step_by_method
+        results = step(p, body, counter, given, stops)
+        state = [*going, *carried]
+        for steps, item in zip(lists, results[len(state) :], strict=True):
+            p.body.add(f"{steps}.append({item})")
+        if changed := [(x, y) for x, y in zip(state, results, strict=False) if x != y]:
+            targets, codes = zip(*changed, strict=True)
+            p.body.assign(targets, ", ".join(codes), may_inline=False)
+    p.body.repeat(header, statements)
 
     for value, variable in zip(node.outputs, carried, strict=False):
         p.bind([value], variable)
+        p.body.describe(variable, value)
+    count = as_dims(trips)
+    runs = not stops and count and is_nonnegative(expression(count[0]) - 1)
     for value, steps in zip(stacked, lists, strict=True):
         if is_used(value):
-            shape = tuple_of(size if isinstance(size, int) else 0 for size in dims(value))
-            empty = call("torch.empty", shape, dtype=torch_dtype(value), device=p.device)
-            p.bind([value], f"torch.stack({steps}) if {steps} else {empty}", may_inline=False)
+            sizes = tuple_of(size if isinstance(size, int) else 0 for size in dims(value))
+            empty = call("torch.empty", sizes, dtype=torch_dtype(value), device=p.device)
+            whole = f"torch.stack({steps})"
+            p.bind([value], whole if runs else f"{whole} if {steps} else {empty}", may_inline=False)
+
+
+def _step_in_place(
+    p: Printer, body: ir.Graph, counter: str, given: dict[ir.Value, str], stops: bool
+) -> list[str]:
+    """Print the body. Returns the code of its results, with the condition only if it `stops`."""
+    results = body.outputs[0 if stops else 1 :]
+    needed = set(results)
+    for node in reversed(body):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(present(node))
+    p.bind_counter(body.inputs[0], counter)
+    for value, code in given.items():
+        if value in needed:
+            p.bind([value], code)
+    p.print_items([node for node in body if not needed.isdisjoint(node.outputs)])
+    codes = [p[value] for value in results]
+    p.forget_places(body)
+    return codes
+
+
+def _step_by_method(
+    p: Printer, body: ir.Graph, counter: str, given: dict[ir.Value, str], stops: bool
+) -> list[str]:
+    """The same, for a body that becomes a method."""
+    count = call(
+        "torch.tensor", f"[{counter}]" if rank(body.inputs[0]) else counter, device=p.device
+    )
+    arguments = {body.inputs[0]: count} | given
+    step = _method(p, "step", body, {x: code for x, code in arguments.items() if is_used(x)})
+    return p.let(step, len(body.outputs), may_inline=False).split(", ")[0 if stops else 1 :]

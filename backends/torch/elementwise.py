@@ -19,6 +19,7 @@ from irconv.core.graph import (
     made_by,
     made_only_for,
     rank,
+    required,
     scalar,
 )
 from irconv.core.indices import is_nonnegative
@@ -83,6 +84,12 @@ def is_infinite(p: Printer, node: ir.Node, x: ir.Value) -> str:
     return f"torch.isinf({p[x]})"
 
 
+def _is_shortcut(x: ir.Value) -> bool:
+    """Whether a layer makes it from a tensor that the main path reads too."""
+    maker = made_by(x, "Conv")
+    return maker is not None and len(required(maker).consumers()) > 1
+
+
 @lowering(*_OPERATORS, unless=[limits.MIXED_DTYPES, limits.NEGATIVE_POWERS])
 def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
     if kind(node) == "Div" and not is_float(a):
@@ -90,7 +97,7 @@ def operator(p: Printer, node: ir.Node, a: ir.Value, b: ir.Value) -> str:
             return f"{p[a]} // {p.operands(a, b)[1]}"
         return f"torch.div({p[a]}, {p.operands(a, b)[1]}, rounding_mode='trunc')"
     if kind(node) == "Add" and dims(a) == dims(b) and not (is_constant(a) or is_constant(b)):
-        for fresh, shortcut in ((a, b), (b, a)):
+        for fresh, shortcut in sorted([(a, b), (b, a)], key=lambda pair: _is_shortcut(pair[0])):
             if made_by(fresh, "BatchNormalization", "Conv") and _in_place(p, fresh):
                 return f"{p[fresh]}.add_({p[shortcut]})"
     is_size = p.is_sizes(b) and not is_constant(b) and set(dims(b)) <= {1}

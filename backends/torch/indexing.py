@@ -21,7 +21,7 @@ from irconv.core.graph import (
     transpose_perm,
     unit_axes,
 )
-from irconv.core.indices import is_nonnegative
+from irconv.core.indices import is_nonnegative, is_wrapped
 from irconv.core.ops import limits
 from irconv.core.training import Kind
 
@@ -40,6 +40,7 @@ def _was_embedding(table: ir.Value) -> bool:
 
 def _rows(p: Printer, table: ir.Value, indices: ir.Value, axis: int = 0) -> str:
     is_plain = is_nonnegative(indices, trusts_inputs=_was_embedding(table))
+    is_plain = is_plain or is_wrapped(indices, dims(table)[axis])
     return p[indices] if is_plain else p.index(indices, p.size(table, axis))
 
 

@@ -17,6 +17,7 @@ from irconv.core.ops.operators import (
     CAUSAL_MASK,
     GROUPED_LINEAR,
     LINEAR,
+    LOG_BUCKETS,
     ROTARY,
     unusual_scale,
 )
@@ -51,6 +52,11 @@ def bincount(p: Printer, node: ir.Node, x: ir.Value, *, bins: int) -> str:
 def rotary(p: Printer, node: ir.Node, *tensors: ir.Value, interleaved: int) -> str:
     name = p.snippet("apply_rotary_pairs" if interleaved else "apply_rotary")
     return call(name, *[p[x] for x in tensors])
+
+
+@lowering(LOG_BUCKETS)
+def log_buckets(p: Printer, node: ir.Node, x: ir.Value, *, buckets: int, max_distance: int) -> str:
+    return call(p.snippet("position_buckets"), p[x], buckets=buckets, max_distance=max_distance)
 
 
 @lowering(CAUSAL_MASK)

@@ -34,7 +34,7 @@ from irconv.core.graph import (
     walk,
 )
 from irconv.core.ops import families
-from irconv.core.ops.operators import ATTENTION
+from irconv.core.ops.operators import ATTENTION, STACK
 from irconv.core.provenance import Upcast
 from irconv.core.upcasts import (
     MOVES,
@@ -66,7 +66,7 @@ class {FLOAT32_BUFFER}(nn.Module):
 '''
 
 _LOWEST = float(np.finfo(np.float32).min)
-_PROMOTING = (families.BROADCASTING - {"PRelu"}) | {"Concat"}  # PyTorch takes the wider dtype
+_PROMOTING = (families.BROADCASTING - {"PRelu"}) | {"Concat", STACK}  # to the wider dtype
 
 
 class Precision:

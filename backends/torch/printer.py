@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,11 +99,18 @@ class Printer(NestingPrinter):
         inner.print_return(graph.outputs)
         return name
 
-    def branch(self, node: ir.Node, graph: ir.Graph, results: Sequence[str]) -> list[Statement]:
-        """Print a subgraph in place. Its last statement assigns the variables `results`."""
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[list[Statement]]:
+        """Collect the statements of a subgraph that is printed where its node stands."""
         own = self.stacks, self._cast, self._widened
         self._cast, self._widened = set(self._cast), dict(self._widened)
         with self.nested() as statements:
+            yield statements
+        self.stacks, self._cast, self._widened = own
+
+    def branch(self, node: ir.Node, graph: ir.Graph, results: Sequence[str]) -> list[Statement]:
+        """Print a subgraph in place. Its last statement assigns the variables `results`."""
+        with self.in_place() as statements:
             self.print_items(list(graph))
             plan = self.context.precision
             like = plan.dtype_reference(tensors_read(node))
@@ -113,7 +121,6 @@ class Printer(NestingPrinter):
                 for value, result in zip(graph.outputs, node.outputs, strict=True)
             ]
             self.body.assign(results, ", ".join(codes), may_inline=False)
-        self.stacks, self._cast, self._widened = own
         return statements
 
     def reads(self, node: ir.Node) -> list[ir.Value]:

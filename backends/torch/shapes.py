@@ -26,9 +26,10 @@ from irconv.core.graph import (
     unit_axes,
 )
 from irconv.core.ops import limits
-from irconv.core.ops.operators import ROLL
+from irconv.core.ops.operators import REPEAT, ROLL, STACK
 from irconv.core.ops.support import limit
-from irconv.core.shapes.symbols import same_product
+from irconv.core.shapes.elements import as_dims, padded_axes
+from irconv.core.shapes.symbols import expression, is_nonnegative, may_be_empty, same_product
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -119,6 +120,16 @@ def roll(
     return call(f"{p[x]}.roll", one_or_tuple(shifts), one_or_tuple(axes))
 
 
+@lowering(REPEAT)
+def repeat(p: Printer, node: ir.Node, x: ir.Value, *, times: int, axis: int) -> str:
+    return call(f"{p[x]}.repeat_interleave", times, dim=axis)
+
+
+@lowering(STACK)
+def stack(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
+    return call("torch.stack", f"[{', '.join([p[part] for part in parts])}]", dim=unless(axis, 0))
+
+
 @lowering("Concat")
 def concat(p: Printer, node: ir.Node, *parts: ir.Value, axis: int) -> str:
     return call("torch.cat", f"[{', '.join([p[part] for part in parts])}]", dim=unless(axis, 0))
@@ -196,14 +207,16 @@ def _UNUSUAL_BORDER(node: ir.Node) -> bool:
     if attribute(node, "mode", "constant") == "constant":
         return False
     x, pairs = required(node), pad_pairs(node)
-    if pairs is None or not 2 <= rank(x) <= 5 or np.any(pairs[: _unpadded(x)]):
+    if not 2 <= rank(x) <= 5 or not is_float(x) or min(padded_axes(node), default=5) < _unpadded(x):
         return True
+    if pairs is None:
+        amounts = as_dims(node.inputs[1])
+        grows = amounts and all(is_nonnegative(expression(amount)) for amount in amounts)
+        return attribute(node, "mode") != "edge" or not grows or any(map(may_be_empty, dims(x)))
     sized = zip(dims(x), pairs, strict=True)
     # F.pad wraps around only once, and a free size may be 1.
     shortest = 2 if attribute(node, "mode") == "wrap" else math.inf
-    return not is_float(x) or any(
-        max(pair) >= (n if isinstance(n, int) else shortest) for n, pair in sized
-    )
+    return any(max(pair) >= (n if isinstance(n, int) else shortest) for n, pair in sized)
 
 
 @lowering(

@@ -100,6 +100,15 @@ def apply_rotary_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + turned.flatten(-2) * sin
 """
 
+_POSITION_BUCKETS = '''
+def position_buckets(distance: Tensor, buckets: int, max_distance: int) -> Tensor:
+    """Half the buckets hold one distance each. The others widen, up to `max_distance`."""
+    exact = buckets // 2
+    share = torch.log(distance.float() / exact) / math.log(max_distance / exact)
+    far = exact + (share * (buckets - exact)).to(distance.dtype)
+    return torch.where(distance < exact, distance, far.clamp(max=buckets - 1))
+'''
+
 _QUANTIZE = '''
 def quantize(x: Tensor, scale: float, zero: int, low: int = 0, high: int = 255) -> Tensor:
     """The integers that stand for `x`, as floats."""
@@ -118,6 +127,7 @@ def quantize_dynamic(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 SOURCES = {
     "apply_rotary": _ROTARY,
     "apply_rotary_pairs": _ROTARY_PAIRS,
+    "position_buckets": _POSITION_BUCKETS,
     "quantize": _QUANTIZE,
     "quantize_dynamic": _QUANTIZE_DYNAMIC,
     "grouped_linear": _GROUPED_LINEAR,

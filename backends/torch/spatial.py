@@ -18,6 +18,7 @@ from irconv.core.ops.operators import ADAPTIVE_POOL, NEAREST, PIXEL_UNSHUFFLE
 from irconv.core.ops.resizing import Resizing
 from irconv.core.ops.support import limit
 from irconv.core.ops.windows import Spread, Window
+from irconv.core.shapes.symbols import may_be_empty
 
 _CONV = [limits.FEATURE_MAP_RANK, limits.FREE_KERNEL, limits.UNEVEN_PADS]
 _POOL = [limits.FEATURE_MAP_RANK, limits.UNEVEN_PADS, limits.WIDE_PADS]
@@ -144,6 +145,42 @@ def resize(p: Printer, node: ir.Node, x: ir.Value, *how: ir.Value | None) -> str
     mode = unless(repr(name), "'nearest'")
     corners = unless(plan.coordinates == "align_corners", False)
     return call("F.interpolate", p[x], **size, mode=mode, align_corners=corners)
+
+
+@limit("neither an image nor a volume, or one that may be empty")
+def _UNUSUAL_MAP(node: ir.Node) -> bool:
+    sizes = dims(required(node))
+    return len(sizes) not in (4, 5) or any(size == 0 or may_be_empty(size) for size in sizes[1:])
+
+
+@lowering(
+    "GridSample",
+    unless=[
+        _UNUSUAL_MAP,
+        limits.INTEGERS,
+        limits.HALVES,
+        limits.MIXED_DTYPES,
+        limits.attribute_outside("mode", "linear", "nearest"),
+    ],
+)
+def grid_sample(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    grid: ir.Value,
+    *,
+    align_corners: int,
+    mode: str,
+    padding_mode: str,
+) -> str:
+    return call(
+        "F.grid_sample",
+        p[x],
+        p[grid],
+        mode=unless(repr("nearest" if mode == "nearest" else "bilinear"), "'bilinear'"),
+        padding_mode=unless(repr(padding_mode), "'zeros'"),
+        align_corners=bool(align_corners),  # PyTorch warns if it is left out
+    )
 
 
 @lowering(NEAREST)

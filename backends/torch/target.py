@@ -15,7 +15,7 @@ from irconv.backends.printer.source_file import SourceFile
 from irconv.backends.runners import pytorch
 from irconv.backends.torch import generation, snippets, weights_file
 from irconv.backends.torch.classes import print_classes
-from irconv.backends.torch.modes import is_mode_branch
+from irconv.backends.torch.modes import is_in_place
 from irconv.backends.torch.norms import STATISTICS_MODES
 from irconv.backends.torch.outlining import ClassOutliner
 from irconv.backends.torch.printer import TABLE
@@ -27,7 +27,7 @@ from irconv.core.training import NOISE, Kind, Training
 
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 _IMPORTS = (
-    {"itertools": "import itertools", "Path": "from pathlib import Path"},
+    {"itertools": "import itertools", "math": "import math", "Path": "from pathlib import Path"},
     {
         "torch": "import torch",
         "F": "import torch.nn.functional as F",
@@ -79,7 +79,7 @@ class TorchTarget(Target):
         classes = definitions.outline_until_stable(
             tree,
             lambda: ClassOutliner(model, tree, names, is_channels_last, self.lists_cache),
-            is_mode_branch,
+            is_in_place,
         )
         (stored, ties), constants = classes.weights(), classes.context.constants
         fill = "load_model(model, {})" if ties else "model.load_state_dict(load_file({}))"

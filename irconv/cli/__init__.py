@@ -1,5 +1,6 @@
 """The `irconv` command. Nothing heavy is imported until a command runs."""
 
+import atexit
 import gc
 import os
 import signal
@@ -17,7 +18,5 @@ def main() -> None:
     # A graph is many small objects that live long. By default Python would look for garbage among
     # them every 700 allocations, and again as it exits.
     gc.set_threshold(1_000_000)
-    try:
-        app(prog_name="irconv")
-    finally:
-        gc.freeze()
+    atexit.register(gc.freeze)
+    app(prog_name="irconv")

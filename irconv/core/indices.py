@@ -9,17 +9,22 @@ import onnx_ir as ir
 
 from irconv.core import dtypes
 from irconv.core.graph import (
+    Dim,
     array,
     attribute,
     dims,
     dtype,
     is_constant,
+    is_float,
     kind,
     made_by,
     present,
+    rank,
     required,
+    scalar,
 )
 from irconv.core.ops import families
+from irconv.core.ops.operators import LOG_BUCKETS, REPEAT
 
 _DEEPEST = 12  # nodes
 _LARGEST_PLACE = 2**20  # the size to reckon with, where the question is whether a result wraps
@@ -28,6 +33,7 @@ _LARGEST_PLACE = 2**20  # the size to reckon with, where the question is whether
 _KEEPING_SIGNS: dict[str, int | None] = {
     **dict.fromkeys([*families.RESHAPES, "Cast", "CumSum", "Expand", "Gather", "Identity"], 1),
     **dict.fromkeys(["GatherElements", "Slice", "Split", "Tile", "TopK", "Transpose"], 1),
+    **dict.fromkeys([LOG_BUCKETS, REPEAT], 1),
     **dict.fromkeys(["Add", "Concat", "Div", "Mul", "Range", "Where"]),
 }
 
@@ -49,6 +55,8 @@ def _bound(x: ir.Value, trusts_inputs: bool, depth: int) -> float | None:
         return _LARGEST_PLACE if trusts_inputs else None
     if kind(node) in ("ArgMax", "ArgMin", "NonZero", "Shape") or _are_top_places(x):
         return _LARGEST_PLACE
+    if depth and dtypes.is_signed(element) and (operand := _made_nonnegative(node)):
+        return _magnitude(operand, trusts_inputs, depth - 1)
     if not depth or kind(node) not in _KEEPING_SIGNS:
         return None
     sources = present(node)[: _KEEPING_SIGNS[kind(node)]]
@@ -60,8 +68,54 @@ def _bound(x: ir.Value, trusts_inputs: bool, depth: int) -> float | None:
         "CumSum": bounds[0] * _LARGEST_PLACE,
         "Div": math.inf if dtypes.is_float(element) else bounds[0],
         "Mul": math.prod(bounds),
+        LOG_BUCKETS: attribute(node, "buckets"),
     }.get(kind(node), max(bounds))
     return bound if dtypes.is_float(element) or bound <= dtypes.iinfo(element).max else None
+
+
+def _made_nonnegative(node: ir.Node) -> ir.Value | None:
+    """The `x` of `abs(x)`, `max(x, 0)` or `-min(x, 0)`."""
+    if kind(node) == "Abs":
+        return required(node)
+    clip = (
+        made_by(node.inputs[0], "Min") if kind(node) == "Neg" else made_by(node.outputs[0], "Max")
+    )
+    is_at_zero = clip and len(clip.inputs) == 2 and scalar(clip.inputs[1]) == 0
+    return required(clip) if clip and is_at_zero else None
+
+
+def _magnitude(x: ir.Value, trusts_inputs: bool, depth: int) -> float | None:
+    """An upper bound on `abs(x)`, for a difference of positions. None if it may wrap around."""
+    node = made_by(x, *families.RESHAPES, "Neg", "Sub") if depth else None
+    if node is None:
+        return _bound(x, trusts_inputs, depth)
+    total = 0.0
+    for operand in present(node)[: 2 if kind(node) == "Sub" else 1]:
+        if (bound := _magnitude(operand, trusts_inputs, depth - 1)) is None:
+            return None
+        total += bound
+    return total if total <= dtypes.iinfo(dtype(x)).max else None
+
+
+def is_wrapped(indices: ir.Value, size: Dim) -> bool:
+    """Whether they are `where(i < 0, i + size, i)`, which is negative only for an invalid `i`."""
+    if (choice := made_by(indices, "Where")) is None:
+        return False
+    test, total = made_by(choice.inputs[0], "Less"), made_by(choice.inputs[1], "Add")
+    if test is None or total is None or not test.inputs[0] is total.inputs[0] is choice.inputs[2]:
+        return False
+    return scalar(test.inputs[1]) == 0 and scalar(total.inputs[1]) == size
+
+
+def multiplies_positions(vector: ir.Value) -> bool:
+    """Whether a constant vector is used only to multiply a Range."""
+    for reader in vector.consumers():
+        other = required(reader) if kind(reader) in ("Einsum", "Mul") else None
+        while step := made_by(other, "Cast", "Unsqueeze"):
+            other = required(step)
+        if not made_by(other, "Range"):
+            return False
+    return rank(vector) == 1 and is_float(vector)
 
 
 def are_places(indices: ir.Value, count: int) -> bool:

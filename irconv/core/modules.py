@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -73,6 +74,19 @@ def nested_models(model: ir.Model) -> set[str]:
 def path(node: ir.Node) -> tuple[str, ...]:
     """The attributes and indices that lead to the node's module."""
     return provenance.node_origin(node).module_path
+
+
+def twins(model: ir.Model, nodes: Iterable[ir.Node]) -> list[list[ir.Node]]:
+    """Group the nodes that do the same step in the repeats of a module that has submodules."""
+    parents = {own[:end] for own in classes(model) for end in range(len(own))}
+    steps = collections.defaultdict(list)
+    for node in nodes:
+        if path(node) in parents:
+            steps[path(node)].append(node)
+    repeats = collections.defaultdict(list)
+    for own, found in steps.items():
+        repeats[classes(model).get(own, own), *map(kind, found)].append(found)
+    return [list(x) for alike in repeats.values() if alike[1:] for x in zip(*alike, strict=True)]
 
 
 def keeps_keys(model: ir.Model) -> bool:

@@ -58,7 +58,8 @@ _WEIGHT_SUFFIX = re.compile(
 # What TensorFlow puts between a layer's name and a tensor's.
 _OPERATION = re.compile(r"/(convolution|depthwise)$|[./](batchnorm|BiasAdd|Conv\dD|MatMul)\b.*")
 _MADE_UP = re.compile(
-    r"(onnx::|val_|const|_v_|node_|n\d|lifted_|p2o\.).*|.*/Const(ant)?[^/]*|\w+__\d+(:0)?|[\W\d_]*"
+    r"(onnx::|val_|const|_v_|node_|n\d|lifted_|p2o\.).*|.*/Const(ant)?[^/]*|\w+__\d+(:0)?"
+    r"|.*/constant(_\d+)?|[\W\d_]*"
 )
 
 

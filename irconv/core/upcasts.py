@@ -21,7 +21,7 @@ from irconv.core.graph import (
 )
 from irconv.core.names import is_weight_name
 from irconv.core.ops import families
-from irconv.core.ops.operators import LINEAR, ROLL, ROTARY
+from irconv.core.ops.operators import LINEAR, REPEAT, ROLL, ROTARY, STACK
 from irconv.core.provenance import Upcast
 
 _WAVES = {"Cos", "Sin", "Tan"}
@@ -31,7 +31,8 @@ _ARITHMETIC = _POINTWISE | families.REDUCTIONS | {"Concat", "CumSum", "Einsum", 
 _ARITHMETIC |= {"ConstantOfShape", "Gather", "Range", "Slice", "Split", "Tile", "Transpose"}
 
 MOVES = families.RESHAPES | {"Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
-_ARITHMETIC |= {ROLL, ROTARY}
+MOVES |= {REPEAT, STACK}
+_ARITHMETIC |= {REPEAT, ROLL, ROTARY, STACK}
 _UPCASTABLE = _ARITHMETIC | {"Identity", "LogSoftmax", "Pad", "Softmax", "TopK"}
 
 

@@ -42,6 +42,8 @@ from irconv.core.graph import (
     unit_axes,
     walk,
 )
+from irconv.core.indices import multiplies_positions
+from irconv.core.names import is_made_up
 from irconv.core.ops import families
 from irconv.core.ops.limits import PRIMITIVE_DTYPES
 from irconv.core.ops.resizing import Resizing
@@ -224,6 +226,26 @@ def empty_parts(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.like(node, *parts) if len(parts) < len(node.inputs) else None
 
 
+@rules.on("Concat")
+def nested_parts(b: Builder, node: ir.Node) -> ir.Value | None:
+    parts, count = [], rank(node.outputs[0])
+    for x in present(node):
+        inner = made_only_for(x, "Concat") if is_float(x) else None
+        is_along = inner and (attribute(inner, "axis") - attribute(node, "axis")) % count == 0
+        parts += present(inner) if inner and is_along else [x]
+    return b.like(node, *parts) if len(parts) > len(node.inputs) else None
+
+
+@rules.on("Exp")
+def exp_of_zeros(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A flow that learns no scale multiplies by `exp(-zeros_like(x))`."""
+    negation = made_by(node.inputs[0], "Neg")
+    zeros = made_by((negation or node).inputs[0], "ConstantOfShape")
+    if zeros is None or attribute(zeros, "value", 0) != 0:
+        return None
+    return b.like(zeros, *zeros.inputs, value=np.ones(1, dtype(required(node))))
+
+
 @rules.on("Split")
 def one_part(b: Builder, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if len(node.outputs) == 1 else None
@@ -297,9 +319,16 @@ def _operand_key(value: ir.Value | None) -> object:
     """Equal scalars and sizes count as one operand. Equal weights do not: they train separately."""
     if value is None or not is_constant(value) or provenance.is_trained(value):
         return value
-    if static_shape(value) == () or (not is_float(value) and is_size_like(value)):
+    if static_shape(value) == () or is_size_like(value) or _are_frequencies(value):
         return value.dtype, static_shape(value), array(value).tobytes()
     return value
+
+
+def _are_frequencies(value: ir.Value) -> bool:
+    """Whether it is one layer's unnamed copy of the frequencies of rotary embedding."""
+    origin = provenance.weight_origin(value)
+    is_unnamed = origin is None or is_made_up(origin.name)
+    return is_unnamed and multiplies_positions(value)
 
 
 def _settings(node: ir.Node) -> object:

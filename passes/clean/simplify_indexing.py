@@ -46,6 +46,7 @@ from irconv.core.shapes.elements import as_dims
 from irconv.core.shapes.symbols import Symbols
 from irconv.passes.idioms import positions
 from irconv.passes.idioms.functions import match
+from irconv.passes.idioms.slices import stacked
 
 rules = Rules()
 
@@ -175,6 +176,17 @@ def floor_of_quotient(b: Builder, node: ir.Node) -> ir.Value | None:
     if found is None or not 0 < (scalar(found["divisor"]) or 0) == scalar(found["factor"]):
         return None
     return node.inputs[0] if is_nonnegative(found["x"]) else None
+
+
+@rules.on("Reshape")
+def stacked_and_merged(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Tensors that are stacked ahead of their last axis, and merged with it, are concatenated."""
+    x = required(node)
+    parts, axis = (stacked(x) if made_only_for(x, "Concat") else None) or ([], 0)
+    if not parts or axis != rank(x) - 2 or not isinstance(width := dims(x)[-1], int):
+        return None
+    is_merged = dims(node.outputs[0]) == (*dims(x)[:-2], len(parts) * width)
+    return b.Concat(*parts, axis=-1) if is_merged else None
 
 
 @rules.on("Squeeze")

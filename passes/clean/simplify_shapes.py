@@ -29,6 +29,7 @@ from irconv.core.graph import (
     rank,
     reduced_axes,
     required,
+    scalar,
     transpose_perm,
     walk,
 )
@@ -37,7 +38,7 @@ from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import elements
 from irconv.core.shapes.sizes import propagate
 from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
-from irconv.passes.clean import clean_up, fold_constants, simplify_indexing
+from irconv.passes.clean import clean_up, fold_constants, simplify_indexing, simplify_masks
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
 from irconv.passes.registry import Goal, Position, graph_pass
@@ -49,13 +50,13 @@ rules = Rules()
 def run(model: ir.Model, goal: Goal) -> bool:
     """CastLike, ReduceProd and comparisons hide constants, so folding repeats after the rules."""
     hiding = any(kind(node) in ("CastLike", "ReduceProd") for node in walk(model.graph))
-    hiding = hiding or bool(Symbols.of(model).assumptions)
+    has_masks = simplify_masks.rules.apply(model)
+    hiding = hiding or has_masks or bool(Symbols.of(model).assumptions)
     is_rebuilt = _rebuild_shape_arithmetic(model)
-    again = changed = is_rebuilt | rules.apply(model)
+    again = changed = is_rebuilt | has_masks | rules.apply(model)
     while (hiding or is_rebuilt) and again:
-        again = (
-            fold_constants.run(model, goal) | _rebuild_shape_arithmetic(model) | rules.apply(model)
-        )
+        again = fold_constants.run(model, goal) | _rebuild_shape_arithmetic(model)
+        again |= simplify_masks.rules.apply(model) | rules.apply(model)
     return simplify_indexing.rules.apply(model) | changed
 
 
@@ -103,7 +104,8 @@ def constant_condition(b: Builder, node: ir.Node) -> ir.Value | None:
 @rules.on("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 def constant_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
     """Fold a comparison of sizes that the model's conditions decide. An If on it then folds too."""
-    if not (known := Symbols.of(b.model).assumptions):
+    known = Symbols.of(b.model).assumptions
+    if not known and (kind(node), scalar(node.inputs[1])) != ("Less", 0):
         return None
     sides = [elements.as_dims(value) or [] for value in node.inputs]
     if any(len(side) != 1 or may_be_empty(side[0]) for side in sides):
@@ -117,6 +119,14 @@ def constant_comparison(b: Builder, node: ir.Node) -> ir.Value | None:
         gap -= 0 if kind(node).endswith("OrEqual") else 1
         holds, fails = known.is_nonnegative(gap), known.is_nonnegative(-gap - 1)
     return b.constant(np.full([1] * rank(node.outputs[0]), holds)) if holds or fails else None
+
+
+@rules.on("Abs", "Max", "Min")
+def decided_extreme(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The operand that is the result at every size, as a remainder is in `max(H % 2, 0)`."""
+    y, known = node.outputs[0], elements.as_dims(node.outputs[0])
+    equal = (x for x in present(node) if dims(x) == dims(y) and elements.as_dims(x) == known)
+    return next(equal, None) if known else None
 
 
 rules.on("CastLike")(clean_up.cast_like)
@@ -155,6 +165,23 @@ def around_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
     if merged and 1 not in shape and fixed_target(dims(x), wanted) is not None:
         return b.transpose(b.reshape(x, wanted), axes.inverse(order))
     return None
+
+
+@rules.on("Transpose")
+def transposes_around_reshape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A map that is flattened channels first, only to be put channels last again, is reshaped."""
+    reshape = made_only_for(node.inputs[0], "Reshape")
+    first = made_only_for(reshape.inputs[0], "Transpose") if reshape else None
+    if reshape is None or first is None or not is_ranked(first):
+        return None
+    x, before, after = required(first), dims(required(reshape)), dims(required(node))
+    if 0 in before or fixed_target(dims(x), dims(node.outputs[0])) is None:
+        return None
+    groups = sorted(groups_of(before, after), key=lambda group: transpose_perm(first)[group[0][0]])
+    stored = [transpose_perm(first)[axis] for own, _ in groups for axis in own]
+    wanted = [axis for axis in transpose_perm(node) if after[axis] != 1]
+    is_undone = stored == sorted(stored) and wanted == [a for _, new in groups for a in new]
+    return b.reshape(x, dims(node.outputs[0])) if is_undone else None
 
 
 @rules.on("And", "Or")

@@ -61,7 +61,8 @@ def run(model: ir.Model, goal: Goal) -> bool:
     entries = goal.target.table.entries.get(ATTENTION, ())
     takes_dropout = any("dropout" in entry.keywords | entry.also_reads for entry in entries)
     rules = Rules()
-    rules.on("MatMul", "Einsum")(functools.partial(_spelled_out, takes_dropout=takes_dropout))
+    rule = functools.partial(_spelled_out, is_native=bool(entries), takes_dropout=takes_dropout)
+    rules.on("MatMul", "Einsum")(rule)
     changed = rules.apply(model)
     if goal.target.layout is not None:  # the target that writes ONNX keeps ONNX's own operator
         changed |= standard.apply(model)
@@ -152,6 +153,19 @@ def _softmax(probs: ir.Value) -> tuple[ir.Value, bool] | None:
     return (scores, guard is not None) if scores.dtype == probs.dtype else None
 
 
+def _masked_twice(probs: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """The scores and the mask, where Keras fills masked scores and then zeroes their weights."""
+    zeroing = made_only_for(probs, "Where")
+    softmax = made_only_for(zeroing.inputs[1], "Softmax") if zeroing else None
+    filling = made_only_for(softmax.inputs[0], "Where") if softmax else None
+    if not (zeroing and softmax and filling) or zeroing.inputs[0] is not filling.inputs[0]:
+        return None
+    mask, scores, fill = present(filling)
+    is_masked_out = (number(fill) or 0) <= masks.MASKED_OUT and number(zeroing.inputs[2]) == 0
+    is_last = attribute(softmax, "axis", -1) in (-1, rank(probs) - 1)
+    return (scores, mask) if is_masked_out and is_last and rank(scores) == rank(probs) else None
+
+
 def _scores(
     b: Builder, value: ir.Value, depth: int = 3
 ) -> tuple[ir.Node, float, list[ir.Value]] | None:
@@ -159,7 +173,7 @@ def _scores(
     bare, scale = value, 1.0
     while found := _factor(made_only_for(bare, "Mul", "Div")):
         bare, scale = found[0], scale * found[1]
-    if product := made_only_for(bare, "MatMul", "Einsum"):
+    if product := made_only_for(bare, "MatMul", "Einsum") or _swapped_product(b, bare):
         return product, scale, []
     node = made_only_for(value, "Add", "Sub", "Where") if depth else None
     if node is None or not is_ranked(node):
@@ -169,6 +183,18 @@ def _scores(
             added = _addends(b, node, index, inner[2], is_last=depth == 3)
             return (inner[0], inner[1], added) if added else None
     return None
+
+
+def _swapped_product(b: Builder, value: ir.Value) -> ir.Node | None:
+    """`q @ k.T`, where the value is `(k @ q.T).T`."""
+    swap = made_only_for(value, "Transpose")
+    product = made_only_for(swap.inputs[0], "MatMul") if swap else None
+    if swap is None or product is None or _labels(product) is None:
+        return None
+    last = rank(value) - 1
+    if (perm := transpose_perm(swap)) != (*range(last - 1), last, last - 1):
+        return None
+    return b.MatMul(*(b.transpose(x, perm) for x in present(product)[::-1])).producer()
 
 
 def _addends(
@@ -287,13 +313,16 @@ def _before_dropout(probs: ir.Value) -> tuple[ir.Value, float | None]:
     return (required(node), float(rate)) if rate and rate < 1 else (probs, None)
 
 
-def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | None:
+def _spelled_out(
+    b: Builder, node: ir.Node, is_native: bool, takes_dropout: bool
+) -> ir.Value | None:
     """Match from the last product, that of the attention weights and the values."""
     factors = [_before_dropout(x) if takes_dropout else (x, None) for x in present(node)]
     if not is_float(node.outputs[0]) or (labels := _labels(node)) is None:
         return None
     index = int(kind(node) == "Einsum" and _softmax(factors[0][0]) is None)
-    if (softmax := _softmax(factors[index][0])) is None:
+    twice = _masked_twice(factors[index][0]) if is_native else None
+    if (softmax := (twice[0], True) if twice else _softmax(factors[index][0])) is None:
         return None
     probs, values, result = labels[index], labels[1 - index], labels[2]
     size = "".join(set(values) - set(probs))
@@ -301,6 +330,8 @@ def _spelled_out(b: Builder, node: ir.Node, takes_dropout: bool) -> ir.Value | N
     if into is None or back is None or (scores := _scores(b, softmax[0])) is None:
         return None
     product, scale, added = scores
+    if twice:
+        added.append(b.Where(twice[1], b.constant(0, twice[0]), -np.inf))
     if (pair := _queries_and_keys(product)) is None:
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(b, x, perm) for x, perm in pair)

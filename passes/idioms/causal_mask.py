@@ -49,7 +49,7 @@ class _Band(NamedTuple):
 def _start(value: ir.Value) -> sympy.Expr | None:
     """The first element, if the others count up from it."""
     node = made_by(value, "Add", "Range", "Sub", *families.RESHAPES)
-    if node is None or value.dtype != ir.DataType.INT64:
+    if node is None or value.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
         return None
     if kind(node) == "Range":
         first = as_dims(node.inputs[0])

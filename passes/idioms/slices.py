@@ -1,4 +1,4 @@
-"""Reads the Slices and Splits that idioms are made of."""
+"""Reads the Slices, Splits and stacks that idioms are made of."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ import onnx_ir as ir
 from irconv.core.graph import (
     attribute,
     dims,
+    is_constant,
     is_ranked,
     kind,
     made_by,
+    made_only_for,
+    present,
     rank,
     required,
     scalar,
     slice_axes,
     slice_steps,
+    unit_axes,
 )
 
 
@@ -47,3 +51,16 @@ def span(part: ir.Value | None) -> Span | None:
         return None
     size = dims(x)[cut[0]]
     return Span(x, cut[0], range(size)[start : stop : steps[0]]) if isinstance(size, int) else None
+
+
+def stacked(whole: ir.Value) -> tuple[list[ir.Value], int] | None:
+    """The tensors that the value holds side by side on a new axis, and that axis."""
+    if (join := made_by(whole, "Concat")) is None or not is_ranked(join):
+        return None
+    axis, parts = attribute(join, "axis") % rank(whole), []
+    for x in present(join):
+        unit = made_only_for(x, "Unsqueeze")
+        if unit is None or not is_constant(unit.inputs[1]) or unit_axes(unit) != [axis]:
+            return None
+        parts.append(required(unit))
+    return parts, axis

@@ -16,9 +16,20 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from irconv.core import axes
+from irconv.core import axes, modules
 from irconv.core.builder import Builder
-from irconv.core.graph import Dim, dims, kind, made_by, required, transpose_perm, walk
+from irconv.core.graph import (
+    Dim,
+    dims,
+    is_constant,
+    kind,
+    made_by,
+    made_only_for,
+    required,
+    transpose_perm,
+    walk,
+)
+from irconv.core.ops.operators import LINEAR
 from irconv.core.rewriting import Rules, attempt
 from irconv.passes.clean import clean_up
 from irconv.passes.layout import minimum_cut, reshapes
@@ -44,7 +55,10 @@ def run(model: ir.Model, goal: Goal) -> bool:
     if frames.conversions:
         # A side is True for channels last. A tie goes to the layout that the convolutions have.
         demanded = frames.demand_last
-        against = minimum_cut.first_side(_costs(frames), not demanded, demanded)
+        costs = _costs(frames)
+        if goal.target.has_blocks:
+            costs += _preferences(frames, model, goal)
+        against = minimum_cut.first_side(costs, not demanded, demanded)
         for node in list(walk(model.graph)):
             if node in frames.moves and node.graph is not None:
                 last, move = frames.moves[node]
@@ -87,6 +101,21 @@ def _costs(frames: Frames) -> list[tuple[float, list[Hashable]]]:
         (0 if moves_no_data(dims(value), frames.of[value].other) else _size(value), list(members))
         for value, members in groups.items()
     ]
+
+
+def _preferences(frames: Frames, model: ir.Model, goal: Goal) -> list[tuple[float, list[Hashable]]]:
+    """Costs that keep the source readable: repeated modules stay alike, and scales fold."""
+    found: list[tuple[float, list[Hashable]]] = []
+    for node, (last, _) in frames.moves.items():
+        is_scale = kind(node) == "Mul" and any(map(is_constant, node.inputs))
+        if is_scale and any(made_only_for(x, LINEAR) for x in node.inputs):
+            found.append((1, [node, last]))
+    for twins in modules.twins(model, [x for x in walk(model.graph) if x in frames.moves]):
+        sides = {frames.moves[node][0] for node in twins}
+        if len(sides) == 1:  # in the layout that the author wrote them for, they also stay
+            members = [*twins, *(sides if goal.target.layout == "first" else ())]
+            found.append((sum(_size(node.outputs[0]) for node in twins), members))
+    return found
 
 
 def _size(value: ir.Value) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -29,6 +30,8 @@ def prune(tree: Block) -> None:
 
     main, whole = set(tree.nodes()), lines(tree.nodes())
 
+    chosen, defined = set[tuple[str, int]](), set[tuple[str, int]]()
+
     def is_part(module: Block) -> bool:
         """Whether a module that occurs once is one of several large parts of the model."""
         return LARGE <= sizes[module] <= 0.6 * whole and len(module.items) > 2
@@ -46,21 +49,25 @@ def prune(tree: Block) -> None:
             pays = (sum(counts) - 1) * size > CLASS_LINES
             is_stack = item.kind == "RecurrentBlock" and len(weight_layers(item.nodes())) == 1
             is_unit = not (_is_list(item) or is_stack)
+            key = item.kind, _scale(sizes[item])
+            fits = fits or (bool(item.path) and key in defined)
             is_whole = is_unit and (fits or item.path) and _is_closed(item, size, main)
             item.is_model = item.is_model and _is_closed(item, MODEL_LINES, main)
             if item.is_model:
-                item.items = kept(item.items, None, item.kind)
-                found.append(item)
+                found.append(replace(item, items=kept(item.items, None, item.kind)))
             elif is_whole and fits and pays and item.kind != outer:
-                item.items = kept(item.items, size * SHARES[room is not None], item.kind)
-                found.append(item)
+                chosen.add(key)
+                share = size * SHARES[room is not None]
+                found.append(replace(item, items=kept(item.items, share, item.kind)))
             elif is_whole and room is None and item.path and is_part(item):
-                item.items = kept(item.items, None, item.kind)
-                found.append(item)
+                found.append(replace(item, items=kept(item.items, None, item.kind)))
             else:
                 found += kept(item.items, room, outer)
         return found
 
+    # A module that has a class anyway is used even where it fills most of its parent.
+    kept(tree.items, None, tree.kind)
+    defined |= chosen
     tree.items = kept(tree.items, None, tree.kind)
 
 

@@ -149,3 +149,21 @@ def test_the_sizes_after_a_rare_operator_are_the_real_ones(tmp_path, target, nod
     text = f"""(float[N,3,4,5] x) => (int64[] y) <float step = {{0.1}}, uint8 zero = {{128}}> {{
         q = QuantizeLinear(x, step, zero)  r = {node}  y = Shape(r) }}"""
     check(text, target, tmp_path)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_grid_sample_is_one_call_in_pytorch(mode, padding, corners, tmp_path):
+    settings = f'<mode = "{mode}", padding_mode = "{padding}", align_corners = {corners}>'
+    text = f"""(float[N,2,H,W] x, float[N,5,6,2] g, float[N,2,3,4,5] v, float[N,2,3,4,3] h)
+        => (y, z) {{ y = GridSample {settings} (x, g)  z = GridSample {settings} (v, h) }}"""
+    assert check(text, "torch", tmp_path).source.count("F.grid_sample(") == 2
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "align_corners"])
+def test_keras_resizes_a_volume_with_one_helper(coordinates, tmp_path):
+    text = f"""(float[N,2,3,4,7] x) => (y) <int64[3] sizes = {{6, 9, 3}}> {{
+        y = Resize <mode = "linear", axes = [2,3,4],
+            coordinate_transformation_mode = "{coordinates}"> (x, , , sizes) }}"""
+    assert check(text, "keras", tmp_path).source.count("resize_linear(") == 2

@@ -19,12 +19,15 @@ CASES = {
     operators.CAUSAL_MASK: (lambda n: [(2, 3), (2, n)], {"window": 2}),
     operators.GROUPED_LINEAR: (lambda n: [(n, 3), (3, 5, 3), [1, 0, n - 1]], {}),
     operators.LINEAR: (lambda n: [(2, n, 3), (4, 3), (4,)], {}),
+    operators.LOG_BUCKETS: (lambda n: [[1, 50] * n], {"buckets": 8, "max_distance": 20}),
     operators.NEAREST: (lambda n: [(1, 2, n, 5), [7, 3]], {"centred": 1}),
     operators.PIXEL_UNSHUFFLE: (lambda n: [(1, 3, n, 4)], {"blocksize": 2, "channels": 3}),
     operators.QUANTISE: (lambda n: [(n, 3)], {"scale": 0.5, "zero": 1, "low": 0, "high": 255}),
+    operators.REPEAT: (lambda n: [(n, 3)], {"times": 2, "axis": 1}),
     operators.ROLL: (lambda n: [(n, 3)], {"shifts": [1], "axes": [0]}),
     operators.ROTARY: (lambda n: [(2, n, 4), (n, 4), (n, 4)], {"width": 4}),
     operators.RMS_NORM: (lambda n: [(2, n), (n,)], {"epsilon": 1e-5}),
+    operators.STACK: (lambda n: [(n, 3)] * 2, {"axis": 1}),
     operators.STANDARDISE: (lambda n: [(2, n), (n,), (n,)], {}),
 }
 

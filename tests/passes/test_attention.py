@@ -211,3 +211,38 @@ def test_heads_that_are_made_at_once_need_no_transpose_in_keras(tmp_path):
         s = MatMul(q, kt)  p = Softmax(s)  o = MatMul(p, v)
         y = Transpose <perm = [0,2,1,3]> (o) }}"""
     assert "transpose" not in check(text, "keras", tmp_path).source
+
+
+KERAS_MASKED = """(float[N,2,L,4] q, float[N,2,L,4] k, float[N,2,L,4] v, bool[N,1,L,L] mask,
+    bool[N,1,L,L] other) => (y) <float low = {{{fill}}}, float zero = {{0}}> {{
+    qt = Transpose <perm = [0,1,3,2]> (q)  kq = MatMul(k, qt)  s = Transpose <perm = [0,1,3,2]> (kq)
+    filled = Where(mask, s, low)  p = Softmax(filled)  kept = Where({second}, p, zero)
+    y = MatMul(kept, v) }}"""
+
+
+@pytest.mark.parametrize("target", ["torch", "keras"])
+@pytest.mark.parametrize(
+    ("fill", "second", "is_raised"),
+    [(-1e9, "mask", True), (-3, "mask", False), (-1e9, "other", False)],
+)
+def test_keras_masks_the_scores_and_the_weights(fill, second, is_raised, target, tmp_path):
+    model = parse(KERAS_MASKED.format(fill=fill, second=second))
+    built, feed = build(model, target, tmp_path), feed_for(model)
+    feed["mask"][0, 0, 0] = False  # a query that sees no key
+    assert_close(built.runner()(feed)[0][0], run(model, feed)[0])
+    assert ("dot_product_attention" in built.source) == is_raised
+
+
+FLOAT_RANGE_MASK = """(int32[N,L] padding) => (y) <int64 zero = {0}, int64 one = {1},
+    int64[1] second = {1}, int32 none = {0}> {
+    shape = Shape(padding)  short = Cast <to = 6> (shape)  n = Gather(short, one)
+    f = Cast <to = 1> (n)  c = Ceil(f)  count = Cast <to = 7> (c)  r = Range(zero, count, one)
+    columns = Cast <to = 1> (r)  rows = Unsqueeze(columns, second)
+    seen = GreaterOrEqual(rows, columns)  flags = Cast <to = 6> (seen)
+    kept = Unsqueeze(padding, second)  least = Min(kept, flags)  y = Greater(least, none) }"""
+
+
+@pytest.mark.parametrize(("target", "call"), [("torch", ".tril()"), ("keras", "causal_mask(")])
+def test_a_causal_mask_that_tensorflow_counts_in_floats(target, call, tmp_path):
+    source = check(FLOAT_RANGE_MASK, target, tmp_path).source
+    assert call in source and "float" not in source and "minimum" not in source

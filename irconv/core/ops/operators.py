@@ -10,6 +10,7 @@ and first output have their channels last. Its other inputs and its attributes k
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -44,13 +45,16 @@ BINCOUNT = "irconv.Bincount"
 CAUSAL_MASK = "irconv.CausalMask"
 GROUPED_LINEAR = "irconv.GroupedLinear"
 LINEAR = "irconv.Linear"
+LOG_BUCKETS = "irconv.LogBuckets"
 NEAREST = "irconv.Nearest"
 PIXEL_UNSHUFFLE = "irconv.PixelUnshuffle"
 QUANTISE = "irconv.Quantise"
+REPEAT = "irconv.Repeat"
 RMS_NORM = "irconv.RmsNorm"
 ROLL = "irconv.Roll"
 ROTARY = "irconv.Rotary"
 SILU = "irconv.Silu"
+STACK = "irconv.Stack"
 STANDARDISE = "irconv.Standardise"
 
 LEAST_SPREAD = 1e-7  # Standardise divides by at least this
@@ -203,6 +207,43 @@ def _roll(b: NodeBuilder, node: ir.Node) -> ir.Value:
         size = b.Squeeze(b.size(x, axis))
         x = b.Gather(x, b.Mod(b.Sub(b.Range(0, size, 1), shift), b.Max(size, 1)), axis=axis)
     return x
+
+
+def _repeated_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    shape = list(dims(required(node)))
+    shape[attribute(node, "axis")] *= attribute(node, "times")
+    return shape
+
+
+@_define(REPEAT, attributes=["times", "axis"], shape=_repeated_shape)
+def _repeat(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Each element `times` times in a row, along one axis."""
+    x, times, axis = required(node), attribute(node, "times"), attribute(node, "axis")
+    places = b.Range(0, b.Mul(b.Squeeze(b.size(x, axis)), times), 1)
+    return b.Gather(x, b.Div(places, times), axis=axis)
+
+
+def _stacked_shape(node: ir.Node, symbols: Symbols) -> Shape:
+    shape, axis = dims(required(node)), attribute(node, "axis")
+    return [*shape[:axis], len(node.inputs), *shape[axis:]]
+
+
+@_define(STACK, attributes=["axis"], shape=_stacked_shape)
+def _stack(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """Tensors of one shape, side by side on a new axis."""
+    axis = attribute(node, "axis")
+    return b.Concat(*(b.Unsqueeze(x, [axis]) for x in present(node)), axis=axis)
+
+
+@_define(LOG_BUCKETS, attributes=["buckets", "max_distance"])
+def _log_buckets(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """T5's bucket for each distance: its own if it is small, and else one on a log scale."""
+    distance, buckets = required(node), attribute(node, "buckets")
+    exact = buckets // 2
+    logarithm = b.Log(b.Div(b.cast(distance, np.float32), exact))
+    share = b.Div(logarithm, math.log(attribute(node, "max_distance") / exact))
+    far = b.Min(b.Add(b.cast(b.Mul(share, buckets - exact), distance), exact), buckets - 1)
+    return b.Where(b.Less(distance, exact), distance, far)
 
 
 def _broadcast_shape(node: ir.Node, symbols: Symbols) -> Shape:

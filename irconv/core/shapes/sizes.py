@@ -6,6 +6,7 @@ sympy expressions for the elements, and the source printers use Python expressio
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -118,6 +119,18 @@ def _equal(a: Any, b: Any) -> bool:
     raise _Unknown
 
 
+def _larger(a: Any, b: Any) -> Any:
+    if _is_nonnegative(a - b):
+        return a
+    if _is_nonnegative(b - a):
+        return b
+    raise _Unknown
+
+
+def _extreme(pick: Callable[[Any, Any], Any]) -> tuple[None, Callable[..., Any]]:
+    return None, lambda node, *operands: functools.reduce(np.frompyfunc(pick, 2, 1), operands)
+
+
 def _each(function: Callable[..., Any], count: int = 2) -> tuple[int, Callable[..., Any]]:
     return count, lambda node, *operands: np.frompyfunc(function, count, 1)(*operands)
 
@@ -152,6 +165,9 @@ _RULES: dict[str, tuple[int | None, Callable[..., Any]]] = {
     "Sub": _each(operator.sub),
     "Mul": _each(operator.mul),
     "Neg": _each(operator.neg, 1),
+    "Abs": _each(lambda a: _larger(a, -a), 1),
+    "Max": _extreme(_larger),
+    "Min": _extreme(lambda a, b: b if _larger(a, b) is a else a),
     "Div": _each(_divide),
     "Mod": (2, _modulo),
     "Equal": _each(_equal),

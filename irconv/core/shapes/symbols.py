@@ -12,6 +12,7 @@ import sympy
 
 from irconv.core.constraints import Constraints
 from irconv.core.graph import Dim
+from irconv.core.shapes import periodic
 from irconv.core.shapes.assumptions import Assumptions
 
 Shape = Sequence[Dim | None]  # None is a size of which nothing is known
@@ -128,7 +129,9 @@ def assuming(size: sympy.Expr, **facts: bool) -> sympy.Expr:
 
 def is_nonnegative(size: sympy.Expr) -> bool:
     """Whether the size is at least 0, even where unknown sizes are 0."""
-    unknown = (symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name))
+    unknown = [symbol for symbol in size.free_symbols if _HAS_UNKNOWN(symbol.name)]
+    if size.has(sympy.floor) and periodic.is_nonnegative(size, least=0 if unknown else 1):
+        return True
     emptied = (size.xreplace({symbol: sympy.Integer(0)}) for symbol in unknown)
     try:
         return bool(size.is_nonnegative) and all(map(is_nonnegative, emptied))

@@ -6,6 +6,7 @@ import uuid
 
 import onnx
 import pytest
+import pytorch_code
 import pytorch_networks as networks
 import torch
 from helpers import check
@@ -159,3 +160,32 @@ def test_attention_with_a_learned_bias_is_exported(tmp_path):
     net, x = networks.seeded(Biased()), example("Stock")
     irconv.build(net, "torch", tmp_path / "built", inputs=["x:Nx5x8"], verify=False)
     torch.testing.assert_close(model_file.run(tmp_path / "built").load()(x), net(x))
+
+
+class Mixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(4, 4, 3, padding=1), torch.nn.LayerNorm(4)
+        self.linear, self.scale = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.rand(4))
+
+    def forward(self, x):
+        y = self.linear(self.norm(self.conv(x).permute(0, 2, 3, 1)))
+        return x + (self.scale * y).permute(0, 3, 1, 2)
+
+
+class Mixers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.norm = (
+            torch.nn.Sequential(Mixer(), Mixer(), Mixer()),
+            torch.nn.LayerNorm(4),
+        )
+
+    def forward(self, x):
+        return self.norm(self.layers(x).permute(0, 2, 3, 1)).sum((1, 2))
+
+
+def test_the_last_layer_keeps_the_layout_of_the_others(tmp_path):
+    feeds = [(pytorch_code.normal(2, 4, 8, 8),)]
+    source = pytorch_code.check(Mixers(), "x:Nx4x8x8", feeds, tmp_path, verify=False).source
+    assert source.count("nn.Conv2d(") == 1 and "nn.Parameter" not in source
