@@ -57,6 +57,7 @@ class Printer(NestingPrinter):
     """Prints one block or model. The Keras lowerings get it as `p`."""
 
     extreme_call = "ops.{}imum"
+    largest_size = 2**31 - 1  # TensorFlow's shapes are int32
 
     def __init__(
         self, script: Script, inputs: Sequence[ir.Value], names: Sequence[str] = ()

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from irconv.backends.printer import calls
+from irconv.backends.printer import calls, roles
 from irconv.backends.printer.body import Body
 from irconv.backends.printer.sizes import Size, extreme
 from irconv.backends.printer.statements import Statement, variables
@@ -41,10 +41,11 @@ from irconv.core.shapes.symbols import is_nonnegative, to_dim
 LONGEST_SIZE = 200  # characters; longer shape arithmetic is done on tensors
 _EXTREME = re.compile(r"\b_(min|max)\(")
 _AXIS = re.compile(r"\b_axis(\d+)\b")
+_NUMBER = re.compile(r"\b\d+\b")
 _FORMULA = re.compile(r"\b_formula(\d+)\b")
 # Names that generated functions rely on, which a parameter must not hide.
 _USED = """
-    F PACKAGE Tensor itertools keras layer layers math ml_dtypes nn np ops self torch
+    F PACKAGE Tensor keras layer layers math ml_dtypes nn np ops self torch
     apply_rotary apply_rotary_pairs causal_mask channels_first equal_shapes equal_sizes multiple_of
     grouped_linear numpy_tensor quantize quantize_dynamic shaped_weight size stored weight
     pad_or_crop position_buckets resize_linear resize_nearest with_constants
@@ -65,6 +66,7 @@ class FunctionPrinter(abc.ABC):
     """
 
     extreme_call = "{}"  # the function for "min" and for "max" of two sizes
+    largest_size = 2**63 - 1
 
     def __init__(self, table: Table, inputs: Sequence[ir.Value], names: Iterable[str] = ()) -> None:
         self.body, self.inputs = Body(), list(inputs)
@@ -78,8 +80,7 @@ class FunctionPrinter(abc.ABC):
         self._reading: list[ir.Value] = []
         self._nodes: dict[ir.Node, None] = {}
         self._latest: dict[Dim, ir.Value] = {}  # the last tensor to have each free size
-        numbered = (f"in{i}" for i in range(2, len(inputs) + 1))
-        wanted = [identifier(name) for name in names] or ["x", *numbered]
+        wanted = [identifier(name) for name in names] or roles.of_parameters(inputs)
         namespace = Namespace(RESERVED)
         self.parameters = {
             v: namespace.claim(n) for v, n in zip(self._variables.values(), wanted, strict=False)
@@ -141,7 +142,7 @@ class FunctionPrinter(abc.ABC):
         """Lower one node. Shape arithmetic becomes Python integers, and needs no statement."""
         found = self._computed_sizes(node)
         free = [] if found is None else [item for item in found.flat if isinstance(item, Size)]
-        if found is not None and free and all(self._length(size) <= LONGEST_SIZE for size in free):
+        if found is not None and free and all(map(self._is_plain, free)):
             self._elements[node.outputs[0]] = found
         elif (code := self._table.call(self, node)) is not None:
             self.bind(node.outputs if node.op_type == "Split" else node.outputs[:1], code)
@@ -169,6 +170,12 @@ class FunctionPrinter(abc.ABC):
             return Size(size.code, sign)
         self._formulas.append(_Formula(dim, size.code, self._length(size)))
         return Size(f"_formula{len(self._formulas) - 1}", sign)
+
+    def _is_plain(self, size: Size) -> bool:
+        """Whether a formula is short, and the target's sizes can hold its numbers."""
+        code = _FORMULA.sub(lambda match: self._formulas[int(match[1])].code, size.code)
+        fits = all(int(number) <= self.largest_size for number in _NUMBER.findall(code))
+        return fits and self._length(size) <= LONGEST_SIZE
 
     def _length(self, size: Size) -> int:
         inner = (self._formulas[int(x[1])].length - len(x[0]) for x in _FORMULA.finditer(size.code))

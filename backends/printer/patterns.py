@@ -54,7 +54,10 @@ class Hole:
             return "dim"
         first = self.parent.elts[0] if _callee(self.caller) == "Reshape" else self.caller.args[0]
         count = len(self.parent.elts)
-        if ast.unparse(first) == "-1":  # the length stays, and the features are split
+        is_map = ast.unparse(self.caller.func).endswith(".transpose(1, 2).unflatten")
+        if (
+            ast.unparse(first) == "-1" and not is_map
+        ):  # the length stays, and the features are split
             names = ["heads", "head_dim"]
         elif _callee(self.caller) == "Reshape":
             names = ["length", "dim"] if count == 2 else ["depth", "height", "columns", "dim"]

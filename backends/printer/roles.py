@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -111,6 +111,22 @@ def names(value: ir.Value) -> list[str]:
     found += [_if_telling(f"{part}_{best}") for part in parts[:1] if role]
     found += _of_mask(value) if role == "mask" else ()
     return list(filter(None, found))
+
+
+def of_parameters(inputs: Sequence[ir.Value]) -> list[str]:
+    """What to call the inputs of a block, a branch or a loop's step. The main one is `x`."""
+    main = next((x for x in inputs if is_tensor(x) and is_float(x)), None)
+    return ["x" if x is main or not inputs[1:] else _of_parameter(x) for x in inputs]
+
+
+def _of_parameter(value: ir.Value) -> str:
+    if not is_tensor(value):
+        return "values"
+    if not value.is_graph_input() or _of_port(value):
+        return names(value)[0]
+    if not rank(value) and not is_float(value):
+        return "condition" if dtypes.is_bool(dtype(value)) else "count"
+    return by_use(value) or "state"
 
 
 def is_auxiliary(value: ir.Value) -> bool:

@@ -25,6 +25,8 @@ def name_variables(
     """Name the variables in place. A result reuses the name of a dead operand if it can."""
     read_by = [list(variables(statement.tree)) for statement in statements]
     last_read = {name.id: index for index, read in enumerate(read_by) for name in read}
+    unread = count_variables(statements, ast.Store).keys() - last_read.keys()
+    last_read |= dict.fromkeys(unread, 0)
     used = (name for item in statements for name in trees.names(item.tree))
     fixed = {*taken, *(name for name in used if not name.startswith(PREFIX))}
     names, hints, values = dict(parameters), _hints(statements, read_by), dict(_values(statements))
@@ -35,14 +37,16 @@ def name_variables(
         now = index if isinstance(statement.tree, ast.Assign) else index - 1
         stored = list(variables(statement.tree, ast.Store))
         for variable in dict.fromkeys(name.id for name in stored if name.id not in names):
-            if variable not in last_read:
+            is_counter = isinstance(statement.tree, ast.For) and variable == stored[0].id
+            # In TorchScript, even `_` keeps the type of its first value.
+            if variable in unread and not (is_counter and len(unread) > 1):
                 names[variable] = "_"
                 continue
             operands = [names[name.id] for name in read if name.id in names]
             is_far = last_read[variable] - index > FAR
             hint = hints.get(variable) or (_plural(operands) if _is_list(statement) else None)
             wanted = _choices(values.get(variable), hint, operands, is_far, statement.calls_block)
-            if isinstance(statement.tree, ast.For) and variable == stored[0].id:
+            if is_counter:
                 wanted = itertools.chain("ij", (f"i_{number}" for number in itertools.count(2)))
             names[variable] = next(x for x in wanted if busy_until.get(x, -1) <= now)
             busy_until[names[variable]] = max(last_read[variable], index + (now < index))

@@ -11,9 +11,11 @@ from irconv.backends.printer.calls import call, tuple_of
 from irconv.backends.torch.constants import torch_dtype
 from irconv.backends.torch.modes import is_mode, is_plain_loop
 from irconv.backends.torch.printer import Printer, lowering
-from irconv.core.graph import captures, dims, is_used, loop_can_stop, present, rank
-from irconv.core.shapes.elements import as_dims
+from irconv.core.graph import captures, dims, is_used, kind, loop_can_stop, present, rank
+from irconv.core.shapes.elements import as_dims, is_size_like
 from irconv.core.shapes.symbols import expression, is_nonnegative
+
+_WRAPPING = "Cast", "Mul"
 
 
 def _method(p: Printer, wanted: str, graph: ir.Graph, arguments: dict[ir.Value, str]) -> str:
@@ -60,8 +62,8 @@ def loop(
     lists = [p.let("[]", may_inline=False) for _ in stacked]
     for index, steps in enumerate(lists):
         p.body.hint(steps, f"steps_{index + 1}" if index else "steps")
-    counted = f"range({p.sizes(trips)[0]})" if trips else "itertools.count()"
-    header = p.resolved(f"for {counter} in {counted}")
+    most = p.sizes(trips)[0] if trips else "1 << 62"  # TorchScript has no endless iterator
+    header = p.resolved(f"for {counter} in range({most})")
     shape = (1,) * rank(body.inputs[1])  # the body may give the condition another rank
     on = (
         f"{going[0]}.reshape({shape})"
@@ -96,6 +98,25 @@ def loop(
             p.bind([value], whole if runs else f"{whole} if {steps} else {empty}", may_inline=False)
 
 
+def _as_tensor(p: Printer, body: ir.Graph, counter: str) -> str:
+    return call(
+        "torch.tensor", f"[{counter}]" if rank(body.inputs[0]) else counter, device=p.device
+    )
+
+
+def _only_indexes(count: ir.Value) -> bool:
+    """Whether a Python integer can stand for a counter: it never wraps, and is no size of 0."""
+    pending = [count]
+    for value in pending:
+        for node, index in value.uses():
+            is_integer = is_size_like(node.outputs[0])
+            if (kind(node), index) == ("Reshape", 1) or (is_integer and kind(node) in _WRAPPING):
+                return False
+            if is_integer and node.outputs[0] not in pending:
+                pending.append(node.outputs[0])
+    return True
+
+
 def _step_in_place(
     p: Printer, body: ir.Graph, counter: str, given: dict[ir.Value, str], stops: bool
 ) -> list[str]:
@@ -105,7 +126,10 @@ def _step_in_place(
     for node in reversed(body):
         if not needed.isdisjoint(node.outputs):
             needed.update(present(node))
-    p.bind_counter(body.inputs[0], counter)
+    if _only_indexes(body.inputs[0]):
+        p.bind_counter(body.inputs[0], counter)
+    else:
+        given = {body.inputs[0]: _as_tensor(p, body, counter)} | given
     for value, code in given.items():
         if value in needed:
             p.bind([value], code)
@@ -119,9 +143,6 @@ def _step_by_method(
     p: Printer, body: ir.Graph, counter: str, given: dict[ir.Value, str], stops: bool
 ) -> list[str]:
     """The same, for a body that becomes a method."""
-    count = call(
-        "torch.tensor", f"[{counter}]" if rank(body.inputs[0]) else counter, device=p.device
-    )
-    arguments = {body.inputs[0]: count} | given
+    arguments = {body.inputs[0]: _as_tensor(p, body, counter)} | given
     step = _method(p, "step", body, {x: code for x, code in arguments.items() if is_used(x)})
     return p.let(step, len(body.outputs), may_inline=False).split(", ")[0 if stops else 1 :]

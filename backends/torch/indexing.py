@@ -32,15 +32,15 @@ def slice_(p: Printer, node: ir.Node, x: ir.Value, *bounds: ir.Value) -> str:
     return (call(f"{p[x]}.flip", *flipped) if flipped else p[x]) + brackets
 
 
-def _was_embedding(table: ir.Value) -> bool:
-    """Whether the table is named like `nn.Embedding`'s, which rejects negative ids itself."""
+def _is_named(table: ir.Value, ending: str) -> bool:
     origin = provenance.weight_origin(table)
-    return origin is not None and origin.name.endswith(".weight")
+    return origin is not None and origin.name.endswith(ending)
 
 
 def _rows(p: Printer, table: ir.Value, indices: ir.Value, axis: int = 0) -> str:
-    is_plain = is_nonnegative(indices, trusts_inputs=_was_embedding(table))
-    is_plain = is_plain or is_wrapped(indices, dims(table)[axis])
+    """PyTorch's embedding rejects negative ids, and Keras's those that one wrap leaves negative."""
+    is_plain = is_nonnegative(indices, trusts_inputs=_is_named(table, ".weight"))
+    is_plain |= _is_named(table, "embeddings") and is_wrapped(indices, dims(table)[axis])
     return p[indices] if is_plain else p.index(indices, p.size(table, axis))
 
 

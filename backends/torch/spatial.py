@@ -153,10 +153,16 @@ def _UNUSUAL_MAP(node: ir.Node) -> bool:
     return len(sizes) not in (4, 5) or any(size == 0 or may_be_empty(size) for size in sizes[1:])
 
 
+@limit("the nearest pixel of a reflection, where PyTorch breaks ties the other way")
+def _REFLECTED_TIES(node: ir.Node) -> bool:
+    return (attribute(node, "mode"), attribute(node, "padding_mode")) == ("nearest", "reflection")
+
+
 @lowering(
     "GridSample",
     unless=[
         _UNUSUAL_MAP,
+        _REFLECTED_TIES,
         limits.INTEGERS,
         limits.HALVES,
         limits.MIXED_DTYPES,

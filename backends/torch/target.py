@@ -27,7 +27,7 @@ from irconv.core.training import NOISE, Kind, Training
 
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 _IMPORTS = (
-    {"itertools": "import itertools", "math": "import math", "Path": "from pathlib import Path"},
+    {"math": "import math", "Path": "from pathlib import Path"},
     {
         "torch": "import torch",
         "F": "import torch.nn.functional as F",

@@ -98,7 +98,7 @@ def _magnitude(x: ir.Value, trusts_inputs: bool, depth: int) -> float | None:
 
 
 def is_wrapped(indices: ir.Value, size: Dim) -> bool:
-    """Whether they are `where(i < 0, i + size, i)`, which is negative only for an invalid `i`."""
+    """Whether they are `where(i < 0, i + size, i)`."""
     if (choice := made_by(indices, "Where")) is None:
         return False
     test, total = made_by(choice.inputs[0], "Less"), made_by(choice.inputs[1], "Add")

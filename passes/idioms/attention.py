@@ -331,6 +331,8 @@ def _spelled_out(
         return None
     product, scale, added = scores
     if twice:
+        if any(map(masks.may_absorb_rows, added)):  # the masked keys may then get the weight
+            return None
         added.append(b.Where(twice[1], b.constant(0, twice[0]), -np.inf))
     if (pair := _queries_and_keys(product)) is None:
         return None

@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import TARGETS, assert_close, build, check, feed_for, parse, run
+from pytorch_code import check as check_module
+from pytorch_code import normal
 
 import irconv
 from irconv.backends.runners import model_file
@@ -158,7 +161,31 @@ def test_grid_sample_is_one_call_in_pytorch(mode, padding, corners, tmp_path):
     settings = f'<mode = "{mode}", padding_mode = "{padding}", align_corners = {corners}>'
     text = f"""(float[N,2,H,W] x, float[N,5,6,2] g, float[N,2,3,4,5] v, float[N,2,3,4,3] h)
         => (y, z) {{ y = GridSample {settings} (x, g)  z = GridSample {settings} (v, h) }}"""
-    assert check(text, "torch", tmp_path).source.count("F.grid_sample(") == 2
+    built, model = check(text, "torch", tmp_path), parse(text)
+    feed = feed_for(model, {"H": 4, "W": 4})
+    feed["g"] = np.round(feed["g"] * 4) / 4  # ties
+    assert_close(built.runner()(feed)[0][0], run(model, feed)[0])
+    assert ("F.grid_sample(" in built.source) == ((mode, padding) != ("nearest", "reflection"))
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+def test_pytorch_s_ties_in_a_reflected_grid(target, corners, tmp_path):
+    class Sample(torch.nn.Module):
+        def forward(self, x, grid):
+            return torch.nn.functional.grid_sample(x, grid, "nearest", "reflection", corners)
+
+    steps = torch.arange(-24, 25) / 4
+    feed = normal(1, 1, 5, 4), torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1)[None]
+    check_module(Sample(), "x:1x1x5x4 grid:1x49x49x2", [feed], tmp_path, target, verify=False)
+
+
+@pytest.mark.parametrize("target", ["torch", "keras"])
+@pytest.mark.parametrize("limit", [2**32 + 1, 2**63 - 1])
+def test_the_smaller_of_a_size_and_a_huge_number(limit, target, tmp_path):
+    text = f"""(float[N,3] x) => (y) <int64[1] zero = {{0}}, int64[1] most = {{{limit}}}> {{
+        s = Shape <end = 1> (x)  end = Min(s, most)  y = Slice(x, zero, end, zero) }}"""
+    check(text, target, tmp_path)
 
 
 @pytest.mark.parametrize("coordinates", ["half_pixel", "align_corners"])

@@ -246,3 +246,13 @@ FLOAT_RANGE_MASK = """(int32[N,L] padding) => (y) <int64 zero = {0}, int64 one =
 def test_a_causal_mask_that_tensorflow_counts_in_floats(target, call, tmp_path):
     source = check(FLOAT_RANGE_MASK, target, tmp_path).source
     assert call in source and "float" not in source and "minimum" not in source
+
+
+def test_keras_s_two_masks_over_scores_that_are_masked_already(tmp_path):
+    text = KERAS_MASKED.format(fill=-1e9, second="mask")
+    model = parse(
+        text.replace("filled = Where(mask, s,", "t = Where(other, s, low)  filled = Where(mask, t,")
+    )
+    feed = feed_for(model)
+    feed["other"] = ~feed["mask"]  # no key is left, so the masked ones share the weight
+    assert_close(build(model, "torch", tmp_path).runner()(feed)[0][0], run(model, feed)[0])

@@ -228,6 +228,11 @@ for _packet, _mode, _antialias in [
 @translation(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
     """Images and volumes share one operator since opset 20."""
+    if (mode, padding) == (1, 2):  # PyTorch reflects and then rounds, and ONNX rounds first
+        one, two, four = (op.CastLike(number, grid) for number in (1.0, 2.0, 4.0))
+        turn = op.Mod(op.Abs(op.Add(grid, one)), four, fmod=1)
+        reflected = op.Sub(one, op.Abs(op.Sub(turn, two)))
+        grid, padding = op.Where(op.Greater(op.Abs(grid), one), reflected, grid), 1
     return onnxscript.opset20.GridSample(
         x,
         grid,

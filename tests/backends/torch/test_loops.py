@@ -18,6 +18,9 @@ STEPS = {
     "captured": "next = Identity(on)  a = Relu(r)  p2 = Add(a, x)  q2 = Sub(q, r)  seen = Neg(p)",
     "counter": """next = Identity(on)  f = Cast <to = 1> (i)  p2 = Mul(p, f)  q2 = Where(on, q, p)
         seen = Add(q, f)""",
+    "wrapping": """next = Identity(on)  k = Cast <to = 6> (i)
+        big = Constant <value = int32 {1103515245}> ()
+        m = Mul(k, big)  f = Cast <to = 1> (m)  p2 = Add(p, f)  q2 = Neg(q)  seen = Neg(p2)""",
     "stopping": """f = Cast <to = 1> (i)  next = Less(f, bound)  p2 = MatMul(p, w)  q2 = Tanh(p2)
         seen = Add(p2, q)""",
 }
@@ -49,3 +52,21 @@ def test_layers_that_loop_share_one_class(tmp_path):
         net, "input:NxLx4", [(normal(2, 1, 4),), (normal(3, 9, 4),)], tmp_path
     ).source
     assert source.count("for i in range(x.shape[1]):") == 1
+
+
+@pytest.mark.parametrize("target", ["torch", "torchscript"])
+def test_a_loop_without_a_count_and_with_a_state_that_nothing_reads(target, tmp_path):
+    text = """(float[4] x) => (y) <bool go = {1}, float bound = {50}, float one = {1}> {
+        y, idle = Loop(, go, x, x) <body = b (int64 i, bool on, float[4] p, float[4] q)
+            => (bool next, float[4] p2, float[4] q2) { a = Abs(p)  p2 = Add(a, one)  q2 = Neg(p)
+            total = ReduceSum <keepdims = 0> (p2)  next = Less(total, bound) }> }"""
+    check(text, target, tmp_path)
+
+
+def test_a_counter_of_zero_in_a_shape_copies_the_axis(tmp_path):
+    text = """(float[2,6] x) => (y) <int64 count = {3}, int64[1] at = {0}, int64[1] rest = {-1}> {
+        y = Loop(count, , x) <body = b (int64 i, bool on, float[2,6] p)
+            => (bool next, float[2,6] q) {
+            next = Identity(on)  rows = Unsqueeze(i, at)  shape = Concat <axis = 0> (rows, rest)
+            r = Reshape(p, shape)  s = Softmax(r)  own = Shape(p)  q = Reshape(s, own) }> }"""
+    check(text, "torch", tmp_path)
