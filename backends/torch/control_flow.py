@@ -64,12 +64,9 @@ def loop(
         p.body.hint(steps, f"steps_{index + 1}" if index else "steps")
     most = p.sizes(trips)[0] if trips else "1 << 62"  # TorchScript has no endless iterator
     header = p.resolved(f"for {counter} in range({most})")
-    shape = (1,) * rank(body.inputs[1])  # the body may give the condition another rank
-    on = (
-        f"{going[0]}.reshape({shape})"
-        if stops
-        else call("torch.tensor", [True] if shape else True, device=p.device)
-    )
+    count = rank(body.inputs[1])  # the body may give the condition another rank
+    always = call("torch.tensor", [True] if count else True, device=p.device)
+    on = f"{going[0]}.reshape({(1,) * count})" if stops else always
     given = dict(zip(body.inputs[1:], [on, *carried], strict=True))
 
     with p.in_place() as statements:
@@ -88,8 +85,8 @@ def loop(
     for value, variable in zip(node.outputs, carried, strict=False):
         p.bind([value], variable)
         p.body.describe(variable, value)
-    count = as_dims(trips)
-    runs = not stops and count and is_nonnegative(expression(count[0]) - 1)
+    known = as_dims(trips)
+    runs = not stops and known and is_nonnegative(expression(known[0]) - 1)
     for value, steps in zip(stacked, lists, strict=True):
         if is_used(value):
             sizes = tuple_of(size if isinstance(size, int) else 0 for size in dims(value))

@@ -246,6 +246,18 @@ def exp_of_zeros(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.like(zeros, *zeros.inputs, value=np.ones(1, dtype(required(node))))
 
 
+@rules.on("LogSoftmax", "Softmax")
+def shifted_scores(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Softmax subtracts the largest score by itself."""
+    shift = made_only_for(node.inputs[0], "Sub")
+    largest = made_by(shift.inputs[1], "ReduceMax") if shift else None
+    if shift is None or largest is None or largest.inputs[0] is not shift.inputs[0]:
+        return None
+    axis = attribute(node, "axis", -1) % rank(required(node))
+    is_own = attribute(largest, "keepdims", 1) and list(reduced_axes(largest) or ()) == [axis]
+    return b.like(node, shift.inputs[0]) if is_own else None
+
+
 @rules.on("Split")
 def one_part(b: Builder, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if len(node.outputs) == 1 else None

@@ -122,3 +122,10 @@ def test_a_neutral_tensor_of_the_same_shape_is_not_made(tmp_path, step, fill, li
         s = Shape({like})  c = ConstantOfShape <value = float[1] {{{fill}}}> (s)
         r = Relu(x)  y = {step}(c, r) }}"""
     assert operators(text, tmp_path).count(step) == stays
+
+
+@pytest.mark.parametrize("axis", [2, 1])
+def test_a_softmax_needs_no_shift_by_its_own_largest_score(axis, tmp_path):
+    text = f"""(float[N,4,4] x) => (y) <int64[1] along = {{{axis}}}> {{
+        top = ReduceMax(x, along)  shifted = Sub(x, top)  y = Softmax(shifted) }}"""
+    assert ("Sub" in check(text, "onnx", tmp_path).operators()) == (axis == 1)
