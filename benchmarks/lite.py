@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +25,9 @@ def row(model: str, target: str, folder: Path) -> list[str]:
         import tensorflow as tf
 
         comparison, original = "irconv, TensorFlow's converter", keras_model(model)
-        first, second = (
-            _built(original, output),
-            tf.lite.TFLiteConverter.from_keras_model(original).convert(),
-        )
+        first = _built(original, output)
+        with redirect_stdout(io.StringIO()):  # Keras lists every weight, in the middle of the table
+            second = tf.lite.TFLiteConverter.from_keras_model(original).convert()
     else:
         comparison, source = "int8, float32", onnx_file(model, folder)
         data = {"image": images.transpose(0, 3, 1, 2)}
