@@ -3,17 +3,21 @@
     x * cos + Concat(-second, first) * sin                          ->  Rotary(x, cos, sin)
     Concat(first * cos - second * sin, second * cos + first * sin)  ->  the same
 
-`first` and `second` are the halves of the last axis of `x`, or its even and odd elements.
+`first` and `second` are the halves of the last axis of `x`, or its even and odd elements. They
+are sliced from it, or unbound from a view that has an axis of size 2.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import onnx_ir as ir
 
-from irconv.core.builder import Builder
+from irconv.core.builder import Builder, can_reshape
 from irconv.core.graph import (
+    Dim,
     attribute,
     dims,
     is_constant,
@@ -24,16 +28,18 @@ from irconv.core.graph import (
     present,
     rank,
     required,
+    scalar,
     transpose_perm,
     unit_axes,
 )
 from irconv.core.ops import families
-from irconv.core.ops.operators import ROTARY, SWAP_HEADS
+from irconv.core.ops.operators import REPEAT, ROTARY, SWAP_HEADS
 from irconv.core.rewriting import Rules
 from irconv.passes.clean import clean_up
-from irconv.passes.idioms.functions import match
 from irconv.passes.idioms.slices import span
 from irconv.passes.registry import Goal, Position, graph_pass, target_has
+
+Shape = tuple[Dim, ...]
 
 rules, _ahead_of_transposes = Rules(), Rules()
 
@@ -73,11 +79,13 @@ def _joined(value: ir.Value) -> tuple[list[ir.Value], bool] | None:
     parts = [required(unit) for unit in units if unit and is_ranked(unit)]
     stacked = dims(join.outputs[0])
     fits = len(parts) == 2 and all((*dims(part), 2) == stacked for part in parts)
-    return (parts, True) if fits and dims(value)[:-1] == stacked[:-2] else None
+    if not fits or len(stacked) < 2 or not isinstance(half := stacked[-2], int):
+        return None
+    return (parts, True) if _has_shape(value, (*stacked[:-2], 2 * half)) else None
 
 
-def _whole(first: ir.Value, second: ir.Value, interleaved: bool) -> ir.Value | None:
-    """The tensor whose pairs these two hold."""
+def _sliced(first: ir.Value, second: ir.Value, interleaved: bool) -> ir.Value | None:
+    """The tensor whose pairs these two hold, if they are cut from its last axis."""
     left, right = span(first), span(second)
     if left is None or right is None or left[:2] != right[:2] or left.axis != rank(first) - 1:
         return None
@@ -91,6 +99,44 @@ def _whole(first: ir.Value, second: ir.Value, interleaved: bool) -> ir.Value | N
     return left.whole if (left.places, right.places) == wanted else None
 
 
+def _unbound(first: ir.Value, second: ir.Value, interleaved: bool) -> ir.Value | None:
+    """The same for the two entries of an axis of size 2. The tensor still has that axis."""
+    picks = [node for part in (first, second) if (node := made_by(part, "Gather"))]
+    if len(picks) != 2 or picks[0].inputs[0] is not picks[1].inputs[0] or not is_ranked(picks[0]):
+        return None
+    x, axis = required(picks[0]), -1 if interleaved else -2
+    if rank(x) < 2 or dims(x)[axis] != 2 or not isinstance(dims(first)[-1], int):
+        return None
+    for index, pick in enumerate(picks):
+        if attribute(pick, "axis", 0) not in (axis, rank(x) + axis):
+            return None
+        if scalar(pick.inputs[1]) != index or rank(required(pick, 1)):
+            return None
+    return x if dims(first)[-1] else None
+
+
+def _pairs(first: ir.Value, second: ir.Value, interleaved: bool) -> tuple[ir.Value, Shape] | None:
+    """A tensor, and the shape in which it has these pairs on its last axis."""
+    x = _sliced(first, second, interleaved) or _unbound(first, second, interleaved)
+    return None if x is None else (x, (*dims(first)[:-1], 2 * cast(int, dims(first)[-1])))
+
+
+def _views(x: ir.Value) -> list[ir.Value]:
+    """The value, and those that it is reshaped from."""
+    view = made_by(x, *families.RESHAPES)
+    return [x, *_views(required(view))] if view and is_ranked(view) else [x]
+
+
+def _has_shape(view: ir.Value, shape: Shape) -> bool:
+    """Both hold as many elements, so one free size may go by two names."""
+    if view.shape is None or rank(view) != len(shape):
+        return False
+    others = [
+        size for pair in zip(dims(view), shape, strict=True) if pair[0] != pair[1] for size in pair
+    ]
+    return len(others) <= 2 and not any(isinstance(size, int) for size in others)
+
+
 def _rotary(b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: bool) -> ir.Value:
     return b.op(ROTARY, x, cos, sin, interleaved=int(interleaved), width=dims(x)[-1])
 
@@ -102,35 +148,53 @@ def turned_copy(b: Builder, node: ir.Node) -> ir.Value | None:
             parts, interleaved = _joined(turned) or ([], False)
             if not parts or (negation := made_only_for(parts[0], "Neg")) is None:
                 continue
-            x = _whole(parts[1], required(negation), interleaved)
-            for own, cos in _factors(left):
-                if own is x:
-                    return _rotary(b, own, cos, sin, interleaved)
+            if (pairs := _pairs(parts[1], required(negation), interleaved)) is None:
+                continue
+            for x, cos in _factors(left):
+                if _views(x)[-1] is _views(pairs[0])[-1] and _has_shape(x, pairs[1]):
+                    return _rotary(b, x, cos, sin, interleaved)
     return None
 
 
-@rules.on("Concat")
-def turned_halves(b: Builder, node: ir.Node) -> ir.Value | None:
-    if (joined := _joined(node.outputs[0])) is None:
+def _complex_products(real: ir.Value, imaginary: ir.Value) -> Iterator[list[ir.Value]]:
+    """Each way to read the two parts as `(first + i second) * (cos + i sin)`."""
+    difference, total = made_only_for(real, "Sub"), made_only_for(imaginary, "Add")
+    if difference is None or total is None:
+        return
+    terms = [_factors(term) for term in present(total)]
+    for (first, cos), (second, sin) in itertools.product(*map(_factors, difference.inputs)):
+        if any(
+            [second, cos] in one and [first, sin] in other for one, other in (terms, terms[::-1])
+        ):
+            yield [first, second, cos, sin]
+
+
+@rules.on("Concat", "Flatten", "Reshape")
+def turned_parts(b: Builder, node: ir.Node) -> ir.Value | None:
+    parts, interleaved = _joined(node.outputs[0]) or ([], False)
+    if not parts or not is_float(node.outputs[0]):
         return None
-    parts = joined[0]
-    formula = "Sub", ("Mul", "first", "cos"), ("Mul", "second", "sin")
-    found, total = match(formula, parts[0], {}), made_only_for(parts[1], "Add")
-    if (
-        not found
-        or not total
-        or not is_float(node.outputs[0])
-        or not made_only_for(parts[0], "Sub")
-    ):
-        return None
-    first, cos, second, sin = found.values()
-    terms = [factors for term in present(total) for factors in _factors(term)]
-    if [second, cos] not in terms or [first, sin] not in terms:
-        return None
-    x = _whole(first, second, interleaved=False)
-    if x is None or any(dims(table)[-1:] != dims(first)[-1:] for table in (cos, sin)):
-        return None
-    return _rotary(b, x, b.Concat(cos, cos, axis=-1), b.Concat(sin, sin, axis=-1), False)
+    for first, second, *tables in _complex_products(*parts):
+        pairs = _pairs(first, second, interleaved)
+        if pairs is None:
+            continue
+        if not all(table.shape and dims(table)[-1:] == dims(first)[-1:] for table in tables):
+            continue
+        if interleaved and dims(tables[0]) == dims(first):
+            continue  # the product of two complex signals, since angles are shared by the heads
+        whole, shape = pairs
+        x = next((view for view in _views(whole) if _has_shape(view, shape)), None)
+        if x is not None or can_reshape(dims(whole), shape):
+            cos, sin = (_doubled(b, table, interleaved) for table in tables)
+            return _rotary(b, x or b.reshape(whole, shape), cos, sin, interleaved)
+    return None
+
+
+def _doubled(b: Builder, table: ir.Value, interleaved: bool) -> ir.Value:
+    """One entry for each element, from one for each pair."""
+    if interleaved:
+        return b.op(REPEAT, table, times=2, axis=rank(table) - 1)
+    return b.Concat(table, table, axis=-1)
 
 
 @_ahead_of_transposes.on(ROTARY)

@@ -1,5 +1,7 @@
 """Rotary embedding, causal masks, rolls and assignments become one call, and near misses stay."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -51,14 +53,61 @@ def half_tables(x, angles):
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def unbound_neighbours(x, angles):
+    first, second = x.unflatten(-1, (4, 2)).unbind(-1)
+    return x * angles.cos() + torch.stack([-second, first], -1).flatten(-2) * angles.sin()
+
+
+def unbound_halves(x, angles):
+    first, second = x.unflatten(-1, (2, 4)).unbind(-2)
+    return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+
+def complex_product(x, angles):
+    turns = torch.complex(angles[:, :4].cos(), angles[:, :4].sin())
+    return torch.view_as_real(turns * torch.view_as_complex(x.unflatten(-1, (4, 2)))).flatten(-2)
+
+
+def complex_heads(x, angles):
+    first, second = x.unflatten(-1, (2, 2, 2)).unbind(-1)
+    cos, sin = angles[:, None, :2].cos(), angles[:, None, :2].sin()
+    return torch.stack([cos * first - sin * second, first * sin + second * cos], -1).flatten(-2)
+
+
+def halves_joined_as_neighbours(x, angles):
+    first, second = x.unflatten(-1, (2, 4)).unbind(-2)
+    return x * angles.cos() + torch.stack([-second, first], -1).flatten(-2) * angles.sin()
+
+
+def pairs_of_another_tensor(x, angles):
+    first, second = x.flip(1).unflatten(-1, (4, 2)).unbind(-1)
+    return x * angles.cos() + torch.stack([-second, first], -1).flatten(-2) * angles.sin()
+
+
+def no_complex_product(x, angles):
+    first, second, cos, sin = x[..., ::2], x[..., 1::2], angles[:, :4].cos(), angles[:, :4].sin()
+    return torch.stack([first * cos - second * sin, first * cos + second * sin], -1).flatten(-2)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("function", "helper"), [(neighbours, "apply_rotary_pairs("), (half_tables, "apply_rotary(")]
+    ("function", "helpers"),
+    [
+        (neighbours, ["apply_rotary_pairs"]),
+        (half_tables, ["apply_rotary"]),
+        (unbound_neighbours, ["apply_rotary_pairs"]),
+        (unbound_halves, ["apply_rotary"]),
+        (complex_product, ["apply_rotary_pairs"]),
+        (complex_heads, ["apply_rotary_pairs"]),
+        (halves_joined_as_neighbours, []),
+        (pairs_of_another_tensor, []),
+        (no_complex_product, []),
+    ],
 )
-def test_other_forms_of_rotary(function, helper, target, tmp_path):
+def test_other_forms_of_rotary(function, helpers, target, tmp_path):
     feeds = [(normal(2, 5, 8), normal(5, 8))]
     built = check_module(Code(function), "x:Nx5x8 y:5x8", feeds, tmp_path, target)
-    assert helper in built.source
+    assert re.findall(r"def (apply_rotary\w*)", built.source) == helpers
 
 
 MASK = """
