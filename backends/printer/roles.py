@@ -283,7 +283,7 @@ def of_constant(value: ir.Value) -> str:
     if multiplies_positions(value):
         return "frequencies"
     for node, index in value.uses():
-        x, after = required(node), only_reader(node.outputs[0])
+        x, after = node.inputs[0], only_reader(node.outputs[0])
         is_scaled = after and kind(after) in ("Div", "Mul") and any(map(is_constant, after.inputs))
         if (kind(node), index) == ("Sub", 1) and is_scaled:
             return "mean"
