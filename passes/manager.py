@@ -66,6 +66,7 @@ DEFAULT_ORDER = (
     "raise-rotary",
     "raise-causal-mask",
     "raise-roll",
+    "raise-assignments",
     "raise-rearranging",
     "raise-buckets",
     "raise-quantisers",

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from irconv.backends.printer import block_loops, scheduling
+from irconv.backends.printer import block_loops, carried, scheduling
 from irconv.backends.printer.statements import PREFIX, Statement, count_variables, variables
 from irconv.backends.printer.trees import parsed, parsed_statements, replace_names, simplify
 from irconv.backends.printer.variable_names import name_variables
@@ -116,20 +116,24 @@ def _finish_branches(statement: Statement) -> None:
     for branch, field in zip(statement.branches, ("body", "orelse"), strict=False):
         for inner in branch:
             _finish_branches(inner)
-        trees = [inner.tree for inner in Body(branch)._inlined()]
+        is_loop = isinstance(statement.tree, ast.For)
+        needed = (scheduling.without_unused(branch) or branch) if is_loop else branch
+        trees = [inner.tree for inner in Body(needed)._inlined()]
+        results = {name.id for tree in trees[-1:] for name in variables(tree, ast.Store)}
+        trees = carried.updated_early(trees) if is_loop else trees
         last_read = {name.id: i for i, tree in enumerate(trees) for name in variables(tree)}
         own: dict[str, str] = {}
         for index, tree in enumerate(trees[:-1]):
             stored = [name.id for name in variables(tree, ast.Store)]
             is_plain = isinstance(tree, ast.Assign) and len(stored) == 1
             ending = (n.id for n in variables(tree) if n.id in own and last_read[n.id] == index)
-            if is_plain:
+            if is_plain and stored[0] not in results:
                 own[stored[0]] = own.get(next(ending, ""), stored[0])
         match trees[-2:]:
-            case [ast.Assign([ast.Name(made)]) as maker, ast.Assign(results, ast.Name(read))] if (
-                made == read
+            case [ast.Assign([ast.Name(made)]) as maker, ast.Assign(targets, ast.Name(read))] if (
+                made == read and made not in results
             ):
-                maker.targets = results
+                maker.targets = targets
                 del trees[-1]
         for tree in trees:
             for name in (*variables(tree), *variables(tree, ast.Store)):

@@ -88,6 +88,9 @@ def _choices(
 
 
 def _values(statements: Sequence[Statement]) -> Iterator[tuple[str, ir.Value]]:
+    """The tensors that the variables hold. A later entry counts, so inner statements come first."""
+    for branch in (branch for statement in statements for branch in statement.branches):
+        yield from _values(branch)
     for statement in statements:
         stored = list(variables(statement.tree, ast.Store))
         yield from ((stored[i].id, value) for i, value in statement.values.items() if stored[i:])

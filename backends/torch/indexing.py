@@ -23,7 +23,10 @@ from irconv.core.graph import (
 )
 from irconv.core.indices import is_nonnegative, is_wrapped
 from irconv.core.ops import limits
+from irconv.core.ops.operators import SELECT_SCATTER
 from irconv.core.training import Kind
+
+_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 @lowering("Slice", unless=[limits.COMPUTED_AXES])
@@ -61,11 +64,40 @@ def gather(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: i
     return f"{p[x]}[{':, ' * (axis % rank(x))}{p[indices]}]"  # TorchScript takes no `...` here
 
 
+def _places(p: Printer, x: ir.Value, indices: ir.Value, axis: int) -> str:
+    """`gather` and `scatter` take only int64 indices, and no negative ones."""
+    wide = "" if dtype(indices).name == "int64" else ".long()"
+    return (p[indices] if is_nonnegative(indices) else p.index(indices, p.size(x, axis))) + wide
+
+
 @lowering("GatherElements")
 def gather_elements(p: Printer, node: ir.Node, x: ir.Value, indices: ir.Value, *, axis: int) -> str:
-    wide = "" if dtype(indices).name == "int64" else ".long()"
-    places = p[indices] if is_nonnegative(indices) else p.index(indices, p.size(x, axis))
-    return f"{p[x]}.gather({axis}, {places}{wide})"
+    places = _places(p, x, indices, axis)
+    return f"{p[x]}.gather({axis}, {places})"
+
+
+@lowering("ScatterElements", unless=[limits.MEAN_REDUCTION])
+def scatter_elements(
+    p: Printer,
+    node: ir.Node,
+    x: ir.Value,
+    indices: ir.Value,
+    updates: ir.Value,
+    *,
+    axis: int,
+    reduction: str,
+) -> str:
+    arguments = axis, _places(p, x, indices, axis), p[updates]
+    if reduction in _REDUCTIONS:
+        return call(f"{p[x]}.scatter_reduce", *arguments, repr(_REDUCTIONS[reduction]))
+    return call(f"{p[x]}.scatter_add" if reduction == "add" else f"{p[x]}.scatter", *arguments)
+
+
+@lowering(SELECT_SCATTER)
+def select_scatter(
+    p: Printer, node: ir.Node, x: ir.Value, entry: ir.Value, index: ir.Value, *, axis: int
+) -> str:
+    return call(f"{p[x]}.select_scatter", p[entry], dim=axis, index=p.sizes(index)[0])
 
 
 def _selector(x: ir.Value, indices: ir.Value) -> ir.Value | None:
@@ -102,7 +134,7 @@ def scatter_nd(
         return call(f"{p[x]}.index_put", places, p[updates], accumulate=adds)
     numbers = p.let(f"torch.arange({p[x]}.numel(), device={p.device}).view_as({p[x]})")
     places = p.let(f"{numbers}[{', '.join(_columns(p, x, indices))}].flatten()")
-    how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
+    how = _REDUCTIONS[reduction]
     flat = call(f"{p[x]}.flatten().scatter_reduce", 0, places, f"{p[updates]}.flatten()", repr(how))
     return f"{flat}.view_as({p[x]})"
 

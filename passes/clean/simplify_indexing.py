@@ -62,7 +62,7 @@ def input_sizes(
     return b.vector(*(size if isinstance(size, int) else b.size(*places[size]) for size in wanted))
 
 
-def _columns(indices: ir.Value) -> list[positions.Formula | None]:
+def index_columns(indices: ir.Value) -> list[positions.Formula | None]:
     """The formula of each component of the index tuples. Empty if they cannot be told apart."""
     depth, join = dims(indices)[-1], made_by(indices, "Concat")
     if is_constant(indices) and isinstance(depth, int):
@@ -74,7 +74,7 @@ def _columns(indices: ir.Value) -> list[positions.Formula | None]:
 
 def _counted_axes(indices: ir.Value) -> list[int | None] | None:
     """For each component of the index tuples: the axis that it counts along, or None if it is 0."""
-    if not (columns := _columns(indices)):
+    if not (columns := index_columns(indices)):
         return None
     found: list[int | None] = []
     for column in columns:
@@ -115,39 +115,6 @@ def rows(b: Builder, node: ir.Node) -> ir.Value | None:
         return None  # it would pass for an embedding, whose ids are never negative
     is_last = is_ranked(unit) and unit_axes(unit) == [rank(unit.outputs[0]) - 1]
     return b.Gather(node.inputs[0], unit.inputs[0]) if is_last else None
-
-
-@rules.on("ScatterND")
-def assigned_slice(b: Builder, node: ir.Node) -> ir.Value | None:
-    """`x[..., 0] = y` is exported with the indices of every element that it sets."""
-    x, indices, updates = present(node)
-    columns, grid = _columns(indices), dims(indices)[:-1]
-    if attribute(node, "reduction", "none") != "none" or not columns or len(columns) != len(grid):
-        return None
-    cut = [axis for axis, size in enumerate(grid) if size != dims(x)[axis]]
-    if len(cut) != 1 or dims(updates) != (*grid, *dims(x)[len(grid) :]):
-        return None
-    axis, size, length = cut[0], dims(x)[cut[0]], grid[cut[0]]
-    for own, column in enumerate(columns):
-        slopes = [int(i == own and grid[i] != 1) for i in range(len(grid))]
-        if column is None or column.sides or list(column.slopes[: len(grid)]) != slopes:
-            return None
-        if own != axis and column.offset:
-            return None
-    start = int(columns[axis].offset)  # type: ignore[union-attr]
-    if not (isinstance(size, int) and isinstance(length, int) and 0 <= start <= size - length):
-        return None
-    before = [b.slice(x, axis, 0, start)] if start else []
-    after = [b.slice(x, axis, start + length)] if start + length < size else []
-    if len(before + after) == 1 and is_float(x) and (fill := _fill(updates)) is not None:
-        pair = (0, length) if before else (length, 0)
-        return b.pad((before + after)[0], [pair, *[(0, 0)] * (rank(x) - 1 - axis)], fill)
-    return b.Concat(*before, updates, *after, axis=axis)
-
-
-def _fill(value: ir.Value) -> object:
-    found = positions.formula(value)
-    return None if found is None else found.uniform_value
 
 
 @rules.on("Slice")

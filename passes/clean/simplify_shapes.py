@@ -38,7 +38,13 @@ from irconv.core.rewriting import Rules, attempt
 from irconv.core.shapes import elements
 from irconv.core.shapes.sizes import propagate
 from irconv.core.shapes.symbols import Symbols, expression, is_minted, may_be_empty
-from irconv.passes.clean import clean_up, fold_constants, simplify_indexing, simplify_masks
+from irconv.passes.clean import (
+    clean_up,
+    fold_constants,
+    simplify_assignments,
+    simplify_indexing,
+    simplify_masks,
+)
 from irconv.passes.idioms import positions
 from irconv.passes.layout.reshapes import groups_of
 from irconv.passes.registry import Goal, Position, graph_pass
@@ -57,7 +63,8 @@ def run(model: ir.Model, goal: Goal) -> bool:
     while (hiding or is_rebuilt) and again:
         again = fold_constants.run(model, goal) | _rebuild_shape_arithmetic(model)
         again |= simplify_masks.rules.apply(model) | rules.apply(model)
-    return simplify_indexing.rules.apply(model) | changed
+    changed |= simplify_indexing.rules.apply(model)
+    return simplify_assignments.rules.apply(model) | changed
 
 
 def _rebuild_shape_arithmetic(model: ir.Model) -> bool:

@@ -3,6 +3,7 @@
 Reshape(Expand(Unsqueeze(x: [N, 2, L], 2), [N, 2, 4, L]), [N, 8, L])    ->  Repeat<times = 4>(x)
 Concat(Unsqueeze(x, 1), Unsqueeze(y, 1), axis = 1)                      ->  Stack(x, y)
 a = x[..., :8]; b = x[..., 8:16]                                        ->  a, b = Split(x)
+ScatterElements(x, Expand(i), Unsqueeze(y, 1), axis = 1)                ->  SelectScatter(x, y, i)
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from irconv.core import modules
 from irconv.core.builder import Builder
 from irconv.core.graph import (
+    attribute,
     dims,
     is_constant,
     is_float,
@@ -19,18 +21,27 @@ from irconv.core.graph import (
     kind,
     made_by,
     made_only_for,
+    present,
     rank,
     required,
+    unit_axes,
 )
-from irconv.core.ops.operators import REPEAT, STACK
+from irconv.core.ops.operators import REPEAT, SELECT_SCATTER, STACK
 from irconv.core.rewriting import replace
-from irconv.passes.idioms.slices import Span, span, stacked
+from irconv.passes.idioms import positions
+from irconv.passes.idioms.slices import Span, sets_one_entry, span, stacked
 from irconv.passes.registry import Position, rule_pass, target_has
 
 rules = rule_pass(
     "raise-rearranging",
     "Recognise repeats, stacks and chunks, for targets that print them",
     applies=target_has(REPEAT),
+    position=Position.ANYWHERE,
+)
+assignments = rule_pass(
+    "raise-assignments",
+    "Recognise assignments to one index of an axis, for targets that print them",
+    applies=target_has(SELECT_SCATTER),
     position=Position.ANYWHERE,
 )
 MOST_CHUNKS = 3  # more would each need a variable, where a slice can stand in its reader
@@ -83,3 +94,22 @@ def chunks(b: Builder, node: ir.Node) -> ir.Value | None:
         if found[place] is not node:
             replace(b, found[place], part)
     return parts[wanted.index(own)]
+
+
+@assignments.on("ScatterElements")
+def one_entry(b: Builder, node: ir.Node) -> ir.Value | None:
+    x, indices, updates = present(node)
+    axis = attribute(node, "axis", 0) % rank(x)
+    if not sets_one_entry(node):
+        return None
+    spread, found = made_by(indices, "Expand"), positions.formula(indices)
+    if spread and is_ranked(spread) and rank(required(spread)) == 0:
+        index = required(spread)
+    elif found and found.uniform_value is not None:
+        index = b.constant(found.uniform_value, indices)
+    else:
+        return None
+    unit = made_by(updates, "Unsqueeze")
+    is_entry = unit and is_constant(unit.inputs[1]) and unit_axes(unit) == [axis]
+    entry = required(unit) if unit and is_entry else b.Squeeze(updates, [axis])
+    return b.op(SELECT_SCATTER, x, entry, index, axis=axis)

@@ -146,13 +146,16 @@ def turned_copy(b: Builder, node: ir.Node) -> ir.Value | None:
     for left, right in (node.inputs, node.inputs[::-1]) if is_float(node.outputs[0]) else ():
         for turned, sin in _factors(right):
             parts, interleaved = _joined(turned) or ([], False)
-            if not parts or (negation := made_only_for(parts[0], "Neg")) is None:
+            negations = [made_only_for(part, "Neg") for part in parts]
+            if sum(map(bool, negations)) != 1:
                 continue
-            if (pairs := _pairs(parts[1], required(negation), interleaved)) is None:
+            second, first = (required(x) if x else y for x, y in zip(negations, parts, strict=True))
+            if (pairs := _pairs(first, second, interleaved)) is None:
                 continue
             for x, cos in _factors(left):
                 if _views(x)[-1] is _views(pairs[0])[-1] and _has_shape(x, pairs[1]):
-                    return _rotary(b, x, cos, sin, interleaved)
+                    # With the other part negated, it turns the other way.
+                    return _rotary(b, x, cos, sin if negations[0] else b.Neg(sin), interleaved)
     return None
 
 

@@ -64,3 +64,11 @@ def stacked(whole: ir.Value) -> tuple[list[ir.Value], int] | None:
             return None
         parts.append(required(unit))
     return parts, axis
+
+
+def sets_one_entry(scatter: ir.Node) -> bool:
+    """Whether a ScatterElements overwrites one place on its axis, all along the other axes."""
+    x = required(scatter)
+    axis = attribute(scatter, "axis", 0) % rank(x)
+    fits = dims(required(scatter, 2)) == (*dims(x)[:axis], 1, *dims(x)[axis + 1 :])
+    return fits and attribute(scatter, "reduction", "none") == "none"

@@ -27,6 +27,7 @@ CASES = {
     operators.ROLL: (lambda n: [(n, 3)], {"shifts": [1], "axes": [0]}),
     operators.ROTARY: (lambda n: [(2, n, 4), (n, 4), (n, 4)], {"width": 4}),
     operators.RMS_NORM: (lambda n: [(2, n), (n,)], {"epsilon": 1e-5}),
+    operators.SELECT_SCATTER: (lambda n: [(n, 3), (n,), -2], {"axis": 1}),
     operators.STACK: (lambda n: [(n, 3)] * 2, {"axis": 1}),
     operators.STANDARDISE: (lambda n: [(2, n), (n,), (n,)], {}),
 }
@@ -42,7 +43,7 @@ def test_a_saved_operator_gives_the_inferred_shape_at_each_size(tmp_path, name):
     b = Builder(model, ir.node("Identity", []), graph)
 
     def operand(shape):
-        if isinstance(shape, list):
+        if isinstance(shape, list | int):
             return b.constant(shape)
         graph.inputs.append(ir.val(f"x{len(graph.inputs)}", ir.DataType.FLOAT, shape))
         return graph.inputs[-1]

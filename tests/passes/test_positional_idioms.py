@@ -1,4 +1,4 @@
-"""Rotary embedding, causal masks, rolls and assignments become one call, and near misses stay."""
+"""Rotary embedding, causal masks and rolls become one call, and near misses stay."""
 
 import re
 
@@ -63,6 +63,11 @@ def unbound_halves(x, angles):
     return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
 
+def turned_back(x, angles):
+    first, second = x.chunk(2, -1)
+    return x * angles.cos() + torch.cat([second, -first], -1) * angles.sin()
+
+
 def complex_product(x, angles):
     turns = torch.complex(angles[:, :4].cos(), angles[:, :4].sin())
     return torch.view_as_real(turns * torch.view_as_complex(x.unflatten(-1, (4, 2)))).flatten(-2)
@@ -97,6 +102,7 @@ def no_complex_product(x, angles):
         (half_tables, ["apply_rotary"]),
         (unbound_neighbours, ["apply_rotary_pairs"]),
         (unbound_halves, ["apply_rotary"]),
+        (turned_back, ["apply_rotary"]),
         (complex_product, ["apply_rotary_pairs"]),
         (complex_heads, ["apply_rotary_pairs"]),
         (halves_joined_as_neighbours, []),
@@ -154,17 +160,6 @@ def test_a_roll_is_one_call(shape, target, tmp_path):
     source = Code(lambda x, y: x.roll((-3, 5), (1, 2)) + y)
     built = check_module(source, f"x:{shape} y:2", feeds, tmp_path, target)
     assert built.source.count("roll(") == 1
-
-
-ASSIGNMENT = """
-    (float[2, 5] x, float[2, 1] u) => (float[2, 5] y)
-    <int64[2, 1, 2] places = {{0, {0}, 1, {1}}}> {{ y = ScatterND(x, places, u) }}"""
-
-
-@pytest.mark.parametrize("columns", [(0, 0), (2, 2), (4, 4), (-1, -1), (1, 3)])
-def test_an_assigned_column_needs_no_indices(columns, tmp_path):
-    source = check(ASSIGNMENT.format(*columns), "torch", tmp_path).source
-    assert ("index_put" not in source) == (columns[0] == columns[1] >= 0)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -53,6 +53,7 @@ REPEAT = "irconv.Repeat"
 RMS_NORM = "irconv.RmsNorm"
 ROLL = "irconv.Roll"
 ROTARY = "irconv.Rotary"
+SELECT_SCATTER = "irconv.SelectScatter"
 SILU = "irconv.Silu"
 STACK = "irconv.Stack"
 STANDARDISE = "irconv.Standardise"
@@ -233,6 +234,14 @@ def _stack(b: NodeBuilder, node: ir.Node) -> ir.Value:
     """Tensors of one shape, side by side on a new axis."""
     axis = attribute(node, "axis")
     return b.Concat(*(b.Unsqueeze(x, [axis]) for x in present(node)), axis=axis)
+
+
+@_define(SELECT_SCATTER, attributes=["axis"])
+def _select_scatter(b: NodeBuilder, node: ir.Node) -> ir.Value:
+    """The first input, with the second in place of its entry at an index, which is the third."""
+    (x, entry, index), axis = present(node), attribute(node, "axis")
+    updates = b.Unsqueeze(entry, [axis])
+    return b.ScatterElements(x, b.Expand(index, b.Shape(updates)), updates, axis=axis)
 
 
 @_define(LOG_BUCKETS, attributes=["buckets", "max_distance"])
