@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from irconv.backends.printer.calls import call, tuple_of
 from irconv.backends.torch.constants import torch_dtype
-from irconv.backends.torch.modes import is_mode, is_plain_loop
+from irconv.backends.torch.modes import is_mode, is_plain_loop, tensors_read
 from irconv.backends.torch.printer import Printer, lowering
 from irconv.core.graph import captures, dims, is_used, kind, loop_can_stop, present, rank
 from irconv.core.shapes.elements import as_dims, is_size_like
@@ -57,7 +57,10 @@ def loop(
     if stops:
         start = p[condition] if condition else call("torch.tensor", True, device=p.device)
         going = [p.let(start, may_inline=False)]
-    carried = [p.let(p[value], may_inline=False) for value in initial]
+    plan = p.context.precision
+    like, mixed = plan.dtype_reference(tensors_read(node)), plan.mixed_state(node)
+    starts = [p.with_dtype_of(x, like) if like and x in mixed else p[x] for x in initial]
+    carried = [p.let(code, may_inline=False) for code in starts]
     stacked = node.outputs[len(initial) :]
     lists = [p.let("[]", may_inline=False) for _ in stacked]
     for index, steps in enumerate(lists):

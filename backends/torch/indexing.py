@@ -12,6 +12,7 @@ from irconv.core import provenance
 from irconv.core.graph import (
     dims,
     dtype,
+    is_constant,
     is_embedding,
     is_float,
     is_used,
@@ -23,9 +24,10 @@ from irconv.core.graph import (
 )
 from irconv.core.indices import is_nonnegative, is_wrapped
 from irconv.core.ops import limits
-from irconv.core.ops.operators import SELECT_SCATTER
+from irconv.core.ops.operators import LINEAR, SELECT_SCATTER
 from irconv.core.training import Kind
 
+_DENSE = "Add", "Concat", "ConstantOfShape", "MatMul", "Mul", "Sub", LINEAR, SELECT_SCATTER
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
@@ -97,7 +99,9 @@ def scatter_elements(
 def select_scatter(
     p: Printer, node: ir.Node, x: ir.Value, entry: ir.Value, index: ir.Value, *, axis: int
 ) -> str:
-    return call(f"{p[x]}.select_scatter", p[entry], dim=axis, index=p.sizes(index)[0])
+    # Its copy keeps the strides, so in sliding windows it would set several entries.
+    data = p[x] if is_constant(x) or made_by(x, *_DENSE) else f"{p[x]}.contiguous()"
+    return call(f"{data}.select_scatter", p[entry], dim=axis, index=p.sizes(index)[0])
 
 
 def _selector(x: ir.Value, indices: ir.Value) -> ir.Value | None:

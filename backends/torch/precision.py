@@ -111,6 +111,17 @@ class Precision:
         own = (v for v in values if is_float32(v) and v not in self.float32 and rank(v))
         return next((value for value in own if not is_constant(value)), None)
 
+    def mixed_state(self, loop: ir.Node) -> list[ir.Value]:
+        """A Loop's float32 initial values, where a step adds floats of the module's dtype."""
+        (body,) = subgraphs(loop)
+        state = list(zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False))
+        wide = self.float32.difference(y for node in walk(body) for y in node.outputs)
+        wide |= {inner for initial, inner, _ in state if initial in self.float32}
+        for node in body:
+            read = [x for x in tensors_read(node) if is_float(x) and not is_number(x)]
+            wide.update(node.outputs if wide.issuperset(read) else ())
+        return [x for x, _, result in state if x and x in self.float32 and result not in wide]
+
     def keeps(self, constant: ir.Value) -> bool:
         """Whether a constant stays float32 after `half()`. Weights never do."""
         return not is_weight(constant) and self.upcast.issuperset(readers(constant))

@@ -76,7 +76,8 @@ def reshape(p: Printer, node: ir.Node, x: ir.Value, target: ir.Value, *, allowze
     sizes = arguments.reshape_target(p, node)
     for axis, size in enumerate(sizes):
         if isinstance(size, Size) and not (allowzero or size.is_nonnegative) and axis < rank(x):
-            sizes[axis] = Size(f"({size} or {p.size(x, axis)})")
+            # In TorchScript, `or` gives a boolean.
+            sizes[axis] = Size(f"({size} if {size} != 0 else {p.size(x, axis)})")
     return call(f"{p[x]}.reshape", _listed(sizes))
 
 

@@ -67,7 +67,8 @@ def run(model: ir.Model, goal: Goal) -> bool:
         if not is_used(value):
             del model.graph.initializers[name]
     for node in nodes:
-        if node.graph is not None and kind(node) == "Identity":
+        # A node in the body of a dead loop has lost its inputs, but not its graph.
+        if node.graph is not None and node.inputs and kind(node) == "Identity":
             attempt(model, node, _drop_identity)  # unlike `rules`, also at unknown ranks
     changed = rules.apply(model) | any(node.graph is None for node in nodes)
     _merge_equal_weights(model)

@@ -126,6 +126,12 @@ def test_generated_source_is_clean_under_ruff(tmp_path, target):
         subprocess.run([sys.executable, "-m", "ruff", *command, *options], check=True)
 
 
+@pytest.mark.parametrize("target", ["torch", "torchscript"])
+def test_a_reshape_to_the_sizes_in_a_tensor(tmp_path, target):
+    text = "(float[4,3] x, int64[2] shape) => (float[?,?] y) { y = Reshape(x, shape) }"
+    check(text, target, tmp_path, [{"shape": shape} for shape in ([2, -1], [0, 3], [6, 2])])
+
+
 @pytest.mark.parametrize("target", ["torchscript", "savedmodel", "tflite"])
 @pytest.mark.parametrize("text", [CNN, TOKENS], ids=["cnn", "tokens"])
 def test_formats_for_deployment_keep_sizes_free(tmp_path, target, text):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from decoders import loaded
 from helpers import check
 from pytorch_code import check as check_module
 from pytorch_code import normal
@@ -92,6 +93,24 @@ def test_a_loop_fills_its_result(tmp_path):
     assert "dim=1, index=i)" in source and "arange" not in source
 
 
+def test_a_filled_result_has_the_dtype_of_the_module(tmp_path):
+    source, x = Code(recurrence), normal(2, 5, 4).half()
+    model = loaded(check_module(source, "x:NxLx4", [], tmp_path))
+    torch.testing.assert_close(model.half()(x), source(x))
+
+
+def one_column(x):
+    y = x.clone()
+    y[:, 1] = -x[:, 0]
+    return y
+
+
+def test_sliding_windows_are_assigned_one_by_one(tmp_path):
+    model = loaded(check_module(Code(one_column), "x:Nx4", [], tmp_path))
+    windows = torch.arange(1.0, 7.0).unfold(0, 4, 1)
+    assert model(windows).tolist() == [[1, -1, 3, 4], [2, -2, 4, 5], [3, -3, 5, 6]]
+
+
 STATE = """
     (float[3] x, float[3] w, int64 n) => (float[3] p, float[3] q, float[?, 3] all) {{
         p, q, all = Loop<body = step (int64 i, bool on, float[3] a, float[3] b)
@@ -109,6 +128,9 @@ STATE = """
         "c = Sin(a) d = Identity(a) e = Mul(c, b)",
         "c = Sub(a, b) d = Identity(c) e = Neg(c)",
         "c = Sin(a) d = Cos(b) e = Identity(a)",
+        """c = Sin(a) d = Cos(b) e = Neg(a)
+        unused = Loop<body = inner (int64 j, bool go, float[3] f) => (bool more, float[3] g)
+            { more = Identity(go) g = Cos(f) }>(n, "", a)""",
         "t = Mul(a, b) u = Add(t, t) c = Mul(u, u) d = Sin(c) e = Sub(c, d)",
     ],
 )
