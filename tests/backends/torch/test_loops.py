@@ -70,3 +70,11 @@ def test_a_counter_of_zero_in_a_shape_copies_the_axis(tmp_path):
             next = Identity(on)  rows = Unsqueeze(i, at)  shape = Concat <axis = 0> (rows, rest)
             r = Reshape(p, shape)  s = Softmax(r)  own = Shape(p)  q = Reshape(s, own) }> }"""
     check(text, "torch", tmp_path)
+
+
+def test_a_loop_without_a_count_starts_from_a_constant(tmp_path):
+    text = """(float[4] x) => (y) <bool go = {1}, float bound = {50}, float[4] val_1 = {1,5,2,7}> {
+        y = Loop(, go, val_1) <body = b (int64 i, bool on, float[4] p) => (bool next, float[4] q) {
+            a = Exp(x)  q = Add(p, a)  total = ReduceSum <keepdims = 0> (q)
+            next = Less(total, bound) }> }"""
+    check(text, "torch", tmp_path)
