@@ -66,9 +66,8 @@ def run(model: ir.Model, goal: Goal) -> bool:
     for name, value in list(model.graph.initializers.items()):
         if not is_used(value):
             del model.graph.initializers[name]
-    for node in nodes:
-        # A node in the body of a dead loop has lost its inputs, but not its graph.
-        if node.graph is not None and node.inputs and kind(node) == "Identity":
+    for node in walk(model.graph):
+        if kind(node) == "Identity":
             attempt(model, node, _drop_identity)  # unlike `rules`, also at unknown ranks
     changed = rules.apply(model) | any(node.graph is None for node in nodes)
     _merge_equal_weights(model)

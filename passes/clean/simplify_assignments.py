@@ -29,6 +29,7 @@ from irconv.core.graph import (
 from irconv.core.rewriting import Rules
 from irconv.passes.clean.simplify_indexing import index_columns
 from irconv.passes.idioms import positions
+from irconv.passes.idioms.masks import uniform_value
 
 rules = Rules()
 
@@ -55,7 +56,7 @@ def fixed_slice(b: Builder, node: ir.Node) -> ir.Value | None:
     start = int(columns[axis].offset)  # type: ignore[union-attr]
     if not (isinstance(size, int) and isinstance(length, int) and 0 <= start <= size - length):
         return None
-    return replaced(b, x, updates, axis, start, start + length if start + length < size else END)
+    return replaced(b, x, updates, axis, start, start + length)
 
 
 @rules.on("ScatterND")
@@ -85,12 +86,12 @@ def replaced(
         part = b.transpose(part, axes.inverse(perm))
         return b.transpose(replaced(b, required(swap), part, perm[axis], start, end), perm)
     before = [] if start == 0 else [b.slice(x, axis, 0, start)]
-    after = [] if end == END else [_after(b, x, part, axis, start, end)]
-    filled = positions.formula(part) if is_float(x) and len(before + after) == 1 else None
+    after = [] if end in (END, dims(x)[axis]) else [_after(b, x, part, axis, start, end)]
+    fill = uniform_value(part) if is_float(x) and len(before + after) == 1 else None
     length = dims(part)[axis]
-    if filled and filled.uniform_value is not None and isinstance(length, int):
+    if fill is not None and isinstance(length, int):
         pairs = [(0, length) if before else (length, 0), *[(0, 0)] * (rank(x) - 1 - axis)]
-        return b.pad((before + after)[0], pairs, filled.uniform_value)
+        return b.pad((before + after)[0], pairs, fill)
     return b.Concat(*before, part, *after, axis=axis)
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from irconv.core import dtypes
-from irconv.core.builder import END, Builder
+from irconv.core.builder import Builder
 from irconv.core.graph import dims, dtype, is_float, rank
 from irconv.core.indices import is_nonnegative
 from irconv.core.ops import limits
 from irconv.passes.clean.simplify_assignments import replaced
 from irconv.passes.decompose import common
 from irconv.passes.decompose.registry import decomposition
-from irconv.passes.idioms import positions
+from irconv.passes.idioms.masks import uniform_value
 from irconv.passes.idioms.slices import sets_one_entry
 
 
@@ -59,11 +59,10 @@ def scatter_elements(
     reduction: str,
 ) -> ir.Value:
     axis, size = axis % rank(x), dims(x)[axis]
-    found = positions.formula(indices) if sets_one_entry(node) else None
-    index = found.uniform_value if found else None
+    index = uniform_value(indices) if sets_one_entry(node) else None
     if index is not None and isinstance(size, int) and -size <= index < size:
         start = int(index) % size
-        return replaced(b, x, updates, axis, start, start + 1 if start + 1 < size else END)
+        return replaced(b, x, updates, axis, start, start + 1)
     places = b.cast(indices, np.int64)
     if not is_nonnegative(indices):
         places = common.wrapped(b, places, b.size(x, axis))

@@ -208,14 +208,14 @@ def _addends(
     fill = masks.uniform_value(filler)
     if fill is None or not _broadcasts(dims(filler), dims(required(node, index))):
         return None
-    if is_last and not earlier and _ABSORBING < float(fill) <= masks.MASKED_OUT:  # type: ignore[arg-type]
+    if is_last and not earlier and _ABSORBING < float(fill) <= masks.MASKED_OUT:
         fill = dtypes.finfo(dtype(y)).min  # so that a row without keys still gets uniform weights
-    if not float(fill) <= _ABSORBING:  # type: ignore[arg-type]
+    if not float(fill) <= _ABSORBING:
         return None
     # The fill takes the place of earlier masks. Added to them, it could overflow.
     sides = functools.reduce(b.Add, earlier) if earlier else b.constant(0, y), b.constant(fill, y)
     added = b.Where(node.inputs[0], *sides[:: 1 if index == 1 else -1])
-    added.meta[_FILL] = math.isfinite(fill)  # type: ignore[arg-type]
+    added.meta[_FILL] = math.isfinite(fill)
     return [added]
 
 

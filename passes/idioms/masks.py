@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -47,7 +48,7 @@ class Mask:
     may_mask_whole_rows: bool = False  # whether a query's scores may all be -inf
 
 
-def uniform_value(value: ir.Value) -> object:
+def uniform_value(value: ir.Value) -> Any:
     """The number that every element equals, or None if there is no such number."""
     found = positions.formula(value)
     return None if found is None else found.uniform_value

@@ -28,7 +28,7 @@ from irconv.core.graph import (
 )
 from irconv.core.ops.operators import REPEAT, SELECT_SCATTER, STACK
 from irconv.core.rewriting import replace
-from irconv.passes.idioms import positions
+from irconv.passes.idioms.masks import uniform_value
 from irconv.passes.idioms.slices import Span, sets_one_entry, span, stacked
 from irconv.passes.registry import Position, rule_pass, target_has
 
@@ -102,11 +102,11 @@ def one_entry(b: Builder, node: ir.Node) -> ir.Value | None:
     axis = attribute(node, "axis", 0) % rank(x)
     if not sets_one_entry(node):
         return None
-    spread, found = made_by(indices, "Expand"), positions.formula(indices)
+    spread = made_by(indices, "Expand")
     if spread and is_ranked(spread) and rank(required(spread)) == 0:
         index = required(spread)
-    elif found and found.uniform_value is not None:
-        index = b.constant(found.uniform_value, indices)
+    elif (number := uniform_value(indices)) is not None:
+        index = b.constant(number, indices)
     else:
         return None
     unit = made_by(updates, "Unsqueeze")

@@ -7,6 +7,7 @@ from decoders import loaded
 from helpers import check
 from pytorch_code import check as check_module
 from pytorch_code import normal
+from pytorch_training import net
 
 TARGETS = "torch", "keras", "tf"
 END = 2**63 - 1
@@ -28,15 +29,6 @@ ROWS = """
         new = Exp(old)
         y = ScatterND(x, places, new)
     }}"""
-
-
-class Code(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize("columns", [(0, 0), (2, 2), (4, 4), (-1, -1), (1, 3)])
@@ -62,7 +54,7 @@ def test_a_slice_of_a_free_axis(start, end, step, target, tmp_path):
     assert ("index_put" in source or "scatter" in source.lower()) == (step != 1)
 
 
-def corners(x):
+def corners(self, x):
     y = x.clone()
     y[..., 0] = x[..., 0] - x[..., 2]
     y[..., -1] = 1.0
@@ -74,12 +66,12 @@ def corners(x):
 @pytest.mark.parametrize("target", TARGETS)
 def test_assignments_in_pytorch_code(target, tmp_path):
     feeds = [(normal(2, 5, 4),), (normal(1, 2, 4),)]
-    built = check_module(Code(corners), "x:NxLx4", feeds, tmp_path, target)
+    built = check_module(net(corners), "x:NxLx4", feeds, tmp_path, target)
     if target != "tf":
         assert not any(word in built.source for word in ("arange", "cumsum", "transpose"))
 
 
-def recurrence(x):
+def recurrence(self, x):
     out, h, before = torch.zeros_like(x), x[:, 0], -x[:, 0]
     for t in range(x.shape[1]):
         h, before = torch.tanh(h + x[:, t] * before), h
@@ -89,24 +81,24 @@ def recurrence(x):
 
 def test_a_loop_fills_its_result(tmp_path):
     feeds = [(normal(2, 5, 4),), (normal(1, 1, 4),)]
-    source = check_module(Code(recurrence), "x:NxLx4", feeds, tmp_path).source
+    source = check_module(net(recurrence), "x:NxLx4", feeds, tmp_path).source
     assert "dim=1, index=i)" in source and "arange" not in source
 
 
 def test_a_filled_result_has_the_dtype_of_the_module(tmp_path):
-    source, x = Code(recurrence), normal(2, 5, 4).half()
+    source, x = net(recurrence), normal(2, 5, 4).half()
     model = loaded(check_module(source, "x:NxLx4", [], tmp_path))
     torch.testing.assert_close(model.half()(x), source(x))
 
 
-def one_column(x):
+def one_column(self, x):
     y = x.clone()
     y[:, 1] = -x[:, 0]
     return y
 
 
 def test_sliding_windows_are_assigned_one_by_one(tmp_path):
-    model = loaded(check_module(Code(one_column), "x:Nx4", [], tmp_path))
+    model = loaded(check_module(net(one_column), "x:Nx4", [], tmp_path))
     windows = torch.arange(1.0, 7.0).unfold(0, 4, 1)
     assert model(windows).tolist() == [[1, -1, 3, 4], [2, -2, 4, 5], [3, -3, 5, 6]]
 
